@@ -1,0 +1,91 @@
+//! Builds an app's root and takes hold of its volumes. It runs on the host, in a forked helper, because any path in
+//! it may hang; it leaves that helper in a mount namespace of its own.
+
+mod overlay;
+mod seed;
+mod stage;
+mod volume;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
+pub use stage::Stage;
+
+use self::overlay::Overlays;
+use crate::cgroup::devices::allows_everything;
+use crate::error::{Blame, Code};
+use crate::mounts::{self, Options};
+use crate::protocol::{App, source};
+use crate::{oci, paths};
+
+pub struct Tree {
+    /// Attached, with nothing mounted in it yet.
+    pub root: OwnedFd,
+    /// For each of the spec's mounts, the detached tree that goes there, if it is a volume.
+    pub volumes: Vec<Option<OwnedFd>>,
+}
+
+impl Tree {
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.volumes.iter().flatten().chain([&self.root]).map(AsFd::as_fd)
+    }
+}
+
+/// `step` is told of each thing that might hang, beforehand.
+pub fn assemble(app: &App, spec: &Spec, stage: &Stage, step: impl Fn(&str)) -> Result<Tree> {
+    let mounts = spec.mounts().as_deref().unwrap_or_default();
+    let source_of = |mount: &Mount| app.sources.get(mount.source().as_deref()?.to_str()?)?.kind.as_ref();
+
+    // These come from the host's own namespace, or nothing mounted in them could propagate back to it.
+    let mut volumes = Vec::new();
+    for mount in mounts {
+        let path = mount.source().as_deref().filter(|_| volume::is_bind(mount) && source_of(mount).is_none());
+        volumes.push(path.map(|path| volume::open(path, &Options::of(mount), &step)).transpose()?);
+    }
+
+    step("assemble the root filesystem");
+    let descriptors = paths::open_dir("/proc/self/fd").context("open /proc/self/fd")?;
+    let site = stage.enter(app)?;
+    let overlays = Overlays::new(&site, descriptors)?;
+
+    let mut fill = |open: &dyn Fn(&source::Kind, &Mount) -> Result<Option<OwnedFd>>| -> Result<()> {
+        for (mount, volume) in mounts.iter().zip(&mut volumes) {
+            let action = || format!("prepare the volume for {}", mount.destination().display());
+            let Some(source) = source_of(mount) else { continue };
+            if let Some(tree) = open(source, mount).with_context(action)? {
+                Options::of(mount).apply(&tree).with_context(action)?;
+                *volume = Some(tree);
+            }
+        }
+        Ok(())
+    };
+    fill(&|source, _| match source {
+        source::Kind::PodShm(_) => Ok(Some(mounts::copy_private(stage::SHM)?)),
+        source::Kind::Image(volume) => {
+            let image = overlays.mount_read_only(&volume.layers)?;
+            let part = paths::resolve(&image, Path::new(&volume.sub_path))
+                .blame(Code::InvalidArgument, || format!("find {} in the image", volume.sub_path))?;
+            Ok(Some(mounts::copy_tree(part)?))
+        }
+        source::Kind::SeededDirectory(_) => Ok(None),
+    })?;
+    let root = overlays.mount_writable(&app.layers, may_use_any_device(spec)).context("mount the root filesystem")?;
+    fill(&|source, mount| match source {
+        source::Kind::SeededDirectory(name) => {
+            seed::directory(&site.bundle, name, &root, mount.destination()).map(Some)
+        }
+        _ => Ok(None),
+    })?;
+
+    // The app's process is visible to others from its birth, unless it has a PID namespace to itself.
+    if !oci::makes(spec, LinuxNamespaceType::Pid) {
+        site.hide_store()?;
+    }
+    Ok(Tree { root, volumes })
+}
+
+fn may_use_any_device(spec: &Spec) -> bool {
+    oci::device_rules(spec).iter().any(allows_everything)
+}

@@ -1,0 +1,81 @@
+//! Layers, stacked with overlayfs.
+
+use std::ffi::CString;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, mkdirat};
+use rustix::mount::{MountFlags, mount};
+
+use super::stage::{ROOT, Site};
+use crate::inode::Attributes;
+use crate::paths::{open_dir, open_subdir};
+use crate::protocol::bundle;
+use crate::refuse;
+
+/// overlayfs's limit.
+const MAX_LAYERS: usize = 500;
+
+pub struct Overlays<'a> {
+    site: &'a Site,
+    /// `/proc/self/fd`. The options must fit in a page, so each layer is named by its descriptor's number in here.
+    descriptors: OwnedFd,
+    /// Stands in where overlayfs wants more lower layers than there are.
+    empty: OwnedFd,
+}
+
+impl<'a> Overlays<'a> {
+    pub fn new(site: &'a Site, descriptors: OwnedFd) -> Result<Self> {
+        Ok(Self { site, descriptors, empty: make_dir(&site.bundle, bundle::ROOTFS)? })
+    }
+
+    /// The writable layer is thrown away with the app, so it is `volatile`: unmounting it syncs nothing.
+    pub fn mount_writable(&self, layers: &[String], with_devices: bool) -> Result<OwnedFd> {
+        let lower = self.open_top_first(layers, 1)?;
+        let (upper, work) = (make_dir(&self.site.bundle, bundle::UPPER)?, make_dir(&self.site.bundle, bundle::WORK)?);
+        Attributes::of(&lower[0]).and_then(|root| root.apply(&upper)).context("copy the mode and owner of /")?;
+        let options = format!(",upperdir={},workdir={},volatile", upper.as_raw_fd(), work.as_raw_fd());
+        self.mount(&lower, if with_devices { MountFlags::empty() } else { MountFlags::NODEV }, &options)
+    }
+
+    pub fn mount_read_only(&self, layers: &[String]) -> Result<OwnedFd> {
+        if layers.is_empty() {
+            return Ok(self.empty.try_clone()?);
+        }
+        self.mount(&self.open_top_first(layers, 2)?, MountFlags::RDONLY | MountFlags::NODEV, "")
+    }
+
+    fn open_top_first(&self, layers: &[String], at_least: usize) -> Result<Vec<OwnedFd>> {
+        if layers.len() > MAX_LAYERS {
+            refuse!(
+                FailedPrecondition,
+                "the image has {} layers, and the kernel mounts at most {MAX_LAYERS}",
+                layers.len()
+            );
+        }
+        let open =
+            |name: &String| open_subdir(&self.site.layers, name).with_context(|| format!("open the layer {name}"));
+        let mut opened = layers.iter().rev().map(open).collect::<Result<Vec<_>>>()?;
+        if opened.len() < at_least {
+            opened.push(self.empty.try_clone()?);
+        }
+        Ok(opened)
+    }
+
+    /// Each overlay covers the one before it, of which the caller has taken a copy by then.
+    fn mount(&self, lower: &[OwnedFd], flags: MountFlags, more_options: &str) -> Result<OwnedFd> {
+        let lower: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
+        let options = CString::new(format!("lowerdir={},index=off{more_options}", lower.join(":")))?;
+        rustix::process::fchdir(&self.descriptors)?;
+        let mounted = mount("overlay", ROOT, "overlay", flags, options.as_c_str());
+        rustix::process::chdir("/")?;
+        mounted.context("mount an overlay")?;
+        Ok(open_dir(Path::new(ROOT))?)
+    }
+}
+
+pub(super) fn make_dir(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
+    let made = mkdirat(parent, name, Mode::from_raw_mode(0o755)).and_then(|()| open_subdir(parent, name));
+    made.with_context(|| format!("create the directory {name}"))
+}

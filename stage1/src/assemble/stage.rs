@@ -1,0 +1,89 @@
+//! The pod's own mount namespace: a read-only tmpfs with the pod's `/dev/shm` and a few empty directories. Each app's
+//! namespace starts as a copy of it, so starting an app costs the same however many mounts the host has.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::{Mode, mkdirat};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+
+use crate::mounts::{self, Options};
+use crate::paths::{open_dir, open_subdir};
+use crate::protocol::App;
+use crate::sys::mount::Change;
+
+pub(super) const SHM: &str = "/shm";
+pub(super) const ROOT: &str = "/root";
+const LAYERS: &str = "/layers";
+const BUNDLE: &str = "/bundle";
+
+pub struct Stage {
+    namespace: File,
+}
+
+/// The app's files, as mounted in the namespace that the helper has entered. overlayfs takes layers from no other.
+pub(super) struct Site {
+    pub layers: OwnedFd,
+    pub bundle: OwnedFd,
+}
+
+impl Stage {
+    /// `scratch` is any directory to mount on; the host never sees that mount.
+    pub fn create(scratch: &Path) -> Result<Self> {
+        let proc = open_dir("/proc/self/ns").context("open /proc/self/ns")?;
+        let current = || -> Result<File> {
+            let flags = rustix::fs::OFlags::RDONLY | rustix::fs::OFlags::CLOEXEC;
+            Ok(rustix::fs::openat(&proc, "mnt", flags, Mode::empty())?.into())
+        };
+        let host = current()?;
+        unshare(CloneFlags::CLONE_NEWNS).context("create the pod's mount namespace")?;
+        let namespace = furnish(scratch).and_then(|()| current()).context("set up the pod's mount namespace");
+        setns(host, CloneFlags::CLONE_NEWNS).context("return to the host's mount namespace")?;
+        Ok(Self { namespace: namespace? })
+    }
+
+    /// Leaves the calling process with nothing but an empty, read-only directory.
+    pub fn enter_void(&self) -> Result<()> {
+        setns(&self.namespace, CloneFlags::CLONE_NEWNS).context("enter the pod's mount namespace")?;
+        rustix::process::chroot(ROOT).and_then(|()| rustix::process::chdir("/")).context("enter an empty root")
+    }
+
+    pub(super) fn enter(&self, app: &App) -> Result<Site> {
+        let copy = |path: &str| mounts::copy_private(path).with_context(|| format!("open {path}"));
+        let site = Site { layers: copy(&app.layer_store)?, bundle: copy(&app.bundle)? };
+        setns(&self.namespace, CloneFlags::CLONE_NEWNS).context("enter the pod's mount namespace")?;
+        unshare(CloneFlags::CLONE_NEWNS).context("create the app's mount namespace")?;
+        mounts::attach(&site.layers, open_dir(LAYERS)?).context("attach the layers")?;
+        mounts::attach(&site.bundle, open_dir(BUNDLE)?).context("attach the bundle")?;
+        Ok(site)
+    }
+}
+
+impl AsFd for Stage {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.namespace.as_fd()
+    }
+}
+
+impl Site {
+    /// Takes other images' layers and our records out of reach now, rather than at the pivot.
+    pub fn hide_store(&self) -> Result<()> {
+        [LAYERS, BUNDLE].into_iter().try_for_each(|dir| unmount(dir, UnmountFlags::DETACH)).context("detach the store")
+    }
+}
+
+fn furnish(scratch: &Path) -> Result<()> {
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let root = Options::parse(["nosuid", "nodev", "noexec", "mode=755"]).create("tmpfs")?;
+    mounts::attach(&root, open_dir(scratch)?)?;
+    for dir in [SHM, ROOT, LAYERS, BUNDLE] {
+        mkdirat(&root, &dir[1..], Mode::from_raw_mode(0o755))?;
+    }
+    let shm = Options::parse(["nosuid", "nodev", "noexec", "mode=1777", "size=65536k"]).create("tmpfs")?;
+    mounts::attach(shm, open_subdir(&root, &SHM[1..])?)?;
+    Change::read_only().apply(&root)?;
+    Ok(mounts::pivot_into(root)?)
+}

@@ -1,0 +1,60 @@
+//! Paths of the host that an app mounts.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::Mount;
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
+use rustix::io::Errno;
+use rustix::mount::MountPropagationFlags as Propagation;
+
+use crate::error::{Blame, Code};
+use crate::mounts::{self, Options};
+use crate::refuse;
+
+pub fn is_bind(mount: &Mount) -> bool {
+    mount.typ().as_deref() == Some("bind")
+        || mount.options().iter().flatten().any(|word| word == "bind" || word == "rbind")
+}
+
+/// A detached copy of the mounts at `path`. A missing path becomes a directory, as untyped hostPath volumes expect.
+pub fn open(path: &Path, options: &Options<'_>, step: impl Fn(&str)) -> Result<OwnedFd> {
+    let action = format!("open the volume {}", path.display());
+    step(&action);
+    let find = || rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let source = match find() {
+        Err(Errno::NOENT) => std::fs::create_dir_all(path).and_then(|()| Ok(find()?)),
+        found => found.map_err(Into::into),
+    };
+    let source = source.blame(Code::InvalidArgument, || action.clone())?;
+    copy(&source, options).context(action)
+}
+
+fn copy(source: &OwnedFd, options: &Options<'_>) -> Result<OwnedFd> {
+    if let Some(word) = options.data.first() {
+        refuse!(InvalidArgument, "{word:?} is not an option of a bind mount");
+    }
+    check_propagation(source, options.propagation)?;
+    let tree = mounts::copy_tree(source)?;
+    options.apply(&tree)?;
+    Ok(tree)
+}
+
+/// The kernel would accept a source that cannot propagate, and then nothing would.
+fn check_propagation(source: &OwnedFd, wanted: Propagation) -> Result<()> {
+    let (tags, needed): (&[&str], _) = match wanted {
+        Propagation::SHARED => (&["shared:"], "a shared"),
+        Propagation::DOWNSTREAM => (&["shared:", "master:"], "a shared or slave"),
+        _ => return Ok(()),
+    };
+    let id = statx(source, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
+    let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
+    let table = String::from_utf8_lossy(&table);
+    let line = table.lines().find(|line| line.split(' ').next() == Some(&id)).unwrap_or_default();
+    let mut fields = line.split(' ').skip(6).take_while(|field| *field != "-");
+    if !fields.any(|field| tags.iter().any(|tag| field.starts_with(tag))) {
+        refuse!(FailedPrecondition, "its propagation needs it to be on {needed} mount");
+    }
+    Ok(())
+}

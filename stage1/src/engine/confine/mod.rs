@@ -1,0 +1,152 @@
+//! The one way into an app.
+//!
+//! The supervisor forks a helper. The helper enters the app's cgroups and namespaces, making them first for a start,
+//! and clones the real process as the supervisor's child. That process finishes the root if it is the app's first,
+//! and then, start or exec, goes through [`Program::run`]. Both stay non-dumpable until the exec, and tell the
+//! supervisor how it went over a [`report`] socket.
+
+mod credentials;
+mod devices;
+mod filesystems;
+mod inheritance;
+mod namespaces;
+mod program;
+mod reaper;
+pub mod report;
+mod stdio;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+pub use inheritance::set_oom_score;
+pub use namespaces::PodNamespaces;
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::unistd::Pid;
+use oci_spec::runtime::{LinuxNamespaceType, Spec};
+pub use stdio::ChildStdio;
+
+use self::filesystems::CgroupView;
+use self::program::Program;
+use self::report::Reporter;
+use crate::assemble::{Tree, assemble};
+use crate::cgroup::Cgroup;
+use crate::protocol::{App, Exec};
+use crate::sys::process::{self, Forked, SETUP_FAILED, Spawn};
+use crate::{failure, mounts, oci, paths};
+
+/// What the supervisor hands to a helper.
+pub struct Job<'a> {
+    pub app: &'a App,
+    pub cgroup: &'a Cgroup,
+    pub stdio: ChildStdio,
+    pub reporter: Reporter,
+}
+
+/// Forks the helper that starts an app. `pid_target` is a pidfd of the app whose PID namespace it is to join.
+pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
+    let pid_source = pid_target.or(pod.init());
+    let handles = [Some(pod.stage.as_fd()), pid_source];
+    fork_helper(job, handles.into_iter().flatten().collect(), |spec| {
+        let birthplace = job.cgroup.create_v2()?;
+        job.cgroup.enter_v1()?;
+        oci::resources(spec).map(|resources| job.cgroup.limit(resources)).transpose()?;
+        job.cgroup.restrict_devices(oci::device_rules(spec))?;
+        inheritance::set(oci::process(spec)?)?;
+
+        let cgroup_view = CgroupView::open(job.cgroup, spec)?;
+        let tree = assemble(job.app, spec, &pod.stage, |step| job.reporter.step(step))?;
+        if oci::joins(spec, LinuxNamespaceType::Pid) {
+            let source = pid_source.ok_or_else(|| failure!(FailedPrecondition, "the pod shares no PID namespace"))?;
+            setns(source, CloneFlags::CLONE_NEWPID).context("join the PID namespace")?;
+        }
+        let options = Spawn {
+            as_sibling: true,
+            new_pid_namespace: oci::makes(spec, LinuxNamespaceType::Pid),
+            cgroup: birthplace.as_ref().map(AsFd::as_fd),
+        };
+        spawn_reporting(options, &job.reporter, |forked| {
+            let keep = tree.descriptors().chain(cgroup_view.descriptors()).chain([job.reporter.as_fd()]);
+            forked.close_descriptors_except(&keep.collect::<Vec<_>>())?;
+            finish_root(job, spec, &tree, &cgroup_view)?;
+            Program::of_app(job.app, spec)?.run(forked, &job.reporter)
+        })
+    })
+}
+
+/// Forks the helper that runs `command` beside an app's first process, which `pid` and `pidfd` both name.
+pub fn exec(job: &Job<'_>, command: &Exec, pid: Pid, pidfd: &OwnedFd) -> Result<Pid> {
+    fork_helper(job, vec![pidfd.as_fd()], |spec| {
+        let birthplace = job.cgroup.open_v2_beside(pid)?;
+        job.cgroup.enter_v1()?;
+        inheritance::set(oci::process(spec)?)?;
+        setns(pidfd, namespaces::OF_APP).context("enter the app's namespaces")?;
+
+        let options = Spawn { as_sibling: true, cgroup: birthplace.as_ref().map(AsFd::as_fd), ..Spawn::default() };
+        spawn_reporting(options, &job.reporter, |forked| {
+            forked.close_descriptors_except(&[pidfd.as_fd(), job.reporter.as_fd()])?;
+            // Only now: from within it, the helper's own cgroup would be out of sight, and the clone refused.
+            setns(pidfd, CloneFlags::CLONE_NEWCGROUP).context("enter the app's cgroup namespace")?;
+            let run = |forked: &Forked| {
+                job.stdio.connect(&paths::open_dir("/")?, oci::process(spec)?.user(), &job.reporter)?;
+                Program::of_command(job.app, spec, command)?.run(forked, &job.reporter)
+            };
+            if command.track_descendants {
+                reaper::adopt_orphans()?;
+                reaper::wait_for(forked, spawn_reporting(Spawn::default(), &job.reporter, run)?);
+            }
+            run(forked)
+        })
+    })
+}
+
+fn finish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupView) -> Result<()> {
+    if oci::makes(spec, LinuxNamespaceType::Cgroup) {
+        unshare(CloneFlags::CLONE_NEWCGROUP).context("create the cgroup namespace")?;
+    }
+    filesystems::mount_all(spec, tree, cgroup_view, &job.reporter)?;
+    let own_dev = filesystems::has_own_dev(spec);
+    devices::create(&tree.root, oci::devices(spec), own_dev)?;
+    let terminal = job.stdio.connect(&tree.root, oci::process(spec)?.user(), &job.reporter)?;
+    if let Some(terminal) = terminal.filter(|_| own_dev) {
+        devices::make_console(&tree.root, &terminal)?;
+    }
+    program::create_working_directory(&tree.root, oci::process(spec)?)?;
+    filesystems::restrict(spec, &tree.root)?;
+    mounts::pivot_into(&tree.root).context("pivot into the root filesystem")
+}
+
+/// `body` runs with the app's spec and no descriptor but the job's and `handles`, and returns the real process.
+fn fork_helper<'a>(
+    job: &'a Job<'_>,
+    mut handles: Vec<BorrowedFd<'a>>,
+    body: impl FnOnce(&Spec) -> Result<Pid>,
+) -> Result<Pid> {
+    handles.push(job.reporter.as_fd());
+    let helper = process::spawn(Spawn::default(), |forked| {
+        let outcome = || {
+            job.stdio.install()?;
+            forked.close_descriptors_except(&handles)?;
+            body(&oci::load(job.app)?)
+        };
+        match outcome() {
+            Ok(pid) => job.reporter.pid(pid),
+            Err(error) => job.reporter.failure(&error),
+        }
+        0
+    });
+    helper.context("fork a helper")
+}
+
+/// `body` either becomes another program, or says why not.
+fn spawn_reporting(
+    options: Spawn<'_>,
+    reporter: &Reporter,
+    body: impl FnOnce(&Forked) -> Result<std::convert::Infallible>,
+) -> Result<Pid> {
+    let child = process::spawn(options, |forked| {
+        let Err(error) = body(forked);
+        reporter.failure(&error);
+        SETUP_FAILED
+    });
+    child.context("create a process")
+}

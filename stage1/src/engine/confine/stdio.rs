@@ -1,0 +1,68 @@
+//! A confined process's standard input, output and error: pipes to the supervisor, or a terminal of the app's own.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::User;
+use rustix::fs::{Uid, fchown};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
+
+use super::devices;
+use super::report::Reporter;
+
+pub enum ChildStdio {
+    Pipes { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
+    Terminal,
+}
+
+impl ChildStdio {
+    /// The helper's part: lets go of the supervisor's own streams.
+    pub(super) fn install(&self) -> Result<()> {
+        disconnect()?;
+        if let Self::Pipes { stdin, stdout, stderr } = self {
+            stdin.as_ref().map(dup2_stdin).transpose()?;
+            dup2_stdout(stdout)?;
+            dup2_stderr(stderr)?;
+        }
+        Ok(())
+    }
+
+    /// The real process's part, once the app's `/dev` exists. Returns the terminal, if there is one.
+    /// The streams become the user's, who could not reopen `/dev/stdout` otherwise.
+    pub(super) fn connect(&self, root: &OwnedFd, user: &User, reporter: &Reporter) -> Result<Option<OwnedFd>> {
+        rustix::process::setsid().context("start a session")?;
+        let owner = Some(Uid::from_raw(user.uid()));
+        let Self::Pipes { stdin: input, .. } = self else {
+            return open_terminal(root, owner, reporter).map(Some).context("open a terminal");
+        };
+        match input {
+            Some(_) => fchown(stdin(), owner, None)?,
+            None => dup2_stdin(devices::open_null(root)?)?,
+        }
+        fchown(stdout(), owner, None).and_then(|()| fchown(stderr(), owner, None)).context("hand over the pipes")?;
+        Ok(None)
+    }
+}
+
+fn open_terminal(root: &OwnedFd, owner: Option<Uid>, reporter: &Reporter) -> Result<OwnedFd> {
+    let master = devices::open_ptmx(root)?;
+    unlockpt(&master)?;
+    let terminal = ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    fchown(&terminal, owner, None)?;
+    rustix::process::ioctl_tiocsctty(&terminal)?;
+    replace_all(&terminal)?;
+    reporter.terminal(master.as_fd())?;
+    Ok(terminal)
+}
+
+/// Fills the three with a pipe that leads nowhere. Closing them would let other descriptors take their numbers.
+pub(super) fn disconnect() -> io::Result<()> {
+    replace_all(&pipe_with(PipeFlags::CLOEXEC)?.0)
+}
+
+fn replace_all(fd: &OwnedFd) -> io::Result<()> {
+    Ok(dup2_stdin(fd).and_then(|()| dup2_stdout(fd)).and_then(|()| dup2_stderr(fd))?)
+}

@@ -1,0 +1,254 @@
+//! The engine that runs processes on this kernel, as children of the calling process.
+
+mod children;
+mod descendants;
+mod dial;
+mod launch;
+mod streams;
+mod task;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result};
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::unistd::Pid;
+use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
+
+use self::children::Children;
+use self::dial::Dialing;
+use self::launch::Launch;
+use self::streams::Streams;
+use self::task::{Phase, Role, TaskState};
+use super::confine::{self, Job, PodNamespaces, report};
+use super::{Engine, Event, Task};
+use crate::cgroup::Cgroup;
+use crate::poller::{Interest, Poller};
+use crate::protocol::{App, Exec, Failure, Pod, TerminalSize};
+use crate::sys::process;
+use crate::{failure, refuse};
+
+/// The supervisor must outlive its apps when the pod runs out of memory, and keep up with them when it is out of CPU.
+const OWN_OOM_SCORE: i32 = -998;
+const OWN_CPU_SHARES: u64 = 262_144;
+const OWN_CGROUP: &str = "supervisor";
+
+/// Tokens below the first task's.
+const CHILDREN: u64 = 0;
+const TIMER: u64 = 1;
+
+pub struct Local {
+    cgroup: Cgroup,
+    namespaces: PodNamespaces,
+    tasks: BTreeMap<Task, TaskState>,
+    last_task: u64,
+    timer: TimerFd,
+    timer_due: Option<Instant>,
+    context: Context,
+}
+
+/// What tasks need in order to move on.
+struct Context {
+    poller: Poller,
+    children: Children,
+    events: VecDeque<Event>,
+}
+
+/// Which of a task's descriptors an event is for.
+#[derive(Clone, Copy)]
+enum Slot {
+    Stdout,
+    Stderr,
+    Stdin,
+    Setup,
+}
+
+impl Slot {
+    const ALL: [Self; 4] = [Self::Stdout, Self::Stderr, Self::Stdin, Self::Setup];
+
+    fn token(self, task: Task) -> u64 {
+        task.0 << 2 | self as u64
+    }
+
+    fn from_token(token: u64) -> (Task, Self) {
+        (Task(token >> 2), Self::ALL[(token & 3) as usize])
+    }
+}
+
+impl Local {
+    /// Moves the calling process into the pod's cgroup and namespaces.
+    pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
+        let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
+        cgroup.delegate_from(OWN_CGROUP)?;
+        confine::set_oom_score(OWN_OOM_SCORE)?;
+        let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
+        // Without the cpu controller, there is no weight to lose by.
+        let _ = cgroup.child(OWN_CGROUP).limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
+
+        let context = Context { poller: Poller::new()?, children: Children::new()?, events: VecDeque::new() };
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
+        context.poller.watch(&context.children, CHILDREN, Interest::EPOLLIN)?;
+        context.poller.watch(&timer, TIMER, Interest::EPOLLIN)?;
+        let namespaces = PodNamespaces::create(&pod, pod_dir)?;
+        Ok(Self { cgroup, namespaces, tasks: BTreeMap::new(), last_task: 0, timer, timer_due: None, context })
+    }
+
+    fn next_task(&mut self) -> Task {
+        self.last_task += 1;
+        Task(self.last_task)
+    }
+
+    fn add(&mut self, task: Task, role: Role, phase: Phase, streams: Streams) -> Task {
+        self.tasks.insert(task, TaskState::new(task, role, phase, streams));
+        task
+    }
+
+    /// A running app, its cgroup, and its first process by number and by descriptor.
+    fn running_app(&self, task: Task) -> Result<(&App, &Cgroup, Pid, OwnedFd)> {
+        match self.tasks.get(&task).map(|state| (&state.role, &state.phase)) {
+            Some((Role::App { app, cgroup, .. }, Phase::Running(pid))) => {
+                Ok((app, cgroup, *pid, process::open_pidfd(*pid)?))
+            }
+            _ => refuse!(FailedPrecondition, "the app is not running"),
+        }
+    }
+
+    fn with_task(&mut self, task: Task, action: impl FnOnce(&mut TaskState, &mut Context)) {
+        let Some(state) = self.tasks.get_mut(&task) else { return };
+        action(state, &mut self.context);
+        state.advance(&mut self.context);
+        if state.is_over() {
+            self.tasks.remove(&task);
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Some((pid, code)) = self.context.children.reap() {
+            if Some(pid) == self.namespaces.init_pid() {
+                self.context.events.push_back(Event::PodBroken);
+            } else if let Some(task) = self.context.children.owner_of_exit(pid, code) {
+                self.with_task(task, |state, _| state.exited(code));
+            }
+        }
+    }
+
+    fn wake_due_tasks(&mut self) {
+        self.timer_due = None;
+        let now = Instant::now();
+        let due = self.tasks.iter().filter(|(_, state)| state.next_wake().is_some_and(|wake| wake <= now));
+        for task in due.map(|(task, _)| *task).collect::<Vec<_>>() {
+            self.with_task(task, |_, _| {});
+        }
+    }
+
+    /// An idle pod has no timer running.
+    fn set_timer(&mut self, fired: bool) -> Result<()> {
+        let due = self.tasks.values().filter_map(TaskState::next_wake).min();
+        if due == self.timer_due && !fired {
+            return Ok(());
+        }
+        self.timer_due = due;
+        // A delay of zero stops the timer.
+        let delay = due.map(|due| due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));
+        let expiration = Expiration::OneShot(TimeSpec::from_duration(delay.unwrap_or_default()));
+        self.timer.set(expiration, TimerSetTimeFlags::empty()).context("set a timer")
+    }
+}
+
+impl Engine for Local {
+    fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
+        let task = self.next_task();
+        let target =
+            pid_target.map(|target| self.running_app(target)).transpose().context("join the target's PID namespace")?;
+        let cgroup = self.cgroup.child(&app.id);
+        let (streams, stdio) = Streams::open(task, app.stdin, app.terminal)?;
+        let (reporter, reports) = report::channel()?;
+        let job = Job { app: &app, cgroup: &cgroup, stdio, reporter };
+        let helper = confine::start(&job, &self.namespaces, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
+        drop((job, target));
+
+        let launch = Launch::watch(task, helper, reports, &mut self.context)?;
+        let role = Role::App { app: Box::new(app), cgroup, oom_kills_before_ours: None };
+        Ok(self.add(task, role, Phase::Launching(launch), streams))
+    }
+
+    fn exec(&mut self, app: Task, command: &Exec) -> Result<Task> {
+        let task = self.next_task();
+        let (app, cgroup, pid, pidfd) = self.running_app(app)?;
+        let (streams, stdio) = Streams::open(task, command.stdin, command.terminal)?;
+        let (reporter, reports) = report::channel()?;
+        let helper = confine::exec(&Job { app, cgroup, stdio, reporter }, command, pid, &pidfd)?;
+
+        let role = Role::Command { tracked_in: command.track_descendants.then(|| cgroup.clone()) };
+        let launch = Launch::watch(task, helper, reports, &mut self.context)?;
+        Ok(self.add(task, role, Phase::Launching(launch), streams))
+    }
+
+    fn dial(&mut self, port: u16) -> Result<Task> {
+        let task = self.next_task();
+        let dialing = Dialing::begin(task, port, &self.context.poller)?;
+        Ok(self.add(task, Role::Connection, Phase::Dialing(dialing), Streams::none(task)))
+    }
+
+    fn signal(&mut self, app: Task, signal: i32) -> Result<()> {
+        let mut sent = Ok(());
+        self.with_task(app, |state, context| sent = state.signal(signal, context));
+        sent
+    }
+
+    fn kill(&mut self, task: Task) {
+        self.with_task(task, TaskState::kill);
+    }
+
+    fn update(&mut self, app: Task, resources: &str) {
+        let outcome = self.running_app(app).and_then(|(_, cgroup, ..)| {
+            cgroup.limit(
+                &serde_json::from_str(resources)
+                    .map_err(|cause| failure!(InvalidArgument, "read the limits: {cause}"))?,
+            )
+        });
+        self.context.events.push_back(Event::Updated(app, outcome.map_err(|error| Failure::from_error(&error))));
+    }
+
+    fn write(&mut self, task: Task, input: &[u8]) {
+        self.with_task(task, |state, context| state.streams.write(input, context));
+    }
+
+    fn close_input(&mut self, task: Task) {
+        self.with_task(task, |state, context| state.streams.close_input(context));
+    }
+
+    fn resize(&mut self, task: Task, size: TerminalSize) {
+        self.with_task(task, |state, _| state.streams.resize(size));
+    }
+
+    fn hold_output(&mut self, task: Task, held: bool) {
+        self.with_task(task, |state, context| state.streams.hold(held, &context.poller));
+    }
+
+    fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>> {
+        // Output is read only into an empty queue, so it is the next event out, while `buffer` still has it.
+        let ready = if self.context.events.is_empty() { self.context.poller.next(Some(Duration::ZERO))? } else { None };
+        let token = ready.map(|(token, _)| token);
+        match token {
+            None => {}
+            Some(CHILDREN) => self.reap(),
+            Some(TIMER) => self.wake_due_tasks(),
+            Some(token) => {
+                let (task, slot) = Slot::from_token(token);
+                self.with_task(task, |state, context| state.ready(slot, buffer, context));
+            }
+        }
+        self.set_timer(token == Some(TIMER))?;
+        Ok(self.context.events.pop_front())
+    }
+}
+
+impl AsFd for Local {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.context.poller.as_fd()
+    }
+}

@@ -1,0 +1,121 @@
+//! A file's owner, mode, time and extended attributes, and copying a file with them. No link is ever followed.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::Errno;
+
+#[derive(Clone)]
+pub struct Attributes {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub modified: Timespec,
+    pub extended: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+/// Whether an extended attribute is the file's own, rather than an instruction to overlayfs or a label of this host.
+pub fn belongs_to_file(name: &[u8]) -> bool {
+    ![&b"trusted."[..], b"user.overlay.", b"security.selinux"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+impl Attributes {
+    /// Of an open file or directory.
+    pub fn of(fd: impl AsFd) -> io::Result<Self> {
+        let mut attributes = Self::from_stat(&fs::fstat(&fd)?);
+        let names = sized(|buffer| fs::flistxattr(&fd, buffer)).or_else(|error| match error {
+            Errno::NOTSUP => Ok(Vec::new()),
+            error => Err(error),
+        })?;
+        for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty() && belongs_to_file(name)) {
+            attributes.extended.push((name.to_vec(), sized(|buffer| fs::fgetxattr(&fd, name, buffer))?));
+        }
+        Ok(attributes)
+    }
+
+    #[allow(clippy::useless_conversion, reason = "the widths of these fields differ between architectures")]
+    fn from_stat(stat: &Stat) -> Self {
+        let modified = Timespec { tv_sec: stat.st_mtime.into(), tv_nsec: stat.st_mtime_nsec.try_into().unwrap_or(0) };
+        Self { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, modified, extended: Vec::new() }
+    }
+
+    /// The owner goes first: changing it clears the set-ID bits and file capabilities.
+    pub fn apply(&self, fd: impl AsFd) -> io::Result<()> {
+        fs::fchown(&fd, Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)))?;
+        fs::fchmod(&fd, Mode::from_raw_mode(self.mode))?;
+        for (name, value) in &self.extended {
+            match fs::fsetxattr(&fd, name.as_slice(), value, XattrFlags::empty()) {
+                // Archives made elsewhere have namespaces that Linux does not know, such as com.apple.
+                Err(Errno::NOTSUP) if !name.starts_with(b"security.") && !name.starts_with(b"system.") => {}
+                result => result?,
+            }
+        }
+        Ok(fs::futimens(&fd, &self.times())?)
+    }
+
+    /// For a symlink, FIFO or device, which cannot be opened. Nobody else may be writing to `dir`.
+    pub fn apply_at(&self, dir: impl AsFd, name: &OsStr, kind: FileType) -> io::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        fs::chownat(&dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+        if !kind.is_symlink() {
+            fs::chmodat(&dir, name, Mode::from_raw_mode(self.mode), AtFlags::empty())?;
+        }
+        Ok(fs::utimensat(&dir, name, &self.times(), AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    pub fn times(&self) -> Timestamps {
+        Timestamps { last_access: self.modified, last_modification: self.modified }
+    }
+}
+
+fn sized(read: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
+    let mut buffer = vec![0; read(&mut [])?];
+    let length = read(&mut buffer)?;
+    buffer.truncate(length);
+    Ok(buffer)
+}
+
+pub fn create_file(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    fs::openat(dir, name, flags, Mode::from_raw_mode(0o600)).map(File::from)
+}
+
+/// Opens what the caller has found to be a regular file.
+pub fn open_file(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    fs::openat(dir, name, flags, Mode::empty()).map(File::from)
+}
+
+/// Copies `name`, which is anything but a directory, from one directory to another.
+pub fn copy(from: impl AsFd, to: impl AsFd, name: &OsStr) -> io::Result<()> {
+    let stat = fs::statat(&from, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    let kind = FileType::from_raw_mode(stat.st_mode);
+    match kind {
+        FileType::RegularFile => {
+            let (mut original, mut copy) = (open_file(&from, name)?, create_file(&to, name)?);
+            io::copy(&mut original, &mut copy)?;
+            return Attributes::of(&original)?.apply(&copy);
+        }
+        FileType::Symlink => fs::symlinkat(fs::readlinkat(&from, name, Vec::new())?, &to, name)?,
+        _ => fs::mknodat(&to, name, kind, Mode::empty(), stat.st_rdev)?,
+    }
+    Attributes::from_stat(&stat).apply_at(&to, name, kind)
+}
+
+/// The names in a directory that is open for reading.
+pub fn list(dir: impl AsFd) -> io::Result<Vec<std::ffi::OsString>> {
+    use std::os::unix::ffi::OsStrExt;
+
+    let mut names = Vec::new();
+    for entry in fs::Dir::read_from(dir)? {
+        let entry = entry?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        if name != "." && name != ".." {
+            names.push(name.to_owned());
+        }
+    }
+    Ok(names)
+}

@@ -1,0 +1,93 @@
+//! An app's log file. It holds whole records only; what cannot be written is dropped and counted, and the app goes on.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::{Mode, OFlags, openat};
+
+use crate::error::warn;
+use crate::paths;
+use crate::protocol::Log;
+use crate::sys::file::write_back;
+
+/// The file's dirty pages count against the pod's memory, and cgroup v1 does not throttle them. So each window is
+/// written back while the next is filled.
+const WINDOW: u64 = 2 << 20;
+
+pub struct LogFile {
+    location: Log,
+    file: File,
+    since_write_back: u64,
+    lost_records: usize,
+}
+
+impl LogFile {
+    pub fn open(location: Log) -> Result<Self> {
+        Ok(Self { file: open(&location)?, location, since_write_back: 0, lost_records: 0 })
+    }
+
+    pub fn reopen(&mut self) -> Result<()> {
+        self.file = open(&self.location)?;
+        Ok(())
+    }
+
+    pub fn append(&mut self, records: &[u8]) {
+        let mut unwritten = records;
+        let failure = loop {
+            match self.file.write(unwritten) {
+                Ok(written) if written == unwritten.len() => return self.wrote(records.len()),
+                Ok(0) => break io::ErrorKind::WriteZero.into(),
+                Ok(written) => unwritten = &unwritten[written..],
+                Err(error) => break error,
+            }
+        };
+        let written = &records[..records.len() - unwritten.len()];
+        let torn = written.iter().rev().take_while(|byte| **byte != b'\n').count() as u64;
+        if let Ok(metadata) = self.file.metadata() {
+            let _ = self.file.set_len(metadata.len().saturating_sub(torn));
+        }
+        if self.lost_records == 0 {
+            warn(&anyhow!(failure).context(format!("write the log {}", self.location.path)));
+        }
+        self.lost_records += memchr::memchr_iter(b'\n', unwritten).count();
+    }
+
+    fn wrote(&mut self, length: usize) {
+        self.report_loss();
+        self.since_write_back += length as u64;
+        if self.since_write_back >= WINDOW {
+            self.since_write_back = 0;
+            // It is only advice.
+            let _ = write_back(self.file.as_fd());
+        }
+    }
+
+    fn report_loss(&mut self) {
+        if self.lost_records > 0 {
+            warn(&anyhow!(
+                "the log {} has lost {} records",
+                self.location.path,
+                std::mem::take(&mut self.lost_records)
+            ));
+        }
+    }
+}
+
+impl Drop for LogFile {
+    fn drop(&mut self) {
+        self.report_loss();
+    }
+}
+
+fn open(Log { directory, path }: &Log) -> Result<File> {
+    let open = || -> io::Result<File> {
+        std::fs::create_dir_all(directory)?;
+        let (parent, name) = paths::ensure_parent(paths::open_dir(directory)?, Path::new(path))?;
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        Ok(openat(parent, name, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o640))?.into())
+    };
+    open().with_context(|| format!("open the log {directory}/{path}"))
+}

@@ -1,0 +1,22 @@
+//! The program that runs in a pod's unit, and the pieces of it that the daemon shares.
+//!
+//! The supervisor answers the daemon and keeps the apps' status files. iottymux turns their output into logs. The
+//! engine confines their processes, on a root that `assemble` builds. All of it is one thread, so it may fork.
+
+mod assemble;
+pub mod cgroup;
+mod connection;
+mod engine;
+pub mod error;
+pub mod inode;
+mod iottymux;
+mod mounts;
+mod oci;
+pub mod paths;
+mod poller;
+pub mod protocol;
+mod supervisor;
+#[allow(unsafe_code)]
+pub mod sys;
+
+pub use supervisor::run;

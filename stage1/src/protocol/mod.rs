@@ -1,0 +1,59 @@
+//! `stage1.proto`, and how its messages travel and are kept.
+
+pub mod frame;
+pub mod status_file;
+
+include!(concat!(env!("OUT_DIR"), "/nacelle.stage1.rs"));
+
+pub const VERSION: u32 = 1;
+
+/// The parts of an app's bundle.
+pub mod bundle {
+    pub const CONFIG: &str = "config.json";
+    pub const ROOTFS: &str = "rootfs";
+    pub const UPPER: &str = "upper";
+    pub const WORK: &str = "work";
+    pub const STATUS: &str = "status";
+}
+
+impl From<request::Kind> for Request {
+    fn from(kind: request::Kind) -> Self {
+        Self { kind: Some(kind) }
+    }
+}
+
+impl From<reply::Kind> for Reply {
+    fn from(kind: reply::Kind) -> Self {
+        Self { kind: Some(kind) }
+    }
+}
+
+impl AppStatus {
+    /// The exit code of an app that could not start, as other runtimes report it.
+    const START_FAILED: i32 = 128;
+
+    pub fn start_failed(id: String, failure: Failure) -> Self {
+        Self {
+            id,
+            finished_at: now(),
+            exit_code: Self::START_FAILED,
+            start_error: failure.message,
+            start_error_code: failure.code,
+            ..Self::default()
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.started_at != 0 && !self.has_exited()
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.finished_at != 0
+    }
+}
+
+/// Unix nanoseconds, the unit of every time in the protocol.
+pub fn now() -> i64 {
+    let since_epoch = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    i64::try_from(since_epoch.as_nanos()).unwrap_or(i64::MAX)
+}

@@ -1,0 +1,85 @@
+//! What the supervisor does with the engine's events.
+
+use super::Supervisor;
+use super::clients::Purpose;
+use crate::engine::{Event, Stream, Task};
+use crate::iottymux;
+use crate::protocol::{self, AppStatus, Empty, reply::Kind as Reply};
+
+impl Supervisor {
+    pub(super) fn handle(&mut self, event: Event, buffer: &[u8]) {
+        match event {
+            Event::Started { task, pid } => self.started(task, pid),
+            Event::Output { task, stream, length } => self.output(task, stream, &buffer[..length]),
+            Event::InputTaken(task) => {
+                let resume = |(token, client): (u64, &mut super::clients::Client)| {
+                    std::mem::take(&mut client.connection.paused).then_some(token)
+                };
+                let resumed: Vec<_> = self.clients.connected_to(task).filter_map(resume).collect();
+                resumed.into_iter().for_each(|token| self.take_requests(token));
+            }
+            Event::Updated(task, outcome) => {
+                if let Some(client) = self.clients.with(Purpose::Update(task)).next() {
+                    client.answer(outcome.map_or_else(Reply::Failure, |()| Reply::Done(Empty {})));
+                }
+            }
+            Event::Failed(task, failure) => {
+                let last_reply = Reply::Failure(failure.clone());
+                self.ended(task, &last_reply, |status| AppStatus::start_failed(status.id, failure));
+            }
+            Event::Exited { task, code, oom_killed, at } => self.ended(task, &Reply::Exit(code), |status| {
+                // A short program can be over before we have heard that it began.
+                let started_at = status.started_at.min(at);
+                AppStatus { pid: 0, started_at, finished_at: at, exit_code: code, oom_killed, ..status }
+            }),
+            Event::PodBroken => {
+                self.init_died = true;
+                self.stop_at_once();
+            }
+        }
+    }
+
+    fn started(&mut self, task: Task, pid: i32) {
+        let Some(app) = self.apps.get(task) else {
+            return self
+                .clients
+                .connected_to(task)
+                .for_each(|(_, client)| client.connection.send(Reply::Done(Empty {})));
+        };
+        (app.status.pid, app.status.started_at) = (pid, protocol::now());
+        app.record();
+        let status = app.status.clone();
+        self.announce(Some(task), &status);
+    }
+
+    fn output(&mut self, task: Task, stream: Stream, output: &[u8]) {
+        if let Some(app) = self.apps.get(task) {
+            app.mux.log(stream, output);
+        }
+        for (_, client) in self.clients.connected_to(task) {
+            if let Purpose::Command { held, .. } = &mut client.purpose {
+                client.connection.send(iottymux::reply_with(stream, output));
+                if let Some(engine) = self.engine.as_mut().filter(|_| client.connection.backlog() > 0) {
+                    engine.hold_output(task, true);
+                    *held = true;
+                }
+            } else if let Err(too_slow) = iottymux::forward(&mut client.connection, stream, output) {
+                client.answer(Reply::Failure(too_slow));
+            }
+        }
+    }
+
+    fn ended(&mut self, task: Task, last_reply: &Reply, conclude: impl FnOnce(AppStatus) -> AppStatus) {
+        if let Some(status) = self.apps.retire(task, conclude) {
+            self.announce(Some(task), &status);
+        }
+        self.clients.connected_to(task).for_each(|(_, client)| client.answer(last_reply.clone()));
+    }
+
+    pub(super) fn announce(&mut self, task: Option<Task>, status: &AppStatus) {
+        self.clients.with(Purpose::Watch).for_each(|client| client.connection.send(Reply::Status(status.clone())));
+        if let Some(task) = task {
+            self.clients.with(Purpose::Start(task)).for_each(|client| client.answer(Reply::Status(status.clone())));
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Classic BPF for seccomp: loading a program, and spelling the few instructions that we write ourselves.
+
+use std::io;
+
+use super::check;
+
+/// One struct sock_filter.
+pub type Instruction = [u8; 8];
+
+/// Offsets in struct seccomp_data.
+pub const SYSCALL_NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+
+fn instruction(code: u16, if_true: u8, if_false: u8, operand: u32) -> Instruction {
+    let ([c0, c1], [k0, k1, k2, k3]) = (code.to_ne_bytes(), operand.to_ne_bytes());
+    [c0, c1, if_true, if_false, k0, k1, k2, k3]
+}
+
+pub fn read(offset: u32) -> Instruction {
+    instruction(0x20, 0, 0, offset)
+}
+
+pub fn skip_if_above(operand: u32, if_true: u8, if_false: u8) -> Instruction {
+    instruction(0x25, if_true, if_false, operand)
+}
+
+fn skip_if_equal(operand: u32, if_true: u8, if_false: u8) -> Instruction {
+    instruction(0x15, if_true, if_false, operand)
+}
+
+pub fn answer(action: u32) -> Instruction {
+    instruction(0x06, 0, 0, action)
+}
+
+pub fn answer_errno(errno: i32) -> Instruction {
+    answer(libc::SECCOMP_RET_ERRNO | errno.unsigned_abs())
+}
+
+/// Needs no-new-privileges or CAP_SYS_ADMIN.
+pub(crate) fn load(program: &[u8], flags: u32) -> io::Result<()> {
+    let (instructions, []) = program.as_chunks::<8>() else { return Err(io::ErrorKind::InvalidInput.into()) };
+    let len = instructions.len().try_into().map_err(io::Error::other)?;
+    let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel copies `len` instructions, which `program` holds, as bytes, and writes nothing back.
+    let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header) };
+    check(result).map(drop)
+}
+
+/// Kills this process at any system call but `allowed`.
+pub(crate) fn allow_only(allowed: &[libc::c_long]) -> io::Result<()> {
+    let (allow, kill) = (answer(libc::SECCOMP_RET_ALLOW), answer(libc::SECCOMP_RET_KILL_PROCESS));
+    let mut program = vec![read(ARCHITECTURE), skip_if_equal(native_architecture()?, 1, 0), kill, read(SYSCALL_NUMBER)];
+    for &number in allowed {
+        program.extend([skip_if_equal(number.try_into().map_err(io::Error::other)?, 0, 1), allow]);
+    }
+    program.push(kill);
+    load(program.as_flattened(), 0)
+}
+
+/// AUDIT_ARCH_*: the ELF machine number, with a bit each for 64-bit and little-endian.
+fn native_architecture() -> io::Result<u32> {
+    let machine = match std::env::consts::ARCH {
+        "x86" => 3,
+        "powerpc64" => 21,
+        "s390x" => 22,
+        "arm" => 40,
+        "x86_64" => 62,
+        "aarch64" => 183,
+        "riscv64" => 243,
+        "loongarch64" => 258,
+        _ => return Err(io::ErrorKind::Unsupported.into()),
+    };
+    let (wide, little) = (cfg!(target_pointer_width = "64"), cfg!(target_endian = "little"));
+    Ok(machine | u32::from(wide) << 31 | u32::from(little) << 30)
+}
