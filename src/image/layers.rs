@@ -1,0 +1,135 @@
+//! The unpacked layers on disk.
+//!
+//! `layers/CHAIN_ID/` is always complete, verified and durable: it is built in `drafts/` and renamed, and renamed back
+//! before it is deleted. A crash leaves litter only in `drafts/`. A layer stays for as long as anyone holds its [`Layer`].
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+
+use super::Digest;
+use super::view::Merged;
+use crate::support::tree::{self, Usage};
+use crate::support::{disk, id, text};
+
+const FILES: &str = "fs";
+const USAGE: &str = "usage.json";
+
+pub struct Layer {
+    pub chain_id: Digest,
+    pub usage: Usage,
+    dir: PathBuf,
+}
+
+impl Layer {
+    /// Its files, relative to the store's directory.
+    pub fn name(chain_id: &Digest) -> String {
+        format!("{}/{FILES}", chain_id.hex())
+    }
+
+    /// `stack` is lowest first.
+    pub(super) fn view(stack: &[Arc<Self>]) -> Result<Merged> {
+        Merged::root(stack.iter().map(|layer| layer.dir.join(FILES))).context("open the image's layers")
+    }
+}
+
+pub struct Layers {
+    dir: PathBuf,
+    tmp: PathBuf,
+    by_chain_id: Mutex<HashMap<Digest, Arc<Layer>>>,
+}
+
+/// A directory in `drafts/`, deleted with this unless it has been moved away.
+pub struct Draft(PathBuf);
+
+impl Draft {
+    pub fn files(&self) -> PathBuf {
+        self.0.join(FILES)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        tree::remove(&self.0).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    }
+}
+
+impl Layers {
+    pub fn open(dir: PathBuf, tmp: PathBuf, damaged: &Path) -> Result<Self> {
+        let mut by_chain_id = HashMap::new();
+        for dir in disk::list(&dir)? {
+            match load(&dir) {
+                Ok(layer) => drop(by_chain_id.insert(layer.chain_id.clone(), Arc::new(layer))),
+                Err(error) => disk::set_aside(&dir, damaged, &error),
+            }
+        }
+        Ok(Self { dir, tmp, by_chain_id: Mutex::new(by_chain_id) })
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn get(&self, chain_id: &Digest) -> Option<Arc<Layer>> {
+        self.by_chain_id.lock().get(chain_id).cloned()
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.by_chain_id.lock().values().map(|layer| layer.usage).sum()
+    }
+
+    pub fn draft(&self) -> Result<Draft> {
+        let dir = self.tmp.join(id::random()?);
+        fs::create_dir(&dir).with_context(|| format!("create {}", dir.display()))?;
+        Ok(Draft(dir))
+    }
+
+    /// The caller keeps two publishers of one chain ID apart.
+    pub fn publish(&self, draft: Draft, chain_id: Digest) -> Result<Arc<Layer>> {
+        let layer = Layer { usage: tree::measure(&draft.files())?, dir: self.dir.join(chain_id.hex()), chain_id };
+        let publish = || -> std::io::Result<()> {
+            fs::write(draft.0.join(USAGE), serde_json::to_vec(&layer.usage)?)?;
+            // The contents must reach the disk before the name does.
+            rustix::fs::syncfs(File::open(&draft.0)?)?;
+            fs::rename(&draft.0, &layer.dir)?;
+            disk::sync_parent(&layer.dir)
+        };
+        publish().with_context(|| format!("publish {}", layer.dir.display()))?;
+        let layer = Arc::new(layer);
+        self.by_chain_id.lock().insert(layer.chain_id.clone(), layer.clone());
+        Ok(layer)
+    }
+
+    /// Deletes the layers that nobody holds.
+    pub fn collect_garbage(&self) -> Result<()> {
+        let (mut doomed, mark) = (Vec::new(), id::random()?);
+        // Under the lock, so that a pull finds a layer either present or with its name free.
+        self.by_chain_id.lock().retain(|chain_id, layer| {
+            if Arc::strong_count(layer) > 1 {
+                return true;
+            }
+            let grave = self.tmp.join(format!("{}-{mark}", chain_id.hex()));
+            let moved = fs::rename(&layer.dir, &grave)
+                .inspect_err(|cause| tracing::warn!("remove the layer {chain_id}: {cause}"));
+            doomed.extend(moved.is_ok().then_some(grave));
+            moved.is_err_and(|cause| cause.kind() != std::io::ErrorKind::NotFound)
+        });
+        if !doomed.is_empty() {
+            File::open(&self.dir)
+                .and_then(|dir| dir.sync_all())
+                .with_context(|| format!("sync {}", self.dir.display()))?;
+        }
+        doomed.iter().try_for_each(|grave| tree::remove(grave))
+    }
+}
+
+fn load(dir: &Path) -> Result<Layer> {
+    let hex = disk::name(dir);
+    let chain_id = format!("{}:{hex}", if hex.len() == 64 { "sha256" } else { "sha512" }).parse()?;
+    fs::metadata(dir.join(FILES)).with_context(|| format!("find the files of {}", dir.display()))?;
+    Ok(Layer { chain_id, usage: text::read_json(&dir.join(USAGE))?, dir: dir.into() })
+}

@@ -1,0 +1,21 @@
+//! Images: their names, the registries that they come from, and the store of unpacked layers.
+
+mod accounts;
+mod digest;
+mod document;
+mod layers;
+mod platform;
+mod pull;
+mod reference;
+mod registry;
+mod store;
+mod unpack;
+mod view;
+
+pub use accounts::{Accounts, Principal};
+pub use digest::Digest;
+pub use document::RunConfig;
+pub use layers::Layer;
+pub use platform::Platform;
+pub use registry::Credentials;
+pub use store::{Image, Images, Listed};

@@ -1,0 +1,213 @@
+//! A pull: from a name to a recorded image. It always asks the registry, with the caller's credentials alone, since
+//! kubelet takes success as proof that the pod may use the image.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, stream};
+use stage1::error::Failure;
+use stage1::{failure, refuse};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use super::document::{Config, Descriptor, Document, Manifest};
+use super::platform::Platform;
+use super::reference::{Reference, Version};
+use super::registry::{Blob, Credentials, Registry};
+use super::unpack::unpack;
+use super::{Digest, Image, Images, Layer};
+use crate::support::{blocking, detached};
+
+const MAX_INDEX_DEPTH: usize = 4;
+/// overlayfs's limit.
+const MAX_LAYERS: usize = 500;
+const LAYERS_AT_ONCE: usize = 4;
+
+/// A layer and those below it, lowest first.
+type Stack = Vec<Arc<Layer>>;
+
+struct Pull {
+    images: Arc<Images>,
+    registry: Arc<Registry>,
+    cancel: CancellationToken,
+}
+
+/// One layer's share of a pull. It gets the stack below it from its predecessor, and passes it on with itself on top.
+struct LayerJob {
+    blob: Descriptor,
+    diff_id: Digest,
+    chain_id: Digest,
+    below: oneshot::Receiver<Stack>,
+    above: oneshot::Sender<Stack>,
+}
+
+impl Images {
+    /// If the caller goes away, the pull stops and cleans up.
+    pub async fn pull(self: Arc<Self>, name: &str, credentials: Credentials) -> Result<Arc<Image>> {
+        let reference: Reference = name.parse()?;
+        let action = format!("pull {reference}");
+        let cancel = CancellationToken::new();
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        detached(async move {
+            let registry = Arc::new(Registry::new(&reference, &self.registry_config_dir, &credentials)?);
+            let pulled = Pull { images: self.clone(), registry, cancel }.run(reference).await;
+            if pulled.is_err() {
+                blocking(move || self.collect_garbage()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            }
+            pulled
+        })
+        .await
+        .context(action)
+    }
+}
+
+impl Pull {
+    async fn run(&self, reference: Reference) -> Result<Arc<Image>> {
+        let (digest, manifest) = self.unless_cancelled(self.resolve(&reference.version)).await?;
+        let config_json =
+            self.unless_cancelled(self.registry.config(&manifest.config)).await.context("fetch the configuration")?;
+        let config = Config::parse(&config_json)?;
+        let platform =
+            Platform { os: config.os.clone(), architecture: config.architecture.clone(), ..Platform::default() };
+        if platform.rank(&Platform::native()).is_none() {
+            // Cross-built images are often mislabelled, and work.
+            tracing::warn!("{reference} says that it is for {:?}", platform.to_string());
+        }
+        let stack = self.layers(manifest.layers, &config).await?;
+        let (images, image) = (self.images.clone(), Image::new(config_json, config, stack));
+        blocking(move || images.add(image, &reference, digest)).await
+    }
+
+    /// The digest of what the name points to, and this machine's manifest in it.
+    async fn resolve(&self, version: &Version) -> Result<(Digest, Manifest)> {
+        let fetched = self.registry.manifest(version).await?;
+        let digest = match version {
+            Version::Digest(digest) => digest.clone(),
+            Version::Tag(_) => Digest::of(&fetched.body),
+        };
+        let mut document = Document::parse(&fetched.body, &fetched.media_type)?;
+        for _ in 0..=MAX_INDEX_DEPTH {
+            let entry = match document {
+                Document::Manifest(manifest) => return Ok((digest, manifest)),
+                Document::Index(entries) => choose(entries)?,
+            };
+            let fetched = self.registry.manifest(&Version::Digest(entry.digest)).await?;
+            document = Document::parse(&fetched.body, &entry.media_type)?;
+        }
+        refuse!(FailedPrecondition, "its indexes are nested more than {MAX_INDEX_DEPTH} deep")
+    }
+
+    async fn layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {
+        let diff_ids = &config.rootfs.diff_ids;
+        if blobs.len() != diff_ids.len() {
+            refuse!(
+                FailedPrecondition,
+                "its manifest has {} layers and its configuration {}",
+                blobs.len(),
+                diff_ids.len()
+            );
+        }
+        if blobs.len() > MAX_LAYERS {
+            refuse!(FailedPrecondition, "it has {} layers, and the kernel mounts at most {MAX_LAYERS}", blobs.len());
+        }
+        let (ground, mut top) = oneshot::channel();
+        let _ = ground.send(Stack::new());
+        let mut jobs = Vec::new();
+        for ((blob, diff_id), chain_id) in blobs.into_iter().zip(diff_ids.clone()).zip(config.chain_ids()) {
+            let (above, next) = oneshot::channel();
+            jobs.push(LayerJob { blob, diff_id, chain_id, below: std::mem::replace(&mut top, next), above });
+        }
+
+        // After a failure the others are stopped, and waited for, so that nothing of them is left.
+        let mut outcomes = stream::iter(jobs).map(|job| self.layer(job)).buffered(LAYERS_AT_ONCE);
+        let mut first_error = None;
+        while let Some(outcome) = outcomes.next().await {
+            if let Err(error) = outcome {
+                self.cancel.cancel();
+                first_error.get_or_insert(error);
+            }
+        }
+        first_error.map_or(Ok(top.try_recv().unwrap_or_default()), Err)
+    }
+
+    async fn layer(&self, LayerJob { blob, diff_id, chain_id, below, above }: LayerJob) -> Result<()> {
+        let action = format!("layer {}", blob.digest);
+        let lower_failed = |_| anyhow!("a layer below it failed");
+        let fetching = self.unless_cancelled(async { Ok(self.images.fetching.lock(chain_id.clone()).await) }).await?;
+        let (mut stack, layer) = if let Some(layer) = self.images.layer(&chain_id) {
+            drop(fetching);
+            (below.await.map_err(lower_failed)?, layer)
+        } else {
+            let images = self.images.clone();
+            let mut download = Download::new(Blob::new(self.registry.clone(), &blob), self.cancel.clone());
+            let fetch = move || {
+                let (draft, mut stack) = (images.layers.draft()?, Stack::new());
+                let unpacked = unpack(&mut download, &blob.digest, &diff_id, &draft.files(), || {
+                    stack = below.blocking_recv().map_err(lower_failed)?;
+                    Layer::view(&stack)
+                });
+                // Whatever the decompressor made of it, a failed download is the cause.
+                download.failure.map_or(unpacked, |failure| Err(failure.into()))?;
+                Ok((stack, images.layers.publish(draft, chain_id)?))
+            };
+            blocking(fetch).await.context(action)?
+        };
+        stack.push(layer);
+        // The next layer may have failed already.
+        let _ = above.send(stack);
+        Ok(())
+    }
+
+    async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.cancel.run_until_cancelled(work).await.context("the pull was cancelled")?
+    }
+}
+
+fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
+    let native = Platform::native();
+    // An entry that names no platform is for any, and the last resort.
+    let rank =
+        |entry: &Descriptor| entry.platform.as_ref().map_or(Some(native.len()), |platform| platform.rank(&native));
+    let best = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
+    best.map(|(_, entry)| entry.clone()).ok_or_else(|| {
+        let offered: Vec<_> =
+            entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::to_string).collect();
+        failure!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", "))
+    })
+}
+
+/// A blob, for a blocking thread to read.
+struct Download {
+    blob: Blob,
+    cancel: CancellationToken,
+    runtime: Handle,
+    chunk: Bytes,
+    failure: Option<Failure>,
+}
+
+impl Download {
+    fn new(blob: Blob, cancel: CancellationToken) -> Self {
+        Self { blob, cancel, runtime: Handle::current(), chunk: Bytes::new(), failure: None }
+    }
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.chunk.is_empty() && self.failure.is_none() {
+            let next = self.runtime.block_on(self.cancel.run_until_cancelled(self.blob.next()));
+            match next.context("the pull was cancelled").flatten() {
+                Ok(chunk) => self.chunk = chunk.unwrap_or_default(),
+                Err(error) => self.failure = Some(Failure::from_error(&error)),
+            }
+        }
+        if self.failure.is_some() {
+            return Err(io::Error::other("the download failed"));
+        }
+        let length = buffer.len().min(self.chunk.len());
+        self.chunk.copy_to_slice(&mut buffer[..length]);
+        Ok(length)
+    }
+}

@@ -1,0 +1,80 @@
+//! Downloading a blob of known size, and picking up where a broken connection left off.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytes::{Buf, Bytes};
+use reqwest::header::{HeaderMap, RANGE};
+use reqwest::{Response, StatusCode};
+use stage1::{failure, refuse};
+
+use super::{Registry, endpoint};
+use crate::image::document::Descriptor;
+
+/// In a row, without a byte gained.
+const MAX_INTERRUPTIONS: u32 = 3;
+
+pub struct Blob {
+    registry: Arc<Registry>,
+    path: String,
+    size: u64,
+    delivered: u64,
+    /// And how many of its bytes we have had before: a server may ignore the range.
+    response: Option<(Response, u64)>,
+}
+
+impl Blob {
+    pub fn new(registry: Arc<Registry>, descriptor: &Descriptor) -> Self {
+        Self {
+            registry,
+            path: format!("blobs/{}", descriptor.digest),
+            size: descriptor.size,
+            delivered: 0,
+            response: None,
+        }
+    }
+
+    /// Never an empty chunk. The caller verifies the digest.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let mut interruptions = 0;
+        while self.delivered < self.size {
+            let (response, repeated) = match &mut self.response {
+                Some(open) => open,
+                closed => closed.insert(request(&self.registry, &self.path, self.delivered).await?),
+            };
+            let interruption = match response.chunk().await {
+                Ok(Some(mut chunk)) => {
+                    let old = usize::try_from(*repeated).unwrap_or(usize::MAX).min(chunk.len());
+                    chunk.advance(old);
+                    *repeated -= old as u64;
+                    self.delivered += chunk.len() as u64;
+                    if self.delivered > self.size {
+                        refuse!(DataLoss, "the blob is longer than the {} bytes that the manifest says", self.size);
+                    }
+                    if chunk.is_empty() {
+                        continue;
+                    }
+                    return Ok(Some(chunk));
+                }
+                Ok(None) => failure!(DataLoss, "the blob ends after {} of {} bytes", self.delivered, self.size),
+                Err(cause) => endpoint::unreachable(cause),
+            };
+            interruptions += 1;
+            if interruptions == MAX_INTERRUPTIONS {
+                return Err(interruption);
+            }
+            self.response = None;
+        }
+        Ok(None)
+    }
+}
+
+async fn request(registry: &Registry, path: &str, from: u64) -> Result<(Response, u64)> {
+    let mut headers = HeaderMap::new();
+    if from > 0 {
+        headers.insert(RANGE, format!("bytes={from}-").parse()?);
+    }
+    let response = registry.ask_each(false, |endpoint| endpoint.get(path, &headers)).await?;
+    let repeated = if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { from };
+    Ok((response, repeated))
+}

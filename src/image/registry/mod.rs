@@ -1,0 +1,114 @@
+//! A client for one pull from one repository. Nothing, least of all a token, is shared between pulls.
+
+mod auth;
+mod blob;
+mod endpoint;
+mod hosts;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+pub use auth::Credentials;
+pub use blob::Blob;
+use reqwest::Response;
+use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
+use stage1::error::{Code, Failure, code_of};
+use stage1::refuse;
+
+use self::endpoint::Endpoint;
+use super::document::{self, Descriptor, INDEX_TYPES, MANIFEST_TYPES};
+use super::reference::{Reference, Version};
+
+pub struct Registry {
+    /// Mirrors first.
+    endpoints: Vec<Endpoint>,
+    /// The one that answered last. It is asked first, so a dead mirror costs one wait rather than one for each blob.
+    preferred: AtomicUsize,
+}
+
+pub struct Fetched {
+    pub body: Vec<u8>,
+    pub media_type: String,
+}
+
+impl Registry {
+    pub fn new(reference: &Reference, config_dir: &Path, credentials: &Credentials) -> Result<Self> {
+        let hosts = hosts::load(config_dir, &reference.registry)?;
+        let endpoints = hosts.into_iter().map(|host| Endpoint::new(host, reference, credentials)).collect();
+        Ok(Self { endpoints, preferred: AtomicUsize::new(0) })
+    }
+
+    /// One that is asked for by digest has been verified.
+    pub async fn manifest(&self, version: &Version) -> Result<Fetched> {
+        let accept = HeaderValue::from_str(&[INDEX_TYPES, MANIFEST_TYPES].concat().join(", "))?;
+        let (path, headers) = (format!("manifests/{version}"), HeaderMap::from_iter([(ACCEPT, accept)]));
+        let (path, headers) = (&path, &headers);
+        self.ask_each(matches!(version, Version::Tag(_)), |endpoint| async move {
+            let response = endpoint.get(path, headers).await?;
+            let media_type =
+                response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+            let media_type = media_type.split(';').next().unwrap_or_default().trim().to_owned();
+            let body = read_at_most(response, document::MAX_SIZE).await?;
+            if let Version::Digest(digest) = version {
+                digest.verify(&body)?;
+            }
+            Ok(Fetched { body, media_type })
+        })
+        .await
+    }
+
+    pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<String> {
+        if descriptor.size > document::MAX_SIZE {
+            refuse!(FailedPrecondition, "it is larger than {} MiB", document::MAX_SIZE >> 20);
+        }
+        let (mut blob, mut body) = (Blob::new(self.clone(), descriptor), Vec::new());
+        while let Some(chunk) = blob.next().await? {
+            body.extend_from_slice(&chunk);
+        }
+        descriptor.digest.verify(&body)?;
+        String::from_utf8(body).context("it is not text")
+    }
+
+    /// The first answer, or an error that lists every endpoint with its own.
+    async fn ask_each<'a, T, F>(&'a self, resolves_tag: bool, ask: impl Fn(&'a Endpoint) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut order: Vec<_> =
+            (0..self.endpoints.len()).filter(|index| self.endpoints[*index].can(resolves_tag)).collect();
+        let preferred = self.preferred.load(Ordering::Relaxed);
+        order.sort_by_key(|index| *index != preferred);
+
+        let (mut code, mut complaints) = (Code::Unavailable, Vec::new());
+        for index in order {
+            match ask(&self.endpoints[index]).await {
+                Ok(answer) => {
+                    self.preferred.store(index, Ordering::Relaxed);
+                    return Ok(answer);
+                }
+                Err(error) => {
+                    // An endpoint that answered knows more about the image than one that could not be reached.
+                    code = Some(code_of(&error)).filter(|code| *code != Code::Unavailable).unwrap_or(code);
+                    complaints.push(format!("{}: {error:#}", self.endpoints[index]));
+                }
+            }
+        }
+        if complaints.is_empty() {
+            refuse!(FailedPrecondition, "no host in the registry's hosts.toml has the capability for it");
+        }
+        Err(Failure::new(code, complaints.join("; ")).into())
+    }
+}
+
+async fn read_at_most(mut response: Response, limit: u64) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(endpoint::unreachable)? {
+        body.extend_from_slice(&chunk);
+        if body.len() as u64 > limit {
+            refuse!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
+        }
+    }
+    Ok(body)
+}

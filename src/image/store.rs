@@ -1,0 +1,227 @@
+//! The images of this node: one record each in `images/`, named by the digest of its configuration, which is its ID.
+//! A record is written only after all of its layers are durable.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+
+use super::document::{Config, RunConfig};
+use super::layers::{Layer, Layers};
+use super::reference::{Reference, Version};
+use super::{Accounts, Digest};
+use crate::support::keyed_lock::KeyedLock;
+use crate::support::tree::Usage;
+use crate::support::{blocking, disk, id, text};
+
+pub struct Image {
+    pub id: Digest,
+    pub run: RunConfig,
+    /// Lowest first.
+    pub layers: Vec<Arc<Layer>>,
+    /// Exactly as the registry had it.
+    pub config_json: String,
+    accounts: OnceLock<Accounts>,
+}
+
+impl Image {
+    pub(super) fn new(config_json: String, config: Config, layers: Vec<Arc<Layer>>) -> Self {
+        Self { id: Digest::of(config_json.as_bytes()), run: config.run, layers, config_json, accounts: OnceLock::new() }
+    }
+
+    /// On disk, layers that other images share included.
+    pub fn size(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.usage.bytes).sum::<u64>() + self.config_json.len() as u64
+    }
+
+    /// Reads the disk the first time.
+    pub fn accounts(&self) -> Result<&Accounts> {
+        if let Some(accounts) = self.accounts.get() {
+            return Ok(accounts);
+        }
+        let accounts = Accounts::read(&Layer::view(&self.layers)?)?;
+        Ok(self.accounts.get_or_init(|| accounts))
+    }
+}
+
+/// An image and the names that it has at the moment.
+#[derive(Clone)]
+pub struct Listed {
+    pub image: Arc<Image>,
+    /// `registry/repository:tag`, each with the time at which it came to mean this image.
+    tags: BTreeMap<String, i64>,
+    /// `registry/repository@digest`, of the index where there is one.
+    pub digests: Vec<String>,
+}
+
+impl Listed {
+    pub fn tags(&self) -> impl Iterator<Item = &String> {
+        self.tags.keys()
+    }
+
+    /// Its tag and its digest, in the repository that `wanted` names if it has them there.
+    pub fn best_names(&self, wanted: &str) -> (Option<&String>, Option<&String>) {
+        let wanted = wanted.parse::<Reference>().ok();
+        let exact = wanted.as_ref().map(Reference::to_string);
+        let repository = wanted.map(|it| format!("{}/{}", it.registry, it.repository));
+        let distance = |name: &&String| {
+            let rest = repository.as_ref().and_then(|repository| name.strip_prefix(repository));
+            (Some(*name) != exact.as_ref(), !rest.is_some_and(|rest| rest.starts_with([':', '@'])))
+        };
+        (self.tags().min_by_key(distance), self.digests.iter().min_by_key(distance))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    tags: BTreeMap<String, i64>,
+    digests: Vec<String>,
+    config: String,
+}
+
+pub struct Images {
+    dir: PathBuf,
+    pub(super) registry_config_dir: PathBuf,
+    pub(super) layers: Layers,
+    /// Whoever holds a chain ID's lock is fetching that layer for everyone.
+    pub(super) fetching: KeyedLock<Digest>,
+    by_id: RwLock<BTreeMap<String, Listed>>,
+    /// Held across a change of records, so that readers of `by_id` never wait for the disk.
+    writer: Mutex<()>,
+}
+
+impl Images {
+    /// Drafts go in `tmp`, and what cannot be read in `damaged`; both are on the filesystem of `root`.
+    pub fn open(root: &Path, tmp: &Path, damaged: &Path, registry_config_dir: PathBuf) -> Result<Self> {
+        let (dir, layers_dir) = (root.join("images"), root.join("layers"));
+        disk::private_dir(&dir)?;
+        disk::private_dir(&layers_dir)?;
+        let layers = Layers::open(layers_dir, tmp.into(), damaged)?;
+
+        let mut by_id = BTreeMap::new();
+        for path in disk::list(&dir)? {
+            if path.extension().is_none_or(|extension| extension != "json") {
+                disk::remove_file(&path)?;
+                continue;
+            }
+            match load(&path, &layers) {
+                Ok(listed) => drop(by_id.insert(listed.image.id.hex().to_owned(), listed)),
+                Err(error) => disk::set_aside(&path, damaged, &error),
+            }
+        }
+        drop_outdated_tags(&mut by_id);
+        let by_id = RwLock::new(by_id);
+        Ok(Self { dir, registry_config_dir, layers, fetching: KeyedLock::default(), by_id, writer: Mutex::default() })
+    }
+
+    pub fn list(&self) -> Vec<Listed> {
+        self.by_id.read().values().cloned().collect()
+    }
+
+    /// By tag, digest or ID, or by a unique start of the ID.
+    pub fn find(&self, name: &str) -> Result<Option<Listed>> {
+        let images = self.by_id.read();
+        let hex = name.strip_prefix("sha256:").unwrap_or(name);
+        if let Some(listed) = images.get(hex) {
+            return Ok(Some(listed.clone()));
+        }
+        let full = name.parse::<Reference>()?.to_string();
+        let named = images.values().find(|listed| listed.tags.contains_key(&full) || listed.digests.contains(&full));
+        // A short word such as "db" is far more likely an absent image than the start of an ID.
+        Ok(if named.is_none() && hex.len() >= 6 { id::find(&images, hex)? } else { named }.cloned())
+    }
+
+    pub fn layer(&self, chain_id: &Digest) -> Option<Arc<Layer>> {
+        self.layers.get(chain_id)
+    }
+
+    pub fn layer_dir(&self) -> &Path {
+        self.layers.dir()
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.layers.usage()
+    }
+
+    /// Records that `reference`, whose manifest or index has `digest`, now means `image`.
+    pub(super) fn add(&self, image: Image, reference: &Reference, digest: Digest) -> Result<Arc<Image>> {
+        let _writer = self.writer.lock();
+        let known = self.by_id.read().get(image.id.hex()).cloned();
+        let mut listed =
+            known.unwrap_or_else(|| Listed { image: Arc::new(image), tags: BTreeMap::new(), digests: Vec::new() });
+        let tag = matches!(reference.version, Version::Tag(_)).then(|| reference.to_string());
+        let new_tag = tag.filter(|tag| !listed.tags.contains_key(tag));
+        let new_digest = Some(reference.at(digest).to_string()).filter(|digest| !listed.digests.contains(digest));
+        let image = listed.image.clone();
+        if new_tag.is_none() && new_digest.is_none() {
+            return Ok(image);
+        }
+
+        let former =
+            new_tag.as_ref().and_then(|tag| self.list().into_iter().find_map(|mut it| it.tags.remove(tag).map(|_| it)));
+        listed.tags.extend(new_tag.map(|tag| (tag, stage1::protocol::now())));
+        listed.digests.extend(new_digest);
+        self.save(&listed)?;
+        self.by_id
+            .write()
+            .extend([listed].into_iter().chain(former.clone()).map(|it| (it.image.id.hex().to_owned(), it)));
+        former.map(|former| self.save(&former)).transpose()?;
+        Ok(image)
+    }
+
+    /// Removes the image with all of its names. Its layers stay while apps use them.
+    pub async fn remove(self: Arc<Self>, name: String) -> Result<()> {
+        blocking(move || {
+            let writer = self.writer.lock();
+            if let Some(listed) = self.find(&name)? {
+                disk::remove_file(&self.record_path(&listed.image))?;
+                self.by_id.write().remove(listed.image.id.hex());
+            }
+            drop(writer);
+            self.collect_garbage()
+        })
+        .await
+    }
+
+    /// Deletes the layers that no image, app or pull holds.
+    pub fn collect_garbage(&self) -> Result<()> {
+        self.layers.collect_garbage()
+    }
+
+    fn save(&self, listed: &Listed) -> Result<()> {
+        let record = Record {
+            tags: listed.tags.clone(),
+            digests: listed.digests.clone(),
+            config: listed.image.config_json.clone(),
+        };
+        disk::save(&self.record_path(&listed.image), &record)
+    }
+
+    fn record_path(&self, image: &Image) -> PathBuf {
+        self.dir.join(format!("{}.json", image.id.hex()))
+    }
+}
+
+fn load(path: &Path, layers: &Layers) -> Result<Listed> {
+    let Record { tags, digests, config: config_json } = text::read_json(path)?;
+    let check = || -> Result<_> {
+        format!("sha256:{}", disk::name(&path.with_extension(""))).parse::<Digest>()?.verify(config_json.as_bytes())?;
+        let config = Config::parse(&config_json)?;
+        let layer = |chain_id| layers.get(&chain_id).with_context(|| format!("the layer {chain_id} is missing"));
+        Ok((config.chain_ids().into_iter().map(layer).collect::<Result<_>>()?, config))
+    };
+    let (stack, config) = check().with_context(|| format!("load {}", path.display()))?;
+    Ok(Listed { image: Arc::new(Image::new(config_json, config, stack)), tags, digests })
+}
+
+/// A crash while a tag moves leaves it in two records.
+fn drop_outdated_tags(images: &mut BTreeMap<String, Listed>) {
+    let mut newest = BTreeMap::new();
+    for (tag, &time) in images.values().flat_map(|listed| &listed.tags) {
+        newest.entry(tag.clone()).and_modify(|newest: &mut i64| *newest = time.max(*newest)).or_insert(time);
+    }
+    images.values_mut().for_each(|listed| listed.tags.retain(|tag, time| newest.get(tag) == Some(time)));
+}

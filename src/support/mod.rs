@@ -1,0 +1,19 @@
+//! Small tools that every layer uses.
+
+pub mod disk;
+pub mod id;
+pub mod keyed_lock;
+pub mod text;
+pub mod tree;
+
+use anyhow::{Context, Result};
+
+/// Runs file work off the async threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.context("a worker thread panicked")?
+}
+
+/// Runs `work` to its end, even if the caller is dropped first.
+pub async fn detached<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await.context("a task panicked")?
+}

@@ -1,0 +1,132 @@
+//! Walking a tree that an app or an image made. It may be any depth and full of links, so the walk keeps one
+//! descriptor, uses no recursion, follows no link and enters no other mount.
+
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2, statat, unlinkat};
+use serde::{Deserialize, Serialize};
+use stage1::error::OrAbsent;
+use stage1::{inode, paths};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, it| Self { bytes: sum.bytes + it.bytes, inodes: sum.inodes + it.inodes })
+    }
+}
+
+/// Removes `path` and all below it. It may be gone already.
+pub fn remove(path: &Path) -> Result<()> {
+    in_parent(path, |parent, name| remove_at(parent, name)).with_context(|| format!("remove {}", path.display()))
+}
+
+pub fn remove_at(parent: impl AsFd, name: &OsStr) -> io::Result<()> {
+    walk(parent, name, |dir, name, stat| {
+        let flags = if is_dir(stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        unlinkat(dir, name, flags).or_absent().map(drop)
+    })
+}
+
+/// The space that `path` takes on disk.
+pub fn measure(path: &Path) -> Result<Usage> {
+    let (mut usage, mut linked) = (Usage::default(), HashSet::new());
+    let mut count = |_: &OwnedFd, _: &OsStr, stat: &Stat| {
+        if is_dir(stat) || stat.st_nlink < 2 || linked.insert(stat.st_ino) {
+            usage.bytes += u64::try_from(stat.st_blocks).unwrap_or(0) * 512;
+            usage.inodes += 1;
+        }
+        Ok(())
+    };
+    in_parent(path, |parent, name| walk(parent, name, &mut count))
+        .with_context(|| format!("measure {}", path.display()))?;
+    Ok(usage)
+}
+
+fn in_parent(path: &Path, action: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    paths::open_dir(parent).or_absent()?.map_or(Ok(()), |parent| action(&parent, name))
+}
+
+fn is_dir(stat: &Stat) -> bool {
+    FileType::from_raw_mode(stat.st_mode).is_dir()
+}
+
+/// Visits everything at and below `name`, a directory after its contents. What vanishes meanwhile is skipped.
+fn walk(
+    parent: impl AsFd,
+    name: &OsStr,
+    mut visit: impl FnMut(&OwnedFd, &OsStr, &Stat) -> io::Result<()>,
+) -> io::Result<()> {
+    /// A directory that we have left for its subdirectory `entered`.
+    struct Level {
+        identity: Stat,
+        entered: (OsString, Stat),
+        remaining: Vec<OsString>,
+    }
+    let open = |dir: &OwnedFd, name: &OsStr| {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        openat2(dir, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV)
+    };
+
+    let mut dir = parent.as_fd().try_clone_to_owned()?;
+    let (mut remaining, mut above) = (vec![name.to_owned()], Vec::new());
+    loop {
+        while let Some(name) = remaining.pop() {
+            let Some(stat) = statat(&dir, &name, AtFlags::SYMLINK_NOFOLLOW).or_absent()? else { continue };
+            if !is_dir(&stat) {
+                visit(&dir, &name, &stat)?;
+            } else if let Some(subdir) = open(&dir, &name).or_absent()? {
+                let contents = inode::list(&subdir).or_absent()?.unwrap_or_default();
+                let remaining = std::mem::replace(&mut remaining, contents);
+                above.push(Level { identity: fstat(&dir)?, entered: (name, stat), remaining });
+                dir = subdir;
+            }
+        }
+        let Some(level) = above.pop() else { return Ok(()) };
+        dir = open(&dir, OsStr::new(".."))?;
+        if fstat(&dir)?.st_ino != level.identity.st_ino {
+            return Err(io::Error::other("a directory was moved meanwhile"));
+        }
+        visit(&dir, &level.entered.0, &level.entered.1)?;
+        remaining = level.remaining;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_tree_deeper_than_any_path_is_measured_and_removed_without_following_links() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (tree, outside) = (scratch.path().join("tree"), scratch.path().join("outside"));
+        fs::create_dir_all(outside.join("kept")).unwrap();
+        fs::create_dir(&tree).unwrap();
+        std::os::unix::fs::symlink(&outside, tree.join("link")).unwrap();
+        fs::write(tree.join("file"), [1; 8192]).unwrap();
+        fs::hard_link(tree.join("file"), tree.join("same")).unwrap();
+        let mut dir = paths::open_dir(&tree).unwrap();
+        for _ in 0..5000 {
+            rustix::fs::mkdirat(&dir, "d", Mode::RWXU).unwrap();
+            dir = paths::open_subdir(&dir, "d").unwrap();
+        }
+        drop(dir);
+
+        assert_eq!(measure(&tree).unwrap().inodes, 5003);
+        remove(&tree).unwrap();
+        remove(&tree).unwrap();
+        assert!(!tree.exists() && outside.join("kept").exists());
+    }
+}
