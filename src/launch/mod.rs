@@ -1,0 +1,91 @@
+//! Starting a pod's stage1, so that it owes the daemon nothing afterwards.
+
+mod binary;
+mod direct;
+mod systemd;
+
+use std::os::unix::net::UnixListener;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+use stage1::refuse;
+
+use self::systemd::Systemd;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Choice {
+    /// systemd if it is running, else direct
+    #[default]
+    Auto,
+    /// Each pod is a transient service
+    Systemd,
+    /// The daemon starts each supervisor itself
+    Direct,
+}
+
+pub struct Launcher {
+    /// The read-only copy of `nacelle-stage1`.
+    program: PathBuf,
+    systemd: Option<Systemd>,
+}
+
+pub struct Job<'a> {
+    pub pod_id: &'a str,
+    pub description: String,
+    /// What [`Launcher::cgroup_for`] returned.
+    pub cgroup: &'a str,
+    pub pod_dir: &'a Path,
+    /// It becomes the stage1's standard input. A connection made to it beforehand is served once the stage1 runs, and
+    /// breaks if it never does, so nobody polls for either.
+    pub listener: UnixListener,
+}
+
+impl Launcher {
+    /// `bin_dir` is where the copy of the stage1 is mounted.
+    pub fn new(choice: Choice, bin_dir: &Path) -> Result<Self> {
+        if choice == Choice::Systemd && !systemd::is_running() {
+            refuse!(FailedPrecondition, "systemd is not running; use --launcher direct");
+        }
+        let systemd = (choice != Choice::Direct && systemd::is_running()).then(Systemd::default);
+        Ok(Self { program: binary::install(bin_dir)?, systemd })
+    }
+
+    pub fn uses_systemd(&self) -> bool {
+        self.systemd.is_some()
+    }
+
+    /// The pod's cgroup, below the one that kubelet has made for it.
+    pub fn cgroup_for(&self, pod_id: &str, parent: &str) -> Result<String> {
+        if Path::new(parent).components().any(|part| part == Component::ParentDir) || parent.contains(char::is_control)
+        {
+            refuse!(InvalidArgument, "the cgroup parent {parent:?} is not a plain path");
+        }
+        if self.uses_systemd() { systemd::cgroup_for(pod_id, parent) } else { Ok(direct::cgroup_for(pod_id, parent)) }
+    }
+
+    pub async fn launch(&self, job: Job<'_>) -> Result<()> {
+        match &self.systemd {
+            Some(systemd) => systemd.start(&self.program, job).await,
+            None => direct::start(&self.program, job),
+        }
+    }
+
+    /// Forgets a pod whose processes are gone.
+    pub async fn release(&self, pod_id: &str) -> Result<()> {
+        match &self.systemd {
+            Some(systemd) => systemd.stop(pod_id).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Where to read what a stage1 has said.
+    pub fn log_hint(&self, pod_id: &str) -> String {
+        if self.uses_systemd() {
+            format!("journalctl -u {}", systemd::unit_name(pod_id))
+        } else {
+            "the daemon's log".into()
+        }
+    }
+}

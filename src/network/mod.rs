@@ -1,0 +1,6 @@
+//! A pod's network: a namespace, and what the CNI plugins put in it.
+
+mod cni;
+pub mod namespace;
+
+pub use cni::{Attachment, Cni, PodFacts, Port};

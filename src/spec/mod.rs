@@ -1,0 +1,199 @@
+//! From what was asked for and what the image says, to the OCI runtime spec that a stage1 runs. A request that cannot
+//! be honoured is refused here, before anything is made.
+
+mod capabilities;
+mod config;
+mod devices;
+mod environment;
+mod mounts;
+mod resources;
+mod seccomp;
+pub mod signal;
+pub mod sysctl;
+mod user;
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use anyhow::Result;
+pub use config::*;
+use oci_spec::runtime::{
+    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, PosixRlimit, PosixRlimitBuilder,
+    PosixRlimitType, ProcessBuilder, RootBuilder, Spec, SpecBuilder, UserBuilder,
+};
+pub use resources::Resources;
+use stage1::protocol::{self, bundle};
+use stage1::refuse;
+pub use user::Identity;
+
+use crate::image::{Image, Layer};
+use crate::support::disk;
+
+/// kubelet's annotation on each app. It is only used when the node shuts down without kubelet's help.
+const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
+const DEFAULT_GRACE_SECONDS: u32 = 30;
+const MAX_GRACE_SECONDS: u32 = 80;
+
+/// What this machine can do, and the seccomp programs compiled so far.
+pub struct Builder {
+    capabilities: capabilities::Held,
+    seccomp: seccomp::Cache,
+}
+
+/// Everything that goes into one app's spec.
+pub struct Request<'a> {
+    pub id: &'a str,
+    pub app: &'a AppConfig,
+    pub pod: &'a PodConfig,
+    pub image: &'a Image,
+    /// The images that volumes name.
+    pub volume_images: &'a BTreeMap<String, Arc<Image>>,
+    pub pod_dir: &'a Path,
+    pub pod_cgroup: &'a str,
+    pub bundle: &'a Path,
+    pub layer_store: &'a Path,
+}
+
+pub struct Blueprint {
+    pub spec: Spec,
+    /// What the stage1 is sent to start the app.
+    pub start: protocol::App,
+    pub identity: Identity,
+}
+
+impl Builder {
+    pub fn new() -> Result<Self> {
+        Ok(Self { capabilities: capabilities::Held::probe()?, seccomp: seccomp::Cache::default() })
+    }
+
+    pub fn build(&self, request: &Request<'_>) -> Result<Blueprint> {
+        let Request { app, pod, image, .. } = *request;
+        let security = &app.security;
+        if security.privileged && !pod.privileged {
+            refuse!(InvalidArgument, "a privileged app needs a privileged pod");
+        }
+        let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
+        let capabilities = self.capabilities.grant(security)?;
+        let filter =
+            if security.privileged { None } else { self.seccomp.filter(&security.seccomp, &capabilities.bounding)? };
+        let environment = environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
+        let (mounts, sources) = mounts::build(request)?;
+        let (devices, device_rules) = devices::build(app)?;
+        let mut resources = app.resources.to_oci()?;
+        resources.set_devices(Some(device_rules));
+        let unless_privileged = |paths: &[String]| if security.privileged { Vec::new() } else { paths.to_vec() };
+
+        let user = UserBuilder::default().uid(identity.uid).gid(identity.gid).additional_gids(identity.groups.clone());
+        let process = ProcessBuilder::default()
+            .args(environment::command(app, &image.run)?)
+            .env(environment.text)
+            .cwd(environment::working_directory(app, &image.run))
+            .terminal(app.terminal)
+            .user(user.build()?)
+            .capabilities(capabilities.to_oci()?)
+            .no_new_privileges(security.no_new_privileges)
+            .oom_score_adj(app.resources.oom_score()?)
+            .rlimits(rlimits()?);
+        let linux = LinuxBuilder::default()
+            .namespaces(namespaces(request)?)
+            .cgroups_path(format!("{}/{}", request.pod_cgroup, request.id))
+            .resources(resources)
+            .devices(devices)
+            .masked_paths(unless_privileged(&security.masked_paths))
+            .readonly_paths(unless_privileged(&security.readonly_paths));
+        let root = RootBuilder::default().path(request.bundle.join(bundle::ROOTFS)).readonly(security.readonly_root);
+        let spec = SpecBuilder::default()
+            .root(root.build()?)
+            .hostname(pod.effective_hostname())
+            .process(process.build()?)
+            .mounts(mounts)
+            .linux(linux.build()?)
+            .build()?;
+
+        let start = protocol::App {
+            id: request.id.into(),
+            bundle: disk::to_text(request.bundle),
+            layer_store: disk::to_text(request.layer_store),
+            layers: layer_names(image),
+            sources,
+            seccomp: filter.as_ref().map(|filter| filter.program.clone()).unwrap_or_default(),
+            seccomp_flags: filter.map_or(0, |filter| filter.flags),
+            raw_env: environment.raw,
+            log: log(pod, app)?,
+            stdin: app.stdin,
+            stdin_once: app.stdin_once,
+            terminal: app.terminal,
+            stop_signal: app.stop_signal.map_or_else(|| signal::for_stop(&image.run.stop_signal), Ok)?,
+            grace_seconds: grace_seconds(app),
+            pid_target: if let Scope::Target(id) = &security.pid { id.clone() } else { String::new() },
+        };
+        Ok(Blueprint { spec, start, identity })
+    }
+}
+
+fn layer_names(image: &Image) -> Vec<String> {
+    image.layers.iter().map(|layer| Layer::name(&layer.chain_id)).collect()
+}
+
+/// A path stands for a namespace that the stage1 holds; it needs none to find it.
+fn namespaces(Request { app, pod, .. }: &Request<'_>) -> Result<Vec<LinuxNamespace>> {
+    let (own, pods) = (Some(None), Some(Some("pod")));
+    let pid = match (&app.security.pid, &pod.namespaces.pid) {
+        (Scope::Node, _) | (Scope::Pod, Scope::Node) => None,
+        (Scope::Target(_), _) => Some(Some("target")),
+        (Scope::Pod, Scope::Pod) => pods,
+        _ => own,
+    };
+    let network = pods.filter(|_| pod.has_own_network());
+    let wanted = [
+        (LinuxNamespaceType::Mount, own),
+        (LinuxNamespaceType::Pid, pid),
+        (LinuxNamespaceType::Network, network),
+        (LinuxNamespaceType::Uts, network),
+        (LinuxNamespaceType::Ipc, pods.filter(|_| pod.has_own_ipc())),
+        (LinuxNamespaceType::Cgroup, own.filter(|_| !app.security.privileged)),
+    ];
+    let build = |kind, path: Option<&str>| {
+        let mut namespace = LinuxNamespaceBuilder::default().typ(kind).build()?;
+        namespace.set_path(path.map(Into::into));
+        Ok(namespace)
+    };
+    wanted.into_iter().filter_map(|(kind, path)| Some(build(kind, path?))).collect()
+}
+
+/// The same for every app, however the daemon was started.
+fn rlimits() -> Result<Vec<PosixRlimit>> {
+    const UNLIMITED: u64 = u64::MAX;
+    let limits = [
+        (PosixRlimitType::RlimitNofile, 1 << 20, 1 << 20),
+        (PosixRlimitType::RlimitStack, 8 << 20, UNLIMITED),
+        (PosixRlimitType::RlimitMemlock, 8 << 20, 8 << 20),
+        (PosixRlimitType::RlimitCore, 0, UNLIMITED),
+        (PosixRlimitType::RlimitNproc, UNLIMITED, UNLIMITED),
+        (PosixRlimitType::RlimitAs, UNLIMITED, UNLIMITED),
+        (PosixRlimitType::RlimitCpu, UNLIMITED, UNLIMITED),
+        (PosixRlimitType::RlimitData, UNLIMITED, UNLIMITED),
+        (PosixRlimitType::RlimitFsize, UNLIMITED, UNLIMITED),
+    ];
+    let build = |(kind, soft, hard): (_, u64, u64)| {
+        Ok(PosixRlimitBuilder::default().typ(kind).soft(soft).hard(hard).build()?)
+    };
+    limits.into_iter().map(build).collect()
+}
+
+fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {
+    if pod.log_directory.is_empty() || app.log_path.is_empty() {
+        return Ok(None);
+    }
+    let path = Path::new(&app.log_path);
+    if path.file_name().is_none() || path.components().any(|part| part == Component::ParentDir) {
+        refuse!(InvalidArgument, "the log path {} is no file beneath the pod's log directory", app.log_path);
+    }
+    Ok(Some(protocol::Log { directory: pod.log_directory.clone(), path: app.log_path.trim_start_matches('/').into() }))
+}
+
+fn grace_seconds(app: &AppConfig) -> u32 {
+    let asked = app.annotations.get(GRACE_ANNOTATION).and_then(|seconds| seconds.parse().ok());
+    asked.unwrap_or(DEFAULT_GRACE_SECONDS).min(MAX_GRACE_SECONDS)
+}

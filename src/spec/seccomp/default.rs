@@ -1,0 +1,143 @@
+//! The `RuntimeDefault` profile: what ordinary programs use is allowed, what a capability is for comes with that
+//! capability, and the rest gets EPERM. Left out on purpose are the kernel's keyrings, io_uring, userfaultfd, kexec,
+//! swap, new namespaces and vsock. A name that an architecture lacks is skipped.
+
+use nix::libc;
+
+use super::profile::{Comparison, Condition, Family, Profile, Rule};
+
+const FILES: &str = "
+    access cachestat chdir chmod chown chown32 close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2
+    fadvise64 fadvise64_64 fallocate fchdir fchmod fchmodat fchmodat2 fchown fchown32 fchownat fcntl fcntl64 fdatasync
+    flock fstat fstat64 fstatat64 fstatfs fstatfs64 fsync ftruncate ftruncate64 futimesat getcwd getdents getdents64 ioctl
+    lchown lchown32 link linkat _llseek lseek lstat lstat64 mkdir mkdirat mknod mknodat name_to_handle_at newfstatat open
+    openat openat2 pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readlink readlinkat readv
+    rename renameat renameat2 rmdir sendfile sendfile64 splice stat stat64 statfs statfs64 statx symlink symlinkat sync
+    sync_file_range sync_file_range2 syncfs tee truncate truncate64 umask unlink unlinkat utime utimensat utimensat_time64
+    utimes vmsplice write writev listmount statmount
+    fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr lremovexattr lsetxattr removexattr
+    setxattr getxattrat listxattrat removexattrat setxattrat";
+
+const WAITING: &str = "
+    epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 fanotify_mark futex
+    futex_requeue futex_time64 futex_wait futex_waitv futex_wake inotify_add_watch inotify_init inotify_init1
+    inotify_rm_watch io_cancel io_destroy io_getevents io_pgetevents io_pgetevents_time64 io_setup io_submit _newselect
+    pause poll ppoll ppoll_time64 pselect6 pselect6_time64 restart_syscall select";
+
+const MEMORY: &str = "
+    brk madvise map_shadow_stack membarrier memfd_create memfd_secret mincore mlock mlock2 mlockall mmap mmap2 mprotect
+    mremap mseal msync munlock munlockall munmap pkey_alloc pkey_free pkey_mprotect remap_file_pages";
+
+const PROCESSES: &str = "
+    execve execveat exit exit_group fork getcpu getpgid getpgrp getpid getppid getpriority getrlimit get_robust_list
+    getrusage getsid gettid ioprio_get ioprio_set pidfd_open prctl prlimit64 process_mrelease process_vm_readv
+    process_vm_writev ptrace rseq sched_getaffinity sched_getattr sched_getparam sched_get_priority_max
+    sched_get_priority_min sched_getscheduler sched_rr_get_interval sched_rr_get_interval_time64 sched_setaffinity
+    sched_setattr sched_setparam sched_setscheduler sched_yield setpgid setpriority setrlimit set_robust_list setsid
+    set_tid_address ugetrlimit vfork wait4 waitid waitpid getrandom sysinfo uname";
+
+const CREDENTIALS: &str = "
+    capget capset getegid getegid32 geteuid geteuid32 getgid getgid32 getgroups getgroups32 getresgid getresgid32 getresuid
+    getresuid32 getuid getuid32 setfsgid setfsgid32 setfsuid setfsuid32 setgid setgid32 setgroups setgroups32 setregid
+    setregid32 setresgid setresgid32 setresuid setresuid32 setreuid setreuid32 setuid setuid32
+    landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp";
+
+const SIGNALS_AND_TIME: &str = "
+    alarm kill pidfd_send_signal rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend
+    rt_sigtimedwait rt_sigtimedwait_time64 rt_tgsigqueueinfo sigaction sigaltstack signalfd signalfd4 sigprocmask sigreturn
+    tgkill tkill
+    adjtimex clock_adjtime clock_adjtime64 clock_getres clock_getres_time64 clock_gettime clock_gettime64 clock_nanosleep
+    clock_nanosleep_time64 getitimer gettimeofday nanosleep setitimer time timer_create timer_delete timer_getoverrun
+    timer_gettime timer_gettime64 timer_settime timer_settime64 timerfd_create timerfd_gettime timerfd_gettime64
+    timerfd_settime timerfd_settime64 times";
+
+const COMMUNICATION: &str = "
+    accept accept4 bind connect getpeername getsockname getsockopt listen recv recvfrom recvmmsg recvmmsg_time64 recvmsg
+    send sendmmsg sendmsg sendto setsockopt shutdown socketcall socketpair
+    ipc mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedreceive_time64 mq_timedsend mq_timedsend_time64 mq_unlink
+    msgctl msgget msgrcv msgsnd semctl semget semop semtimedop semtimedop_time64 shmat shmctl shmdt shmget";
+
+const OF_ONE_ARCHITECTURE: &str = "
+    arch_prctl get_thread_area modify_ldt set_thread_area uretprobe
+    arm_fadvise64_64 arm_sync_file_range breakpoint cacheflush set_tls
+    swapcontext riscv_flush_icache riscv_hwprobe s390_pci_mmio_read s390_pci_mmio_write s390_runtime_instr";
+
+const WITH_CAPABILITY: [(&str, &str); 14] = [
+    (
+        "CAP_SYS_ADMIN",
+        "bpf clone clone3 fanotify_init fsconfig fsmount fsopen fspick lookup_dcookie mount mount_setattr move_mount open_tree
+         perf_event_open quotactl quotactl_fd setdomainname sethostname setns syslog umount umount2 unshare",
+    ),
+    ("CAP_BPF", "bpf"),
+    ("CAP_DAC_READ_SEARCH", "open_by_handle_at"),
+    ("CAP_PERFMON", "perf_event_open"),
+    ("CAP_SYSLOG", "syslog"),
+    ("CAP_SYS_BOOT", "reboot"),
+    ("CAP_SYS_CHROOT", "chroot"),
+    ("CAP_SYS_MODULE", "delete_module finit_module init_module"),
+    ("CAP_SYS_NICE", "get_mempolicy mbind set_mempolicy set_mempolicy_home_node"),
+    ("CAP_SYS_PACCT", "acct"),
+    ("CAP_SYS_PTRACE", "kcmp pidfd_getfd process_madvise"),
+    ("CAP_SYS_RAWIO", "ioperm iopl"),
+    ("CAP_SYS_TIME", "clock_settime clock_settime64 settimeofday stime"),
+    ("CAP_SYS_TTY_CONFIG", "vhangup"),
+];
+
+/// The 32-bit programs that each architecture runs.
+const FAMILIES: [(&str, &[&str]); 3] = [
+    ("SCMP_ARCH_X86_64", &["SCMP_ARCH_X86", "SCMP_ARCH_X32"]),
+    ("SCMP_ARCH_AARCH64", &["SCMP_ARCH_ARM"]),
+    ("SCMP_ARCH_S390X", &["SCMP_ARCH_S390"]),
+];
+
+const NEW_NAMESPACES: libc::c_int = libc::CLONE_NEWNS
+    | libc::CLONE_NEWCGROUP
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUSER
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET;
+
+/// Linux and 32-bit Linux, each also with the 2.6 version string, and the query.
+const PERSONALITIES: [u64; 5] = [0, 8, 0x2_0000, 0x2_0008, 0xffff_ffff];
+
+pub fn profile() -> Profile {
+    let always = [FILES, WAITING, MEMORY, PROCESSES, CREDENTIALS, SIGNALS_AND_TIME, COMMUNICATION, OF_ONE_ARCHITECTURE];
+    let mut rules = Vec::from(always.map(allow));
+    rules.extend(WITH_CAPABILITY.map(|(capability, names)| Rule { includes: having(capability), ..allow(names) }));
+    rules.extend(PERSONALITIES.map(|personality| allow_if("personality", 0, "SCMP_CMP_EQ", personality)));
+
+    // The kernel reads 32 bits of the family, and "not equal" would compare all 64.
+    let vsock = libc::AF_VSOCK.unsigned_abs().into();
+    rules.push(allow_if("socket", 0, "SCMP_CMP_LT", vsock));
+    rules.extend((vsock + 1..vsock + 8).map(|family| allow_if("socket", 0, "SCMP_CMP_EQ", family)));
+
+    let flags_at = u32::from(cfg!(target_arch = "s390x"));
+    let plain_clone = allow_if("clone", flags_at, "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES.unsigned_abs().into());
+    // A filter cannot read clone3's flags. ENOSYS sends the C library back to clone.
+    let no_clone3 = Rule { action: "SCMP_ACT_ERRNO".into(), errno_ret: Some(libc::ENOSYS), ..allow("clone3") };
+    rules.extend([plain_clone, no_clone3].map(|rule| Rule { excludes: having("CAP_SYS_ADMIN"), ..rule }));
+
+    let family = |(native, others): (&str, &[&str])| Family {
+        architecture: native.into(),
+        sub_architectures: Some(others.iter().map(|name| (*name).to_owned()).collect()),
+    };
+    let arch_map = Some(FAMILIES.map(family).into());
+    Profile { default_action: "SCMP_ACT_ERRNO".into(), arch_map, syscalls: Some(rules), ..Profile::default() }
+}
+
+fn allow(names: &str) -> Rule {
+    Rule {
+        names: Some(names.split_whitespace().map(String::from).collect()),
+        action: "SCMP_ACT_ALLOW".into(),
+        ..Rule::default()
+    }
+}
+
+fn allow_if(name: &str, index: u32, op: &str, value: u64) -> Rule {
+    Rule { args: Some(vec![Comparison { index, value, value_two: 0, op: op.into() }]), ..allow(name) }
+}
+
+fn having(capability: &str) -> Option<Condition> {
+    Some(Condition { caps: vec![capability.into()], ..Condition::default() })
+}

@@ -1,0 +1,91 @@
+//! Who an app runs as. No failure here ever falls back to root.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use stage1::{failure, refuse};
+
+use super::Security;
+use crate::image::{Accounts, Principal};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub uid: u32,
+    pub gid: u32,
+    /// The primary group first. Leaving it out would let a set-group-ID program shed it.
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Result<Identity> {
+    let (user, group) = match &security.user {
+        Some(asked) => {
+            let (user, group) = Principal::parse_pair(asked)?;
+            // kubelet passes on only the user half of an image's `user:group`.
+            let (images_user, images_group) = Principal::parse_pair(image_user).unwrap_or_default();
+            let group = group.or(images_group.filter(|_| images_user == user));
+            (user, group)
+        }
+        None if security.group.is_some() => refuse!(InvalidArgument, "a group was given without a user"),
+        None => Principal::parse_pair(image_user)?,
+    };
+    let user = user.unwrap_or(Principal::Id(0));
+    let account = accounts.user(&user);
+    let uid = match (&user, account) {
+        (_, Some(account)) => account.uid,
+        (Principal::Id(uid), None) => *uid,
+        (Principal::Name(name), None) => refuse!(InvalidArgument, "the image's /etc/passwd has no user {name:?}"),
+    };
+    let gid = match security.group.map(Principal::Id).or(group) {
+        Some(Principal::Id(gid)) => gid,
+        Some(Principal::Name(name)) => accounts
+            .gid_of(&name)
+            .ok_or_else(|| failure!(InvalidArgument, "the image's /etc/group has no group {name:?}"))?,
+        None => account.map_or(0, |account| account.gid),
+    };
+
+    let memberships =
+        account.filter(|_| !security.strict_groups).into_iter().flat_map(|account| accounts.memberships(account));
+    let others: std::collections::BTreeSet<_> = memberships.chain(security.groups.iter().copied()).collect();
+    let groups = [gid].into_iter().chain(others.into_iter().filter(|other| *other != gid)).collect();
+    let home =
+        account.map(|account| account.home.clone()).filter(|home| !home.is_empty()).unwrap_or_else(|| "/".into());
+    Ok(Identity { uid, gid, groups, home })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids(security: Security, image_user: &str) -> Result<(u32, Vec<u32>)> {
+        let passwd =
+            "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
+        let accounts = Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root, web\nstaff:x:60:webber\n");
+        resolve(&security, image_user, &accounts).map(|identity| (identity.uid, identity.groups))
+    }
+
+    fn as_user(user: &str) -> Security {
+        Security { user: Some(user.into()), ..Security::default() }
+    }
+
+    #[test]
+    fn groups_come_from_the_request_and_the_image() {
+        assert_eq!(ids(Security::default(), "").unwrap(), (0, vec![0, 50]));
+        assert_eq!(ids(Security::default(), "web:staff").unwrap(), (33, vec![60, 50]));
+        assert_eq!(ids(Security { groups: vec![7, 34], ..as_user("33") }, "").unwrap(), (33, vec![34, 7, 50]));
+        assert_eq!(ids(Security { strict_groups: true, group: Some(9), ..as_user("web") }, "").unwrap(), (33, vec![9]));
+    }
+
+    #[test]
+    fn the_images_group_goes_with_the_images_user_alone() {
+        assert_eq!(ids(as_user("5"), "5:6").unwrap(), (5, vec![6]));
+        assert_eq!(ids(as_user("7"), "5:6").unwrap(), (7, vec![0]));
+    }
+
+    #[test]
+    fn nothing_falls_back_to_root() {
+        assert_eq!(ids(as_user("1000"), "").unwrap().0, 1000);
+        for user in ["nobody", "bad", "4294967295", "4294967296", "-1", "web:nogroup"] {
+            assert!(ids(Security::default(), user).is_err(), "{user}");
+        }
+    }
+}
