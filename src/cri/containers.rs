@@ -1,0 +1,154 @@
+//! Apps, as CRI describes them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::json;
+use stage1::protocol::AppStatus;
+
+use super::requests::signal_number;
+use super::{api, selects};
+use crate::pod::{App, Pods};
+use crate::spec::{ImageName, Labels, Propagation, Resources, Volume};
+use crate::support::disk;
+
+/// An empty ID or selector selects all.
+pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Result<Vec<Arc<App>>> {
+    let mut found = match (id, pod_id) {
+        ("", "") => pods.apps(),
+        ("", _) => pods.find_pod(pod_id)?.map(|pod| pod.apps()).unwrap_or_default(),
+        _ => Vec::from_iter(pods.find_app(id)?),
+    };
+    found.retain(|app| app.pod.id.starts_with(pod_id) && selects(selector, &app.record.config.labels));
+    Ok(found)
+}
+
+pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Result<Vec<api::Container>> {
+    let filter = filter.unwrap_or_default();
+    let selected = select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector)?;
+    let listed = selected.iter().map(|app| api::Container {
+        id: app.id.clone(),
+        pod_sandbox_id: app.pod.id.clone(),
+        metadata: Some(metadata(app)),
+        image: Some(image_spec(&app.record.config.image)),
+        image_ref: app.record.image_id.to_string(),
+        image_id: app.record.image_id.to_string(),
+        state: state(&app.status()).into(),
+        created_at: app.record.created_at,
+        labels: app.record.config.labels.clone(),
+        annotations: app.record.config.annotations.clone(),
+    });
+    Ok(listed.filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state)).collect())
+}
+
+pub fn status(app: &App) -> api::ContainerStatus {
+    let (record, status) = (&app.record, app.status());
+    let (config, image_id) = (&record.config, record.image_id.to_string());
+    let readable_name = record.image_tag.as_ref().or(record.image_digest.as_ref()).unwrap_or(&image_id);
+    let user = api::LinuxContainerUser {
+        uid: record.identity.uid.into(),
+        gid: record.identity.gid.into(),
+        supplemental_groups: record.identity.groups.iter().map(|gid| i64::from(*gid)).collect(),
+    };
+    api::ContainerStatus {
+        id: app.id.clone(),
+        metadata: Some(metadata(app)),
+        state: state(&status).into(),
+        created_at: record.created_at,
+        started_at: status.started_at,
+        finished_at: status.finished_at,
+        exit_code: status.exit_code,
+        reason: reason(&status).into(),
+        message: if status.lost { "the pod's supervisor ended before the app did".into() } else { status.start_error },
+        image: Some(api::ImageSpec { image: readable_name.clone(), ..image_spec(&config.image) }),
+        image_ref: record.image_digest.clone().unwrap_or_else(|| image_id.clone()),
+        image_id,
+        labels: config.labels.clone(),
+        annotations: config.annotations.clone(),
+        mounts: config.volumes.iter().map(mount).collect(),
+        log_path: app.log_path().map(|path| disk::to_text(&path)).unwrap_or_default(),
+        resources: Some(api::ContainerResources { linux: Some(resources(app.resources())), windows: None }),
+        user: Some(api::ContainerUser { linux: Some(user) }),
+        stop_signal: signal(record.stop_signal).into(),
+    }
+}
+
+pub fn info(app: &App) -> Labels {
+    [("info".into(), json!({"pid": app.status().pid, "sandboxID": app.pod.id}).to_string())].into()
+}
+
+pub fn metadata(app: &App) -> api::ContainerMetadata {
+    let name = &app.record.config.name;
+    api::ContainerMetadata { name: name.name.clone(), attempt: name.attempt }
+}
+
+fn state(status: &AppStatus) -> api::ContainerState {
+    match (status.has_exited(), status.is_running()) {
+        (true, _) => api::ContainerState::ContainerExited,
+        (_, true) => api::ContainerState::ContainerRunning,
+        _ => api::ContainerState::ContainerCreated,
+    }
+}
+
+fn reason(status: &AppStatus) -> &'static str {
+    match status {
+        _ if !status.has_exited() => "",
+        _ if !status.start_error.is_empty() => "StartError",
+        AppStatus { lost: true, .. } => "Unknown",
+        AppStatus { oom_killed: true, .. } => "OOMKilled",
+        AppStatus { exit_code: 0, .. } => "Completed",
+        _ => "Error",
+    }
+}
+
+pub fn signal(number: i32) -> api::Signal {
+    let mut all = (1..).map_while(|value| api::Signal::try_from(value).ok());
+    all.find(|signal| signal_number(*signal) == Some(number)).unwrap_or_default()
+}
+
+pub fn image_spec(name: &ImageName) -> api::ImageSpec {
+    api::ImageSpec {
+        image: name.reference.clone(),
+        user_specified_image: name.as_written.clone(),
+        ..Default::default()
+    }
+}
+
+pub fn mount(volume: &Volume) -> api::Mount {
+    let propagation = match volume.propagation {
+        Propagation::Private => api::MountPropagation::PropagationPrivate,
+        Propagation::FromHost => api::MountPropagation::PropagationHostToContainer,
+        Propagation::Bidirectional => api::MountPropagation::PropagationBidirectional,
+    };
+    api::Mount {
+        container_path: volume.destination.clone(),
+        host_path: volume.host_path.clone(),
+        readonly: volume.read_only,
+        recursive_read_only: volume.recursive_read_only,
+        selinux_relabel: volume.relabel,
+        propagation: propagation.into(),
+        image: volume.image.as_ref().map(image_spec),
+        image_sub_path: volume.image_sub_path.clone(),
+        mount_options: volume.options.clone(),
+        ..Default::default()
+    }
+}
+
+pub fn resources(resources: Resources) -> api::LinuxContainerResources {
+    api::LinuxContainerResources {
+        cpu_period: resources.cpu_period,
+        cpu_quota: resources.cpu_quota,
+        cpu_shares: resources.cpu_shares,
+        memory_limit_in_bytes: resources.memory,
+        memory_swap_limit_in_bytes: resources.memory_and_swap,
+        oom_score_adj: resources.oom_score_adj,
+        cpuset_cpus: resources.cpus,
+        cpuset_mems: resources.memory_nodes,
+        hugepage_limits: resources
+            .hugepages
+            .into_iter()
+            .map(|(page_size, limit)| api::HugepageLimit { page_size, limit })
+            .collect(),
+        unified: resources.unified,
+    }
+}

@@ -1,0 +1,48 @@
+//! What kubelet learns about the runtime as a whole.
+
+use super::api;
+use crate::pod::{HANDLERS, Pods};
+
+/// It becomes the prefix of every container ID in a pod's status, so it never changes.
+const RUNTIME_NAME: &str = "nacelle";
+
+pub fn version() -> api::VersionResponse {
+    api::VersionResponse {
+        // kubelet accepts no other.
+        version: "0.1.0".into(),
+        runtime_name: RUNTIME_NAME.into(),
+        runtime_version: env!("CARGO_PKG_VERSION").into(),
+        runtime_api_version: "v1".into(),
+    }
+}
+
+pub async fn status(pods: &Pods) -> api::StatusResponse {
+    let ready = |kind: &str| api::RuntimeCondition { r#type: kind.into(), status: true, ..Default::default() };
+    let network = match pods.cni.check().await {
+        Ok(()) => ready("NetworkReady"),
+        Err(error) => api::RuntimeCondition {
+            status: false,
+            reason: "NetworkPluginNotReady".into(),
+            message: format!("{error:#}"),
+            ..ready("NetworkReady")
+        },
+    };
+    let features = api::RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces: false };
+    api::StatusResponse {
+        status: Some(api::RuntimeStatus { conditions: vec![ready("RuntimeReady"), network] }),
+        runtime_handlers: HANDLERS
+            .map(|name| api::RuntimeHandler { name: name.into(), features: Some(features) })
+            .into(),
+        features: Some(api::RuntimeFeatures {
+            supplemental_groups_policy: true,
+            mount_options: true,
+            user_namespaces_host_network: false,
+        }),
+        info: Default::default(),
+    }
+}
+
+pub fn config(pods: &Pods) -> api::RuntimeConfigResponse {
+    let driver = if pods.launcher.uses_systemd() { api::CgroupDriver::Systemd } else { api::CgroupDriver::Cgroupfs };
+    api::RuntimeConfigResponse { linux: Some(api::LinuxRuntimeConfiguration { cgroup_driver: driver.into() }) }
+}

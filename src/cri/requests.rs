@@ -1,0 +1,202 @@
+//! From CRI's configurations to ours. What we cannot honour is refused, never dropped.
+
+use anyhow::Result;
+use stage1::{failure, refuse};
+
+use super::api;
+use crate::network::Port;
+use crate::spec::{
+    AppConfig, AppName, Device, Dns, EnvValue, ImageName, Namespaces, PodConfig, PodName, Profile, Propagation,
+    Resources, Scope, Security, Volume, signal,
+};
+
+pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
+    let config = request.config.unwrap_or_default();
+    let Some(api::PodSandboxMetadata { name, uid, namespace, attempt }) =
+        config.metadata.filter(|it| !it.name.is_empty())
+    else {
+        refuse!(InvalidArgument, "the sandbox's metadata has no name");
+    };
+    let linux = config.linux.unwrap_or_default();
+    let security = linux.security_context.unwrap_or_default();
+    // kubelet lists every port that a pod declares.
+    let ports = config.port_mappings.into_iter().filter(|mapping| mapping.host_port != 0).map(port);
+    Ok(PodConfig {
+        name: PodName { namespace, name, uid, attempt },
+        handler: request.runtime_handler,
+        labels: config.labels,
+        annotations: config.annotations,
+        hostname: config.hostname,
+        log_directory: config.log_directory,
+        dns: config.dns_config.map(|dns| Dns { servers: dns.servers, searches: dns.searches, options: dns.options }),
+        ports: ports.collect::<Result<_>>()?,
+        cgroup_parent: linux.cgroup_parent,
+        namespaces: namespaces(security.namespace_options)?,
+        privileged: security.privileged,
+        sysctls: linux.sysctls,
+    })
+}
+
+pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
+    let config = config.unwrap_or_default();
+    let stop_signal = signal_number(known(config.stop_signal, "stop signal")?);
+    let Some(api::ContainerMetadata { name, attempt }) = config.metadata.filter(|it| !it.name.is_empty()) else {
+        refuse!(InvalidArgument, "the container's metadata has no name");
+    };
+    if !config.cdi_devices.is_empty() {
+        refuse!(Unimplemented, "CDI devices are not supported");
+    }
+    let linux = config.linux.unwrap_or_default();
+    let value =
+        |bytes| String::from_utf8(bytes).map_or_else(|not_text| EnvValue::Bytes(not_text.into_bytes()), EnvValue::Text);
+    let device = |it: api::Device| Device {
+        destination: it.container_path,
+        host_path: it.host_path,
+        permissions: it.permissions,
+    };
+    Ok(AppConfig {
+        name: AppName { name, attempt },
+        image: image_name(config.image.unwrap_or_default()),
+        labels: config.labels,
+        annotations: config.annotations,
+        command: config.command,
+        args: config.args,
+        working_directory: config.working_dir,
+        env: config.envs.into_iter().map(|entry| (entry.key, value(entry.value))).collect(),
+        volumes: config.mounts.into_iter().map(volume).collect::<Result<_>>()?,
+        devices: config.devices.into_iter().map(device).collect(),
+        log_path: config.log_path,
+        stdin: config.stdin,
+        stdin_once: config.stdin_once,
+        terminal: config.tty,
+        stop_signal,
+        resources: resources(linux.resources.unwrap_or_default()),
+        security: security(linux.security_context.unwrap_or_default())?,
+    })
+}
+
+pub fn resources(resources: api::LinuxContainerResources) -> Resources {
+    Resources {
+        cpu_shares: resources.cpu_shares,
+        cpu_quota: resources.cpu_quota,
+        cpu_period: resources.cpu_period,
+        cpus: resources.cpuset_cpus,
+        memory_nodes: resources.cpuset_mems,
+        memory: resources.memory_limit_in_bytes,
+        memory_and_swap: resources.memory_swap_limit_in_bytes,
+        oom_score_adj: resources.oom_score_adj,
+        hugepages: resources.hugepage_limits.into_iter().map(|it| (it.page_size, it.limit)).collect(),
+        unified: resources.unified,
+    }
+}
+
+/// CRI's values are places in a list, not signal numbers.
+pub fn signal_number(signal: api::Signal) -> Option<i32> {
+    signal::parse(&signal.as_str_name().trim_start_matches("SIGNAL_").replace("PLUS", "+").replace("MINUS", "-"))
+}
+
+/// prost would read a value from a newer client as the default, which may be the more lenient.
+fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {
+    value.try_into().map_err(|_| failure!(InvalidArgument, "{value} is not a known {what}"))
+}
+
+fn port(mapping: api::PortMapping) -> Result<Port> {
+    let number = |port: i32| u16::try_from(port).map_err(|_| failure!(InvalidArgument, "{port} is not a port"));
+    Ok(Port {
+        host_port: number(mapping.host_port)?,
+        container_port: number(mapping.container_port)?,
+        protocol: known::<api::Protocol>(mapping.protocol, "protocol")?.as_str_name().to_lowercase(),
+        host_ip: mapping.host_ip,
+    })
+}
+
+fn namespaces(options: Option<api::NamespaceOption>) -> Result<Namespaces> {
+    let options = options.unwrap_or_default();
+    if options.userns_options.is_some_and(|userns| userns.mode != i32::from(api::NamespaceMode::Node)) {
+        refuse!(Unimplemented, "user namespaces are not supported");
+    }
+    let scope = |mode| {
+        Ok::<_, anyhow::Error>(match known(mode, "namespace mode")? {
+            api::NamespaceMode::Pod => Scope::Pod,
+            api::NamespaceMode::Container => Scope::App,
+            api::NamespaceMode::Node => Scope::Node,
+            api::NamespaceMode::Target => Scope::Target(options.target_id.clone()),
+        })
+    };
+    Ok(Namespaces { network: scope(options.network)?, pid: scope(options.pid)?, ipc: scope(options.ipc)? })
+}
+
+fn image_name(spec: api::ImageSpec) -> ImageName {
+    ImageName { reference: spec.image, as_written: spec.user_specified_image }
+}
+
+fn volume(mount: api::Mount) -> Result<Volume> {
+    if !mount.uid_mappings.is_empty() || !mount.gid_mappings.is_empty() {
+        refuse!(Unimplemented, "mount {}: ID mappings are not supported", mount.container_path);
+    }
+    Ok(Volume {
+        propagation: match known(mount.propagation, "mount propagation")? {
+            api::MountPropagation::PropagationPrivate => Propagation::Private,
+            api::MountPropagation::PropagationHostToContainer => Propagation::FromHost,
+            api::MountPropagation::PropagationBidirectional => Propagation::Bidirectional,
+        },
+        destination: mount.container_path,
+        host_path: mount.host_path,
+        image: mount.image.filter(|image| !image.image.is_empty()).map(image_name),
+        image_sub_path: mount.image_sub_path,
+        read_only: mount.readonly,
+        recursive_read_only: mount.recursive_read_only,
+        options: mount.mount_options,
+        relabel: mount.selinux_relabel,
+    })
+}
+
+#[allow(deprecated, reason = "older clients name their profiles in strings")]
+fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
+    let id = |id: i64| {
+        let valid = u32::try_from(id).ok().filter(|id| *id != u32::MAX);
+        valid.ok_or_else(|| failure!(InvalidArgument, "{id} is out of range for a user or group ID"))
+    };
+    let by_number = context.run_as_user.map(|user| id(user.value)).transpose()?.map(|uid| uid.to_string());
+    let capabilities = context.capabilities.unwrap_or_default();
+    let policy: api::SupplementalGroupsPolicy =
+        known(context.supplemental_groups_policy, "supplemental groups policy")?;
+    if profile(context.apparmor, &context.apparmor_profile)?.is_some_and(|profile| profile != Profile::Unconfined) {
+        refuse!(Unimplemented, "AppArmor profiles are not supported");
+    }
+    Ok(Security {
+        privileged: context.privileged,
+        pid: namespaces(context.namespace_options)?.pid,
+        user: by_number.or(Some(context.run_as_username).filter(|name| !name.is_empty())),
+        group: context.run_as_group.map(|group| id(group.value)).transpose()?,
+        groups: context.supplemental_groups.into_iter().map(id).collect::<Result<_>>()?,
+        strict_groups: policy == api::SupplementalGroupsPolicy::Strict,
+        add_capabilities: capabilities.add_capabilities,
+        drop_capabilities: capabilities.drop_capabilities,
+        ambient_capabilities: capabilities.add_ambient_capabilities,
+        no_new_privileges: context.no_new_privs,
+        readonly_root: context.readonly_rootfs,
+        masked_paths: context.masked_paths,
+        readonly_paths: context.readonly_paths,
+        seccomp: profile(context.seccomp, &context.seccomp_profile_path)?.unwrap_or_default(),
+    })
+}
+
+/// An absent profile differs from an empty one, which asks for the default.
+fn profile(profile: Option<api::SecurityProfile>, legacy: &str) -> Result<Option<Profile>> {
+    use api::security_profile::ProfileType;
+
+    let local = |name: &str| Profile::Local(name.strip_prefix("localhost/").unwrap_or(name).into());
+    Ok(Some(match (profile, legacy) {
+        (Some(profile), _) => match known(profile.profile_type, "profile type")? {
+            ProfileType::RuntimeDefault => Profile::Default,
+            ProfileType::Unconfined => Profile::Unconfined,
+            ProfileType::Localhost => local(&profile.localhost_ref),
+        },
+        (None, "") => return Ok(None),
+        (None, "unconfined") => Profile::Unconfined,
+        (None, "runtime/default" | "docker/default") => Profile::Default,
+        (None, name) if name.starts_with("localhost/") => local(name),
+        (None, name) => refuse!(InvalidArgument, "the profile {name:?} must begin with localhost/"),
+    }))
+}

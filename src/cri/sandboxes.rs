@@ -1,0 +1,85 @@
+//! Pods, as CRI describes them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{api, selects};
+use crate::pod::{Pod, Pods};
+use crate::spec::{Labels, PodName, Scope};
+
+/// An empty ID or selector selects all.
+pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Result<Vec<Arc<Pod>>> {
+    let mut found = if id.is_empty() { pods.pods() } else { Vec::from_iter(pods.find_pod(id)?) };
+    found.retain(|pod| selects(selector, &pod.config.labels));
+    Ok(found)
+}
+
+pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Result<Vec<api::PodSandbox>> {
+    let filter = filter.unwrap_or_default();
+    let listed = select(pods, &filter.id, &filter.label_selector)?.into_iter().map(|pod| api::PodSandbox {
+        id: pod.id.clone(),
+        metadata: Some(metadata(&pod)),
+        state: state(&pod).into(),
+        created_at: pod.created_at,
+        labels: pod.config.labels.clone(),
+        annotations: pod.config.annotations.clone(),
+        runtime_handler: pod.config.handler.clone(),
+    });
+    Ok(listed.filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state)).collect())
+}
+
+pub fn status(pod: &Pod) -> api::PodSandboxStatus {
+    let mut addresses = pod.addresses().into_iter().map(|address| address.to_string());
+    let network = api::PodSandboxNetworkStatus {
+        ip: addresses.next().unwrap_or_default(),
+        additional_ips: addresses.map(|ip| api::PodIp { ip }).collect(),
+    };
+    let namespaces = &pod.config.namespaces;
+    let options = api::NamespaceOption {
+        network: mode(&namespaces.network).into(),
+        pid: mode(&namespaces.pid).into(),
+        ipc: mode(&namespaces.ipc).into(),
+        ..Default::default()
+    };
+    api::PodSandboxStatus {
+        id: pod.id.clone(),
+        metadata: Some(metadata(pod)),
+        state: state(pod).into(),
+        created_at: pod.created_at,
+        network: Some(network),
+        linux: Some(api::LinuxPodSandboxStatus { namespaces: Some(api::Namespace { options: Some(options) }) }),
+        labels: pod.config.labels.clone(),
+        annotations: pod.config.annotations.clone(),
+        runtime_handler: pod.config.handler.clone(),
+    }
+}
+
+pub fn info(pod: &Pod) -> Labels {
+    let network = pod.network();
+    let info = json!({
+        "pid": pod.supervisor_pid().unwrap_or(0),
+        "cgroupsPath": pod.cgroup_path,
+        "cniResult": network.as_ref().and_then(|network| network.result()),
+    });
+    [("info".into(), info.to_string())].into()
+}
+
+pub fn metadata(pod: &Pod) -> api::PodSandboxMetadata {
+    let PodName { namespace, name, uid, attempt } = pod.config.name.clone();
+    api::PodSandboxMetadata { name, uid, namespace, attempt }
+}
+
+fn state(pod: &Pod) -> api::PodSandboxState {
+    if pod.is_ready() { api::PodSandboxState::SandboxReady } else { api::PodSandboxState::SandboxNotready }
+}
+
+pub fn mode(scope: &Scope) -> api::NamespaceMode {
+    match scope {
+        Scope::Pod => api::NamespaceMode::Pod,
+        Scope::App => api::NamespaceMode::Container,
+        Scope::Node => api::NamespaceMode::Node,
+        Scope::Target(_) => api::NamespaceMode::Target,
+    }
+}

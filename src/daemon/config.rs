@@ -1,0 +1,90 @@
+//! The daemon's settings. Each is a flag, and a key of the same name in the file; the flag wins.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use stage1::error::OrAbsent;
+
+use crate::launch;
+use crate::support::text;
+
+const DEFAULT_FILE: &str = "/etc/nacelle/config.toml";
+
+#[derive(Default, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    /// The CRI socket [default: /run/nacelle/nacelle.sock]
+    #[arg(long, value_name = "PATH")]
+    listen: Option<PathBuf>,
+
+    /// Where images, records and writable layers are kept [default: /var/lib/nacelle]
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+
+    /// Where sockets are kept, until the next boot [default: /run/nacelle]
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+
+    /// How pods are started [default: auto]
+    #[arg(long)]
+    launcher: Option<launch::Choice>,
+
+    /// Where the CNI configuration is [default: /etc/cni/net.d]
+    #[arg(long, value_name = "DIR")]
+    cni_conf_dir: Option<PathBuf>,
+
+    /// Where CNI plugins are; may be repeated [default: /opt/cni/bin and /usr/lib/cni]
+    #[arg(long, value_name = "DIR")]
+    cni_bin_dir: Vec<PathBuf>,
+
+    /// Mirrors and certificates, in containerd's certs.d layout [default: /etc/nacelle/certs.d]
+    #[arg(long, value_name = "DIR")]
+    registry_config_dir: Option<PathBuf>,
+}
+
+pub struct Config {
+    pub listen: PathBuf,
+    pub root: PathBuf,
+    pub state: PathBuf,
+    pub launcher: launch::Choice,
+    pub cni_conf_dir: PathBuf,
+    pub cni_bin_dirs: Vec<PathBuf>,
+    pub registry_config_dir: PathBuf,
+}
+
+impl Config {
+    /// A file that was named must exist; the default one need not.
+    pub fn load(flags: Settings, file: Option<&Path>) -> Result<Self> {
+        let path = file.unwrap_or(Path::new(DEFAULT_FILE));
+        let text = if file.is_some() { text::read(path).map(Some) } else { text::read(path).or_absent() };
+        let text = text.with_context(|| format!("read {}", path.display()))?.unwrap_or_default();
+        let file: Settings = text::parse_toml(path, &text)?;
+
+        let pick = |flag: Option<PathBuf>, key: Option<PathBuf>, default: &str| {
+            absolute(flag.or(key).unwrap_or_else(|| default.into()))
+        };
+        let bin_dirs = [flags.cni_bin_dir, file.cni_bin_dir].into_iter().find(|dirs| !dirs.is_empty());
+        let bin_dirs = bin_dirs.unwrap_or_else(|| vec!["/opt/cni/bin".into(), "/usr/lib/cni".into()]);
+        // kubelet's and crictl's spelling of the same socket is welcome too.
+        let socket = |path: PathBuf| {
+            path.to_str().and_then(|text| text.strip_prefix("unix://")).map_or(path.clone(), PathBuf::from)
+        };
+        Ok(Self {
+            listen: pick(flags.listen.map(socket), file.listen.map(socket), "/run/nacelle/nacelle.sock")?,
+            root: pick(flags.root, file.root, "/var/lib/nacelle")?,
+            state: pick(flags.state, file.state, "/run/nacelle")?,
+            launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
+            cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, "/etc/cni/net.d")?,
+            cni_bin_dirs: bin_dirs.into_iter().map(absolute).collect::<Result<_>>()?,
+            registry_config_dir: pick(flags.registry_config_dir, file.registry_config_dir, "/etc/nacelle/certs.d")?,
+        })
+    }
+}
+
+/// Supervisors and plugins have other working directories, and get paths as text.
+fn absolute(path: PathBuf) -> Result<PathBuf> {
+    let absolute = std::path::absolute(&path).with_context(|| format!("make {path:?} absolute"))?;
+    ensure!(absolute.to_str().is_some(), "the path {} is not UTF-8", absolute.display());
+    Ok(absolute)
+}

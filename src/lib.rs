@@ -1,0 +1,13 @@
+//! nacelle's daemon and command line. `docs/architecture.md` is the map.
+//!
+//! Dependencies point down this list: `cli`, `daemon`, `cri`, `pod`, `spec`, `image`, `network`, `launch`, `support`.
+
+pub mod cli;
+mod cri;
+mod daemon;
+mod image;
+mod launch;
+mod network;
+mod pod;
+mod spec;
+mod support;

@@ -1,0 +1,109 @@
+//! Adding an app to a pod. That only writes its bundle; the supervisor hears of it when it starts.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use prost::Message;
+use stage1::protocol::{self, bundle};
+use stage1::{failure, refuse};
+
+use super::app::{RECORD, Record, START_MESSAGE};
+use super::{App, Pod, Pods};
+use crate::image::Listed;
+use crate::spec::{self, AppConfig, Blueprint, Scope};
+use crate::support::{blocking, disk, id, tree};
+
+impl Pods {
+    /// Asking again for an app that has not started returns that app.
+    pub async fn add_app(self: &Arc<Self>, pod: Arc<Pod>, mut config: AppConfig) -> Result<Arc<App>> {
+        let action = format!("create app {} in {pod}", config.name.name);
+        let add = async {
+            let _naming = self.app_names.lock((pod.id.clone(), config.name.clone())).await;
+            let _pod_stays = pod.changing.read().await;
+            pod.expect_ready()?;
+            if let Scope::Target(target) = &mut config.security.pid {
+                *target = self.pid_target(&pod, target)?;
+            }
+            match pod.apps().into_iter().find(|app| app.record.config.name == config.name) {
+                Some(app) if app.record.config == config && !app.is_running() && !app.has_exited() => return Ok(app),
+                Some(app) => refuse!(AlreadyExists, "its name is reserved for {}", app.id),
+                None => {}
+            }
+            let (pods, pod) = (self.clone(), pod.clone());
+            let app = Arc::new(blocking(move || pods.prepare(pod, config)).await?);
+            self.insert_app(&app);
+            Ok(app)
+        };
+        add.await.context(action)
+    }
+
+    fn pid_target(&self, pod: &Arc<Pod>, id: &str) -> Result<String> {
+        let target = self.find_app(id)?.filter(|target| Arc::ptr_eq(&target.pod, pod) && target.is_running());
+        target
+            .map(|target| target.id.clone())
+            .ok_or_else(|| failure!(InvalidArgument, "its target {id:?} is no running app of the pod"))
+    }
+
+    fn image(&self, name: &str) -> Result<Listed> {
+        self.images.find(name)?.ok_or_else(|| failure!(NotFound, "image {name} not found; pull it first"))
+    }
+
+    fn prepare(&self, pod: Arc<Pod>, config: AppConfig) -> Result<App> {
+        let listed = self.image(&config.image.reference)?;
+        let mut volume_images = BTreeMap::new();
+        for name in config.volumes.iter().filter_map(|volume| volume.image.as_ref()) {
+            volume_images
+                .insert(name.reference.clone(), self.image(&name.reference).context("mount an image volume")?.image);
+        }
+        let id = id::random()?;
+        let bundle = pod.apps_dir().join(&id);
+        let blueprint = self.specs.build(&spec::Request {
+            id: &id,
+            app: &config,
+            pod: &pod.config,
+            image: &listed.image,
+            volume_images: &volume_images,
+            pod_dir: &pod.dir,
+            pod_cgroup: &pod.cgroup_path,
+            bundle: &bundle,
+            layer_store: self.images.layer_dir(),
+        })?;
+
+        let layers: Vec<_> =
+            volume_images.values().chain([&listed.image]).flat_map(|image| image.layers.clone()).collect();
+        let name = &config.image;
+        let (tag, digest) =
+            listed.best_names(if name.as_written.is_empty() { &name.reference } else { &name.as_written });
+        let record = Record {
+            created_at: protocol::now(),
+            image_id: listed.image.id.clone(),
+            image_tag: tag.cloned(),
+            image_digest: digest.cloned(),
+            layers: layers.iter().map(|layer| layer.chain_id.clone()).collect(),
+            identity: blueprint.identity.clone(),
+            stop_signal: blueprint.start.stop_signal,
+            resized: None,
+            config,
+        };
+        if let Err(error) = write_bundle(&bundle, &blueprint, &record) {
+            tree::remove(&bundle).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            return Err(error);
+        }
+        Ok(App::new(id, pod, record, layers))
+    }
+}
+
+/// Only the record must survive a power cut: nothing is started from a bundle of an earlier boot.
+fn write_bundle(dir: &Path, Blueprint { spec, start, .. }: &Blueprint, record: &Record) -> Result<()> {
+    let write = || -> std::io::Result<()> {
+        fs::create_dir(dir)?;
+        fs::write(dir.join(bundle::CONFIG), serde_json::to_vec(spec)?)?;
+        fs::write(dir.join(START_MESSAGE), start.encode_to_vec())
+    };
+    write().with_context(|| format!("write the bundle {}", dir.display()))?;
+    disk::save(&dir.join(RECORD), record)?;
+    disk::sync_parent(dir).with_context(|| format!("sync the parent of {}", dir.display()))
+}

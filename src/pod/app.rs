@@ -1,0 +1,108 @@
+//! One app: its record, and the latest status that its supervisor has reported.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use stage1::protocol::AppStatus;
+use stage1::refuse;
+use tokio::sync::watch;
+
+use super::Pod;
+use super::stats::Measurement;
+use crate::image::{Digest, Layer};
+use crate::spec::{AppConfig, Identity, Resources};
+
+pub(super) const RECORD: &str = "app.json";
+/// The stage1 protocol's `App`, ready to send.
+pub(super) const START_MESSAGE: &str = "start.pb";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub created_at: i64,
+    /// As it was created.
+    pub config: AppConfig,
+    /// The limits, once they have been changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) resized: Option<Resources>,
+    pub image_id: Digest,
+    /// The names that the image had then.
+    pub image_tag: Option<String>,
+    pub image_digest: Option<String>,
+    /// Of its image and of its image volumes. They stay on disk for as long as the app does.
+    pub(super) layers: Vec<Digest>,
+    pub identity: Identity,
+    pub stop_signal: i32,
+}
+
+pub struct App {
+    pub id: String,
+    pub pod: Arc<Pod>,
+    pub record: Record,
+    pub(super) resources: Mutex<Resources>,
+    pub(super) layers: Mutex<Vec<Arc<Layer>>>,
+    pub(super) status: watch::Sender<AppStatus>,
+    pub(super) was_asked_to_stop: AtomicBool,
+    pub(super) writable_layer: Mutex<Measurement>,
+    /// Held while the app is started, resized or removed.
+    pub(super) changing: tokio::sync::Mutex<()>,
+}
+
+impl App {
+    pub(super) fn new(id: String, pod: Arc<Pod>, record: Record, layers: Vec<Arc<Layer>>) -> Self {
+        Self {
+            status: watch::Sender::new(AppStatus { id: id.clone(), ..AppStatus::default() }),
+            resources: Mutex::new(record.resized.clone().unwrap_or_else(|| record.config.resources.clone())),
+            id,
+            pod,
+            record,
+            layers: Mutex::new(layers),
+            was_asked_to_stop: AtomicBool::new(false),
+            writable_layer: Mutex::default(),
+            changing: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub fn status(&self) -> AppStatus {
+        self.status.borrow().clone()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.status.borrow().is_running()
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.status.borrow().has_exited()
+    }
+
+    pub(super) fn expect_running(&self) -> Result<()> {
+        if !self.is_running() {
+            refuse!(FailedPrecondition, "it is not running");
+        }
+        Ok(())
+    }
+
+    pub fn resources(&self) -> Resources {
+        self.resources.lock().clone()
+    }
+
+    pub fn bundle(&self) -> PathBuf {
+        self.pod.apps_dir().join(&self.id)
+    }
+
+    /// Absolute, if there is one.
+    pub fn log_path(&self) -> Option<PathBuf> {
+        let (directory, path) = (&self.pod.config.log_directory, self.record.config.log_path.trim_start_matches('/'));
+        (!directory.is_empty() && !path.is_empty()).then(|| [directory, path].iter().collect())
+    }
+}
+
+impl fmt::Display for App {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "app {} of {}", self.record.config.name.name, self.pod)
+    }
+}

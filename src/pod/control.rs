@@ -1,0 +1,156 @@
+//! Starting, stopping and resizing an app, and reopening its log.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::libc::SIGKILL;
+use oci_spec::runtime::Spec;
+use prost::Message;
+use stage1::error::{Code, Failure, code_of};
+use stage1::protocol::{self, AppStatus, Signal, Update, bundle, reply, request};
+use stage1::refuse;
+use tokio::time::timeout;
+
+use super::app::{RECORD, Record, START_MESSAGE};
+use super::client::{EVENTUALLY, PROMPTLY, unexpected};
+use super::{App, Pods};
+use crate::spec::Resources;
+use crate::support::{blocking, disk, text};
+
+impl Pods {
+    /// An app that fails to start has exited, with the error as its message.
+    pub async fn start_app(&self, app: &App) -> Result<()> {
+        let _changing = app.changing.lock().await;
+        if app.has_exited() {
+            refuse!(FailedPrecondition, "start {app}: it has exited");
+        }
+        match request_start(app).await {
+            Ok(status) => self.advance(app, status),
+            // The supervisor may yet start it.
+            Err(error) if code_of(&error) == Code::DeadlineExceeded => {
+                return Err(error.context(format!("start {app}")));
+            }
+            Err(error) => {
+                self.read_status_file(app);
+                if app.status().started_at == 0 && !app.has_exited() {
+                    self.conclude(app, AppStatus::start_failed(app.id.clone(), Failure::from_error(&error))).await;
+                }
+            }
+        }
+        match app.status() {
+            status if status.start_error.is_empty() => Ok(()),
+            status => Err(Failure { code: status.start_error_code, message: status.start_error })
+                .with_context(|| format!("start {app}")),
+        }
+    }
+
+    /// Returns once the app has exited. Its stop signal is sent once, however many callers there are.
+    pub async fn stop_app(&self, app: &App, grace: Duration) -> Result<()> {
+        drop(app.changing.lock().await);
+        if !app.is_running() {
+            return Ok(());
+        }
+        let gracefully = async {
+            if !app.was_asked_to_stop.swap(true, Ordering::Relaxed) {
+                signal(app, app.record.stop_signal)
+                    .await
+                    .unwrap_or_else(|error| tracing::warn!("stop {app}: {error:#}"));
+            }
+            exit_of(app).await;
+        };
+        if grace.is_zero() || timeout(grace, gracefully).await.is_err() {
+            self.kill(app).await.with_context(|| format!("stop {app}"))?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn kill(&self, app: &App) -> Result<()> {
+        if app.has_exited() {
+            return Ok(());
+        }
+        // Even one that has not started as far as we know: an earlier daemon may have asked for that.
+        let signalled = signal(app, SIGKILL).await;
+        if signalled.as_ref().is_err_and(|error| code_of(error) != Code::FailedPrecondition) {
+            let cgroup = app.pod.cgroup.child(&app.id);
+            blocking(move || cgroup.kill()).await?;
+            return signalled;
+        }
+        if app.is_running() && timeout(PROMPTLY, exit_of(app)).await.is_err() {
+            refuse!(DeadlineExceeded, "it is still there {} seconds after SIGKILL", PROMPTLY.as_secs());
+        }
+        Ok(())
+    }
+
+    /// Changes what `patch` mentions, or on an error nothing.
+    pub async fn resize_app(&self, app: &App, patch: &Resources) -> Result<()> {
+        let _changing = app.changing.lock().await;
+        let (old, bundle) = (app.resources(), app.bundle());
+        let new = old.patched(patch);
+        let save = |resources: &Resources| {
+            let (bundle, record) = (bundle.clone(), Record { resized: Some(resources.clone()), ..app.record.clone() });
+            blocking(move || save_resized(&bundle, &record))
+        };
+        let resize = async {
+            if app.has_exited() {
+                refuse!(FailedPrecondition, "it has exited");
+            }
+            let update = Update { app: app.id.clone(), resources: serde_json::to_string(&new.to_oci()?)? };
+            save(&new).await?;
+            if app.is_running()
+                && let Err(error) = app.pod.stage1.ask(request::Kind::Update(update)).await
+            {
+                save(&old).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                return Err(error);
+            }
+            Ok(())
+        };
+        resize.await.with_context(|| format!("change the limits of {app}"))?;
+        *app.resources.lock() = new;
+        Ok(())
+    }
+
+    pub async fn reopen_log(&self, app: &App) -> Result<()> {
+        let reopen = async {
+            app.expect_running()?;
+            app.pod.stage1.ask(request::Kind::ReopenLog(app.id.clone())).await
+        };
+        reopen.await.with_context(|| format!("reopen the log of {app}"))
+    }
+}
+
+async fn request_start(app: &App) -> Result<AppStatus> {
+    app.pod.expect_ready()?;
+    // It was written moments ago, and is in the page cache.
+    let path = app.bundle().join(START_MESSAGE);
+    let message = fs::read(&path).with_context(|| format!("read {}", path.display()))?;
+    let message = protocol::App::decode(message.as_slice()).with_context(|| format!("read {}", path.display()))?;
+    match app.pod.stage1.begin(request::Kind::Start(message), EVENTUALLY).await? {
+        (reply::Kind::Status(status), _) => Ok(status),
+        _ => unexpected(),
+    }
+}
+
+async fn signal(app: &App, signal: i32) -> Result<()> {
+    app.pod.stage1.ask(request::Kind::Signal(Signal { app: app.id.clone(), signal })).await
+}
+
+async fn exit_of(app: &App) {
+    // The sender is in `app`, so it cannot go away.
+    let _ = app.status.subscribe().wait_for(AppStatus::has_exited).await;
+}
+
+/// In the spec too, which is what a start goes by.
+fn save_resized(bundle: &Path, record: &Record) -> Result<()> {
+    let path = bundle.join(bundle::CONFIG);
+    let mut spec: Spec = text::read_json(&path)?;
+    if let Some((linux, resized)) = spec.linux_mut().as_mut().zip(record.resized.as_ref()) {
+        let mut resources = resized.to_oci()?;
+        resources.set_devices(linux.resources().as_ref().and_then(|old| old.devices().clone()));
+        linux.set_resources(Some(resources));
+    }
+    disk::save(&path, &spec)?;
+    disk::save(&bundle.join(RECORD), record)
+}

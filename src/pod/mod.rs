@@ -1,0 +1,127 @@
+//! The node's pods and their apps.
+//!
+//! Lists and statuses come from memory and wait for nothing. Each change holds only locks of its own pod or app, is
+//! recorded before it has an effect, and can be undone any number of times; rollback, removal and recovery share that
+//! undo. The caller runs a change to its end, whether or not its own caller is still there.
+
+mod add;
+mod app;
+mod client;
+mod control;
+mod exec;
+mod files;
+#[allow(clippy::module_inception, reason = "it is the type that the module is about")]
+mod pod;
+mod recovery;
+mod run;
+mod stats;
+mod teardown;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+pub use app::App;
+use parking_lot::RwLock;
+pub use pod::Pod;
+use stage1::failure;
+use stage1::protocol::Hierarchy;
+pub use stats::{AppUsage, usage_of};
+
+use self::client::Sockets;
+use crate::image::Images;
+use crate::launch::Launcher;
+use crate::network::Cni;
+use crate::spec::{self, AppName, PodName};
+use crate::support::id;
+use crate::support::keyed_lock::KeyedLock;
+
+/// The names by which a pod can ask for the one built-in flavour.
+pub const HANDLERS: [&str; 2] = ["", "ns"];
+
+pub struct Directories {
+    /// One for each pod, with its record and its apps' bundles.
+    pub pods: PathBuf,
+    pub sockets: PathBuf,
+    pub damaged: PathBuf,
+}
+
+pub struct Pods {
+    pub images: Arc<Images>,
+    pub cni: Cni,
+    pub launcher: Launcher,
+    specs: spec::Builder,
+    hierarchies: Arc<[Hierarchy]>,
+    boot_id: String,
+    directories: Directories,
+    sockets: Sockets,
+    index: RwLock<Index>,
+    /// Held while a name is being given to something, so that a retry waits for the first attempt and sees its result.
+    pod_names: KeyedLock<PodName>,
+    app_names: KeyedLock<(String, AppName)>,
+}
+
+/// By ID.
+#[derive(Default)]
+struct Index {
+    pods: BTreeMap<String, Arc<Pod>>,
+    apps: BTreeMap<String, Arc<App>>,
+}
+
+impl Pods {
+    /// Returns once every pod that an earlier daemon left has been found again.
+    pub async fn open(
+        directories: Directories,
+        images: Arc<Images>,
+        cni: Cni,
+        launcher: Launcher,
+    ) -> Result<Arc<Self>> {
+        let pods = Arc::new(Self {
+            images,
+            cni,
+            launcher,
+            specs: spec::Builder::new()?,
+            hierarchies: stage1::cgroup::mounted_hierarchies()?.into(),
+            boot_id: recovery::boot_id()?,
+            sockets: Sockets::open(&directories.sockets)?,
+            directories,
+            index: RwLock::default(),
+            pod_names: KeyedLock::default(),
+            app_names: KeyedLock::default(),
+        });
+        pods.recover().await?;
+        Ok(pods)
+    }
+
+    pub fn pods(&self) -> Vec<Arc<Pod>> {
+        self.index.read().pods.values().cloned().collect()
+    }
+
+    pub fn apps(&self) -> Vec<Arc<App>> {
+        self.index.read().apps.values().cloned().collect()
+    }
+
+    /// By its ID or a unique start of it, here and below.
+    pub fn find_pod(&self, id: &str) -> Result<Option<Arc<Pod>>> {
+        Ok(id::find(&self.index.read().pods, id)?.cloned())
+    }
+
+    pub fn find_app(&self, id: &str) -> Result<Option<Arc<App>>> {
+        Ok(id::find(&self.index.read().apps, id)?.cloned())
+    }
+
+    pub fn pod(&self, id: &str) -> Result<Arc<Pod>> {
+        self.find_pod(id)?.ok_or_else(|| failure!(NotFound, "pod {id:?} not found"))
+    }
+
+    pub fn app(&self, id: &str) -> Result<Arc<App>> {
+        self.find_app(id)?.ok_or_else(|| failure!(NotFound, "app {id:?} not found"))
+    }
+
+    fn insert_app(&self, app: &Arc<App>) {
+        app.pod.members.lock().push(Arc::downgrade(app));
+        self.index.write().apps.insert(app.id.clone(), app.clone());
+    }
+}

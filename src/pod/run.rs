@@ -1,0 +1,128 @@
+//! Starting a pod.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use stage1::protocol::{self, Empty, Sysctl, request};
+use stage1::refuse;
+
+use super::client::{Call, EVENTUALLY};
+use super::files::Files;
+use super::pod::{Phase, Progress, RECORD, Record};
+use super::{HANDLERS, Pod, Pods};
+use crate::launch::Job;
+use crate::network::{Attachment, PodFacts, namespace};
+use crate::spec::{PodConfig, Scope, sysctl};
+use crate::support::{blocking, disk, id};
+
+impl Pods {
+    /// Asking again for a pod that is running returns that pod.
+    pub async fn run(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
+        let action = format!("run pod {}", config.name);
+        let _naming = self.pod_names.lock(config.name.clone()).await;
+        let namesake = self.index.read().pods.values().find(|pod| pod.config.name == config.name).cloned();
+        match namesake {
+            Some(pod) if pod.is_ready() && pod.config == config => Ok(pod),
+            Some(pod) => Err(stage1::failure!(AlreadyExists, "{action}: its name is reserved for {}", pod.id)),
+            None => self.create(config).await.context(action),
+        }
+    }
+
+    async fn create(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
+        if !HANDLERS.contains(&config.handler.as_str()) {
+            refuse!(InvalidArgument, "there is no runtime handler {:?}", config.handler);
+        }
+        if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
+            refuse!(InvalidArgument, "the log directory {:?} is not absolute", config.log_directory);
+        }
+        let (id, sysctls, files) = (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config)?);
+        let network = config.has_own_network().then(|| self.plan_network(&id, &config)).transpose()?;
+        let record = Record {
+            created_at: protocol::now(),
+            boot_id: self.boot_id.clone(),
+            cgroup: self.launcher.cgroup_for(&id, &config.cgroup_parent)?,
+            config,
+            progress: Progress { phase: Phase::Creating, network },
+        };
+        let pod = Arc::new(Pod::new(self, id, record));
+
+        let outcome = self.bring_up(&pod, files, sysctls).await;
+        if outcome.is_err() {
+            let Err(error) = self.remove_pod(&pod).await else { return outcome.map(|()| pod) };
+            // It is listed, not ready, so that kubelet has another go.
+            tracing::warn!("{error:#}");
+        }
+        self.index.write().pods.insert(pod.id.clone(), pod.clone());
+        outcome.map(|()| pod)
+    }
+
+    pub(super) fn plan_network(&self, id: &str, config: &PodConfig) -> Result<Attachment> {
+        self.cni.plan(&PodFacts {
+            id,
+            namespace: &config.name.namespace,
+            name: &config.name.name,
+            uid: &config.name.uid,
+            cgroup_parent: &config.cgroup_parent,
+            annotations: &config.annotations,
+            ports: &config.ports,
+            dns: config.dns.as_ref().map(serde_json::to_value).transpose()?,
+        })
+    }
+
+    async fn bring_up(self: &Arc<Self>, pod: &Arc<Pod>, files: Files, sysctls: Vec<Sysctl>) -> Result<()> {
+        let (dir, apps_dir, record) = (pod.dir.clone(), pod.apps_dir(), pod.record());
+        blocking(move || {
+            std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
+            files.write(&dir)?;
+            disk::save(&dir.join(RECORD), &record)?;
+            disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
+        })
+        .await
+        .inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
+
+        // Neither is cut short when the other fails: the undo must not overtake them.
+        let (connected, launched) = tokio::join!(self.connect_network(pod), self.launch(pod));
+        launched.inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
+        connected?;
+
+        let config = &pod.config;
+        let init = protocol::Pod {
+            hierarchies: self.hierarchies.to_vec(),
+            cgroup: pod.cgroup_path.clone(),
+            network_namespace: pod.network().map(|network| disk::to_text(&network.namespace())).unwrap_or_default(),
+            hostname: config.hostname.clone(),
+            host_ipc: !config.has_own_ipc(),
+            share_pid: config.namespaces.pid == Scope::Pod,
+            sysctls,
+        };
+        pod.stage1.begin(request::Kind::Init(init), EVENTUALLY).await?;
+        pod.progress.lock().phase = Phase::Created;
+        pod.save().await
+    }
+
+    async fn connect_network(&self, pod: &Pod) -> Result<()> {
+        let Some(planned) = pod.network() else { return Ok(()) };
+        let pin = planned.namespace();
+        blocking(move || namespace::create(&pin)).await?;
+        let attached = self.cni.attach(planned).await.context("set up the network")?;
+        pod.progress.lock().network = Some(attached);
+        Ok(())
+    }
+
+    async fn launch(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {
+        let listener = pod.stage1.listen()?;
+        let watch = pod.stage1.connect(request::Kind::Watch(Empty {})).await?;
+        let mut watch: Call = watch.context("the supervisor's socket was removed")?;
+        let description = format!("Pod {}", pod.config.name);
+        self.launcher
+            .launch(Job { pod_id: &pod.id, description, cgroup: &pod.cgroup_path, pod_dir: &pod.dir, listener })
+            .await?;
+
+        let hello = tokio::time::timeout(EVENTUALLY, watch.replies.next()).await.unwrap_or(Ok(None))?;
+        let hello =
+            hello.ok_or_else(|| anyhow!("its supervisor did not start; see {}", self.launcher.log_hint(&pod.id)))?;
+        self.hear(pod, hello);
+        tokio::spawn(self.clone().watch(pod.clone(), watch));
+        Ok(())
+    }
+}

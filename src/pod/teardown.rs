@@ -1,0 +1,121 @@
+//! Stopping and removing pods and apps. Every step can be repeated, none needs the supervisor, and none needs disk space.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use stage1::protocol::{Empty, request};
+use stage1::refuse;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::pod::{self, Phase, Progress};
+use super::{App, Pod, Pods, app};
+use crate::network::namespace;
+use crate::support::{blocking, disk, tree};
+
+/// How long the supervisor gets to kill the apps and record their exits, before it is killed with them.
+const SUPERVISOR_GRACE: Duration = Duration::from_secs(5);
+const KILL_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Pods {
+    pub async fn stop_pod(&self, pod: &Pod) -> Result<()> {
+        let _changing = pod.changing.write().await;
+        self.stop(pod).await.with_context(|| format!("stop {pod}"))
+    }
+
+    pub async fn remove_pod(&self, pod: &Pod) -> Result<()> {
+        let _changing = pod.changing.write().await;
+        let remove = async {
+            self.stop(pod).await?;
+            for app in pod.apps() {
+                self.remove_app(&app).await?;
+            }
+            let dir = pod.dir.clone();
+            // Without its record, the rest is litter that the next daemon sweeps up.
+            blocking(move || disk::remove_file(&dir.join(pod::RECORD)).and_then(|()| tree::remove(&dir))).await
+        };
+        remove.await.with_context(|| format!("remove {pod}"))?;
+        self.index.write().pods.remove(&pod.id);
+        Ok(())
+    }
+
+    pub(super) async fn stop(&self, pod: &Pod) -> Result<()> {
+        if pod.phase() == Phase::Stopped {
+            return Ok(());
+        }
+        pod.stopping.store(true, Ordering::Relaxed);
+        let ask_supervisor = async {
+            let Ok(Some(mut call)) = pod.stage1.connect(request::Kind::KillPod(Empty {})).await else { return };
+            while let Ok(Some(reply)) = call.replies.next().await {
+                self.hear(pod, reply);
+            }
+        };
+        if !*pod.supervisor_gone.borrow() && timeout(SUPERVISOR_GRACE, ask_supervisor).await.is_err() {
+            tracing::warn!("the supervisor of {pod} does not answer; killing it");
+        }
+        self.bury(pod).await?;
+        let (disconnected, released) = tokio::join!(self.disconnect_network(pod), self.launcher.release(&pod.id));
+        disconnected?;
+        // With its processes gone, systemd drops the unit whether or not we can reach it.
+        released.unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
+        pod.stage1.remove_socket()?;
+
+        let was_announced = pod.phase() != Phase::Creating;
+        *pod.progress.lock() = Progress { phase: Phase::Stopped, network: None };
+        if was_announced {
+            // If this fails, the next daemon only repeats the steps above.
+            pod.save().await.unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
+        }
+        Ok(())
+    }
+
+    /// Kills what is left of a pod, removes its cgroups, and settles its apps' statuses.
+    pub(super) async fn bury(&self, pod: &Pod) -> Result<()> {
+        let (deadline, mut pause) = (Instant::now() + KILL_PATIENCE, Duration::from_millis(1));
+        let emptied = loop {
+            let cgroup = pod.cgroup.clone();
+            match blocking(move || Ok(cgroup.remove()? || cgroup.kill().map(|()| false)?)).await {
+                Ok(false) if Instant::now() < deadline => sleep(pause).await,
+                outcome => break outcome,
+            }
+            pause = (pause * 2).min(Duration::from_millis(200));
+        };
+        pod.supervisor_gone.send_replace(true);
+        self.settle_apps(pod).await;
+        if !emptied? {
+            refuse!(
+                DeadlineExceeded,
+                "processes in {} survive SIGKILL, perhaps waiting for a dead volume",
+                pod.cgroup_path
+            );
+        }
+        Ok(())
+    }
+
+    async fn disconnect_network(&self, pod: &Pod) -> Result<()> {
+        let Some(attachment) = pod.network() else { return Ok(()) };
+        self.cni.detach(&attachment).await?;
+        blocking(move || namespace::remove(&attachment.namespace())).await
+    }
+
+    /// Kills the app if it is running. Its log is left to kubelet.
+    pub async fn remove_app(&self, app: &Arc<App>) -> Result<()> {
+        let _changing = app.changing.lock().await;
+        let remove = async {
+            self.kill(app).await?;
+            let (bundle, layers, images) = (app.bundle(), std::mem::take(&mut *app.layers.lock()), self.images.clone());
+            blocking(move || {
+                disk::remove_file(&bundle.join(app::RECORD))?;
+                tree::remove(&bundle)?;
+                drop(layers);
+                images.collect_garbage()
+            })
+            .await
+        };
+        remove.await.with_context(|| format!("remove {app}"))?;
+        app.pod.members.lock().retain(|member| !std::ptr::eq(member.as_ptr(), Arc::as_ptr(app)));
+        self.index.write().apps.remove(&app.id);
+        Ok(())
+    }
+}
