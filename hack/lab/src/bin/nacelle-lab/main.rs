@@ -1,0 +1,33 @@
+//! The parts of `hack/up` and `hack/bench` that talk to a runtime.
+
+#![allow(clippy::unwrap_used, reason = "these are tools for a throw-away node")]
+
+mod demo;
+mod measure;
+mod report;
+
+use clap::Parser;
+use lab::runtime::Runtime;
+
+#[derive(Parser)]
+enum Verb {
+    /// In a node: run a pod of two apps and show their output
+    Demo {
+        /// Leave the pod running, and start a shell
+        #[arg(long)]
+        keep: bool,
+    },
+    /// In a node: time one runtime, and print the samples as a line of JSON
+    Measure { runtime: Runtime },
+    /// Turn such lines, on standard input, into a table
+    Report,
+}
+
+fn main() {
+    let nacelle = std::env::current_exe().unwrap().with_file_name("nacelle");
+    match Verb::parse() {
+        Verb::Demo { keep } => demo::run(&nacelle, keep),
+        Verb::Measure { runtime } => measure::run(runtime, &nacelle),
+        Verb::Report => report::run(),
+    }
+}

@@ -1,0 +1,236 @@
+//! A blocking CRI client.
+
+use std::sync::Arc;
+
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tokio::runtime::Runtime;
+use tonic::Status;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::api::image_service_client::ImageServiceClient;
+use crate::api::runtime_service_client::RuntimeServiceClient;
+use crate::api::*;
+use crate::log::Log;
+use crate::request;
+use crate::shell::until;
+
+/// Any call: `call!(cri.runtime.version(VersionRequest::default()))`.
+#[macro_export]
+macro_rules! call {
+    ($cri:ident.$service:ident.$method:ident($request:expr $(,)?)) => {
+        $cri.block_on($cri.$service().$method($request)).map(|response| response.into_inner())
+    };
+}
+
+/// What kubelet accepts.
+const MAX_MESSAGE: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Cri {
+    tokio: Arc<Runtime>,
+    channel: Channel,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub id: String,
+    pub config: PodSandboxConfig,
+}
+
+impl Cri {
+    /// It connects when first used, and again after the runtime has been restarted.
+    pub fn new(socket: &str) -> Self {
+        let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let socket = socket.to_owned();
+        let connect = tower::service_fn(move |_| {
+            let socket = socket.clone();
+            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+        });
+        let channel =
+            tokio.block_on(async { Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect) });
+        Self { tokio: Arc::new(tokio), channel }
+    }
+
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        self.tokio.block_on(future)
+    }
+
+    pub fn runtime(&self) -> RuntimeServiceClient<Channel> {
+        RuntimeServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE)
+    }
+
+    pub fn images(&self) -> ImageServiceClient<Channel> {
+        ImageServiceClient::new(self.channel.clone())
+    }
+
+    pub fn wait_until_serving(&self) {
+        until("the runtime serves", || call!(self.runtime.list_pod_sandbox(ListPodSandboxRequest::default())));
+    }
+
+    pub fn try_pull(&self, name: &str, auth: Option<AuthConfig>) -> Result<String, Status> {
+        call!(self.images.pull_image(PullImageRequest { image: request::image(name), auth, sandbox_config: None }))
+            .map(|it| it.image_ref)
+    }
+
+    #[track_caller]
+    pub fn pull(&self, name: &str) -> String {
+        self.try_pull(name, None).unwrap()
+    }
+
+    pub fn image(&self, name: &str) -> Option<Image> {
+        call!(self.images.image_status(ImageStatusRequest { image: request::image(name), verbose: false }))
+            .unwrap()
+            .image
+    }
+
+    pub fn remove_image(&self, name: &str) {
+        call!(self.images.remove_image(RemoveImageRequest { image: request::image(name) })).unwrap();
+    }
+
+    pub fn try_run_pod(&self, config: PodSandboxConfig) -> Result<Pod, Status> {
+        let request = RunPodSandboxRequest { config: Some(config.clone()), ..Default::default() };
+        call!(self.runtime.run_pod_sandbox(request)).map(|it| Pod { id: it.pod_sandbox_id, config })
+    }
+
+    #[track_caller]
+    pub fn run_pod(&self, config: PodSandboxConfig) -> Pod {
+        self.try_run_pod(config).unwrap()
+    }
+
+    pub fn try_stop_pod(&self, id: &str) -> Result<(), Status> {
+        call!(self.runtime.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
+    }
+
+    #[track_caller]
+    pub fn remove_pod(&self, id: &str) {
+        self.try_stop_pod(id).unwrap();
+        call!(self.runtime.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id: id.into() })).unwrap();
+    }
+
+    pub fn pods(&self) -> Vec<PodSandbox> {
+        call!(self.runtime.list_pod_sandbox(ListPodSandboxRequest::default())).unwrap().items
+    }
+
+    #[track_caller]
+    pub fn pod_status(&self, pod: &Pod) -> PodSandboxStatus {
+        let request = PodSandboxStatusRequest { pod_sandbox_id: pod.id.clone(), verbose: false };
+        call!(self.runtime.pod_sandbox_status(request)).unwrap().status.unwrap()
+    }
+
+    pub fn is_ready(&self, pod: &Pod) -> bool {
+        self.pod_status(pod).state() == PodSandboxState::SandboxReady
+    }
+
+    pub fn address(&self, pod: &Pod) -> String {
+        self.pod_status(pod).network.unwrap().ip
+    }
+
+    pub fn supervisor_pid(&self, pod: &Pod) -> i64 {
+        let request = PodSandboxStatusRequest { pod_sandbox_id: pod.id.clone(), verbose: true };
+        let info = call!(self.runtime.pod_sandbox_status(request)).unwrap().info;
+        serde_json::from_str::<serde_json::Value>(&info["info"]).unwrap()["pid"]
+            .as_i64()
+            .filter(|pid| *pid > 1)
+            .unwrap()
+    }
+
+    pub fn try_create(&self, pod: &Pod, app: ContainerConfig) -> Result<String, Status> {
+        let request = CreateContainerRequest {
+            pod_sandbox_id: pod.id.clone(),
+            config: Some(app),
+            sandbox_config: Some(pod.config.clone()),
+        };
+        call!(self.runtime.create_container(request)).map(|it| it.container_id)
+    }
+
+    pub fn try_start(&self, id: &str) -> Result<(), Status> {
+        call!(self.runtime.start_container(StartContainerRequest { container_id: id.into() })).map(drop)
+    }
+
+    /// Creates and starts the app.
+    pub fn try_add(&self, pod: &Pod, app: ContainerConfig) -> Result<String, Status> {
+        let id = self.try_create(pod, app)?;
+        self.try_start(&id).map(|()| id)
+    }
+
+    #[track_caller]
+    pub fn add(&self, pod: &Pod, app: ContainerConfig) -> String {
+        self.try_add(pod, app).unwrap()
+    }
+
+    #[track_caller]
+    pub fn stop(&self, id: &str, timeout: i64) {
+        call!(self.runtime.stop_container(StopContainerRequest { container_id: id.into(), timeout })).unwrap();
+    }
+
+    #[track_caller]
+    pub fn remove(&self, id: &str) {
+        call!(self.runtime.remove_container(RemoveContainerRequest { container_id: id.into() })).unwrap();
+    }
+
+    pub fn apps(&self) -> Vec<Container> {
+        call!(self.runtime.list_containers(ListContainersRequest::default())).unwrap().containers
+    }
+
+    #[track_caller]
+    pub fn status(&self, id: &str) -> ContainerStatus {
+        call!(self.runtime.container_status(ContainerStatusRequest { container_id: id.into(), verbose: false }))
+            .unwrap()
+            .status
+            .unwrap()
+    }
+
+    /// What `crictl inspect` shows under `info`.
+    pub fn info(&self, id: &str) -> serde_json::Value {
+        let response =
+            call!(self.runtime.container_status(ContainerStatusRequest { container_id: id.into(), verbose: true }));
+        serde_json::from_str(&response.unwrap().info["info"]).unwrap()
+    }
+
+    pub fn pid(&self, id: &str) -> i64 {
+        self.info(id)["pid"].as_i64().filter(|pid| *pid > 1).unwrap()
+    }
+
+    #[track_caller]
+    pub fn wait_for_exit(&self, id: &str) -> ContainerStatus {
+        until("the app exits", || {
+            Some(self.status(id)).filter(|status| status.state() == ContainerState::ContainerExited).ok_or(id)
+        })
+    }
+
+    pub fn log(&self, id: &str) -> Log {
+        Log::read(&self.status(id).log_path)
+    }
+
+    #[track_caller]
+    pub fn wait_for_output(&self, id: &str, text: &str) {
+        until(&format!("the app says {text:?}"), || {
+            if self.log(id).stdout.contains(text) { Ok(()) } else { Err(self.log(id)) }
+        });
+    }
+
+    /// Runs an app to a successful end, removes it, and returns its output, trimmed.
+    #[track_caller]
+    pub fn output_of(&self, pod: &Pod, app: ContainerConfig) -> String {
+        let id = self.add(pod, app);
+        let (status, log) = (self.wait_for_exit(&id), self.log(&id));
+        assert_eq!(status.exit_code, 0, "{log:?}");
+        self.remove(&id);
+        std::fs::remove_file(status.log_path).unwrap();
+        log.stdout.trim().into()
+    }
+
+    pub fn try_exec(&self, id: &str, command: &[&str], timeout: i64) -> Result<ExecSyncResponse, Status> {
+        let cmd = command.iter().map(|word| (*word).to_owned()).collect();
+        call!(self.runtime.exec_sync(ExecSyncRequest { container_id: id.into(), cmd, timeout }))
+    }
+
+    /// The output of a script that succeeds, trimmed.
+    #[track_caller]
+    pub fn exec(&self, id: &str, script: &str) -> String {
+        let response = self.try_exec(id, &["sh", "-c", script], 0).unwrap();
+        assert_eq!(response.exit_code, 0, "{script}: {}", String::from_utf8_lossy(&response.stderr));
+        String::from_utf8_lossy(&response.stdout).trim().into()
+    }
+}
