@@ -68,11 +68,12 @@ impl Systemd {
     pub async fn start(&self, program: &Path, job: Job<'_>) -> Result<()> {
         let unit = unit_name(job.pod_id);
         let slice = job.cgroup.rsplit('/').nth(1).filter(|slice| !slice.is_empty()).unwrap_or("-.slice");
-        let argv = vec![disk::to_text(program), disk::to_text(job.pod_dir)];
+        // ExecStartEx could turn expansion off, but systemd 252 writes it to a file that it cannot read after a reload.
+        let argv = Vec::from([program, job.pod_dir].map(|path| disk::to_text(path).replace('$', "$$")));
         let properties: [(&str, Value<'_>); 16] = [
             ("Description", text::printable(&job.description).into()),
             ("Slice", slice.into()),
-            ("ExecStartEx", vec![(disk::to_text(program), argv, vec!["no-env-expand"])].into()),
+            ("ExecStart", vec![(disk::to_text(program), argv, false)].into()),
             ("StandardInputFileDescriptor", Fd::from(job.listener.as_fd()).into()),
             ("StandardOutput", "null".into()),
             ("StandardError", "journal".into()),

@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tar::{EntryType, Header};
+pub use tar::EntryType;
+use tar::Header;
 
 use crate::sh;
 

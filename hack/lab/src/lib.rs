@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 pub mod client;
+pub mod cluster;
 pub mod image;
 pub mod leftovers;
 pub mod log;
@@ -22,4 +23,4 @@ pub mod api {
 pub use client::Cri;
 pub use node::{Init, Node, in_node};
 pub use shell::{eventually, sh};
-pub use tonic::{Code, Status};
+pub use tonic::{Code, Request, Status};

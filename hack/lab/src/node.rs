@@ -108,3 +108,8 @@ pub fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: toni
         assert_eq!(status.message().matches(phrase).count(), 1, "{phrase:?} in: {}", status.message());
     }
 }
+
+/// Whether this is the test VM, where everything takes some thirty times as long.
+pub fn is_emulated() -> bool {
+    std::env::var_os("NACELLE_VM").is_some()
+}

@@ -59,3 +59,10 @@ pub fn tool(name: &str) -> PathBuf {
     assert!(path.exists(), "{} is missing; hack/test installs it", path.display());
     path
 }
+
+/// Writes a shell script that can be run.
+pub fn program(path: &str, script: &str) {
+    // Through another process: while we had it open for writing, a fork on another thread would make it busy.
+    write(format!("{path}.text"), format!("#!/bin/sh\n{script}\n"));
+    sh(&format!("install '{path}.text' '{path}'; rm '{path}.text'"));
+}

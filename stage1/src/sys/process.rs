@@ -96,9 +96,14 @@ impl Forked {
 
     /// Undoes what a program would inherit through exec: ignored and blocked signals.
     pub fn reset_signals(&self) -> io::Result<()> {
+        // The kernel's struct sigaction with the default action is all zeros, and no longer than this, everywhere.
+        let default = [0_u64; 8];
+        // Not through the C library: it refuses the two signals of its own, which its posix_spawn leaves ignored.
         for signal in 1..=libc::SIGRTMAX() {
-            // SAFETY: the default action runs none of our code. The few signals that refuse it are not ignored.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
+            // SAFETY: the kernel only reads `default`, which runs none of our code. Signals that refuse it are not ignored.
+            unsafe {
+                libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default, ptr::null::<u8>(), size_of::<u64>())
+            };
         }
         Ok(SigSet::empty().thread_set_mask()?)
     }
