@@ -56,7 +56,9 @@ impl Cluster {
         until("the API server is ready", || try_sh(&format!("{} get namespace default", Self::KUBECTL)));
         serve(
             "kubelet",
-            &format!("--config {DIR}/kubelet.json --kubeconfig {DIR}/access --container-runtime-endpoint unix://{SOCKET}"),
+            &format!(
+                "--config {DIR}/kubelet.json --kubeconfig {DIR}/access --container-runtime-endpoint unix://{SOCKET}"
+            ),
         );
         let cluster = Self(());
         cluster.wait_for("nodes", ".items[0].status.conditions[?(@.type==\"Ready\")].status", "True");
@@ -75,6 +77,8 @@ impl Cluster {
     #[track_caller]
     pub fn run(&self, name: &str, mut spec: Value) {
         spec["terminationGracePeriodSeconds"] = 1.into();
+        // There is no scheduler.
+        spec["nodeName"] = sh("uname -n").into();
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
         write(format!("{DIR}/{name}.json"), pod.to_string());
         self.kubectl(&format!("create -f {DIR}/{name}.json"));
@@ -83,7 +87,8 @@ impl Cluster {
 
     /// `path` is a JSONPath, without its braces.
     pub fn get(&self, object: &str, path: &str) -> String {
-        try_sh(&format!("{} get {object} -o 'jsonpath={{{path}}}'", Self::KUBECTL)).unwrap_or_else(|complaint| complaint)
+        try_sh(&format!("{} get {object} -o 'jsonpath={{{path}}}'", Self::KUBECTL))
+            .unwrap_or_else(|complaint| complaint)
     }
 
     #[track_caller]
@@ -103,7 +108,10 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", try_sh("journalctl --unit kubelet --lines 40 --no-pager --output cat").unwrap_or_default());
+            eprintln!(
+                "{}",
+                try_sh("journalctl --unit kubelet --grep ^E --lines 20 --no-pager --output cat").unwrap_or_default()
+            );
         }
         let _ = try_sh("systemctl stop kubelet");
     }
