@@ -1,6 +1,6 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
 //!
-//! Dependencies point down this list: `cli`, `daemon`, `cri`, `pod`, `spec`, `image`, `network`, `launch`, `support`.
+//! Dependencies point down this list: `cli`, `daemon`, `cri`, `stream`, `pod`, `spec`, `image`, `network`, `launch`, `support`.
 
 pub mod cli;
 mod cri;
@@ -10,4 +10,5 @@ mod launch;
 mod network;
 mod pod;
 mod spec;
+mod stream;
 mod support;

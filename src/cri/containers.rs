@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::json;
 use stage1::protocol::AppStatus;
 
 use super::requests::signal_number;
@@ -44,7 +43,7 @@ pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Result<Vec<api
 pub fn status(app: &App) -> api::ContainerStatus {
     let (record, status) = (&app.record, app.status());
     let (config, image_id) = (&record.config, record.image_id.to_string());
-    let readable_name = record.image_tag.as_ref().or(record.image_digest.as_ref()).unwrap_or(&image_id);
+
     let user = api::LinuxContainerUser {
         uid: record.identity.uid.into(),
         gid: record.identity.gid.into(),
@@ -60,7 +59,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
         exit_code: status.exit_code,
         reason: reason(&status).into(),
         message: if status.lost { "the pod's supervisor ended before the app did".into() } else { status.start_error },
-        image: Some(api::ImageSpec { image: readable_name.clone(), ..image_spec(&config.image) }),
+        image: Some(api::ImageSpec { image: app.image_name(), ..image_spec(&config.image) }),
         image_ref: record.image_digest.clone().unwrap_or_else(|| image_id.clone()),
         image_id,
         labels: config.labels.clone(),
@@ -71,10 +70,6 @@ pub fn status(app: &App) -> api::ContainerStatus {
         user: Some(api::ContainerUser { linux: Some(user) }),
         stop_signal: signal(record.stop_signal).into(),
     }
-}
-
-pub fn info(app: &App) -> Labels {
-    [("info".into(), json!({"pid": app.status().pid, "sandboxID": app.pod.id}).to_string())].into()
 }
 
 pub fn metadata(app: &App) -> api::ContainerMetadata {

@@ -2,12 +2,16 @@
 //! is a pod and a container is an app everywhere else.
 
 mod containers;
+mod events;
 mod images;
+mod inspect;
+mod metrics;
 mod node;
 mod requests;
 mod runtime;
 mod sandboxes;
 mod stats;
+mod streams;
 
 #[allow(clippy::all, clippy::pedantic, dead_code, reason = "generated")]
 mod api {
@@ -36,9 +40,9 @@ const BATCH_BYTES: usize = 1 << 20;
 type Answer<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
-pub fn routes(pods: Arc<Pods>) -> Routes {
+pub fn routes(pods: Arc<Pods>, streams: Arc<crate::stream::Server>) -> Routes {
     let images = ImageServiceServer::new(images::Service(pods.images.clone())).max_decoding_message_size(MAX_MESSAGE);
-    Routes::new(RuntimeServiceServer::new(runtime::Service { pods }).max_decoding_message_size(MAX_MESSAGE))
+    Routes::new(RuntimeServiceServer::new(runtime::Service { pods, streams }).max_decoding_message_size(MAX_MESSAGE))
         .add_service(images)
 }
 

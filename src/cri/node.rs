@@ -1,7 +1,7 @@
 //! What kubelet learns about the runtime as a whole.
 
 use super::api;
-use crate::pod::{HANDLERS, Pods};
+use crate::pod::Pods;
 
 /// It becomes the prefix of every container ID in a pod's status, so it never changes.
 const RUNTIME_NAME: &str = "nacelle";
@@ -30,9 +30,11 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
     let features = api::RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces: false };
     api::StatusResponse {
         status: Some(api::RuntimeStatus { conditions: vec![ready("RuntimeReady"), network] }),
-        runtime_handlers: HANDLERS
-            .map(|name| api::RuntimeHandler { name: name.into(), features: Some(features) })
-            .into(),
+        runtime_handlers: pods
+            .handlers
+            .names()
+            .map(|name| api::RuntimeHandler { name: name.clone(), features: Some(features) })
+            .collect(),
         features: Some(api::RuntimeFeatures {
             supplemental_groups_policy: true,
             mount_options: true,

@@ -7,7 +7,7 @@ use super::api;
 use crate::network::Port;
 use crate::spec::{
     AppConfig, AppName, Device, Dns, EnvValue, ImageName, Namespaces, PodConfig, PodName, Profile, Propagation,
-    Resources, Scope, Security, Volume, signal,
+    Resources, Scope, Security, Volume, selinux, signal,
 };
 
 pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
@@ -34,6 +34,7 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
         namespaces: namespaces(security.namespace_options)?,
         privileged: security.privileged,
         sysctls: linux.sysctls,
+        selinux: selinux_options(security.selinux_options),
     })
 }
 
@@ -43,9 +44,6 @@ pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
     let Some(api::ContainerMetadata { name, attempt }) = config.metadata.filter(|it| !it.name.is_empty()) else {
         refuse!(InvalidArgument, "the container's metadata has no name");
     };
-    if !config.cdi_devices.is_empty() {
-        refuse!(Unimplemented, "CDI devices are not supported");
-    }
     let linux = config.linux.unwrap_or_default();
     let value =
         |bytes| String::from_utf8(bytes).map_or_else(|not_text| EnvValue::Bytes(not_text.into_bytes()), EnvValue::Text);
@@ -65,6 +63,7 @@ pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
         env: config.envs.into_iter().map(|entry| (entry.key, value(entry.value))).collect(),
         volumes: config.mounts.into_iter().map(volume).collect::<Result<_>>()?,
         devices: config.devices.into_iter().map(device).collect(),
+        cdi_devices: config.cdi_devices.into_iter().map(|device| device.name).collect(),
         log_path: config.log_path,
         stdin: config.stdin,
         stdin_once: config.stdin_once,
@@ -161,9 +160,6 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
     let capabilities = context.capabilities.unwrap_or_default();
     let policy: api::SupplementalGroupsPolicy =
         known(context.supplemental_groups_policy, "supplemental groups policy")?;
-    if profile(context.apparmor, &context.apparmor_profile)?.is_some_and(|profile| profile != Profile::Unconfined) {
-        refuse!(Unimplemented, "AppArmor profiles are not supported");
-    }
     Ok(Security {
         privileged: context.privileged,
         pid: namespaces(context.namespace_options)?.pid,
@@ -176,10 +172,17 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
         ambient_capabilities: capabilities.add_ambient_capabilities,
         no_new_privileges: context.no_new_privs,
         readonly_root: context.readonly_rootfs,
+        apparmor: profile(context.apparmor, &context.apparmor_profile)?,
+        selinux: selinux_options(context.selinux_options),
         masked_paths: context.masked_paths,
         readonly_paths: context.readonly_paths,
         seccomp: profile(context.seccomp, &context.seccomp_profile_path)?.unwrap_or_default(),
     })
+}
+
+fn selinux_options(options: Option<api::SeLinuxOption>) -> selinux::Options {
+    let api::SeLinuxOption { user, role, r#type: kind, level } = options.unwrap_or_default();
+    selinux::Options { user, role, kind, level }
 }
 
 /// An absent profile differs from an empty one, which asks for the default.

@@ -7,12 +7,16 @@ use tonic::{Request, Status};
 
 use super::api::runtime_service_server::RuntimeService;
 use super::api::*;
-use super::{Answer, Stream, answer, change, containers, in_batches, node, requests, sandboxes, stats};
+use super::{
+    Answer, Stream, answer, change, containers, events, in_batches, inspect, metrics, node, requests, sandboxes, stats,
+    streams,
+};
 use crate::pod::Pods;
 use crate::support::blocking;
 
 pub struct Service {
     pub pods: Arc<Pods>,
+    pub streams: Arc<crate::stream::Server>,
 }
 
 #[tonic::async_trait]
@@ -84,7 +88,7 @@ impl RuntimeService for Service {
         let request = request.into_inner();
         answer(self.pods.pod(&request.pod_sandbox_id).map(|pod| PodSandboxStatusResponse {
             status: Some(sandboxes::status(&pod)),
-            info: if request.verbose { sandboxes::info(&pod) } else { Default::default() },
+            info: if request.verbose { inspect::pod(&pod) } else { Default::default() },
             ..Default::default()
         }))
     }
@@ -121,7 +125,7 @@ impl RuntimeService for Service {
     async fn start_container(&self, request: Request<StartContainerRequest>) -> Answer<StartContainerResponse> {
         let pods = self.pods.clone();
         change(async move {
-            pods.start_app(&*pods.app(&request.get_ref().container_id)?).await?;
+            pods.start_app(&pods.app(&request.get_ref().container_id)?).await?;
             Ok(StartContainerResponse {})
         })
         .await
@@ -153,7 +157,7 @@ impl RuntimeService for Service {
         let request = request.into_inner();
         answer(self.pods.app(&request.container_id).map(|app| ContainerStatusResponse {
             status: Some(containers::status(&app)),
-            info: if request.verbose { containers::info(&app) } else { Default::default() },
+            info: if request.verbose { inspect::app(&self.pods, &app) } else { Default::default() },
         }))
     }
 
@@ -224,59 +228,67 @@ impl RuntimeService for Service {
         in_batches(listed, |container_stats| StreamContainerStatsResponse { container_stats })
     }
 
-    async fn exec(&self, _: Request<ExecRequest>) -> Answer<ExecResponse> {
-        unsupported("streaming")
+    async fn exec(&self, request: Request<ExecRequest>) -> Answer<ExecResponse> {
+        let purpose = streams::exec(&self.pods, request.into_inner());
+        answer(purpose.and_then(|purpose| self.streams.offer(purpose)).map(|url| ExecResponse { url }))
     }
 
-    async fn attach(&self, _: Request<AttachRequest>) -> Answer<AttachResponse> {
-        unsupported("streaming")
+    async fn attach(&self, request: Request<AttachRequest>) -> Answer<AttachResponse> {
+        let purpose = streams::attach(&self.pods, request.into_inner());
+        answer(purpose.and_then(|purpose| self.streams.offer(purpose)).map(|url| AttachResponse { url }))
     }
 
-    async fn port_forward(&self, _: Request<PortForwardRequest>) -> Answer<PortForwardResponse> {
-        unsupported("streaming")
+    async fn port_forward(&self, request: Request<PortForwardRequest>) -> Answer<PortForwardResponse> {
+        let purpose = streams::forward(&self.pods, request.into_inner());
+        answer(purpose.and_then(|purpose| self.streams.offer(purpose)).map(|url| PortForwardResponse { url }))
     }
 
-    async fn pod_sandbox_stats(&self, _: Request<PodSandboxStatsRequest>) -> Answer<PodSandboxStatsResponse> {
-        unsupported("pod statistics")
+    async fn pod_sandbox_stats(&self, request: Request<PodSandboxStatsRequest>) -> Answer<PodSandboxStatsResponse> {
+        let read = async { stats::of_pods(&self.pods, vec![self.pods.pod(&request.get_ref().pod_sandbox_id)?]).await };
+        answer(read.await.map(|mut stats| PodSandboxStatsResponse { stats: stats.pop() }))
     }
 
     async fn list_pod_sandbox_stats(
         &self,
-        _: Request<ListPodSandboxStatsRequest>,
+        request: Request<ListPodSandboxStatsRequest>,
     ) -> Answer<ListPodSandboxStatsResponse> {
-        unsupported("pod statistics")
+        let listed = stats::list_pods(&self.pods, request.into_inner().filter).await;
+        answer(listed.map(|stats| ListPodSandboxStatsResponse { stats }))
     }
 
     async fn stream_pod_sandbox_stats(
         &self,
-        _: Request<StreamPodSandboxStatsRequest>,
+        request: Request<StreamPodSandboxStatsRequest>,
     ) -> Answer<Self::StreamPodSandboxStatsStream> {
-        unsupported("pod statistics")
+        let listed = stats::list_pods(&self.pods, request.into_inner().filter).await;
+        in_batches(listed, |pod_sandbox_stats| StreamPodSandboxStatsResponse { pod_sandbox_stats })
     }
 
     async fn list_metric_descriptors(
         &self,
         _: Request<ListMetricDescriptorsRequest>,
     ) -> Answer<ListMetricDescriptorsResponse> {
-        unsupported("metrics")
+        answer(Ok(ListMetricDescriptorsResponse { descriptors: metrics::descriptors() }))
     }
 
     async fn list_pod_sandbox_metrics(
         &self,
         _: Request<ListPodSandboxMetricsRequest>,
     ) -> Answer<ListPodSandboxMetricsResponse> {
-        unsupported("metrics")
+        answer(metrics::list(&self.pods).await.map(|pod_metrics| ListPodSandboxMetricsResponse { pod_metrics }))
     }
 
     async fn stream_pod_sandbox_metrics(
         &self,
         _: Request<StreamPodSandboxMetricsRequest>,
     ) -> Answer<Self::StreamPodSandboxMetricsStream> {
-        unsupported("metrics")
+        in_batches(metrics::list(&self.pods).await, |pod_sandbox_metrics| StreamPodSandboxMetricsResponse {
+            pod_sandbox_metrics,
+        })
     }
 
     async fn get_container_events(&self, _: Request<GetEventsRequest>) -> Answer<Self::GetContainerEventsStream> {
-        unsupported("container events")
+        answer(Ok(events::stream(&self.pods)))
     }
 
     async fn checkpoint_container(

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::json;
 
 use super::{api, selects};
 use crate::pod::{Pod, Pods};
@@ -54,16 +53,6 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
         annotations: pod.config.annotations.clone(),
         runtime_handler: pod.config.handler.clone(),
     }
-}
-
-pub fn info(pod: &Pod) -> Labels {
-    let network = pod.network();
-    let info = json!({
-        "pid": pod.supervisor_pid().unwrap_or(0),
-        "cgroupsPath": pod.cgroup_path,
-        "cniResult": network.as_ref().and_then(|network| network.result()),
-    });
-    [("info".into(), info.to_string())].into()
 }
 
 pub fn metadata(pod: &Pod) -> api::PodSandboxMetadata {

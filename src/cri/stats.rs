@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use stage1::cgroup::usage::{Cpu, Memory, Pressure, Stall};
+use stage1::cgroup::usage::{Pressure, Stall};
 
-use super::{api, containers};
-use crate::pod::{self, App, AppUsage, Pods};
+use super::{api, containers, sandboxes};
+use crate::pod::{self, App, AppUsage, Counters, Interface, Pod, Pods};
 use crate::support::tree::Usage;
 use crate::support::{blocking, disk};
 
@@ -21,15 +21,63 @@ pub async fn list(pods: &Pods, filter: Option<api::ContainerStatsFilter>) -> Res
 
 pub async fn of_apps(pods: &Pods, apps: Vec<Arc<App>>) -> Result<Vec<api::ContainerStats>> {
     let store = pods.images.layer_dir().to_owned();
-    blocking(move || {
-        Ok(apps.iter().zip(pod::usage_of(&apps)).map(|(app, usage)| of_app(app, &usage, &store)).collect())
-    })
-    .await
+    blocking(move || Ok(of_each(&apps, &store))).await
+}
+
+/// Of the ready pods that the filter selects.
+pub async fn list_pods(pods: &Pods, filter: Option<api::PodSandboxStatsFilter>) -> Result<Vec<api::PodSandboxStats>> {
+    let filter = filter.unwrap_or_default();
+    let mut selected = sandboxes::select(pods, &filter.id, &filter.label_selector)?;
+    selected.retain(|pod| pod.is_ready());
+    of_pods(pods, selected).await
+}
+
+pub async fn of_pods(pods: &Pods, selected: Vec<Arc<Pod>>) -> Result<Vec<api::PodSandboxStats>> {
+    let store = pods.images.layer_dir().to_owned();
+    blocking(move || Ok(selected.iter().map(|pod| of_pod(pod, &store)).collect())).await
+}
+
+fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
+    let usage = pod.usage();
+    let (counters, timestamp) = (&usage.counters, usage.counters.at);
+    let (default_interface, interfaces) = (
+        usage.interfaces.iter().find(|it| it.name == "eth0").map(interface),
+        usage.interfaces.iter().map(interface).collect(),
+    );
+    let linux = api::LinuxPodSandboxStats {
+        cpu: cpu(counters),
+        memory: memory(counters),
+        io: io(counters),
+        network: Some(api::NetworkUsage { timestamp, default_interface, interfaces }),
+        process: Some(api::ProcessUsage { timestamp, process_count: usage.processes.and_then(value) }),
+        containers: of_each(&pod.running_apps(), store),
+    };
+    let attributes = api::PodSandboxAttributes {
+        id: pod.id.clone(),
+        metadata: Some(sandboxes::metadata(pod)),
+        labels: pod.config.labels.clone(),
+        annotations: pod.config.annotations.clone(),
+    };
+    api::PodSandboxStats { attributes: Some(attributes), linux: Some(linux), windows: None }
+}
+
+fn interface(Interface { name, received, sent }: &Interface) -> api::NetworkInterfaceUsage {
+    api::NetworkInterfaceUsage {
+        name: name.clone(),
+        rx_bytes: value(received.bytes),
+        rx_errors: value(received.errors),
+        tx_bytes: value(sent.bytes),
+        tx_errors: value(sent.errors),
+    }
+}
+
+fn of_each(apps: &[Arc<App>], store: &Path) -> Vec<api::ContainerStats> {
+    apps.iter().zip(pod::usage_of(apps)).map(|(app, usage)| of_app(app, &usage, store)).collect()
 }
 
 fn of_app(app: &App, usage: &AppUsage, store: &Path) -> api::ContainerStats {
-    let (config, timestamp) = (&app.record.config, usage.at);
-    let swap = usage.memory.as_ref().and_then(|memory| memory.swap.as_ref()).map(|swap| api::SwapUsage {
+    let (config, counters, timestamp) = (&app.record.config, &usage.counters, usage.counters.at);
+    let swap = counters.memory.as_ref().and_then(|memory| memory.swap.as_ref()).map(|swap| api::SwapUsage {
         timestamp,
         swap_usage_bytes: value(swap.usage),
         swap_available_bytes: swap.limit.and_then(|limit| value(limit.saturating_sub(swap.usage))),
@@ -41,27 +89,30 @@ fn of_app(app: &App, usage: &AppUsage, store: &Path) -> api::ContainerStats {
             labels: config.labels.clone(),
             annotations: config.annotations.clone(),
         }),
-        cpu: usage.cpu.as_ref().map(|usage| cpu(usage, timestamp)),
-        memory: usage.memory.as_ref().map(|usage| memory(usage, timestamp)),
-        io: usage.io_pressure.as_ref().map(|stalls| api::IoUsage { timestamp, psi: Some(pressure(stalls)) }),
+        cpu: cpu(counters),
+        memory: memory(counters),
+        io: io(counters),
         writable_layer: Some(filesystem(store, usage.writable_layer, usage.measured_at)),
         swap,
     }
 }
 
-/// kubelet derives the rate from two readings.
-fn cpu(cpu: &Cpu, timestamp: i64) -> api::CpuUsage {
-    api::CpuUsage {
-        timestamp,
+fn cpu(counters: &Counters) -> Option<api::CpuUsage> {
+    counters.cpu.as_ref().map(|cpu| api::CpuUsage {
+        timestamp: counters.at,
         usage_core_nano_seconds: value(cpu.total),
-        usage_nano_cores: None,
+        usage_nano_cores: counters.cpu_rate.and_then(value),
         psi: cpu.pressure.as_ref().map(pressure),
-    }
+    })
 }
 
-fn memory(memory: &Memory, timestamp: i64) -> api::MemoryUsage {
-    api::MemoryUsage {
-        timestamp,
+fn io(counters: &Counters) -> Option<api::IoUsage> {
+    counters.io_pressure.as_ref().map(|stalls| api::IoUsage { timestamp: counters.at, psi: Some(pressure(stalls)) })
+}
+
+fn memory(counters: &Counters) -> Option<api::MemoryUsage> {
+    counters.memory.as_ref().map(|memory| api::MemoryUsage {
+        timestamp: counters.at,
         working_set_bytes: value(memory.working_set),
         available_bytes: memory.limit.and_then(|limit| value(limit.saturating_sub(memory.working_set))),
         usage_bytes: value(memory.usage),
@@ -69,7 +120,7 @@ fn memory(memory: &Memory, timestamp: i64) -> api::MemoryUsage {
         page_faults: value(memory.page_faults),
         major_page_faults: value(memory.major_page_faults),
         psi: memory.pressure.as_ref().map(pressure),
-    }
+    })
 }
 
 fn pressure(pressure: &Pressure) -> api::PsiStats {

@@ -1,5 +1,6 @@
 //! The daemon's settings. Each is a flag, and a key of the same name in the file; the flag wins.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -41,6 +42,18 @@ pub struct Settings {
     /// Mirrors and certificates, in containerd's certs.d layout [default: /etc/nacelle/certs.d]
     #[arg(long, value_name = "DIR")]
     registry_config_dir: Option<PathBuf>,
+    /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
+    #[arg(long, value_name = "IP:PORT")]
+    stream_address: Option<SocketAddr>,
+    /// Another name for a runtime handler, such as nvidia=ns; may be repeated
+    #[arg(long, value_name = "ALIAS=HANDLER")]
+    handler_alias: Vec<String>,
+    /// Where CDI specs are; may be repeated, and later ones win [default: /etc/cdi and /var/run/cdi]
+    #[arg(long, value_name = "DIR")]
+    cdi_spec_dir: Vec<PathBuf>,
+    /// Give every unprivileged app SELinux labels, not only those that ask
+    #[arg(long)]
+    selinux: bool,
 }
 
 pub struct Config {
@@ -51,6 +64,10 @@ pub struct Config {
     pub cni_conf_dir: PathBuf,
     pub cni_bin_dirs: Vec<PathBuf>,
     pub registry_config_dir: PathBuf,
+    pub stream_address: SocketAddr,
+    pub handler_aliases: Vec<String>,
+    pub cdi_spec_dirs: Vec<PathBuf>,
+    pub selinux: bool,
 }
 
 impl Config {
@@ -64,8 +81,10 @@ impl Config {
         let pick = |flag: Option<PathBuf>, key: Option<PathBuf>, default: &str| {
             absolute(flag.or(key).unwrap_or_else(|| default.into()))
         };
-        let bin_dirs = [flags.cni_bin_dir, file.cni_bin_dir].into_iter().find(|dirs| !dirs.is_empty());
-        let bin_dirs = bin_dirs.unwrap_or_else(|| vec!["/opt/cni/bin".into(), "/usr/lib/cni".into()]);
+        let pick_all = |flag: Vec<PathBuf>, key: Vec<PathBuf>, default: [&str; 2]| {
+            let given = [flag, key].into_iter().find(|dirs| !dirs.is_empty());
+            given.unwrap_or_else(|| default.map(PathBuf::from).into()).into_iter().map(absolute).collect::<Result<_>>()
+        };
         // kubelet's and crictl's spelling of the same socket is welcome too.
         let socket = |path: PathBuf| {
             path.to_str().and_then(|text| text.strip_prefix("unix://")).map_or(path.clone(), PathBuf::from)
@@ -76,7 +95,11 @@ impl Config {
             state: pick(flags.state, file.state, "/run/nacelle")?,
             launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
             cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, "/etc/cni/net.d")?,
-            cni_bin_dirs: bin_dirs.into_iter().map(absolute).collect::<Result<_>>()?,
+            cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
+            stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
+            handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
+            cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,
+            selinux: flags.selinux || file.selinux,
             registry_config_dir: pick(flags.registry_config_dir, file.registry_config_dir, "/etc/nacelle/certs.d")?,
         })
     }

@@ -13,11 +13,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
 use self::directories::Directories;
-use crate::cri;
 use crate::image::Images;
 use crate::launch::Launcher;
 use crate::network::Cni;
-use crate::pod::{self, Pods};
+use crate::pod::{self, Handlers, Pods};
+use crate::{cri, spec, stream};
 
 /// The async threads only pass messages on; work is done by blocking threads and by the supervisors.
 const MAX_WORKER_THREADS: usize = 4;
@@ -38,12 +38,15 @@ pub fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Config) -> Result<()> {
+    let handlers = Handlers::new(&config.handler_aliases)?;
     let dirs = Directories::claim(&config.root, &config.state)?;
     let launcher = Launcher::new(config.launcher, &dirs.binaries())?;
     let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), config.registry_config_dir)?;
     let cni = Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file());
     let pod_dirs = pod::Directories { pods: dirs.pods(), sockets: dirs.sockets(), damaged: dirs.damaged() };
-    let pods = Pods::open(pod_dirs, Arc::new(images), cni, launcher).await?;
+    let specs = spec::Builder::new(config.cdi_spec_dirs, config.selinux)?;
+    let pods = Pods::open(pod_dirs, Arc::new(images), cni, launcher, handlers, specs).await?;
+    let streams = stream::Server::start(config.stream_address).await?;
 
     // Only now: until every pod is known, a caller must find nobody here rather than a short list.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -53,7 +56,7 @@ async fn serve(config: Config) -> Result<()> {
     socket::tell_systemd_ready();
 
     tokio::select! {
-        served = Server::builder().add_routes(cri::routes(pods)).serve_with_incoming(connections) => served.context("serve CRI")?,
+        served = Server::builder().add_routes(cri::routes(pods, streams)).serve_with_incoming(connections) => served.context("serve CRI")?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -11,9 +11,9 @@ use stage1::protocol::{self, bundle};
 use stage1::{failure, refuse};
 
 use super::app::{RECORD, Record, START_MESSAGE};
-use super::{App, Pod, Pods};
+use super::{App, Change, Pod, Pods};
 use crate::image::Listed;
-use crate::spec::{self, AppConfig, Blueprint, Scope};
+use crate::spec::{self, AppConfig, Blueprint, Scope, pod_file, selinux};
 use crate::support::{blocking, disk, id, tree};
 
 impl Pods {
@@ -35,6 +35,7 @@ impl Pods {
             let (pods, pod) = (self.clone(), pod.clone());
             let app = Arc::new(blocking(move || pods.prepare(pod, config)).await?);
             self.insert_app(&app);
+            self.announce(Change::Created, &app.pod, Some(&app));
             Ok(app)
         };
         add.await.context(action)
@@ -66,12 +67,23 @@ impl Pods {
             pod: &pod.config,
             image: &listed.image,
             volume_images: &volume_images,
+            pod_id: &pod.id,
+            pod_selinux_level: pod.selinux_level.as_deref(),
             pod_dir: &pod.dir,
             pod_cgroup: &pod.cgroup_path,
             bundle: &bundle,
             layer_store: self.images.layer_dir(),
         })?;
 
+        if let Some(label) = &blueprint.files_label {
+            let asked = config
+                .volumes
+                .iter()
+                .filter(|volume| volume.relabel && volume.image.is_none())
+                .map(|volume| volume.host_path.clone().into());
+            let ours = pod_file::ALL.map(|name| pod.dir.join(name));
+            asked.chain(ours).try_for_each(|path| selinux::relabel(&path, label))?;
+        }
         let layers: Vec<_> =
             volume_images.values().chain([&listed.image]).flat_map(|image| image.layers.clone()).collect();
         let name = &config.image;

@@ -8,12 +8,13 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use stage1::cgroup::Cgroup;
 use stage1::protocol::AppStatus;
 use stage1::refuse;
 use tokio::sync::watch;
 
 use super::Pod;
-use super::stats::Measurement;
+use super::stats::{CpuRate, Measurement};
 use crate::image::{Digest, Layer};
 use crate::spec::{AppConfig, Identity, Resources};
 
@@ -48,6 +49,7 @@ pub struct App {
     pub(super) status: watch::Sender<AppStatus>,
     pub(super) was_asked_to_stop: AtomicBool,
     pub(super) writable_layer: Mutex<Measurement>,
+    pub(super) cpu_rate: Mutex<CpuRate>,
     /// Held while the app is started, resized or removed.
     pub(super) changing: tokio::sync::Mutex<()>,
 }
@@ -63,6 +65,7 @@ impl App {
             layers: Mutex::new(layers),
             was_asked_to_stop: AtomicBool::new(false),
             writable_layer: Mutex::default(),
+            cpu_rate: Mutex::default(),
             changing: tokio::sync::Mutex::default(),
         }
     }
@@ -79,7 +82,7 @@ impl App {
         self.status.borrow().has_exited()
     }
 
-    pub(super) fn expect_running(&self) -> Result<()> {
+    pub fn expect_running(&self) -> Result<()> {
         if !self.is_running() {
             refuse!(FailedPrecondition, "it is not running");
         }
@@ -88,6 +91,16 @@ impl App {
 
     pub fn resources(&self) -> Resources {
         self.resources.lock().clone()
+    }
+
+    pub(super) fn cgroup(&self) -> Cgroup {
+        self.pod.cgroup.child(&self.id)
+    }
+
+    /// The most readable of the names that its image had.
+    pub fn image_name(&self) -> String {
+        let Record { image_tag, image_digest, image_id, .. } = &self.record;
+        image_tag.as_ref().or(image_digest.as_ref()).cloned().unwrap_or_else(|| image_id.to_string())
     }
 
     pub fn bundle(&self) -> PathBuf {

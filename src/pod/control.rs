@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ use crate::support::{blocking, disk, text};
 
 impl Pods {
     /// An app that fails to start has exited, with the error as its message.
-    pub async fn start_app(&self, app: &App) -> Result<()> {
+    pub async fn start_app(&self, app: &Arc<App>) -> Result<()> {
         let _changing = app.changing.lock().await;
         if app.has_exited() {
             refuse!(FailedPrecondition, "start {app}: it has exited");
@@ -74,7 +75,7 @@ impl Pods {
         // Even one that has not started as far as we know: an earlier daemon may have asked for that.
         let signalled = signal(app, SIGKILL).await;
         if signalled.as_ref().is_err_and(|error| code_of(error) != Code::FailedPrecondition) {
-            let cgroup = app.pod.cgroup.child(&app.id);
+            let cgroup = app.cgroup();
             blocking(move || cgroup.kill()).await?;
             return signalled;
         }

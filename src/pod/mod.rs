@@ -8,14 +8,19 @@ mod add;
 mod app;
 mod client;
 mod control;
+mod events;
 mod exec;
 mod files;
+mod handlers;
+pub mod metrics;
 #[allow(clippy::module_inception, reason = "it is the type that the module is about")]
 mod pod;
 mod recovery;
 mod run;
+mod session;
 mod stats;
 mod teardown;
+mod traffic;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -24,11 +29,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 pub use app::App;
+pub use events::{Change, Event};
+pub use handlers::Handlers;
 use parking_lot::RwLock;
 pub use pod::Pod;
+pub use session::{Chunk, Command, Input, Output, Session, TerminalSize};
 use stage1::failure;
 use stage1::protocol::Hierarchy;
-pub use stats::{AppUsage, usage_of};
+pub use stats::{AppUsage, Counters, usage_of};
+pub use traffic::Interface;
 
 use self::client::Sockets;
 use crate::image::Images;
@@ -37,9 +46,6 @@ use crate::network::Cni;
 use crate::spec::{self, AppName, PodName};
 use crate::support::id;
 use crate::support::keyed_lock::KeyedLock;
-
-/// The names by which a pod can ask for the one built-in flavour.
-pub const HANDLERS: [&str; 2] = ["", "ns"];
 
 pub struct Directories {
     /// One for each pod, with its record and its apps' bundles.
@@ -52,6 +58,8 @@ pub struct Pods {
     pub images: Arc<Images>,
     pub cni: Cni,
     pub launcher: Launcher,
+    pub handlers: Handlers,
+    events: tokio::sync::broadcast::Sender<Event>,
     specs: spec::Builder,
     hierarchies: Arc<[Hierarchy]>,
     boot_id: String,
@@ -77,12 +85,16 @@ impl Pods {
         images: Arc<Images>,
         cni: Cni,
         launcher: Launcher,
+        handlers: Handlers,
+        specs: spec::Builder,
     ) -> Result<Arc<Self>> {
         let pods = Arc::new(Self {
             images,
             cni,
             launcher,
-            specs: spec::Builder::new()?,
+            handlers,
+            specs,
+            events: events::channel(),
             hierarchies: stage1::cgroup::mounted_hierarchies()?.into(),
             boot_id: recovery::boot_id()?,
             sockets: Sockets::open(&directories.sockets)?,

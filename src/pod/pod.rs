@@ -14,6 +14,7 @@ use stage1::refuse;
 use tokio::sync::{RwLock, watch};
 
 use super::client::Stage1;
+use super::stats::CpuRate;
 use super::{App, Pods};
 use crate::network::Attachment;
 use crate::spec::PodConfig;
@@ -27,6 +28,8 @@ pub(super) struct Record {
     /// Of the boot in which it was created.
     pub boot_id: String,
     pub cgroup: String,
+    #[serde(default)]
+    pub selinux_level: Option<String>,
     pub config: PodConfig,
     pub progress: Progress,
 }
@@ -54,6 +57,7 @@ pub struct Pod {
     pub config: PodConfig,
     pub cgroup_path: String,
     pub(super) boot_id: String,
+    pub(super) selinux_level: Option<String>,
     pub(super) dir: PathBuf,
     pub(super) cgroup: Cgroup,
     pub(super) stage1: Stage1,
@@ -63,6 +67,9 @@ pub struct Pod {
     pub(super) supervisor_pid: AtomicI32,
     pub(super) supervisor_gone: watch::Sender<bool>,
     pub(super) stopping: AtomicBool,
+    /// Listeners may think that it runs, and are owed the news of its end.
+    pub(super) is_announced: AtomicBool,
+    pub(super) cpu_rate: Mutex<CpuRate>,
     /// Shared while an app is added; exclusive while the pod is stopped or removed.
     pub(super) changing: RwLock<()>,
 }
@@ -71,7 +78,7 @@ impl Pod {
     pub(super) fn new(
         pods: &Pods,
         id: String,
-        Record { created_at, boot_id, cgroup, config, progress }: Record,
+        Record { created_at, boot_id, cgroup, selinux_level, config, progress }: Record,
     ) -> Self {
         Self {
             dir: pods.directories.pods.join(&id),
@@ -81,7 +88,10 @@ impl Pod {
             created_at,
             config,
             cgroup_path: cgroup,
+            selinux_level,
             boot_id,
+            is_announced: AtomicBool::new(progress.phase == Phase::Created),
+            cpu_rate: Mutex::default(),
             progress: Mutex::new(progress),
             members: Mutex::default(),
             supervisor_pid: AtomicI32::new(0),
@@ -95,7 +105,7 @@ impl Pod {
         self.phase() == Phase::Created && !*self.supervisor_gone.borrow() && !self.stopping.load(Ordering::Relaxed)
     }
 
-    pub(super) fn expect_ready(&self) -> Result<()> {
+    pub fn expect_ready(&self) -> Result<()> {
         if !self.is_ready() {
             refuse!(FailedPrecondition, "the pod is not running");
         }
@@ -123,13 +133,29 @@ impl Pod {
         self.members.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
+    pub fn running_apps(&self) -> Vec<Arc<App>> {
+        self.apps().into_iter().filter(|app| app.is_running()).collect()
+    }
+
+    /// The one that has the pod's limits, and is charged for its volumes in memory: kubelet's, if there is one.
+    pub(super) fn outer_cgroup(&self) -> Cgroup {
+        if self.config.cgroup_parent.trim_matches('/').is_empty() { self.cgroup.clone() } else { self.cgroup.parent() }
+    }
+
     pub(super) fn apps_dir(&self) -> PathBuf {
         self.dir.join("apps")
     }
 
     pub(super) fn record(&self) -> Record {
         let (boot_id, cgroup, config) = (self.boot_id.clone(), self.cgroup_path.clone(), self.config.clone());
-        Record { created_at: self.created_at, boot_id, cgroup, config, progress: self.progress.lock().clone() }
+        Record {
+            created_at: self.created_at,
+            boot_id,
+            cgroup,
+            selinux_level: self.selinux_level.clone(),
+            config,
+            progress: self.progress.lock().clone(),
+        }
     }
 
     pub(super) async fn save(&self) -> Result<()> {

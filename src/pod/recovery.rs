@@ -114,6 +114,7 @@ impl Pods {
             let record = pod::Record {
                 created_at: 0,
                 boot_id: String::new(),
+                selinux_level: None,
                 cgroup: self.cgroup_of_stray(&id).await?,
                 progress: Progress {
                     phase: Phase::Creating,
@@ -121,7 +122,7 @@ impl Pods {
                 },
                 config: config.clone(),
             };
-            self.stop(&Pod::new(self, id.clone(), record)).await?;
+            self.stop(&Arc::new(Pod::new(self, id.clone(), record))).await?;
             namespace::remove(&namespace::pin_path(&id))?;
             self.sweep(&dir, &record_path, &why)
         };

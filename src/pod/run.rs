@@ -1,6 +1,7 @@
 //! Starting a pod.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow};
 use stage1::protocol::{self, Empty, Sysctl, request};
@@ -9,7 +10,7 @@ use stage1::refuse;
 use super::client::{Call, EVENTUALLY};
 use super::files::Files;
 use super::pod::{Phase, Progress, RECORD, Record};
-use super::{HANDLERS, Pod, Pods};
+use super::{Change, Pod, Pods};
 use crate::launch::Job;
 use crate::network::{Attachment, PodFacts, namespace};
 use crate::spec::{PodConfig, Scope, sysctl};
@@ -29,15 +30,16 @@ impl Pods {
     }
 
     async fn create(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
-        if !HANDLERS.contains(&config.handler.as_str()) {
-            refuse!(InvalidArgument, "there is no runtime handler {:?}", config.handler);
-        }
+        self.handlers.check(&config.handler)?;
         if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
             refuse!(InvalidArgument, "the log directory {:?} is not absolute", config.log_directory);
         }
         let (id, sysctls, files) = (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config)?);
         let network = config.has_own_network().then(|| self.plan_network(&id, &config)).transpose()?;
+        let is_taken =
+            |level: &str| self.index.read().pods.values().any(|pod| pod.selinux_level.as_deref() == Some(level));
         let record = Record {
+            selinux_level: self.specs.selinux.level_for(&config.selinux, &id, is_taken),
             created_at: protocol::now(),
             boot_id: self.boot_id.clone(),
             cgroup: self.launcher.cgroup_for(&id, &config.cgroup_parent)?,
@@ -53,6 +55,11 @@ impl Pods {
             tracing::warn!("{error:#}");
         }
         self.index.write().pods.insert(pod.id.clone(), pod.clone());
+        self.announce(Change::Created, &pod, None);
+        if outcome.is_ok() {
+            pod.is_announced.store(true, Ordering::Relaxed);
+            self.announce(Change::Started, &pod, None);
+        }
         outcome.map(|()| pod)
     }
 
@@ -94,6 +101,7 @@ impl Pods {
             host_ipc: !config.has_own_ipc(),
             share_pid: config.namespaces.pid == Scope::Pod,
             sysctls,
+            mount_label: self.specs.selinux.files_label(pod.selinux_level.as_deref()).unwrap_or_default(),
         };
         pod.stage1.begin(request::Kind::Init(init), EVENTUALLY).await?;
         pod.progress.lock().phase = Phase::Created;

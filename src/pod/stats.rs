@@ -1,25 +1,77 @@
-//! What apps use. Counters come straight from cgroup files, so no supervisor is asked and none can hold up the answer.
+//! What pods and apps use. Counters come straight from cgroup files, so no supervisor is asked and none can hold up the answer.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use stage1::cgroup::Cgroup;
 use stage1::cgroup::usage::{Cpu, Memory, Pressure};
 use stage1::protocol::{self, bundle};
 
-use super::App;
+use super::{App, Interface, Pod};
 use crate::support::tree::{self, Usage};
 
 /// How old a writable layer's size may get before a reader has it measured again. Eviction asks this often.
 const MEASURE_EVERY: Duration = Duration::from_secs(10);
 
-pub struct AppUsage {
+/// A rate is taken over at least this long, once there are readings that far apart.
+const RATE_WINDOW: i64 = 10_000_000_000;
+
+/// Of a cgroup. One that is gone has none.
+pub struct Counters {
     pub at: i64,
-    /// These three are absent unless the app is running.
     pub cpu: Option<Cpu>,
+    /// Billionths of a core, of late. The first reading has none.
+    pub cpu_rate: Option<u64>,
     pub memory: Option<Memory>,
     pub io_pressure: Option<Pressure>,
+}
+
+pub struct AppUsage {
+    pub counters: Counters,
     pub writable_layer: Usage,
     pub measured_at: i64,
+}
+
+pub struct PodUsage {
+    pub counters: Counters,
+    pub interfaces: Vec<Interface>,
+    pub processes: Option<u64>,
+}
+
+/// Two earlier readings of time and CPU time, the older first.
+#[derive(Default)]
+pub(super) struct CpuRate(Option<[(i64, u64); 2]>);
+
+impl CpuRate {
+    fn update(&mut self, at: i64, total: u64) -> Option<u64> {
+        let [older, newer] = self.0.get_or_insert([(at, total); 2]);
+        if at - newer.0 >= RATE_WINDOW {
+            *older = std::mem::replace(newer, (at, total));
+        }
+        let (used, elapsed) = (u128::from(total.checked_sub(older.1)?), u128::try_from(at - older.0).ok()?);
+        (used * 1_000_000_000).checked_div(elapsed)?.try_into().ok()
+    }
+}
+
+impl Counters {
+    fn read(cgroup: &Cgroup, rate: &Mutex<CpuRate>) -> Self {
+        let (at, cpu) = (protocol::now(), cgroup.cpu_usage().ok());
+        let cpu_rate = cpu.as_ref().and_then(|cpu| rate.lock().update(at, cpu.total));
+        Self { at, cpu, cpu_rate, memory: cgroup.memory_usage().ok(), io_pressure: cgroup.pressure("io") }
+    }
+}
+
+impl Pod {
+    /// Reads files, so it blocks.
+    pub fn usage(&self) -> PodUsage {
+        let processes = self.cgroup.members().ok().map(|members| members.len() as u64);
+        PodUsage {
+            counters: Counters::read(&self.outer_cgroup(), &self.cpu_rate),
+            interfaces: self.interfaces(),
+            processes,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -35,20 +87,16 @@ pub(super) struct Measurement {
 pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
     let mut stale = Vec::new();
     let usage = |app: &Arc<App>| {
-        let cgroup = app.is_running().then(|| app.pod.cgroup.child(&app.id));
+        let counters = Counters::read(&app.cgroup(), &app.cpu_rate);
         let mut layer = app.writable_layer.lock();
         if !layer.under_way && layer.taken.is_none_or(|taken| taken.elapsed() >= MEASURE_EVERY) {
             layer.under_way = true;
             stale.push(app.clone());
         }
-        let at = protocol::now();
         AppUsage {
-            at,
-            cpu: cgroup.as_ref().and_then(|cgroup| cgroup.cpu_usage().ok()),
-            memory: cgroup.as_ref().and_then(|cgroup| cgroup.memory_usage().ok()),
-            io_pressure: cgroup.and_then(|cgroup| cgroup.pressure("io")),
             writable_layer: layer.usage,
-            measured_at: if layer.taken.is_some() { layer.at } else { at },
+            measured_at: if layer.taken.is_some() { layer.at } else { counters.at },
+            counters,
         }
     };
     let usages = apps.iter().map(usage).collect();
@@ -66,5 +114,18 @@ fn measure(app: &App) {
         Ok(usage) => (layer.usage, layer.at) = (usage, protocol::now()),
         // The app moved something under our feet; the last figure stands.
         Err(error) => tracing::debug!("{error:#}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_covers_the_last_ten_to_twenty_seconds() {
+        let mut rate = CpuRate::default();
+        let readings = [(0, 7), (5, 12), (10, 17), (15, 17), (20, 17)];
+        let rates = readings.map(|(at, total)| rate.update(at * 1_000_000_000, total * 1_000_000_000));
+        assert_eq!(rates, [None, Some(1_000_000_000), Some(1_000_000_000), Some(666_666_666), Some(0)]);
     }
 }

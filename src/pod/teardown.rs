@@ -10,7 +10,7 @@ use stage1::refuse;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::pod::{self, Phase, Progress};
-use super::{App, Pod, Pods, app};
+use super::{App, Change, Pod, Pods, app};
 use crate::network::namespace;
 use crate::support::{blocking, disk, tree};
 
@@ -19,12 +19,12 @@ const SUPERVISOR_GRACE: Duration = Duration::from_secs(5);
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Pods {
-    pub async fn stop_pod(&self, pod: &Pod) -> Result<()> {
+    pub async fn stop_pod(&self, pod: &Arc<Pod>) -> Result<()> {
         let _changing = pod.changing.write().await;
         self.stop(pod).await.with_context(|| format!("stop {pod}"))
     }
 
-    pub async fn remove_pod(&self, pod: &Pod) -> Result<()> {
+    pub async fn remove_pod(&self, pod: &Arc<Pod>) -> Result<()> {
         let _changing = pod.changing.write().await;
         let remove = async {
             self.stop(pod).await?;
@@ -36,11 +36,13 @@ impl Pods {
             blocking(move || disk::remove_file(&dir.join(pod::RECORD)).and_then(|()| tree::remove(&dir))).await
         };
         remove.await.with_context(|| format!("remove {pod}"))?;
-        self.index.write().pods.remove(&pod.id);
+        if self.index.write().pods.remove(&pod.id).is_some() {
+            self.announce(Change::Removed, pod, None);
+        }
         Ok(())
     }
 
-    pub(super) async fn stop(&self, pod: &Pod) -> Result<()> {
+    pub(super) async fn stop(&self, pod: &Arc<Pod>) -> Result<()> {
         if pod.phase() == Phase::Stopped {
             return Ok(());
         }
@@ -71,7 +73,7 @@ impl Pods {
     }
 
     /// Kills what is left of a pod, removes its cgroups, and settles its apps' statuses.
-    pub(super) async fn bury(&self, pod: &Pod) -> Result<()> {
+    pub(super) async fn bury(&self, pod: &Arc<Pod>) -> Result<()> {
         let (deadline, mut pause) = (Instant::now() + KILL_PATIENCE, Duration::from_millis(1));
         let emptied = loop {
             let cgroup = pod.cgroup.clone();
@@ -83,6 +85,9 @@ impl Pods {
         };
         pod.supervisor_gone.send_replace(true);
         self.settle_apps(pod).await;
+        if pod.is_announced.swap(false, Ordering::Relaxed) {
+            self.announce(Change::Stopped, pod, None);
+        }
         if !emptied? {
             refuse!(
                 DeadlineExceeded,
@@ -93,7 +98,7 @@ impl Pods {
         Ok(())
     }
 
-    async fn disconnect_network(&self, pod: &Pod) -> Result<()> {
+    async fn disconnect_network(&self, pod: &Arc<Pod>) -> Result<()> {
         let Some(attachment) = pod.network() else { return Ok(()) };
         self.cni.detach(&attachment).await?;
         blocking(move || namespace::remove(&attachment.namespace())).await
@@ -115,7 +120,9 @@ impl Pods {
         };
         remove.await.with_context(|| format!("remove {app}"))?;
         app.pod.members.lock().retain(|member| !std::ptr::eq(member.as_ptr(), Arc::as_ptr(app)));
-        self.index.write().apps.remove(&app.id);
+        if self.index.write().apps.remove(&app.id).is_some() {
+            self.announce(Change::Removed, &app.pod, Some(app));
+        }
         Ok(())
     }
 }

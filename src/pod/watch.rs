@@ -8,7 +8,7 @@ use anyhow::Context;
 use stage1::protocol::{self, AppStatus, bundle, reply, status_file};
 
 use super::client::Call;
-use super::{App, Pod, Pods};
+use super::{App, Change, Pod, Pods};
 use crate::support::blocking;
 
 /// The exit code of an app whose true one died with its supervisor.
@@ -57,18 +57,24 @@ impl Pods {
     }
 
     /// Reports arrive by several ways and in any order, so a status only ever moves forward.
-    pub(super) fn advance(&self, app: &App, reported: AppStatus) {
+    pub(super) fn advance(&self, app: &Arc<App>, reported: AppStatus) {
         let stage = |status: &AppStatus| (status.has_exited(), status.started_at != 0);
+        let mut changes = [None; 2];
         app.status.send_if_modified(|known| {
             let is_news = !known.has_exited() && stage(&reported) > stage(known);
             if is_news {
+                changes = [
+                    (known.started_at == 0 && reported.started_at != 0).then_some(Change::Started),
+                    reported.has_exited().then_some(Change::Stopped),
+                ];
                 *known = reported;
             }
             is_news
         });
+        changes.into_iter().flatten().for_each(|change| self.announce(change, &app.pod, Some(app)));
     }
 
-    pub(super) fn read_status_file(&self, app: &App) {
+    pub(super) fn read_status_file(&self, app: &Arc<App>) {
         match status_file::read(&app.bundle()) {
             Ok(status) => status.into_iter().for_each(|status| self.advance(app, status)),
             Err(cause) => tracing::warn!("read the status of {app}: {cause}"),
@@ -89,7 +95,7 @@ impl Pods {
     }
 
     /// Records an end that no supervisor will.
-    pub(super) async fn conclude(&self, app: &App, status: AppStatus) {
+    pub(super) async fn conclude(&self, app: &Arc<App>, status: AppStatus) {
         let (bundle, line) = (app.bundle(), status.clone());
         let written = blocking(move || Ok(status_file::append(&bundle, &line)?)).await;
         written.with_context(|| format!("record the end of {app}")).unwrap_or_else(|error| tracing::warn!("{error:#}"));

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Resources;
+use super::{Resources, selinux};
 use crate::network::Port;
 
 pub type Labels = BTreeMap<String, String>;
@@ -27,6 +27,7 @@ pub struct PodConfig {
     pub namespaces: Namespaces,
     pub privileged: bool,
     pub sysctls: BTreeMap<String, String>,
+    pub selinux: selinux::Options,
 }
 
 impl PodConfig {
@@ -102,6 +103,8 @@ pub struct AppConfig {
     pub env: Vec<(String, EnvValue)>,
     pub volumes: Vec<Volume>,
     pub devices: Vec<Device>,
+    /// Such as `vendor.com/gpu=0`.
+    pub cdi_devices: Vec<String>,
     /// Relative to the pod's log directory.
     pub log_path: String,
     pub stdin: bool,
@@ -186,6 +189,9 @@ pub struct Security {
     pub masked_paths: Vec<String>,
     pub readonly_paths: Vec<String>,
     pub seccomp: Profile,
+    /// Without one, the default applies where there is AppArmor.
+    pub apparmor: Option<Profile>,
+    pub selinux: selinux::Options,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -203,4 +209,5 @@ pub mod pod_file {
     pub const HOSTNAME: &str = "hostname";
     pub const HOSTS: &str = "hosts";
     pub const RESOLV_CONF: &str = "resolv.conf";
+    pub const ALL: [&str; 3] = [HOSTNAME, HOSTS, RESOLV_CONF];
 }

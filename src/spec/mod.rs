@@ -1,19 +1,22 @@
 //! From what was asked for and what the image says, to the OCI runtime spec that a stage1 runs. A request that cannot
 //! be honoured is refused here, before anything is made.
 
+mod apparmor;
 mod capabilities;
+mod cdi;
 mod config;
 mod devices;
 mod environment;
 mod mounts;
 mod resources;
 mod seccomp;
+pub mod selinux;
 pub mod signal;
 pub mod sysctl;
 mod user;
 
-use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -39,6 +42,9 @@ const MAX_GRACE_SECONDS: u32 = 80;
 pub struct Builder {
     capabilities: capabilities::Held,
     seccomp: seccomp::Cache,
+    apparmor: apparmor::AppArmor,
+    pub selinux: selinux::SeLinux,
+    cdi_dirs: Vec<PathBuf>,
 }
 
 /// Everything that goes into one app's spec.
@@ -49,6 +55,8 @@ pub struct Request<'a> {
     pub image: &'a Image,
     /// The images that volumes name.
     pub volume_images: &'a BTreeMap<String, Arc<Image>>,
+    pub pod_id: &'a str,
+    pub pod_selinux_level: Option<&'a str>,
     pub pod_dir: &'a Path,
     pub pod_cgroup: &'a str,
     pub bundle: &'a Path,
@@ -60,11 +68,19 @@ pub struct Blueprint {
     /// What the stage1 is sent to start the app.
     pub start: protocol::App,
     pub identity: Identity,
+    /// The SELinux label for the volumes that ask to be relabelled.
+    pub files_label: Option<String>,
 }
 
 impl Builder {
-    pub fn new() -> Result<Self> {
-        Ok(Self { capabilities: capabilities::Held::probe()?, seccomp: seccomp::Cache::default() })
+    pub fn new(cdi_dirs: Vec<PathBuf>, label_all: bool) -> Result<Self> {
+        Ok(Self {
+            capabilities: capabilities::Held::probe()?,
+            seccomp: seccomp::Cache::default(),
+            apparmor: apparmor::AppArmor::probe(),
+            selinux: selinux::SeLinux::probe(label_all)?,
+            cdi_dirs,
+        })
     }
 
     pub fn build(&self, request: &Request<'_>) -> Result<Blueprint> {
@@ -103,13 +119,20 @@ impl Builder {
             .masked_paths(unless_privileged(&security.masked_paths))
             .readonly_paths(unless_privileged(&security.readonly_paths));
         let root = RootBuilder::default().path(request.bundle.join(bundle::ROOTFS)).readonly(security.readonly_root);
-        let spec = SpecBuilder::default()
+        let contexts = self.selinux.contexts_for(security, request.pod_selinux_level)?;
+        let (process_label, files_label) = contexts.map(|it| (it.process, it.files)).unzip();
+        let (mut process, mut linux) = (process.build()?, linux.build()?);
+        process.set_apparmor_profile(self.apparmor.profile_for(security)?).set_selinux_label(process_label);
+        linux.set_mount_label(files_label.clone());
+        let mut spec = SpecBuilder::default()
+            .annotations(annotations(request))
             .root(root.build()?)
             .hostname(pod.effective_hostname())
-            .process(process.build()?)
+            .process(process)
             .mounts(mounts)
-            .linux(linux.build()?)
+            .linux(linux)
             .build()?;
+        cdi::inject(&mut spec, app, &self.cdi_dirs)?;
 
         let start = protocol::App {
             id: request.id.into(),
@@ -121,6 +144,7 @@ impl Builder {
             seccomp_flags: filter.map_or(0, |filter| filter.flags),
             raw_env: environment.raw,
             log: log(pod, app)?,
+            has_hooks: spec.hooks().is_some(),
             stdin: app.stdin,
             stdin_once: app.stdin_once,
             terminal: app.terminal,
@@ -128,8 +152,22 @@ impl Builder {
             grace_seconds: grace_seconds(app),
             pid_target: if let Scope::Target(id) = &security.pid { id.clone() } else { String::new() },
         };
-        Ok(Blueprint { spec, start, identity })
+        Ok(Blueprint { spec, start, identity, files_label })
     }
+}
+
+/// What hooks know an app by, under containerd's keys. Nothing that a pod or an image says can add one.
+fn annotations(Request { app, pod, pod_id, .. }: &Request<'_>) -> HashMap<String, String> {
+    let facts = [
+        ("container-type", "container"),
+        ("container-name", &app.name.name),
+        ("image-name", &app.image.as_written),
+        ("sandbox-id", pod_id),
+        ("sandbox-name", &pod.name.name),
+        ("sandbox-namespace", &pod.name.namespace),
+        ("sandbox-uid", &pod.name.uid),
+    ];
+    facts.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value.to_owned())).into()
 }
 
 fn layer_names(image: &Image) -> Vec<String> {

@@ -64,9 +64,10 @@ fn defaults(Request { app, pod, pod_dir, .. }: &Request<'_>, sources: &mut Sourc
         mount("/sys/fs/cgroup", "cgroup", "cgroup", &["nosuid", "noexec", "nodev", sys_access]),
     ];
     let access = if app.security.readonly_root { "ro" } else { "rw" };
-    let files = [pod_file::HOSTNAME, pod_file::HOSTS, pod_file::RESOLV_CONF];
-    mounts
-        .extend(files.map(|name| mount(Path::new("/etc").join(name), "bind", pod_dir.join(name), &["rbind", access])));
+
+    mounts.extend(
+        pod_file::ALL.map(|name| mount(Path::new("/etc").join(name), "bind", pod_dir.join(name), &["rbind", access])),
+    );
     mounts
 }
 

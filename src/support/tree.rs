@@ -8,7 +8,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2, statat, unlinkat};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags, fstat, lsetxattr, openat2, statat, unlinkat,
+};
 use serde::{Deserialize, Serialize};
 use stage1::error::OrAbsent;
 use stage1::{inode, paths};
@@ -50,6 +52,14 @@ pub fn measure(path: &Path) -> Result<Usage> {
     in_parent(path, |parent, name| walk(parent, name, &mut count))
         .with_context(|| format!("measure {}", path.display()))?;
     Ok(usage)
+}
+
+/// Sets an extended attribute on `path` and all below it, links included.
+pub fn set_attribute(path: &Path, key: &str, value: &[u8]) -> Result<()> {
+    let set = |dir: &OwnedFd, name: &OsStr, _: &Stat| {
+        lsetxattr(paths::through_proc(dir).join(name), key, value, XattrFlags::empty()).or_absent().map(drop)
+    };
+    Ok(in_parent(path, |parent, name| walk(parent, name, set))?)
 }
 
 fn in_parent(path: &Path, action: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {

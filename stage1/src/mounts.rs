@@ -20,6 +20,7 @@ pub struct Options<'a> {
     pub propagation: Propagation,
     /// Those that are the filesystem's own.
     pub data: Vec<&'a str>,
+    label: Option<&'a str>,
 }
 
 impl<'a> Options<'a> {
@@ -40,6 +41,7 @@ impl<'a> Options<'a> {
             recursive_read_only: false,
             propagation: Propagation::PRIVATE,
             data: Vec::new(),
+            label: None,
         };
         for word in words {
             if let Some(&(on, _, flag)) = FLAGS.iter().find(|(on, off, _)| word == *on || word == *off) {
@@ -49,7 +51,7 @@ impl<'a> Options<'a> {
                 continue;
             }
             match word {
-                "bind" | "rbind" => {}
+                "bind" | "rbind" | "defaults" | "relatime" => {}
                 "rro" => options.recursive_read_only = true,
                 "private" | "rprivate" => options.propagation = Propagation::PRIVATE,
                 "slave" | "rslave" => options.propagation = Propagation::DOWNSTREAM,
@@ -58,6 +60,11 @@ impl<'a> Options<'a> {
             }
         }
         options
+    }
+
+    /// For SELinux. Only some new filesystems can have one.
+    pub fn labelled(self, label: Option<&'a str>) -> Self {
+        Self { label, ..self }
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -85,6 +92,9 @@ impl<'a> Options<'a> {
                 Some((key, value)) => fsconfig_set_string(&context, key, value)?,
                 None => fsconfig_set_flag(&context, *word)?,
             }
+        }
+        if let Some(label) = self.label.filter(|_| matches!(filesystem, "tmpfs" | "devpts")) {
+            fsconfig_set_string(&context, "context", label)?;
         }
         fsconfig_create(&context)?;
         Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, self.set)?)

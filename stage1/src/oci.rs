@@ -19,6 +19,10 @@ pub fn process(spec: &Spec) -> Result<&Process> {
     spec.process().as_ref().context("the app's spec has no process")
 }
 
+pub fn mount_label(spec: &Spec) -> Option<&str> {
+    spec.linux().as_ref()?.mount_label().as_deref()
+}
+
 pub fn resources(spec: &Spec) -> Option<&LinuxResources> {
     spec.linux().as_ref()?.resources().as_ref()
 }

@@ -82,6 +82,15 @@ impl Layer {
         self.bytes
     }
 
+    /// Programs of this machine, at the same paths.
+    pub fn with_libraries(self, programs: &[&str]) -> Self {
+        let programs = programs.join(" ");
+        let files = sh(&format!(
+            "{{ printf '%s\\n' {programs}; ldd {programs} | grep -oE '/\\S+ \\(' | cut -d ' ' -f 1; }} | sort -u"
+        ));
+        files.lines().fold(self, |layer, path| layer.program(&path[1..], std::fs::read(path).unwrap()))
+    }
+
     /// A small root filesystem around a static busybox.
     pub fn busybox(program: &Path) -> Self {
         let dirs = ["bin", "dev", "etc", "home", "root", "usr", "usr/sbin", "var", "var/run", "var/www"];

@@ -14,6 +14,7 @@ pub mod registry;
 pub mod request;
 pub mod runtime;
 pub mod shell;
+pub mod standins;
 
 #[allow(clippy::all, reason = "generated")]
 pub mod api {

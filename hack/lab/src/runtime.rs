@@ -87,6 +87,8 @@ fn containerd_unit(oci_runtime: &str, systemd_cgroups: bool) -> String {
          restrict_oom_score_adj = true
          cni.bin_dirs = ['/usr/lib/cni']\n"
     );
+    // cAdvisor looks for containerd here alone.
+    sh(&format!("mkdir -p /run/containerd; ln -s {SOCKET} /run/containerd/containerd.sock"));
     write("/etc/containerd/config.toml", config + &handler("runc") + &handler("test-handler"));
     format!(
         "[Service]\nType=notify\nExecStart={}\nEnvironment=PATH={}:/usr/sbin:/usr/bin:/sbin:/bin\n\

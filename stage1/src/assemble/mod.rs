@@ -48,7 +48,7 @@ pub fn assemble(app: &App, spec: &Spec, stage: &Stage, step: impl Fn(&str)) -> R
     step("assemble the root filesystem");
     let descriptors = paths::open_dir("/proc/self/fd").context("open /proc/self/fd")?;
     let site = stage.enter(app)?;
-    let overlays = Overlays::new(&site, descriptors)?;
+    let overlays = Overlays::new(&site, descriptors, oci::mount_label(spec))?;
 
     let mut fill = |open: &dyn Fn(&source::Kind, &Mount) -> Result<Option<OwnedFd>>| -> Result<()> {
         for (mount, volume) in mounts.iter().zip(&mut volumes) {

@@ -23,11 +23,14 @@ pub struct Overlays<'a> {
     descriptors: OwnedFd,
     /// Stands in where overlayfs wants more lower layers than there are.
     empty: OwnedFd,
+    /// For SELinux, as a mount option with its comma.
+    label: String,
 }
 
 impl<'a> Overlays<'a> {
-    pub fn new(site: &'a Site, descriptors: OwnedFd) -> Result<Self> {
-        Ok(Self { site, descriptors, empty: make_dir(&site.bundle, bundle::ROOTFS)? })
+    pub fn new(site: &'a Site, descriptors: OwnedFd, label: Option<&str>) -> Result<Self> {
+        let label = label.map(|label| format!(",context=\"{label}\"")).unwrap_or_default();
+        Ok(Self { site, descriptors, label, empty: make_dir(&site.bundle, bundle::ROOTFS)? })
     }
 
     /// The writable layer is thrown away with the app, so it is `volatile`: unmounting it syncs nothing.
@@ -66,7 +69,7 @@ impl<'a> Overlays<'a> {
     /// Each overlay covers the one before it, of which the caller has taken a copy by then.
     fn mount(&self, lower: &[OwnedFd], flags: MountFlags, more_options: &str) -> Result<OwnedFd> {
         let lower: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
-        let options = CString::new(format!("lowerdir={},index=off{more_options}", lower.join(":")))?;
+        let options = CString::new(format!("lowerdir={},index=off{more_options}{}", lower.join(":"), self.label))?;
         rustix::process::fchdir(&self.descriptors)?;
         let mounted = mount("overlay", ROOT, "overlay", flags, options.as_c_str());
         rustix::process::chdir("/")?;

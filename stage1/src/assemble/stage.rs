@@ -32,7 +32,7 @@ pub(super) struct Site {
 
 impl Stage {
     /// `scratch` is any directory to mount on; the host never sees that mount.
-    pub fn create(scratch: &Path) -> Result<Self> {
+    pub fn create(scratch: &Path, label: Option<&str>) -> Result<Self> {
         let proc = open_dir("/proc/self/ns").context("open /proc/self/ns")?;
         let current = || -> Result<File> {
             let flags = rustix::fs::OFlags::RDONLY | rustix::fs::OFlags::CLOEXEC;
@@ -40,7 +40,7 @@ impl Stage {
         };
         let host = current()?;
         unshare(CloneFlags::CLONE_NEWNS).context("create the pod's mount namespace")?;
-        let namespace = furnish(scratch).and_then(|()| current()).context("set up the pod's mount namespace");
+        let namespace = furnish(scratch, label).and_then(|()| current()).context("set up the pod's mount namespace");
         setns(host, CloneFlags::CLONE_NEWNS).context("return to the host's mount namespace")?;
         Ok(Self { namespace: namespace? })
     }
@@ -75,14 +75,15 @@ impl Site {
     }
 }
 
-fn furnish(scratch: &Path) -> Result<()> {
+fn furnish(scratch: &Path, label: Option<&str>) -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let root = Options::parse(["nosuid", "nodev", "noexec", "mode=755"]).create("tmpfs")?;
     mounts::attach(&root, open_dir(scratch)?)?;
     for dir in [SHM, ROOT, LAYERS, BUNDLE] {
         mkdirat(&root, &dir[1..], Mode::from_raw_mode(0o755))?;
     }
-    let shm = Options::parse(["nosuid", "nodev", "noexec", "mode=1777", "size=65536k"]).create("tmpfs")?;
+    let shm =
+        Options::parse(["nosuid", "nodev", "noexec", "mode=1777", "size=65536k"]).labelled(label).create("tmpfs")?;
     mounts::attach(shm, open_subdir(&root, &SHM[1..])?)?;
     Change::read_only().apply(&root)?;
     Ok(mounts::pivot_into(root)?)

@@ -21,6 +21,8 @@ use crate::paths;
 use crate::protocol::Hierarchy;
 use crate::sys::process::open_pidfd;
 
+/// The supervisor's own, beside those of the apps.
+pub const SUPERVISOR: &str = "supervisor";
 /// systemd deletes empty directories in the v1 hierarchies that it has not delegated, at any time.
 const ATTEMPTS_AGAINST_SYSTEMD: u32 = 10;
 
@@ -44,6 +46,21 @@ impl Cgroup {
 
     pub fn child(&self, name: &str) -> Self {
         Self { hierarchies: self.hierarchies.clone(), path: self.path.join(name) }
+    }
+
+    pub fn parent(&self) -> Self {
+        Self { hierarchies: self.hierarchies.clone(), path: self.path.parent().unwrap_or(&self.path).into() }
+    }
+
+    pub fn path(&self) -> String {
+        format!("/{}", self.path.display())
+    }
+
+    /// A controller's file, from whichever hierarchy has it.
+    pub fn read(&self, file: &str) -> io::Result<String> {
+        let (Controller::V1(dir) | Controller::V2(dir)) =
+            self.controller(file.split('.').next().unwrap_or_default())?;
+        fs::read_to_string(dir.join(file))
     }
 
     pub fn hierarchies(&self) -> &[Hierarchy] {

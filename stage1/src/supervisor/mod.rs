@@ -137,9 +137,17 @@ impl Supervisor {
         let mut prodded = false;
         if let Some(engine) = &mut self.engine {
             for client in self.clients.iter_mut() {
-                let Purpose::Command { task, held, killed } = &mut client.purpose else { continue };
                 let connection = &client.connection;
-                if (connection.ended || connection.broken) && !std::mem::replace(killed, true) {
+                let is_gone = connection.ended || connection.broken;
+                if let Purpose::Attach { task, stdin: true } = client.purpose
+                    && is_gone
+                    && self.apps.get(task).is_some_and(|app| app.stdin_once)
+                {
+                    engine.close_input(task);
+                    prodded = true;
+                }
+                let Purpose::Command { task, held, killed } = &mut client.purpose else { continue };
+                if is_gone && !std::mem::replace(killed, true) {
                     engine.kill(*task);
                     prodded = true;
                 }

@@ -25,7 +25,7 @@ impl Supervisor {
                 Ok(Some(_)) if purpose == Purpose::Answered => continue,
                 Ok(Some(None)) => Err(failure!(Unimplemented, "this pod's supervisor is too old for the request")),
                 Ok(Some(Some(request))) if purpose == Purpose::Unknown => self.begin(request),
-                Ok(Some(Some(request))) => self.follow_up(token, purpose, request).map(|()| (None, purpose)),
+                Ok(Some(Some(request))) => self.follow_up(token, purpose, request),
                 Err(error) => {
                     client.connection.broken = true;
                     return crate::error::warn(&error);
@@ -84,7 +84,7 @@ impl Supervisor {
         Ok((Some(DONE), Purpose::Answered))
     }
 
-    fn follow_up(&mut self, token: u64, purpose: Purpose, request: Request) -> Result<()> {
+    fn follow_up(&mut self, token: u64, purpose: Purpose, request: Request) -> Result<Outcome> {
         let (task, may_write, may_close) = match purpose {
             Purpose::Command { task, .. } => (task, true, true),
             Purpose::Attach { task, stdin } => {
@@ -98,10 +98,11 @@ impl Supervisor {
                 self.clients.get(token).into_iter().for_each(|client| client.connection.paused = true);
             }
             Request::CloseInput(_) if may_close => self.engine()?.close_input(task),
+            Request::CloseInput(_) => return Ok((Some(DONE), Purpose::Answered)),
             Request::Resize(size) => self.engine()?.resize(task, size),
             _ => {}
         }
-        Ok(())
+        Ok((None, purpose))
     }
 
     fn engine(&mut self) -> Result<&mut Box<dyn Engine>> {

@@ -87,7 +87,7 @@ pub fn mount_all(spec: &Spec, tree: &Tree, cgroup_view: &CgroupView, reporter: &
                 reporter.step(&action);
                 attach_volume(&tree.root, mount.destination(), volume)
             }
-            None => mount_kernel_filesystem(&tree.root, mount, cgroup_view),
+            None => mount_kernel_filesystem(&tree.root, mount, cgroup_view, oci::mount_label(spec)),
         };
         mounted.context(action)?;
     }
@@ -103,7 +103,7 @@ fn attach_volume(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result
     Ok(mounts::attach(volume, target)?)
 }
 
-fn mount_kernel_filesystem(root: &OwnedFd, mount: &Mount, cgroup_view: &CgroupView) -> Result<()> {
+fn mount_kernel_filesystem(root: &OwnedFd, mount: &Mount, cgroup_view: &CgroupView, label: Option<&str>) -> Result<()> {
     let destination = mount.destination();
     let target = match destination.to_str() {
         Some(top @ ("/proc" | "/sys" | "/dev")) => real_directory(root, &top[1..])?,
@@ -111,7 +111,7 @@ fn mount_kernel_filesystem(root: &OwnedFd, mount: &Mount, cgroup_view: &CgroupVi
     };
     match mount.typ().as_deref().context("it has no type")? {
         "cgroup" | "cgroup2" => cgroup_view.attach(&target, &Options::of(mount)),
-        filesystem => Ok(mounts::attach(Options::of(mount).create(filesystem)?, target)?),
+        filesystem => Ok(mounts::attach(Options::of(mount).labelled(label).create(filesystem)?, target)?),
     }
 }
 

@@ -22,7 +22,11 @@ pub fn set(process: &Process) -> Result<()> {
     for limit in process.rlimits().iter().flatten() {
         set_rlimit(limit).with_context(|| format!("set {}", limit.typ()))?;
     }
-    // Both labels take effect at the next exec, and pass through a fork.
+    Ok(())
+}
+
+/// Both labels take effect at the next exec, and pass through a fork.
+pub fn set_labels(process: &Process) -> Result<()> {
     if let Some(profile) = process.apparmor_profile() {
         let set = fs::write("/proc/thread-self/attr/apparmor/exec", format!("exec {profile}"));
         set.blame(Code::FailedPrecondition, || format!("apply the AppArmor profile {profile}"))?;

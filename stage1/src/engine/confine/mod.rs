@@ -8,6 +8,7 @@
 mod credentials;
 mod devices;
 mod filesystems;
+mod hooks;
 mod inheritance;
 mod namespaces;
 mod program;
@@ -45,16 +46,22 @@ pub struct Job<'a> {
 /// Forks the helper that starts an app. `pid_target` is a pidfd of the app whose PID namespace it is to join.
 pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
     let pid_source = pid_target.or(pod.init());
-    let handles = [Some(pod.stage.as_fd()), pid_source];
+    let handles = [Some(pod.stage.as_fd()), pid_source, job.app.has_hooks.then(|| pod.host_network.as_fd())];
     fork_helper(job, handles.into_iter().flatten().collect(), |spec| {
         let birthplace = job.cgroup.create_v2()?;
         job.cgroup.enter_v1()?;
         oci::resources(spec).map(|resources| job.cgroup.limit(resources)).transpose()?;
         job.cgroup.restrict_devices(oci::device_rules(spec))?;
         inheritance::set(oci::process(spec)?)?;
-
+        let host = job.app.has_hooks.then(|| hooks::Host::open(&pod.host_network)).transpose()?;
+        if host.is_none() {
+            inheritance::set_labels(oci::process(spec)?)?;
+        }
         let cgroup_view = CgroupView::open(job.cgroup, spec)?;
-        let tree = assemble(job.app, spec, &pod.stage, |step| job.reporter.step(step))?;
+        let mut tree = assemble(job.app, spec, &pod.stage, |step| job.reporter.step(step))?;
+        let (socket, turn) =
+            host.as_ref().map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns())).transpose()?.unzip();
+        let hooks = hooks::Runner::new(job.app, spec, &job.reporter);
         if oci::joins(spec, LinuxNamespaceType::Pid) {
             let source = pid_source.ok_or_else(|| failure!(FailedPrecondition, "the pod shares no PID namespace"))?;
             setns(source, CloneFlags::CLONE_NEWPID).context("join the PID namespace")?;
@@ -64,13 +71,35 @@ pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'
             new_pid_namespace: oci::makes(spec, LinuxNamespaceType::Pid),
             cgroup: birthplace.as_ref().map(AsFd::as_fd),
         };
-        spawn_reporting(options, &job.reporter, |forked| {
-            let keep = tree.descriptors().chain(cgroup_view.descriptors()).chain([job.reporter.as_fd()]);
+        let pid = spawn_reporting(options, &job.reporter, |forked| {
+            let to_the_end: Vec<_> = turn.iter().map(AsFd::as_fd).chain([job.reporter.as_fd()]).collect();
+            let keep = tree.descriptors().chain(cgroup_view.descriptors()).chain(to_the_end.iter().copied());
             forked.close_descriptors_except(&keep.collect::<Vec<_>>())?;
-            finish_root(job, spec, &tree, &cgroup_view)?;
-            Program::of_app(job.app, spec)?.run(forked, &job.reporter)
-        })
+            furnish_root(job, spec, &tree, &cgroup_view)?;
+            let hooked_pid = turn.as_ref().map(|turn| hooks.before_pivot(turn)).transpose()?;
+            hooked_pid.map(|_| inheritance::set_labels(oci::process(spec)?)).transpose()?;
+            filesystems::restrict(spec, &tree.root)?;
+            mounts::pivot_into(&tree.root).context("pivot into the root filesystem")?;
+            let last_step = || hooked_pid.map_or(Ok(()), |pid| hooks.before_exec(pid));
+            Program::of_app(job.app, spec)?.run(forked, &job.reporter, &to_the_end, last_step)
+        })?;
+        job.reporter.pid(pid);
+        drop(turn);
+        host.zip(socket).map_or(Ok(()), |(host, socket)| hooks.accompany(&host, socket, pid))
     })
+}
+
+/// Forks a helper for the `poststop` hooks of an app that has ended. Their failure is only worth a warning.
+pub fn run_last_hooks(app: &App, pod: &PodNamespaces) -> Result<Pid> {
+    let helper = process::spawn(Spawn::default(), |forked| {
+        let run = || {
+            forked.close_descriptors_except(&[pod.host_network.as_fd()])?;
+            hooks::Host::open(&pod.host_network)?.enter()?;
+            hooks::Runner::new(app, &oci::load(app)?, &report::channel()?.0).after_exit()
+        };
+        run().inspect_err(crate::error::warn).map_or(SETUP_FAILED, |()| 0)
+    });
+    helper.context("fork a helper")
 }
 
 /// Forks the helper that runs `command` beside an app's first process, which `pid` and `pidfd` both name.
@@ -79,27 +108,31 @@ pub fn exec(job: &Job<'_>, command: &Exec, pid: Pid, pidfd: &OwnedFd) -> Result<
         let birthplace = job.cgroup.open_v2_beside(pid)?;
         job.cgroup.enter_v1()?;
         inheritance::set(oci::process(spec)?)?;
+        inheritance::set_labels(oci::process(spec)?)?;
         setns(pidfd, namespaces::OF_APP).context("enter the app's namespaces")?;
 
         let options = Spawn { as_sibling: true, cgroup: birthplace.as_ref().map(AsFd::as_fd), ..Spawn::default() };
-        spawn_reporting(options, &job.reporter, |forked| {
+        let pid = spawn_reporting(options, &job.reporter, |forked| {
             forked.close_descriptors_except(&[pidfd.as_fd(), job.reporter.as_fd()])?;
             // Only now: from within it, the helper's own cgroup would be out of sight, and the clone refused.
             setns(pidfd, CloneFlags::CLONE_NEWCGROUP).context("enter the app's cgroup namespace")?;
             let run = |forked: &Forked| {
                 job.stdio.connect(&paths::open_dir("/")?, oci::process(spec)?.user(), &job.reporter)?;
-                Program::of_command(job.app, spec, command)?.run(forked, &job.reporter)
+                Program::of_command(job.app, spec, command)?
+                    .run(forked, &job.reporter, &[job.reporter.as_fd()], || Ok(()))
             };
             if command.track_descendants {
                 reaper::adopt_orphans()?;
                 reaper::wait_for(forked, spawn_reporting(Spawn::default(), &job.reporter, run)?);
             }
             run(forked)
-        })
+        })?;
+        job.reporter.pid(pid);
+        Ok(())
     })
 }
 
-fn finish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupView) -> Result<()> {
+fn furnish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupView) -> Result<()> {
     if oci::makes(spec, LinuxNamespaceType::Cgroup) {
         unshare(CloneFlags::CLONE_NEWCGROUP).context("create the cgroup namespace")?;
     }
@@ -110,16 +143,14 @@ fn finish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupView
     if let Some(terminal) = terminal.filter(|_| own_dev) {
         devices::make_console(&tree.root, &terminal)?;
     }
-    program::create_working_directory(&tree.root, oci::process(spec)?)?;
-    filesystems::restrict(spec, &tree.root)?;
-    mounts::pivot_into(&tree.root).context("pivot into the root filesystem")
+    program::create_working_directory(&tree.root, oci::process(spec)?)
 }
 
-/// `body` runs with the app's spec and no descriptor but the job's and `handles`, and returns the real process.
+/// `body` runs with the app's spec and no descriptor but the job's and `handles`, and reports the real process.
 fn fork_helper<'a>(
     job: &'a Job<'_>,
     mut handles: Vec<BorrowedFd<'a>>,
-    body: impl FnOnce(&Spec) -> Result<Pid>,
+    body: impl FnOnce(&Spec) -> Result<()>,
 ) -> Result<Pid> {
     handles.push(job.reporter.as_fd());
     let helper = process::spawn(Spawn::default(), |forked| {
@@ -128,10 +159,7 @@ fn fork_helper<'a>(
             forked.close_descriptors_except(&handles)?;
             body(&oci::load(job.app)?)
         };
-        match outcome() {
-            Ok(pid) => job.reporter.pid(pid),
-            Err(error) => job.reporter.failure(&error),
-        }
+        outcome().unwrap_or_else(|error| job.reporter.failure(&error));
         0
     });
     helper.context("fork a helper")

@@ -28,12 +28,15 @@ pub(super) const OF_APP: CloneFlags = CloneFlags::CLONE_NEWNS
 
 pub struct PodNamespaces {
     pub(super) stage: Stage,
+    /// The host's network namespace, which hooks expect to be in.
+    pub(super) host_network: File,
     /// PID 1 of a shared PID namespace, and a pidfd of it.
     init: Option<(Pid, OwnedFd)>,
 }
 
 impl PodNamespaces {
     pub fn create(pod: &Pod, pod_dir: &Path) -> Result<Self> {
+        let host_network = File::open("/proc/self/ns/net").context("open the host's network namespace")?;
         if !pod.network_namespace.is_empty() {
             let join = File::open(&pod.network_namespace).and_then(|pin| Ok(setns(pin, CloneFlags::CLONE_NEWNET)?));
             join.with_context(|| format!("join the network namespace {}", pod.network_namespace))?;
@@ -48,9 +51,9 @@ impl PodNamespaces {
         }
         set_sysctls(&pod.sysctls)?;
 
-        let stage = Stage::create(pod_dir)?;
+        let stage = Stage::create(pod_dir, Some(pod.mount_label.as_str()).filter(|label| !label.is_empty()))?;
         let init = pod.share_pid.then(|| reaper::start_init(&stage)).transpose().context("start the pod's init")?;
-        Ok(Self { stage, init })
+        Ok(Self { stage, host_network, init })
     }
 
     pub fn init_pid(&self) -> Option<Pid> {

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -39,7 +39,14 @@ impl<'a> Program<'a> {
     }
 
     /// The caller is in the app's namespaces, with the app's root as its own.
-    pub fn run(&self, forked: &Forked, reporter: &Reporter) -> Result<Infallible> {
+    /// `keep` are sockets that close with the exec, and `last_step` runs with the app's credentials.
+    pub fn run(
+        &self,
+        forked: &Forked,
+        reporter: &Reporter,
+        keep: &[BorrowedFd<'_>],
+        last_step: impl FnOnce() -> Result<()>,
+    ) -> Result<Infallible> {
         let Some(name) = self.args.first() else { refuse!(InvalidArgument, "there is no command to run") };
         let action = || format!("run {name:?}");
         reporter.step(&action());
@@ -47,7 +54,7 @@ impl<'a> Program<'a> {
         let environment = self.environment();
 
         // From here on no path, not even one through /proc/self/fd, can lead out of the root.
-        forked.close_descriptors_except(&[reporter.as_fd()])?;
+        forked.close_descriptors_except(keep)?;
         let cwd = self.process.cwd();
         let entered = paths::open_dir("/").and_then(|root| Ok(rustix::process::fchdir(paths::resolve(root, cwd)?)?));
         entered.blame(Code::InvalidArgument, || format!("enter the working directory {}", cwd.display()))?;
@@ -56,6 +63,7 @@ impl<'a> Program<'a> {
         let filtered = !self.app.seccomp.is_empty();
         let needs_admin = filtered && self.process.no_new_privileges() != Some(true);
         credentials::assume(self.process, if needs_admin { CapabilitySet::SYS_ADMIN } else { CapabilitySet::empty() })?;
+        last_step()?;
         let path = CString::new(find(name, &environment).with_context(action)?.into_os_string().into_vec())?;
         let environment = c_strings(environment).with_context(action)?;
         forked.reset_signals().context("reset the signals")?;

@@ -9,13 +9,15 @@ use rustix::fs::{Uid, fchown};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
+use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::devices;
 use super::report::Reporter;
+use crate::protocol::TerminalSize;
 
 pub enum ChildStdio {
     Pipes { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
-    Terminal,
+    Terminal(TerminalSize),
 }
 
 impl ChildStdio {
@@ -35,21 +37,32 @@ impl ChildStdio {
     pub(super) fn connect(&self, root: &OwnedFd, user: &User, reporter: &Reporter) -> Result<Option<OwnedFd>> {
         rustix::process::setsid().context("start a session")?;
         let owner = Some(Uid::from_raw(user.uid()));
-        let Self::Pipes { stdin: input, .. } = self else {
-            return open_terminal(root, owner, reporter).map(Some).context("open a terminal");
-        };
-        match input {
-            Some(_) => fchown(stdin(), owner, None)?,
-            None => dup2_stdin(devices::open_null(root)?)?,
+        match self {
+            Self::Terminal(size) => {
+                return open_terminal(root, owner, *size, reporter).map(Some).context("open a terminal");
+            }
+            Self::Pipes { stdin: Some(_), .. } => fchown(stdin(), owner, None)?,
+            Self::Pipes { stdin: None, .. } => dup2_stdin(devices::open_null(root)?)?,
         }
         fchown(stdout(), owner, None).and_then(|()| fchown(stderr(), owner, None)).context("hand over the pipes")?;
         Ok(None)
     }
 }
 
-fn open_terminal(root: &OwnedFd, owner: Option<Uid>, reporter: &Reporter) -> Result<OwnedFd> {
+impl TerminalSize {
+    pub(crate) fn apply(self, terminal: impl AsFd) -> io::Result<()> {
+        let clamp = |cells| u16::try_from(cells).unwrap_or(u16::MAX);
+        Ok(tcsetwinsize(
+            terminal,
+            Winsize { ws_row: clamp(self.rows), ws_col: clamp(self.columns), ws_xpixel: 0, ws_ypixel: 0 },
+        )?)
+    }
+}
+
+fn open_terminal(root: &OwnedFd, owner: Option<Uid>, size: TerminalSize, reporter: &Reporter) -> Result<OwnedFd> {
     let master = devices::open_ptmx(root)?;
     unlockpt(&master)?;
+    size.apply(&master)?;
     let terminal = ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     fchown(&terminal, owner, None)?;
     rustix::process::ioctl_tiocsctty(&terminal)?;

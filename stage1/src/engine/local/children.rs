@@ -43,8 +43,12 @@ impl Children {
         self.alive.insert(pid, None);
     }
 
+    pub fn is_alive(&self, pid: Pid) -> bool {
+        self.alive.contains_key(&pid)
+    }
+
     pub fn kill(&self, pid: Pid) {
-        if self.alive.contains_key(&pid) {
+        if self.is_alive(pid) {
             // A child that has not been reaped can always be signalled.
             let _ = process::signal(pid, libc::SIGKILL);
         }

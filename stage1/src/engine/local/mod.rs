@@ -25,7 +25,7 @@ use self::streams::Streams;
 use self::task::{Phase, Role, TaskState};
 use super::confine::{self, Job, PodNamespaces, report};
 use super::{Engine, Event, Task};
-use crate::cgroup::Cgroup;
+use crate::cgroup::{Cgroup, SUPERVISOR};
 use crate::poller::{Interest, Poller};
 use crate::protocol::{App, Exec, Failure, Pod, TerminalSize};
 use crate::sys::process;
@@ -34,7 +34,6 @@ use crate::{failure, refuse};
 /// The supervisor must outlive its apps when the pod runs out of memory, and keep up with them when it is out of CPU.
 const OWN_OOM_SCORE: i32 = -998;
 const OWN_CPU_SHARES: u64 = 262_144;
-const OWN_CGROUP: &str = "supervisor";
 
 /// Tokens below the first task's.
 const CHILDREN: u64 = 0;
@@ -42,7 +41,6 @@ const TIMER: u64 = 1;
 
 pub struct Local {
     cgroup: Cgroup,
-    namespaces: PodNamespaces,
     tasks: BTreeMap<Task, TaskState>,
     last_task: u64,
     timer: TimerFd,
@@ -52,6 +50,7 @@ pub struct Local {
 
 /// What tasks need in order to move on.
 struct Context {
+    namespaces: PodNamespaces,
     poller: Poller,
     children: Children,
     events: VecDeque<Event>,
@@ -82,18 +81,19 @@ impl Local {
     /// Moves the calling process into the pod's cgroup and namespaces.
     pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
         let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
-        cgroup.delegate_from(OWN_CGROUP)?;
+        cgroup.delegate_from(SUPERVISOR)?;
         confine::set_oom_score(OWN_OOM_SCORE)?;
         let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
         // Without the cpu controller, there is no weight to lose by.
-        let _ = cgroup.child(OWN_CGROUP).limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
+        let _ = cgroup.child(SUPERVISOR).limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
 
-        let context = Context { poller: Poller::new()?, children: Children::new()?, events: VecDeque::new() };
+        let (poller, children) = (Poller::new()?, Children::new()?);
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
-        context.poller.watch(&context.children, CHILDREN, Interest::EPOLLIN)?;
-        context.poller.watch(&timer, TIMER, Interest::EPOLLIN)?;
-        let namespaces = PodNamespaces::create(&pod, pod_dir)?;
-        Ok(Self { cgroup, namespaces, tasks: BTreeMap::new(), last_task: 0, timer, timer_due: None, context })
+        poller.watch(&children, CHILDREN, Interest::EPOLLIN)?;
+        poller.watch(&timer, TIMER, Interest::EPOLLIN)?;
+        let context =
+            Context { namespaces: PodNamespaces::create(&pod, pod_dir)?, poller, children, events: VecDeque::new() };
+        Ok(Self { cgroup, tasks: BTreeMap::new(), last_task: 0, timer, timer_due: None, context })
     }
 
     fn next_task(&mut self) -> Task {
@@ -127,7 +127,7 @@ impl Local {
 
     fn reap(&mut self) {
         while let Some((pid, code)) = self.context.children.reap() {
-            if Some(pid) == self.namespaces.init_pid() {
+            if Some(pid) == self.context.namespaces.init_pid() {
                 self.context.events.push_back(Event::PodBroken);
             } else if let Some(task) = self.context.children.owner_of_exit(pid, code) {
                 self.with_task(task, |state, _| state.exited(code));
@@ -164,10 +164,10 @@ impl Engine for Local {
         let target =
             pid_target.map(|target| self.running_app(target)).transpose().context("join the target's PID namespace")?;
         let cgroup = self.cgroup.child(&app.id);
-        let (streams, stdio) = Streams::open(task, app.stdin, app.terminal)?;
+        let (streams, stdio) = Streams::open(task, app.stdin, app.terminal.then(TerminalSize::default))?;
         let (reporter, reports) = report::channel()?;
         let job = Job { app: &app, cgroup: &cgroup, stdio, reporter };
-        let helper = confine::start(&job, &self.namespaces, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
+        let helper = confine::start(&job, &self.context.namespaces, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
         drop((job, target));
 
         let launch = Launch::watch(task, helper, reports, &mut self.context)?;
@@ -178,7 +178,8 @@ impl Engine for Local {
     fn exec(&mut self, app: Task, command: &Exec) -> Result<Task> {
         let task = self.next_task();
         let (app, cgroup, pid, pidfd) = self.running_app(app)?;
-        let (streams, stdio) = Streams::open(task, command.stdin, command.terminal)?;
+        let (streams, stdio) =
+            Streams::open(task, command.stdin, command.terminal.then(|| command.size.unwrap_or_default()))?;
         let (reporter, reports) = report::channel()?;
         let helper = confine::exec(&Job { app, cgroup, stdio, reporter }, command, pid, &pidfd)?;
 

@@ -6,7 +6,6 @@ use anyhow::{Context as _, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::{Context, Slot};
 use crate::engine::confine::ChildStdio;
@@ -47,10 +46,10 @@ impl Streams {
     }
 
     /// A terminal comes later, from inside the app.
-    pub fn open(task: Task, stdin: bool, terminal: bool) -> Result<(Self, ChildStdio)> {
+    pub fn open(task: Task, stdin: bool, terminal: Option<TerminalSize>) -> Result<(Self, ChildStdio)> {
         let mut streams = Self::none(task);
-        if terminal {
-            return Ok((streams, ChildStdio::Terminal));
+        if let Some(size) = terminal {
+            return Ok((streams, ChildStdio::Terminal(size)));
         }
         let pipe = || pipe_with(PipeFlags::CLOEXEC).context("create a pipe");
         let (stdin, input) = stdin.then(pipe).transpose()?.unzip();
@@ -161,9 +160,7 @@ impl Streams {
     }
 
     pub fn resize(&self, size: TerminalSize) {
-        let clamp = |cells| u16::try_from(cells).unwrap_or(u16::MAX);
-        let size = Winsize { ws_row: clamp(size.rows), ws_col: clamp(size.columns), ws_xpixel: 0, ws_ypixel: 0 };
-        if let Some(Err(cause)) = self.terminal.as_ref().map(|terminal| tcsetwinsize(terminal, size)) {
+        if let Some(Err(cause)) = self.terminal.as_ref().map(|terminal| size.apply(terminal)) {
             warn(&anyhow::Error::new(cause).context("resize a terminal"));
         }
     }

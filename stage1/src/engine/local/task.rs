@@ -10,7 +10,7 @@ use super::launch::{Launch, Launched};
 use super::streams::Streams;
 use super::{Context, Slot, descendants};
 use crate::cgroup::Cgroup;
-use crate::engine::{Event, Stream, Task};
+use crate::engine::{Event, Stream, Task, confine};
 use crate::error::{Blame, Code, warn};
 use crate::protocol::{self, App, Failure};
 use crate::sys::process;
@@ -42,8 +42,9 @@ pub enum Phase {
 
 pub struct Ending {
     event: Event,
-    /// Until an app's cgroup is gone.
+    /// Until an app's cgroup is gone, and its last hooks have run.
     clearing: Option<Retry>,
+    hooks: Option<Pid>,
     /// Until the output is cut off.
     draining: Option<Instant>,
 }
@@ -161,7 +162,7 @@ impl TaskState {
 
     fn end(&mut self, event: Event) {
         let clearing = matches!(self.role, Role::App { .. }).then(Retry::new);
-        self.phase = Phase::Ending(Ending { event, clearing, draining: Some(Instant::now() + DRAIN) });
+        self.phase = Phase::Ending(Ending { event, clearing, hooks: None, draining: Some(Instant::now() + DRAIN) });
     }
 
     pub fn signal(&mut self, signal: i32, context: &mut Context) -> Result<()> {
@@ -229,9 +230,20 @@ impl TaskState {
 
     fn settle(&mut self, context: &mut Context) {
         let Phase::Ending(ending) = &mut self.phase else { return };
-        if let (Some(retry), Role::App { cgroup, .. }) = (&mut ending.clearing, &self.role) {
-            // An app's mounts go with its last process, and its cgroup can go only after that.
-            if !retry.until(|| Ok(cgroup.remove()? || cgroup.kill().map(|()| false)?)) {
+        if let (Some(retry), Role::App { app, cgroup, .. }) = (&mut ending.clearing, &self.role) {
+            let clear = || {
+                // An app's mounts go with its last process, and its cgroup can go only after that.
+                if !cgroup.remove()? {
+                    return cgroup.kill().map(|()| false);
+                }
+                if app.has_hooks && ending.hooks.is_none() {
+                    context
+                        .children
+                        .add_helper(*ending.hooks.insert(confine::run_last_hooks(app, &context.namespaces)?));
+                }
+                Ok(ending.hooks.is_none_or(|helper| !context.children.is_alive(helper)))
+            };
+            if !retry.until(clear) {
                 return;
             }
             ending.clearing = None;

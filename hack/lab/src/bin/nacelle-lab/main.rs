@@ -1,16 +1,21 @@
-//! The parts of `hack/up` and `hack/bench` that talk to a runtime.
+//! The parts of `hack/up`, `hack/bench` and `hack/conformance` that talk to a runtime.
 
 #![allow(clippy::unwrap_used, reason = "these are tools for a throw-away node")]
 
+mod conformance;
 mod demo;
 mod measure;
 mod report;
+
+use std::process::ExitCode;
 
 use clap::Parser;
 use lab::runtime::Runtime;
 
 #[derive(Parser)]
 enum Verb {
+    /// In a node: run one of Kubernetes' suites
+    Conformance(conformance::Arguments),
     /// In a node: run a pod of two apps and show their output
     Demo {
         /// Leave the pod running, and start a shell
@@ -23,11 +28,13 @@ enum Verb {
     Report,
 }
 
-fn main() {
+fn main() -> ExitCode {
     let nacelle = std::env::current_exe().unwrap().with_file_name("nacelle");
     match Verb::parse() {
+        Verb::Conformance(arguments) => return conformance::run(&arguments, &nacelle),
         Verb::Demo { keep } => demo::run(&nacelle, keep),
         Verb::Measure { runtime } => measure::run(runtime, &nacelle),
         Verb::Report => report::run(),
     }
+    ExitCode::SUCCESS
 }

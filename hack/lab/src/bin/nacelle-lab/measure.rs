@@ -20,8 +20,7 @@ const AT_ONCE: usize = 16;
 pub fn run(runtime: Runtime, nacelle: &Path) {
     let registry = prepare_node();
     registry.push("library/busybox:latest", &Image::busybox());
-    let pause = Image::pause();
-    ["3.10", "3.10.1", "3.10.2"].iter().for_each(|tag| drop(registry.push(&format!("pause:{tag}"), &pause)));
+    lab::standins::push_pause(&registry);
     let cri = runtime.start(nacelle);
     cri.pull(BUSYBOX);
     // So that no sample pays for a first pull, a first bridge or a cold cache.

@@ -1,0 +1,107 @@
+//! Live connections into a pod: a command, an app's own streams, or a port.
+
+use anyhow::{Context, Result};
+pub use stage1::protocol::TerminalSize;
+use stage1::protocol::{Attach, Empty, Exec, reply, request};
+
+use super::client::{Call, EVENTUALLY, Replies, Requests};
+use super::{App, Pod};
+
+pub struct Session {
+    pub input: Input,
+    pub output: Output,
+}
+
+/// Dropping it ends the session, and kills a command.
+pub struct Input(Requests);
+pub struct Output(Replies);
+
+pub enum Chunk {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// All output has been delivered.
+    Exit(i32),
+    /// The input of an attached client has ended, and the app's goes on.
+    Detached,
+}
+
+pub struct Command {
+    pub args: Vec<String>,
+    pub stdin: bool,
+    /// A terminal, of this size at first.
+    pub terminal: Option<TerminalSize>,
+}
+
+impl App {
+    pub async fn exec(&self, Command { args, stdin, terminal }: Command) -> Result<Session> {
+        let exec =
+            Exec { app: self.id.clone(), args, stdin, terminal: terminal.is_some(), size: terminal, ..Exec::default() };
+        let open = async {
+            self.expect_running()?;
+            self.pod.open(request::Kind::Exec(exec)).await
+        };
+        open.await.with_context(|| format!("exec in {self}"))
+    }
+
+    pub async fn attach(&self, stdin: bool) -> Result<Session> {
+        let open = async {
+            self.expect_running()?;
+            self.pod.open(request::Kind::Attach(Attach { app: self.id.clone(), stdin })).await
+        };
+        open.await.with_context(|| format!("attach to {self}"))
+    }
+}
+
+impl Pod {
+    /// A TCP port on the pod's loopback. What it sends is the session's standard output.
+    pub async fn dial(&self, port: u16) -> Result<Session> {
+        let open = async {
+            self.expect_ready()?;
+            self.open(request::Kind::Dial(port.into())).await
+        };
+        open.await.with_context(|| format!("forward port {port} to {self}"))
+    }
+
+    async fn open(&self, request: request::Kind) -> Result<Session> {
+        let (_, Call { requests, replies }) = self.stage1.begin(request, EVENTUALLY).await?;
+        Ok(Session { input: Input(requests), output: Output(replies) })
+    }
+}
+
+/// What is sent after the other end has gone is dropped; the output tells how it ended.
+impl Input {
+    /// Waits for as long as the other end does not read.
+    pub async fn write(&mut self, bytes: &[u8]) {
+        // The supervisor holds one message at a time, within the pod's memory limit.
+        for piece in bytes.chunks(64 << 10) {
+            self.send(request::Kind::Input(piece.into())).await;
+        }
+    }
+
+    pub async fn close(&mut self) {
+        self.send(request::Kind::CloseInput(Empty {})).await;
+    }
+
+    pub async fn resize(&mut self, size: TerminalSize) {
+        self.send(request::Kind::Resize(size)).await;
+    }
+
+    async fn send(&mut self, request: request::Kind) {
+        let _ = self.0.send(request).await;
+    }
+}
+
+impl Output {
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Chunk> {
+        loop {
+            return Ok(match self.0.expect().await? {
+                reply::Kind::Stdout(bytes) => Chunk::Stdout(bytes),
+                reply::Kind::Stderr(bytes) => Chunk::Stderr(bytes),
+                reply::Kind::Exit(code) => Chunk::Exit(code),
+                reply::Kind::Done(_) => Chunk::Detached,
+                _ => continue,
+            });
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! SPDY's frames. No length from the client decides an allocation before it has been checked.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, Bytes};
+use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::dictionary;
+use crate::stream::channel::Outgoing;
+
+const CONTROL: u32 = 0x8003_0000;
+const SYN_STREAM: u32 = CONTROL | 1;
+const SYN_REPLY: u32 = CONTROL | 2;
+const RST_STREAM: u32 = CONTROL | 3;
+const PING: u32 = CONTROL | 6;
+const HEADERS: u32 = CONTROL | 8;
+const FIN: u8 = 1;
+const REFUSED_STREAM: u32 = 3;
+const ID_MASK: u32 = 0x7fff_ffff;
+
+/// For a control frame, for its headers once inflated, and for each piece in which a data frame is passed on.
+const MAX_PIECE: usize = 64 << 10;
+
+#[derive(Debug, PartialEq)]
+pub enum Frame {
+    Open { id: u32, headers: HashMap<String, String>, is_last: bool },
+    Data { id: u32, bytes: Bytes, is_last: bool },
+    Reset(u32),
+    Ping(u32),
+    Other,
+}
+
+pub struct Decoder<R> {
+    reader: R,
+    zlib: Decompress,
+    /// The stream, the flags and the remaining length of a data frame.
+    unfinished: Option<(u32, u8, usize)>,
+}
+
+impl<R: AsyncRead + Unpin> Decoder<R> {
+    pub fn new(reader: R) -> Self {
+        Self { reader, zlib: Decompress::new(true), unfinished: None }
+    }
+
+    /// `None` once the connection has ended, in whatever way.
+    pub async fn next(&mut self) -> Result<Option<Frame>> {
+        let (kind, flags, length) = match self.unfinished.take() {
+            Some(unfinished) => unfinished,
+            None => {
+                let mut head = [0; 8];
+                let Ok(_) = self.reader.read_exact(&mut head).await else { return Ok(None) };
+                let [a, b, c, d, flags, e, f, g] = head;
+                (u32::from_be_bytes([a, b, c, d]), flags, u32::from_be_bytes([0, e, f, g]).try_into()?)
+            }
+        };
+        let is_data = kind <= ID_MASK;
+        ensure!(is_data || length <= MAX_PIECE, "a control frame of {length} bytes is too long");
+        let mut body = vec![0; length.min(MAX_PIECE)];
+        let Ok(_) = self.reader.read_exact(&mut body).await else { return Ok(None) };
+        if !is_data {
+            return self.control(kind, flags, &body).map(Some);
+        }
+        self.unfinished = (length > body.len()).then(|| (kind, flags, length - body.len()));
+        Ok(Some(Frame::Data { id: kind, bytes: body.into(), is_last: flags & FIN != 0 && self.unfinished.is_none() }))
+    }
+
+    fn control(&mut self, kind: u32, flags: u8, mut body: &[u8]) -> Result<Frame> {
+        Ok(match kind {
+            SYN_STREAM => {
+                let id = body.try_get_u32()? & ID_MASK;
+                // An associated stream, a priority and a slot come first.
+                let headers = self.headers(body.get(6..).context("it is cut short")?)?;
+                Frame::Open { id, headers, is_last: flags & FIN != 0 }
+            }
+            SYN_REPLY | HEADERS => {
+                let id = body.try_get_u32()? & ID_MASK;
+                // All blocks are one zlib stream, so none may be skipped.
+                self.headers(body)?;
+                Frame::Data { id, bytes: Bytes::new(), is_last: flags & FIN != 0 }
+            }
+            RST_STREAM => Frame::Reset(body.try_get_u32()? & ID_MASK),
+            PING => Frame::Ping(body.try_get_u32()?),
+            _ => Frame::Other,
+        })
+    }
+
+    fn headers(&mut self, block: &[u8]) -> Result<HashMap<String, String>> {
+        let (mut plain, start) = (Vec::with_capacity(MAX_PIECE), self.zlib.total_in());
+        if let Err(error) = self.zlib.decompress_vec(block, &mut plain, FlushDecompress::Sync) {
+            error.needs_dictionary().ok_or(error)?;
+            self.zlib.set_dictionary(&dictionary::bytes())?;
+            let rest = &block[usize::try_from(self.zlib.total_in() - start)?..];
+            self.zlib.decompress_vec(rest, &mut plain, FlushDecompress::Sync)?;
+        }
+        ensure!(plain.len() < MAX_PIECE, "its headers are too long");
+        let mut rest = plain.as_slice();
+        let count = rest.try_get_u32()?;
+        let mut text = || -> Result<String> {
+            let length = rest.try_get_u32()?.try_into()?;
+            Ok(String::from_utf8_lossy(rest.split_off(..length).context("its headers are cut short")?).into())
+        };
+        (0..count).map(|_| Ok((text()?.to_ascii_lowercase(), text()?))).collect()
+    }
+}
+
+pub struct Encoder(Compress);
+
+impl Encoder {
+    pub fn new() -> Result<Self> {
+        let mut zlib = Compress::new(Compression::none(), true);
+        zlib.set_dictionary(&dictionary::bytes())?;
+        Ok(Self(zlib))
+    }
+
+    pub fn encode(&mut self, message: Outgoing) -> Result<Vec<u8>> {
+        match message {
+            Outgoing::Data(id, bytes) => frame(id, 0, &bytes),
+            Outgoing::Finish(id) => frame(id, FIN, &[]),
+            Outgoing::Accept(id) => {
+                let (mut body, no_headers) = (Vec::with_capacity(64), [0; 4]);
+                body.extend(id.to_be_bytes());
+                self.0.compress_vec(&no_headers, &mut body, FlushCompress::Sync)?;
+                frame(SYN_REPLY, 0, &body)
+            }
+            Outgoing::Reject(id) => frame(RST_STREAM, 0, [id, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened()),
+            Outgoing::Pong(id) => frame(PING, 0, &id.to_be_bytes()),
+            Outgoing::Heartbeat => frame(PING, 0, &2_u32.to_be_bytes()),
+            Outgoing::Close => Ok(Vec::new()),
+        }
+    }
+}
+
+fn frame(kind: u32, flags: u8, body: &[u8]) -> Result<Vec<u8>> {
+    let [high, a, b, c] = u32::try_from(body.len())?.to_be_bytes();
+    ensure!(high == 0, "{} bytes do not fit in a SPDY frame", body.len());
+    Ok([&kind.to_be_bytes()[..], &[flags, a, b, c], body].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(plain_headers: &[u8]) -> Vec<u8> {
+        let mut body = Vec::with_capacity(MAX_PIECE);
+        body.extend([0, 0, 0, 1, 0, 0, 0, 0, 0, 0]);
+        let mut zlib = Compress::new(Compression::best(), true);
+        zlib.set_dictionary(&dictionary::bytes()).unwrap();
+        zlib.compress_vec(plain_headers, &mut body, FlushCompress::Sync).unwrap();
+        frame(SYN_STREAM, 0, &body).unwrap()
+    }
+
+    async fn decode(wire: &[u8]) -> Result<Vec<Frame>> {
+        let (mut decoder, mut frames) = (Decoder::new(wire), Vec::new());
+        while let Some(frame) = decoder.next().await? {
+            frames.push(frame);
+        }
+        Ok(frames)
+    }
+
+    #[tokio::test]
+    async fn a_long_data_frame_comes_in_pieces() {
+        let wire =
+            [open(b"\0\0\0\x01\0\0\0\x04Port\0\0\0\x0280"), frame(1, FIN, &vec![7; MAX_PIECE + 1]).unwrap()].concat();
+        let expected = [
+            Frame::Open { id: 1, headers: [("port".into(), "80".into())].into(), is_last: false },
+            Frame::Data { id: 1, bytes: vec![7; MAX_PIECE].into(), is_last: false },
+            Frame::Data { id: 1, bytes: vec![7].into(), is_last: true },
+        ];
+        assert_eq!(decode(&wire).await.unwrap(), expected);
+    }
+
+    #[tokio::test]
+    async fn sizes_and_counts_are_not_believed() {
+        let huge_control = [&PING.to_be_bytes()[..], &[0, 0xff, 0xff, 0xff]].concat();
+        for wire in
+            [huge_control, open(&vec![0; 8 << 20]), open(b"\xff\xff\xff\xff"), open(b"\0\0\0\x01\xff\xff\xff\xff")]
+        {
+            assert!(decode(&wire).await.is_err());
+        }
+    }
+}
