@@ -199,3 +199,42 @@ fn nothing_is_inherited_from_the_runtime() {
         assert_eq!(u64::from_str_radix(ignored, 16).unwrap() & !4, 0);
     });
 }
+
+#[test]
+fn apparmor_applies_where_the_node_has_it_and_is_refused_elsewhere() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_pod(pod("web").privileged());
+        let named = |name: &str| {
+            Some(SecurityProfile { profile_type: ProfileType::Localhost.into(), localhost_ref: name.into() })
+        };
+        let absent = node.try_create(&web, idle("app").with(|app| app.security().apparmor = named("absent")));
+        if !lab::node::is_emulated() {
+            return lab::node::assert_refused(absent, lab::Code::FailedPrecondition, &["this node has no AppArmor"]);
+        }
+        lab::node::assert_refused(absent, lab::Code::InvalidArgument, &["\"absent\" is not loaded"]);
+
+        let script = "cat /proc/self/attr/current; mount -t tmpfs tmpfs /tmp 2>/dev/null && umount /tmp && echo mounted; \
+                      for it in /proc/sys/vm/stat_interval /proc/sys/kernel/shmmni /proc/self/comm /file; do (echo 1 >$it) 2>/dev/null && echo $it; done";
+        let mighty = |app: &mut ContainerConfig| {
+            app.security().capabilities = capabilities(&["SYS_ADMIN"], &[], &[]);
+            app.security().readonly_paths.clear();
+        };
+        assert_eq!(
+            both_ways(node, &web, script, mighty),
+            "nacelle-default (enforce)\n/proc/sys/kernel/shmmni\n/proc/self/comm\n/file"
+        );
+        assert!(
+            both_ways(node, &web, script, |app| app.security().privileged = true).starts_with("unconfined\nmounted")
+        );
+        sh(
+            "echo 'profile no-writes flags=(attach_disconnected) { file, signal, deny /** w, }' | apparmor_parser --replace",
+        );
+        let restricted = |app: &mut ContainerConfig| {
+            (app.security().apparmor, app.security().no_new_privs) = (named("no-writes"), true)
+        };
+        assert_eq!(
+            both_ways(node, &web, "cat /proc/self/attr/current; touch /file", restricted),
+            "no-writes (enforce)\ntouch: /file: Permission denied"
+        );
+    });
+}

@@ -3,17 +3,22 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod bad_input;
+mod cdi;
 mod cgroups;
 mod confinement;
 mod crictl;
 mod exec_sync;
 mod images;
+mod kubectl;
 mod kubelet;
 mod lifecycle;
 mod logs;
+mod monitoring;
 mod network;
+mod observing;
 mod protocol;
 mod registries;
 mod restart;
+mod streams;
 mod systemd;
 mod volumes;

@@ -174,7 +174,7 @@ fn image_volumes_and_an_images_own_volumes() {
         assert_refused(
             node.try_add(&web, idle("lost").mounting(image("absent", "/part"))),
             Code::InvalidArgument,
-            &["absent", "No such file"],
+            &["mount /part", "has no absent"],
         );
     });
 }

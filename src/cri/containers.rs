@@ -64,7 +64,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
         image_id,
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),
-        mounts: config.volumes.iter().map(mount).collect(),
+        mounts: config.volumes.iter().map(|volume| mount(app, volume)).collect(),
         log_path: app.log_path().map(|path| disk::to_text(&path)).unwrap_or_default(),
         resources: Some(api::ContainerResources { linux: Some(resources(app.resources())), windows: None }),
         user: Some(api::ContainerUser { linux: Some(user) }),
@@ -109,7 +109,11 @@ pub fn image_spec(name: &ImageName) -> api::ImageSpec {
     }
 }
 
-pub fn mount(volume: &Volume) -> api::Mount {
+pub fn mount(app: &App, volume: &Volume) -> api::Mount {
+    let image = |name: &ImageName| {
+        let id = app.record.volume_images.get(&name.reference);
+        api::ImageSpec { image_ref: id.map(ToString::to_string).unwrap_or_default(), ..image_spec(name) }
+    };
     let propagation = match volume.propagation {
         Propagation::Private => api::MountPropagation::PropagationPrivate,
         Propagation::FromHost => api::MountPropagation::PropagationHostToContainer,
@@ -122,7 +126,7 @@ pub fn mount(volume: &Volume) -> api::Mount {
         recursive_read_only: volume.recursive_read_only,
         selinux_relabel: volume.relabel,
         propagation: propagation.into(),
-        image: volume.image.as_ref().map(image_spec),
+        image: volume.image.as_ref().map(image),
         image_sub_path: volume.image_sub_path.clone(),
         mount_options: volume.options.clone(),
         ..Default::default()

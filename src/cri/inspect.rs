@@ -84,7 +84,7 @@ fn app_config(app: &App) -> Value {
     let config @ AppConfig { security, .. } = &app.record.config;
     let variable = |(key, value): &(String, EnvValue)| json!({"key": key, "value": value});
     let mount = |volume| {
-        let it = containers::mount(volume);
+        let it = containers::mount(app, volume);
         json!({"container_path": it.container_path, "host_path": it.host_path, "readonly": it.readonly, "propagation": it.propagation})
     };
     let limits = app.resources();

@@ -37,6 +37,11 @@ impl Image {
         self.layers.iter().map(|layer| layer.usage.bytes).sum::<u64>() + self.config_json.len() as u64
     }
 
+    /// Reads the disk.
+    pub fn contains(&self, path: &Path) -> Result<bool> {
+        Ok(Layer::view(&self.layers)?.resolve(path)?.is_some())
+    }
+
     /// Reads the disk the first time.
     pub fn accounts(&self) -> Result<&Accounts> {
         if let Some(accounts) = self.accounts.get() {

@@ -68,8 +68,16 @@ impl Merged {
         Ok(self.0.iter().map(inode::list).collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 
-    /// Follows links, with this as the root. `None` unless `path` leads to a regular file.
+    /// `None` unless `path` leads to a regular file.
     pub fn open_file(&self, path: &Path) -> io::Result<Option<File>> {
+        let Some((Node::Leaf { parent, kind: FileType::RegularFile }, name)) = self.resolve(path)? else {
+            return Ok(None);
+        };
+        Ok(Some(inode::open_file(parent, &name)?))
+    }
+
+    /// Follows links, with this as the root. A leaf comes with its name.
+    pub fn resolve(&self, path: &Path) -> io::Result<Option<(Node, OsString)>> {
         let (mut trail, mut walk) = (Vec::<Self>::new(), Walk::new(path));
         while let Some(step) = walk.next() {
             let Step::Down(name) = step else {
@@ -79,13 +87,10 @@ impl Merged {
             match trail.last().unwrap_or(self).child(&name)? {
                 Some(Node::Directory(dir)) => trail.push(dir),
                 Some(Node::Leaf { parent, kind: FileType::Symlink }) => walk.follow(&parent, &name)?,
-                Some(Node::Leaf { parent, kind: FileType::RegularFile }) if walk.is_done() => {
-                    return Ok(Some(inode::open_file(parent, &name)?));
-                }
-                _ => break,
+                leaf => return Ok(leaf.filter(|_| walk.is_done()).map(|leaf| (leaf, name))),
             }
         }
-        Ok(None)
+        Ok(Some((Node::Directory(trail.pop().unwrap_or_else(|| self.clone())), OsString::new())))
     }
 }
 

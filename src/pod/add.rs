@@ -95,6 +95,7 @@ impl Pods {
             image_tag: tag.cloned(),
             image_digest: digest.cloned(),
             layers: layers.iter().map(|layer| layer.chain_id.clone()).collect(),
+            volume_images: volume_images.iter().map(|(name, image)| (name.clone(), image.id.clone())).collect(),
             identity: blueprint.identity.clone(),
             stop_signal: blueprint.start.stop_signal,
             resized: None,

@@ -1,5 +1,6 @@
 //! One app: its record, and the latest status that its supervisor has reported.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -36,6 +37,8 @@ pub struct Record {
     pub image_digest: Option<String>,
     /// Of its image and of its image volumes. They stay on disk for as long as the app does.
     pub(super) layers: Vec<Digest>,
+    /// The IDs of the images that its volumes name.
+    pub volume_images: BTreeMap<String, Digest>,
     pub identity: Identity,
     pub stop_signal: i32,
 }

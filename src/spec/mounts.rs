@@ -80,6 +80,7 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
     }
     let source = match &volume.image {
         Some(_) if !volume.host_path.is_empty() => refuse!(InvalidArgument, "it names both an image and a host path"),
+        Some(_) if !volume.read_only => refuse!(InvalidArgument, "an image volume must be read-only"),
         Some(name) => {
             let image = request.volume_images.get(&name.reference).context("its image was not looked up")?;
             let sub_path = Path::new(&volume.image_sub_path);
@@ -89,6 +90,9 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
                     "the image's sub-path {} must be relative, without \"..\"",
                     sub_path.display()
                 );
+            }
+            if !image.contains(sub_path)? {
+                refuse!(InvalidArgument, "the image {} has no {}", name.reference, sub_path.display());
             }
             let (key, sub_path) = (format!("image-{}", sources.len()), volume.image_sub_path.clone());
             sources.insert(
@@ -105,7 +109,7 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
         Propagation::FromHost => "rslave",
         Propagation::Bidirectional => "rshared",
     };
-    let mut options = vec!["rbind", propagation, if volume.read_only || volume.image.is_some() { "ro" } else { "rw" }];
+    let mut options = vec!["rbind", propagation, if volume.read_only { "ro" } else { "rw" }];
     options.extend(volume.recursive_read_only.then_some("rro"));
     options.extend(volume.options.iter().map(String::as_str));
     Ok(mount(clean(&volume.destination), "bind", source, &options))

@@ -27,10 +27,7 @@ pub fn kubelet_config(settings: Value) -> String {
 
 impl Cluster {
     /// `settings` are kubelet's.
-    pub fn start(mut settings: Value) -> Self {
-        settings["authentication"] = json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
-        settings["authorization"] = json!({"mode": "AlwaysAllow"});
-        write(format!("{DIR}/kubelet.json"), kubelet_config(settings));
+    pub fn start(settings: Value) -> Self {
         write(format!("{DIR}/tokens"), format!("{TOKEN},admin,1,system:masters\n"));
         let server = json!({"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": true});
         let access = json!({
@@ -54,15 +51,23 @@ impl Cluster {
             ),
         );
         until("the API server is ready", || try_sh(&format!("{} get namespace default", Self::KUBECTL)));
+        let cluster = Self(());
+        cluster.restart_kubelet(settings);
+        cluster
+    }
+
+    pub fn restart_kubelet(&self, mut settings: Value) {
+        settings["authentication"] = json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
+        settings["authorization"] = json!({"mode": "AlwaysAllow"});
+        let _ = try_sh(&format!("systemctl stop kubelet || true; {} delete nodes --all", Self::KUBECTL));
+        write(format!("{DIR}/kubelet.json"), kubelet_config(settings));
         serve(
             "kubelet",
             &format!(
                 "--config {DIR}/kubelet.json --kubeconfig {DIR}/access --container-runtime-endpoint unix://{SOCKET}"
             ),
         );
-        let cluster = Self(());
-        cluster.wait_for("nodes", ".items[0].status.conditions[?(@.type==\"Ready\")].status", "True");
-        cluster
+        self.wait_for("nodes", ".items[0].status.conditions[?(@.type==\"Ready\")].status", "True");
     }
 
     /// For a script.
@@ -110,7 +115,7 @@ impl Drop for Cluster {
         if std::thread::panicking() {
             eprintln!(
                 "{}",
-                try_sh("journalctl --unit kubelet --grep ^E --lines 20 --no-pager --output cat").unwrap_or_default()
+                try_sh("journalctl --unit kubelet --grep ^E --lines 8 --no-pager --output cat").unwrap_or_default()
             );
         }
         let _ = try_sh("systemctl stop kubelet");
@@ -124,5 +129,5 @@ pub fn container(name: &str, script: &str) -> Value {
 
 fn serve(program: &str, flags: &str) {
     let restart = "--property Restart=on-failure --property RestartSec=200ms";
-    sh(&format!("systemd-run --quiet --unit {program} {restart} '{}' {flags}", tool(program).display()));
+    sh(&format!("systemd-run --quiet --collect --unit {program} {restart} '{}' {flags}", tool(program).display()));
 }

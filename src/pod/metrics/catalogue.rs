@@ -1,5 +1,7 @@
 //! Every series, under cAdvisor's name, and where its value comes from.
 
+use rustix::fs::StatVfs;
+
 use self::Source::*;
 use crate::pod::traffic::Interface;
 
@@ -28,8 +30,8 @@ pub(super) enum Source {
     /// v1's file and row, and v2's key.
     Disk(&'static str, &'static str, &'static str),
     DiskByOperation,
-    LayerBytes,
-    LayerCapacity,
+    /// From the writable layer's size, and its filesystem.
+    Layer(fn(u64, &StatVfs) -> u64),
     Network(fn(&Interface) -> u64),
     Processes,
     Descriptors,
@@ -42,7 +44,7 @@ pub(super) enum Source {
 
 impl Series {
     pub fn is_counter(&self) -> bool {
-        self.name.ends_with("_total") || self.name == "memory_failcnt"
+        (self.name.ends_with("_total") && self.name != "fs_inodes_total") || self.name == "memory_failcnt"
     }
 
     /// Those that it has besides the ones that say whose it is.
@@ -50,7 +52,7 @@ impl Series {
         match self.source {
             CpuTotal => &["cpu"],
             PageFaults => &["failure_type", "scope"],
-            Disk(..) | LayerBytes | LayerCapacity => &["device"],
+            Disk(..) | Layer(_) => &["device"],
             DiskByOperation => &["device", "major", "minor", "operation"],
             Network(_) => &["interface"],
             OpenFilesLimit => &["ulimit"],
@@ -119,8 +121,10 @@ pub const CATALOGUE: &[Series] = &[
     series("pressure_io_waiting_seconds_total", Stalls("io", "some"), "Time in which some tasks waited for I/O"),
     series("pressure_io_stalled_seconds_total", Stalls("io", "full"), "Time in which all tasks waited for I/O"),
 
-    series("fs_usage_bytes", LayerBytes, "The size of its writable layer"),
-    series("fs_limit_bytes", LayerCapacity, "The size of the filesystem that has its writable layer"),
+    series("fs_usage_bytes", Layer(|used, _| used), "The size of its writable layer"),
+    series("fs_limit_bytes", Layer(|_, it| it.f_blocks * it.f_frsize), "The size of the filesystem that has that layer"),
+    series("fs_inodes_total", Layer(|_, it| it.f_files), "The inodes of that filesystem"),
+    series("fs_inodes_free", Layer(|_, it| it.f_ffree), "The free inodes of that filesystem"),
     series("fs_reads_bytes_total", Disk(DISK_BYTES, "Read", "rbytes"), "Bytes read from a disk"),
     series("fs_writes_bytes_total", Disk(DISK_BYTES, "Write", "wbytes"), "Bytes written to a disk"),
     series("fs_reads_total", Disk(DISK_OPERATIONS, "Read", "rios"), "Reads from a disk"),

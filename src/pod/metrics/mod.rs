@@ -44,7 +44,9 @@ pub fn read(pod: &Pod, store: &Path) -> Vec<Readings> {
     let take = |(part, subject): (Part, Subject<'_>)| {
         let samples =
             CATALOGUE.iter().flat_map(|series| subject.read(series.source).into_iter().map(move |it| (series, it)));
-        Readings { part, cgroup: subject.cgroup.path(), samples: samples.collect() }
+        let readings = Readings { part, cgroup: subject.cgroup.path(), samples: samples.collect() };
+        // The zeros of a cgroup that went meanwhile would look like counters being reset.
+        subject.cgroup.cpu_usage().is_ok().then_some(readings)
     };
-    subjects.into_iter().map(take).collect()
+    subjects.into_iter().filter_map(take).collect()
 }

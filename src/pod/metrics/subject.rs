@@ -1,4 +1,4 @@
-//! Reading the series of one cgroup. What the kernel does not count is left out, never given as 0.
+//! Reading the series of one cgroup. A figure that this kernel does not keep is 0, as it is with cAdvisor.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -6,12 +6,14 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use rustix::fs::StatVfs;
 use stage1::cgroup::Cgroup;
 
 use super::catalogue::{DISK_BYTES, Source};
 use crate::pod::traffic::Interface;
 use crate::support::disk;
 
+const DEFAULT_SHARES: u64 = 1024;
 const NANOS: u64 = 1_000_000_000;
 /// v1 spells "no limit" as nearly the largest signed number.
 const UNLIMITED: u64 = 1 << 62;
@@ -53,18 +55,16 @@ impl Subject<'_> {
             |labels: &[&str], value: Option<u64>| Some((labels.iter().map(|it| (*it).to_owned()).collect(), value?));
         let unix_seconds = |nanos: i64| Some(nanos.unsigned_abs() / NANOS);
         let value = match source {
-            Source::Figure(v1, v2) => self.figure(v1, v2),
-            Source::Seconds(v1, per_second, v2) => self.seconds(v1, per_second, v2),
-            Source::Limit(v1, v2) => {
-                self.text(v1, v2).map(|text| text.parse().ok().filter(|it| *it < UNLIMITED).unwrap_or(0))
-            }
+            Source::Figure(v1, v2) => self.figure(v1, v2).or(Some(0)),
+            Source::Seconds(v1, per_second, v2) => self.seconds(v1, per_second, v2).or(Some(0)),
+            Source::Limit(v1, v2) => self.figure(v1, v2).filter(|limit| *limit < UNLIMITED).or(Some(0)),
             Source::CpuQuota => {
                 self.text("cpu.cfs_quota_us", "cpu.max").and_then(|text| text.split(' ').next()?.parse().ok())
             }
             Source::CpuPeriod => {
                 self.text("cpu.cfs_period_us", "cpu.max").and_then(|text| text.rsplit(' ').next()?.parse().ok())
             }
-            Source::CpuShares => self.figure("cpu.shares", "").or(self.cpu_shares),
+            Source::CpuShares => self.figure("cpu.shares", "").or(self.cpu_shares).or(Some(DEFAULT_SHARES)),
             Source::WorkingSet => self.cgroup.memory_usage().ok().map(|memory| memory.working_set),
             Source::Stalls(resource, kind) => {
                 self.cgroup.pressure(resource).map(|it| if kind == "full" { it.full } else { it.some }.total / NANOS)
@@ -99,7 +99,7 @@ impl Subject<'_> {
             Source::DiskByOperation => {
                 return self.disk_rows(DISK_BYTES).into_iter().filter_map(by_operation).collect();
             }
-            Source::LayerBytes | Source::LayerCapacity => return Vec::from_iter(self.layer(source)),
+            Source::Layer(pick) => return Vec::from_iter(self.layer(pick)),
         };
         Vec::from_iter(labelled(&[], value))
     }
@@ -135,14 +135,11 @@ impl Subject<'_> {
         rows
     }
 
-    fn layer(&self, source: Source) -> Option<Sample> {
+    fn layer(&self, pick: fn(u64, &StatVfs) -> u64) -> Option<Sample> {
         let (dir, used) = self.writable_layer?;
         let (device, filesystem) = (rustix::fs::stat(dir).ok()?.st_dev, rustix::fs::statvfs(dir).ok()?);
         let device = device_path(&format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)));
-        Some((
-            vec![device],
-            if matches!(source, Source::LayerBytes) { used } else { filesystem.f_blocks * filesystem.f_frsize },
-        ))
+        Some((vec![device], pick(used, &filesystem)))
     }
 
     /// Descriptors, and the sockets among them.

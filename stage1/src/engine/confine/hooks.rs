@@ -91,7 +91,7 @@ impl<'a> Runner<'a> {
 
     /// The helper's part. If the process fails, it says so itself.
     #[allow(deprecated, reason = "vendors still use prestart")]
-    pub fn accompany(&self, host: &Host<'_>, mut socket: UnixStream, pid: Pid) -> Result<()> {
+    pub fn accompany(&self, host: &Host<'_>, mut socket: &UnixStream, pid: Pid) -> Result<()> {
         host.enter()?;
         if socket.read(&mut [0])? == 0 {
             return Ok(());

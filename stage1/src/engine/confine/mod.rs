@@ -85,7 +85,13 @@ pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'
         })?;
         job.reporter.pid(pid);
         drop(turn);
-        host.zip(socket).map_or(Ok(()), |(host, socket)| hooks.accompany(&host, socket, pid))
+        // Reported while the socket is open, or the process would be first, with a complaint about that.
+        if let Some((host, socket)) = host.zip(socket)
+            && let Err(error) = hooks.accompany(&host, &socket, pid)
+        {
+            job.reporter.failure(&error);
+        }
+        Ok(())
     })
 }
 

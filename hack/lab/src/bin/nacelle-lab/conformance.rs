@@ -1,5 +1,6 @@
 //! Kubernetes' own suites, unmodified, against a runtime in this node.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
@@ -92,7 +93,7 @@ fn summarize(output: &Path) {
         panic!("the suite did not run:\n{}", sh(&format!("tail '{}/suite.log'", output.display())))
     });
     let report: Value = serde_json::from_slice(&report).unwrap();
-    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+    let (mut passed, mut failed, mut skipped) = (0, 0, BTreeMap::new());
     for spec in report[0]["SpecReports"].as_array().unwrap() {
         let parts = spec["ContainerHierarchyTexts"].as_array().into_iter().flatten().chain([&spec["LeafNodeText"]]);
         let name = parts.filter_map(Value::as_str).collect::<Vec<_>>().join(" ");
@@ -102,8 +103,7 @@ fn summarize(output: &Path) {
             // It was not selected.
             ("skipped" | "pending", None) => {}
             ("skipped" | "pending", Some(why)) => {
-                skipped += 1;
-                println!("skipped: {name}: {why}");
+                *skipped.entry(why).or_insert(0) += 1;
             }
             (_, why) => {
                 failed += 1;
@@ -111,5 +111,6 @@ fn summarize(output: &Path) {
             }
         }
     }
-    println!("{passed} passed, {failed} failed, {skipped} skipped");
+    skipped.iter().for_each(|(why, count)| println!("{count} skipped: {why}"));
+    println!("{passed} passed, {failed} failed, {} skipped", skipped.values().sum::<u32>());
 }

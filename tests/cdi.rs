@@ -1,0 +1,142 @@
+//! Devices by the Container Device Interface, as GPU nodes use them.
+
+use lab::api::{CdiDevice, ContainerConfig, RunPodSandboxRequest, StatusRequest};
+use lab::node::assert_refused;
+use lab::request::{app, idle, number, pod};
+use lab::shell::{program, write};
+use lab::{Code, Init, call, in_node, sh};
+use serde_json::{Value, json};
+
+fn using(config: ContainerConfig, name: &str) -> ContainerConfig {
+    config.with(|app| app.cdi_devices.push(CdiDevice { name: name.into() }))
+}
+
+fn write_spec(edits: Value) {
+    let spec =
+        json!({"cdiVersion": "0.7.0", "kind": "lab.example/gpu", "devices": [{"name": "0", "containerEdits": edits}]});
+    write("/etc/cdi/gpu.json", spec.to_string());
+}
+
+#[test]
+fn specs_written_after_the_start_add_devices_mounts_variables_and_groups() {
+    in_node(Init::Systemd, |node| {
+        let web = node.quick_pod();
+        let script =
+            "echo $DRIVER $VISIBLE $(id -G) $(cat /usr/lib/libgpu.so) $(stat -c %t:%T:%u /dev/gpu0); true >/dev/gpu0";
+        let user = || app("app", script).with(|app| app.security().run_as_user = number(33));
+        write("/etc/cdi/broken.json", "{");
+        assert_refused(
+            node.try_create(&web, using(user(), "lab.example/gpu=0")),
+            Code::InvalidArgument,
+            &["no CDI spec has the device lab.example/gpu=0", "broken.json"],
+        );
+
+        write("/var/driver/libgpu.so", "library");
+        write_spec(json!({"env": ["VISIBLE=overridden"]}));
+        let yaml = "\u{feff}# The later directory wins.\r
+cdiVersion: 0.7.0\r
+kind: lab.example/gpu
+containerEdits:
+  env: [DRIVER=1.0]
+  mounts:
+    - {hostPath: /var/driver/libgpu.so, containerPath: /usr/lib/libgpu.so, options: [ro, nosuid, nodev, rbind, rprivate]}
+devices:
+  - name: 0
+    containerEdits:
+      env: [VISIBLE=0]
+      additionalGids: [44]
+      deviceNodes: [{path: /dev/gpu0, hostPath: /dev/kmsg, permissions: rw}]
+";
+        write("/var/run/cdi/gpu.yaml", yaml);
+        let expected = "1.0 0 33 44 library 1:b:33";
+        assert_eq!(node.output_of(&web, using(user(), "lab.example/gpu=0")), expected);
+        let annotated =
+            user().with(|app| app.annotations = [("cdi.k8s.io/plugin".into(), "lab.example/gpu=0".into())].into());
+        assert_eq!(node.output_of(&web, annotated), expected);
+
+        write("/var/run/cdi/twin.yaml", yaml);
+        assert_refused(
+            node.try_create(&web, using(user(), "lab.example/gpu=0")),
+            Code::FailedPrecondition,
+            &["gpu.yaml and /var/run/cdi/twin.yaml"],
+        );
+    });
+}
+
+#[test]
+fn hooks_get_the_state_and_a_bundle_and_run_where_the_specification_says() {
+    in_node(Init::Systemd, |node| {
+        program(
+            "/var/hook",
+            r#"state=$(cat); field() { echo "$state" | jq -r ".$1"; }
+            echo "$1 $(field status) $(field pid) $(readlink /proc/self/ns/mnt) $GREETING" >>/var/calls
+            root=$(jq -r .root.path "$(field bundle)/config.json")
+            [ $1 != createContainer ] || { cat "$root/data/file" >"$root/etc/made-by-hook"; field 'annotations["io.kubernetes.cri.sandbox-name"]' >>"$root/etc/made-by-hook"; }"#,
+        );
+        let hook = |name: &str| json!({"hookName": name, "path": "/var/hook", "args": ["hook", name], "env": ["GREETING=hello", "PATH=/usr/bin:/bin"]});
+        let mut hooks = Vec::from(["poststop", "poststart", "createContainer", "createRuntime", "prestart"].map(hook));
+        hooks.push(json!({"hookName": "startContainer", "path": "/bin/sh", "args": ["sh", "-c", "echo inside >/dev/shm/started"]}));
+        write_spec(json!({"hooks": hooks}));
+        write("/var/data/file", "from a volume\n");
+
+        let config = using(idle("app"), "lab.example/gpu=0").mounting(lab::request::volume("/var/data", "/data"));
+        let id = node.add(&node.run_pod(pod("web")), config.with(|app| app.security().readonly_rootfs = true));
+        assert_eq!(
+            node.exec(&id, "cat /etc/made-by-hook /dev/shm/started; test ! -e /var/hook"),
+            "from a volume\nweb\ninside"
+        );
+        let pid = node.pid(&id);
+        let (host, apps) = (sh("readlink /proc/1/ns/mnt"), sh(&format!("readlink /proc/{pid}/ns/mnt")));
+        assert!(!sh("cat /proc/1/mountinfo").contains(&id));
+        node.stop(&id, 0);
+        let expected = [
+            format!("prestart creating {pid} {host} hello"),
+            format!("createRuntime creating {pid} {host} hello"),
+            format!("createContainer creating {pid} {apps} hello"),
+            format!("poststart running {pid} {host} hello"),
+            format!("poststop stopped 0 {host} hello"),
+        ];
+        assert_eq!(sh("cat /var/calls"), expected.join("\n"));
+    });
+}
+
+#[test]
+fn a_hook_that_fails_or_hangs_fails_the_start() {
+    in_node(Init::Systemd, |node| {
+        let web = node.quick_pod();
+        for (name, script, cause) in [
+            ("createContainer", "echo no driver >&2; exit 3", "exit status: 3: no driver"),
+            ("createRuntime", "exec sleep 1000", "timed out after 1s"),
+        ] {
+            write_spec(
+                json!({"hooks": [{"hookName": name, "path": "/bin/sh", "args": ["sh", "-c", script], "timeout": 1}]}),
+            );
+            assert_refused(
+                node.try_add(&web, using(idle(name), "lab.example/gpu=0")),
+                Code::Unknown,
+                &[&format!("run the {name} hook /bin/sh"), cause],
+            );
+        }
+        write_spec(json!({"intelRdt": {"closID": "gold"}}));
+        assert_refused(
+            node.try_create(&web, using(idle("app"), "lab.example/gpu=0")),
+            Code::Unknown,
+            &["unknown field `intelRdt`"],
+        );
+    });
+}
+
+#[test]
+fn a_handler_can_have_aliases() {
+    in_node(Init::Systemd, |node| {
+        node.restart_daemon(&["--handler-alias", "nvidia=ns", "--handler-alias", "runc=ns"]);
+        let handlers = call!(node.runtime.status(StatusRequest::default())).unwrap().runtime_handlers;
+        assert_eq!(handlers.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["", "ns", "nvidia", "runc"]);
+        call!(
+            node.runtime
+                .run_pod_sandbox(RunPodSandboxRequest { config: Some(pod("web")), runtime_handler: "nvidia".into() })
+        )
+        .unwrap();
+        assert_eq!(node.pods()[0].runtime_handler, "nvidia");
+    });
+}
