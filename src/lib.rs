@@ -1,6 +1,6 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
 //!
-//! Dependencies point down this list: `cli`, `daemon`, `cri`, `stream`, `pod`, `spec`, `image`, `network`, `launch`, `support`.
+//! Dependencies point down this list: `cli`, `daemon`, `cri`, `stream`, `pod`, `spec`, `image`, `network`, `launch`, `rootless`, `support`.
 
 pub mod cli;
 mod cri;
@@ -9,6 +9,7 @@ mod image;
 mod launch;
 mod network;
 mod pod;
+mod rootless;
 mod spec;
 mod stream;
 mod support;

@@ -1,7 +1,7 @@
 //! Limits, the device filter, OOM kills and statistics. These run on this machine's cgroups, and again on v2 in the VM.
 
 use lab::api::*;
-use lab::node::assert_refused;
+use lab::node::{assert_refused, has_cgroup_v2};
 use lab::request::{app, idle, pod};
 use lab::shell::until;
 use lab::{Code, Init, Node, call, in_node, sh};
@@ -11,10 +11,6 @@ fn limits(node: &Node, id: &str) -> String {
     let script = "cd /sys/fs/cgroup; [ -e cpu.max ] && echo $(cat memory.max cpu.max cpu.weight cpuset.cpus) || \
                   echo $(cat memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us cpu/cpu.shares cpuset/cpuset.cpus)";
     node.exec(id, script)
-}
-
-fn is_v2() -> bool {
-    std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap()
 }
 
 /// Opens a device that exists on every machine and is not among the harmless, through a node of the app's own making.
@@ -46,7 +42,7 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             node.add(&web, with_kmsg("w").with(|app| *app.resources() = asked.clone())),
             node.add(&web, idle("plain")),
         );
-        let shares = if is_v2() { 59 } else { 512 };
+        let shares = if has_cgroup_v2() { 59 } else { 512 };
         assert_eq!(limits(node, &limited), format!("{} 90000 100000 {shares} 0", 64 << 20));
         assert_eq!([&limited, &plain].map(|id| node.exec(id, OPEN_KMSG)), [">", ""]);
         assert_eq!(node.exec(&limited, "stat -c %t:%T /dev/granted; head -c 3 /dev/zero | wc -c"), "1:b\n3");
@@ -94,7 +90,7 @@ fn unified_settings_apply_on_v2_and_are_refused_on_v1() {
                     (resources.memory_limit_in_bytes, resources.memory_swap_limit_in_bytes) = (64 << 20, 65 << 20);
                     resources.hugepage_limits = vec![HugepageLimit { page_size: "2MB".into(), limit: 4 << 20 }];
                 });
-        if is_v2() {
+        if has_cgroup_v2() {
             assert_eq!(node.output_of(&node.quick_pod(), config), "41943040 1 1048576 4194304");
         } else {
             assert_refused(
@@ -162,6 +158,6 @@ fn statistics_count_what_the_app_did() {
         assert!((8 << 20..20 << 20).contains(&working_set), "{memory:?}");
         assert_eq!(working_set + memory.available_bytes.unwrap().value, 64 << 20);
         assert_eq!(later.attributes.unwrap().id, id);
-        assert_eq!(memory.psi.is_some(), is_v2() && std::fs::read("/proc/pressure/memory").is_ok());
+        assert_eq!(memory.psi.is_some(), has_cgroup_v2() && std::fs::read("/proc/pressure/memory").is_ok());
     });
 }

@@ -19,6 +19,8 @@ mod observing;
 mod protocol;
 mod registries;
 mod restart;
+mod rootless;
 mod streams;
 mod systemd;
+mod user_namespaces;
 mod volumes;

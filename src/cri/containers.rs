@@ -6,7 +6,7 @@ use anyhow::Result;
 use stage1::protocol::AppStatus;
 
 use super::requests::signal_number;
-use super::{api, selects};
+use super::{api, sandboxes, selects};
 use crate::pod::{App, Pods};
 use crate::spec::{ImageName, Labels, Propagation, Resources, Volume};
 use crate::support::disk;
@@ -129,7 +129,8 @@ pub fn mount(app: &App, volume: &Volume) -> api::Mount {
         image: volume.image.as_ref().map(image),
         image_sub_path: volume.image_sub_path.clone(),
         mount_options: volume.options.clone(),
-        ..Default::default()
+        uid_mappings: volume.id_map.iter().map(|map| sandboxes::mapping(map.uids)).collect(),
+        gid_mappings: volume.id_map.iter().map(|map| sandboxes::mapping(map.gids)).collect(),
     }
 }
 

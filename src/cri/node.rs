@@ -27,7 +27,8 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
             ..ready("NetworkReady")
         },
     };
-    let features = api::RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces: false };
+    let features =
+        api::RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces: pods.user_namespaces.is_ok() };
     api::StatusResponse {
         status: Some(api::RuntimeStatus { conditions: vec![ready("RuntimeReady"), network] }),
         runtime_handlers: pods

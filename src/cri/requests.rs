@@ -1,13 +1,13 @@
 //! From CRI's configurations to ours. What we cannot honour is refused, never dropped.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use stage1::{failure, refuse};
 
 use super::api;
 use crate::network::Port;
 use crate::spec::{
-    AppConfig, AppName, Device, Dns, EnvValue, ImageName, Namespaces, PodConfig, PodName, Profile, Propagation,
-    Resources, Scope, Security, Volume, selinux, signal,
+    AppConfig, AppName, Device, Dns, EnvValue, IdMap, IdRange, ImageName, Namespaces, PodConfig, PodName, Profile,
+    Propagation, Resources, Scope, Security, Volume, selinux, signal,
 };
 
 pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
@@ -111,9 +111,19 @@ fn port(mapping: api::PortMapping) -> Result<Port> {
 
 fn namespaces(options: Option<api::NamespaceOption>) -> Result<Namespaces> {
     let options = options.unwrap_or_default();
-    if options.userns_options.is_some_and(|userns| userns.mode != i32::from(api::NamespaceMode::Node)) {
-        refuse!(Unimplemented, "user namespaces are not supported");
-    }
+    let users = match options
+        .userns_options
+        .as_ref()
+        .map(|it| Ok::<_, anyhow::Error>((known(it.mode, "namespace mode")?, it)))
+        .transpose()?
+    {
+        None => None,
+        Some((api::NamespaceMode::Node, it)) if it.uids.is_empty() && it.gids.is_empty() => None,
+        Some((api::NamespaceMode::Pod, it)) => Some(id_map(&it.uids, &it.gids)?),
+        Some(_) => {
+            refuse!(InvalidArgument, "a user namespace is either the pod's, with mappings, or the node's, without")
+        }
+    };
     let scope = |mode| {
         Ok::<_, anyhow::Error>(match known(mode, "namespace mode")? {
             api::NamespaceMode::Pod => Scope::Pod,
@@ -122,7 +132,14 @@ fn namespaces(options: Option<api::NamespaceOption>) -> Result<Namespaces> {
             api::NamespaceMode::Target => Scope::Target(options.target_id.clone()),
         })
     };
-    Ok(Namespaces { network: scope(options.network)?, pid: scope(options.pid)?, ipc: scope(options.ipc)? })
+    Ok(Namespaces { network: scope(options.network)?, pid: scope(options.pid)?, ipc: scope(options.ipc)?, users })
+}
+
+fn id_map(uids: &[api::IdMapping], gids: &[api::IdMapping]) -> Result<IdMap> {
+    let range = |mappings: &[api::IdMapping]| {
+        IdRange::new(&Vec::from_iter(mappings.iter().map(|it| [it.container_id, it.host_id, it.length])))
+    };
+    Ok(IdMap { uids: range(uids)?, gids: range(gids)? })
 }
 
 fn image_name(spec: api::ImageSpec) -> ImageName {
@@ -130,9 +147,11 @@ fn image_name(spec: api::ImageSpec) -> ImageName {
 }
 
 fn volume(mount: api::Mount) -> Result<Volume> {
-    if !mount.uid_mappings.is_empty() || !mount.gid_mappings.is_empty() {
-        refuse!(Unimplemented, "mount {}: ID mappings are not supported", mount.container_path);
-    }
+    let is_mapped = !mount.uid_mappings.is_empty() || !mount.gid_mappings.is_empty();
+    let id_map = is_mapped
+        .then(|| id_map(&mount.uid_mappings, &mount.gid_mappings))
+        .transpose()
+        .with_context(|| format!("mount {}", mount.container_path))?;
     Ok(Volume {
         propagation: match known(mount.propagation, "mount propagation")? {
             api::MountPropagation::PropagationPrivate => Propagation::Private,
@@ -147,6 +166,7 @@ fn volume(mount: api::Mount) -> Result<Volume> {
         recursive_read_only: mount.recursive_read_only,
         options: mount.mount_options,
         relabel: mount.selinux_relabel,
+        id_map,
     })
 }
 
@@ -160,9 +180,11 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
     let capabilities = context.capabilities.unwrap_or_default();
     let policy: api::SupplementalGroupsPolicy =
         known(context.supplemental_groups_policy, "supplemental groups policy")?;
+    let Namespaces { pid, users, .. } = namespaces(context.namespace_options)?;
     Ok(Security {
         privileged: context.privileged,
-        pid: namespaces(context.namespace_options)?.pid,
+        pid,
+        users,
         user: by_number.or(Some(context.run_as_username).filter(|name| !name.is_empty())),
         group: context.run_as_group.map(|group| id(group.value)).transpose()?,
         groups: context.supplemental_groups.into_iter().map(id).collect::<Result<_>>()?,

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{api, selects};
 use crate::pod::{Pod, Pods};
-use crate::spec::{Labels, PodName, Scope};
+use crate::spec::{IdRange, Labels, PodName, Scope};
 
 /// An empty ID or selector selects all.
 pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Result<Vec<Arc<Pod>>> {
@@ -40,6 +40,11 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
         network: mode(&namespaces.network).into(),
         pid: mode(&namespaces.pid).into(),
         ipc: mode(&namespaces.ipc).into(),
+        userns_options: namespaces.users.map(|map| api::UserNamespace {
+            mode: api::NamespaceMode::Pod.into(),
+            uids: vec![mapping(map.uids)],
+            gids: vec![mapping(map.gids)],
+        }),
         ..Default::default()
     };
     api::PodSandboxStatus {
@@ -62,6 +67,10 @@ pub fn metadata(pod: &Pod) -> api::PodSandboxMetadata {
 
 fn state(pod: &Pod) -> api::PodSandboxState {
     if pod.is_ready() { api::PodSandboxState::SandboxReady } else { api::PodSandboxState::SandboxNotready }
+}
+
+pub fn mapping(range: IdRange) -> api::IdMapping {
+    api::IdMapping { container_id: 0, host_id: range.host, length: range.length }
 }
 
 pub fn mode(scope: &Scope) -> api::NamespaceMode {

@@ -10,7 +10,29 @@ use stage1::error::OrAbsent;
 use crate::launch;
 use crate::support::text;
 
-const DEFAULT_FILE: &str = "/etc/nacelle/config.toml";
+/// The directories that the default paths are in.
+struct Bases {
+    config: PathBuf,
+    data: PathBuf,
+    runtime: PathBuf,
+}
+
+impl Bases {
+    fn of_this_user() -> Result<Self> {
+        if nix::unistd::geteuid().is_root() {
+            return Ok(Self { config: "/etc".into(), data: "/var/lib".into(), runtime: "/run".into() });
+        }
+        let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let or_home =
+            |name, below| variable(name).or_else(|| Some(variable("HOME")?.join(below))).context("HOME is not set");
+        let runtime = variable("XDG_RUNTIME_DIR").context("XDG_RUNTIME_DIR is not set; log in rather than use su")?;
+        Ok(Self {
+            config: or_home("XDG_CONFIG_HOME", ".config")?,
+            data: or_home("XDG_DATA_HOME", ".local/share")?,
+            runtime,
+        })
+    }
+}
 
 #[derive(Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -54,6 +76,12 @@ pub struct Settings {
     /// Give every unprivileged app SELinux labels, not only those that ask
     #[arg(long)]
     selinux: bool,
+    /// Let apps in user namespaces mknod null, zero, full, random, urandom and tty
+    #[arg(long)]
+    emulate_mknod: bool,
+    /// Without root: run apps even if their limits cannot be enforced
+    #[arg(long)]
+    ignore_limits: bool,
 }
 
 pub struct Config {
@@ -68,19 +96,22 @@ pub struct Config {
     pub handler_aliases: Vec<String>,
     pub cdi_spec_dirs: Vec<PathBuf>,
     pub selinux: bool,
+    pub emulate_mknod: bool,
+    pub ignore_limits: bool,
 }
 
 impl Config {
     /// A file that was named must exist; the default one need not.
     pub fn load(flags: Settings, file: Option<&Path>) -> Result<Self> {
-        let path = file.unwrap_or(Path::new(DEFAULT_FILE));
+        let Bases { config, data, runtime } = Bases::of_this_user()?;
+        let default_file = config.join("nacelle/config.toml");
+        let path = file.unwrap_or(&default_file);
         let text = if file.is_some() { text::read(path).map(Some) } else { text::read(path).or_absent() };
         let text = text.with_context(|| format!("read {}", path.display()))?.unwrap_or_default();
         let file: Settings = text::parse_toml(path, &text)?;
 
-        let pick = |flag: Option<PathBuf>, key: Option<PathBuf>, default: &str| {
-            absolute(flag.or(key).unwrap_or_else(|| default.into()))
-        };
+        let pick =
+            |flag: Option<PathBuf>, key: Option<PathBuf>, default: PathBuf| absolute(flag.or(key).unwrap_or(default));
         let pick_all = |flag: Vec<PathBuf>, key: Vec<PathBuf>, default: [&str; 2]| {
             let given = [flag, key].into_iter().find(|dirs| !dirs.is_empty());
             given.unwrap_or_else(|| default.map(PathBuf::from).into()).into_iter().map(absolute).collect::<Result<_>>()
@@ -90,17 +121,23 @@ impl Config {
             path.to_str().and_then(|text| text.strip_prefix("unix://")).map_or(path.clone(), PathBuf::from)
         };
         Ok(Self {
-            listen: pick(flags.listen.map(socket), file.listen.map(socket), "/run/nacelle/nacelle.sock")?,
-            root: pick(flags.root, file.root, "/var/lib/nacelle")?,
-            state: pick(flags.state, file.state, "/run/nacelle")?,
+            listen: pick(flags.listen.map(socket), file.listen.map(socket), runtime.join("nacelle/nacelle.sock"))?,
+            root: pick(flags.root, file.root, data.join("nacelle"))?,
+            state: pick(flags.state, file.state, runtime.join("nacelle"))?,
             launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
-            cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, "/etc/cni/net.d")?,
+            cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, config.join("cni/net.d"))?,
             cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
             cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,
             selinux: flags.selinux || file.selinux,
-            registry_config_dir: pick(flags.registry_config_dir, file.registry_config_dir, "/etc/nacelle/certs.d")?,
+            emulate_mknod: flags.emulate_mknod || file.emulate_mknod,
+            ignore_limits: flags.ignore_limits || file.ignore_limits,
+            registry_config_dir: pick(
+                flags.registry_config_dir,
+                file.registry_config_dir,
+                config.join("nacelle/certs.d"),
+            )?,
         })
     }
 }

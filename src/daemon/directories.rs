@@ -32,19 +32,21 @@ impl Directories {
         }
 
         let distinct = if root == state { vec![root] } else { vec![root, state] };
-        let dirs = Self {
+        Ok(Self {
             root: root.into(),
             state: state.into(),
             _locks: distinct.into_iter().map(lock).collect::<Result<_>>()?,
-        };
-        tree::remove(&dirs.tmp())?;
-        for dir in [dirs.tmp(), dirs.damaged(), dirs.pods(), dirs.sockets(), dirs.binaries()] {
+        })
+    }
+
+    /// Without root, this must wait for the user namespace: litter may belong to subordinate IDs.
+    pub fn prepare(&self) -> Result<()> {
+        tree::remove(&self.tmp())?;
+        for dir in [self.tmp(), self.damaged(), self.pods(), self.sockets(), self.binaries()] {
             disk::private_dir(&dir)?;
         }
-        if format.is_none() {
-            disk::save(&format_file, &FORMAT)?;
-        }
-        Ok(dirs)
+        let format_file = self.root.join("format");
+        if format_file.exists() { Ok(()) } else { disk::save(&format_file, &FORMAT) }
     }
 
     pub fn pods(&self) -> PathBuf {

@@ -14,39 +14,50 @@ use tonic::transport::Server;
 
 use self::directories::Directories;
 use crate::image::Images;
-use crate::launch::Launcher;
+use crate::launch::{self, Launcher};
 use crate::network::Cni;
 use crate::pod::{self, Handlers, Pods};
+use crate::rootless::Rootless;
 use crate::{cri, spec, stream};
 
 /// The async threads only pass messages on; work is done by blocking threads and by the supervisors.
 const MAX_WORKER_THREADS: usize = 4;
 
 pub fn run(config: Config) -> Result<()> {
-    anyhow::ensure!(nix::unistd::geteuid().is_root(), "the daemon must run as root");
     // One descriptor for each pod, and one for each layer of an image being read.
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("raise the limit on open files")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 
+    let handlers = Handlers::new(&config.handler_aliases)?;
+    let dirs = Directories::claim(&config.root, &config.state)?;
+    let enter = || Rootless::enter(&config.root, &config.state, config.launcher != launch::Choice::Direct);
+    let rootless = (!nix::unistd::geteuid().is_root()).then(enter).transpose()?.map(Arc::new);
+    dirs.prepare()?;
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let served = runtime.block_on(serve(config));
+    let served = runtime.block_on(serve(config, &dirs, handlers, rootless));
     // Whatever is under way is undone or finished by the next daemon, exactly as after a crash.
     runtime.shutdown_background();
     served
 }
 
-async fn serve(config: Config) -> Result<()> {
-    let handlers = Handlers::new(&config.handler_aliases)?;
-    let dirs = Directories::claim(&config.root, &config.state)?;
-    let launcher = Launcher::new(config.launcher, &dirs.binaries())?;
+async fn serve(config: Config, dirs: &Directories, handlers: Handlers, rootless: Option<Arc<Rootless>>) -> Result<()> {
+    let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
     let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), config.registry_config_dir)?;
-    let cni = Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file());
+    let cni =
+        Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone());
     let pod_dirs = pod::Directories { pods: dirs.pods(), sockets: dirs.sockets(), damaged: dirs.damaged() };
-    let specs = spec::Builder::new(config.cdi_spec_dirs, config.selinux)?;
+    let specs = spec::Builder::new(spec::Policy {
+        cdi_dirs: config.cdi_spec_dirs,
+        label_all: config.selinux,
+        emulate_mknod: config.emulate_mknod,
+        delegated: rootless.as_ref().map(|it| it.delegation.controllers.clone()),
+        ignore_limits: config.ignore_limits,
+    })?;
+    rootless.iter().for_each(|it| it.delegation.warn_of_missing_controllers(config.ignore_limits));
     let pods = Pods::open(pod_dirs, Arc::new(images), cni, launcher, handlers, specs).await?;
-    let streams = stream::Server::start(config.stream_address).await?;
+    let streams = stream::Server::start(config.stream_address, rootless.as_deref()).await?;
 
     // Only now: until every pod is known, a caller must find nobody here rather than a short list.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

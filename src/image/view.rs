@@ -16,7 +16,9 @@ use stage1::inode;
 use stage1::paths::{MAX_SYMLINKS, open_subdir};
 
 /// Set to `y` on a directory that hides its namesakes in lower layers.
-pub const OPAQUE: &str = "trusted.overlay.opaque";
+pub fn opaque_attribute() -> &'static str {
+    if stage1::users::is_rootless() { "user.overlay.opaque" } else { "trusted.overlay.opaque" }
+}
 
 /// One directory, as each layer that contributes to it has it, topmost first.
 #[derive(Clone)]
@@ -54,7 +56,7 @@ impl Merged {
                 break;
             }
             let dir = open_subdir(parent, name)?;
-            let opaque = fgetxattr(&dir, OPAQUE, &mut [0; 1]).is_ok();
+            let opaque = fgetxattr(&dir, opaque_attribute(), &mut [0; 1]).is_ok();
             merged.push(Rc::new(dir));
             if opaque {
                 break;

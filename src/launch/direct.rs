@@ -16,15 +16,15 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> String {
     crate::support::disk::to_text(&Path::new("/").join(parent).join(format!("nacelle-{pod_id}")))
 }
 
-pub fn start(program: &Path, job: Job<'_>) -> Result<()> {
-    let mut command = Command::new(program);
+pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
+    let mut command = Command::new(&argv[0]);
     command
-        .arg(job.pod_dir)
+        .args(&argv[1..])
         .env_clear()
         .stdin(OwnedFd::from(job.listener))
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("run {}", program.display()))?;
+    let mut child = command.spawn().with_context(|| format!("run {}", argv[0]))?;
 
     // There is no journal, so its rare words go to our log for as long as we live. It does not mind when we are gone.
     let (pod, stderr) = (job.pod_id.to_owned(), child.stderr.take());

@@ -5,13 +5,17 @@ mod direct;
 mod systemd;
 
 use std::os::unix::net::UnixListener;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde::Deserialize;
+use stage1::protocol::Hierarchy;
 use stage1::refuse;
 
 use self::systemd::Systemd;
+use crate::rootless::Rootless;
+use crate::support::disk;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -26,8 +30,9 @@ pub enum Choice {
 }
 
 pub struct Launcher {
-    /// The read-only copy of `nacelle-stage1`.
-    program: PathBuf,
+    /// It ends in the read-only copy of `nacelle-stage1`.
+    command: Vec<String>,
+    rootless: Option<Arc<Rootless>>,
     systemd: Option<Systemd>,
 }
 
@@ -44,12 +49,22 @@ pub struct Job<'a> {
 
 impl Launcher {
     /// `bin_dir` is where the copy of the stage1 is mounted.
-    pub fn new(choice: Choice, bin_dir: &Path) -> Result<Self> {
-        if choice == Choice::Systemd && !systemd::is_running() {
+    pub fn new(choice: Choice, bin_dir: &Path, rootless: Option<Arc<Rootless>>) -> Result<Self> {
+        let is_running = rootless.as_ref().map_or_else(systemd::is_running, |it| it.delegation.by_systemd);
+        if choice == Choice::Systemd && !is_running {
             refuse!(FailedPrecondition, "systemd is not running; use --launcher direct");
         }
-        let systemd = (choice != Choice::Direct && systemd::is_running()).then(Systemd::default);
-        Ok(Self { program: binary::install(bin_dir)?, systemd })
+        let systemd = (choice != Choice::Direct && is_running).then(|| Systemd::new(rootless.clone()));
+        let mut command = rootless.as_ref().map(|it| it.command_prefix()).unwrap_or_default();
+        command.push(disk::to_text(&binary::install(bin_dir)?));
+        Ok(Self { command, rootless, systemd })
+    }
+
+    /// Those in which pods get cgroups.
+    pub fn hierarchies(&self) -> Result<Vec<Hierarchy>> {
+        self.rootless
+            .as_ref()
+            .map_or_else(stage1::cgroup::mounted_hierarchies, |it| Ok(vec![it.delegation.hierarchy.clone()]))
     }
 
     pub fn uses_systemd(&self) -> bool {
@@ -62,13 +77,21 @@ impl Launcher {
         {
             refuse!(InvalidArgument, "the cgroup parent {parent:?} is not a plain path");
         }
-        if self.uses_systemd() { systemd::cgroup_for(pod_id, parent) } else { Ok(direct::cgroup_for(pod_id, parent)) }
+        let below =
+            if self.uses_systemd() { systemd::cgroup_for(pod_id, parent)? } else { direct::cgroup_for(pod_id, parent) };
+        Ok(format!("{}{below}", self.top()))
+    }
+
+    /// The cgroup that kubelet's paths start from.
+    fn top(&self) -> &str {
+        self.rootless.as_ref().map_or("", |it| it.delegation.cgroup.trim_end_matches('/'))
     }
 
     pub async fn launch(&self, job: Job<'_>) -> Result<()> {
+        let argv = [&self.command[..], &[disk::to_text(job.pod_dir)]].concat();
         match &self.systemd {
-            Some(systemd) => systemd.start(&self.program, job).await,
-            None => direct::start(&self.program, job),
+            Some(systemd) => systemd.start(&argv, Job { cgroup: &job.cgroup[self.top().len()..], ..job }).await,
+            None => direct::start(&argv, job),
         }
     }
 
@@ -83,7 +106,11 @@ impl Launcher {
     /// Where to read what a stage1 has said.
     pub fn log_hint(&self, pod_id: &str) -> String {
         if self.uses_systemd() {
-            format!("journalctl -u {}", systemd::unit_name(pod_id))
+            format!(
+                "journalctl {} {}",
+                if self.rootless.is_some() { "--user-unit" } else { "-u" },
+                systemd::unit_name(pod_id)
+            )
         } else {
             "the daemon's log".into()
         }

@@ -2,18 +2,22 @@
 
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 use stage1::refuse;
+use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};
 use zbus::Connection;
+use zbus::connection::Builder;
 use zbus::zvariant::{DynamicType, Fd, Value};
 
 use super::Job;
-use crate::support::{disk, text};
+use crate::rootless::Rootless;
+use crate::support::text;
 
 const DEFAULT_SLICE: &str = "nacelle.slice";
 /// Longer than the longest grace period that an app is given at shutdown.
@@ -26,12 +30,8 @@ const NO_SUCH_UNIT: &str = "org.freedesktop.systemd1.NoSuchUnit";
 pub struct Systemd {
     bus: Mutex<Option<Connection>>,
     calls: Semaphore,
-}
-
-impl Default for Systemd {
-    fn default() -> Self {
-        Self { bus: Mutex::default(), calls: Semaphore::new(CALLS_AT_ONCE) }
-    }
+    /// With it, this is the user's own manager.
+    rootless: Option<Arc<Rootless>>,
 }
 
 pub fn is_running() -> bool {
@@ -64,16 +64,20 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
 }
 
 impl Systemd {
+    pub fn new(rootless: Option<Arc<Rootless>>) -> Self {
+        Self { bus: Mutex::default(), calls: Semaphore::new(CALLS_AT_ONCE), rootless }
+    }
+
     /// Returns once the job is queued. Nothing that a pod says can add to or change these properties.
-    pub async fn start(&self, program: &Path, job: Job<'_>) -> Result<()> {
+    pub async fn start(&self, argv: &[String], job: Job<'_>) -> Result<()> {
         let unit = unit_name(job.pod_id);
         let slice = job.cgroup.rsplit('/').nth(1).filter(|slice| !slice.is_empty()).unwrap_or("-.slice");
         // ExecStartEx could turn expansion off, but systemd 252 writes it to a file that it cannot read after a reload.
-        let argv = Vec::from([program, job.pod_dir].map(|path| disk::to_text(path).replace('$', "$$")));
+        let escaped: Vec<_> = argv.iter().map(|word| word.replace('$', "$$")).collect();
         let properties: [(&str, Value<'_>); 16] = [
             ("Description", text::printable(&job.description).into()),
             ("Slice", slice.into()),
-            ("ExecStart", vec![(disk::to_text(program), argv, false)].into()),
+            ("ExecStart", vec![(argv[0].clone(), escaped, false)].into()),
             ("StandardInputFileDescriptor", Fd::from(job.listener.as_fd()).into()),
             ("StandardOutput", "null".into()),
             ("StandardError", "journal".into()),
@@ -142,10 +146,13 @@ impl Systemd {
 
     async fn connect(&self) -> zbus::Result<Connection> {
         let mut bus = self.bus.lock().await;
-        match &*bus {
-            Some(connection) => Ok(connection.clone()),
-            None => Ok(bus.insert(Connection::system().await?).clone()),
-        }
+        let builder = match (&*bus, &self.rootless) {
+            (Some(connection), _) => return Ok(connection.clone()),
+            // The bus knows us by our ID outside the user namespace.
+            (None, Some(it)) => Builder::unix_stream(UnixStream::connect(&it.delegation.bus).await?).user_id(it.uid),
+            (None, None) => Builder::system()?,
+        };
+        Ok(bus.insert(builder.build().await?).clone())
     }
 }
 

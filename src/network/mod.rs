@@ -2,5 +2,6 @@
 
 mod cni;
 pub mod namespace;
+mod slirp;
 
 pub use cni::{Attachment, Cni, PodFacts, Port};

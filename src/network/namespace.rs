@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-use nix::sched::{CloneFlags, unshare};
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
+use stage1::sys::namespace::Placeholder;
 
-use crate::support::disk;
+use crate::support::{disk, on_own_thread};
 
 const PIN_DIR: &str = "/var/run/netns";
 
@@ -15,19 +16,31 @@ pub fn pin_path(pod_id: &str) -> PathBuf {
     Path::new(PIN_DIR).join(format!("nacelle-{pod_id}"))
 }
 
-pub fn create(pin: &Path) -> Result<()> {
+/// With `id_maps`, the texts for `uid_map` and `gid_map`, it belongs to a new user namespace, and keeps that alive.
+pub fn create(pin: &Path, id_maps: Option<[String; 2]>) -> Result<()> {
     let make = || -> Result<()> {
         fs::create_dir_all(PIN_DIR)?;
         File::create_new(pin)?;
-        unshare(CloneFlags::CLONE_NEWNET)?;
+        match id_maps {
+            Some(id_maps) => setns(
+                File::open(with_users(id_maps, CloneFlags::CLONE_NEWNET)?.path("ns/net"))?,
+                CloneFlags::CLONE_NEWNET,
+            )?,
+            None => unshare(CloneFlags::CLONE_NEWNET)?,
+        }
         stage1::sys::net::bring_up_loopback().context("bring up lo")?;
         Ok(mount_bind("/proc/thread-self/ns/net", pin)?)
     };
-    // The thread ends in the new namespace, so it must not be one that is used again.
-    let made = std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, make)?.join().map_err(|_| anyhow!("its thread panicked"))?
-    });
-    made.with_context(|| format!("create the network namespace {}", pin.display()))
+    on_own_thread(make).with_context(|| format!("create the network namespace {}", pin.display()))
+}
+
+/// A process in a new user namespace, and in the `others` that it owns.
+pub fn with_users(id_maps: [String; 2], others: CloneFlags) -> Result<Placeholder> {
+    let process = Placeholder::spawn(CloneFlags::CLONE_NEWUSER | others).context("create a user namespace")?;
+    for (file, map) in ["uid_map", "gid_map"].into_iter().zip(id_maps) {
+        fs::write(process.path(file), &map).with_context(|| format!("set its {file} to {map:?}"))?;
+    }
+    Ok(process)
 }
 
 /// False after a reboot, and if only the file under the pin is left.

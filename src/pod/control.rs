@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::libc::SIGKILL;
-use oci_spec::runtime::Spec;
+use oci_spec::runtime::{LinuxResources, Spec};
 use prost::Message;
 use stage1::error::{Code, Failure, code_of};
 use stage1::protocol::{self, AppStatus, Signal, Update, bundle, reply, request};
@@ -92,13 +92,14 @@ impl Pods {
         let new = old.patched(patch);
         let save = |resources: &Resources| {
             let (bundle, record) = (bundle.clone(), Record { resized: Some(resources.clone()), ..app.record.clone() });
-            blocking(move || save_resized(&bundle, &record))
+            let limits = self.specs.limits(resources);
+            blocking(move || save_resized(&bundle, &record, limits?))
         };
         let resize = async {
             if app.has_exited() {
                 refuse!(FailedPrecondition, "it has exited");
             }
-            let update = Update { app: app.id.clone(), resources: serde_json::to_string(&new.to_oci()?)? };
+            let update = Update { app: app.id.clone(), resources: serde_json::to_string(&self.specs.limits(&new)?)? };
             save(&new).await?;
             if app.is_running()
                 && let Err(error) = app.pod.stage1.ask(request::Kind::Update(update)).await
@@ -144,11 +145,10 @@ async fn exit_of(app: &App) {
 }
 
 /// In the spec too, which is what a start goes by.
-fn save_resized(bundle: &Path, record: &Record) -> Result<()> {
+fn save_resized(bundle: &Path, record: &Record, mut resources: LinuxResources) -> Result<()> {
     let path = bundle.join(bundle::CONFIG);
     let mut spec: Spec = text::read_json(&path)?;
-    if let Some((linux, resized)) = spec.linux_mut().as_mut().zip(record.resized.as_ref()) {
-        let mut resources = resized.to_oci()?;
+    if let Some(linux) = spec.linux_mut() {
         resources.set_devices(linux.resources().as_ref().and_then(|old| old.devices().clone()));
         linux.set_resources(Some(resources));
     }

@@ -13,10 +13,11 @@ use crate::spec::{Dns, PodConfig, pod_file};
 pub struct Files([(&'static str, Vec<u8>); 3]);
 
 impl Files {
-    pub fn for_pod(config: &PodConfig) -> Result<Self> {
+    /// `default_resolv_conf` stands in for the host's.
+    pub fn for_pod(config: &PodConfig, default_resolv_conf: Option<&str>) -> Result<Self> {
         let resolv_conf = match &config.dns {
             Some(dns) => resolv_conf(dns)?.into(),
-            None => hosts_own(pod_file::RESOLV_CONF)?,
+            None => default_resolv_conf.map_or_else(|| hosts_own(pod_file::RESOLV_CONF), |text| Ok(text.into()))?,
         };
         let hostname = format!("{}\n", word("hostname", &config.effective_hostname())?);
         // kubelet mounts its own over this one.

@@ -21,6 +21,7 @@ mod session;
 mod stats;
 mod teardown;
 mod traffic;
+mod users;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -59,6 +60,8 @@ pub struct Pods {
     pub cni: Cni,
     pub launcher: Launcher,
     pub handlers: Handlers,
+    /// Why pods cannot have them, if they cannot.
+    pub user_namespaces: Result<()>,
     events: tokio::sync::broadcast::Sender<Event>,
     specs: spec::Builder,
     hierarchies: Arc<[Hierarchy]>,
@@ -89,13 +92,15 @@ impl Pods {
         specs: spec::Builder,
     ) -> Result<Arc<Self>> {
         let pods = Arc::new(Self {
+            user_namespaces: users::probe(images.layer_dir()),
+            hierarchies: launcher.hierarchies()?.into(),
             images,
             cni,
             launcher,
             handlers,
             specs,
             events: events::channel(),
-            hierarchies: stage1::cgroup::mounted_hierarchies()?.into(),
+
             boot_id: recovery::boot_id()?,
             sockets: Sockets::open(&directories.sockets)?,
             directories,

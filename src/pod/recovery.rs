@@ -23,14 +23,32 @@ pub fn boot_id() -> Result<String> {
 
 impl Pods {
     pub(super) async fn recover(self: &Arc<Self>) -> Result<()> {
-        let mut tasks = Vec::new();
+        let (mut found, mut ports) = (Vec::new(), Vec::new());
         for dir in disk::list(&self.directories.pods)? {
             let id = disk::name(&dir).to_owned();
             if !id::is_valid(&id) {
                 continue;
             }
+            let record = text::read_json::<pod::Record>(&dir.join(pod::RECORD));
+            ports.extend(
+                record
+                    .iter()
+                    .filter(|it| {
+                        it.progress.phase == Phase::Created
+                            && it.progress.network.is_some()
+                            && it.boot_id == self.boot_id
+                    })
+                    .map(|it| (id.clone(), it.config.ports.clone())),
+            );
+            found.push((id, record));
+        }
+        // First, and all at once: any later change takes this list for the whole truth.
+        self.cni.open_host_ports(ports).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+
+        let mut tasks = Vec::new();
+        for (id, record) in found {
             let pods = self.clone();
-            tasks.push(match text::read_json(&dir.join(pod::RECORD)) {
+            tasks.push(match record {
                 Ok(record) => {
                     let pod = Arc::new(Pod::new(self, id, record));
                     self.load_apps(&pod)?;

@@ -10,10 +10,10 @@ use stage1::refuse;
 use super::client::{Call, EVENTUALLY};
 use super::files::Files;
 use super::pod::{Phase, Progress, RECORD, Record};
-use super::{Change, Pod, Pods};
+use super::{Change, Pod, Pods, users};
 use crate::launch::Job;
 use crate::network::{Attachment, PodFacts, namespace};
-use crate::spec::{PodConfig, Scope, sysctl};
+use crate::spec::{PodConfig, Scope, sysctl, unprivileged};
 use crate::support::{blocking, disk, id};
 
 impl Pods {
@@ -31,10 +31,15 @@ impl Pods {
 
     async fn create(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
         self.handlers.check(&config.handler)?;
+        unprivileged::check_pod(&config)?;
+        if let Some(Err(why)) = config.namespaces.users.map(|_| &self.user_namespaces) {
+            refuse!(FailedPrecondition, "this node cannot give it a user namespace: {why:#}");
+        }
         if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
             refuse!(InvalidArgument, "the log directory {:?} is not absolute", config.log_directory);
         }
-        let (id, sysctls, files) = (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config)?);
+        let (id, sysctls, files) =
+            (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config, self.cni.resolv_conf())?);
         let network = config.has_own_network().then(|| self.plan_network(&id, &config)).transpose()?;
         let is_taken =
             |level: &str| self.index.read().pods.values().any(|pod| pod.selinux_level.as_deref() == Some(level));
@@ -98,6 +103,7 @@ impl Pods {
             cgroup: pod.cgroup_path.clone(),
             network_namespace: pod.network().map(|network| disk::to_text(&network.namespace())).unwrap_or_default(),
             hostname: config.hostname.clone(),
+            users: config.namespaces.users.map(|map| protocol::IdMap { uid: map.uids.host, gid: map.gids.host }),
             host_ipc: !config.has_own_ipc(),
             share_pid: config.namespaces.pid == Scope::Pod,
             sysctls,
@@ -110,11 +116,14 @@ impl Pods {
 
     async fn connect_network(&self, pod: &Pod) -> Result<()> {
         let Some(planned) = pod.network() else { return Ok(()) };
-        let pin = planned.namespace();
-        blocking(move || namespace::create(&pin)).await?;
+        let (pin, id_maps) = (planned.namespace(), pod.config.namespaces.users.map(users::id_maps));
+        blocking(move || namespace::create(&pin, id_maps)).await?;
         let attached = self.cni.attach(planned).await.context("set up the network")?;
         pod.progress.lock().network = Some(attached);
-        Ok(())
+        if pod.config.ports.is_empty() {
+            return Ok(());
+        }
+        self.cni.open_host_ports(vec![(pod.id.clone(), pod.config.ports.clone())]).await
     }
 
     async fn launch(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {

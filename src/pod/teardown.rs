@@ -100,6 +100,9 @@ impl Pods {
 
     async fn disconnect_network(&self, pod: &Arc<Pod>) -> Result<()> {
         let Some(attachment) = pod.network() else { return Ok(()) };
+        if !pod.config.ports.is_empty() {
+            self.cni.open_host_ports(vec![(pod.id.clone(), Vec::new())]).await?;
+        }
         self.cni.detach(&attachment).await?;
         blocking(move || namespace::remove(&attachment.namespace())).await
     }

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Resources, selinux};
+use super::{IdMap, Resources, selinux};
 use crate::network::Port;
 
 pub type Labels = BTreeMap<String, String>;
@@ -76,6 +76,8 @@ pub struct Namespaces {
     pub network: Scope,
     pub pid: Scope,
     pub ipc: Scope,
+    /// Without one, the host's.
+    pub users: Option<IdMap>,
 }
 
 /// Who shares a namespace.
@@ -151,6 +153,7 @@ pub struct Volume {
     pub propagation: Propagation,
     pub options: Vec<String>,
     pub relabel: bool,
+    pub id_map: Option<IdMap>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -175,6 +178,7 @@ pub struct Device {
 pub struct Security {
     pub privileged: bool,
     pub pid: Scope,
+    pub users: Option<IdMap>,
     /// A number or a name. Without one, the image chooses both user and group.
     pub user: Option<String>,
     pub group: Option<u32>,

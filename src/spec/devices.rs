@@ -32,10 +32,18 @@ pub fn build(app: &AppConfig) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup
         nodes.extend(found);
     }
     if app.security.privileged {
-        nodes.extend(below(Path::new("/dev"), Path::new("/dev")));
-        rules = vec![rule(true, None, None, None, "rwm")];
+        nodes.extend(of_host());
+        rules = vec![allow_all()];
     }
     Ok((nodes, rules))
+}
+
+pub(super) fn of_host() -> Vec<LinuxDevice> {
+    below(Path::new("/dev"), Path::new("/dev"))
+}
+
+pub(super) fn allow_all() -> LinuxDeviceCgroup {
+    rule(true, None, None, None, "rwm")
 }
 
 fn requested(Device { destination, host_path, permissions }: &Device) -> Result<Vec<LinuxDevice>> {

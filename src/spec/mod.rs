@@ -13,6 +13,7 @@ mod seccomp;
 pub mod selinux;
 pub mod signal;
 pub mod sysctl;
+pub mod unprivileged;
 mod user;
 
 use std::collections::{BTreeMap, HashMap};
@@ -22,12 +23,13 @@ use std::sync::Arc;
 use anyhow::Result;
 pub use config::*;
 use oci_spec::runtime::{
-    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, PosixRlimit, PosixRlimitBuilder,
-    PosixRlimitType, ProcessBuilder, RootBuilder, Spec, SpecBuilder, UserBuilder,
+    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, LinuxResources, PosixRlimit,
+    PosixRlimitBuilder, PosixRlimitType, ProcessBuilder, RootBuilder, Spec, SpecBuilder, UserBuilder,
 };
 pub use resources::Resources;
 use stage1::protocol::{self, bundle};
 use stage1::refuse;
+pub use unprivileged::{IdMap, IdRange};
 pub use user::Identity;
 
 use crate::image::{Image, Layer};
@@ -38,13 +40,23 @@ const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
 const DEFAULT_GRACE_SECONDS: u32 = 30;
 const MAX_GRACE_SECONDS: u32 = 80;
 
+/// What the operator has decided for all apps.
+pub struct Policy {
+    pub cdi_dirs: Vec<PathBuf>,
+    pub label_all: bool,
+    pub emulate_mknod: bool,
+    /// The only cgroup controllers that there are, where the daemon is rootless.
+    pub delegated: Option<Vec<String>>,
+    pub ignore_limits: bool,
+}
+
 /// What this machine can do, and the seccomp programs compiled so far.
 pub struct Builder {
     capabilities: capabilities::Held,
     seccomp: seccomp::Cache,
     apparmor: apparmor::AppArmor,
     pub selinux: selinux::SeLinux,
-    cdi_dirs: Vec<PathBuf>,
+    policy: Policy,
 }
 
 /// Everything that goes into one app's spec.
@@ -73,14 +85,26 @@ pub struct Blueprint {
 }
 
 impl Builder {
-    pub fn new(cdi_dirs: Vec<PathBuf>, label_all: bool) -> Result<Self> {
+    pub fn new(policy: Policy) -> Result<Self> {
         Ok(Self {
             capabilities: capabilities::Held::probe()?,
             seccomp: seccomp::Cache::default(),
             apparmor: apparmor::AppArmor::probe(),
-            selinux: selinux::SeLinux::probe(label_all)?,
-            cdi_dirs,
+            selinux: selinux::SeLinux::probe(policy.label_all)?,
+            policy,
         })
+    }
+
+    pub fn limits(&self, asked: &Resources) -> Result<LinuxResources> {
+        let Some(delegated) = &self.policy.delegated else { return asked.to_oci() };
+        let (enforceable, lacking) = asked.within(delegated);
+        if let Some(controller) = lacking.filter(|_| !self.policy.ignore_limits) {
+            refuse!(
+                FailedPrecondition,
+                "its limits need the {controller} controller, which is not delegated to this user; see --ignore-limits"
+            );
+        }
+        enforceable.to_oci()
     }
 
     pub fn build(&self, request: &Request<'_>) -> Result<Blueprint> {
@@ -96,7 +120,7 @@ impl Builder {
         let environment = environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
         let (mounts, sources) = mounts::build(request)?;
         let (devices, device_rules) = devices::build(app)?;
-        let mut resources = app.resources.to_oci()?;
+        let mut resources = self.limits(&app.resources)?;
         resources.set_devices(Some(device_rules));
         let unless_privileged = |paths: &[String]| if security.privileged { Vec::new() } else { paths.to_vec() };
 
@@ -132,7 +156,8 @@ impl Builder {
             .mounts(mounts)
             .linux(linux)
             .build()?;
-        cdi::inject(&mut spec, app, &self.cdi_dirs)?;
+        cdi::inject(&mut spec, app, &self.policy.cdi_dirs)?;
+        unprivileged::adapt(&mut spec, request, &identity)?;
 
         let start = protocol::App {
             id: request.id.into(),
@@ -144,6 +169,7 @@ impl Builder {
             seccomp_flags: filter.map_or(0, |filter| filter.flags),
             raw_env: environment.raw,
             log: log(pod, app)?,
+            emulate_mknod: self.policy.emulate_mknod && pod.namespaces.users.is_some(),
             has_hooks: spec.hooks().is_some(),
             stdin: app.stdin,
             stdin_once: app.stdin_once,

@@ -63,11 +63,10 @@ fn defaults(Request { app, pod, pod_dir, .. }: &Request<'_>, sources: &mut Sourc
         mount("/sys", "sysfs", "sysfs", &["nosuid", "noexec", "nodev", sys_access]),
         mount("/sys/fs/cgroup", "cgroup", "cgroup", &["nosuid", "noexec", "nodev", sys_access]),
     ];
-    let access = if app.security.readonly_root { "ro" } else { "rw" };
+    let mut options = vec!["rbind", if app.security.readonly_root { "ro" } else { "rw" }];
+    options.extend(pod.namespaces.users.map(|_| "idmap"));
 
-    mounts.extend(
-        pod_file::ALL.map(|name| mount(Path::new("/etc").join(name), "bind", pod_dir.join(name), &["rbind", access])),
-    );
+    mounts.extend(pod_file::ALL.map(|name| mount(Path::new("/etc").join(name), "bind", pod_dir.join(name), &options)));
     mounts
 }
 
@@ -111,6 +110,8 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
     };
     let mut options = vec!["rbind", propagation, if volume.read_only { "ro" } else { "rw" }];
     options.extend(volume.recursive_read_only.then_some("rro"));
+    // The layers of an image are mapped already.
+    options.extend(volume.id_map.filter(|_| volume.image.is_none()).map(|_| "idmap"));
     options.extend(volume.options.iter().map(String::as_str));
     Ok(mount(clean(&volume.destination), "bind", source, &options))
 }

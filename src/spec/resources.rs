@@ -48,7 +48,29 @@ impl Resources {
         }
     }
 
-    pub fn to_oci(&self) -> Result<LinuxResources> {
+    /// What these controllers can enforce, and a controller that the rest would need.
+    pub(super) fn within(&self, controllers: &[String]) -> (Self, Option<String>) {
+        let (mut rest, mut lacking) = (self.clone(), None);
+        let mut without = |controller: &str, strip: &dyn Fn(&mut Self)| {
+            if !controllers.iter().any(|it| it == controller) {
+                let before = rest.clone();
+                strip(&mut rest);
+                if rest != before {
+                    lacking = Some(controller.to_owned());
+                }
+            }
+        };
+        without("cpu", &|it| (it.cpu_shares, it.cpu_quota, it.cpu_period) = (0, 0, 0));
+        without("cpuset", &|it| (it.cpus, it.memory_nodes) = Default::default());
+        without("memory", &|it| (it.memory, it.memory_and_swap) = (0, 0));
+        without("hugetlb", &|it| it.hugepages.retain(|_, limit| *limit == 0));
+        for key in self.unified.keys() {
+            without(key.split('.').next().unwrap_or_default(), &|it| drop(it.unified.remove(key)));
+        }
+        (rest, lacking)
+    }
+
+    pub(super) fn to_oci(&self) -> Result<LinuxResources> {
         let said = |value: i64| (value != 0).then_some(value.max(-1));
         let positive = |name: &str, value: i64| {
             let value = u64::try_from(value).map_err(|_| failure!(InvalidArgument, "the {name} cannot be {value}"));

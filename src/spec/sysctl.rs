@@ -25,7 +25,11 @@ const IPC_KEYS: [&str; 11] = [
 ];
 
 pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
-    let defaults = NETWORK_DEFAULTS.iter().filter(|_| pod.has_own_network());
+    // The range of groups would reach beyond a user namespace's.
+    let has_all_groups = pod.namespaces.users.is_none() && !stage1::users::is_rootless();
+    let defaults = NETWORK_DEFAULTS
+        .iter()
+        .filter(|(path, _)| pod.has_own_network() && (has_all_groups || !path.ends_with("group_range")));
     let mut sysctls: Vec<_> =
         defaults.map(|&(path, value)| Sysctl { path: path.into(), value: value.into() }).collect();
     for (key, value) in &pod.sysctls {
@@ -39,7 +43,7 @@ pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
             ["kernel", "domainname" | "hostname"] => ("UTS", pod.has_own_network()),
             ["kernel", name] if IPC_KEYS.contains(&name) => ("IPC", pod.has_own_ipc()),
             ["fs", "mqueue", _] => ("IPC", pod.has_own_ipc()),
-            ["user", _] => ("user", false),
+            ["user", _] => ("user", pod.namespaces.users.is_some()),
             _ => refuse!(InvalidArgument, "the sysctl {key} belongs to no namespace, so it would change the host"),
         };
         if !is_own {

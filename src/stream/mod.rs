@@ -28,6 +28,7 @@ use self::channel::{Opened, Outgoing};
 use self::handshake::{Refusal, Request, Transport};
 use self::tickets::Tickets;
 use crate::pod::{App, Pod};
+use crate::rootless::Rootless;
 use crate::support::text;
 
 /// For a client to say what it wants, and to open the streams for it.
@@ -46,9 +47,17 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(address: SocketAddr) -> Result<Arc<Self>> {
+    /// Without root, a client may be on the real network or in the pods' own, so both get the same address.
+    pub async fn start(address: SocketAddr, rootless: Option<&Rootless>) -> Result<Arc<Self>> {
         let listener = TcpListener::bind(address).await.with_context(|| format!("listen for streams on {address}"))?;
         let server = Arc::new(Self { address: listener.local_addr()?, tickets: Tickets::default() });
+        if let Some(rootless) = rootless.filter(|_| address.ip().is_loopback()) {
+            let inner = rootless
+                .in_network(|| Ok(std::net::TcpListener::bind(server.address)?))
+                .context("listen for streams among the pods")?;
+            inner.set_nonblocking(true)?;
+            tokio::spawn(server.clone().accept(TcpListener::from_std(inner)?));
+        }
         tokio::spawn(server.clone().accept(listener));
         Ok(server)
     }

@@ -10,13 +10,14 @@ mod engine;
 pub mod error;
 pub mod inode;
 mod iottymux;
-mod mounts;
-mod oci;
+pub mod mounts;
+pub mod oci;
 pub mod paths;
 mod poller;
 pub mod protocol;
 mod supervisor;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod users;
 
 pub use supervisor::run;

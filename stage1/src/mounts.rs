@@ -17,6 +17,8 @@ pub struct Options<'a> {
     set: Attr,
     clear: Attr,
     recursive_read_only: bool,
+    /// Its owners are to be those of the pod's user namespace.
+    pub idmap: bool,
     pub propagation: Propagation,
     /// Those that are the filesystem's own.
     pub data: Vec<&'a str>,
@@ -39,6 +41,7 @@ impl<'a> Options<'a> {
             set: Attr::empty(),
             clear: Attr::empty(),
             recursive_read_only: false,
+            idmap: false,
             propagation: Propagation::PRIVATE,
             data: Vec::new(),
             label: None,
@@ -52,6 +55,7 @@ impl<'a> Options<'a> {
             }
             match word {
                 "bind" | "rbind" | "defaults" | "relatime" => {}
+                "idmap" | "ridmap" => options.idmap = true,
                 "rro" => options.recursive_read_only = true,
                 "private" | "rprivate" => options.propagation = Propagation::PRIVATE,
                 "slave" | "rslave" => options.propagation = Propagation::DOWNSTREAM,

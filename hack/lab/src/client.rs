@@ -41,11 +41,21 @@ pub struct Pod {
 impl Cri {
     /// It connects when first used, and again after the runtime has been restarted.
     pub fn new(socket: &str) -> Self {
+        Self::as_user(socket, 0)
+    }
+
+    /// A daemon admits its own user alone.
+    pub fn as_user(socket: &str, uid: u32) -> Self {
         let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let socket = socket.to_owned();
         let connect = tower::service_fn(move |_| {
             let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+            let connect = move || {
+                rustix::thread::set_thread_res_uid(None, rustix::thread::Uid::from_raw(uid), None)?;
+                let socket = std::os::unix::net::UnixStream::connect(socket)?;
+                socket.set_nonblocking(true).map(|()| socket)
+            };
+            async { std::thread::spawn(connect).join().unwrap().and_then(UnixStream::from_std).map(TokioIo::new) }
         });
         let channel =
             tokio.block_on(async { Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect) });

@@ -12,6 +12,7 @@ pub mod log;
 pub mod node;
 pub mod registry;
 pub mod request;
+pub mod rootless;
 pub mod runtime;
 pub mod shell;
 pub mod standins;

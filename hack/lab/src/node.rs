@@ -113,3 +113,8 @@ pub fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: toni
 pub fn is_emulated() -> bool {
     std::env::var_os("NACELLE_VM").is_some()
 }
+
+/// With the controllers, that is.
+pub fn has_cgroup_v2() -> bool {
+    std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap()
+}

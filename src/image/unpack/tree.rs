@@ -21,7 +21,7 @@ use stage1::inode::{self, Attributes};
 use stage1::paths::open_subdir;
 
 use super::archive::{Content, Entry};
-use crate::image::view::{Merged, Node, OPAQUE, Step, Walk};
+use crate::image::view::{Merged, Node, Step, Walk, opaque_attribute};
 use crate::support::tree;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
@@ -106,6 +106,8 @@ impl<'a> LayerTree<'a> {
             }
             // This is overlayfs's own whiteout, as in an archive of somebody's upper directory.
             Content::Node(FileType::CharacterDevice, 0) => self.clear(&dir, &path)?,
+            // Only real root can make one, and an image's devices cannot be opened anyway.
+            Content::Node(kind, _) if !kind.is_fifo() && stage1::users::is_rootless() => self.clear(&dir, &path)?,
             Content::Node(kind, device) => {
                 self.replace(&dir, &path, || fs::mknodat(&dir, name, kind, Mode::empty(), device))?;
                 attributes.apply_at(&dir, name, kind)?;
@@ -264,7 +266,9 @@ impl<'a> LayerTree<'a> {
         let (Some(_), Some(dir)) = (self.below(path)?, self.open_if_still_there(parent)?) else { return Ok(()) };
         match kind_at(&dir, name)? {
             None => fs::mknodat(&dir, name, FileType::CharacterDevice, Mode::empty(), 0)?,
-            Some(FileType::Directory) => fs::fsetxattr(open_subdir(&dir, name)?, OPAQUE, b"y", XattrFlags::empty())?,
+            Some(FileType::Directory) => {
+                fs::fsetxattr(open_subdir(&dir, name)?, opaque_attribute(), b"y", XattrFlags::empty())?
+            }
             Some(_) => {}
         }
         Ok(())

@@ -7,6 +7,7 @@ mod result;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,7 +21,9 @@ use stage1::refuse;
 use self::config::NetworkList;
 use self::plugin::Invocation;
 use super::namespace;
-use crate::support::{disk, text};
+use super::slirp::Slirp;
+use crate::rootless::{self, Rootless};
+use crate::support::{blocking, disk, text};
 
 const INTERFACE: &str = "eth0";
 /// Less than kubelet's deadline for the call, so that it hears which plugin hung.
@@ -34,6 +37,7 @@ pub struct Cni {
     scratch_dir: PathBuf,
     pod_cidr_file: PathBuf,
     pod_cidrs: RwLock<Vec<String>>,
+    rootless: Option<(Arc<Rootless>, Arc<Slirp>)>,
 }
 
 /// All that a DEL needs. It is recorded before the ADD, so DEL depends on neither today's configuration nor our memory.
@@ -63,9 +67,27 @@ impl Attachment {
 }
 
 impl Cni {
-    pub fn new(conf_dir: PathBuf, bin_dirs: Vec<PathBuf>, scratch_dir: PathBuf, pod_cidr_file: PathBuf) -> Self {
+    pub fn new(
+        conf_dir: PathBuf,
+        bin_dirs: Vec<PathBuf>,
+        scratch_dir: PathBuf,
+        pod_cidr_file: PathBuf,
+        rootless: Option<Arc<Rootless>>,
+    ) -> Self {
+        let rootless = rootless.map(|it| (it.clone(), Arc::new(Slirp::new(it.slirp_socket.clone()))));
         let pod_cidrs = RwLock::new(text::read_json(&pod_cidr_file).unwrap_or_default());
-        Self { conf_dir, bin_dirs, scratch_dir, pod_cidr_file, pod_cidrs }
+        Self { conf_dir, bin_dirs, scratch_dir, pod_cidr_file, pod_cidrs, rootless }
+    }
+
+    /// Where the host's own would lead nowhere.
+    pub fn resolv_conf(&self) -> Option<&str> {
+        self.rootless.as_ref().map(|_| rootless::RESOLV_CONF)
+    }
+
+    /// Gives each of these pods exactly these ports on the real host. With root, the plugins have done that.
+    pub async fn open_host_ports(&self, pods: Vec<(String, Vec<Port>)>) -> Result<()> {
+        let Some((_, slirp)) = self.rootless.clone() else { return Ok(()) };
+        blocking(move || slirp.set(pods.iter().map(|(id, ports)| (id.as_str(), ports.as_slice())))).await
     }
 
     /// kubelet says this once, so it is kept on disk. Plugins with the `ipRanges` capability get it.
@@ -99,7 +121,16 @@ impl Cni {
 
     pub fn plan(&self, pod: &PodFacts<'_>) -> Result<Attachment> {
         let network = self.network().blame(Code::FailedPrecondition, || "the network is not ready".into())?;
-        let mut capability_args = arguments::capabilities(pod, &self.pod_cidrs.read())?;
+        // The real host's addresses are slirp4netns's concern.
+        let ports: Vec<_> =
+            pod.ports
+                .iter()
+                .map(|port| {
+                    if self.rootless.is_some() { Port { host_ip: String::new(), ..port.clone() } } else { port.clone() }
+                })
+                .collect();
+        let mut capability_args =
+            arguments::capabilities(&PodFacts { ports: &ports, dns: pod.dns.clone(), ..*pod }, &self.pod_cidrs.read())?;
         capability_args.retain(|name, _| network.plugins.iter().any(|plugin| config::has_capability(plugin, name)));
         Ok(Attachment { pod_id: pod.id.into(), network, args: arguments::args(pod)?, capability_args, result: None })
     }
@@ -154,7 +185,13 @@ impl Cni {
         environment: Vec<(&'static str, String)>,
         timeout: Duration,
     ) -> Invocation<'_> {
-        Invocation { bin_dirs: &self.bin_dirs, command, environment, timeout }
+        Invocation {
+            bin_dirs: &self.bin_dirs,
+            rootless: self.rootless.as_ref().map(|(rootless, _)| &**rootless),
+            command,
+            environment,
+            timeout,
+        }
     }
 
     fn input_file(&self, attachment: &Attachment) -> PathBuf {

@@ -17,14 +17,17 @@ use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::config::Plugin;
+use crate::rootless::Rootless;
 use crate::support::disk;
 
+const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_OUTPUT: u64 = 1 << 20;
 /// The proxy is for pulls, and the rest is between the daemon and systemd.
 const WITHHELD: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "NOTIFY_SOCKET"];
 
 pub struct Invocation<'a> {
     pub bin_dirs: &'a [PathBuf],
+    pub rootless: Option<&'a Rootless>,
     pub command: &'static str,
     pub environment: Vec<(&'static str, String)>,
     pub timeout: Duration,
@@ -80,7 +83,12 @@ impl Invocation<'_> {
         }
         command.env("CNI_COMMAND", self.command).env("CNI_PATH", std::env::join_paths(self.bin_dirs)?);
         command.envs(self.environment.clone()).process_group(0);
-        let mut child = command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = match self.rootless {
+            // A user's PATH lacks the directories that iptables is in.
+            Some(rootless) => rootless.in_network(|| Ok(command.env("PATH", ROOTS_PATH).spawn()?))?,
+            None => command.spawn()?,
+        };
 
         let (stdout, stderr) = (read(child.stdout.take()), read(child.stderr.take()));
         let finished = timeout(self.timeout, async {

@@ -1,6 +1,7 @@
 //! Builds an app's root and takes hold of its volumes. It runs on the host, in a forked helper, because any path in
 //! it may hang; it leaves that helper in a mount namespace of its own.
 
+pub mod handover;
 mod overlay;
 mod seed;
 mod stage;
@@ -18,6 +19,7 @@ use crate::cgroup::devices::allows_everything;
 use crate::error::{Blame, Code};
 use crate::mounts::{self, Options};
 use crate::protocol::{App, source};
+use crate::users::UserNamespace;
 use crate::{oci, paths};
 
 pub struct Tree {
@@ -34,7 +36,13 @@ impl Tree {
 }
 
 /// `step` is told of each thing that might hang, beforehand.
-pub fn assemble(app: &App, spec: &Spec, stage: &Stage, step: impl Fn(&str)) -> Result<Tree> {
+pub fn assemble(
+    app: &App,
+    spec: &Spec,
+    stage: &Stage,
+    users: Option<&UserNamespace>,
+    step: impl Fn(&str),
+) -> Result<Tree> {
     let mounts = spec.mounts().as_deref().unwrap_or_default();
     let source_of = |mount: &Mount| app.sources.get(mount.source().as_deref()?.to_str()?)?.kind.as_ref();
 
@@ -42,12 +50,12 @@ pub fn assemble(app: &App, spec: &Spec, stage: &Stage, step: impl Fn(&str)) -> R
     let mut volumes = Vec::new();
     for mount in mounts {
         let path = mount.source().as_deref().filter(|_| volume::is_bind(mount) && source_of(mount).is_none());
-        volumes.push(path.map(|path| volume::open(path, &Options::of(mount), &step)).transpose()?);
+        volumes.push(path.map(|path| volume::open(path, &Options::of(mount), users, &step)).transpose()?);
     }
 
     step("assemble the root filesystem");
     let descriptors = paths::open_dir("/proc/self/fd").context("open /proc/self/fd")?;
-    let site = stage.enter(app)?;
+    let site = stage.enter(app, users)?;
     let overlays = Overlays::new(&site, descriptors, oci::mount_label(spec))?;
 
     let mut fill = |open: &dyn Fn(&source::Kind, &Mount) -> Result<Option<OwnedFd>>| -> Result<()> {
@@ -74,7 +82,7 @@ pub fn assemble(app: &App, spec: &Spec, stage: &Stage, step: impl Fn(&str)) -> R
     let root = overlays.mount_writable(&app.layers, may_use_any_device(spec)).context("mount the root filesystem")?;
     fill(&|source, mount| match source {
         source::Kind::SeededDirectory(name) => {
-            seed::directory(&site.bundle, name, &root, mount.destination()).map(Some)
+            seed::directory(&site.bundle, name, &root, mount.destination(), users).map(Some)
         }
         _ => Ok(None),
     })?;

@@ -69,7 +69,9 @@ impl<'a> Overlays<'a> {
     /// Each overlay covers the one before it, of which the caller has taken a copy by then.
     fn mount(&self, lower: &[OwnedFd], flags: MountFlags, more_options: &str) -> Result<OwnedFd> {
         let lower: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
-        let options = CString::new(format!("lowerdir={},index=off{more_options}{}", lower.join(":"), self.label))?;
+        let attributes = if crate::users::is_rootless() { ",userxattr" } else { "" };
+        let options =
+            CString::new(format!("lowerdir={},index=off{attributes}{more_options}{}", lower.join(":"), self.label))?;
         rustix::process::fchdir(&self.descriptors)?;
         let mounted = mount("overlay", ROOT, "overlay", flags, options.as_c_str());
         rustix::process::chdir("/")?;

@@ -13,10 +13,18 @@ use crate::error::OrAbsent;
 use crate::inode::{self, Attributes};
 use crate::mounts;
 use crate::paths::{open_subdir, resolve};
+use crate::users::UserNamespace;
 
 /// Makes `name` in the bundle from `path` in `root`, and returns it as a detached mount.
-pub fn directory(bundle: &OwnedFd, name: &str, root: &OwnedFd, path: &Path) -> Result<OwnedFd> {
+pub fn directory(
+    bundle: &OwnedFd,
+    name: &str,
+    root: &OwnedFd,
+    path: &Path,
+    users: Option<&UserNamespace>,
+) -> Result<OwnedFd> {
     let volume = make_dir(bundle, name)?;
+    users.map(|users| users.hand_over(&volume)).transpose()?;
     if let Some(original) = resolve(root, path).and_then(|found| open_subdir(found, ".")).or_absent()? {
         copy_tree(&original, &volume).context("copy the image's files")?;
     }

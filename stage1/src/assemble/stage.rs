@@ -11,12 +11,15 @@ use rustix::fs::{Mode, mkdirat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
 use crate::mounts::{self, Options};
-use crate::paths::{open_dir, open_subdir};
+use crate::paths::{Kind, ensure, open_dir, open_subdir};
 use crate::protocol::App;
 use crate::sys::mount::Change;
+use crate::users::{UserNamespace, idmap, is_rootless};
 
 pub(super) const SHM: &str = "/shm";
 pub(super) const ROOT: &str = "/root";
+pub(super) const HANDOVER: &str = "/handover";
+const WITNESSES: &str = "/witnesses";
 const LAYERS: &str = "/layers";
 const BUNDLE: &str = "/bundle";
 
@@ -32,7 +35,7 @@ pub(super) struct Site {
 
 impl Stage {
     /// `scratch` is any directory to mount on; the host never sees that mount.
-    pub fn create(scratch: &Path, label: Option<&str>) -> Result<Self> {
+    pub fn create(scratch: &Path, label: Option<&str>, users: Option<&UserNamespace>) -> Result<Self> {
         let proc = open_dir("/proc/self/ns").context("open /proc/self/ns")?;
         let current = || -> Result<File> {
             let flags = rustix::fs::OFlags::RDONLY | rustix::fs::OFlags::CLOEXEC;
@@ -40,7 +43,8 @@ impl Stage {
         };
         let host = current()?;
         unshare(CloneFlags::CLONE_NEWNS).context("create the pod's mount namespace")?;
-        let namespace = furnish(scratch, label).and_then(|()| current()).context("set up the pod's mount namespace");
+        let namespace =
+            furnish(scratch, label, users).and_then(|()| current()).context("set up the pod's mount namespace");
         setns(host, CloneFlags::CLONE_NEWNS).context("return to the host's mount namespace")?;
         Ok(Self { namespace: namespace? })
     }
@@ -51,9 +55,10 @@ impl Stage {
         rustix::process::chroot(ROOT).and_then(|()| rustix::process::chdir("/")).context("enter an empty root")
     }
 
-    pub(super) fn enter(&self, app: &App) -> Result<Site> {
+    pub(super) fn enter(&self, app: &App, users: Option<&UserNamespace>) -> Result<Site> {
         let copy = |path: &str| mounts::copy_private(path).with_context(|| format!("open {path}"));
         let site = Site { layers: copy(&app.layer_store)?, bundle: copy(&app.bundle)? };
+        users.map(|users| idmap(&site.layers, users)).transpose().context("map the IDs of the image's layers")?;
         setns(&self.namespace, CloneFlags::CLONE_NEWNS).context("enter the pod's mount namespace")?;
         unshare(CloneFlags::CLONE_NEWNS).context("create the app's mount namespace")?;
         mounts::attach(&site.layers, open_dir(LAYERS)?).context("attach the layers")?;
@@ -75,16 +80,39 @@ impl Site {
     }
 }
 
-fn furnish(scratch: &Path, label: Option<&str>) -> Result<()> {
+/// A user namespace may mount a procfs or a sysfs only where one is in full view already. Apps lose these at the pivot.
+fn witnesses() -> Result<Vec<OwnedFd>> {
+    let mut found = vec![Options::parse([]).create("sysfs")?];
+    if !is_rootless() {
+        found.push(Options::parse([]).create("proc")?);
+        return Ok(found);
+    }
+    // Without root there is no making one for the host's PIDs, so any of the host's own may have to do.
+    for line in String::from_utf8_lossy(&std::fs::read("/proc/self/mountinfo")?)
+        .lines()
+        .filter(|line| line.contains(" - proc "))
+    {
+        found.extend(line.split(' ').nth(4).and_then(|dir| open_dir(dir).and_then(mounts::copy_tree).ok()));
+    }
+    Ok(found)
+}
+
+fn furnish(scratch: &Path, label: Option<&str>, users: Option<&UserNamespace>) -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let witnesses =
+        if users.is_some() || is_rootless() { witnesses().context("find /proc and /sys")? } else { Vec::new() };
     let root = Options::parse(["nosuid", "nodev", "noexec", "mode=755"]).create("tmpfs")?;
     mounts::attach(&root, open_dir(scratch)?)?;
-    for dir in [SHM, ROOT, LAYERS, BUNDLE] {
+    for dir in [SHM, ROOT, LAYERS, BUNDLE, HANDOVER] {
         mkdirat(&root, &dir[1..], Mode::from_raw_mode(0o755))?;
     }
     let shm =
         Options::parse(["nosuid", "nodev", "noexec", "mode=1777", "size=65536k"]).labelled(label).create("tmpfs")?;
+    users.map(|users| users.hand_over(&shm)).transpose()?;
     mounts::attach(shm, open_subdir(&root, &SHM[1..])?)?;
+    for (place, witness) in witnesses.iter().enumerate() {
+        mounts::attach(witness, ensure(&root, &Path::new(WITNESSES).join(place.to_string()), Kind::Directory)?)?;
+    }
     Change::read_only().apply(&root)?;
     Ok(mounts::pivot_into(root)?)
 }

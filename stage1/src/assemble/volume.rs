@@ -12,6 +12,7 @@ use rustix::mount::MountPropagationFlags as Propagation;
 use crate::error::{Blame, Code};
 use crate::mounts::{self, Options};
 use crate::refuse;
+use crate::users::{UserNamespace, idmap};
 
 pub fn is_bind(mount: &Mount) -> bool {
     mount.typ().as_deref() == Some("bind")
@@ -19,7 +20,7 @@ pub fn is_bind(mount: &Mount) -> bool {
 }
 
 /// A detached copy of the mounts at `path`. A missing path becomes a directory, as untyped hostPath volumes expect.
-pub fn open(path: &Path, options: &Options<'_>, step: impl Fn(&str)) -> Result<OwnedFd> {
+pub fn open(path: &Path, options: &Options<'_>, users: Option<&UserNamespace>, step: impl Fn(&str)) -> Result<OwnedFd> {
     let action = format!("open the volume {}", path.display());
     step(&action);
     let find = || rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
@@ -28,7 +29,12 @@ pub fn open(path: &Path, options: &Options<'_>, step: impl Fn(&str)) -> Result<O
         found => found.map_err(Into::into),
     };
     let source = source.blame(Code::InvalidArgument, || action.clone())?;
-    copy(&source, options).context(action)
+    let tree = copy(&source, options).context(action)?;
+    let mapped = users.filter(|_| options.idmap).map(|users| idmap(&tree, users)).transpose();
+    mapped.blame(Code::FailedPrecondition, || {
+        format!("map the IDs of the volume {}, whose filesystem may not support that", path.display())
+    })?;
+    Ok(tree)
 }
 
 fn copy(source: &OwnedFd, options: &Options<'_>) -> Result<OwnedFd> {

@@ -3,7 +3,9 @@
 pub(crate) mod bpf;
 pub(crate) mod file;
 pub(crate) mod mount;
+pub mod namespace;
 pub mod net;
+pub(crate) mod notify;
 pub(crate) mod process;
 pub mod seccomp;
 

@@ -1,7 +1,7 @@
 //! mount_setattr(2).
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 
@@ -23,6 +23,13 @@ impl Change {
 
     pub fn read_only() -> Self {
         Self::flags(MountAttrFlags::MOUNT_ATTR_RDONLY, MountAttrFlags::empty())
+    }
+
+    pub fn idmap(namespace: BorrowedFd<'_>) -> Self {
+        Self {
+            user_namespace: namespace.as_raw_fd().unsigned_abs().into(),
+            ..Self::flags(MountAttrFlags::MOUNT_ATTR_IDMAP, MountAttrFlags::empty())
+        }
     }
 
     pub fn propagation(propagation: MountPropagationFlags) -> Self {

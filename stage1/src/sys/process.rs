@@ -23,6 +23,29 @@ pub struct Spawn<'a> {
     pub cgroup: Option<BorrowedFd<'a>>,
 }
 
+/// struct clone_args.
+#[repr(C, align(8))]
+#[derive(Default)]
+pub(super) struct CloneArgs {
+    flags: u64,
+    pidfd: u64,
+    child_tid: u64,
+    parent_tid: u64,
+    exit_signal: u64,
+    stack: u64,
+    stack_size: u64,
+    tls: u64,
+    set_tid: u64,
+    set_tid_size: u64,
+    cgroup: u64,
+}
+
+impl CloneArgs {
+    pub(super) fn fork(flags: u64) -> Self {
+        Self { flags, exit_signal: libc::SIGCHLD.unsigned_abs().into(), ..Self::default() }
+    }
+}
+
 /// Proof of being in a child that never returns to the code that forked it.
 pub struct Forked(());
 
@@ -32,31 +55,11 @@ pub fn spawn(options: Spawn<'_>, body: impl FnOnce(&Forked) -> i32) -> io::Resul
     const CLONE_NEWPID: u64 = 0x2000_0000;
     const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 
-    #[repr(C, align(8))]
-    #[derive(Default)]
-    struct CloneArgs {
-        flags: u64,
-        pidfd: u64,
-        child_tid: u64,
-        parent_tid: u64,
-        exit_signal: u64,
-        stack: u64,
-        stack_size: u64,
-        tls: u64,
-        set_tid: u64,
-        set_tid_size: u64,
-        cgroup: u64,
-    }
-
     // This does nothing, and fails if there is a second thread.
     unshare(CloneFlags::CLONE_THREAD)?;
 
-    let mut args = CloneArgs::default();
-    if options.as_sibling {
-        args.flags |= CLONE_PARENT;
-    } else {
-        args.exit_signal = libc::SIGCHLD.unsigned_abs().into();
-    }
+    let mut args =
+        if options.as_sibling { CloneArgs { flags: CLONE_PARENT, ..CloneArgs::default() } } else { CloneArgs::fork(0) };
     if options.new_pid_namespace {
         args.flags |= CLONE_NEWPID;
     }

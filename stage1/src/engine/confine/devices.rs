@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use crate::mounts;
 use crate::paths::{self, Kind};
 
-const STANDARD: [(&str, u32, u32); 6] =
+pub(super) const STANDARD: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
 
 const LINKS: [(&str, &str); 5] = [

@@ -46,6 +46,16 @@ impl CgroupView {
         Ok(Self::Several(views))
     }
 
+    /// For a user namespace, which owns no cgroup and so has no use for writing.
+    pub fn read_only_trees(&mut self) -> Result<Vec<&mut OwnedFd>> {
+        let trees = match self {
+            Self::Unified(view) => vec![view],
+            Self::Several(views) => views.iter_mut().map(|(_, view)| view).collect(),
+        };
+        trees.iter().try_for_each(|tree| Change::read_only().apply(tree))?;
+        Ok(trees)
+    }
+
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         match self {
             Self::Unified(view) => vec![view.as_fd()].into_iter(),

@@ -7,14 +7,17 @@
 
 mod credentials;
 mod devices;
+mod errand;
 mod filesystems;
 mod hooks;
 mod inheritance;
+pub mod mknod;
 mod namespaces;
 mod program;
 mod reaper;
 pub mod report;
 mod stdio;
+mod sysctl;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -29,22 +32,25 @@ pub use stdio::ChildStdio;
 use self::filesystems::CgroupView;
 use self::program::Program;
 use self::report::Reporter;
-use crate::assemble::{Tree, assemble};
+use crate::assemble::{Tree, assemble, handover};
 use crate::cgroup::Cgroup;
 use crate::protocol::{App, Exec};
 use crate::sys::process::{self, Forked, SETUP_FAILED, Spawn};
+use crate::users::UserNamespace;
 use crate::{failure, mounts, oci, paths};
 
 /// What the supervisor hands to a helper.
 pub struct Job<'a> {
     pub app: &'a App,
     pub cgroup: &'a Cgroup,
+    pub pod: &'a PodNamespaces,
     pub stdio: ChildStdio,
     pub reporter: Reporter,
 }
 
 /// Forks the helper that starts an app. `pid_target` is a pidfd of the app whose PID namespace it is to join.
-pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
+pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
+    let (pod, users) = (job.pod, job.pod.users.as_ref());
     let pid_source = pid_target.or(pod.init());
     let handles = [Some(pod.stage.as_fd()), pid_source, job.app.has_hooks.then(|| pod.host_network.as_fd())];
     fork_helper(job, handles.into_iter().flatten().collect(), |spec| {
@@ -57,14 +63,18 @@ pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'
         if host.is_none() {
             inheritance::set_labels(oci::process(spec)?)?;
         }
-        let cgroup_view = CgroupView::open(job.cgroup, spec)?;
-        let mut tree = assemble(job.app, spec, &pod.stage, |step| job.reporter.step(step))?;
+        let mut cgroup_view = CgroupView::open(job.cgroup, spec)?;
+        let mut tree = assemble(job.app, spec, &pod.stage, users, |step| job.reporter.step(step))?;
         let (socket, turn) =
             host.as_ref().map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns())).transpose()?.unzip();
         let hooks = hooks::Runner::new(job.app, spec, &job.reporter);
         if oci::joins(spec, LinuxNamespaceType::Pid) {
             let source = pid_source.ok_or_else(|| failure!(FailedPrecondition, "the pod shares no PID namespace"))?;
             setns(source, CloneFlags::CLONE_NEWPID).context("join the PID namespace")?;
+        }
+        if let Some(users) = users {
+            let detached = tree.volumes.iter_mut().flatten().chain(cgroup_view.read_only_trees()?);
+            handover::enter(users, &mut tree.root, detached).context("take the mounts into the user namespace")?;
         }
         let options = Spawn {
             as_sibling: true,
@@ -75,6 +85,7 @@ pub fn start(job: &Job<'_>, pod: &PodNamespaces, pid_target: Option<BorrowedFd<'
             let to_the_end: Vec<_> = turn.iter().map(AsFd::as_fd).chain([job.reporter.as_fd()]).collect();
             let keep = tree.descriptors().chain(cgroup_view.descriptors()).chain(to_the_end.iter().copied());
             forked.close_descriptors_except(&keep.collect::<Vec<_>>())?;
+            users.map(UserNamespace::become_root).transpose()?;
             furnish_root(job, spec, &tree, &cgroup_view)?;
             let hooked_pid = turn.as_ref().map(|turn| hooks.before_pivot(turn)).transpose()?;
             hooked_pid.map(|_| inheritance::set_labels(oci::process(spec)?)).transpose()?;
@@ -115,13 +126,17 @@ pub fn exec(job: &Job<'_>, command: &Exec, pid: Pid, pidfd: &OwnedFd) -> Result<
         job.cgroup.enter_v1()?;
         inheritance::set(oci::process(spec)?)?;
         inheritance::set_labels(oci::process(spec)?)?;
-        setns(pidfd, namespaces::OF_APP).context("enter the app's namespaces")?;
+        setns(pidfd, namespaces::of_app(spec)).context("enter the app's namespaces")?;
+        job.pod.users.as_ref().map(UserNamespace::enter).transpose()?;
 
         let options = Spawn { as_sibling: true, cgroup: birthplace.as_ref().map(AsFd::as_fd), ..Spawn::default() };
         let pid = spawn_reporting(options, &job.reporter, |forked| {
             forked.close_descriptors_except(&[pidfd.as_fd(), job.reporter.as_fd()])?;
             // Only now: from within it, the helper's own cgroup would be out of sight, and the clone refused.
-            setns(pidfd, CloneFlags::CLONE_NEWCGROUP).context("enter the app's cgroup namespace")?;
+            if oci::makes(spec, LinuxNamespaceType::Cgroup) {
+                setns(pidfd, CloneFlags::CLONE_NEWCGROUP).context("enter the app's cgroup namespace")?;
+            }
+            job.pod.users.as_ref().map(UserNamespace::become_root).transpose()?;
             let run = |forked: &Forked| {
                 job.stdio.connect(&paths::open_dir("/")?, oci::process(spec)?.user(), &job.reporter)?;
                 Program::of_command(job.app, spec, command)?
@@ -158,12 +173,15 @@ fn fork_helper<'a>(
     mut handles: Vec<BorrowedFd<'a>>,
     body: impl FnOnce(&Spec) -> Result<()>,
 ) -> Result<Pid> {
-    handles.push(job.reporter.as_fd());
+    handles.extend(job.pod.users.iter().map(AsFd::as_fd).chain([job.reporter.as_fd()]));
     let helper = process::spawn(Spawn::default(), |forked| {
         let outcome = || {
             job.stdio.install()?;
             forked.close_descriptors_except(&handles)?;
-            body(&oci::load(job.app)?)
+            let spec = oci::load(job.app)?;
+            let first_uid = job.pod.users.as_ref().map_or(0, |users| users.map.uid);
+            job.stdio.hand_over(first_uid.saturating_add(oci::process(&spec)?.user().uid()))?;
+            body(&spec)
         };
         outcome().unwrap_or_else(|error| job.reporter.failure(&error));
         0

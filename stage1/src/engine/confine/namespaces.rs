@@ -1,33 +1,45 @@
 //! The namespaces that a pod's apps share.
 //!
 //! The supervisor lives in the pod's network, UTS and IPC namespaces, none of which lets an app see it, so helpers
-//! inherit them. It stays outside the mount and PID namespaces.
+//! inherit them. It stays outside the user, mount and PID namespaces.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Pid, sethostname};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use oci_spec::runtime::{LinuxNamespaceType, Spec};
+use rustix::fs::{Mode, OFlags, openat};
 
-use super::reaper;
+use super::{errand, reaper, sysctl};
 use crate::assemble::Stage;
 use crate::error::{Blame, Code};
-use crate::paths;
-use crate::protocol::{Pod, Sysctl};
+use crate::protocol::Pod;
+use crate::users::UserNamespace;
+use crate::{oci, paths};
 
-/// What an exec takes over from the app's first process, besides its cgroup namespace.
-pub(super) const OF_APP: CloneFlags = CloneFlags::CLONE_NEWNS
-    .union(CloneFlags::CLONE_NEWPID)
-    .union(CloneFlags::CLONE_NEWNET)
-    .union(CloneFlags::CLONE_NEWUTS)
-    .union(CloneFlags::CLONE_NEWIPC);
+/// What an exec takes over from the app's first process, besides its cgroup namespace. Those that are the host's are
+/// left out: we are in them already, and without root could not join them.
+pub(super) fn of_app(spec: &Spec) -> CloneFlags {
+    let kinds = [
+        (LinuxNamespaceType::Mount, CloneFlags::CLONE_NEWNS),
+        (LinuxNamespaceType::Pid, CloneFlags::CLONE_NEWPID),
+        (LinuxNamespaceType::Network, CloneFlags::CLONE_NEWNET),
+        (LinuxNamespaceType::Uts, CloneFlags::CLONE_NEWUTS),
+        (LinuxNamespaceType::Ipc, CloneFlags::CLONE_NEWIPC),
+    ];
+    kinds
+        .into_iter()
+        .filter(|(kind, _)| oci::makes(spec, *kind) || oci::joins(spec, *kind))
+        .map(|(_, flag)| flag)
+        .collect()
+}
 
 pub struct PodNamespaces {
     pub(super) stage: Stage,
+    pub(super) users: Option<UserNamespace>,
     /// The host's network namespace, which hooks expect to be in.
     pub(super) host_network: File,
     /// PID 1 of a shared PID namespace, and a pidfd of it.
@@ -37,23 +49,30 @@ pub struct PodNamespaces {
 impl PodNamespaces {
     pub fn create(pod: &Pod, pod_dir: &Path) -> Result<Self> {
         let host_network = File::open("/proc/self/ns/net").context("open the host's network namespace")?;
+        let mut users = None;
         if !pod.network_namespace.is_empty() {
-            let join = File::open(&pod.network_namespace).and_then(|pin| Ok(setns(pin, CloneFlags::CLONE_NEWNET)?));
-            join.with_context(|| format!("join the network namespace {}", pod.network_namespace))?;
-            unshare(CloneFlags::CLONE_NEWUTS).context("create the UTS namespace")?;
-            if !pod.hostname.is_empty() {
-                sethostname(&pod.hostname)
-                    .blame(Code::InvalidArgument, || format!("set the hostname {}", pod.hostname))?;
-            }
+            let joined = File::open(&pod.network_namespace)
+                .and_then(|pin| Ok(setns(&pin, CloneFlags::CLONE_NEWNET).map(|()| pin)?));
+            let network = joined.with_context(|| format!("join the network namespace {}", pod.network_namespace))?;
+            users = pod.users.map(|map| UserNamespace::owning(&network, map)).transpose()?;
         }
-        if !pod.host_ipc {
-            unshare(CloneFlags::CLONE_NEWIPC).context("create the IPC namespace")?;
+        let mut own = CloneFlags::empty();
+        own.set(CloneFlags::CLONE_NEWUTS, !pod.network_namespace.is_empty());
+        own.set(CloneFlags::CLONE_NEWIPC, !pod.host_ipc);
+        ensure!(users.is_some() == pod.users.is_some(), "a user namespace needs a network namespace");
+        users.as_ref().map_or_else(|| Ok(unshare(own)?), create_for).context("create the UTS and IPC namespaces")?;
+        if own.contains(CloneFlags::CLONE_NEWUTS) && !pod.hostname.is_empty() {
+            sethostname(&pod.hostname).blame(Code::InvalidArgument, || format!("set the hostname {}", pod.hostname))?;
         }
-        set_sysctls(&pod.sysctls)?;
-
-        let stage = Stage::create(pod_dir, Some(pod.mount_label.as_str()).filter(|label| !label.is_empty()))?;
-        let init = pod.share_pid.then(|| reaper::start_init(&stage)).transpose().context("start the pod's init")?;
-        Ok(Self { stage, host_network, init })
+        sysctl::set_all(&pod.sysctls, users.as_ref())?;
+        let stage =
+            Stage::create(pod_dir, Some(pod.mount_label.as_str()).filter(|label| !label.is_empty()), users.as_ref())?;
+        let init = pod
+            .share_pid
+            .then(|| reaper::start_init(&stage, users.as_ref()))
+            .transpose()
+            .context("start the pod's init")?;
+        Ok(Self { stage, host_network, users, init })
     }
 
     pub fn init_pid(&self) -> Option<Pid> {
@@ -74,18 +93,15 @@ impl Drop for PodNamespaces {
     }
 }
 
-/// Through a procfs of our own, which no mount can cover, and which is writable even where the host's is not.
-fn set_sysctls(sysctls: &[Sysctl]) -> Result<()> {
-    if sysctls.is_empty() {
-        return Ok(());
-    }
-    let proc = crate::mounts::Options::parse([]).create("proc").context("mount a private /proc")?;
-    let sys = paths::open_subdir(&proc, "sys").context("open /proc/sys")?;
-    for Sysctl { path, value } in sysctls {
-        let strictly = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
-        let file = openat2(&sys, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty(), strictly);
-        let set = file.map_err(Into::into).and_then(|file| File::from(file).write_all(value.as_bytes()));
-        set.blame(Code::InvalidArgument, || format!("set the sysctl {} to {value:?}", path.replace('/', ".")))?;
-    }
-    Ok(())
+/// They must belong to the user namespace, so a child makes them in there, and we join them.
+fn create_for(users: &UserNamespace) -> Result<()> {
+    let made = errand::run(|reporter| {
+        let own = paths::open_dir("/proc/self/ns")?;
+        users.enter()?;
+        unshare(CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)?;
+        ["uts", "ipc"]
+            .into_iter()
+            .try_for_each(|kind| Ok(reporter.namespace(openat(&own, kind, OFlags::RDONLY, Mode::empty())?.as_fd())?))
+    })?;
+    Ok(made.namespaces.iter().try_for_each(|namespace| setns(namespace, CloneFlags::empty()))?)
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -12,8 +12,8 @@ use oci_spec::runtime::{Process, Spec};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::thread::CapabilitySet;
 
-use super::credentials;
 use super::report::Reporter;
+use super::{credentials, mknod};
 use crate::error::{Blame, Code};
 use crate::paths::{self, Kind};
 use crate::protocol::{App, Exec};
@@ -61,12 +61,15 @@ impl<'a> Program<'a> {
 
         // Loading the filter last means that a profile need not allow anything of ours.
         let filtered = !self.app.seccomp.is_empty();
-        let needs_admin = filtered && self.process.no_new_privileges() != Some(true);
+        let needs_admin = (filtered || self.app.emulate_mknod) && self.process.no_new_privileges() != Some(true);
         credentials::assume(self.process, if needs_admin { CapabilitySet::SYS_ADMIN } else { CapabilitySet::empty() })?;
         last_step()?;
         let path = CString::new(find(name, &environment).with_context(action)?.into_os_string().into_vec())?;
         let environment = c_strings(environment).with_context(action)?;
         forked.reset_signals().context("reset the signals")?;
+        if self.app.emulate_mknod {
+            reporter.listener(mknod::intercept()?.as_fd())?;
+        }
         if filtered {
             seccomp::load(&self.app.seccomp, self.app.seccomp_flags).context("load the seccomp filter")?;
         }

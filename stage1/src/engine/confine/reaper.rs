@@ -3,34 +3,34 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use nix::sys::prctl;
 use nix::unistd::Pid;
 
-use super::report::{self, Report};
-use super::{credentials, spawn_reporting, stdio};
+use super::{credentials, errand, spawn_reporting, stdio};
 use crate::assemble::Stage;
 use crate::sys::process::{self, Forked, Spawn};
 use crate::sys::seccomp;
+use crate::users::UserNamespace;
 
 /// Returns once the init holds nothing of the host, and so may be seen.
-pub fn start_init(stage: &Stage) -> Result<(Pid, OwnedFd)> {
-    let (reporter, reports) = report::channel()?;
-    let pid = spawn_reporting(Spawn { new_pid_namespace: true, ..Spawn::default() }, &reporter, |forked| {
+pub fn start_init(stage: &Stage, users: Option<&UserNamespace>) -> Result<(Pid, OwnedFd)> {
+    let started = errand::run(|reporter| {
         stage.enter_void()?;
-        prctl::set_name(c"nacelle-init")?;
-        forked.ignore_children();
-        disarm(forked, &[reporter.as_fd()])?;
-        forked.close_descriptors_except(&[])?;
-        seccomp::allow_only(&[libc::SYS_ppoll, libc::SYS_restart_syscall])?;
-        forked.sleep_for_ever()
+        users.map(|users| users.enter().and_then(|()| users.become_root())).transpose()?;
+        let options = Spawn { as_sibling: true, new_pid_namespace: true, ..Spawn::default() };
+        reporter.pid(spawn_reporting(options, reporter, |forked| {
+            prctl::set_name(c"nacelle-init")?;
+            forked.ignore_children();
+            disarm(forked, &[reporter.as_fd()])?;
+            forked.close_descriptors_except(&[])?;
+            seccomp::allow_only(&[libc::SYS_ppoll, libc::SYS_restart_syscall])?;
+            forked.sleep_for_ever()
+        })?);
+        Ok(())
     })?;
-    drop(reporter);
-    match reports.wait()? {
-        Some(Report::End) => Ok((pid, process::open_pidfd(pid)?)),
-        Some(Report::Failure(failure)) => Err(failure.into()),
-        _ => bail!("it gave no sign"),
-    }
+    let pid = started.pid.context("it gave no sign")?;
+    Ok((pid, process::open_pidfd(pid)?))
 }
 
 /// Orphans of the command then stay below us, where they can be found and are reaped.

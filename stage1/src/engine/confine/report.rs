@@ -19,6 +19,8 @@ const STEP: u8 = 1;
 const PID: u8 = 2;
 const TERMINAL: u8 = 3;
 const FAILURE: u8 = 4;
+const NAMESPACE: u8 = 5;
+const LISTENER: u8 = 6;
 /// Two paths of the greatest length, and words around them.
 const MAX_TEXT: usize = 9000;
 
@@ -28,6 +30,9 @@ pub enum Report {
     Pid(Pid),
     /// The master side.
     Terminal(OwnedFd),
+    Namespace(OwnedFd),
+    /// Of the seccomp notifier.
+    Listener(OwnedFd),
     Failure(Failure),
     End,
 }
@@ -57,6 +62,14 @@ impl Reporter {
 
     pub fn terminal(&self, master: BorrowedFd<'_>) -> io::Result<()> {
         self.send(TERMINAL, &[], &[master])
+    }
+
+    pub fn namespace(&self, namespace: BorrowedFd<'_>) -> io::Result<()> {
+        self.send(NAMESPACE, &[], &[namespace])
+    }
+
+    pub fn listener(&self, listener: BorrowedFd<'_>) -> io::Result<()> {
+        self.send(LISTENER, &[], &[listener])
     }
 
     fn send(&self, tag: u8, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -104,6 +117,8 @@ impl Reports {
             ([STEP, text @ ..], _) => Report::Step(String::from_utf8_lossy(text).into()),
             (&[PID, a, b, c, d], _) => Report::Pid(Pid::from_raw(i32::from_ne_bytes([a, b, c, d]))),
             ([TERMINAL], Some(master)) => Report::Terminal(master),
+            ([NAMESPACE], Some(namespace)) => Report::Namespace(namespace),
+            ([LISTENER], Some(listener)) => Report::Listener(listener),
             ([FAILURE, body @ ..], _) => Report::Failure(Failure::decode(body)?),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }))

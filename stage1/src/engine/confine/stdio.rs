@@ -32,8 +32,16 @@ impl ChildStdio {
         Ok(())
     }
 
+    /// The helper's too. The pipes become the user's, by its ID on the host, who could not reopen `/dev/stdout` otherwise.
+    pub(super) fn hand_over(&self, uid: u32) -> Result<()> {
+        let pipes = [stdin(), stdout(), stderr()].into_iter().filter(|_| matches!(self, Self::Pipes { .. }));
+        pipes
+            .into_iter()
+            .try_for_each(|pipe| fchown(pipe, Some(Uid::from_raw(uid)), None))
+            .with_context(|| format!("give the pipes to user {uid}"))
+    }
+
     /// The real process's part, once the app's `/dev` exists. Returns the terminal, if there is one.
-    /// The streams become the user's, who could not reopen `/dev/stdout` otherwise.
     pub(super) fn connect(&self, root: &OwnedFd, user: &User, reporter: &Reporter) -> Result<Option<OwnedFd>> {
         rustix::process::setsid().context("start a session")?;
         let owner = Some(Uid::from_raw(user.uid()));
@@ -41,10 +49,10 @@ impl ChildStdio {
             Self::Terminal(size) => {
                 return open_terminal(root, owner, *size, reporter).map(Some).context("open a terminal");
             }
-            Self::Pipes { stdin: Some(_), .. } => fchown(stdin(), owner, None)?,
+            Self::Pipes { stdin: Some(_), .. } => {}
             Self::Pipes { stdin: None, .. } => dup2_stdin(devices::open_null(root)?)?,
         }
-        fchown(stdout(), owner, None).and_then(|()| fchown(stderr(), owner, None)).context("hand over the pipes")?;
+
         Ok(None)
     }
 }

@@ -53,6 +53,8 @@ impl Launch {
             match self.reports.next().transpose()? {
                 Ok(Report::Step(step)) => self.step = step,
                 Ok(Report::Terminal(master)) => self.terminal = Some(master),
+                Ok(Report::Listener(listener)) => context.notifiers.add(listener, &context.poller),
+                Ok(Report::Namespace(_)) => {}
                 Ok(Report::Pid(pid)) => self.claim(pid, context),
                 Ok(Report::Failure(failure)) => break failure,
                 Ok(Report::End) => match self.pid {

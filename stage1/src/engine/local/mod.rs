@@ -4,6 +4,7 @@ mod children;
 mod descendants;
 mod dial;
 mod launch;
+mod notifiers;
 mod streams;
 mod task;
 
@@ -21,6 +22,7 @@ use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
 use self::children::Children;
 use self::dial::Dialing;
 use self::launch::Launch;
+use self::notifiers::Notifiers;
 use self::streams::Streams;
 use self::task::{Phase, Role, TaskState};
 use super::confine::{self, Job, PodNamespaces, report};
@@ -38,6 +40,7 @@ const OWN_CPU_SHARES: u64 = 262_144;
 /// Tokens below the first task's.
 const CHILDREN: u64 = 0;
 const TIMER: u64 = 1;
+const NOTIFIERS: u64 = 2;
 
 pub struct Local {
     cgroup: Cgroup,
@@ -53,6 +56,7 @@ struct Context {
     namespaces: PodNamespaces,
     poller: Poller,
     children: Children,
+    notifiers: Notifiers,
     events: VecDeque<Event>,
 }
 
@@ -80,6 +84,8 @@ impl Slot {
 impl Local {
     /// Moves the calling process into the pod's cgroup and namespaces.
     pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
+        // Asked now, since helpers will have no /proc when they need to know.
+        crate::users::is_rootless();
         let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
         cgroup.delegate_from(SUPERVISOR)?;
         confine::set_oom_score(OWN_OOM_SCORE)?;
@@ -91,8 +97,13 @@ impl Local {
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
         poller.watch(&children, CHILDREN, Interest::EPOLLIN)?;
         poller.watch(&timer, TIMER, Interest::EPOLLIN)?;
-        let context =
-            Context { namespaces: PodNamespaces::create(&pod, pod_dir)?, poller, children, events: VecDeque::new() };
+        let context = Context {
+            namespaces: PodNamespaces::create(&pod, pod_dir)?,
+            poller,
+            children,
+            notifiers: Notifiers::default(),
+            events: VecDeque::new(),
+        };
         Ok(Self { cgroup, tasks: BTreeMap::new(), last_task: 0, timer, timer_due: None, context })
     }
 
@@ -166,8 +177,8 @@ impl Engine for Local {
         let cgroup = self.cgroup.child(&app.id);
         let (streams, stdio) = Streams::open(task, app.stdin, app.terminal.then(TerminalSize::default))?;
         let (reporter, reports) = report::channel()?;
-        let job = Job { app: &app, cgroup: &cgroup, stdio, reporter };
-        let helper = confine::start(&job, &self.context.namespaces, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
+        let job = Job { app: &app, cgroup: &cgroup, pod: &self.context.namespaces, stdio, reporter };
+        let helper = confine::start(&job, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
         drop((job, target));
 
         let launch = Launch::watch(task, helper, reports, &mut self.context)?;
@@ -181,7 +192,8 @@ impl Engine for Local {
         let (streams, stdio) =
             Streams::open(task, command.stdin, command.terminal.then(|| command.size.unwrap_or_default()))?;
         let (reporter, reports) = report::channel()?;
-        let helper = confine::exec(&Job { app, cgroup, stdio, reporter }, command, pid, &pidfd)?;
+        let helper =
+            confine::exec(&Job { app, cgroup, pod: &self.context.namespaces, stdio, reporter }, command, pid, &pidfd)?;
 
         let role = Role::Command { tracked_in: command.track_descendants.then(|| cgroup.clone()) };
         let launch = Launch::watch(task, helper, reports, &mut self.context)?;
@@ -237,6 +249,7 @@ impl Engine for Local {
         match token {
             None => {}
             Some(CHILDREN) => self.reap(),
+            Some(NOTIFIERS) => self.context.notifiers.serve(&self.context.poller, &mut self.context.children),
             Some(TIMER) => self.wake_due_tasks(),
             Some(token) => {
                 let (task, slot) = Slot::from_token(token);

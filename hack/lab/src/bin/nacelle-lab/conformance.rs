@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use lab::cluster::kubelet_config;
 use lab::runtime::{Runtime, SOCKET, prepare_node};
 use lab::shell::{tool, write};
-use lab::{sh, standins};
+use lab::{rootless, sh, standins};
 use serde_json::{Value, json};
 
 /// It pulls one public image by its digest, which no stand-in can have.
@@ -30,6 +30,9 @@ pub struct Arguments {
     /// critest: stream over WebSocket rather than SPDY
     #[arg(long)]
     websocket: bool,
+    /// critest: as an ordinary user, against that user's daemon
+    #[arg(long)]
+    rootless: bool,
     /// Run only the specs that match this too
     #[arg(long, default_value = "")]
     focus: String,
@@ -40,7 +43,13 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     let base = standins::push_basic(&registry);
     // The suite's RuntimeClass specs ask for it by this name.
     write("/etc/nacelle/config.toml", "handler-alias = ['test-handler=ns']");
-    arguments.runtime.start(nacelle);
+    if arguments.rootless {
+        rootless::add_user(nacelle, &["critest"]);
+        rootless::start_user_manager();
+        rootless::start_daemon("");
+    } else {
+        arguments.runtime.start(nacelle);
+    }
 
     let (output, endpoint) = (&arguments.output, format!("unix://{SOCKET}"));
     let mut suite = match arguments.suite {
@@ -54,14 +63,26 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     write(output.join("suite.log"), "");
     let log = std::fs::File::create(output.join("suite.log")).unwrap();
     let status = suite.stdout(log.try_clone().unwrap()).stderr(log).status().unwrap();
-    sh(&format!("journalctl --unit runtime --no-pager >'{}/runtime.log'", output.display()));
+    if arguments.rootless {
+        sh(&format!("cp {}/{{junit.xml,report.json}} '{}'", rootless::HOME, output.display()));
+    }
+    sh(&format!("journalctl _COMM=nacelle _COMM=containerd --no-pager >'{}/runtime.log'", output.display()));
     summarize(output);
     if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn critest(Arguments { output, websocket, focus, .. }: &Arguments, endpoint: &str) -> Command {
-    let mut command = Command::new(tool("critest"));
-    command.args(["--runtime-endpoint", endpoint, "--ginkgo.no-color", "--ginkgo.timeout", "3h"]);
+fn critest(Arguments { output, websocket, focus, rootless, .. }: &Arguments, endpoint: &str) -> Command {
+    let (program, endpoint, output) = match rootless {
+        true => (
+            format!("{} critest", rootless::among_the_pods()),
+            format!("unix://{}/nacelle.sock", rootless::STATE),
+            Path::new(rootless::HOME),
+        ),
+        false => ("critest".into(), endpoint.into(), output.as_path()),
+    };
+    let mut command = Command::new("env");
+    command.args(program.split_whitespace());
+    command.args(["--runtime-endpoint", &endpoint, "--ginkgo.no-color", "--ginkgo.timeout", "3h"]);
     command.args(["--ginkgo.skip", NEEDS_THE_INTERNET, "--ginkgo.focus", focus]);
     command.arg("--ginkgo.junit-report").arg(output.join("junit.xml"));
     command.arg("--ginkgo.json-report").arg(output.join("report.json"));

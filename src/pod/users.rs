@@ -1,0 +1,29 @@
+//! Whether this node can give pods user namespaces.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::CloneFlags;
+
+use crate::network::namespace;
+use crate::spec::{IdMap, IdRange};
+
+/// For `uid_map` and `gid_map`.
+pub fn id_maps(map: IdMap) -> [String; 2] {
+    [map.uids, map.gids].map(|IdRange { host, length }| format!("0 {host} {length}"))
+}
+
+/// Tries what a pod will need: a namespace, and a mapped view of the layers.
+pub fn probe(layer_dir: &Path) -> Result<()> {
+    ensure!(!stage1::users::is_rootless(), "the daemon is in a user namespace itself, where mounts cannot be mapped");
+    let kernel = rustix::system::uname();
+    let version: Vec<u32> =
+        kernel.release().to_string_lossy().split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
+    ensure!(version[..] >= [5, 19][..], "overlayfs takes mapped layers from Linux 5.19");
+    let range = IdRange { host: 1 << 16, length: 1 << 16 };
+    let process = namespace::with_users(id_maps(IdMap { uids: range, gids: range }), CloneFlags::empty())?;
+    let mapped = stage1::mounts::copy_private(layer_dir)
+        .and_then(|view| stage1::users::idmap(&view, File::open(process.path("ns/user"))?));
+    mapped.with_context(|| format!("map the IDs of {}", layer_dir.display()))
+}
