@@ -26,7 +26,7 @@ fn attach(node: &Node, id: &str, stdin: bool) -> WebSocket<TcpStream> {
 
 fn open(url: &str, protocol: &str) -> WebSocket<TcpStream> {
     let socket = TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
-    socket.set_read_timeout(Some(lab::shell::PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(lab::shell::patience())).unwrap();
     let request = ClientRequestBuilder::new(url.replace("http:", "ws:").parse().unwrap());
     let request = if protocol.is_empty() { request } else { request.with_sub_protocol(protocol) };
     tungstenite::client(request, socket).unwrap().0

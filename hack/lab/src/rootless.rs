@@ -17,10 +17,10 @@ pub const AS_USER: &str = "setpriv --reuid tester --regid tester --init-groups e
 /// With the node's network and registry configuration, and copies of the programs, whose own directories may be closed.
 pub fn add_user(nacelle: &Path, tools: &[&str]) {
     let mut bridge = bridge();
-// Only the namespace's own address leads out.
-bridge["ipMasq"] = true.into();
-set_network(&[bridge, portmap()]);
-let tools: String = tools.iter().map(|name| format!(" '{}'", tool(name).display())).collect();
+    // Only the namespace's own address leads out.
+    bridge["ipMasq"] = true.into();
+    set_network(&[bridge, portmap()]);
+    let tools: String = tools.iter().map(|name| format!(" '{}'", tool(name).display())).collect();
     sh(&format!(
         "useradd --uid {UID} --user-group --home-dir {HOME} tester
         mkdir -p {HOME}/{{bin,.config/cni/net.d,.config/nacelle}} /run/user/{UID}

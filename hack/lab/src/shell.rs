@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// Generous, for emulated machines. Nothing that works waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// Nothing that works waits this long.
+pub fn patience() -> Duration {
+    Duration::from_secs(if crate::node::is_emulated() { 900 } else { 150 })
+}
 
 /// The script's output, trimmed, or all that it said if it failed.
 pub fn try_sh(script: &str) -> Result<String, String> {
@@ -30,7 +32,7 @@ pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -
     loop {
         match check() {
             Ok(value) => return value,
-            Err(last) => assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}: {last:?}"),
+            Err(last) => assert!(start.elapsed() < patience(), "gave up waiting until {what}: {last:?}"),
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(200));
