@@ -1,10 +1,11 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
 //!
-//! Dependencies point down this list: `cli`, `daemon`, `cri`, `stream`, `pod`, `spec`, `image`, `network`, `launch`, `rootless`, `support`.
+//! Dependencies point down this list: `cli`, `daemon`, `cri`, `stream`, `pod`, `spec`, `flavour`, `image`, `network`, `launch`, `rootless`, `support`.
 
 pub mod cli;
 mod cri;
 mod daemon;
+mod flavour;
 mod image;
 mod launch;
 mod network;

@@ -1,6 +1,7 @@
 # What every script under hack/ shares. Source it; do not run it.
 # shellcheck shell=bash
 
+# shellcheck disable=SC2034 # The scripts use it.
 repo=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 cache=${NACELLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/nacelle}
 export NACELLE_CACHE=$cache

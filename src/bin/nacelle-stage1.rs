@@ -1,4 +1,4 @@
-//! The supervisor of one pod. The daemon starts it; it is not for use by hand.
+//! The supervisor of one pod, and the init of its virtual machine. The daemon starts it; it is not for use by hand.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -8,7 +8,12 @@ fn main() -> ExitCode {
         eprintln!("usage: nacelle-stage1 POD_DIRECTORY, with a listening socket as standard input");
         return ExitCode::from(2);
     };
-    match stage1::run(Path::new(&pod_dir)) {
+    let outcome = if pod_dir == "--guest" && std::process::id() == 1 {
+        stage1::run_guest().map(drop)
+    } else {
+        stage1::run(Path::new(&pod_dir))
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("nacelle-stage1: {error:#}");

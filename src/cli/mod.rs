@@ -1,6 +1,7 @@
 //! The command line: one file for each verb.
 
 mod daemon;
+mod stage1;
 
 use std::process::ExitCode;
 
@@ -18,11 +19,15 @@ struct Arguments {
 enum Verb {
     /// Serve CRI to kubelet
     Daemon(daemon::Arguments),
+    /// Make and list flavours
+    #[command(subcommand)]
+    Stage1(stage1::Verb),
 }
 
 pub fn main() -> ExitCode {
     let outcome = match Arguments::parse().verb {
         Verb::Daemon(arguments) => daemon::run(arguments),
+        Verb::Stage1(verb) => stage1::run(verb),
     };
     outcome.map_or_else(
         |error| {

@@ -58,7 +58,11 @@ pub fn status(app: &App) -> api::ContainerStatus {
         finished_at: status.finished_at,
         exit_code: status.exit_code,
         reason: reason(&status).into(),
-        message: if status.lost { "the pod's supervisor ended before the app did".into() } else { status.start_error },
+        message: match status {
+            AppStatus { lost: false, start_error, .. } => start_error,
+            AppStatus { why_lost, .. } if !why_lost.is_empty() => why_lost,
+            _ => "the pod's supervisor ended before the app did".into(),
+        },
         image: Some(api::ImageSpec { image: app.image_name(), ..image_spec(&config.image) }),
         image_ref: record.image_digest.clone().unwrap_or_else(|| image_id.clone()),
         image_id,

@@ -21,6 +21,7 @@ pub fn pod(pod: &Pod) -> Labels {
         "processStatus": if pid.is_some() { "running" } else { "deleted" },
         "netNamespaceClosed": network.is_none() && pod.config.has_own_network(),
         "runtimeHandler": pod.config.handler,
+        "failure": pod.last_words(),
         "config": pod_config(pod),
         "runtimeSpec": {"hostname": pod.config.hostname, "linux": {"cgroupsPath": pod.cgroup_path, "namespaces": namespaces}},
         "cniResult": network.as_ref().and_then(|network| network.result()),

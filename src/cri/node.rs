@@ -1,6 +1,7 @@
 //! What kubelet learns about the runtime as a whole.
 
 use super::api;
+use crate::flavour::Feature;
 use crate::pod::Pods;
 
 /// It becomes the prefix of every container ID in a pod's status, so it never changes.
@@ -27,15 +28,17 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
             ..ready("NetworkReady")
         },
     };
-    let features =
-        api::RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces: pods.user_namespaces.is_ok() };
+    let handler = |name: String| {
+        let traits = pods.flavours.find(&name).ok()?.traits;
+        let features = api::RuntimeHandlerFeatures {
+            recursive_read_only_mounts: traits.has(Feature::RecursiveReadOnly),
+            user_namespaces: traits.has(Feature::UserNamespaces) && pods.user_namespaces.is_ok(),
+        };
+        Some(api::RuntimeHandler { name, features: Some(features) })
+    };
     api::StatusResponse {
         status: Some(api::RuntimeStatus { conditions: vec![ready("RuntimeReady"), network] }),
-        runtime_handlers: pods
-            .handlers
-            .names()
-            .map(|name| api::RuntimeHandler { name: name.clone(), features: Some(features) })
-            .collect(),
+        runtime_handlers: pods.flavours.handlers().into_iter().filter_map(handler).collect(),
         features: Some(api::RuntimeFeatures {
             supplemental_groups_policy: true,
             mount_options: true,

@@ -34,6 +34,7 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
         namespaces: namespaces(security.namespace_options)?,
         privileged: security.privileged,
         sysctls: linux.sysctls,
+        resources: resources(linux.resources.unwrap_or_default()),
         selinux: selinux_options(security.selinux_options),
     })
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use stage1::error::OrAbsent;
 
+use crate::flavour::Flavours;
 use crate::launch;
 use crate::support::text;
 
@@ -67,6 +68,9 @@ pub struct Settings {
     /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
     #[arg(long, value_name = "IP:PORT")]
     stream_address: Option<SocketAddr>,
+    /// Where the manifests of flavours are [default: /etc/nacelle/stage1.d]
+    #[arg(long, value_name = "DIR")]
+    stage1_dir: Option<PathBuf>,
     /// Another name for a runtime handler, such as nvidia=ns; may be repeated
     #[arg(long, value_name = "ALIAS=HANDLER")]
     handler_alias: Vec<String>,
@@ -93,6 +97,7 @@ pub struct Config {
     pub cni_bin_dirs: Vec<PathBuf>,
     pub registry_config_dir: PathBuf,
     pub stream_address: SocketAddr,
+    pub stage1_dir: PathBuf,
     pub handler_aliases: Vec<String>,
     pub cdi_spec_dirs: Vec<PathBuf>,
     pub selinux: bool,
@@ -101,6 +106,10 @@ pub struct Config {
 }
 
 impl Config {
+    pub fn flavours(&self) -> Result<Flavours> {
+        Flavours::new(self.stage1_dir.clone(), &self.handler_aliases)
+    }
+
     /// A file that was named must exist; the default one need not.
     pub fn load(flags: Settings, file: Option<&Path>) -> Result<Self> {
         let Bases { config, data, runtime } = Bases::of_this_user()?;
@@ -128,6 +137,7 @@ impl Config {
             cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, config.join("cni/net.d"))?,
             cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
+            stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
             cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,
             selinux: flags.selinux || file.selinux,

@@ -13,10 +13,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
 use self::directories::Directories;
+use crate::flavour::Flavours;
 use crate::image::Images;
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
-use crate::pod::{self, Handlers, Pods};
+use crate::pod::{self, Pods};
 use crate::rootless::Rootless;
 use crate::{cri, spec, stream};
 
@@ -29,20 +30,20 @@ pub fn run(config: Config) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("raise the limit on open files")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 
-    let handlers = Handlers::new(&config.handler_aliases)?;
+    let flavours = config.flavours()?;
     let dirs = Directories::claim(&config.root, &config.state)?;
     let enter = || Rootless::enter(&config.root, &config.state, config.launcher != launch::Choice::Direct);
     let rootless = (!nix::unistd::geteuid().is_root()).then(enter).transpose()?.map(Arc::new);
     dirs.prepare()?;
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let served = runtime.block_on(serve(config, &dirs, handlers, rootless));
+    let served = runtime.block_on(serve(config, &dirs, flavours, rootless));
     // Whatever is under way is undone or finished by the next daemon, exactly as after a crash.
     runtime.shutdown_background();
     served
 }
 
-async fn serve(config: Config, dirs: &Directories, handlers: Handlers, rootless: Option<Arc<Rootless>>) -> Result<()> {
+async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless: Option<Arc<Rootless>>) -> Result<()> {
     let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
     let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), config.registry_config_dir)?;
     let cni =
@@ -56,7 +57,7 @@ async fn serve(config: Config, dirs: &Directories, handlers: Handlers, rootless:
         ignore_limits: config.ignore_limits,
     })?;
     rootless.iter().for_each(|it| it.delegation.warn_of_missing_controllers(config.ignore_limits));
-    let pods = Pods::open(pod_dirs, Arc::new(images), cni, launcher, handlers, specs).await?;
+    let pods = Pods::open(pod_dirs, Arc::new(images), cni, launcher, flavours, specs).await?;
     let streams = stream::Server::start(config.stream_address, rootless.as_deref()).await?;
 
     // Only now: until every pod is known, a caller must find nobody here rather than a short list.

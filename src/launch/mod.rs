@@ -5,7 +5,7 @@ mod direct;
 mod systemd;
 
 use std::os::unix::net::UnixListener;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -30,13 +30,15 @@ pub enum Choice {
 }
 
 pub struct Launcher {
-    /// It ends in the read-only copy of `nacelle-stage1`.
-    command: Vec<String>,
+    /// The read-only copy of `nacelle-stage1`.
+    program: PathBuf,
     rootless: Option<Arc<Rootless>>,
     systemd: Option<Systemd>,
 }
 
 pub struct Job<'a> {
+    /// Without one, our own stage1.
+    pub executable: Option<&'a Path>,
     pub pod_id: &'a str,
     pub description: String,
     /// What [`Launcher::cgroup_for`] returned.
@@ -55,9 +57,7 @@ impl Launcher {
             refuse!(FailedPrecondition, "systemd is not running; use --launcher direct");
         }
         let systemd = (choice != Choice::Direct && is_running).then(|| Systemd::new(rootless.clone()));
-        let mut command = rootless.as_ref().map(|it| it.command_prefix()).unwrap_or_default();
-        command.push(disk::to_text(&binary::install(bin_dir)?));
-        Ok(Self { command, rootless, systemd })
+        Ok(Self { program: binary::install(bin_dir)?, rootless, systemd })
     }
 
     /// Those in which pods get cgroups.
@@ -88,7 +88,8 @@ impl Launcher {
     }
 
     pub async fn launch(&self, job: Job<'_>) -> Result<()> {
-        let argv = [&self.command[..], &[disk::to_text(job.pod_dir)]].concat();
+        let mut argv = self.rootless.as_ref().map(|it| it.command_prefix()).unwrap_or_default();
+        argv.extend([job.executable.unwrap_or(&self.program), job.pod_dir].map(disk::to_text));
         match &self.systemd {
             Some(systemd) => systemd.start(&argv, Job { cgroup: &job.cgroup[self.top().len()..], ..job }).await,
             None => direct::start(&argv, job),

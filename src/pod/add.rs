@@ -65,6 +65,7 @@ impl Pods {
             id: &id,
             app: &config,
             pod: &pod.config,
+            flavour: &pod.flavour,
             image: &listed.image,
             volume_images: &volume_images,
             pod_id: &pod.id,

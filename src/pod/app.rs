@@ -10,14 +10,16 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use stage1::cgroup::Cgroup;
-use stage1::protocol::AppStatus;
+use stage1::protocol::{AppStatus, Hierarchy};
 use stage1::refuse;
 use tokio::sync::watch;
 
 use super::Pod;
 use super::stats::{CpuRate, Measurement};
+use crate::flavour::Feature;
 use crate::image::{Digest, Layer};
 use crate::spec::{AppConfig, Identity, Resources};
+use crate::support::disk;
 
 pub(super) const RECORD: &str = "app.json";
 /// The stage1 protocol's `App`, ready to send.
@@ -98,6 +100,16 @@ impl App {
 
     pub(super) fn cgroup(&self) -> Cgroup {
         self.pod.cgroup.child(&self.id)
+    }
+
+    /// Where its counters are read: its cgroup, or the stage1's copy of the one in its guest.
+    pub(super) fn counters(&self) -> Cgroup {
+        if self.pod.flavour.has(Feature::HostKernel) {
+            return self.cgroup();
+        }
+        let copies =
+            Hierarchy { mount_point: disk::to_text(&self.pod.counters_dir), v2: true, controllers: Vec::new() };
+        Cgroup::new([copies].into(), &self.id)
     }
 
     /// The most readable of the names that its image had.

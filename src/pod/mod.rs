@@ -11,7 +11,6 @@ mod control;
 mod events;
 mod exec;
 mod files;
-mod handlers;
 pub mod metrics;
 #[allow(clippy::module_inception, reason = "it is the type that the module is about")]
 mod pod;
@@ -31,7 +30,6 @@ use std::sync::Arc;
 use anyhow::Result;
 pub use app::App;
 pub use events::{Change, Event};
-pub use handlers::Handlers;
 use parking_lot::RwLock;
 pub use pod::Pod;
 pub use session::{Chunk, Command, Input, Output, Session, TerminalSize};
@@ -41,6 +39,7 @@ pub use stats::{AppUsage, Counters, usage_of};
 pub use traffic::Interface;
 
 use self::client::Sockets;
+use crate::flavour::Flavours;
 use crate::image::Images;
 use crate::launch::Launcher;
 use crate::network::Cni;
@@ -59,7 +58,7 @@ pub struct Pods {
     pub images: Arc<Images>,
     pub cni: Cni,
     pub launcher: Launcher,
-    pub handlers: Handlers,
+    pub flavours: Flavours,
     /// Why pods cannot have them, if they cannot.
     pub user_namespaces: Result<()>,
     events: tokio::sync::broadcast::Sender<Event>,
@@ -88,7 +87,7 @@ impl Pods {
         images: Arc<Images>,
         cni: Cni,
         launcher: Launcher,
-        handlers: Handlers,
+        flavours: Flavours,
         specs: spec::Builder,
     ) -> Result<Arc<Self>> {
         let pods = Arc::new(Self {
@@ -97,7 +96,7 @@ impl Pods {
             images,
             cni,
             launcher,
-            handlers,
+            flavours,
             specs,
             events: events::channel(),
 

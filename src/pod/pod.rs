@@ -16,6 +16,7 @@ use tokio::sync::{RwLock, watch};
 use super::client::Stage1;
 use super::stats::CpuRate;
 use super::{App, Pods};
+use crate::flavour::Traits;
 use crate::network::Attachment;
 use crate::spec::PodConfig;
 use crate::support::{blocking, disk};
@@ -30,6 +31,8 @@ pub(super) struct Record {
     pub cgroup: String,
     #[serde(default)]
     pub selinux_level: Option<String>,
+    #[serde(default)]
+    pub flavour: Traits,
     pub config: PodConfig,
     pub progress: Progress,
 }
@@ -56,6 +59,8 @@ pub struct Pod {
     pub created_at: i64,
     pub config: PodConfig,
     pub cgroup_path: String,
+    pub flavour: Traits,
+    pub(super) counters_dir: PathBuf,
     pub(super) boot_id: String,
     pub(super) selinux_level: Option<String>,
     pub(super) dir: PathBuf,
@@ -78,12 +83,14 @@ impl Pod {
     pub(super) fn new(
         pods: &Pods,
         id: String,
-        Record { created_at, boot_id, cgroup, selinux_level, config, progress }: Record,
+        Record { created_at, boot_id, cgroup, selinux_level, flavour, config, progress }: Record,
     ) -> Self {
         Self {
             dir: pods.directories.pods.join(&id),
             cgroup: Cgroup::new(pods.hierarchies.clone(), &cgroup),
             stage1: pods.sockets.of(&id),
+            counters_dir: pods.directories.sockets.join(format!("{id}.counters")),
+            flavour,
             id,
             created_at,
             config,
@@ -133,6 +140,11 @@ impl Pod {
         self.members.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
+    /// Why its supervisor gave up, if it did and could say so. Reads the disk.
+    pub fn last_words(&self) -> Option<String> {
+        std::fs::read_to_string(self.dir.join(stage1::protocol::LAST_WORDS)).ok()
+    }
+
     pub fn running_apps(&self) -> Vec<Arc<App>> {
         self.apps().into_iter().filter(|app| app.is_running()).collect()
     }
@@ -153,6 +165,7 @@ impl Pod {
             boot_id,
             cgroup,
             selinux_level: self.selinux_level.clone(),
+            flavour: self.flavour.clone(),
             config,
             progress: self.progress.lock().clone(),
         }

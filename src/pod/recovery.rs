@@ -133,6 +133,7 @@ impl Pods {
                 created_at: 0,
                 boot_id: String::new(),
                 selinux_level: None,
+                flavour: Default::default(),
                 cgroup: self.cgroup_of_stray(&id).await?,
                 progress: Progress {
                     phase: Phase::Creating,

@@ -1,9 +1,11 @@
 //! Starting a pod.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow};
+use stage1::error::{Blame, Code};
 use stage1::protocol::{self, Empty, Sysctl, request};
 use stage1::refuse;
 
@@ -11,26 +13,34 @@ use super::client::{Call, EVENTUALLY};
 use super::files::Files;
 use super::pod::{Phase, Progress, RECORD, Record};
 use super::{Change, Pod, Pods, users};
+use crate::flavour::Flavour;
 use crate::launch::Job;
 use crate::network::{Attachment, PodFacts, namespace};
-use crate::spec::{PodConfig, Scope, sysctl, unprivileged};
+use crate::spec::{PodConfig, Scope, fit, sysctl, unprivileged};
 use crate::support::{blocking, disk, id};
 
 impl Pods {
     /// Asking again for a pod that is running returns that pod.
-    pub async fn run(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
+    pub async fn run(self: &Arc<Self>, mut config: PodConfig) -> Result<Arc<Pod>> {
         let action = format!("run pod {}", config.name);
+        let flavour = self
+            .flavours
+            .find(&config.handler)
+            .and_then(|it| fit::pod(&mut config, &it.traits).map(|()| it))
+            .with_context(|| action.clone())?;
         let _naming = self.pod_names.lock(config.name.clone()).await;
         let namesake = self.index.read().pods.values().find(|pod| pod.config.name == config.name).cloned();
         match namesake {
             Some(pod) if pod.is_ready() && pod.config == config => Ok(pod),
             Some(pod) => Err(stage1::failure!(AlreadyExists, "{action}: its name is reserved for {}", pod.id)),
-            None => self.create(config).await.context(action),
+            None => self.create(config, flavour).await.context(action),
         }
     }
 
-    async fn create(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
-        self.handlers.check(&config.handler)?;
+    async fn create(self: &Arc<Self>, config: PodConfig, flavour: Flavour) -> Result<Arc<Pod>> {
+        flavour
+            .check()
+            .blame(Code::FailedPrecondition, || format!("the flavour {} cannot run here", flavour.traits.name))?;
         unprivileged::check_pod(&config)?;
         if let Some(Err(why)) = config.namespaces.users.map(|_| &self.user_namespaces) {
             refuse!(FailedPrecondition, "this node cannot give it a user namespace: {why:#}");
@@ -44,6 +54,7 @@ impl Pods {
         let is_taken =
             |level: &str| self.index.read().pods.values().any(|pod| pod.selinux_level.as_deref() == Some(level));
         let record = Record {
+            flavour: flavour.traits.clone(),
             selinux_level: self.specs.selinux.level_for(&config.selinux, &id, is_taken),
             created_at: protocol::now(),
             boot_id: self.boot_id.clone(),
@@ -53,7 +64,7 @@ impl Pods {
         };
         let pod = Arc::new(Pod::new(self, id, record));
 
-        let outcome = self.bring_up(&pod, files, sysctls).await;
+        let outcome = self.bring_up(&pod, flavour, files, sysctls).await;
         if outcome.is_err() {
             let Err(error) = self.remove_pod(&pod).await else { return outcome.map(|()| pod) };
             // It is listed, not ready, so that kubelet has another go.
@@ -81,7 +92,13 @@ impl Pods {
         })
     }
 
-    async fn bring_up(self: &Arc<Self>, pod: &Arc<Pod>, files: Files, sysctls: Vec<Sysctl>) -> Result<()> {
+    async fn bring_up(
+        self: &Arc<Self>,
+        pod: &Arc<Pod>,
+        flavour: Flavour,
+        files: Files,
+        sysctls: Vec<Sysctl>,
+    ) -> Result<()> {
         let (dir, apps_dir, record) = (pod.dir.clone(), pod.apps_dir(), pod.record());
         blocking(move || {
             std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
@@ -93,7 +110,8 @@ impl Pods {
         .inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
 
         // Neither is cut short when the other fails: the undo must not overtake them.
-        let (connected, launched) = tokio::join!(self.connect_network(pod), self.launch(pod));
+        let (connected, launched) =
+            tokio::join!(self.connect_network(pod), self.launch(pod, flavour.executable.as_deref()));
         launched.inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
         connected?;
 
@@ -104,6 +122,17 @@ impl Pods {
             network_namespace: pod.network().map(|network| disk::to_text(&network.namespace())).unwrap_or_default(),
             hostname: config.hostname.clone(),
             users: config.namespaces.users.map(|map| protocol::IdMap { uid: map.uids.host, gid: map.gids.host }),
+            options: flavour.options,
+            memory_limit: config.resources.memory.try_into().unwrap_or(0),
+            millicpus: config
+                .resources
+                .cpu_quota
+                .saturating_mul(1000)
+                .checked_div(config.resources.cpu_period)
+                .unwrap_or(0)
+                .try_into()
+                .unwrap_or(0),
+            counters_dir: disk::to_text(&pod.counters_dir),
             host_ipc: !config.has_own_ipc(),
             share_pid: config.namespaces.pid == Scope::Pod,
             sysctls,
@@ -126,13 +155,20 @@ impl Pods {
         self.cni.open_host_ports(vec![(pod.id.clone(), pod.config.ports.clone())]).await
     }
 
-    async fn launch(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {
+    async fn launch(self: &Arc<Self>, pod: &Arc<Pod>, executable: Option<&Path>) -> Result<()> {
         let listener = pod.stage1.listen()?;
         let watch = pod.stage1.connect(request::Kind::Watch(Empty {})).await?;
         let mut watch: Call = watch.context("the supervisor's socket was removed")?;
         let description = format!("Pod {}", pod.config.name);
         self.launcher
-            .launch(Job { pod_id: &pod.id, description, cgroup: &pod.cgroup_path, pod_dir: &pod.dir, listener })
+            .launch(Job {
+                executable,
+                pod_id: &pod.id,
+                description,
+                cgroup: &pod.cgroup_path,
+                pod_dir: &pod.dir,
+                listener,
+            })
             .await?;
 
         let hello = tokio::time::timeout(EVENTUALLY, watch.replies.next()).await.unwrap_or(Ok(None))?;

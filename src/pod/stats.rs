@@ -9,6 +9,7 @@ use stage1::cgroup::usage::{Cpu, Memory, Pressure};
 use stage1::protocol::{self, bundle};
 
 use super::{App, Interface, Pod};
+use crate::flavour::Feature;
 use crate::support::tree::{self, Usage};
 
 /// How old a writable layer's size may get before a reader has it measured again. Eviction asks this often.
@@ -55,8 +56,8 @@ impl CpuRate {
 }
 
 impl Counters {
-    fn read(cgroup: &Cgroup, rate: &Mutex<CpuRate>) -> Self {
-        let (at, cpu) = (protocol::now(), cgroup.cpu_usage().ok());
+    fn read(cgroup: &Cgroup, as_of: Option<i64>, rate: &Mutex<CpuRate>) -> Self {
+        let (at, cpu) = (as_of.unwrap_or_else(protocol::now), cgroup.cpu_usage().ok());
         let cpu_rate = cpu.as_ref().and_then(|cpu| rate.lock().update(at, cpu.total));
         Self { at, cpu, cpu_rate, memory: cgroup.memory_usage().ok(), io_pressure: cgroup.pressure("io") }
     }
@@ -67,7 +68,7 @@ impl Pod {
     pub fn usage(&self) -> PodUsage {
         let processes = self.cgroup.members().ok().map(|members| members.len() as u64);
         PodUsage {
-            counters: Counters::read(&self.outer_cgroup(), &self.cpu_rate),
+            counters: Counters::read(&self.outer_cgroup(), None, &self.cpu_rate),
             interfaces: self.interfaces(),
             processes,
         }
@@ -87,7 +88,7 @@ pub(super) struct Measurement {
 pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
     let mut stale = Vec::new();
     let usage = |app: &Arc<App>| {
-        let counters = Counters::read(&app.cgroup(), &app.cpu_rate);
+        let counters = Counters::read(&app.counters(), copied_at(app), &app.cpu_rate);
         let mut layer = app.writable_layer.lock();
         if !layer.under_way && layer.taken.is_none_or(|taken| taken.elapsed() >= MEASURE_EVERY) {
             layer.under_way = true;
@@ -104,6 +105,15 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
         tokio::task::spawn_blocking(move || stale.iter().for_each(|app| measure(app)));
     }
     usages
+}
+
+/// A guest's counters are as old as its last report.
+fn copied_at(app: &App) -> Option<i64> {
+    if app.pod.flavour.has(Feature::HostKernel) {
+        return None;
+    }
+    let modified = std::fs::metadata(app.pod.counters_dir.join(&app.id).join("cpu.stat")).ok()?.modified().ok()?;
+    modified.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos().try_into().ok()
 }
 
 fn measure(app: &App) {

@@ -62,6 +62,7 @@ impl Pods {
         // With its processes gone, systemd drops the unit whether or not we can reach it.
         released.unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
         pod.stage1.remove_socket()?;
+        tree::remove(&pod.counters_dir)?;
 
         let was_announced = pod.phase() != Phase::Creating;
         *pod.progress.lock() = Progress { phase: Phase::Stopped, network: None };

@@ -20,7 +20,11 @@ impl Pod {
     pub(super) fn interfaces(&self) -> Vec<Interface> {
         let table = self.supervisor_pid().and_then(|pid| std::fs::read_to_string(format!("/proc/{pid}/net/dev")).ok());
         let mut interfaces: Vec<_> = table.unwrap_or_default().lines().filter_map(parse).collect();
-        interfaces.retain(|it| it.name != "lo" && (self.config.has_own_network() || !it.name.starts_with("veth")));
+        interfaces.retain(|it| {
+            it.name != "lo"
+                && !it.name.starts_with(stage1::protocol::TAP_PREFIX)
+                && (self.config.has_own_network() || !it.name.starts_with("veth"))
+        });
         interfaces
     }
 }

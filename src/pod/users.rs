@@ -8,6 +8,7 @@ use nix::sched::CloneFlags;
 
 use crate::network::namespace;
 use crate::spec::{IdMap, IdRange};
+use crate::support::text;
 
 /// For `uid_map` and `gid_map`.
 pub fn id_maps(map: IdMap) -> [String; 2] {
@@ -18,9 +19,10 @@ pub fn id_maps(map: IdMap) -> [String; 2] {
 pub fn probe(layer_dir: &Path) -> Result<()> {
     ensure!(!stage1::users::is_rootless(), "the daemon is in a user namespace itself, where mounts cannot be mapped");
     let kernel = rustix::system::uname();
-    let version: Vec<u32> =
-        kernel.release().to_string_lossy().split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
-    ensure!(version[..] >= [5, 19][..], "overlayfs takes mapped layers from Linux 5.19");
+    ensure!(
+        text::version(&kernel.release().to_string_lossy())[..] >= [5, 19][..],
+        "overlayfs takes mapped layers from Linux 5.19"
+    );
     let range = IdRange { host: 1 << 16, length: 1 << 16 };
     let process = namespace::with_users(id_maps(IdMap { uids: range, gids: range }), CloneFlags::empty())?;
     let mapped = stage1::mounts::copy_private(layer_dir)

@@ -9,7 +9,7 @@ use stage1::protocol::{self, AppStatus, bundle, reply, status_file};
 
 use super::client::Call;
 use super::{App, Change, Pod, Pods};
-use crate::support::blocking;
+use crate::support::{blocking, text};
 
 /// The exit code of an app whose true one died with its supervisor.
 const LOST: i32 = 255;
@@ -25,7 +25,8 @@ impl Pods {
             }
         }
         if pod.is_ready() {
-            tracing::warn!("the supervisor of {pod} has ended; see {}", self.launcher.log_hint(&pod.id));
+            let why = pod.last_words().unwrap_or_else(|| format!("see {}", self.launcher.log_hint(&pod.id)));
+            tracing::warn!("the supervisor of {pod} has ended: {}", text::printable(&why));
         }
         pod.supervisor_gone.send_replace(true);
         // A pod that is being stopped is cleared by whoever stops it.
@@ -87,8 +88,14 @@ impl Pods {
             self.read_status_file(app);
             // After a power cut, an app may have run although its file says nothing.
             if app.is_running() || (!app.has_exited() && pod.boot_id != self.boot_id) {
-                let lost =
-                    AppStatus { pid: 0, finished_at: protocol::now(), exit_code: LOST, lost: true, ..app.status() };
+                let lost = AppStatus {
+                    pid: 0,
+                    finished_at: protocol::now(),
+                    exit_code: LOST,
+                    lost: true,
+                    why_lost: pod.last_words().unwrap_or_default(),
+                    ..app.status()
+                };
                 self.conclude(app, lost).await;
             }
         }

@@ -34,6 +34,11 @@ pub struct Granted {
 }
 
 impl Held {
+    /// As on a kernel of the pod's own.
+    pub fn all() -> Self {
+        Self(CapabilitySet::all().iter_names().filter_map(|(name, _)| parse(name).ok()).collect())
+    }
+
     pub fn probe() -> Result<Self> {
         let (mut held, mut missing) = (Capabilities::new(), Vec::new());
         for (name, bit) in CapabilitySet::all().iter_names() {

@@ -27,6 +27,8 @@ pub struct PodConfig {
     pub namespaces: Namespaces,
     pub privileged: bool,
     pub sysctls: BTreeMap<String, String>,
+    /// Those of all its apps together. kubelet enforces them; a virtual machine is sized by them.
+    pub resources: Resources,
     pub selinux: selinux::Options,
 }
 

@@ -18,7 +18,7 @@ const HARMLESS: [(i64, Option<i64>); 8] =
 /// Each app has its own of these.
 const NOT_THE_HOSTS: [&str; 6] = ["pts", "shm", "mqueue", "fd", "ptmx", "console"];
 
-pub fn build(app: &AppConfig) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
+pub fn build(app: &AppConfig, on_host: bool) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
     let mut rules = vec![rule(false, None, None, None, "rwm")];
     // Making a node is harmless, as opening it is what is checked; package managers do it.
     rules.extend([LinuxDeviceType::C, LinuxDeviceType::B].map(|kind| rule(true, Some(kind), None, None, "m")));
@@ -32,7 +32,7 @@ pub fn build(app: &AppConfig) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup
         nodes.extend(found);
     }
     if app.security.privileged {
-        nodes.extend(of_host());
+        nodes.extend(on_host.then(of_host).into_iter().flatten());
         rules = vec![allow_all()];
     }
     Ok((nodes, rules))

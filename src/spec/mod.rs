@@ -7,6 +7,7 @@ mod cdi;
 mod config;
 mod devices;
 mod environment;
+pub mod fit;
 mod mounts;
 mod resources;
 mod seccomp;
@@ -32,6 +33,7 @@ use stage1::refuse;
 pub use unprivileged::{IdMap, IdRange};
 pub use user::Identity;
 
+use crate::flavour::{Feature, Traits};
 use crate::image::{Image, Layer};
 use crate::support::disk;
 
@@ -64,6 +66,7 @@ pub struct Request<'a> {
     pub id: &'a str,
     pub app: &'a AppConfig,
     pub pod: &'a PodConfig,
+    pub flavour: &'a Traits,
     pub image: &'a Image,
     /// The images that volumes name.
     pub volume_images: &'a BTreeMap<String, Arc<Image>>,
@@ -108,18 +111,21 @@ impl Builder {
     }
 
     pub fn build(&self, request: &Request<'_>) -> Result<Blueprint> {
-        let Request { app, pod, image, .. } = *request;
+        let request = &Request { app: &fit::app(request.app, request.flavour)?, ..*request };
+        let Request { app, pod, image, flavour, .. } = *request;
+        let on_host = flavour.has(Feature::HostKernel);
         let security = &app.security;
         if security.privileged && !pod.privileged {
             refuse!(InvalidArgument, "a privileged app needs a privileged pod");
         }
         let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
-        let capabilities = self.capabilities.grant(security)?;
+        let capabilities =
+            if on_host { self.capabilities.grant(security)? } else { capabilities::Held::all().grant(security)? };
         let filter =
             if security.privileged { None } else { self.seccomp.filter(&security.seccomp, &capabilities.bounding)? };
         let environment = environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
         let (mounts, sources) = mounts::build(request)?;
-        let (devices, device_rules) = devices::build(app)?;
+        let (devices, device_rules) = devices::build(app, on_host)?;
         let mut resources = self.limits(&app.resources)?;
         resources.set_devices(Some(device_rules));
         let unless_privileged = |paths: &[String]| if security.privileged { Vec::new() } else { paths.to_vec() };
@@ -143,10 +149,12 @@ impl Builder {
             .masked_paths(unless_privileged(&security.masked_paths))
             .readonly_paths(unless_privileged(&security.readonly_paths));
         let root = RootBuilder::default().path(request.bundle.join(bundle::ROOTFS)).readonly(security.readonly_root);
-        let contexts = self.selinux.contexts_for(security, request.pod_selinux_level)?;
+        let contexts = self.selinux.contexts_for(security, request.pod_selinux_level)?.filter(|_| on_host);
         let (process_label, files_label) = contexts.map(|it| (it.process, it.files)).unzip();
         let (mut process, mut linux) = (process.build()?, linux.build()?);
-        process.set_apparmor_profile(self.apparmor.profile_for(security)?).set_selinux_label(process_label);
+        process
+            .set_apparmor_profile(if on_host { self.apparmor.profile_for(security)? } else { None })
+            .set_selinux_label(process_label);
         linux.set_mount_label(files_label.clone());
         let mut spec = SpecBuilder::default()
             .annotations(annotations(request))
@@ -170,6 +178,7 @@ impl Builder {
             raw_env: environment.raw,
             log: log(pod, app)?,
             emulate_mknod: self.policy.emulate_mknod && pod.namespaces.users.is_some(),
+            has_root: false,
             has_hooks: spec.hooks().is_some(),
             stdin: app.stdin,
             stdin_once: app.stdin_once,
@@ -201,7 +210,7 @@ fn layer_names(image: &Image) -> Vec<String> {
 }
 
 /// A path stands for a namespace that the stage1 holds; it needs none to find it.
-fn namespaces(Request { app, pod, .. }: &Request<'_>) -> Result<Vec<LinuxNamespace>> {
+fn namespaces(Request { app, pod, flavour, .. }: &Request<'_>) -> Result<Vec<LinuxNamespace>> {
     let (own, pods) = (Some(None), Some(Some("pod")));
     let pid = match (&app.security.pid, &pod.namespaces.pid) {
         (Scope::Node, _) | (Scope::Pod, Scope::Node) => None,
@@ -216,7 +225,7 @@ fn namespaces(Request { app, pod, .. }: &Request<'_>) -> Result<Vec<LinuxNamespa
         (LinuxNamespaceType::Network, network),
         (LinuxNamespaceType::Uts, network),
         (LinuxNamespaceType::Ipc, pods.filter(|_| pod.has_own_ipc())),
-        (LinuxNamespaceType::Cgroup, own.filter(|_| !app.security.privileged)),
+        (LinuxNamespaceType::Cgroup, own.filter(|_| !app.security.privileged && flavour.has(Feature::OwnNamespaces))),
     ];
     let build = |kind, path: Option<&str>| {
         let mut namespace = LinuxNamespaceBuilder::default().typ(kind).build()?;

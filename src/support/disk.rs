@@ -13,10 +13,14 @@ const PRIVATE: u32 = 0o700;
 
 /// Durable on return. The caller keeps two writers of one path apart.
 pub fn save(path: &Path, record: &impl Serialize) -> Result<()> {
+    save_bytes(path, &serde_json::to_vec(record)?)
+}
+
+pub fn save_bytes(path: &Path, content: &[u8]) -> Result<()> {
     let draft = path.with_extension("new");
     let write = || -> io::Result<()> {
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&serde_json::to_vec(record)?)?;
+        file.write_all(content)?;
         file.sync_data()?;
         fs::rename(&draft, path)?;
         sync_parent(path)

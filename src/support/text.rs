@@ -32,3 +32,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub fn printable(text: &str) -> String {
     text.chars().flat_map(|it| if it.is_control() { it.escape_default().collect() } else { vec![it] }).collect()
 }
+
+/// The first two numbers of a kernel's release.
+pub fn version(release: &str) -> Vec<u32> {
+    release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0)).collect()
+}

@@ -6,11 +6,13 @@
 mod assemble;
 pub mod cgroup;
 mod connection;
+pub mod cpio;
 mod engine;
 pub mod error;
 pub mod inode;
 mod iottymux;
 pub mod mounts;
+pub mod netlink;
 pub mod oci;
 pub mod paths;
 mod poller;
@@ -20,4 +22,6 @@ mod supervisor;
 pub mod sys;
 pub mod users;
 
+pub use engine::guest::{MODULES as GUEST_MODULES, run as run_guest};
+pub use engine::{Accelerator, MachineOptions, check_options};
 pub use supervisor::run;

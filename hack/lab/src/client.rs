@@ -99,7 +99,11 @@ impl Cri {
     }
 
     pub fn try_run_pod(&self, config: PodSandboxConfig) -> Result<Pod, Status> {
-        let request = RunPodSandboxRequest { config: Some(config.clone()), ..Default::default() };
+        self.try_run_pod_as("", config)
+    }
+
+    pub fn try_run_pod_as(&self, handler: &str, config: PodSandboxConfig) -> Result<Pod, Status> {
+        let request = RunPodSandboxRequest { config: Some(config.clone()), runtime_handler: handler.into() };
         call!(self.runtime.run_pod_sandbox(request)).map(|it| Pod { id: it.pod_sandbox_id, config })
     }
 

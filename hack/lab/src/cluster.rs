@@ -90,6 +90,12 @@ impl Cluster {
         self.wait_for(&format!("pod {name}"), ".status.conditions[?(@.type==\"Ready\")].status", "True");
     }
 
+    /// For the handler of the same name.
+    pub fn add_runtime_class(&self, name: &str) {
+        let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name});
+        self.kubectl(&format!("create -f - <<<'{class}'"));
+    }
+
     /// `path` is a JSONPath, without its braces.
     pub fn get(&self, object: &str, path: &str) -> String {
         try_sh(&format!("{} get {object} -o 'jsonpath={{{path}}}'", Self::KUBECTL))

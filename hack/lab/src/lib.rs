@@ -6,6 +6,7 @@
 
 pub mod client;
 pub mod cluster;
+pub mod flavour;
 pub mod image;
 pub mod leftovers;
 pub mod log;

@@ -11,6 +11,7 @@ use stage1::cgroup::SUPERVISOR;
 
 use self::subject::{Sample, Subject};
 use super::{App, Pod, stats};
+use crate::flavour::Feature;
 
 /// Whose series these are.
 pub enum Part {
@@ -35,9 +36,10 @@ pub fn read(pod: &Pod, store: &Path) -> Vec<Readings> {
         vec![(Part::Whole, Subject::new(pod.outer_cgroup(), pod.created_at)), (Part::Supervisor, supervisor)];
     let apps = pod.running_apps();
     for (app, usage) in apps.iter().zip(stats::usage_of(&apps)) {
-        let (mut subject, status) = (Subject::new(app.cgroup(), app.record.created_at), app.status());
+        let (mut subject, status) = (Subject::new(app.counters(), app.record.created_at), app.status());
         (subject.started_at, subject.first_process) = (status.started_at, Some(status.pid));
         subject.cpu_shares = app.resources().cpu_shares.try_into().ok().filter(|shares| *shares != 0);
+        subject.is_on_host = pod.flavour.has(Feature::HostKernel);
         subject.writable_layer = Some((store, usage.writable_layer.bytes));
         subjects.push((Part::App(app.clone()), subject));
     }

@@ -26,6 +26,8 @@ pub struct Subject<'a> {
     pub created_at: i64,
     pub started_at: i64,
     pub first_process: Option<i32>,
+    /// Or else its PIDs mean nothing in our /proc.
+    pub is_on_host: bool,
     /// As they were asked for. cgroup v2 has a weight instead.
     pub cpu_shares: Option<u64>,
     pub interfaces: Vec<Interface>,
@@ -42,6 +44,7 @@ impl Subject<'_> {
             created_at,
             started_at: created_at,
             first_process: None,
+            is_on_host: true,
             cpu_shares: None,
             interfaces: Vec::new(),
             writable_layer: None,
@@ -70,8 +73,8 @@ impl Subject<'_> {
                 self.cgroup.pressure(resource).map(|it| if kind == "full" { it.full } else { it.some }.total / NANOS)
             }
             Source::Processes => self.cgroup.members().ok().map(|members| members.len() as u64),
-            Source::Descriptors => Some(self.open().0),
-            Source::Sockets => Some(self.open().1),
+            Source::Descriptors => self.is_on_host.then(|| self.open().0),
+            Source::Sockets => self.is_on_host.then(|| self.open().1),
             Source::Now => unix_seconds(stage1::protocol::now()),
             Source::Created => unix_seconds(self.created_at),
             Source::Started => unix_seconds(self.started_at),

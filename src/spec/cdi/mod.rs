@@ -14,7 +14,8 @@ use super::{AppConfig, devices};
 /// How device plugins named them before CRI had a field for it. kubelet never lets a pod set an app's annotations.
 const ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 
-pub fn inject(spec: &mut Spec, app: &AppConfig, dirs: &[PathBuf]) -> Result<()> {
+/// Each once.
+pub fn names(app: &AppConfig) -> Vec<String> {
     let annotated = app.annotations.iter().filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX));
     let mut names = Vec::new();
     for name in app.cdi_devices.iter().map(String::as_str).chain(annotated.flat_map(|(_, list)| list.split(','))) {
@@ -22,6 +23,11 @@ pub fn inject(spec: &mut Spec, app: &AppConfig, dirs: &[PathBuf]) -> Result<()> 
             names.push(name.to_owned());
         }
     }
+    names
+}
+
+pub fn inject(spec: &mut Spec, app: &AppConfig, dirs: &[PathBuf]) -> Result<()> {
+    let names = names(app);
     if names.is_empty() {
         return Ok(());
     }

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use crate::support::text::version;
+
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Profile {
@@ -59,8 +61,6 @@ impl Rule {
 
     /// All that it includes must hold, and nothing that it excludes.
     pub fn applies(&self, capabilities: &[String], architecture: &str, kernel: &str) -> bool {
-        let version =
-            |text: &str| text.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0)).collect::<Vec<u32>>();
         let has_kernel = |minimum: &String| version(kernel) >= version(minimum);
         let is_native = |name: &String| name == architecture;
         let included = self.includes.as_ref().is_none_or(|it| {

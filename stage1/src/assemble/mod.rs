@@ -12,13 +12,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
-pub use stage::Stage;
+pub use stage::{HANDOVER, SHARE, Stage};
 
 use self::overlay::Overlays;
 use crate::cgroup::devices::allows_everything;
 use crate::error::{Blame, Code};
 use crate::mounts::{self, Options};
-use crate::protocol::{App, source};
+use crate::protocol::{App, bundle, source};
 use crate::users::UserNamespace;
 use crate::{oci, paths};
 
@@ -55,6 +55,9 @@ pub fn assemble(
 
     step("assemble the root filesystem");
     let descriptors = paths::open_dir("/proc/self/fd").context("open /proc/self/fd")?;
+    let given_root =
+        app.has_root.then(|| paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS)).and_then(mounts::copy_tree));
+    let given_root = given_root.transpose().context("open the root filesystem")?;
     let site = stage.enter(app, users)?;
     let overlays = Overlays::new(&site, descriptors, oci::mount_label(spec))?;
 
@@ -79,7 +82,11 @@ pub fn assemble(
         }
         source::Kind::SeededDirectory(_) => Ok(None),
     })?;
-    let root = overlays.mount_writable(&app.layers, may_use_any_device(spec)).context("mount the root filesystem")?;
+    let root = match given_root {
+        Some(root) => mounts::attach(&root, paths::open_dir(stage::ROOT)?).map(|()| root).map_err(Into::into),
+        None => overlays.mount_writable(&app.layers, may_use_any_device(spec)),
+    };
+    let root = root.context("mount the root filesystem")?;
     fill(&|source, mount| match source {
         source::Kind::SeededDirectory(name) => {
             seed::directory(&site.bundle, name, &root, mount.destination(), users).map(Some)
@@ -94,6 +101,6 @@ pub fn assemble(
     Ok(Tree { root, volumes })
 }
 
-fn may_use_any_device(spec: &Spec) -> bool {
+pub fn may_use_any_device(spec: &Spec) -> bool {
     oci::device_rules(spec).iter().any(allows_everything)
 }

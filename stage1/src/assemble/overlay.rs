@@ -81,6 +81,7 @@ impl<'a> Overlays<'a> {
 }
 
 pub(super) fn make_dir(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
-    let made = mkdirat(parent, name, Mode::from_raw_mode(0o755)).and_then(|()| open_subdir(parent, name));
+    let made = open_subdir(parent, name)
+        .or_else(|_| mkdirat(parent, name, Mode::from_raw_mode(0o755)).and_then(|()| open_subdir(parent, name)));
     made.with_context(|| format!("create the directory {name}"))
 }

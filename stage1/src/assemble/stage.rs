@@ -18,7 +18,9 @@ use crate::users::{UserNamespace, idmap, is_rootless};
 
 pub(super) const SHM: &str = "/shm";
 pub(super) const ROOT: &str = "/root";
-pub(super) const HANDOVER: &str = "/handover";
+/// For a guest. Mounts below it reach every copy.
+pub const SHARE: &str = "/share";
+pub const HANDOVER: &str = "/handover";
 const WITNESSES: &str = "/witnesses";
 const LAYERS: &str = "/layers";
 const BUNDLE: &str = "/bundle";
@@ -47,6 +49,23 @@ impl Stage {
             furnish(scratch, label, users).and_then(|()| current()).context("set up the pod's mount namespace");
         setns(host, CloneFlags::CLONE_NEWNS).context("return to the host's mount namespace")?;
         Ok(Self { namespace: namespace? })
+    }
+
+    /// Returns the share, and a detached read-only view of it that the mounts made in it reach.
+    pub fn create_share(&self) -> Result<(OwnedFd, OwnedFd)> {
+        let host = File::open("/proc/self/ns/mnt")?;
+        setns(&self.namespace, CloneFlags::CLONE_NEWNS)?;
+        let create = || -> Result<_> {
+            let share = Options::parse(["nosuid", "nodev", "mode=755"]).create("tmpfs")?;
+            mounts::attach(&share, open_dir(SHARE)?)?;
+            Change::propagation(MountPropagationFlags::SHARED).apply(&share)?;
+            let view = mounts::copy_tree(&share)?;
+            Change::read_only().apply(&view)?;
+            Ok((share, view))
+        };
+        let created = create();
+        setns(host, CloneFlags::CLONE_NEWNS).context("return to the host's mount namespace")?;
+        created
     }
 
     /// Leaves the calling process with nothing but an empty, read-only directory.
@@ -103,7 +122,7 @@ fn furnish(scratch: &Path, label: Option<&str>, users: Option<&UserNamespace>) -
         if users.is_some() || is_rootless() { witnesses().context("find /proc and /sys")? } else { Vec::new() };
     let root = Options::parse(["nosuid", "nodev", "noexec", "mode=755"]).create("tmpfs")?;
     mounts::attach(&root, open_dir(scratch)?)?;
-    for dir in [SHM, ROOT, LAYERS, BUNDLE, HANDOVER] {
+    for dir in [SHM, ROOT, LAYERS, BUNDLE, HANDOVER, SHARE] {
         mkdirat(&root, &dir[1..], Mode::from_raw_mode(0o755))?;
     }
     let shm =

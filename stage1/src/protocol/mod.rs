@@ -7,6 +7,11 @@ include!(concat!(env!("OUT_DIR"), "/nacelle.stage1.rs"));
 
 pub const VERSION: u32 = 1;
 
+/// A file in the pod's directory, in which a stage1 that gives up says why.
+pub const LAST_WORDS: &str = "last-words";
+/// Links of the pod's network that have this name are the stage1's own, and are left out of statistics.
+pub const TAP_PREFIX: &str = "nacelle";
+
 /// The parts of an app's bundle.
 pub mod bundle {
     pub const CONFIG: &str = "config.json";

@@ -97,6 +97,11 @@ impl Apps {
         Some(status)
     }
 
+    /// Of apps whose end will never be known.
+    pub fn finish_logs(&mut self) {
+        std::mem::take(&mut self.live).into_values().for_each(|app| app.mux.finish());
+    }
+
     pub fn record_end(&mut self, bundle: &std::path::Path, status: &AppStatus) {
         if !record(bundle, status) {
             self.unrecorded.push(status.clone());

@@ -11,7 +11,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
@@ -20,6 +20,7 @@ use self::clients::{Clients, Purpose};
 use crate::engine::Engine;
 use crate::error::warn;
 use crate::poller::{Interest, Poller};
+use crate::protocol::LAST_WORDS;
 
 /// Tokens below the first client's.
 const LISTENER: u64 = 0;
@@ -60,14 +61,17 @@ pub fn run(pod_dir: &Path) -> Result<()> {
         stopping: None,
         init_died: false,
     };
-    supervisor.serve(&listener, &signals)?;
+    let served = supervisor.serve(&listener, &signals);
     supervisor.engine = None;
+    let outcome = if supervisor.init_died { served.and(Err(anyhow!("the pod's init was killed"))) } else { served };
+    if let Err(error) = &outcome {
+        supervisor.apps.finish_logs();
+        // It is in the journal too.
+        let _ = std::fs::write(pod_dir.join(LAST_WORDS), format!("{error:#}"));
+    }
     // The daemon takes the end of its connection for our death, and kills what is left. Let that not be us.
     std::mem::forget(supervisor.clients);
-    if supervisor.init_died {
-        bail!("the pod's init was killed");
-    }
-    Ok(())
+    outcome
 }
 
 fn take_listener() -> Result<UnixListener> {

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::apps::LiveApp;
 use super::clients::Purpose;
 use super::{ENGINE, Supervisor};
-use crate::engine::{Engine, Local, Task};
+use crate::engine::{self, Engine, Task};
 use crate::poller::Interest;
 use crate::protocol::request::Kind as Request;
 use crate::protocol::{self, App, AppStatus, Empty, Failure, Hello, Pod, reply};
@@ -113,9 +113,9 @@ impl Supervisor {
         if self.engine.is_some() {
             refuse!(AlreadyExists, "the pod has been set up already");
         }
-        let engine = Local::new(pod, &self.pod_dir)?;
-        self.poller.watch(&engine, ENGINE, Interest::EPOLLIN)?;
-        self.engine = Some(Box::new(engine));
+        let engine = engine::create(pod, &self.pod_dir)?;
+        self.poller.watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
+        self.engine = Some(engine);
         Ok(())
     }
 

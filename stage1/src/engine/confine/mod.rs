@@ -23,7 +23,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 pub use inheritance::set_oom_score;
-pub use namespaces::PodNamespaces;
+pub use namespaces::{PodNamespaces, join_network};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxNamespaceType, Spec};

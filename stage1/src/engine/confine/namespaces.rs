@@ -51,9 +51,7 @@ impl PodNamespaces {
         let host_network = File::open("/proc/self/ns/net").context("open the host's network namespace")?;
         let mut users = None;
         if !pod.network_namespace.is_empty() {
-            let joined = File::open(&pod.network_namespace)
-                .and_then(|pin| Ok(setns(&pin, CloneFlags::CLONE_NEWNET).map(|()| pin)?));
-            let network = joined.with_context(|| format!("join the network namespace {}", pod.network_namespace))?;
+            let network = join_network(&pod.network_namespace)?;
             users = pod.users.map(|map| UserNamespace::owning(&network, map)).transpose()?;
         }
         let mut own = CloneFlags::empty();
@@ -91,6 +89,11 @@ impl Drop for PodNamespaces {
             let _ = rustix::process::pidfd_send_signal(init, rustix::process::Signal::KILL);
         }
     }
+}
+
+pub fn join_network(pin: &str) -> Result<File> {
+    let joined = File::open(pin).and_then(|pin| Ok(setns(&pin, CloneFlags::CLONE_NEWNET).map(|()| pin)?));
+    joined.with_context(|| format!("join the network namespace {pin}"))
 }
 
 /// They must belong to the user namespace, so a child makes them in there, and we join them.

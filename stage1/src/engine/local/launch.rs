@@ -1,19 +1,16 @@
 //! The supervisor's side of a start or an exec, from the fork of the helper until the program runs or cannot.
 
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use nix::unistd::Pid;
 
 use super::{Context, Slot};
-use crate::engine::Task;
 use crate::engine::confine::report::{Report, Reports};
+use crate::engine::{START_TIMEOUT, Task};
 use crate::poller::Interest;
 use crate::protocol::{Code, Failure};
-
-/// Less than kubelet's two minutes, so that it hears which step hung.
-const TIMEOUT: Duration = Duration::from_secs(100);
 
 pub struct Launch {
     task: Task,
@@ -43,7 +40,7 @@ impl Launch {
             .poller
             .watch(&reports, Slot::Setup.token(task), Interest::EPOLLIN)
             .inspect_err(|_| context.children.kill(helper))?;
-        let (deadline, step) = (Instant::now() + TIMEOUT, "enter the app".into());
+        let (deadline, step) = (Instant::now() + START_TIMEOUT, "enter the app".into());
         Ok(Self { task, helper, reports, deadline, step, pid: None, terminal: None, exit: None, doomed: false })
     }
 
@@ -86,7 +83,7 @@ impl Launch {
     }
 
     pub fn timed_out(&self) -> Failure {
-        self.cut_short(Code::DeadlineExceeded, &format!("no progress in {} seconds", TIMEOUT.as_secs()))
+        self.cut_short(Code::DeadlineExceeded, &format!("no progress in {} seconds", START_TIMEOUT.as_secs()))
     }
 
     pub fn abandon(&mut self, context: &mut Context) {

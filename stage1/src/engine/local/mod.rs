@@ -1,6 +1,5 @@
 //! The engine that runs processes on this kernel, as children of the calling process.
 
-mod children;
 mod descendants;
 mod dial;
 mod launch;
@@ -14,28 +13,22 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use nix::sys::time::TimeSpec;
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::unistd::Pid;
-use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
 
-use self::children::Children;
 use self::dial::Dialing;
 use self::launch::Launch;
 use self::notifiers::Notifiers;
 use self::streams::Streams;
 use self::task::{Phase, Role, TaskState};
+use super::alarm::Alarm;
+use super::children::Children;
 use super::confine::{self, Job, PodNamespaces, report};
 use super::{Engine, Event, Task};
-use crate::cgroup::{Cgroup, SUPERVISOR};
+use crate::cgroup::Cgroup;
 use crate::poller::{Interest, Poller};
 use crate::protocol::{App, Exec, Failure, Pod, TerminalSize};
 use crate::sys::process;
 use crate::{failure, refuse};
-
-/// The supervisor must outlive its apps when the pod runs out of memory, and keep up with them when it is out of CPU.
-const OWN_OOM_SCORE: i32 = -998;
-const OWN_CPU_SHARES: u64 = 262_144;
 
 /// Tokens below the first task's.
 const CHILDREN: u64 = 0;
@@ -46,8 +39,7 @@ pub struct Local {
     cgroup: Cgroup,
     tasks: BTreeMap<Task, TaskState>,
     last_task: u64,
-    timer: TimerFd,
-    timer_due: Option<Instant>,
+    alarm: Alarm,
     context: Context,
 }
 
@@ -82,21 +74,12 @@ impl Slot {
 }
 
 impl Local {
-    /// Moves the calling process into the pod's cgroup and namespaces.
     pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
-        // Asked now, since helpers will have no /proc when they need to know.
-        crate::users::is_rootless();
-        let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
-        cgroup.delegate_from(SUPERVISOR)?;
-        confine::set_oom_score(OWN_OOM_SCORE)?;
-        let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
-        // Without the cpu controller, there is no weight to lose by.
-        let _ = cgroup.child(SUPERVISOR).limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
-
+        let cgroup = super::settle_in(&pod)?;
         let (poller, children) = (Poller::new()?, Children::new()?);
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
+        let alarm = Alarm::new()?;
         poller.watch(&children, CHILDREN, Interest::EPOLLIN)?;
-        poller.watch(&timer, TIMER, Interest::EPOLLIN)?;
+        poller.watch(&alarm, TIMER, Interest::EPOLLIN)?;
         let context = Context {
             namespaces: PodNamespaces::create(&pod, pod_dir)?,
             poller,
@@ -104,7 +87,7 @@ impl Local {
             notifiers: Notifiers::default(),
             events: VecDeque::new(),
         };
-        Ok(Self { cgroup, tasks: BTreeMap::new(), last_task: 0, timer, timer_due: None, context })
+        Ok(Self { cgroup, tasks: BTreeMap::new(), last_task: 0, alarm, context })
     }
 
     fn next_task(&mut self) -> Task {
@@ -147,25 +130,11 @@ impl Local {
     }
 
     fn wake_due_tasks(&mut self) {
-        self.timer_due = None;
         let now = Instant::now();
         let due = self.tasks.iter().filter(|(_, state)| state.next_wake().is_some_and(|wake| wake <= now));
         for task in due.map(|(task, _)| *task).collect::<Vec<_>>() {
             self.with_task(task, |_, _| {});
         }
-    }
-
-    /// An idle pod has no timer running.
-    fn set_timer(&mut self, fired: bool) -> Result<()> {
-        let due = self.tasks.values().filter_map(TaskState::next_wake).min();
-        if due == self.timer_due && !fired {
-            return Ok(());
-        }
-        self.timer_due = due;
-        // A delay of zero stops the timer.
-        let delay = due.map(|due| due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));
-        let expiration = Expiration::OneShot(TimeSpec::from_duration(delay.unwrap_or_default()));
-        self.timer.set(expiration, TimerSetTimeFlags::empty()).context("set a timer")
     }
 }
 
@@ -256,7 +225,7 @@ impl Engine for Local {
                 self.with_task(task, |state, context| state.ready(slot, buffer, context));
             }
         }
-        self.set_timer(token == Some(TIMER))?;
+        self.alarm.set(self.tasks.values().filter_map(TaskState::next_wake).min())?;
         Ok(self.context.events.pop_front())
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::NOTIFIERS;
-use super::children::Children;
+use crate::engine::children::Children;
 use crate::engine::confine::mknod;
 use crate::error::warn;
 use crate::poller::{Interest, Poller};

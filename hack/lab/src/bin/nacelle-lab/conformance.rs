@@ -33,6 +33,9 @@ pub struct Arguments {
     /// critest: as an ordinary user, against that user's daemon
     #[arg(long)]
     rootless: bool,
+    /// critest: run each pod in an emulated virtual machine
+    #[arg(long, value_parser = ["kvm"])]
+    handler: Option<String>,
     /// Run only the specs that match this too
     #[arg(long, default_value = "")]
     focus: String,
@@ -43,6 +46,7 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     let base = standins::push_basic(&registry);
     // The suite's RuntimeClass specs ask for it by this name.
     write("/etc/nacelle/config.toml", "handler-alias = ['test-handler=ns']");
+    arguments.handler.iter().for_each(|name| lab::flavour::build(nacelle, name, "--accel tcg"));
     if arguments.rootless {
         rootless::add_user(nacelle, &["critest"]);
         rootless::start_user_manager();
@@ -71,7 +75,7 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn critest(Arguments { output, websocket, focus, rootless, .. }: &Arguments, endpoint: &str) -> Command {
+fn critest(Arguments { output, websocket, focus, rootless, handler, .. }: &Arguments, endpoint: &str) -> Command {
     let (program, endpoint, output) = match rootless {
         true => (
             format!("{} critest", rootless::among_the_pods()),
@@ -83,6 +87,7 @@ fn critest(Arguments { output, websocket, focus, rootless, .. }: &Arguments, end
     let mut command = Command::new("env");
     command.args(program.split_whitespace());
     command.args(["--runtime-endpoint", &endpoint, "--ginkgo.no-color", "--ginkgo.timeout", "3h"]);
+    command.args(handler.iter().flat_map(|name| ["--runtime-handler", name]));
     command.args(["--ginkgo.skip", NEEDS_THE_INTERNET, "--ginkgo.focus", focus]);
     command.arg("--ginkgo.junit-report").arg(output.join("junit.xml"));
     command.arg("--ginkgo.json-report").arg(output.join("report.json"));

@@ -1,0 +1,87 @@
+//! `nacelle stage1`. It works on files alone, and a running daemon sees them at once.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use stage1::{Accelerator, MachineOptions};
+
+use crate::daemon::Config;
+use crate::flavour::virtual_machine::{self, Recipe};
+use crate::support::disk;
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// Make a flavour that runs each pod in a virtual machine, on the given kernel
+    Build(Build),
+    /// Show the flavours, and whether each can run here
+    List,
+}
+
+#[derive(clap::Args)]
+pub struct Build {
+    /// The handler that a RuntimeClass names
+    #[arg(long)]
+    name: String,
+    /// [default: this machine's]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// The kernel's directory with modules.dep in it [default: /lib/modules/RELEASE]
+    #[arg(long, value_name = "DIR")]
+    modules: Option<PathBuf>,
+    /// tcg emulates, for testing, and is no security boundary
+    #[arg(long, default_value = "kvm", value_parser = ["kvm", "tcg"])]
+    accel: String,
+    /// More words for the kernel's command line
+    #[arg(long, default_value = "", allow_hyphen_values = true)]
+    cmdline: String,
+    /// Show every app a path of this machine, read-only; may be repeated
+    #[arg(long, value_name = "PATH[:WHERE]")]
+    add: Vec<String>,
+    /// Save each pod's whole console there, as ID.log
+    #[arg(long, value_name = "DIR")]
+    console_dir: Option<PathBuf>,
+}
+
+pub fn build(config: &Config, Build { name, kernel, modules, accel, cmdline, add, console_dir }: Build) -> Result<()> {
+    let own_kernel = || format!("/boot/vmlinuz-{}", rustix::system::uname().release().to_string_lossy()).into();
+    let mount = |text: &String| {
+        let (path, destination) = text.split_once(':').unwrap_or((text, text));
+        Ok((
+            destination.to_owned(),
+            disk::to_text(&std::fs::canonicalize(path).with_context(|| format!("find {path}"))?),
+        ))
+    };
+    let options = MachineOptions {
+        kernel: kernel.unwrap_or_else(own_kernel),
+        accel: if accel == "tcg" { Accelerator::Tcg } else { Accelerator::Kvm },
+        cmdline,
+        console_dir: console_dir.map(std::path::absolute).transpose()?,
+        ..MachineOptions::default()
+    };
+    let (flavours, mounts) = (config.flavours()?, add.iter().map(mount).collect::<Result<_>>()?);
+    let release =
+        virtual_machine::build(&flavours, &config.root, Recipe { name: name.clone(), modules, mounts, options })?;
+    eprintln!("wrote {}, for Linux {release}", flavours.manifest_path(&name).display());
+    if let Err(error) = flavours.find(&name)?.check() {
+        eprintln!("it cannot run here yet: {error:#}");
+    }
+    Ok(())
+}
+
+pub fn run(verb: Verb) -> Result<()> {
+    let config = Config::load(Default::default(), None)?;
+    match verb {
+        Verb::Build(arguments) => build(&config, arguments),
+        Verb::List => {
+            let flavours = config.flavours()?;
+            for name in flavours.names() {
+                let state = flavours
+                    .find(&name)
+                    .and_then(|it| it.check())
+                    .map_or_else(|error| format!("{error:#}"), |()| "ready".into());
+                println!("{name}  {state}");
+            }
+            Ok(())
+        }
+    }
+}

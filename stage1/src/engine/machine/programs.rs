@@ -1,0 +1,188 @@
+//! Starting QEMU and the file server. A guest that takes either over finds this pod's files and nothing else.
+
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{Gid, Pid, Uid, setgroups, setresgid, setresuid};
+use rustix::fs::{FileType, Mode, mknodat};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::mount::{MountPropagationFlags, mount_change};
+
+use super::network::Network;
+use super::options::{Accelerator, Options};
+use crate::cgroup::Cgroup;
+use crate::engine::confine::set_oom_score;
+use crate::engine::guest::SHARE_TAG;
+use crate::error::warn;
+use crate::mounts;
+use crate::paths::{self, Kind};
+use crate::protocol::Pod;
+use crate::sys::mount::Change;
+use crate::sys::process::{self, SETUP_FAILED, Spawn};
+use crate::{cpio, inode};
+
+const NOBODY: u32 = 65534;
+/// What the guest's kernel and init need, beyond the memory that the apps may use: this, and a 64th for page tables.
+const KERNEL_MIB: u64 = 128;
+/// What QEMU is given of the host, read-only: itself, its libraries and its firmware.
+const SYSTEM_PATHS: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
+
+/// Where both run, and where their own complaints go, along with the guest's console.
+pub struct Site<'a> {
+    pub cgroup: &'a Cgroup,
+    pub pod_dir: &'a Path,
+    pub console: &'a UnixStream,
+}
+
+/// Returns its PID, and the connection to it that QEMU needs.
+pub fn start_file_server(site: &Site<'_>, options: &Options, view: &OwnedFd) -> Result<(Pid, UnixStream)> {
+    let dir = paths::open_dir(site.pod_dir)?;
+    let path = paths::through_proc(&dir).join("virtiofs.sock");
+    let listener = UnixListener::bind(&path)?;
+    let connection = UnixStream::connect(&path).and_then(|connection| fs::remove_file(&path).map(|()| connection))?;
+    let arguments = [
+        format!("--fd={}", listener.as_raw_fd()),
+        "--rlimit-nofile=0".into(),
+        // It pivots into the share, gives up its other namespaces and most capabilities, and filters its system calls.
+        "-osource=/mnt,sandbox=namespace,modcaps=-mknod,cache=auto,xattr,announce_submounts,log_level=err".into(),
+    ];
+    let pid = spawn(site, &options.virtiofsd, &arguments, &[listener.as_fd(), view.as_fd()], || {
+        mounts::attach(view, paths::open_dir("/mnt")?)?;
+        Ok(fcntl_setfd(view, FdFlags::CLOEXEC)?)
+    })?;
+    Ok((pid, connection))
+}
+
+pub fn start_qemu(
+    site: &Site<'_>,
+    options: &Options,
+    pod: &Pod,
+    network: &Network,
+    [files, serial]: [&UnixStream; 2],
+) -> Result<Pid> {
+    let memory_mib = match pod.memory_limit >> 20 {
+        0 => options.memory_mib,
+        limit => limit + KERNEL_MIB + limit / 64,
+    };
+    let cpus = if pod.millicpus == 0 { options.cpus } else { pod.millicpus.div_ceil(1000) };
+    let (machine, console) =
+        if cfg!(target_arch = "x86_64") { ("q35,sata=off,smbus=off,vmport=off", "ttyS0") } else { ("virt", "ttyAMA0") };
+    // Without a cap, the translated code alone can take a gigabyte.
+    let accel = if options.accel == Accelerator::Kvm { "kvm -cpu host" } else { "tcg,tb-size=16 -cpu max" };
+    let mut words = format!(
+        "-machine {machine},memory-backend=memory -accel {accel} -smp {cpus} -m {memory_mib}M \
+         -object memory-backend-memfd,id=memory,size={memory_mib}M,share=on -nodefaults -no-user-config -no-reboot -display none \
+         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny -kernel /kernel -initrd /initramfs \
+         -chardev socket,id=console,fd={} -serial chardev:console \
+         -chardev socket,id=serial,fd={} -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=serial \
+         -chardev socket,id=files,fd={} -device vhost-user-fs-pci,chardev=files,tag={SHARE_TAG} \
+         -device virtio-balloon-pci,free-page-reporting=on",
+        site.console.as_raw_fd(),
+        serial.as_raw_fd(),
+        files.as_raw_fd(),
+    );
+    for (place, (interface, tap)) in network.interfaces.iter().zip(&network.taps).enumerate() {
+        let mac = interface.mac.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":");
+        words += &format!(
+            " -netdev tap,id=net{place},fd={} -device virtio-net-pci,netdev=net{place},mac={mac},romfile=",
+            tap.as_raw_fd()
+        );
+    }
+    let (initramfs, init) = initramfs(options).context("complete the initramfs")?;
+    let mut arguments: Vec<_> = words.split(' ').map(String::from).collect();
+    // A panic ends QEMU at once.
+    arguments.extend([
+        "-append".into(),
+        format!("console={console} quiet panic=-1 {} rdinit={init} --guest", options.cmdline),
+    ]);
+    let inherited: Vec<_> =
+        network.taps.iter().map(AsFd::as_fd).chain([site.console, serial, files].map(AsFd::as_fd)).collect();
+    spawn(site, &options.qemu, &arguments, &inherited, || enter_jail(options, &initramfs))
+}
+
+/// The flavour's archive, and then this very program, so that both ends of the serial port are always the same build.
+/// Returns the command that starts it too.
+fn initramfs(options: &Options) -> Result<(Vec<u8>, &'static str)> {
+    let (mut archive, mut init) = (cpio::Archive::default(), "/init --");
+    archive.add("init", &fs::read("/proc/self/exe")?);
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let libraries: std::collections::BTreeSet<_> =
+        maps.lines().filter_map(|line| line.split_whitespace().nth(5)).filter(|path| path.contains(".so")).collect();
+    for path in libraries {
+        let name = path.rsplit('/').next().filter(|name| !name.starts_with("ld-")).unwrap_or("ld.so");
+        archive.add(&format!("lib/{name}"), &fs::read(path).with_context(|| format!("read {path}"))?);
+        init = "/lib/ld.so -- --library-path /lib /init";
+    }
+    let mut bytes = fs::read(&options.initramfs)?;
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes.extend(archive.finish());
+    Ok((bytes, init))
+}
+
+fn enter_jail(options: &Options, initramfs: &[u8]) -> Result<()> {
+    let root = mounts::Options::parse(["nosuid", "mode=755"]).create("tmpfs")?;
+    let system = SYSTEM_PATHS.iter().map(Path::new).filter(|path| path.exists()).map(|path| (path, path));
+    let mut trees = Vec::new();
+    for (source, destination) in
+        system.chain([(&*options.kernel, Path::new("/kernel")), (&options.qemu, &options.qemu)])
+    {
+        trees.push((mounts::copy_private(source).with_context(|| format!("open {}", source.display()))?, destination));
+    }
+    mounts::attach(&root, paths::open_dir("/mnt")?)?;
+    for (tree, destination) in trees {
+        mounts::attach(&tree, paths::ensure(&root, destination, Kind::of(&tree)?)?)?;
+    }
+    nix::sys::stat::umask(nix::sys::stat::Mode::empty());
+    let dev = paths::ensure(&root, Path::new("dev"), Kind::Directory)?;
+    for name in ["null", "urandom"].into_iter().chain((options.accel == Accelerator::Kvm).then_some("kvm")) {
+        let number = rustix::fs::stat(format!("/dev/{name}"))?.st_rdev;
+        mknodat(&dev, name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), number)?;
+    }
+    let mut file = inode::create_file(&root, "initramfs".as_ref())?;
+    std::io::Write::write_all(&mut file, initramfs)?;
+    rustix::fs::fchmod(file, Mode::from_raw_mode(0o444))?;
+    Change::read_only().apply_recursively(&root)?;
+    mounts::pivot_into(root)?;
+
+    let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+    setgroups(&[]).and_then(|()| setresgid(gid, gid, gid)).and_then(|()| setresuid(uid, uid, uid))?;
+    Ok(nix::sys::prctl::set_no_new_privs()?)
+}
+
+/// In PID, mount, network and IPC namespaces of its own.
+fn spawn(
+    site: &Site<'_>,
+    program: &Path,
+    arguments: &[String],
+    inherited: &[BorrowedFd<'_>],
+    prepare: impl FnOnce() -> Result<()>,
+) -> Result<Pid> {
+    let birthplace = site.cgroup.create_v2()?;
+    let options = Spawn { new_pid_namespace: true, cgroup: birthplace.as_ref().map(AsFd::as_fd), ..Spawn::default() };
+    let child = process::spawn(options, |forked| {
+        let run = || -> Result<Infallible> {
+            rustix::stdio::dup2_stdout(site.console).and_then(|()| rustix::stdio::dup2_stderr(site.console))?;
+            forked.close_descriptors_except(inherited)?;
+            inherited.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?;
+            site.cgroup.enter_v1()?;
+            set_oom_score(0)?;
+            unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
+            mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+            prepare()?;
+            forked.reset_signals()?;
+            let words = [program.to_string_lossy().into_owned()].into_iter().chain(arguments.iter().cloned());
+            let argv = words.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+            Ok(nix::unistd::execve::<_, CString>(&argv[0], &argv, &[])?)
+        };
+        let Err(error) = run();
+        warn(&error.context(format!("run {}", program.display())));
+        SETUP_FAILED
+    });
+    child.with_context(|| format!("start {}", program.display()))
+}
