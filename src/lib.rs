@@ -1,11 +1,14 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
 //!
-//! Dependencies point down this list: `cli`, `daemon`, `cri`, `stream`, `pod`, `spec`, `flavour`, `image`, `network`, `launch`, `rootless`, `support`.
+//! Dependencies point down this list: `cli`, `daemon`, `cri` and `admin`, `grpc`,
+//! `stream`, `pod`, `spec`, `flavour`, `image`, `network`, `launch`, `rootless`, `support`.
 
+mod admin;
 pub mod cli;
 mod cri;
 mod daemon;
 mod flavour;
+mod grpc;
 mod image;
 mod launch;
 mod network;

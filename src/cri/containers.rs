@@ -18,7 +18,9 @@ pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Result<
         ("", _) => pods.find_pod(pod_id)?.map(|pod| pod.apps()).unwrap_or_default(),
         _ => Vec::from_iter(pods.find_app(id)?),
     };
-    found.retain(|app| app.pod.id.starts_with(pod_id) && selects(selector, &app.record.config.labels));
+    found.retain(|app| {
+        !app.record.config.by_cli && app.pod.id.starts_with(pod_id) && selects(selector, &app.record.config.labels)
+    });
     Ok(found)
 }
 
@@ -58,11 +60,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
         finished_at: status.finished_at,
         exit_code: status.exit_code,
         reason: reason(&status).into(),
-        message: match status {
-            AppStatus { lost: false, start_error, .. } => start_error,
-            AppStatus { why_lost, .. } if !why_lost.is_empty() => why_lost,
-            _ => "the pod's supervisor ended before the app did".into(),
-        },
+        message: status.failure().into(),
         image: Some(api::ImageSpec { image: app.image_name(), ..image_spec(&config.image) }),
         image_ref: record.image_digest.clone().unwrap_or_else(|| image_id.clone()),
         image_id,

@@ -1,18 +1,13 @@
 //! Events, as CRI describes them.
 
-use futures_util::stream;
-use tonic::Status;
-
 use super::{Stream, api, containers, sandboxes};
 use crate::pod::{Change, Event, Pods};
 
 pub fn stream(pods: &Pods) -> Stream<api::ContainerEventResponse> {
-    Box::pin(stream::unfold(pods.subscribe(), |mut events| async {
-        // An error ends the stream, so nobody is left with a gap that they do not know of.
-        let next =
-            events.recv().await.map(describe).map_err(|_| Status::data_loss("events came faster than they were read"));
-        Some((next, events))
-    }))
+    crate::grpc::events(pods, |event| {
+        (!event.pod.config.by_cli && event.app.as_ref().is_none_or(|app| !app.record.config.by_cli))
+            .then(|| describe(event))
+    })
 }
 
 fn describe(Event { change, at, pod, app }: Event) -> api::ContainerEventResponse {
@@ -27,6 +22,11 @@ fn describe(Event { change, at, pod, app }: Event) -> api::ContainerEventRespons
         container_event_type: kind.into(),
         created_at: at,
         pod_sandbox_status: Some(sandboxes::status(&pod)),
-        containers_statuses: pod.apps().iter().map(|app| containers::status(app)).collect(),
+        containers_statuses: pod
+            .apps()
+            .iter()
+            .filter(|app| !app.record.config.by_cli)
+            .map(|app| containers::status(app))
+            .collect(),
     }
 }

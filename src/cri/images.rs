@@ -81,7 +81,7 @@ fn describe(listed: &Listed) -> api::Image {
         uid,
         username,
         spec: None,
-        pinned: false,
+        pinned: listed.pinned,
     }
 }
 

@@ -24,7 +24,11 @@ pub fn descriptors() -> Vec<api::MetricDescriptor> {
 pub async fn list(pods: &Pods) -> Result<Vec<api::PodSandboxMetrics>> {
     let (all, store) = (pods.pods(), pods.images.layer_dir().to_owned());
     blocking(move || {
-        Ok(all.iter().filter(|pod| pod.is_ready()).map(|pod| of_pod(pod, metrics::read(pod, &store))).collect())
+        Ok(all
+            .iter()
+            .filter(|pod| pod.is_ready() && !pod.config.by_cli)
+            .map(|pod| of_pod(pod, metrics::read(pod, &store)))
+            .collect())
     })
     .await
 }

@@ -24,6 +24,8 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     Ok(PodConfig {
         name: PodName { namespace, name, uid, attempt },
         handler: request.runtime_handler,
+        by_cli: false,
+        on_cli_network: false,
         labels: config.labels,
         annotations: config.annotations,
         hostname: config.hostname,
@@ -55,6 +57,7 @@ pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
     };
     Ok(AppConfig {
         name: AppName { name, attempt },
+        by_cli: false,
         image: image_name(config.image.unwrap_or_default()),
         labels: config.labels,
         annotations: config.annotations,

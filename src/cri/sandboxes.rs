@@ -11,7 +11,7 @@ use crate::spec::{IdRange, Labels, PodName, Scope};
 /// An empty ID or selector selects all.
 pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Result<Vec<Arc<Pod>>> {
     let mut found = if id.is_empty() { pods.pods() } else { Vec::from_iter(pods.find_pod(id)?) };
-    found.retain(|pod| selects(selector, &pod.config.labels));
+    found.retain(|pod| !pod.config.by_cli && selects(selector, &pod.config.labels));
     Ok(found)
 }
 

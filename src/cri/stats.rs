@@ -50,7 +50,10 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
         io: io(counters),
         network: Some(api::NetworkUsage { timestamp, default_interface, interfaces }),
         process: Some(api::ProcessUsage { timestamp, process_count: usage.processes.and_then(value) }),
-        containers: of_each(&pod.running_apps(), store),
+        containers: of_each(
+            &Vec::from_iter(pod.running_apps().into_iter().filter(|app| !app.record.config.by_cli)),
+            store,
+        ),
     };
     let attributes = api::PodSandboxAttributes {
         id: pod.id.clone(),

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use stage1::error::OrAbsent;
 
 use crate::flavour::Flavours;
@@ -46,9 +46,9 @@ pub struct Settings {
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
 
-    /// Where sockets are kept, until the next boot [default: /run/nacelle]
-    #[arg(long, value_name = "DIR")]
-    state: Option<PathBuf>,
+    /// Every verb has this flag.
+    #[arg(skip)]
+    pub state: Option<PathBuf>,
 
     /// How pods are started [default: auto]
     #[arg(long)]
@@ -68,6 +68,9 @@ pub struct Settings {
     /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
     #[arg(long, value_name = "IP:PORT")]
     stream_address: Option<SocketAddr>,
+    /// Serve Prometheus metrics there [default: nowhere]
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: Option<SocketAddr>,
     /// Where the manifests of flavours are [default: /etc/nacelle/stage1.d]
     #[arg(long, value_name = "DIR")]
     stage1_dir: Option<PathBuf>,
@@ -88,24 +91,57 @@ pub struct Settings {
     ignore_limits: bool,
 }
 
+/// It is written with the keys of the file.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub struct Config {
     pub listen: PathBuf,
     pub root: PathBuf,
     pub state: PathBuf,
     pub launcher: launch::Choice,
     pub cni_conf_dir: PathBuf,
+    #[serde(rename = "cni-bin-dir")]
     pub cni_bin_dirs: Vec<PathBuf>,
     pub registry_config_dir: PathBuf,
     pub stream_address: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics_address: Option<SocketAddr>,
     pub stage1_dir: PathBuf,
+    #[serde(rename = "handler-alias")]
     pub handler_aliases: Vec<String>,
+    #[serde(rename = "cdi-spec-dir")]
     pub cdi_spec_dirs: Vec<PathBuf>,
     pub selinux: bool,
     pub emulate_mknod: bool,
     pub ignore_limits: bool,
 }
 
+/// In the state directory: what the last daemon ran with, flags and all.
+const IN_EFFECT: &str = "config.json";
+
 impl Config {
+    /// For other verbs: the daemon's if one has run since the boot, and else what one would get without flags.
+    pub fn in_effect(state: Option<PathBuf>, file: Option<&Path>) -> Result<Self> {
+        let own = Self::load(Settings { state, ..Settings::default() }, file)?;
+        Ok(text::read_json(&own.state.join(IN_EFFECT)).ok().filter(|_| file.is_none()).unwrap_or(own))
+    }
+
+    /// A mistake in the file must not keep anyone from a daemon that is running.
+    pub fn state_dir(state: Option<PathBuf>, file: Option<&Path>) -> Result<PathBuf> {
+        let usual = || {
+            Some(Bases::of_this_user().ok()?.runtime.join("nacelle"))
+                .filter(|dir| file.is_none() && dir.join(IN_EFFECT).exists())
+        };
+        state.map_or_else(
+            || Self::load(Settings::default(), file).map(|config| config.state).or_else(|error| usual().ok_or(error)),
+            Ok,
+        )
+    }
+
+    pub(super) fn publish(&self) -> Result<()> {
+        crate::support::disk::save(&self.state.join(IN_EFFECT), self)
+    }
+
     pub fn flavours(&self) -> Result<Flavours> {
         Flavours::new(self.stage1_dir.clone(), &self.handler_aliases)
     }
@@ -137,6 +173,7 @@ impl Config {
             cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, config.join("cni/net.d"))?,
             cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
+            metrics_address: flags.metrics_address.or(file.metrics_address),
             stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
             cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,

@@ -49,6 +49,15 @@ impl Directories {
         if format_file.exists() { Ok(()) } else { disk::save(&format_file, &FORMAT) }
     }
 
+    /// For reading alone, beside a daemon or without one.
+    pub fn unclaimed(root: &Path, state: &Path) -> Self {
+        Self { root: root.into(), state: state.into(), _locks: Vec::new() }
+    }
+
+    pub fn for_pods(&self) -> crate::pod::Directories {
+        crate::pod::Directories { pods: self.pods(), sockets: self.sockets(), damaged: self.damaged() }
+    }
+
     pub fn pods(&self) -> PathBuf {
         self.root.join("pods")
     }

@@ -2,6 +2,7 @@
 
 mod config;
 mod directories;
+mod metrics;
 mod socket;
 
 use std::sync::Arc;
@@ -12,14 +13,16 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
-use self::directories::Directories;
+pub use self::directories::Directories;
+use self::metrics::{Calls, Measured};
 use crate::flavour::Flavours;
 use crate::image::Images;
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
-use crate::pod::{self, Pods};
+use crate::pod::Pods;
 use crate::rootless::Rootless;
-use crate::{cri, spec, stream};
+use crate::support::disk;
+use crate::{admin, cri, spec, stream};
 
 /// The async threads only pass messages on; work is done by blocking threads and by the supervisors.
 const MAX_WORKER_THREADS: usize = 4;
@@ -35,6 +38,7 @@ pub fn run(config: Config) -> Result<()> {
     let enter = || Rootless::enter(&config.root, &config.state, config.launcher != launch::Choice::Direct);
     let rootless = (!nix::unistd::geteuid().is_root()).then(enter).transpose()?.map(Arc::new);
     dirs.prepare()?;
+    config.publish()?;
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
     let served = runtime.block_on(serve(config, &dirs, flavours, rootless));
@@ -48,7 +52,7 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
     let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), config.registry_config_dir)?;
     let cni =
         Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone());
-    let pod_dirs = pod::Directories { pods: dirs.pods(), sockets: dirs.sockets(), damaged: dirs.damaged() };
+
     let specs = spec::Builder::new(spec::Policy {
         cdi_dirs: config.cdi_spec_dirs,
         label_all: config.selinux,
@@ -57,20 +61,26 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
         ignore_limits: config.ignore_limits,
     })?;
     rootless.iter().for_each(|it| it.delegation.warn_of_missing_controllers(config.ignore_limits));
-    let pods = Pods::open(pod_dirs, Arc::new(images), cni, launcher, flavours, specs).await?;
+    let pods = Pods::open(dirs.for_pods(), Arc::new(images), cni, launcher, flavours, specs).await?;
     let streams = stream::Server::start(config.stream_address, rootless.as_deref()).await?;
 
     // Only now: until every pod is known, a caller must find nobody here rather than a short list.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let connections = socket::listen(&config.listen)?;
+    let admin_socket = config.state.join(admin::SOCKET);
+    let (admins, connections, calls) =
+        (socket::listen(&admin_socket)?, socket::listen(&config.listen)?, Calls::default());
+    if let Some(address) = config.metrics_address {
+        metrics::start(address, calls.clone(), pods.clone()).await?;
+    }
     let launcher = if pods.launcher.uses_systemd() { "systemd" } else { "direct" };
     tracing::info!(launcher, pods = pods.pods().len(), "serving CRI on {}", config.listen.display());
     socket::tell_systemd_ready();
 
     tokio::select! {
-        served = Server::builder().add_routes(cri::routes(pods, streams)).serve_with_incoming(connections) => served.context("serve CRI")?,
+        served = Server::builder().serve_with_incoming(admin::routes(pods.clone()), admins) => served.context("serve the admin API")?,
+        served = Server::builder().serve_with_incoming(Measured(cri::routes(pods, streams), calls), connections) => served.context("serve CRI")?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    crate::support::disk::remove_file(&config.listen)
+    disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen))
 }

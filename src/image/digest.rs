@@ -20,6 +20,11 @@ impl Digest {
         Self::from_hash(aws_lc_rs::digest::digest(&SHA256, bytes))
     }
 
+    pub fn of_stream(stream: impl Read) -> io::Result<Self> {
+        let mut hashing = Verifying::new(stream, &Self::of(&[]));
+        io::copy(&mut hashing, &mut io::sink()).map(|_| Self::from_hash(hashing.hash.finish()))
+    }
+
     fn from_hash(hash: aws_lc_rs::digest::Digest) -> Self {
         let name = if hash.algorithm() == &SHA512 { "sha512" } else { "sha256" };
         Self(format!("{name}:{}", id::hex(hash.as_ref())))

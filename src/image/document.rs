@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
-use stage1::refuse;
+use stage1::{failure, refuse};
 
 use super::Digest;
 use super::platform::Platform;
@@ -14,6 +14,9 @@ use super::platform::Platform;
 /// For a manifest, an index and a configuration alike.
 pub const MAX_SIZE: u64 = 8 << 20;
 
+pub const MAX_INDEX_DEPTH: usize = 4;
+/// overlayfs's limit.
+const MAX_LAYERS: usize = 500;
 pub const MANIFEST_TYPES: [&str; 2] =
     ["application/vnd.oci.image.manifest.v1+json", "application/vnd.docker.distribution.manifest.v2+json"];
 pub const INDEX_TYPES: [&str; 2] =
@@ -71,6 +74,20 @@ impl Document {
     }
 }
 
+/// This machine's, among the entries of an index.
+pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
+    let native = Platform::native();
+    // An entry that names no platform is for any, and the last resort.
+    let rank =
+        |entry: &Descriptor| entry.platform.as_ref().map_or(Some(native.len()), |platform| platform.rank(&native));
+    let best = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
+    best.map(|(_, entry)| entry.clone()).ok_or_else(|| {
+        let offered: Vec<_> =
+            entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::to_string).collect();
+        failure!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", "))
+    })
+}
+
 #[derive(Debug, Deserialize)]
 pub struct Config {
     #[serde(default, deserialize_with = "or_default")]
@@ -111,6 +128,19 @@ pub struct RunConfig {
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
         serde_json::from_str(json).context("read the image's configuration")
+    }
+
+    /// `count` is how many its manifest has.
+    pub fn expect_layers(&self, count: usize) -> Result<()> {
+        match self.rootfs.diff_ids.len() {
+            own if own != count => {
+                refuse!(FailedPrecondition, "its manifest has {count} layers and its configuration {own}")
+            }
+            own if own > MAX_LAYERS => {
+                refuse!(FailedPrecondition, "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Lowest first.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::Digest;
 use super::view::Merged;
@@ -17,15 +18,27 @@ use crate::support::tree::{self, Usage};
 use crate::support::{disk, id, text};
 
 const FILES: &str = "fs";
-const USAGE: &str = "usage.json";
+const SUMMARY: &str = "summary.json";
+
+#[derive(Serialize, Deserialize)]
+struct Summary {
+    usage: Usage,
+    /// Of the files as they were unpacked. It shows accidents, not attacks.
+    fingerprint: u64,
+}
 
 pub struct Layer {
     pub chain_id: Digest,
     pub usage: Usage,
+    fingerprint: u64,
     dir: PathBuf,
 }
 
 impl Layer {
+    pub(super) fn files(&self) -> PathBuf {
+        self.dir.join(FILES)
+    }
+
     /// Its files, relative to the store's directory.
     pub fn name(chain_id: &Digest) -> String {
         format!("{}/{FILES}", chain_id.hex())
@@ -33,7 +46,7 @@ impl Layer {
 
     /// `stack` is lowest first.
     pub(super) fn view(stack: &[Arc<Self>]) -> Result<Merged> {
-        Merged::root(stack.iter().map(|layer| layer.dir.join(FILES))).context("open the image's layers")
+        Merged::root(stack.iter().map(|layer| layer.files())).context("open the image's layers")
     }
 }
 
@@ -90,9 +103,11 @@ impl Layers {
 
     /// The caller keeps two publishers of one chain ID apart.
     pub fn publish(&self, draft: Draft, chain_id: Digest) -> Result<Arc<Layer>> {
-        let layer = Layer { usage: tree::measure(&draft.files())?, dir: self.dir.join(chain_id.hex()), chain_id };
+        let summary @ Summary { usage, fingerprint } =
+            Summary { usage: tree::measure(&draft.files())?, fingerprint: tree::fingerprint(&draft.files())? };
+        let layer = Layer { usage, fingerprint, dir: self.dir.join(chain_id.hex()), chain_id };
         let publish = || -> std::io::Result<()> {
-            fs::write(draft.0.join(USAGE), serde_json::to_vec(&layer.usage)?)?;
+            fs::write(draft.0.join(SUMMARY), serde_json::to_vec(&summary)?)?;
             // The contents must reach the disk before the name does.
             rustix::fs::syncfs(File::open(&draft.0)?)?;
             fs::rename(&draft.0, &layer.dir)?;
@@ -102,6 +117,22 @@ impl Layers {
         let layer = Arc::new(layer);
         self.by_chain_id.lock().insert(layer.chain_id.clone(), layer.clone());
         Ok(layer)
+    }
+
+    /// Returns their chain IDs. Apps that have one mounted keep it.
+    pub fn set_aside_damaged(&self, damaged_dir: &Path) -> Vec<Digest> {
+        let mut layers: Vec<_> = self.by_chain_id.lock().values().cloned().collect();
+        layers.retain(|layer| tree::fingerprint(&layer.files()).ok() != Some(layer.fingerprint));
+        for layer in &layers {
+            let mut known = self.by_chain_id.lock();
+            known.remove(&layer.chain_id);
+            disk::set_aside(
+                &layer.dir,
+                damaged_dir,
+                &anyhow::anyhow!("the layer {} has changed since it was unpacked", layer.chain_id),
+            );
+        }
+        layers.iter().map(|layer| layer.chain_id.clone()).collect()
     }
 
     /// Deletes the layers that nobody holds.
@@ -131,5 +162,6 @@ fn load(dir: &Path) -> Result<Layer> {
     let hex = disk::name(dir);
     let chain_id = format!("{}:{hex}", if hex.len() == 64 { "sha256" } else { "sha512" }).parse()?;
     fs::metadata(dir.join(FILES)).with_context(|| format!("find the files of {}", dir.display()))?;
-    Ok(Layer { chain_id, usage: text::read_json(&dir.join(USAGE))?, dir: dir.into() })
+    let Summary { usage, fingerprint } = text::read_json(&dir.join(SUMMARY))?;
+    Ok(Layer { chain_id, usage, fingerprint, dir: dir.into() })
 }

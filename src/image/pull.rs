@@ -8,22 +8,19 @@ use anyhow::{Context, Result, anyhow};
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream};
 use stage1::error::Failure;
-use stage1::{failure, refuse};
+use stage1::refuse;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::document::{Config, Descriptor, Document, Manifest};
+use super::document::{Config, Descriptor, Document, MAX_INDEX_DEPTH, Manifest, choose};
 use super::platform::Platform;
 use super::reference::{Reference, Version};
 use super::registry::{Blob, Credentials, Registry};
 use super::unpack::unpack;
-use super::{Digest, Image, Images, Layer};
+use super::{Digest, Image, Images, Layer, LayerProgress, Progress};
 use crate::support::{blocking, detached};
 
-const MAX_INDEX_DEPTH: usize = 4;
-/// overlayfs's limit.
-const MAX_LAYERS: usize = 500;
 const LAYERS_AT_ONCE: usize = 4;
 
 /// A layer and those below it, lowest first.
@@ -33,6 +30,7 @@ struct Pull {
     images: Arc<Images>,
     registry: Arc<Registry>,
     cancel: CancellationToken,
+    progress: Arc<Progress>,
 }
 
 /// One layer's share of a pull. It gets the stack below it from its predecessor, and passes it on with itself on top.
@@ -40,6 +38,7 @@ struct LayerJob {
     blob: Descriptor,
     diff_id: Digest,
     chain_id: Digest,
+    progress: Arc<LayerProgress>,
     below: oneshot::Receiver<Stack>,
     above: oneshot::Sender<Stack>,
 }
@@ -53,7 +52,8 @@ impl Images {
         let _cancel_on_drop = cancel.clone().drop_guard();
         detached(async move {
             let registry = Arc::new(Registry::new(&reference, &self.registry_config_dir, &credentials)?);
-            let pulled = Pull { images: self.clone(), registry, cancel }.run(reference).await;
+            let progress = self.board.post(reference.to_string(), registry.clone());
+            let pulled = Pull { images: self.clone(), registry, cancel, progress }.run(reference).await;
             if pulled.is_err() {
                 blocking(move || self.collect_garbage()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
             }
@@ -78,7 +78,7 @@ impl Pull {
         }
         let stack = self.layers(manifest.layers, &config).await?;
         let (images, image) = (self.images.clone(), Image::new(config_json, config, stack));
-        blocking(move || images.add(image, &reference, digest)).await
+        blocking(move || images.add(image, &reference, Some(digest))).await
     }
 
     /// The digest of what the name points to, and this machine's manifest in it.
@@ -102,23 +102,16 @@ impl Pull {
 
     async fn layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {
         let diff_ids = &config.rootfs.diff_ids;
-        if blobs.len() != diff_ids.len() {
-            refuse!(
-                FailedPrecondition,
-                "its manifest has {} layers and its configuration {}",
-                blobs.len(),
-                diff_ids.len()
-            );
-        }
-        if blobs.len() > MAX_LAYERS {
-            refuse!(FailedPrecondition, "it has {} layers, and the kernel mounts at most {MAX_LAYERS}", blobs.len());
-        }
+        config.expect_layers(blobs.len())?;
+        let progress = self.progress.expect(&blobs).iter().cloned();
         let (ground, mut top) = oneshot::channel();
         let _ = ground.send(Stack::new());
         let mut jobs = Vec::new();
-        for ((blob, diff_id), chain_id) in blobs.into_iter().zip(diff_ids.clone()).zip(config.chain_ids()) {
+        for (((blob, diff_id), chain_id), progress) in
+            blobs.into_iter().zip(diff_ids.clone()).zip(config.chain_ids()).zip(progress)
+        {
             let (above, next) = oneshot::channel();
-            jobs.push(LayerJob { blob, diff_id, chain_id, below: std::mem::replace(&mut top, next), above });
+            jobs.push(LayerJob { blob, diff_id, chain_id, progress, below: std::mem::replace(&mut top, next), above });
         }
 
         // After a failure the others are stopped, and waited for, so that nothing of them is left.
@@ -133,7 +126,7 @@ impl Pull {
         first_error.map_or(Ok(top.try_recv().unwrap_or_default()), Err)
     }
 
-    async fn layer(&self, LayerJob { blob, diff_id, chain_id, below, above }: LayerJob) -> Result<()> {
+    async fn layer(&self, LayerJob { blob, diff_id, chain_id, progress, below, above }: LayerJob) -> Result<()> {
         let action = format!("layer {}", blob.digest);
         let lower_failed = |_| anyhow!("a layer below it failed");
         let fetching = self.unless_cancelled(async { Ok(self.images.fetching.lock(chain_id.clone()).await) }).await?;
@@ -142,10 +135,11 @@ impl Pull {
             (below.await.map_err(lower_failed)?, layer)
         } else {
             let images = self.images.clone();
-            let mut download = Download::new(Blob::new(self.registry.clone(), &blob), self.cancel.clone());
+            let mut download =
+                Download::new(Blob::new(self.registry.clone(), &blob), self.cancel.clone(), progress.clone());
             let fetch = move || {
                 let (draft, mut stack) = (images.layers.draft()?, Stack::new());
-                let unpacked = unpack(&mut download, &blob.digest, &diff_id, &draft.files(), || {
+                let unpacked = unpack(&mut download, Some(&blob.digest), &diff_id, &draft.files(), || {
                     stack = below.blocking_recv().map_err(lower_failed)?;
                     Layer::view(&stack)
                 });
@@ -156,6 +150,7 @@ impl Pull {
             blocking(fetch).await.context(action)?
         };
         stack.push(layer);
+        progress.finish();
         // The next layer may have failed already.
         let _ = above.send(stack);
         Ok(())
@@ -166,31 +161,19 @@ impl Pull {
     }
 }
 
-fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
-    let native = Platform::native();
-    // An entry that names no platform is for any, and the last resort.
-    let rank =
-        |entry: &Descriptor| entry.platform.as_ref().map_or(Some(native.len()), |platform| platform.rank(&native));
-    let best = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
-    best.map(|(_, entry)| entry.clone()).ok_or_else(|| {
-        let offered: Vec<_> =
-            entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::to_string).collect();
-        failure!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", "))
-    })
-}
-
 /// A blob, for a blocking thread to read.
 struct Download {
     blob: Blob,
     cancel: CancellationToken,
     runtime: Handle,
+    progress: Arc<LayerProgress>,
     chunk: Bytes,
     failure: Option<Failure>,
 }
 
 impl Download {
-    fn new(blob: Blob, cancel: CancellationToken) -> Self {
-        Self { blob, cancel, runtime: Handle::current(), chunk: Bytes::new(), failure: None }
+    fn new(blob: Blob, cancel: CancellationToken, progress: Arc<LayerProgress>) -> Self {
+        Self { blob, cancel, progress, runtime: Handle::current(), chunk: Bytes::new(), failure: None }
     }
 }
 
@@ -208,6 +191,7 @@ impl Read for Download {
         }
         let length = buffer.len().min(self.chunk.len());
         self.chunk.copy_to_slice(&mut buffer[..length]);
+        self.progress.advance(length);
         Ok(length)
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::document::{Config, RunConfig};
 use super::layers::{Layer, Layers};
+use super::progress::Board;
 use super::reference::{Reference, Version};
 use super::{Accounts, Digest};
 use crate::support::keyed_lock::KeyedLock;
@@ -60,6 +61,8 @@ pub struct Listed {
     tags: BTreeMap<String, i64>,
     /// `registry/repository@digest`, of the index where there is one.
     pub digests: Vec<String>,
+    /// Garbage collection leaves it alone, kubelet's too.
+    pub pinned: bool,
 }
 
 impl Listed {
@@ -84,6 +87,7 @@ impl Listed {
 struct Record {
     tags: BTreeMap<String, i64>,
     digests: Vec<String>,
+    pinned: bool,
     config: String,
 }
 
@@ -93,6 +97,8 @@ pub struct Images {
     pub(super) layers: Layers,
     /// Whoever holds a chain ID's lock is fetching that layer for everyone.
     pub(super) fetching: KeyedLock<Digest>,
+    pub(super) board: Board,
+    damaged: PathBuf,
     by_id: RwLock<BTreeMap<String, Listed>>,
     /// Held across a change of records, so that readers of `by_id` never wait for the disk.
     writer: Mutex<()>,
@@ -119,7 +125,16 @@ impl Images {
         }
         drop_outdated_tags(&mut by_id);
         let by_id = RwLock::new(by_id);
-        Ok(Self { dir, registry_config_dir, layers, fetching: KeyedLock::default(), by_id, writer: Mutex::default() })
+        Ok(Self {
+            dir,
+            registry_config_dir,
+            layers,
+            fetching: KeyedLock::default(),
+            by_id,
+            board: Board::default(),
+            damaged: damaged.into(),
+            writer: Mutex::default(),
+        })
     }
 
     pub fn list(&self) -> Vec<Listed> {
@@ -139,6 +154,10 @@ impl Images {
         Ok(if named.is_none() && hex.len() >= 6 { id::find(&images, hex)? } else { named }.cloned())
     }
 
+    pub fn get(&self, name: &str) -> Result<Listed> {
+        self.find(name)?.ok_or_else(|| stage1::failure!(NotFound, "image {name} not found; pull it first"))
+    }
+
     pub fn layer(&self, chain_id: &Digest) -> Option<Arc<Layer>> {
         self.layers.get(chain_id)
     }
@@ -152,14 +171,19 @@ impl Images {
     }
 
     /// Records that `reference`, whose manifest or index has `digest`, now means `image`.
-    pub(super) fn add(&self, image: Image, reference: &Reference, digest: Digest) -> Result<Arc<Image>> {
+    pub(super) fn add(&self, image: Image, reference: &Reference, digest: Option<Digest>) -> Result<Arc<Image>> {
         let _writer = self.writer.lock();
         let known = self.by_id.read().get(image.id.hex()).cloned();
-        let mut listed =
-            known.unwrap_or_else(|| Listed { image: Arc::new(image), tags: BTreeMap::new(), digests: Vec::new() });
+        let mut listed = known.unwrap_or_else(|| Listed {
+            image: Arc::new(image),
+            tags: BTreeMap::new(),
+            digests: Vec::new(),
+            pinned: false,
+        });
         let tag = matches!(reference.version, Version::Tag(_)).then(|| reference.to_string());
         let new_tag = tag.filter(|tag| !listed.tags.contains_key(tag));
-        let new_digest = Some(reference.at(digest).to_string()).filter(|digest| !listed.digests.contains(digest));
+        let new_digest =
+            digest.map(|digest| reference.at(digest).to_string()).filter(|digest| !listed.digests.contains(digest));
         let image = listed.image.clone();
         if new_tag.is_none() && new_digest.is_none() {
             return Ok(image);
@@ -191,6 +215,31 @@ impl Images {
         .await
     }
 
+    pub fn pin(&self, name: &str, pinned: bool) -> Result<()> {
+        let _writer = self.writer.lock();
+        let listed = Listed { pinned, ..self.get(name)? };
+        self.save(&listed)?;
+        self.by_id.write().insert(listed.image.id.hex().into(), listed);
+        Ok(())
+    }
+
+    /// Reads every layer. Those that have changed are set aside, and their images dropped, so the next pull repairs
+    /// them. Returns the names of those images.
+    pub fn verify(&self) -> Result<Vec<String>> {
+        let (damaged, mut dropped) = (self.layers.set_aside_damaged(&self.damaged), Vec::new());
+        let _writer = self.writer.lock();
+        for listed in
+            self.list().iter().filter(|it| it.image.layers.iter().any(|layer| damaged.contains(&layer.chain_id)))
+        {
+            disk::remove_file(&self.record_path(&listed.image))?;
+            self.by_id.write().remove(listed.image.id.hex());
+            dropped.push(
+                listed.tags().chain(&listed.digests).next().cloned().unwrap_or_else(|| listed.image.id.to_string()),
+            );
+        }
+        Ok(dropped)
+    }
+
     /// Deletes the layers that no image, app or pull holds.
     pub fn collect_garbage(&self) -> Result<()> {
         self.layers.collect_garbage()
@@ -200,6 +249,7 @@ impl Images {
         let record = Record {
             tags: listed.tags.clone(),
             digests: listed.digests.clone(),
+            pinned: listed.pinned,
             config: listed.image.config_json.clone(),
         };
         disk::save(&self.record_path(&listed.image), &record)
@@ -211,7 +261,7 @@ impl Images {
 }
 
 fn load(path: &Path, layers: &Layers) -> Result<Listed> {
-    let Record { tags, digests, config: config_json } = text::read_json(path)?;
+    let Record { tags, digests, pinned, config: config_json } = text::read_json(path)?;
     let check = || -> Result<_> {
         format!("sha256:{}", disk::name(&path.with_extension(""))).parse::<Digest>()?.verify(config_json.as_bytes())?;
         let config = Config::parse(&config_json)?;
@@ -219,7 +269,7 @@ fn load(path: &Path, layers: &Layers) -> Result<Listed> {
         Ok((config.chain_ids().into_iter().map(layer).collect::<Result<_>>()?, config))
     };
     let (stack, config) = check().with_context(|| format!("load {}", path.display()))?;
-    Ok(Listed { image: Arc::new(Image::new(config_json, config, stack)), tags, digests })
+    Ok(Listed { image: Arc::new(Image::new(config_json, config, stack)), tags, digests, pinned })
 }
 
 /// A crash while a tag moves leaves it in two records.

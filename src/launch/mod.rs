@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use stage1::protocol::Hierarchy;
 use stage1::refuse;
 
@@ -17,7 +17,7 @@ use self::systemd::Systemd;
 use crate::rootless::Rootless;
 use crate::support::disk;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Choice {
     /// systemd if it is running, else direct
@@ -102,6 +102,14 @@ impl Launcher {
             Some(systemd) => systemd.stop(pod_id).await,
             None => Ok(()),
         }
+    }
+
+    /// Whether this process runs another copy of our stage1 than new pods do.
+    pub fn is_older(&self, pid: i32) -> bool {
+        let device = |path: &Path| rustix::fs::stat(path).ok().map(|stat| stat.st_dev);
+        let running = PathBuf::from(format!("/proc/{pid}/exe"));
+        running.read_link().is_ok_and(|it| it.file_name() == self.program.file_name())
+            && device(&running) != device(&self.program)
     }
 
     /// Where to read what a stage1 has said.

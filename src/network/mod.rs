@@ -2,6 +2,8 @@
 
 mod cni;
 pub mod namespace;
+mod shape;
 mod slirp;
 
 pub use cni::{Attachment, Cni, PodFacts, Port};
+pub use shape::Shape;

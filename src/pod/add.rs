@@ -12,7 +12,6 @@ use stage1::{failure, refuse};
 
 use super::app::{RECORD, Record, START_MESSAGE};
 use super::{App, Change, Pod, Pods};
-use crate::image::Listed;
 use crate::spec::{self, AppConfig, Blueprint, Scope, pod_file, selinux};
 use crate::support::{blocking, disk, id, tree};
 
@@ -48,16 +47,14 @@ impl Pods {
             .ok_or_else(|| failure!(InvalidArgument, "its target {id:?} is no running app of the pod"))
     }
 
-    fn image(&self, name: &str) -> Result<Listed> {
-        self.images.find(name)?.ok_or_else(|| failure!(NotFound, "image {name} not found; pull it first"))
-    }
-
     fn prepare(&self, pod: Arc<Pod>, config: AppConfig) -> Result<App> {
-        let listed = self.image(&config.image.reference)?;
+        let listed = self.images.get(&config.image.reference)?;
         let mut volume_images = BTreeMap::new();
         for name in config.volumes.iter().filter_map(|volume| volume.image.as_ref()) {
-            volume_images
-                .insert(name.reference.clone(), self.image(&name.reference).context("mount an image volume")?.image);
+            volume_images.insert(
+                name.reference.clone(),
+                self.images.get(&name.reference).context("mount an image volume")?.image,
+            );
         }
         let id = id::random()?;
         let bundle = pod.apps_dir().join(&id);

@@ -16,20 +16,36 @@ use stage1::refuse;
 use tokio::time::timeout;
 
 use super::app::{RECORD, Record, START_MESSAGE};
-use super::client::{EVENTUALLY, PROMPTLY, unexpected};
-use super::{App, Pods};
+use super::client::{Call, EVENTUALLY, PROMPTLY, unexpected};
+use super::{App, Pods, Session, TerminalSize};
 use crate::spec::Resources;
 use crate::support::{blocking, disk, text};
 
 impl Pods {
     /// An app that fails to start has exited, with the error as its message.
     pub async fn start_app(&self, app: &Arc<App>) -> Result<()> {
+        self.start(app, None).await.map(drop)
+    }
+
+    /// No output is missed, and the app waits for the session to take it.
+    pub async fn start_attached(&self, app: &Arc<App>, size: TerminalSize) -> Result<Session> {
+        if app.is_running() {
+            refuse!(FailedPrecondition, "start {app}: it is running");
+        }
+        self.start(app, Some(size)).await?.map(Session::from).with_context(|| format!("attach to {app}"))
+    }
+
+    async fn start(&self, app: &Arc<App>, attach: Option<TerminalSize>) -> Result<Option<Call>> {
         let _changing = app.changing.lock().await;
         if app.has_exited() {
             refuse!(FailedPrecondition, "start {app}: it has exited");
         }
-        match request_start(app).await {
-            Ok(status) => self.advance(app, status),
+        let mut call = None;
+        match request_start(app, attach).await {
+            Ok((status, open)) => {
+                self.advance(app, status);
+                call = Some(open);
+            }
             // The supervisor may yet start it.
             Err(error) if code_of(&error) == Code::DeadlineExceeded => {
                 return Err(error.context(format!("start {app}")));
@@ -42,7 +58,7 @@ impl Pods {
             }
         }
         match app.status() {
-            status if status.start_error.is_empty() => Ok(()),
+            status if status.start_error.is_empty() => Ok(call),
             status => Err(Failure { code: status.start_error_code, message: status.start_error })
                 .with_context(|| format!("start {app}")),
         }
@@ -123,14 +139,14 @@ impl Pods {
     }
 }
 
-async fn request_start(app: &App) -> Result<AppStatus> {
+async fn request_start(app: &App, attach: Option<TerminalSize>) -> Result<(AppStatus, Call)> {
     app.pod.expect_ready()?;
     // It was written moments ago, and is in the page cache.
     let path = app.bundle().join(START_MESSAGE);
     let message = fs::read(&path).with_context(|| format!("read {}", path.display()))?;
     let message = protocol::App::decode(message.as_slice()).with_context(|| format!("read {}", path.display()))?;
-    match app.pod.stage1.begin(request::Kind::Start(message), EVENTUALLY).await? {
-        (reply::Kind::Status(status), _) => Ok(status),
+    match app.pod.stage1.begin(request::Kind::Start(protocol::App { attach, ..message }), EVENTUALLY).await? {
+        (reply::Kind::Status(status), call) => Ok((status, call)),
         _ => unexpected(),
     }
 }

@@ -5,6 +5,7 @@
 //! undo. The caller runs a change to its end, whether or not its own caller is still there.
 
 mod add;
+mod admin;
 mod app;
 mod client;
 mod control;
@@ -12,6 +13,7 @@ mod events;
 mod exec;
 mod files;
 pub mod metrics;
+pub mod offline;
 #[allow(clippy::module_inception, reason = "it is the type that the module is about")]
 mod pod;
 mod recovery;
@@ -37,6 +39,7 @@ use stage1::failure;
 use stage1::protocol::Hierarchy;
 pub use stats::{AppUsage, Counters, usage_of};
 pub use traffic::Interface;
+pub use users::probe as probe_user_namespaces;
 
 use self::client::Sockets;
 use crate::flavour::Flavours;
@@ -63,14 +66,19 @@ pub struct Pods {
     pub user_namespaces: Result<()>,
     events: tokio::sync::broadcast::Sender<Event>,
     specs: spec::Builder,
-    hierarchies: Arc<[Hierarchy]>,
     boot_id: String,
-    directories: Directories,
-    sockets: Sockets,
+    site: Site,
     index: RwLock<Index>,
     /// Held while a name is being given to something, so that a retry waits for the first attempt and sees its result.
     pod_names: KeyedLock<PodName>,
     app_names: KeyedLock<(String, AppName)>,
+}
+
+/// Where the parts of any pod are.
+struct Site {
+    directories: Directories,
+    sockets: Sockets,
+    hierarchies: Arc<[Hierarchy]>,
 }
 
 /// By ID.
@@ -92,7 +100,11 @@ impl Pods {
     ) -> Result<Arc<Self>> {
         let pods = Arc::new(Self {
             user_namespaces: users::probe(images.layer_dir()),
-            hierarchies: launcher.hierarchies()?.into(),
+            site: Site {
+                hierarchies: launcher.hierarchies()?.into(),
+                sockets: Sockets::open(&directories.sockets)?,
+                directories,
+            },
             images,
             cni,
             launcher,
@@ -101,8 +113,6 @@ impl Pods {
             events: events::channel(),
 
             boot_id: recovery::boot_id()?,
-            sockets: Sockets::open(&directories.sockets)?,
-            directories,
             index: RwLock::default(),
             pod_names: KeyedLock::default(),
             app_names: KeyedLock::default(),

@@ -15,7 +15,7 @@ use tokio::sync::{RwLock, watch};
 
 use super::client::Stage1;
 use super::stats::CpuRate;
-use super::{App, Pods};
+use super::{App, Site};
 use crate::flavour::Traits;
 use crate::network::Attachment;
 use crate::spec::PodConfig;
@@ -81,15 +81,15 @@ pub struct Pod {
 
 impl Pod {
     pub(super) fn new(
-        pods: &Pods,
+        site: &Site,
         id: String,
         Record { created_at, boot_id, cgroup, selinux_level, flavour, config, progress }: Record,
     ) -> Self {
         Self {
-            dir: pods.directories.pods.join(&id),
-            cgroup: Cgroup::new(pods.hierarchies.clone(), &cgroup),
-            stage1: pods.sockets.of(&id),
-            counters_dir: pods.directories.sockets.join(format!("{id}.counters")),
+            dir: site.directories.pods.join(&id),
+            cgroup: Cgroup::new(site.hierarchies.clone(), &cgroup),
+            stage1: site.sockets.of(&id),
+            counters_dir: site.directories.sockets.join(format!("{id}.counters")),
             flavour,
             id,
             created_at,
@@ -110,6 +110,11 @@ impl Pod {
 
     pub fn is_ready(&self) -> bool {
         self.phase() == Phase::Created && !*self.supervisor_gone.borrow() && !self.stopping.load(Ordering::Relaxed)
+    }
+
+    /// Somebody has asked for that, as against its supervisor having gone by itself.
+    pub fn was_stopped(&self) -> bool {
+        self.phase() == Phase::Stopped || self.stopping.load(Ordering::Relaxed)
     }
 
     pub fn expect_ready(&self) -> Result<()> {

@@ -24,7 +24,7 @@ pub fn boot_id() -> Result<String> {
 impl Pods {
     pub(super) async fn recover(self: &Arc<Self>) -> Result<()> {
         let (mut found, mut ports) = (Vec::new(), Vec::new());
-        for dir in disk::list(&self.directories.pods)? {
+        for dir in disk::list(&self.site.directories.pods)? {
             let id = disk::name(&dir).to_owned();
             if !id::is_valid(&id) {
                 continue;
@@ -50,7 +50,7 @@ impl Pods {
             let pods = self.clone();
             tasks.push(match record {
                 Ok(record) => {
-                    let pod = Arc::new(Pod::new(self, id, record));
+                    let pod = Arc::new(Pod::new(&self.site, id, record));
                     self.load_apps(&pod)?;
                     self.index.write().pods.insert(pod.id.clone(), pod.clone());
                     // Taken now, so that a retry of the call that was cut short waits for the undo.
@@ -125,7 +125,7 @@ impl Pods {
     /// Stops a pod that has no readable record, as far as its ID alone allows.
     async fn discard(&self, id: String, why: anyhow::Error) {
         let config = PodConfig::default();
-        let dir = self.directories.pods.join(&id);
+        let dir = self.site.directories.pods.join(&id);
         let record_path = dir.join(pod::RECORD);
         let may_have_network = record_path.exists() || namespace::pin_path(&id).exists();
         let discard = async {
@@ -141,7 +141,7 @@ impl Pods {
                 },
                 config: config.clone(),
             };
-            self.stop(&Arc::new(Pod::new(self, id.clone(), record))).await?;
+            self.stop(&Arc::new(Pod::new(&self.site, id.clone(), record))).await?;
             namespace::remove(&namespace::pin_path(&id))?;
             self.sweep(&dir, &record_path, &why)
         };
@@ -150,7 +150,7 @@ impl Pods {
 
     /// Its supervisor is in it, if it lives.
     async fn cgroup_of_stray(&self, id: &str) -> Result<String> {
-        let hello = self.sockets.of(id).begin(request::Kind::Watch(Empty {}), PATIENCE).await;
+        let hello = self.site.sockets.of(id).begin(request::Kind::Watch(Empty {}), PATIENCE).await;
         let membership = match hello {
             Ok((stage1::protocol::reply::Kind::Hello(hello), _)) => {
                 std::fs::read_to_string(format!("/proc/{}/cgroup", hello.pid)).ok()
@@ -166,7 +166,7 @@ impl Pods {
     /// A directory without a record was being created or removed. One with a damaged record is kept for the admin.
     fn sweep(&self, dir: &Path, record: &Path, why: &anyhow::Error) -> Result<()> {
         if record.exists() {
-            disk::set_aside(dir, &self.directories.damaged, why);
+            disk::set_aside(dir, &self.site.directories.damaged, why);
             return Ok(());
         }
         tree::remove(dir)

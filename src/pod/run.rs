@@ -37,7 +37,7 @@ impl Pods {
         }
     }
 
-    async fn create(self: &Arc<Self>, config: PodConfig, flavour: Flavour) -> Result<Arc<Pod>> {
+    async fn create(self: &Arc<Self>, mut config: PodConfig, flavour: Flavour) -> Result<Arc<Pod>> {
         flavour
             .check()
             .blame(Code::FailedPrecondition, || format!("the flavour {} cannot run here", flavour.traits.name))?;
@@ -50,6 +50,9 @@ impl Pods {
         }
         let (id, sysctls, files) =
             (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config, self.cni.resolv_conf())?);
+        if config.by_cli {
+            config.log_directory = disk::to_text(&self.site.directories.pods.join(&id).join("logs"));
+        }
         let network = config.has_own_network().then(|| self.plan_network(&id, &config)).transpose()?;
         let is_taken =
             |level: &str| self.index.read().pods.values().any(|pod| pod.selinux_level.as_deref() == Some(level));
@@ -62,7 +65,7 @@ impl Pods {
             config,
             progress: Progress { phase: Phase::Creating, network },
         };
-        let pod = Arc::new(Pod::new(self, id, record));
+        let pod = Arc::new(Pod::new(&self.site, id, record));
 
         let outcome = self.bring_up(&pod, flavour, files, sysctls).await;
         if outcome.is_err() {
@@ -80,16 +83,19 @@ impl Pods {
     }
 
     pub(super) fn plan_network(&self, id: &str, config: &PodConfig) -> Result<Attachment> {
-        self.cni.plan(&PodFacts {
-            id,
-            namespace: &config.name.namespace,
-            name: &config.name.name,
-            uid: &config.name.uid,
-            cgroup_parent: &config.cgroup_parent,
-            annotations: &config.annotations,
-            ports: &config.ports,
-            dns: config.dns.as_ref().map(serde_json::to_value).transpose()?,
-        })
+        self.cni.plan(
+            config.on_cli_network,
+            &PodFacts {
+                id,
+                namespace: &config.name.namespace,
+                name: &config.name.name,
+                uid: &config.name.uid,
+                cgroup_parent: &config.cgroup_parent,
+                annotations: &config.annotations,
+                ports: &config.ports,
+                dns: config.dns.as_ref().map(serde_json::to_value).transpose()?,
+            },
+        )
     }
 
     async fn bring_up(
@@ -117,21 +123,14 @@ impl Pods {
 
         let config = &pod.config;
         let init = protocol::Pod {
-            hierarchies: self.hierarchies.to_vec(),
+            hierarchies: self.site.hierarchies.to_vec(),
             cgroup: pod.cgroup_path.clone(),
             network_namespace: pod.network().map(|network| disk::to_text(&network.namespace())).unwrap_or_default(),
             hostname: config.hostname.clone(),
             users: config.namespaces.users.map(|map| protocol::IdMap { uid: map.uids.host, gid: map.gids.host }),
             options: flavour.options,
             memory_limit: config.resources.memory.try_into().unwrap_or(0),
-            millicpus: config
-                .resources
-                .cpu_quota
-                .saturating_mul(1000)
-                .checked_div(config.resources.cpu_period)
-                .unwrap_or(0)
-                .try_into()
-                .unwrap_or(0),
+            millicpus: config.resources.millicpus(),
             counters_dir: disk::to_text(&pod.counters_dir),
             host_ipc: !config.has_own_ipc(),
             share_pid: config.namespaces.pid == Scope::Pod,

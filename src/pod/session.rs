@@ -63,8 +63,13 @@ impl Pod {
     }
 
     async fn open(&self, request: request::Kind) -> Result<Session> {
-        let (_, Call { requests, replies }) = self.stage1.begin(request, EVENTUALLY).await?;
-        Ok(Session { input: Input(requests), output: Output(replies) })
+        Ok(self.stage1.begin(request, EVENTUALLY).await?.1.into())
+    }
+}
+
+impl From<Call> for Session {
+    fn from(Call { requests, replies }: Call) -> Self {
+        Self { input: Input(requests), output: Output(replies) }
     }
 }
 

@@ -88,7 +88,7 @@ pub(super) struct Measurement {
 pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
     let mut stale = Vec::new();
     let usage = |app: &Arc<App>| {
-        let counters = Counters::read(&app.counters(), copied_at(app), &app.cpu_rate);
+        let counters = Counters::read(&app.counters(), app.counted_at(), &app.cpu_rate);
         let mut layer = app.writable_layer.lock();
         if !layer.under_way && layer.taken.is_none_or(|taken| taken.elapsed() >= MEASURE_EVERY) {
             layer.under_way = true;
@@ -107,13 +107,16 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
     usages
 }
 
-/// A guest's counters are as old as its last report.
-fn copied_at(app: &App) -> Option<i64> {
-    if app.pod.flavour.has(Feature::HostKernel) {
-        return None;
+impl App {
+    /// A guest's counters are as old as its last report.
+    pub(super) fn counted_at(&self) -> Option<i64> {
+        if self.pod.flavour.has(Feature::HostKernel) {
+            return None;
+        }
+        let modified =
+            std::fs::metadata(self.pod.counters_dir.join(&self.id).join("cpu.stat")).ok()?.modified().ok()?;
+        modified.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos().try_into().ok()
     }
-    let modified = std::fs::metadata(app.pod.counters_dir.join(&app.id).join("cpu.stat")).ok()?.modified().ok()?;
-    modified.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos().try_into().ok()
 }
 
 fn measure(app: &App) {

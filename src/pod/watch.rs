@@ -5,14 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Context;
-use stage1::protocol::{self, AppStatus, bundle, reply, status_file};
+use stage1::protocol::{AppStatus, bundle, reply, status_file};
 
 use super::client::Call;
 use super::{App, Change, Pod, Pods};
 use crate::support::{blocking, text};
-
-/// The exit code of an app whose true one died with its supervisor.
-const LOST: i32 = 255;
 
 impl Pods {
     /// Runs for as long as the supervisor does, and clears up after it.
@@ -88,15 +85,7 @@ impl Pods {
             self.read_status_file(app);
             // After a power cut, an app may have run although its file says nothing.
             if app.is_running() || (!app.has_exited() && pod.boot_id != self.boot_id) {
-                let lost = AppStatus {
-                    pid: 0,
-                    finished_at: protocol::now(),
-                    exit_code: LOST,
-                    lost: true,
-                    why_lost: pod.last_words().unwrap_or_default(),
-                    ..app.status()
-                };
-                self.conclude(app, lost).await;
+                self.conclude(app, app.status().lost(pod.last_words())).await;
             }
         }
     }

@@ -27,6 +27,10 @@ pub struct PodConfig {
     pub namespaces: Namespaces,
     pub privileged: bool,
     pub sysctls: BTreeMap<String, String>,
+    /// kubelet is not told of it, and its logs are in its own directory.
+    pub by_cli: bool,
+    /// Rather than on the node's CNI configuration, whose plugins may want a Kubernetes pod.
+    pub on_cli_network: bool,
     /// Those of all its apps together. kubelet enforces them; a virtual machine is sized by them.
     pub resources: Resources,
     pub selinux: selinux::Options,
@@ -117,6 +121,8 @@ pub struct AppConfig {
     pub stop_signal: Option<i32>,
     pub resources: Resources,
     pub security: Security,
+    /// kubelet is not told of it.
+    pub by_cli: bool,
 }
 
 /// No two apps of a pod have the same.

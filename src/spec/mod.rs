@@ -179,6 +179,7 @@ impl Builder {
             log: log(pod, app)?,
             emulate_mknod: self.policy.emulate_mknod && pod.namespaces.users.is_some(),
             has_root: false,
+            attach: None,
             has_hooks: spec.hooks().is_some(),
             stdin: app.stdin,
             stdin_once: app.stdin_once,

@@ -48,6 +48,11 @@ impl Resources {
         }
     }
 
+    /// 0 without a quota.
+    pub fn millicpus(&self) -> u64 {
+        self.cpu_quota.saturating_mul(1000).checked_div(self.cpu_period).unwrap_or(0).try_into().unwrap_or(0)
+    }
+
     /// What these controllers can enforce, and a controller that the rest would need.
     pub(super) fn within(&self, controllers: &[String]) -> (Self, Option<String>) {
         let (mut rest, mut lacking) = (self.clone(), None);

@@ -28,12 +28,27 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     parse().with_context(|| format!("read {}", path.display()))
 }
 
-/// For a line of a log or a unit's description, where a control character could forge another line.
+/// For a log, a table or a unit's description, where a control character could forge a line or reverse one.
 pub fn printable(text: &str) -> String {
-    text.chars().flat_map(|it| if it.is_control() { it.escape_default().collect() } else { vec![it] }).collect()
+    text.chars()
+        .flat_map(|it| {
+            if it.is_control() || matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+                it.escape_default().collect()
+            } else {
+                vec![it]
+            }
+        })
+        .collect()
 }
 
 /// The first two numbers of a kernel's release.
 pub fn version(release: &str) -> Vec<u32> {
     release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0)).collect()
+}
+
+/// A number such as `1.5`, times `scale`, rounded down.
+pub fn scale_decimal(number: &str, scale: u128) -> Option<u64> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    (digits.checked_mul(scale)? / 10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
 }

@@ -3,13 +3,15 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags, fstat, lsetxattr, openat2, statat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags, fstat, lsetxattr, openat2, readlinkat, statat,
+    unlinkat,
 };
 use serde::{Deserialize, Serialize};
 use stage1::error::OrAbsent;
@@ -52,6 +54,30 @@ pub fn measure(path: &Path) -> Result<Usage> {
     in_parent(path, |parent, name| walk(parent, name, &mut count))
         .with_context(|| format!("measure {}", path.display()))?;
     Ok(usage)
+}
+
+/// A checksum of the names, modes, owners and contents at and below `path`, in whatever order they are listed.
+pub fn fingerprint(path: &Path) -> Result<u64> {
+    let (mut sum, mut buffer, mut linked) = (0_u64, vec![0; 128 << 10], HashSet::new());
+    let mut add = |dir: &OwnedFd, name: &OsStr, stat: &Stat| {
+        let (mut about, mut content) = (flate2::Crc::new(), flate2::Crc::new());
+        about.update(name.as_bytes());
+        about.update([stat.st_mode, stat.st_uid, stat.st_gid].map(u32::to_le_bytes).as_flattened());
+        match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Symlink => about.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
+            FileType::RegularFile if stat.st_nlink < 2 || linked.insert(stat.st_ino) => {
+                let mut file = inode::open_file(dir, name)?;
+                while let length @ 1.. = file.read(&mut buffer)? {
+                    content.update(&buffer[..length]);
+                }
+            }
+            _ => {}
+        }
+        sum = sum.wrapping_add(u64::from(about.sum()) << 32 | u64::from(content.sum()));
+        Ok(())
+    };
+    in_parent(path, |parent, name| walk(parent, name, &mut add)).with_context(|| format!("read {}", path.display()))?;
+    Ok(sum)
 }
 
 /// Sets an extended attribute on `path` and all below it, links included.

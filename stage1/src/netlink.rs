@@ -1,4 +1,4 @@
-//! Route netlink, as far as copying a network into a guest and shaping traffic need it. Messages stay bytes.
+//! Route netlink, as far as copying a network into a guest needs it. Messages stay bytes.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -65,6 +65,8 @@ pub struct Link {
     pub kind: String,
     pub mac: Vec<u8>,
     pub mtu: u32,
+    /// The index of a veth's other end, in that end's namespace.
+    pub peer: Option<u32>,
     flags: u32,
 }
 
@@ -105,6 +107,7 @@ impl Netlink {
                 flags: number_at(body, 8)?,
                 name: text(find(rest, libc::IFLA_IFNAME)),
                 kind: text(find(find(rest, libc::IFLA_LINKINFO), libc::IFLA_INFO_KIND)),
+                peer: number_at(find(rest, libc::IFLA_LINK), 0),
                 mac: find(rest, libc::IFLA_ADDRESS).into(),
                 mtu: number_at(find(rest, libc::IFLA_MTU), 0)?,
             })

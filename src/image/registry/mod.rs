@@ -40,6 +40,10 @@ impl Registry {
         Ok(Self { endpoints, preferred: AtomicUsize::new(0) })
     }
 
+    pub fn current_source(&self) -> String {
+        self.endpoints.get(self.preferred.load(Ordering::Relaxed)).map(Endpoint::to_string).unwrap_or_default()
+    }
+
     /// One that is asked for by digest has been verified.
     pub async fn manifest(&self, version: &Version) -> Result<Fetched> {
         let accept = HeaderValue::from_str(&[INDEX_TYPES, MANIFEST_TYPES].concat().join(", "))?;

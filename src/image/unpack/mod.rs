@@ -20,19 +20,19 @@ const BUFFER: usize = 128 << 10;
 /// After an error, `target` holds litter.
 pub fn unpack(
     blob: impl Read,
-    blob_digest: &Digest,
+    blob_digest: Option<&Digest>,
     diff_id: &Digest,
     target: &Path,
     lower: impl FnOnce() -> Result<Merged>,
 ) -> Result<()> {
-    let mut blob = Verifying::new(blob, blob_digest);
+    let mut blob = Verifying::new(blob, blob_digest.unwrap_or(diff_id));
     let mut tree = LayerTree::create(target, lower)?;
     let extracted = extract(&mut blob, diff_id, &mut tree);
     if extracted.as_ref().is_err_and(is_local) {
         return extracted;
     }
     // A blob that was damaged on its way explains any complaint of the decompressor, so it is reported first.
-    blob.finish().context("verify the download")?;
+    blob_digest.map(|_| blob.finish()).transpose().context("verify the download")?;
     extracted?;
     tree.finish()
 }
@@ -50,7 +50,7 @@ fn extract(blob: impl Read, diff_id: &Digest, tree: &mut LayerTree<'_>) -> Resul
 }
 
 /// By its first bytes: registries are full of layers with the wrong media type.
-fn decompress<'a>(mut blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(mut blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
     blob.by_ref().take(4).read_to_end(&mut magic)?;
     let whole: Box<dyn BufRead> =

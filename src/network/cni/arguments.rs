@@ -84,9 +84,7 @@ fn parse_quantity(text: &str) -> Option<u64> {
         (_, Some(power)) => 1024_u128.pow(power),
         _ => 10_u128.checked_pow(suffix.strip_prefix(['e', 'E'])?.parse().ok()?)?,
     };
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    (digits.checked_mul(scale)? / 10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
+    crate::support::text::scale_decimal(number, scale)
 }
 
 #[cfg(test)]

@@ -25,7 +25,8 @@ use super::slirp::Slirp;
 use crate::rootless::{self, Rootless};
 use crate::support::{blocking, disk, text};
 
-const INTERFACE: &str = "eth0";
+pub(super) const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const INTERFACE: &str = "eth0";
 /// Less than kubelet's deadline for the call, so that it hears which plugin hung.
 const TIMEOUT: Duration = Duration::from_secs(100);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
@@ -103,15 +104,19 @@ impl Cni {
     }
 
     /// The configuration is read each time, so a new one takes effect at once.
-    fn network(&self) -> Result<NetworkList> {
-        let network = NetworkList::load(&self.conf_dir)?;
+    fn network(&self, for_cli: bool) -> Result<NetworkList> {
+        let network = if for_cli {
+            serde_json::from_str(include_str!("../../../dist/cli-network.conflist"))?
+        } else {
+            NetworkList::load(&self.conf_dir)?
+        };
         network.plugins.iter().try_for_each(|plugin| plugin::find(&self.bin_dirs, plugin).map(drop))?;
         Ok(network)
     }
 
     /// Why pods cannot get a network now, if they cannot.
     pub async fn check(&self) -> Result<()> {
-        let network = self.network()?;
+        let network = self.network(false)?;
         for plugin in network.plugins.iter().filter(|_| network.is_at_least((1, 1))) {
             let input = network.input_for(plugin, &Map::new(), None);
             self.invocation("STATUS", Vec::new(), STATUS_TIMEOUT).run(&input, None).await?;
@@ -119,8 +124,21 @@ impl Cni {
         Ok(())
     }
 
-    pub fn plan(&self, pod: &PodFacts<'_>) -> Result<Attachment> {
-        let network = self.network().blame(Code::FailedPrecondition, || "the network is not ready".into())?;
+    /// Whether the plugins are there for the CLI's own network.
+    pub fn check_for_cli(&self) -> Result<()> {
+        self.network(true).map(drop)
+    }
+
+    /// Runs `work` in the network namespace that has the far ends of the pods' links.
+    pub fn among_the_pods(&self, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        match &self.rootless {
+            Some((rootless, _)) => rootless.in_network(work),
+            None => work(),
+        }
+    }
+
+    pub fn plan(&self, for_cli: bool, pod: &PodFacts<'_>) -> Result<Attachment> {
+        let network = self.network(for_cli).blame(Code::FailedPrecondition, || "the network is not ready".into())?;
         // The real host's addresses are slirp4netns's concern.
         let ports: Vec<_> =
             pod.ports

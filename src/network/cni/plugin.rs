@@ -16,11 +16,11 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::ROOTS_PATH;
 use super::config::Plugin;
 use crate::rootless::Rootless;
 use crate::support::disk;
 
-const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_OUTPUT: u64 = 1 << 20;
 /// The proxy is for pulls, and the rest is between the daemon and systemd.
 const WITHHELD: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "NOTIFY_SOCKET"];

@@ -2,12 +2,14 @@
 
 mod catalogue;
 mod subject;
+mod totals;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use catalogue::{CATALOGUE, Series};
 use stage1::cgroup::SUPERVISOR;
+pub use totals::Totals;
 
 use self::subject::{Sample, Subject};
 use super::{App, Pod, stats};

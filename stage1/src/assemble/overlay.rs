@@ -14,6 +14,8 @@ use crate::paths::{open_dir, open_subdir};
 use crate::protocol::bundle;
 use crate::refuse;
 
+/// Whatever the kernel's default, the writable layer then has whole files, and can be measured and exported.
+const PLAIN_FILES: &str = ",metacopy=off";
 /// overlayfs's limit.
 const MAX_LAYERS: usize = 500;
 
@@ -38,7 +40,7 @@ impl<'a> Overlays<'a> {
         let lower = self.open_top_first(layers, 1)?;
         let (upper, work) = (make_dir(&self.site.bundle, bundle::UPPER)?, make_dir(&self.site.bundle, bundle::WORK)?);
         Attributes::of(&lower[0]).and_then(|root| root.apply(&upper)).context("copy the mode and owner of /")?;
-        let options = format!(",upperdir={},workdir={},volatile", upper.as_raw_fd(), work.as_raw_fd());
+        let options = format!(",upperdir={},workdir={},volatile{PLAIN_FILES}", upper.as_raw_fd(), work.as_raw_fd());
         self.mount(&lower, if with_devices { MountFlags::empty() } else { MountFlags::NODEV }, &options)
     }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use super::{Cgroup, Controller};
+use crate::protocol::Limit;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cpu {
@@ -95,6 +96,27 @@ impl Cgroup {
             Controller::V2(dir) => Table::read(&dir, "memory.events")?,
         };
         Ok(events.get("oom_kill"))
+    }
+
+    /// Whose limit an OOM kill in this app's cgroup was for. Above the pod's own cgroup is the one with kubelet's limits.
+    pub(crate) fn exceeded_limit(&self) -> Limit {
+        let pod = self.parent();
+        match [self, &pod, &pod.parent()].iter().position(|cgroup| cgroup.has_run_out().unwrap_or(false)) {
+            Some(0) => Limit::App,
+            Some(_) => Limit::Pod,
+            None => Limit::Node,
+        }
+    }
+
+    fn has_run_out(&self) -> io::Result<bool> {
+        Ok(match self.controller("memory")? {
+            Controller::V2(dir) => Table::read(&dir, "memory.events.local")?.get("oom") > 0,
+            // v1 does not count that, but a cgroup that has been within a huge page of its limit has hit it.
+            Controller::V1(dir) => {
+                number(&dir, "memory.max_usage_in_bytes")?.saturating_add(2 << 20)
+                    >= number(&dir, "memory.limit_in_bytes")?
+            }
+        })
     }
 
     /// `None` on v1, and where the kernel has PSI off.

@@ -24,7 +24,7 @@ use self::machine::Machine;
 use crate::cgroup::{Cgroup, SUPERVISOR};
 use crate::error::{Blame, Code};
 
-use crate::protocol::{App, Exec, Failure, Pod, TerminalSize};
+use crate::protocol::{App, Exec, Failure, Limit, Pod, TerminalSize};
 
 /// The supervisor must outlive its apps when the pod runs out of memory, and keep up with them when it is out of CPU.
 const OWN_OOM_SCORE: i32 = -998;
@@ -62,7 +62,8 @@ pub enum Event {
     Exited {
         task: Task,
         code: i32,
-        oom_killed: bool,
+        /// Whose memory ran out, if that killed it.
+        exceeded: Option<Limit>,
         at: i64,
     },
     /// The pod's init has died, and its PID namespace with it.

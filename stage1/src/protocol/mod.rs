@@ -48,6 +48,20 @@ impl AppStatus {
         }
     }
 
+    /// For an app whose true end died with its supervisor.
+    pub fn lost(self, why: Option<String>) -> Self {
+        Self { pid: 0, finished_at: now(), exit_code: 255, lost: true, why_lost: why.unwrap_or_default(), ..self }
+    }
+
+    /// Why it could not start, or why its exit is unknown.
+    pub fn failure(&self) -> &str {
+        match self {
+            Self { lost: false, start_error, .. } => start_error,
+            Self { why_lost, .. } if !why_lost.is_empty() => why_lost,
+            _ => "the pod's supervisor ended before the app did",
+        }
+    }
+
     pub fn is_running(&self) -> bool {
         self.started_at != 0 && !self.has_exited()
     }

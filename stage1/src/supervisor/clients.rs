@@ -16,7 +16,10 @@ pub enum Purpose {
     /// Its request has not come yet.
     Unknown,
     Watch,
-    Start(Task),
+    Start {
+        task: Task,
+        then_attach: bool,
+    },
     Update(Task),
     /// An exec or a dial, which lives no longer than its caller.
     Command {
@@ -27,6 +30,8 @@ pub enum Purpose {
     Attach {
         task: Task,
         stdin: bool,
+        /// If the app is to wait for this client: whether it does now.
+        held: Option<bool>,
     },
     /// Closed as soon as the last reply is out.
     Answered,

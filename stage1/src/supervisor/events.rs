@@ -27,10 +27,18 @@ impl Supervisor {
                 let last_reply = Reply::Failure(failure.clone());
                 self.ended(task, &last_reply, |status| AppStatus::start_failed(status.id, failure));
             }
-            Event::Exited { task, code, oom_killed, at } => self.ended(task, &Reply::Exit(code), |status| {
+            Event::Exited { task, code, exceeded, at } => self.ended(task, &Reply::Exit(code), |status| {
                 // A short program can be over before we have heard that it began.
                 let started_at = status.started_at.min(at);
-                AppStatus { pid: 0, started_at, finished_at: at, exit_code: code, oom_killed, ..status }
+                AppStatus {
+                    pid: 0,
+                    started_at,
+                    finished_at: at,
+                    exit_code: code,
+                    oom_killed: exceeded.is_some(),
+                    exceeded: exceeded.unwrap_or_default().into(),
+                    ..status
+                }
             }),
             Event::PodBroken => {
                 self.init_died = true;
@@ -57,7 +65,7 @@ impl Supervisor {
             app.mux.log(stream, output);
         }
         for (_, client) in self.clients.connected_to(task) {
-            if let Purpose::Command { held, .. } = &mut client.purpose {
+            if let Purpose::Command { held, .. } | Purpose::Attach { held: Some(held), .. } = &mut client.purpose {
                 client.connection.send(iottymux::reply_with(stream, output));
                 if let Some(engine) = self.engine.as_mut().filter(|_| client.connection.backlog() > 0) {
                     engine.hold_output(task, true);
@@ -78,8 +86,16 @@ impl Supervisor {
 
     pub(super) fn announce(&mut self, task: Option<Task>, status: &AppStatus) {
         self.clients.with(Purpose::Watch).for_each(|client| client.connection.send(Reply::Status(status.clone())));
-        if let Some(task) = task {
-            self.clients.with(Purpose::Start(task)).for_each(|client| client.answer(Reply::Status(status.clone())));
+        let Some(task) = task else { return };
+        let stdin = self.apps.get(task).is_some_and(|app| app.stdin);
+        for client in self.clients.iter_mut() {
+            let Purpose::Start { task: awaited, then_attach } = client.purpose else { continue };
+            if awaited == task {
+                client.answer(Reply::Status(status.clone()));
+                if then_attach && status.is_running() {
+                    client.purpose = Purpose::Attach { task, stdin, held: Some(false) };
+                }
+            }
         }
     }
 }

@@ -143,19 +143,27 @@ impl Supervisor {
             for client in self.clients.iter_mut() {
                 let connection = &client.connection;
                 let is_gone = connection.ended || connection.broken;
-                if let Purpose::Attach { task, stdin: true } = client.purpose
+                if let Purpose::Attach { task, stdin: true, .. } = client.purpose
                     && is_gone
                     && self.apps.get(task).is_some_and(|app| app.stdin_once)
                 {
                     engine.close_input(task);
                     prodded = true;
                 }
-                let Purpose::Command { task, held, killed } = &mut client.purpose else { continue };
-                if is_gone && !std::mem::replace(killed, true) {
+                if let Purpose::Command { task, killed, .. } = &mut client.purpose
+                    && is_gone
+                    && !std::mem::replace(killed, true)
+                {
                     engine.kill(*task);
                     prodded = true;
                 }
-                let behind = connection.backlog() > 0 && !connection.broken;
+                let is_leaving = is_gone && matches!(client.purpose, Purpose::Attach { .. });
+                let (Purpose::Command { task, held, .. } | Purpose::Attach { task, held: Some(held), .. }) =
+                    &mut client.purpose
+                else {
+                    continue;
+                };
+                let behind = connection.backlog() > 0 && !connection.broken && !is_leaving;
                 if std::mem::replace(held, behind) != behind {
                     engine.hold_output(*task, behind);
                     prodded = true;

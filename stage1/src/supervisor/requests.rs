@@ -67,7 +67,7 @@ impl Supervisor {
             }
             Request::Attach(attach) => {
                 let (task, app) = self.apps.running(&attach.app)?;
-                return Ok((Some(DONE), Purpose::Attach { task, stdin: attach.stdin && app.stdin }));
+                return Ok((Some(DONE), Purpose::Attach { task, stdin: attach.stdin && app.stdin, held: None }));
             }
             Request::Dial(port) => {
                 let port = port.try_into().map_err(|_| failure!(InvalidArgument, "{port} is not a port"))?;
@@ -87,7 +87,7 @@ impl Supervisor {
     fn follow_up(&mut self, token: u64, purpose: Purpose, request: Request) -> Result<Outcome> {
         let (task, may_write, may_close) = match purpose {
             Purpose::Command { task, .. } => (task, true, true),
-            Purpose::Attach { task, stdin } => {
+            Purpose::Attach { task, stdin, .. } => {
                 (task, stdin, stdin && self.apps.get(task).is_some_and(|app| app.stdin_once))
             }
             _ => refuse!(InvalidArgument, "a connection carries one call"),
@@ -98,7 +98,10 @@ impl Supervisor {
                 self.clients.get(token).into_iter().for_each(|client| client.connection.paused = true);
             }
             Request::CloseInput(_) if may_close => self.engine()?.close_input(task),
-            Request::CloseInput(_) => return Ok((Some(DONE), Purpose::Answered)),
+            // One that the app waits for stays to the end.
+            Request::CloseInput(_) if !matches!(purpose, Purpose::Attach { held: Some(_), .. }) => {
+                return Ok((Some(DONE), Purpose::Answered));
+            }
             Request::Resize(size) => self.engine()?.resize(task, size),
             _ => {}
         }
@@ -120,15 +123,16 @@ impl Supervisor {
     }
 
     fn start(&mut self, app: App) -> Result<Outcome> {
+        let then_attach = app.attach.is_some();
         let known = match self.apps.find(&app.id) {
-            Some((task, live)) if !live.status.is_running() => return Ok((None, Purpose::Start(task))),
+            Some((task, live)) if !live.status.is_running() => return Ok((None, Purpose::Start { task, then_attach })),
             Some((_, live)) => Some(live.status.clone()),
             None => self.apps.past(&app)?,
         };
         let (id, bundle) = (app.id.clone(), app.bundle.clone());
         let status = match known.ok_or_else(|| self.launch(app)) {
             Ok(status) => status,
-            Err(Ok(task)) => return Ok((None, Purpose::Start(task))),
+            Err(Ok(task)) => return Ok((None, Purpose::Start { task, then_attach })),
             Err(Err(error)) => {
                 let status = AppStatus::start_failed(id, Failure::from_error(&error));
                 self.apps.record_end(bundle.as_ref(), &status);

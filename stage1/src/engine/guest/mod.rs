@@ -164,7 +164,9 @@ impl Guest {
             Event::Output { task, stream: Stream::Stderr, length } => (task, Said::Stderr(buffer[..length].into())),
             Event::InputTaken(task) => (task, Said::InputTaken(Empty {})),
             Event::Updated(task, result) => (task, Said::Outcome(result.err().unwrap_or_default())),
-            Event::Exited { task, code, oom_killed, .. } => (task, Said::Exited(Exit { code, oom_killed })),
+            Event::Exited { task, code, exceeded, .. } => {
+                (task, Said::Exited(Exit { code, exceeded: exceeded.unwrap_or_default().into() }))
+            }
             Event::PodBroken => bail!("the pod's init was killed"),
         };
         let Some(number) = self.tasks.iter().find(|(_, (ours, _))| *ours == task).map(|(number, _)| *number) else {

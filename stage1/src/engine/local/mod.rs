@@ -144,7 +144,7 @@ impl Engine for Local {
         let target =
             pid_target.map(|target| self.running_app(target)).transpose().context("join the target's PID namespace")?;
         let cgroup = self.cgroup.child(&app.id);
-        let (streams, stdio) = Streams::open(task, app.stdin, app.terminal.then(TerminalSize::default))?;
+        let (streams, stdio) = Streams::open(task, app.stdin, app.terminal.then(|| app.attach.unwrap_or_default()))?;
         let (reporter, reports) = report::channel()?;
         let job = Job { app: &app, cgroup: &cgroup, pod: &self.context.namespaces, stdio, reporter };
         let helper = confine::start(&job, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;

@@ -151,13 +151,13 @@ impl TaskState {
             return;
         }
         // A child that was OOM-killed earlier does not make this exit one, nor does it a kill that we sent.
-        let oom_killed = match &self.role {
-            Role::App { cgroup, oom_kills_before_ours: before, .. } => {
-                code == KILLED && cgroup.oom_kills().unwrap_or(0) > before.unwrap_or(0)
-            }
-            _ => false,
+        let exceeded = match &self.role {
+            Role::App { cgroup, oom_kills_before_ours: before, .. } => (code == KILLED
+                && cgroup.oom_kills().unwrap_or(0) > before.unwrap_or(0))
+            .then(|| cgroup.exceeded_limit()),
+            _ => None,
         };
-        self.end(Event::Exited { task: self.task, code, oom_killed, at: protocol::now() });
+        self.end(Event::Exited { task: self.task, code, exceeded, at: protocol::now() });
     }
 
     fn end(&mut self, event: Event) {

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use crate::engine::serial::COUNTER_FILES;
 use crate::engine::{Event, Stream, Task};
 use crate::protocol::news::Kind as Said;
-use crate::protocol::{self, Counters, Failure, News};
+use crate::protocol::{self, Counters, Failure, Limit, News};
 
 /// How much output may still arrive after the guest has been told to hold it.
 const MAX_OVERRUN: usize = 8 << 20;
@@ -78,7 +78,7 @@ impl Ledger {
             Said::Started(_) if !std::mem::replace(&mut entry.has_started, true) => Event::Started { task, pid: 0 },
             Said::Failed(failure) if !entry.has_started => Event::Failed(task, bounded(failure)),
             Said::Exited(exit) if entry.has_started => {
-                Event::Exited { task, code: exit.code & 0xff, oom_killed: exit.oom_killed, at: protocol::now() }
+                Event::Exited { task, code: exit.code & 0xff, exceeded: whose(exit.exceeded()), at: protocol::now() }
             }
             Said::Counters(mut counters) => {
                 counters
@@ -90,6 +90,15 @@ impl Ledger {
         };
         let has_ended = matches!(event, Event::Failed(..) | Event::Exited { .. });
         Ok(Verdict::Event(event, has_ended.then(|| self.0.remove(&task)?.app_id).flatten()))
+    }
+}
+
+/// All of the guest's memory is the pod's.
+fn whose(limit: Limit) -> Option<Limit> {
+    match limit {
+        Limit::Unspecified => None,
+        Limit::App => Some(Limit::App),
+        Limit::Pod | Limit::Node => Some(Limit::Pod),
     }
 }
 

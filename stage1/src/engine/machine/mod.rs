@@ -39,6 +39,7 @@ const SERIAL: u64 = u64::MAX;
 const CONSOLE: u64 = u64::MAX - 1;
 const CHILDREN: u64 = u64::MAX - 2;
 const ALARM: u64 = u64::MAX - 3;
+const FILE_SERVER: &str = "the file server";
 /// Input is sent a piece at a time, so only a guest that lies about having read it can let this much pile up.
 const MAX_UNSENT: usize = 32 << 20;
 
@@ -105,7 +106,7 @@ impl Machine {
 
         let site = programs::Site { cgroup: &cgroup, pod_dir, console: &console_end };
         let (file_server, files) = programs::start_file_server(&site, options, &view)?;
-        machine.programs.push((file_server, "the file server"));
+        machine.programs.push((file_server, FILE_SERVER));
         machine.programs.push((programs::start_qemu(&site, options, &pod, &network, [&files, &serial_end])?, "QEMU"));
         drop((files, serial_end, network.taps));
         let boot = Boot { pod: Some(pod), time: 0, interfaces: network.interfaces, network: network.messages };
@@ -177,10 +178,11 @@ impl Machine {
             self.children.owner_of_exit(pid, code);
             if let Some(place) = self.programs.iter().position(|(program, _)| *program == pid) {
                 let (_, name) = self.programs.remove(place);
-                let cause = if code == 0 && name == "QEMU" {
-                    "the guest has panicked or powered off".into()
-                } else {
-                    format!("{name} has ended with {code}")
+                // The file server ends cleanly only when QEMU has hung up, so QEMU's exit is on its way, and says why.
+                let cause = match (name, code) {
+                    (FILE_SERVER, 0) => continue,
+                    (_, 0) => "the guest has panicked or powered off".into(),
+                    _ => format!("{name} has ended with {code}"),
                 };
                 return Err(anyhow!("{cause}; {}", self.console.last_lines()));
             }

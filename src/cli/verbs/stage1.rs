@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use stage1::{Accelerator, MachineOptions};
 
+use crate::cli::support::table::Table;
+use crate::cli::support::{Shell, note};
 use crate::daemon::Config;
 use crate::flavour::virtual_machine::{self, Recipe};
 use crate::support::disk;
@@ -42,7 +44,7 @@ pub struct Build {
     console_dir: Option<PathBuf>,
 }
 
-pub fn build(config: &Config, Build { name, kernel, modules, accel, cmdline, add, console_dir }: Build) -> Result<()> {
+fn build(config: &Config, Build { name, kernel, modules, accel, cmdline, add, console_dir }: Build) -> Result<()> {
     let own_kernel = || format!("/boot/vmlinuz-{}", rustix::system::uname().release().to_string_lossy()).into();
     let mount = |text: &String| {
         let (path, destination) = text.split_once(':').unwrap_or((text, text));
@@ -61,27 +63,34 @@ pub fn build(config: &Config, Build { name, kernel, modules, accel, cmdline, add
     let (flavours, mounts) = (config.flavours()?, add.iter().map(mount).collect::<Result<_>>()?);
     let release =
         virtual_machine::build(&flavours, &config.root, Recipe { name: name.clone(), modules, mounts, options })?;
-    eprintln!("wrote {}, for Linux {release}", flavours.manifest_path(&name).display());
+    note(&format!("wrote {}, for Linux {release}", flavours.manifest_path(&name).display()));
     if let Err(error) = flavours.find(&name)?.check() {
-        eprintln!("it cannot run here yet: {error:#}");
+        note(&format!("it cannot run here yet: {error:#}"));
     }
     Ok(())
 }
 
-pub fn run(verb: Verb) -> Result<()> {
-    let config = Config::load(Default::default(), None)?;
-    match verb {
-        Verb::Build(arguments) => build(&config, arguments),
-        Verb::List => {
-            let flavours = config.flavours()?;
-            for name in flavours.names() {
-                let state = flavours
-                    .find(&name)
-                    .and_then(|it| it.check())
-                    .map_or_else(|error| format!("{error:#}"), |()| "ready".into());
-                println!("{name}  {state}");
-            }
-            Ok(())
-        }
+pub fn run(shell: &Shell, verb: Verb) -> Result<()> {
+    let config = shell.config()?;
+    let Verb::Build(arguments) = verb else { return list(shell, &config) };
+    build(&config, arguments)
+}
+
+fn list(shell: &Shell, config: &Config) -> Result<()> {
+    let (flavours, mut table, mut data) =
+        (config.flavours()?, Table::titled("NAME,STATE,FEATURES,PROBLEM"), Vec::new());
+    for name in flavours.names() {
+        let flavour = flavours.find(&name);
+        let features = serde_json::json!(flavour.as_ref().map(|it| it.traits.features.clone()).unwrap_or_default());
+        let problem = flavour.and_then(|it| it.check()).err().map(|error| format!("{error:#}"));
+        let listed: Vec<_> = features.as_array().into_iter().flatten().filter_map(|it| it.as_str()).collect();
+        table.row([
+            name.as_str(),
+            if problem.is_none() { "ready" } else { "failed" },
+            &listed.join(" "),
+            problem.as_deref().unwrap_or_default(),
+        ]);
+        data.push(serde_json::json!({"name": name, "features": features, "problem": problem}));
     }
+    shell.show(&data, || table.render())
 }

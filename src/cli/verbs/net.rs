@@ -1,0 +1,45 @@
+//! `nacelle net`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::admin::api::Shaping;
+use crate::cli::support::{self, Shell, names, units};
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// Slow down, delay or drop a running pod's traffic, in place of any earlier shaping
+    #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+    Shape {
+        pod: String,
+        /// Such as 10mbit
+        #[arg(long, group = "what", value_parser = units::parse_rate)]
+        rate: Option<u64>,
+        /// Such as 100ms, for each direction; the kernel needs netem
+        #[arg(long, group = "what", value_parser = humantime::parse_duration)]
+        delay: Option<Duration>,
+        /// Such as 5%; the kernel needs netem
+        #[arg(long, group = "what", value_parser = |text: &str| text.trim_end_matches('%').parse::<f64>())]
+        loss: Option<f64>,
+        /// Take the shaping away
+        #[arg(long, group = "what", conflicts_with_all = ["rate", "delay", "loss"])]
+        clear: bool,
+        /// As the pod sees it
+        #[arg(long, default_value = "both", value_parser = ["in", "out", "both"])]
+        direction: String,
+    },
+}
+
+pub async fn run(shell: &Shell, Verb::Shape { pod, rate, delay, loss, direction, .. }: Verb) -> Result<()> {
+    let mut client = shell.connect().await?;
+    let shaping = Shaping {
+        id: names::pod(&support::list(&mut client, false).await?, &pod)?.id.clone(),
+        inward: direction != "out",
+        outward: direction != "in",
+        bits_per_second: rate.unwrap_or(0),
+        delay_microseconds: delay.unwrap_or_default().as_micros().try_into()?,
+        loss_percent: loss.unwrap_or(0.0),
+    };
+    Ok(client.shape(shaping).await.map(drop)?)
+}

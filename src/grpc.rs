@@ -1,0 +1,41 @@
+//! What the two gRPC edges share.
+
+use anyhow::Result;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use stage1::error::{Code, Failure};
+use tonic::{Response, Status};
+
+use crate::pod::{Event, Pods};
+use crate::support::{detached, text};
+
+pub type Answer<T> = Result<Response<T>, Status>;
+pub type Stream<T> = BoxStream<'static, Result<T, Status>>;
+
+/// The one place where an error is printed: to the caller, and once to the log.
+pub fn to_status(error: anyhow::Error) -> Status {
+    let failure = Failure::from_error(&error);
+    // kubelet asks after things that have just been removed all the time.
+    if failure.code() == Code::NotFound {
+        tracing::debug!("{}", text::printable(&failure.message));
+    } else {
+        tracing::warn!("{}", text::printable(&failure.message));
+    }
+    Status::new(failure.code.into(), failure.message)
+}
+
+pub fn answer<T>(outcome: Result<T>) -> Answer<T> {
+    outcome.map(Response::new).map_err(to_status)
+}
+
+/// tonic drops a call at the caller's deadline. A change must still finish or roll back, and its error be logged.
+pub async fn change<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Answer<T> {
+    detached(async move { Ok(answer(work.await)) }).await.unwrap_or_else(|error| Err(to_status(error)))
+}
+
+/// Those from now on that `describe` has words for. An error ends the stream, so no gap goes unnoticed.
+pub fn events<T: Send + 'static>(pods: &Pods, describe: fn(Event) -> Option<T>) -> Stream<T> {
+    let all = stream::unfold(pods.subscribe(), |mut events| async { Some((events.recv().await, events)) });
+    Box::pin(all.filter_map(move |event| async move {
+        event.map(describe).map_err(|_| Status::data_loss("events came faster than they were read")).transpose()
+    }))
+}
