@@ -5,6 +5,8 @@
 mod bad_input;
 mod cdi;
 mod cgroups;
+mod cli;
+mod cli_images;
 mod confinement;
 mod crictl;
 mod exec_sync;
@@ -18,6 +20,7 @@ mod logs;
 mod monitoring;
 mod network;
 mod observing;
+mod operating;
 mod protocol;
 mod registries;
 mod restart;

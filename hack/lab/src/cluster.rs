@@ -17,7 +17,7 @@ pub fn kubelet_config(settings: Value) -> String {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "failCgroupV1": false,
-        "failSwapOn": false,
+        "failSwapOn": false, "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},
     });

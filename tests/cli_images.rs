@@ -1,0 +1,143 @@
+//! The verbs for images.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use lab::cli::{self, json, refusal, said};
+use lab::image::{Compression, Image, Layer};
+use lab::registry::Response;
+use lab::request::{app, idle};
+use lab::shell::write;
+use lab::{Init, eventually, in_node, sh};
+use serde_json::json;
+
+const COPY: &str = "skopeo copy --quiet --insecure-policy --src-tls-verify=false";
+
+fn marked(mark: &str) -> Image {
+    Image::busybox().archive(Layer::default().file("mark", mark).finish(), Compression::Gzip)
+}
+
+#[test]
+fn pull_uses_dockers_logins_and_gc_spares_what_is_pinned_or_used() {
+    in_node(Init::Systemd, |node| {
+        let basic = format!("Basic {}", sh("printf ada:secret | base64"));
+        let private = format!("{}/team/app:1", node.registry.host);
+        node.registry.push("team/app:1", &marked("private").with("User", "33"));
+        node.publish("lab/pinned:latest", &marked("pinned"));
+        node.registry.meddle(move |request, response| match request.headers.get("authorization") {
+            Some(given) if *given == basic => response,
+            _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
+        });
+        let pull = format!("DOCKER_CONFIG=/var/docker nacelle image pull {private}");
+        assert!(refusal(&pull).contains("401"));
+        let logins = json!({"auths": {&node.registry.host: {"auth": sh("printf ada:secret | base64")}}});
+        write("/var/docker/config.json", logins.to_string());
+        assert_eq!(cli::run(&pull).2, "", "no bars without a terminal");
+        assert_eq!(json(&format!("image inspect {private}"))["config"]["config"]["User"], "33");
+
+        said("nacelle image pin lab/pinned");
+        node.restart_daemon(&[]);
+        assert!(node.image("lab/pinned").unwrap().pinned);
+        node.add(&node.quick_pod(), idle("user"));
+        assert_eq!(said("nacelle image gc --dry-run"), format!("would remove {private}"));
+        said("nacelle image gc; nacelle image rm lab/pinned");
+        assert_eq!(said("nacelle image list -o json | jq -r '.[].tags[]'"), "docker.io/library/busybox:latest");
+        assert!(refusal("nacelle image rm lab/pinned").contains("not found"));
+    });
+}
+
+#[test]
+fn pulls_shows_one_that_kubelet_began_and_a_terminal_gets_bars() {
+    in_node(Init::Systemd, |node| {
+        let image = Image::empty().layer(Layer::default().file("file", vec![1; 4 << 20]));
+        node.registry.push("lab/slow:latest", &image);
+        let may_finish = Arc::new(AtomicBool::new(false));
+        let gate = may_finish.clone();
+        node.registry.meddle(move |request, response| {
+            if request.headers.contains_key("range") {
+                eventually("the pull may finish", || gate.load(Ordering::Relaxed));
+            }
+            Response { cut_at: (response.body.len() > 4 << 20).then_some(1 << 20), ..response }
+        });
+
+        std::thread::scope(|scope| {
+            scope.spawn(|| node.pull("lab/slow"));
+            eventually("it shows", || json("image pulls")[0]["layers"][0]["fetched"] == 1 << 20);
+            assert!(said("nacelle image pulls").contains("fetching  1.0 MiB of 4.0 MiB"));
+            let terminal = cli::Terminal::open();
+            for verb in ["pulls", "pull lab/slow"] {
+                terminal.type_line(&format!("clear; nacelle image {verb}"));
+                terminal.wait_for("1.00 MiB of 4.00 MiB");
+                terminal.press("C-c");
+                terminal.type_line("clear; echo $((6 * 7))");
+                terminal.wait_for("42\n");
+            }
+            may_finish.store(true, Ordering::Relaxed);
+        });
+        assert_eq!(json("image pulls"), json!([]));
+    });
+}
+
+#[test]
+fn import_keeps_digests_so_a_node_needs_no_registry() {
+    in_node(Init::Systemd, |node| {
+        let digest = node.registry.push("lab/app:1", &marked("imported"))["digest"].as_str().unwrap().to_owned();
+        let source = format!("docker://{}/lab/app:1", node.registry.host);
+        sh(&format!(
+            "cd /var; {COPY} --preserve-digests {source} oci:layout:far.example/app:1
+             {COPY} --preserve-digests {source} oci-archive:nameless.tar
+             {COPY} {source} docker-archive:saved.tar:far.example/saved:1; gzip saved.tar"
+        ));
+        node.registry.meddle(|_, _| Response::new(404, ""));
+        let quick = node.quick_pod();
+        for (arguments, name) in [
+            ("layout", format!("far.example/app@{digest}")),
+            ("nameless.tar --name far.example/named:2", format!("far.example/named@{digest}")),
+            ("saved.tar.gz", "far.example/saved:1".into()),
+        ] {
+            said(&format!("cd /var; nacelle image import {arguments}"));
+            assert_eq!(node.output_of(&quick, app("app", "cat /mark").of_image(&name)), "imported");
+            node.remove_image(&name);
+        }
+        assert!(refusal("nacelle image import /var/nameless.tar").contains("give a name"));
+        assert!(refusal("nacelle image import /etc/hosts").contains("it is no tar archive"));
+    });
+}
+
+#[test]
+fn skopeo_reads_an_exported_image_and_an_exited_apps_files() {
+    in_node(Init::Systemd, |node| {
+        node.publish("lab/app:latest", &marked("original").with("Env", json!(["PATH=/bin", "KEPT=yes"])));
+        let (code, _, remark) = cli::run("nacelle image export lab/app /var/image.tar");
+        assert!(code == 0 && remark.contains("digests differ"), "{remark}");
+        said("nacelle run --name builder --network host lab/app -- sh -c 'rm /mark; echo made >/new; chown 5:6 /new'");
+        said("nacelle image export --app builder lab/built:1 /var/app.tar; nacelle rm builder");
+        assert!(refusal("nacelle image export lab/app /var/app.tar").contains("File exists"));
+
+        for (file, expected) in [("image", "yes original"), ("app", "yes made 5:6")] {
+            sh(&format!(
+                "{COPY} oci-archive:/var/{file}.tar docker-archive:/var/{file}-copy.tar:lab/{file}-copy:latest"
+            ));
+            said(&format!("nacelle image import /var/{file}-copy.tar"));
+            let look = "sh -c 'echo $KEPT $(cat /mark /new; stat -c %u:%g /new)' 2>/dev/null";
+            assert_eq!(said(&format!("nacelle run --rm --network host lab/{file}-copy -- {look}")), expected);
+        }
+    });
+}
+
+#[test]
+fn verify_drops_only_the_image_with_a_damaged_layer_and_a_pull_repairs_it() {
+    in_node(Init::Systemd, |node| {
+        node.publish("lab/sound:latest", &marked("sound"));
+        node.publish("lab/rotten:latest", &marked("rotten"));
+        assert_eq!(said("nacelle image verify"), "");
+        sh("printf R | dd conv=notrunc status=none of=$(grep -l rotten /var/lib/nacelle/layers/*/fs/mark)");
+
+        let (code, dropped, _) = cli::run("nacelle image verify");
+        assert_eq!((code, dropped.as_str()), (1, "docker.io/lab/rotten:latest\n"));
+        assert!(node.image("lab/rotten").is_none() && node.image("lab/sound").is_some());
+        assert!(said("nacelle doctor").contains("1 damaged"));
+        node.pull("lab/rotten");
+        assert_eq!(node.output_of(&node.quick_pod(), app("app", "cat /mark").of_image("lab/rotten")), "rotten");
+    });
+}
