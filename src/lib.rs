@@ -8,6 +8,8 @@ pub mod cli;
 mod cri;
 mod daemon;
 mod flavour;
+#[doc(hidden)]
+pub mod fuzzing;
 mod grpc;
 mod image;
 mod launch;

@@ -1,6 +1,7 @@
 //! The daemon's settings. Each is a flag, and a key of the same name in the file; the flag wins.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +11,8 @@ use stage1::error::OrAbsent;
 use crate::flavour::Flavours;
 use crate::launch;
 use crate::support::text;
+
+const PULL_STALL_SECONDS: NonZeroU32 = NonZeroU32::new(60).unwrap();
 
 /// The directories that the default paths are in.
 struct Bases {
@@ -65,6 +68,9 @@ pub struct Settings {
     /// Mirrors and certificates, in containerd's certs.d layout [default: /etc/nacelle/certs.d]
     #[arg(long, value_name = "DIR")]
     registry_config_dir: Option<PathBuf>,
+    /// Give up on a connection to a registry that brings less than 64 KiB in this long [default: 60]
+    #[arg(long, value_name = "SECONDS")]
+    pull_stall_seconds: Option<NonZeroU32>,
     /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
     #[arg(long, value_name = "IP:PORT")]
     stream_address: Option<SocketAddr>,
@@ -103,6 +109,7 @@ pub struct Config {
     #[serde(rename = "cni-bin-dir")]
     pub cni_bin_dirs: Vec<PathBuf>,
     pub registry_config_dir: PathBuf,
+    pub pull_stall_seconds: NonZeroU32,
     pub stream_address: SocketAddr,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics_address: Option<SocketAddr>,
@@ -173,6 +180,7 @@ impl Config {
             cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, config.join("cni/net.d"))?,
             cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
+            pull_stall_seconds: flags.pull_stall_seconds.or(file.pull_stall_seconds).unwrap_or(PULL_STALL_SECONDS),
             metrics_address: flags.metrics_address.or(file.metrics_address),
             stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },

@@ -41,7 +41,8 @@ impl Directories {
 
     /// Without root, this must wait for the user namespace: litter may belong to subordinate IDs.
     pub fn prepare(&self) -> Result<()> {
-        tree::remove(&self.tmp())?;
+        // Emptied rather than made anew, which a full disk would not allow.
+        disk::list(&self.tmp())?.iter().try_for_each(|draft| tree::remove(draft))?;
         for dir in [self.tmp(), self.damaged(), self.pods(), self.sockets(), self.binaries()] {
             disk::private_dir(&dir)?;
         }

@@ -6,6 +6,7 @@ mod metrics;
 mod socket;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use config::{Config, Settings};
@@ -16,7 +17,7 @@ use tonic::transport::Server;
 pub use self::directories::Directories;
 use self::metrics::{Calls, Measured};
 use crate::flavour::Flavours;
-use crate::image::Images;
+use crate::image::{Images, PullSettings};
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
 use crate::pod::Pods;
@@ -49,7 +50,9 @@ pub fn run(config: Config) -> Result<()> {
 
 async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless: Option<Arc<Rootless>>) -> Result<()> {
     let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
-    let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), config.registry_config_dir)?;
+    let patience = Duration::from_secs(config.pull_stall_seconds.get().into());
+    let pull_settings = PullSettings { config_dir: config.registry_config_dir, patience };
+    let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), pull_settings)?;
     let cni =
         Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone());
 

@@ -3,6 +3,7 @@
 mod accounts;
 mod digest;
 mod document;
+pub mod fuzzing;
 mod layers;
 mod platform;
 mod progress;
@@ -21,6 +22,6 @@ pub use layers::Layer;
 pub use platform::Platform;
 pub use progress::{LayerProgress, Progress};
 pub use reference::Reference;
-pub use registry::Credentials;
+pub use registry::{Credentials, Settings as PullSettings};
 pub use store::{Image, Images, Listed};
 pub use transfer::Changes;

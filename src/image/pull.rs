@@ -51,7 +51,7 @@ impl Images {
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
         detached(async move {
-            let registry = Arc::new(Registry::new(&reference, &self.registry_config_dir, &credentials)?);
+            let registry = Arc::new(Registry::new(&reference, &self.pull_settings, &credentials)?);
             let progress = self.board.post(reference.to_string(), registry.clone());
             let pulled = Pull { images: self.clone(), registry, cancel, progress }.run(reference).await;
             if pulled.is_err() {

@@ -13,7 +13,7 @@ use super::document::{Config, RunConfig};
 use super::layers::{Layer, Layers};
 use super::progress::Board;
 use super::reference::{Reference, Version};
-use super::{Accounts, Digest};
+use super::{Accounts, Digest, PullSettings};
 use crate::support::keyed_lock::KeyedLock;
 use crate::support::tree::Usage;
 use crate::support::{blocking, disk, id, text};
@@ -93,7 +93,7 @@ struct Record {
 
 pub struct Images {
     dir: PathBuf,
-    pub(super) registry_config_dir: PathBuf,
+    pub(super) pull_settings: PullSettings,
     pub(super) layers: Layers,
     /// Whoever holds a chain ID's lock is fetching that layer for everyone.
     pub(super) fetching: KeyedLock<Digest>,
@@ -106,7 +106,7 @@ pub struct Images {
 
 impl Images {
     /// Drafts go in `tmp`, and what cannot be read in `damaged`; both are on the filesystem of `root`.
-    pub fn open(root: &Path, tmp: &Path, damaged: &Path, registry_config_dir: PathBuf) -> Result<Self> {
+    pub fn open(root: &Path, tmp: &Path, damaged: &Path, pull_settings: PullSettings) -> Result<Self> {
         let (dir, layers_dir) = (root.join("images"), root.join("layers"));
         disk::private_dir(&dir)?;
         disk::private_dir(&layers_dir)?;
@@ -127,7 +127,7 @@ impl Images {
         let by_id = RwLock::new(by_id);
         Ok(Self {
             dir,
-            registry_config_dir,
+            pull_settings,
             layers,
             fetching: KeyedLock::default(),
             by_id,

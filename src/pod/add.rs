@@ -112,6 +112,8 @@ fn write_bundle(dir: &Path, Blueprint { spec, start, .. }: &Blueprint, record: &
     let write = || -> std::io::Result<()> {
         fs::create_dir(dir)?;
         fs::write(dir.join(bundle::CONFIG), serde_json::to_vec(spec)?)?;
+        // It takes its block now, so that the app's start and exit can be recorded on a full disk.
+        fs::write(dir.join(bundle::STATUS), "\n")?;
         fs::write(dir.join(START_MESSAGE), start.encode_to_vec())
     };
     write().with_context(|| format!("write the bundle {}", dir.display()))?;

@@ -26,6 +26,7 @@ use tokio::time::timeout;
 
 use self::channel::{Opened, Outgoing};
 use self::handshake::{Refusal, Request, Transport};
+pub use self::spdy::fuzz as fuzz_spdy;
 use self::tickets::Tickets;
 use crate::pod::{App, Pod};
 use crate::rootless::Rootless;

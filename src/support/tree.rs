@@ -3,16 +3,19 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags, fstat, lsetxattr, openat2, readlinkat, statat,
-    unlinkat,
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat, XattrFlags, fstat, lsetxattr, openat2, readlinkat,
+    seek, statat, unlinkat,
 };
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use stage1::error::OrAbsent;
 use stage1::{inode, paths};
@@ -66,10 +69,8 @@ pub fn fingerprint(path: &Path) -> Result<u64> {
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => about.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
             FileType::RegularFile if stat.st_nlink < 2 || linked.insert(stat.st_ino) => {
-                let mut file = inode::open_file(dir, name)?;
-                while let length @ 1.. = file.read(&mut buffer)? {
-                    content.update(&buffer[..length]);
-                }
+                content.update(&stat.st_size.to_le_bytes());
+                checksum(&inode::open_file(dir, name)?, &mut buffer, &mut content)?;
             }
             _ => {}
         }
@@ -78,6 +79,22 @@ pub fn fingerprint(path: &Path) -> Result<u64> {
     };
     in_parent(path, |parent, name| walk(parent, name, &mut add)).with_context(|| format!("read {}", path.display()))?;
     Ok(sum)
+}
+
+/// Holes are not read, and count the same as zeros that have been written.
+fn checksum(file: &File, buffer: &mut [u8], sum: &mut flate2::Crc) -> io::Result<()> {
+    let (window, mut offset) = (buffer.len() as u64, 0);
+    loop {
+        let length = file.read_at(buffer, offset)?;
+        if buffer[..length].iter().any(|byte| *byte != 0) {
+            sum.update(&offset.to_le_bytes());
+            sum.update(&buffer[..length]);
+        }
+        offset = match (length == buffer.len()).then(|| seek(file, SeekFrom::Data(offset + window))) {
+            None | Some(Err(Errno::NXIO)) => return Ok(()),
+            Some(data) => data? / window * window,
+        };
+    }
 }
 
 /// Sets an extended attribute on `path` and all below it, links included.

@@ -9,6 +9,8 @@ mod connection;
 pub mod cpio;
 mod engine;
 pub mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod inode;
 mod iottymux;
 pub mod mounts;

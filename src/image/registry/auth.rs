@@ -10,7 +10,7 @@ use serde::Deserialize;
 use stage1::refuse;
 
 use super::endpoint::{refusal, unreachable};
-use super::read_at_most;
+use super::pace::Pace;
 use crate::image::reference::DOCKER_HUB;
 
 #[derive(Clone, Default)]
@@ -97,7 +97,8 @@ async fn fetch_token<'a>(
     if response.status() != StatusCode::OK {
         return Err(refusal(response).await);
     }
-    let grant: Grant = serde_json::from_slice(&read_at_most(response, 1 << 20).await?).context("read its answer")?;
+    let grant: Grant =
+        serde_json::from_slice(&Pace::BRISK.read_at_most(response, 1 << 20).await?).context("read its answer")?;
     [grant.token, grant.access_token]
         .into_iter()
         .flatten()

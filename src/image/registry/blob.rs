@@ -8,17 +8,21 @@ use reqwest::header::{HeaderMap, RANGE};
 use reqwest::{Response, StatusCode};
 use stage1::{failure, refuse};
 
-use super::{Registry, endpoint};
+use super::Registry;
+use super::pace::Pace;
 use crate::image::document::Descriptor;
 
-/// In a row, without a byte gained.
-const MAX_INTERRUPTIONS: u32 = 3;
+/// In a row, for each endpoint, without the download getting anywhere.
+const MAX_INTERRUPTIONS: usize = 3;
 
 pub struct Blob {
     registry: Arc<Registry>,
     path: String,
     size: u64,
     delivered: u64,
+    pace: Pace,
+    /// How many there have been, since this much was delivered.
+    interruptions: (usize, u64),
     /// And how many of its bytes we have had before: a server may ignore the range.
     response: Option<(Response, u64)>,
 }
@@ -26,6 +30,8 @@ pub struct Blob {
 impl Blob {
     pub fn new(registry: Arc<Registry>, descriptor: &Descriptor) -> Self {
         Self {
+            pace: Pace::new(registry.patience),
+            interruptions: (0, 0),
             registry,
             path: format!("blobs/{}", descriptor.digest),
             size: descriptor.size,
@@ -36,13 +42,12 @@ impl Blob {
 
     /// Never an empty chunk. The caller verifies the digest.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let mut interruptions = 0;
         while self.delivered < self.size {
             let (response, repeated) = match &mut self.response {
                 Some(open) => open,
                 closed => closed.insert(request(&self.registry, &self.path, self.delivered).await?),
             };
-            let interruption = match response.chunk().await {
+            let interruption = match self.pace.chunk(response).await {
                 Ok(Some(mut chunk)) => {
                     let old = usize::try_from(*repeated).unwrap_or(usize::MAX).min(chunk.len());
                     chunk.advance(old);
@@ -57,15 +62,25 @@ impl Blob {
                     return Ok(Some(chunk));
                 }
                 Ok(None) => failure!(DataLoss, "the blob ends after {} of {} bytes", self.delivered, self.size),
-                Err(cause) => endpoint::unreachable(cause),
+                Err(error) => error,
             };
-            interruptions += 1;
-            if interruptions == MAX_INTERRUPTIONS {
-                return Err(interruption);
-            }
             self.response = None;
+            self.recover_from(interruption)?;
         }
         Ok(None)
+    }
+
+    fn recover_from(&mut self, interruption: anyhow::Error) -> Result<()> {
+        let (count, since) = self.interruptions;
+        self.interruptions =
+            if self.delivered - since >= Pace::STRIDE { (1, self.delivered) } else { (count + 1, since) };
+        if self.interruptions.0.is_multiple_of(MAX_INTERRUPTIONS) {
+            if self.interruptions.0 / MAX_INTERRUPTIONS >= self.registry.endpoints.len() {
+                return Err(interruption.context(self.registry.current_source()));
+            }
+            self.registry.prefer_next();
+        }
+        Ok(())
     }
 }
 

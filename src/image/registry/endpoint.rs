@@ -12,13 +12,11 @@ use stage1::{failure, refuse};
 use tokio::sync::OnceCell;
 
 use super::auth::{self, Credentials};
-use super::hosts::Host;
-use super::read_at_most;
+use super::hosts::{self, Host};
+use super::pace::Pace;
 use crate::image::reference::Reference;
 use crate::support::blocking;
 
-/// kubelet sets no deadline on a pull, so a stall must end here.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;
 const MAX_RETRIES: u32 = 3;
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
@@ -28,17 +26,19 @@ pub struct Endpoint {
     reference: Reference,
     /// Empty, unless they were meant for this host.
     credentials: Credentials,
+    patience: Duration,
     client: OnceCell<Client>,
     authorization: Mutex<Option<HeaderValue>>,
 }
 
 impl Endpoint {
-    pub fn new(host: Host, reference: &Reference, credentials: &Credentials) -> Self {
+    pub fn new(host: Host, reference: &Reference, credentials: &Credentials, patience: Duration) -> Self {
         let credentials = credentials.for_host(&host.url, &reference.registry);
         Self {
             host,
             reference: reference.clone(),
             credentials,
+            patience,
             client: OnceCell::new(),
             authorization: Mutex::default(),
         }
@@ -50,8 +50,8 @@ impl Endpoint {
 
     /// A successful response for `path`, below the repository.
     pub async fn get(&self, path: &str, headers: &HeaderMap) -> Result<Response> {
-        let host = self.host.clone();
-        let client = self.client.get_or_try_init(|| blocking(move || build_client(&host))).await?;
+        let (host, patience) = (self.host.clone(), self.patience);
+        let client = self.client.get_or_try_init(|| blocking(move || build_client(&host, patience))).await?;
         let base = self.host.url.as_str().trim_end_matches('/');
         let mut url: Url = format!("{base}/{}/{path}", self.reference.repository).parse()?;
         if !auth::is_same_registry(&self.host.url, &self.reference.registry) {
@@ -115,14 +115,18 @@ impl fmt::Display for Endpoint {
     }
 }
 
-fn build_client(host: &Host) -> Result<Client> {
+fn build_client(host: &Host, patience: Duration) -> Result<Client> {
     let read = |path: &std::path::PathBuf| std::fs::read(path).with_context(|| format!("read {}", path.display()));
     let mut builder = Client::builder()
         .user_agent(concat!("nacelle/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
         .connect_timeout(host.dial_timeout)
-        .read_timeout(STALL_TIMEOUT)
+        .read_timeout(patience)
         .tls_danger_accept_invalid_certs(host.skip_verify);
+    // As for Go programs, whose settings these are.
+    if hosts::is_loopback(&host.url) {
+        builder = builder.no_proxy();
+    }
     for path in &host.authorities {
         let bundle = Certificate::from_pem_bundle(&read(path)?).with_context(|| format!("read {}", path.display()))?;
         builder = builder.tls_certs_merge(bundle);
@@ -151,7 +155,7 @@ pub async fn refusal(response: Response) -> anyhow::Error {
         _ if status.is_server_error() => Code::Unavailable,
         _ => Code::Unknown,
     };
-    let body = read_at_most(response, 4 << 10).await.unwrap_or_default();
+    let body = Pace::BRISK.read_at_most(response, 4 << 10).await.unwrap_or_default();
     let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
     let detail = body["errors"][0]["message"].as_str().map(|message| format!(" ({message})")).unwrap_or_default();
     Failure::new(code, format!("{status}{detail}")).into()

@@ -96,11 +96,15 @@ pub fn load(config_dir: &Path, registry: &str) -> Result<Vec<Host>> {
 /// A registry on this machine needs no TLS.
 fn unconfigured(registry: &str) -> Result<Vec<Host>> {
     let mut hosts = configured(Section::default(), Path::new(""), registry)?;
-    let name = hosts[0].url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    if name == "localhost" || name.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback()) {
+    if is_loopback(&hosts[0].url) {
         hosts.push(to_host(Section::default(), &format!("http://{registry}"), Path::new(""))?);
     }
     Ok(hosts)
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    let name = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    name == "localhost" || name.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 fn configured(mut top: Section, dir: &Path, registry: &str) -> Result<Vec<Host>> {

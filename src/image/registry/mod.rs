@@ -4,28 +4,39 @@ mod auth;
 mod blob;
 mod endpoint;
 mod hosts;
+mod pace;
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use auth::Credentials;
 pub use blob::Blob;
-use reqwest::Response;
+
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
 use stage1::error::{Code, Failure, code_of};
 use stage1::refuse;
 
 use self::endpoint::Endpoint;
+use self::pace::Pace;
 use super::document::{self, Descriptor, INDEX_TYPES, MANIFEST_TYPES};
 use super::reference::{Reference, Version};
+
+/// What the operator has decided for all pulls.
+pub struct Settings {
+    pub config_dir: PathBuf,
+    /// kubelet sets no deadline on a pull, so a stall must end here.
+    pub patience: Duration,
+}
 
 pub struct Registry {
     /// Mirrors first.
     endpoints: Vec<Endpoint>,
     /// The one that answered last. It is asked first, so a dead mirror costs one wait rather than one for each blob.
     preferred: AtomicUsize,
+    patience: Duration,
 }
 
 pub struct Fetched {
@@ -34,10 +45,17 @@ pub struct Fetched {
 }
 
 impl Registry {
-    pub fn new(reference: &Reference, config_dir: &Path, credentials: &Credentials) -> Result<Self> {
-        let hosts = hosts::load(config_dir, &reference.registry)?;
-        let endpoints = hosts.into_iter().map(|host| Endpoint::new(host, reference, credentials)).collect();
-        Ok(Self { endpoints, preferred: AtomicUsize::new(0) })
+    pub fn new(reference: &Reference, settings: &Settings, credentials: &Credentials) -> Result<Self> {
+        let hosts = hosts::load(&settings.config_dir, &reference.registry)?;
+        let endpoints =
+            hosts.into_iter().map(|host| Endpoint::new(host, reference, credentials, settings.patience)).collect();
+        Ok(Self { endpoints, preferred: AtomicUsize::new(0), patience: settings.patience })
+    }
+
+    fn prefer_next(&self) {
+        let (count, current) = (self.endpoints.len(), self.preferred.load(Ordering::Relaxed));
+        let next = (1..count).map(|step| (current + step) % count).find(|index| self.endpoints[*index].can(false));
+        self.preferred.store(next.unwrap_or(current), Ordering::Relaxed);
     }
 
     pub fn current_source(&self) -> String {
@@ -54,7 +72,7 @@ impl Registry {
             let media_type =
                 response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
             let media_type = media_type.split(';').next().unwrap_or_default().trim().to_owned();
-            let body = read_at_most(response, document::MAX_SIZE).await?;
+            let body = Pace::new(self.patience).read_at_most(response, document::MAX_SIZE).await?;
             if let Version::Digest(digest) = version {
                 digest.verify(&body)?;
             }
@@ -104,15 +122,4 @@ impl Registry {
         }
         Err(Failure::new(code, complaints.join("; ")).into())
     }
-}
-
-async fn read_at_most(mut response: Response, limit: u64) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(endpoint::unreachable)? {
-        body.extend_from_slice(&chunk);
-        if body.len() as u64 > limit {
-            refuse!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
-        }
-    }
-    Ok(body)
 }

@@ -1,6 +1,6 @@
-//! Reading a tar stream into entries. The `tar` crate only parses; nothing here touches the disk.
+//! Reading a tar stream into entries, as Go's reader does, which is what builders write for. Nothing here touches the
+//! disk. The `tar` crate decodes headers; its own reader cuts a PAX record short at a newline in the value.
 
-use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -9,10 +9,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Dev, FileType, Timespec, makedev};
 use stage1::inode::{self, Attributes};
-use tar::EntryType;
+use tar::{EntryType, Header};
 
-/// For all the headers of one entry: long names, PAX records and the map of a sparse file.
+use super::records::{self, Records};
+use super::sparse::{self, Extent};
+
+pub const BLOCK: usize = 512;
+/// For the long names and PAX records of one entry.
 const MAX_HEADERS: u64 = 1 << 20;
+const MAX_PATH: usize = 4095;
+const MAX_ENTRIES: u64 = 10_000_000;
+/// Of all of a layer's files, leaving out their holes.
+const MAX_UNPACKED: u64 = 256 << 30;
 
 pub struct Entry<'a> {
     /// Relative, with no `.` or `..`. Empty for the root.
@@ -23,86 +31,157 @@ pub struct Entry<'a> {
 
 pub enum Content<'a> {
     Directory,
-    File { data: &'a mut dyn Read, size: u64, sparse: bool },
+    /// `data` has the extents, one after another. The rest of the file is holes.
+    File {
+        data: &'a mut dyn Read,
+        size: u64,
+        extents: Vec<Extent>,
+    },
     Symlink(PathBuf),
     HardLink(PathBuf),
     Node(FileType, Dev),
 }
 
-pub fn read(stream: impl Read, mut add: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Rationed { stream, allowance: &allowance });
-    for raw in archive.entries()? {
-        let mut raw = raw.context("read the archive")?;
-        allowance.set(u64::MAX);
-        let path = clean(&raw.path_bytes());
-        let added = interpret(&mut raw, path.clone()).and_then(|entry| entry.map_or(Ok(()), &mut add));
-        added.with_context(|| format!("unpack /{}", path.display()))?;
-        io::copy(&mut raw, &mut io::sink())?;
-        allowance.set(MAX_HEADERS);
+pub fn read(mut stream: impl Read, mut add: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
+    let mut unpacked = 0_u64;
+    for _ in 0..=MAX_ENTRIES {
+        let Some((header, records)) = next_headers(&mut stream).context("read the archive")? else { return Ok(()) };
+        let name = records.get("GNU.sparse.name").or(records.get("path")).map_or(header.path_bytes(), Into::into);
+        ensure!(name.len() <= MAX_PATH, "an entry's path is longer than {MAX_PATH} bytes");
+        let mut unpack = || {
+            let stored = stored_size(&header, &records)?;
+            unpacked = unpacked.saturating_add(stored);
+            ensure!(unpacked <= MAX_UNPACKED, "the layer is larger than {} GiB", MAX_UNPACKED >> 30);
+            let old_map = sparse::in_headers(&header, &mut stream)?;
+            let mut data = stream.by_ref().take(stored);
+            if let Some(content) = content(&header, &records, &name, old_map, &mut data)? {
+                add(Entry { path: clean(&name), attributes: attributes(&header, &records)?, content })?;
+            }
+            let rest = data.limit();
+            skip(&mut stream, rest, stored)
+        };
+        unpack().with_context(|| format!("unpack /{}", clean(&name).display()))?;
     }
+    bail!("the layer has more than {MAX_ENTRIES} entries")
+}
+
+/// The next entry's own header, and what those before it say about it.
+fn next_headers(stream: &mut impl Read) -> Result<Option<(Header, Records)>> {
+    let (mut records, mut allowance) = (Records::default(), MAX_HEADERS);
+    while let Some(header) = next_header(stream)? {
+        let key = match header.entry_type() {
+            EntryType::GNULongName => "path",
+            EntryType::GNULongLink => "linkpath",
+            EntryType::XHeader => "",
+            _ => return Ok(Some((header, records))),
+        };
+        let (size, mut body) = (header.entry_size()?, Vec::new());
+        allowance = allowance.checked_sub(size.max(BLOCK as u64)).context("an entry has more than 1 MiB of headers")?;
+        stream.take(size).read_to_end(&mut body)?;
+        skip(stream, size - body.len() as u64, size)?;
+        if key.is_empty() { records.add_pax(&body)? } else { records.add_name(key, &body) }
+    }
+    Ok(None)
+}
+
+/// Some builders end an archive with neither padding nor its two empty blocks.
+fn next_header(stream: &mut impl Read) -> Result<Option<Header>> {
+    let mut block = Vec::with_capacity(BLOCK);
+    stream.take(BLOCK as u64).read_to_end(&mut block)?;
+    if block.iter().all(|byte| *byte == 0) {
+        return Ok(None);
+    }
+    ensure!(block.len() == BLOCK, "it ends within a header");
+    let header = Header::from_byte_slice(&block).clone();
+    block[148..156].fill(b' ');
+    // Old programs took the bytes as signed.
+    let sum = |value: fn(u8) -> i64| block.iter().copied().map(value).sum::<i64>();
+    let sums = [sum(i64::from), sum(|byte| byte.cast_signed().into())];
+    ensure!(header.cksum().is_ok_and(|given| sums.contains(&given.into())), "a header has the wrong checksum");
+    Ok(Some(header))
+}
+
+/// Past the `rest` of some data of `size` bytes, and its padding.
+fn skip(stream: &mut impl Read, rest: u64, size: u64) -> Result<()> {
+    let wanted = rest + (size.next_multiple_of(BLOCK as u64) - size);
+    let skipped = io::copy(&mut stream.take(wanted), &mut io::sink())?;
+    ensure!(skipped >= rest, io::Error::from(io::ErrorKind::UnexpectedEof));
     Ok(())
 }
 
-fn interpret<'a>(raw: &'a mut tar::Entry<'_, impl Read>, path: PathBuf) -> Result<Option<Entry<'a>>> {
-    let kind = raw.header().entry_type();
-    if kind == EntryType::XGlobalHeader {
-        return Ok(None);
+/// Only files have data, whatever size the others claim.
+fn stored_size(header: &Header, records: &Records) -> Result<u64> {
+    use EntryType::*;
+    if matches!(header.entry_type(), Directory | Symlink | Link | Char | Block | Fifo) {
+        return Ok(0);
     }
-    let attributes = attributes(raw)?;
-    let link = raw.link_name_bytes().unwrap_or_default().into_owned();
+    number(records, "size", &header.as_old().size, header.entry_size())
+}
+
+/// `None` for an entry that stands for no file.
+fn content<'a>(
+    header: &Header,
+    records: &Records,
+    name: &[u8],
+    old_map: Option<sparse::Map>,
+    data: &'a mut io::Take<impl Read>,
+) -> Result<Option<Content<'a>>> {
+    let link = records.get("linkpath").map(Into::into).or(header.link_name_bytes()).unwrap_or_default();
+    ensure!(link.len() <= MAX_PATH, "its target is longer than {MAX_PATH} bytes");
     let device = |kind| -> Result<_> {
-        let header = raw.header();
         Ok(Content::Node(kind, makedev(header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0))))
     };
-    let content = match kind {
+    Ok(Some(match header.entry_type() {
         EntryType::Directory => Content::Directory,
         // How the oldest format marks a directory.
-        EntryType::Regular if raw.path_bytes().ends_with(b"/") => Content::Directory,
+        EntryType::Regular if name.ends_with(b"/") => Content::Directory,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Content::File { size: raw.size(), sparse: kind == EntryType::GNUSparse, data: raw }
+            let map = old_map.map_or_else(|| sparse::in_records(records, data), |map| Ok(Some(map)))?;
+            let sparse::Map { size, extents } =
+                map.unwrap_or_else(|| sparse::Map::dense(data.limit())).checked(data.limit())?;
+            Content::File { data, size, extents }
         }
         EntryType::Symlink => Content::Symlink(OsStr::from_bytes(&link).into()),
         EntryType::Link => Content::HardLink(clean(&link)),
         EntryType::Char => device(FileType::CharacterDevice)?,
         EntryType::Block => device(FileType::BlockDevice)?,
         EntryType::Fifo => Content::Node(FileType::Fifo, 0),
-        other => bail!("the entry type {:?} is not supported", char::from(other.as_byte())),
-    };
-    Ok(Some(Entry { path, attributes, content }))
+        other => match other.as_byte() {
+            // GNU's directory with a list of its names, the archive's own records, and GNU's label for it.
+            b'D' => Content::Directory,
+            b'g' | b'V' => return Ok(None),
+            unknown => bail!("the entry type {:?} is not supported", char::from(unknown)),
+        },
+    }))
 }
 
-fn attributes(raw: &mut tar::Entry<'_, impl Read>) -> Result<Attributes> {
-    let header = raw.header();
-    // Some writers leave fields blank, which means zero.
-    let number = |field: &[u8], parsed: io::Result<u64>| {
-        if field.iter().all(|byte| b"\0 ".contains(byte)) { Ok(0) } else { parsed }
-    };
+fn attributes(header: &Header, records: &Records) -> Result<Attributes> {
     let id = |id: u64| {
         u32::try_from(id).ok().filter(|id| *id != u32::MAX).with_context(|| format!("the owner {id} is out of range"))
     };
-    let fields = header.as_old();
-    let mut attributes = Attributes {
-        mode: u32::try_from(number(&fields.mode, header.mode().map(u64::from))? & 0o7777)?,
-        uid: id(number(&fields.uid, header.uid())?)?,
-        gid: id(number(&fields.gid, header.gid())?)?,
-        modified: Timespec { tv_sec: header.mtime().unwrap_or(0).cast_signed(), tv_nsec: 0 },
-        extended: Vec::new(),
-    };
-    for record in raw.pax_extensions()?.into_iter().flatten() {
-        let record = record?;
-        let (key, value) = (record.key_bytes(), record.value_bytes());
-        ensure!(!key.starts_with(b"GNU.sparse."), "sparse files in the PAX format are not supported");
-        if let Some(name) = key.strip_prefix(b"SCHILY.xattr.").filter(|name| inode::belongs_to_file(name)) {
-            attributes.extended.push((name.to_vec(), value.to_vec()));
-        } else if key == b"mtime" {
-            attributes.modified = str::from_utf8(value).ok().and_then(parse_time).unwrap_or(attributes.modified);
-        }
-    }
-    Ok(attributes)
+    let (fields, seconds) = (header.as_old(), header.mtime().unwrap_or(0).cast_signed());
+    let extended = records.with_prefix("SCHILY.xattr.").filter(|(name, _)| inode::belongs_to_file(name));
+    Ok(Attributes {
+        mode: u32::try_from(or_blank(&fields.mode, header.mode().map(u64::from))? & 0o7777)?,
+        uid: id(number(records, "uid", &fields.uid, header.uid())?)?,
+        gid: id(number(records, "gid", &fields.gid, header.gid())?)?,
+        modified: records.get("mtime").and_then(parse_time).unwrap_or(Timespec { tv_sec: seconds, tv_nsec: 0 }),
+        extended: extended.map(|(name, value)| (name.into(), value.into())).collect(),
+    })
 }
 
-fn parse_time(text: &str) -> Option<Timespec> {
+/// A record takes the place of the header's field.
+fn number(records: &Records, key: &str, field: &[u8], parsed: io::Result<u64>) -> Result<u64> {
+    records.get(key).map_or_else(|| or_blank(field, parsed), records::decimal)
+}
+
+/// Some writers leave fields blank, which means zero.
+fn or_blank(field: &[u8], parsed: io::Result<u64>) -> Result<u64> {
+    Ok(if field.iter().all(|byte| b"\0 ".contains(byte)) { 0 } else { parsed? })
+}
+
+fn parse_time(text: &[u8]) -> Option<Timespec> {
+    let text = str::from_utf8(text).ok()?;
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     let nanos: u32 = format!("{fraction:0<9}").get(..9)?.parse().ok()?;
     Some(Timespec { tv_sec: seconds.parse().ok()?, tv_nsec: nanos.into() })
@@ -110,19 +189,4 @@ fn parse_time(text: &str) -> Option<Timespec> {
 
 fn clean(name: &[u8]) -> PathBuf {
     stage1::paths::clean(Path::new(OsStr::from_bytes(name)))
-}
-
-/// The parser reads extended headers into memory, whatever their size. This stops it.
-struct Rationed<'a, R> {
-    stream: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("an entry has more than 1 MiB of headers"))?);
-        Ok(length)
-    }
 }

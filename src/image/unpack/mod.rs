@@ -2,6 +2,8 @@
 //! of any size. Stacked on the layers below, the directory shows what extracting the archive over them would leave.
 
 mod archive;
+mod records;
+mod sparse;
 mod tree;
 
 use std::io::{self, BufRead, BufReader, Read};

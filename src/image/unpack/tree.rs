@@ -21,13 +21,14 @@ use stage1::inode::{self, Attributes};
 use stage1::paths::open_subdir;
 
 use super::archive::{Content, Entry};
+use super::sparse::Extent;
 use crate::image::view::{Merged, Node, Step, Walk, opaque_attribute};
 use crate::support::tree;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
-/// A run of zeros this long in a sparse file becomes a hole.
-const BLOCK: usize = 4096;
+/// For what must be remembered until the end of the archive: its directories and whiteouts.
+const MAX_REMEMBERED: usize = 256 << 20;
 
 /// An open directory of this layer, and its path with no link in it.
 type Place = (Rc<OwnedFd>, PathBuf);
@@ -41,8 +42,9 @@ pub struct LayerTree<'a> {
     emptied: BTreeSet<PathBuf>,
     /// Applied last, since filling a directory changes its time and would inherit its ACL.
     directories: BTreeMap<PathBuf, Attributes>,
-    /// The last parent directory asked for, which most entries share with the one before.
-    recent: Option<(PathBuf, Place)>,
+    /// The last entry's directory, which most entries share with the one before.
+    recent: Option<Place>,
+    remembered_bytes: usize,
     buffer: Vec<u8>,
 }
 
@@ -57,27 +59,28 @@ impl<'a> LayerTree<'a> {
             emptied: BTreeSet::new(),
             directories: BTreeMap::new(),
             recent: None,
-            buffer: vec![0; 32 * BLOCK],
+            remembered_bytes: 0,
+            buffer: vec![0; 128 << 10],
         })
     }
 
     pub fn add(&mut self, Entry { path, attributes, content }: Entry<'_>) -> Result<()> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             ensure!(matches!(content, Content::Directory), "the root must be a directory");
-            self.directories.insert(path, attributes);
-            return Ok(());
+            return self.describe(path, attributes);
         };
         let (dir, dir_path) = self.enter(parent)?;
         let path = dir_path.join(name);
 
         if name.as_bytes() == OPAQUE_MARKER {
+            self.remember(&dir_path, 0)?;
             self.emptied.insert(dir_path);
             return Ok(());
         }
         if let Some(victim) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
             ensure!(!matches!(victim, b"" | b"." | b".."), "the whiteout names no file");
+            self.remember(&path, 0)?;
             self.hidden.insert(dir_path.join(OsStr::from_bytes(victim)));
-            self.recent = None;
             return Ok(());
         }
         match content {
@@ -85,11 +88,11 @@ impl<'a> LayerTree<'a> {
                 if kind_at(&dir, name)? != Some(FileType::Directory) {
                     self.replace(&dir, &path, || fs::mkdirat(&dir, name, Mode::RWXU))?;
                 }
-                self.directories.insert(path, attributes);
+                self.describe(path, attributes)?;
             }
-            Content::File { data, size, sparse } => {
+            Content::File { data, size, extents } => {
                 let file = self.replace(&dir, &path, || inode::create_file(&dir, name))?;
-                self.fill(&file, data, size, sparse)?;
+                self.fill(&file, data, size, &extents)?;
                 attributes.apply(&file)?;
             }
             Content::Symlink(target) => {
@@ -100,6 +103,7 @@ impl<'a> LayerTree<'a> {
                 let (source_dir, source_path) =
                     self.link_source(&target).with_context(|| format!("link to /{}", target.display()))?;
                 let source = source_path.file_name().unwrap_or_default();
+                ensure!(source_path == path || !source_path.starts_with(&path), "it would replace its own target");
                 if source_path != path {
                     self.replace(&dir, &path, || fs::linkat(&source_dir, source, &dir, name, AtFlags::empty()))?;
                 }
@@ -125,87 +129,110 @@ impl<'a> LayerTree<'a> {
         Ok(create().map_err(io::Error::from)?)
     }
 
-    fn clear(&mut self, dir: &OwnedFd, path: &Path) -> io::Result<()> {
-        self.recent = None;
+    fn clear(&mut self, dir: &OwnedFd, path: &Path) -> Result<()> {
+        self.remember(path, 0)?;
         self.hidden.insert(path.into());
-        tree::remove_at(dir, path.file_name().unwrap_or_default())
+        Ok(tree::remove_at(dir, path.file_name().unwrap_or_default())?)
     }
 
-    fn fill(&mut self, file: &File, data: &mut dyn Read, size: u64, sparse: bool) -> io::Result<()> {
-        let mut offset = 0;
-        while offset < size {
-            let length = usize::try_from(size - offset).unwrap_or(usize::MAX).min(self.buffer.len());
-            let chunk = &mut self.buffer[..length];
-            data.read_exact(chunk)?;
-            for piece in chunk.chunks(if sparse { BLOCK } else { length }) {
-                if !sparse || piece != &[0; BLOCK][..piece.len()] {
-                    file.write_all_at(piece, offset)?;
-                }
-                offset += piece.len() as u64;
+    fn describe(&mut self, directory: PathBuf, attributes: Attributes) -> Result<()> {
+        self.remember(&directory, attributes.extended.iter().map(|(name, value)| name.len() + value.len() + 64).sum())?;
+        self.directories.insert(directory, attributes);
+        Ok(())
+    }
+
+    fn remember(&mut self, path: &Path, more_bytes: usize) -> Result<()> {
+        self.remembered_bytes += path.as_os_str().len() + more_bytes + 160;
+        ensure!(
+            self.remembered_bytes <= MAX_REMEMBERED,
+            "the layer's directories and whiteouts take more than {} MiB to describe",
+            MAX_REMEMBERED >> 20
+        );
+        Ok(())
+    }
+
+    fn fill(&mut self, file: &File, data: &mut dyn Read, size: u64, extents: &[Extent]) -> io::Result<()> {
+        for &(start, length) in extents {
+            for offset in (start..start + length).step_by(self.buffer.len()) {
+                let chunk = usize::try_from(start + length - offset).unwrap_or(usize::MAX).min(self.buffer.len());
+                data.read_exact(&mut self.buffer[..chunk])?;
+                file.write_all_at(&self.buffer[..chunk], offset)?;
             }
         }
-        if sparse { file.set_len(size) } else { Ok(()) }
+        if extents == [(0, size)] { Ok(()) } else { file.set_len(size) }
     }
 
-    /// A link cannot cross layers, so a file from below is copied up first.
+    /// The directory that has `target`, and its path. That may be a lower layer's, since none ever changes.
     fn link_source(&mut self, target: &Path) -> Result<Place> {
         let (parent, name) = target.parent().zip(target.file_name()).context("it is the root")?;
-        let (dir, dir_path) = self.enter(parent)?;
-        let path = dir_path.join(name);
-        if kind_at(&dir, name)?.is_none() {
-            let Some(Node::Leaf { parent, .. }) = self.visible_below(&path)? else { bail!("there is no such file") };
-            inode::copy(parent, &dir, name)?;
+        let path = self.resolve(parent)?.join(name);
+        match self.find(&path)? {
+            Some((_, FileType::Directory)) => bail!("it is a directory"),
+            Some((holder, _)) => Ok((holder, path)),
+            None => bail!("there is no such file"),
         }
-        Ok((dir, path))
     }
 
     /// Opens the directory that `path` leads to, and brings it into this layer if it is missing.
     fn enter(&mut self, path: &Path) -> Result<Place> {
-        if let Some((_, place)) = self.recent.as_ref().filter(|(recent, _)| recent == path) {
+        if let Some(place) = self.recent.as_ref().filter(|(_, recent)| recent == path) {
             return Ok(place.clone());
         }
         let place = match self.open(path) {
             Ok(dir) => (dir, path.to_owned()),
-            Err(_) => self.enter_stepwise(path)?,
+            Err(_) => self.resolve(path).and_then(|real| self.bring_up(&real))?,
         };
-        self.recent = Some((path.to_owned(), place.clone()));
-        Ok(place)
+        Ok(self.recent.insert(place).clone())
     }
 
-    fn enter_stepwise(&mut self, path: &Path) -> Result<Place> {
-        let (mut dir, mut at, mut walk) = (self.root.clone(), PathBuf::new(), Walk::new(path));
+    /// The path with no link in it of the directory that `path` leads to, or would once it is made.
+    fn resolve(&mut self, path: &Path) -> Result<PathBuf> {
+        if self.open(path).is_ok() {
+            return Ok(path.into());
+        }
+        let (mut at, mut walk) = (PathBuf::new(), Walk::new(path));
         while let Some(step) = walk.next() {
             match step {
                 Step::Root => at.clear(),
                 Step::Up => drop(at.pop()),
-                Step::Down(name) => {
-                    let next = at.join(&name);
-                    let (holder, kind) = match kind_at(&dir, &name)? {
-                        Some(kind) => (dir.clone(), kind),
-                        None => self.bring_up(&dir, &next)?,
-                    };
-                    match kind {
-                        FileType::Directory => at = next,
-                        FileType::Symlink => walk.follow(&holder, &name)?,
-                        _ => bail!("/{} is not a directory", next.display()),
-                    }
-                }
+                Step::Down(name) => match self.find(&at.join(&name))? {
+                    None | Some((_, FileType::Directory)) => at.push(name),
+                    Some((holder, FileType::Symlink)) => walk.follow(&holder, &name)?,
+                    Some(_) => bail!("/{} is not a directory", at.join(name).display()),
+                },
             }
-            dir = self.open(&at)?;
         }
-        Ok((dir, at))
+        Ok(at)
     }
 
-    /// For a `path` that this layer lacks: what is there, and the directory that has it. A directory is made here.
-    fn bring_up(&mut self, dir: &Rc<OwnedFd>, path: &Path) -> Result<(Rc<OwnedFd>, FileType)> {
-        let below = match self.visible_below(path)? {
-            Some(Node::Leaf { parent, kind }) => return Ok((parent, kind)),
-            Some(Node::Directory(merged)) => Some(merged),
-            None => None,
-        };
-        fs::mkdirat(dir, path.file_name().unwrap_or_default(), Mode::RWXU).map_err(io::Error::from)?;
-        self.directories.insert(path.into(), inherited(below.as_ref())?);
-        Ok((dir.clone(), FileType::Directory))
+    /// What is at a path with no link in it, in this layer or below, and the real directory that has it if it is no
+    /// directory itself.
+    fn find(&mut self, path: &Path) -> Result<Option<(Rc<OwnedFd>, FileType)>> {
+        if let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))?
+            && let Some(kind) = kind_at(&dir, path.file_name().unwrap_or_default())?
+        {
+            return Ok(Some((dir, kind)));
+        }
+        Ok(self.visible_below(path)?.map(|node| match node {
+            Node::Leaf { parent, kind } => (parent, kind),
+            Node::Directory(_) => (self.root.clone(), FileType::Directory),
+        }))
+    }
+
+    /// Makes those directories of a resolved path that this layer lacks, each like its namesake below.
+    fn bring_up(&mut self, path: &Path) -> Result<Place> {
+        let (mut dir, mut at) = (self.root.clone(), PathBuf::new());
+        for name in path {
+            at.push(name);
+            if kind_at(&dir, name)?.is_none() {
+                let below =
+                    if let Some(Node::Directory(merged)) = self.visible_below(&at)? { Some(merged) } else { None };
+                fs::mkdirat(&dir, name, Mode::RWXU).map_err(io::Error::from)?;
+                self.describe(at.clone(), inherited(below.as_ref())?)?;
+            }
+            dir = Rc::new(open_subdir(&dir, name).map_err(io::Error::from)?);
+        }
+        Ok((dir, at))
     }
 
     fn open(&self, path: &Path) -> rustix::io::Result<Rc<OwnedFd>> {

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod config;
+mod leases;
 mod plugin;
 mod result;
 
@@ -172,9 +173,16 @@ impl Cni {
     /// plugin that cannot add often cannot delete either, and the pod could then never be removed.
     pub async fn detach(&self, attachment: &Attachment) -> Result<()> {
         let pin = Some(attachment.namespace()).filter(|pin| namespace::exists(pin));
+        let has_namespace = pin.is_some();
         let invocation = self.for_pod("DEL", attachment, &pin.unwrap_or_default());
         let (network, input_file) = (&attachment.network, self.input_file(attachment));
         let previous = attachment.result.as_ref().filter(|_| network.is_at_least((0, 4)));
+        if attachment.result.is_none() || !has_namespace {
+            let network = network.clone();
+            blocking(move || leases::release_unowned(&network))
+                .await
+                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
         let mut outcome = Ok(());
         for plugin in network.plugins.iter().rev() {
             let input = network.input_for(plugin, &attachment.capability_args, previous);

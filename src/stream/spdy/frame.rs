@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes};
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
+use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::dictionary;
@@ -136,6 +137,18 @@ fn frame(kind: u32, flags: u8, body: &[u8]) -> Result<Vec<u8>> {
     let [high, a, b, c] = u32::try_from(body.len())?.to_be_bytes();
     ensure!(high == 0, "{} bytes do not fit in a SPDY frame", body.len());
     Ok([&kind.to_be_bytes()[..], &[flags, a, b, c], body].concat())
+}
+
+/// Whatever a client sends, no frame that comes of it is larger than a piece.
+pub fn fuzz(input: &[u8]) {
+    let mut decoder = Decoder::new(input);
+    while let Some(Ok(Some(frame))) = decoder.next().now_or_never() {
+        match frame {
+            Frame::Data { bytes, .. } => assert!(bytes.len() <= MAX_PIECE),
+            Frame::Open { headers, .. } => assert!(headers.len() <= MAX_PIECE / 8),
+            Frame::Reset(_) | Frame::Ping(_) | Frame::Other => {}
+        }
+    }
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{Notify, mpsc};
 
+pub use self::frame::fuzz;
 use self::frame::{Decoder, Encoder, Frame};
 use super::channel::{Arrival, Inlet, LINGER, Link, Outgoing, Wire};
 

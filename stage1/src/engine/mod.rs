@@ -16,7 +16,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-pub use machine::{Accelerator, Options as MachineOptions};
+pub use machine::{Accelerator, Ledger, Options as MachineOptions, Verdict};
 use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
 
 use self::local::Local;
@@ -34,7 +34,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(100);
 
 /// An app's process, a command run in an app, or a connection to a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Task(u64);
+pub struct Task(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {

@@ -20,7 +20,7 @@ use nix::unistd::Pid;
 pub use options::{Accelerator, Options};
 
 use self::console::Console;
-use self::ledger::{Ledger, Verdict};
+pub use self::ledger::{Ledger, Verdict};
 use self::share::Share;
 use super::alarm::Alarm;
 use super::children::Children;

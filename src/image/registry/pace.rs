@@ -1,0 +1,54 @@
+//! Reading a response that must keep coming. A trickle is no better than a stall.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytes::Bytes;
+use reqwest::Response;
+use stage1::refuse;
+
+use super::endpoint::unreachable;
+
+/// Only time spent waiting for the network counts, so a slow disk is not taken for a slow registry.
+pub struct Pace {
+    patience: Duration,
+    waited: Duration,
+    received: u64,
+}
+
+impl Pace {
+    /// What must arrive within each period of patience.
+    pub const STRIDE: u64 = 64 << 10;
+    /// For a token or an error's text.
+    pub const BRISK: Self = Self::new(Duration::from_secs(20));
+
+    pub const fn new(patience: Duration) -> Self {
+        Self { patience, waited: Duration::ZERO, received: 0 }
+    }
+
+    pub async fn chunk(&mut self, response: &mut Response) -> Result<Option<Bytes>> {
+        let start = Instant::now();
+        let Ok(chunk) = tokio::time::timeout(self.patience.saturating_sub(self.waited), response.chunk()).await else {
+            *self = Self::new(self.patience);
+            refuse!(Unavailable, "it has stalled: less than {} KiB came in {:?}", Self::STRIDE >> 10, self.patience);
+        };
+        let chunk = chunk.map_err(unreachable)?;
+        self.waited += start.elapsed();
+        self.received += chunk.as_ref().map_or(0, Bytes::len) as u64;
+        if self.received >= Self::STRIDE {
+            *self = Self::new(self.patience);
+        }
+        Ok(chunk)
+    }
+
+    pub async fn read_at_most(mut self, mut response: Response, limit: u64) -> Result<Vec<u8>> {
+        let mut body = Vec::new();
+        while let Some(chunk) = self.chunk(&mut response).await? {
+            body.extend_from_slice(&chunk);
+            if body.len() as u64 > limit {
+                refuse!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
+            }
+        }
+        Ok(body)
+    }
+}

@@ -1,0 +1,130 @@
+//! Registries that misbehave.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use lab::image::{Image, Layer};
+use lab::node::assert_refused;
+use lab::registry::{Registry, Response};
+use lab::runtime::CERTS_DIR;
+use lab::shell::write;
+use lab::{Code, Init, cli, eventually, in_node, sh};
+use serde_json::json;
+
+fn image() -> Image {
+    Image::empty().layer(Layer::default().file("file", vec![7; 300_000]))
+}
+
+fn trickling(response: Response, pause: Duration) -> Response {
+    Response { trickle: (response.body.len() > 100_000).then_some(pause), ..response }
+}
+
+#[test]
+fn a_busy_registry_is_asked_again_when_it_says_and_not_for_ever() {
+    in_node(Init::Systemd, |node| {
+        node.registry.push("lab/app:latest", &image());
+        let count = AtomicUsize::new(0);
+        node.registry.meddle(move |_, response| match count.fetch_add(1, Ordering::Relaxed) {
+            0 => Response::new(429, "").header("Retry-After", "2"),
+            2 | 4 => Response::new(503, ""),
+            _ => response,
+        });
+        let start = Instant::now();
+        assert_eq!(node.pull("lab/app"), image().id());
+        assert!(start.elapsed() >= Duration::from_secs(2));
+
+        node.registry.meddle(|_, _| Response::new(502, ""));
+        node.registry.take_requests();
+        assert_refused(node.try_pull("lab/app", None), Code::Unavailable, &["502"]);
+        assert_eq!(node.registry.take_requests().len(), 4);
+    });
+}
+
+#[test]
+fn a_stall_or_a_trickle_fails_the_pull_or_sends_it_to_the_next_mirror() {
+    in_node(Init::Systemd, |node| {
+        node.restart_daemon(&["--pull-stall-seconds", "1"]);
+        node.registry.push("lab/app:latest", &image());
+        for pause in [Duration::from_secs(1000), Duration::from_millis(10)] {
+            node.registry.meddle(move |_, response| trickling(response, pause));
+            assert_refused(node.try_pull("lab/app", None), Code::Unavailable, &[&node.registry.host]);
+        }
+        let sound = Registry::start();
+        sound.push("lab/app:latest", &image());
+        write(
+            format!("{CERTS_DIR}/_default/hosts.toml"),
+            format!("server = 'http://{}'\n[host.'http://{}']", sound.host, node.registry.host),
+        );
+        assert_eq!(node.pull("lab/app"), image().id());
+        assert!(sound.take_requests().iter().all(|request| request.headers.contains_key("range")));
+    });
+}
+
+#[test]
+fn a_token_that_has_expired_is_renewed() {
+    in_node(Init::Systemd, |node| {
+        node.registry.push("lab/app:latest", &image());
+        let (challenge, answered) =
+            (format!("Bearer realm=\"http://{}/token\"", node.registry.host), AtomicUsize::new(0));
+        // Each token is good for one request.
+        node.registry.meddle(move |request, response| {
+            let current = answered.load(Ordering::Relaxed).to_string();
+            if request.path.starts_with("/token") {
+                return Response::new(200, json!({"access_token": current}).to_string());
+            }
+            if request.headers.get("authorization") != Some(&format!("Bearer {current}")) {
+                return Response::new(401, "").header("WWW-Authenticate", &challenge);
+            }
+            answered.fetch_add(1, Ordering::Relaxed);
+            response
+        });
+        assert_eq!(node.pull("lab/app"), image().id());
+    });
+}
+
+#[test]
+fn a_pull_goes_on_while_any_caller_waits_and_stops_with_the_last() {
+    in_node(Init::Systemd, |node| {
+        node.registry.push("lab/app:latest", &image());
+        node.registry.meddle(|_, response| trickling(response, Duration::from_millis(10)));
+        let under_way = || cli::json("image pulls").as_array().unwrap().len();
+        node.within(Duration::from_secs(1)).try_pull("lab/app", None).unwrap_err();
+        eventually("it has stopped", || under_way() == 0 && sh("ls /var/lib/nacelle/drafts").is_empty());
+
+        std::thread::scope(|scope| {
+            scope.spawn(|| node.within(Duration::from_secs(3)).try_pull("lab/app", None).unwrap_err());
+            eventually("the first is fetching", || cli::json("image pulls")[0]["layers"][0]["phase"] == "fetching");
+            node.registry.meddle(|_, response| response);
+            (0..60).for_each(|_| {
+                drop(scope.spawn(|| assert_refused(node.try_pull("lab/absent", None), Code::NotFound, &[])))
+            });
+            assert_eq!(node.pull("lab/app"), image().id());
+        });
+        assert_eq!(under_way(), 0);
+    });
+}
+
+#[test]
+fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
+    in_node(Init::Systemd, |node| {
+        let proxy = Registry::start();
+        let origin = node.registry.host.clone();
+        proxy.meddle(move |request, _| {
+            let path = request.path.strip_prefix("http://far.example").unwrap();
+            Response::new(307, "").header("Location", format!("http://{origin}{path}"))
+        });
+        write(format!("{CERTS_DIR}/far.example/hosts.toml"), "server = 'http://far.example'\nheader.X-Lab = 'yes'");
+        lab::shell::program("/var/cni/spy", "env >/run/plugin-env");
+        lab::runtime::set_network(&[lab::runtime::bridge(), json!({"type": "spy"})]);
+        node.kill_daemon();
+        node.environment = vec![("HTTP_PROXY", format!("http://{}", proxy.host)), ("NO_PROXY", "127.0.0.1".into())];
+        node.start_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
+
+        node.pull("far.example/library/busybox");
+        assert_eq!(proxy.take_requests()[0].headers["x-lab"], "yes");
+        node.pull("busybox");
+        assert_eq!(proxy.take_requests().len(), 0);
+        node.run_pod(lab::request::pod("web"));
+        assert_eq!(sh("grep -c CNI_COMMAND /run/plugin-env; ! grep -i _proxy= /run/plugin-env"), "1");
+    });
+}
