@@ -1,6 +1,7 @@
 //! A blocking CRI client.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
@@ -19,7 +20,7 @@ use crate::shell::until;
 #[macro_export]
 macro_rules! call {
     ($cri:ident.$service:ident.$method:ident($request:expr $(,)?)) => {
-        $cri.block_on($cri.$service().$method($request)).map(|response| response.into_inner())
+        $cri.complete($cri.$service().$method($request))
     };
 }
 
@@ -30,6 +31,7 @@ const MAX_MESSAGE: usize = 16 << 20;
 pub struct Cri {
     tokio: Arc<Runtime>,
     channel: Channel,
+    deadline: Option<Duration>,
 }
 
 #[derive(Clone, Debug)]
@@ -59,7 +61,18 @@ impl Cri {
         });
         let channel =
             tokio.block_on(async { Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect) });
-        Self { tokio: Arc::new(tokio), channel }
+        Self { tokio: Arc::new(tokio), channel, deadline: None }
+    }
+
+    /// The same client, giving up on each call after this long.
+    pub fn within(&self, deadline: Duration) -> Self {
+        Self { deadline: Some(deadline), ..self.clone() }
+    }
+
+    pub fn complete<T>(&self, call: impl Future<Output = Result<tonic::Response<T>, Status>>) -> Result<T, Status> {
+        let Some(deadline) = self.deadline else { return self.block_on(call).map(tonic::Response::into_inner) };
+        let answer = self.block_on(async { tokio::time::timeout(deadline, call).await });
+        answer.map_err(|_| Status::deadline_exceeded("the caller gave up"))?.map(tonic::Response::into_inner)
     }
 
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
@@ -94,8 +107,13 @@ impl Cri {
             .image
     }
 
+    pub fn try_remove_image(&self, name: &str) -> Result<(), Status> {
+        call!(self.images.remove_image(RemoveImageRequest { image: request::image(name) })).map(drop)
+    }
+
+    #[track_caller]
     pub fn remove_image(&self, name: &str) {
-        call!(self.images.remove_image(RemoveImageRequest { image: request::image(name) })).unwrap();
+        self.try_remove_image(name).unwrap();
     }
 
     pub fn try_run_pod(&self, config: PodSandboxConfig) -> Result<Pod, Status> {
@@ -116,20 +134,29 @@ impl Cri {
         call!(self.runtime.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
     }
 
+    /// Stops it first, as kubelet does.
+    pub fn try_remove_pod(&self, id: &str) -> Result<(), Status> {
+        self.try_stop_pod(id)?;
+        call!(self.runtime.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
+    }
+
     #[track_caller]
     pub fn remove_pod(&self, id: &str) {
-        self.try_stop_pod(id).unwrap();
-        call!(self.runtime.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id: id.into() })).unwrap();
+        self.try_remove_pod(id).unwrap();
     }
 
     pub fn pods(&self) -> Vec<PodSandbox> {
         call!(self.runtime.list_pod_sandbox(ListPodSandboxRequest::default())).unwrap().items
     }
 
+    pub fn try_pod_status(&self, id: &str) -> Result<PodSandboxStatus, Status> {
+        let request = PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose: false };
+        call!(self.runtime.pod_sandbox_status(request)).map(|it| it.status.unwrap())
+    }
+
     #[track_caller]
     pub fn pod_status(&self, pod: &Pod) -> PodSandboxStatus {
-        let request = PodSandboxStatusRequest { pod_sandbox_id: pod.id.clone(), verbose: false };
-        call!(self.runtime.pod_sandbox_status(request)).unwrap().status.unwrap()
+        self.try_pod_status(&pod.id).unwrap()
     }
 
     pub fn is_ready(&self, pod: &Pod) -> bool {
@@ -173,37 +200,59 @@ impl Cri {
         self.try_add(pod, app).unwrap()
     }
 
+    pub fn try_stop(&self, id: &str, timeout: i64) -> Result<(), Status> {
+        call!(self.runtime.stop_container(StopContainerRequest { container_id: id.into(), timeout })).map(drop)
+    }
+
     #[track_caller]
     pub fn stop(&self, id: &str, timeout: i64) {
-        call!(self.runtime.stop_container(StopContainerRequest { container_id: id.into(), timeout })).unwrap();
+        self.try_stop(id, timeout).unwrap();
+    }
+
+    pub fn try_remove(&self, id: &str) -> Result<(), Status> {
+        call!(self.runtime.remove_container(RemoveContainerRequest { container_id: id.into() })).map(drop)
     }
 
     #[track_caller]
     pub fn remove(&self, id: &str) {
-        call!(self.runtime.remove_container(RemoveContainerRequest { container_id: id.into() })).unwrap();
+        self.try_remove(id).unwrap();
+    }
+
+    pub fn try_apps(&self) -> Result<Vec<Container>, Status> {
+        call!(self.runtime.list_containers(ListContainersRequest::default())).map(|it| it.containers)
     }
 
     pub fn apps(&self) -> Vec<Container> {
-        call!(self.runtime.list_containers(ListContainersRequest::default())).unwrap().containers
+        self.try_apps().unwrap()
+    }
+
+    pub fn try_status(&self, id: &str) -> Result<ContainerStatus, Status> {
+        let request = ContainerStatusRequest { container_id: id.into(), verbose: false };
+        call!(self.runtime.container_status(request)).map(|it| it.status.unwrap())
     }
 
     #[track_caller]
     pub fn status(&self, id: &str) -> ContainerStatus {
-        call!(self.runtime.container_status(ContainerStatusRequest { container_id: id.into(), verbose: false }))
-            .unwrap()
-            .status
-            .unwrap()
+        self.try_status(id).unwrap()
+    }
+
+    fn try_info(&self, id: &str) -> Result<serde_json::Value, Status> {
+        let request = ContainerStatusRequest { container_id: id.into(), verbose: true };
+        call!(self.runtime.container_status(request)).map(|it| it.info["info"].parse().unwrap())
     }
 
     /// What `crictl inspect` shows under `info`.
     pub fn info(&self, id: &str) -> serde_json::Value {
-        let response =
-            call!(self.runtime.container_status(ContainerStatusRequest { container_id: id.into(), verbose: true }));
-        serde_json::from_str(&response.unwrap().info["info"]).unwrap()
+        self.try_info(id).unwrap()
+    }
+
+    /// 0 unless it runs.
+    pub fn try_pid(&self, id: &str) -> Result<i64, Status> {
+        self.try_info(id).map(|info| info["pid"].as_i64().unwrap())
     }
 
     pub fn pid(&self, id: &str) -> i64 {
-        self.info(id)["pid"].as_i64().filter(|pid| *pid > 1).unwrap()
+        self.try_pid(id).ok().filter(|pid| *pid > 1).unwrap()
     }
 
     #[track_caller]

@@ -134,7 +134,7 @@ impl Image {
     pub fn empty() -> Self {
         let architecture = sh("dpkg --print-architecture").replace("ppc64el", "ppc64le").replace("armhf", "arm");
         let run = json!({"Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]});
-        let config = json!({"os": "linux", "architecture": architecture, "config": run, "rootfs": {"type": "layers", "diff_ids": []}});
+        let config = json!({"os": "linux", "architecture": architecture, "config": run, "history": [], "rootfs": {"type": "layers", "diff_ids": []}});
         Self { config, layers: Vec::new() }
     }
 
@@ -154,16 +154,28 @@ impl Image {
         self.archive(layer.finish(), Compression::None)
     }
 
-    pub fn archive(mut self, tar: Vec<u8>, compression: Compression) -> Self {
-        self.config["rootfs"]["diff_ids"].as_array_mut().unwrap().push(digest(&tar).into());
-        let (suffix, blob) = match compression {
-            Compression::None => ("", tar),
-            Compression::Zstd => ("+zstd", zstd::encode_all(tar.as_slice(), 1).unwrap()),
+    pub fn archive(self, tar: Vec<u8>, compression: Compression) -> Self {
+        let diff_id = digest(&tar);
+        let blob = match compression {
+            Compression::None => tar,
+            Compression::Zstd => zstd::encode_all(tar.as_slice(), 1).unwrap(),
             Compression::Gzip => {
                 let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
                 encoder.write_all(&tar).unwrap();
-                ("+gzip", encoder.finish().unwrap())
+                encoder.finish().unwrap()
             }
+        };
+        self.blob(diff_id, compression, blob)
+    }
+
+    /// A layer that is compressed already.
+    pub fn blob(mut self, diff_id: String, compression: Compression, blob: Vec<u8>) -> Self {
+        self.config["rootfs"]["diff_ids"].as_array_mut().unwrap().push(diff_id.into());
+        self.config["history"].as_array_mut().unwrap().push(json!({"created": "2026-01-01T00:00:00Z"}));
+        let suffix = match compression {
+            Compression::None => "",
+            Compression::Zstd => "+zstd",
+            Compression::Gzip => "+gzip",
         };
         self.layers.push((format!("{OCI}.layer.v1.tar{suffix}"), blob));
         self

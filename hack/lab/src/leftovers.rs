@@ -31,3 +31,9 @@ pub fn assert_none() {
     });
     assert!(found.is_empty(), "left behind:\n{}", found.join("\n"));
 }
+
+/// For after a crash, when an undo may still be under way.
+#[track_caller]
+pub fn wait_for_none() {
+    crate::shell::until("nothing is left", || Some(find()).filter(|found| !found.is_empty()).map_or(Ok(()), Err));
+}

@@ -4,6 +4,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+pub mod chaos;
 pub mod cli;
 pub mod client;
 pub mod cluster;

@@ -20,6 +20,8 @@ pub enum Init {
 /// A node with the daemon running and busybox pulled. It is also the daemon's client.
 pub struct Node {
     pub registry: Registry,
+    /// For the daemons that are started from now on.
+    pub environment: Vec<(&'static str, String)>,
     cri: Cri,
     daemon: Option<Child>,
 }
@@ -30,9 +32,7 @@ pub fn in_node(init: Init, test: impl FnOnce(&mut Node)) {
     if std::env::var_os("NACELLE_NODE").is_none() {
         return rerun_inside(init);
     }
-    let mut node = Node { registry: prepare_node(), cri: Cri::new(SOCKET), daemon: None };
-    node.start_daemon(&[]);
-    node.publish("library/busybox:latest", &Image::busybox());
+    let mut node = Node::start();
     test(&mut node);
     node.pods().iter().for_each(|pod| node.remove_pod(&pod.id));
     leftovers::assert_none();
@@ -50,15 +50,24 @@ fn rerun_inside(init: Init) {
     assert!(output.status.success() && stdout.contains(" 1 passed"), "in the node:\n{transcript}");
 }
 
-/// Cargo puts tests in `deps/`, below the programs.
+/// Beside this program, or above it: Cargo puts tests in `deps/`.
 pub fn nacelle() -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("nacelle")
+    std::env::current_exe().unwrap().ancestors().map(|dir| dir.join("nacelle")).find(|path| path.is_file()).unwrap()
 }
 
 impl Node {
+    /// The caller is in a node already.
+    pub fn start() -> Self {
+        let mut node = Self { registry: prepare_node(), environment: Vec::new(), cri: Cri::new(SOCKET), daemon: None };
+        node.start_daemon(&[]);
+        node.publish("library/busybox:latest", &Image::busybox());
+        node
+    }
+
     pub fn start_daemon(&mut self, flags: &[&str]) {
         assert!(self.daemon.is_none(), "the daemon is running");
-        self.daemon = Some(Command::new(nacelle()).arg("daemon").args(flags).spawn().unwrap());
+        self.daemon =
+            Some(Command::new(nacelle()).arg("daemon").args(flags).envs(self.environment.clone()).spawn().unwrap());
         self.wait_until_serving();
     }
 
@@ -125,4 +134,16 @@ pub fn make_usr_writable() {
     crate::sh(
         "mkdir /var/usr{,-work}; mount -t overlay -o lowerdir=/usr,upperdir=/var/usr,workdir=/var/usr-work overlay /usr",
     );
+}
+
+/// A fresh ext4 filesystem.
+pub fn mount_small_disk(dir: &str, mib: u32) {
+    crate::sh(&format!(
+        "disk=$(mktemp /var/disk.XXXX); truncate --size {mib}M $disk; mkfs.ext4 -q -b 4096 $disk; mount -o loop $disk {dir}"
+    ));
+}
+
+/// To its last block, with files named `filler*`.
+pub fn fill_disk(dir: &str) {
+    crate::sh(&format!("cd {dir}; fallocate --length 1T filler 2>&1 || cat /dev/zero 2>&1 >filler2 || true"));
 }

@@ -27,6 +27,8 @@ pub struct Response {
     pub body: Arc<Vec<u8>>,
     /// The connection breaks after this many bytes of the body.
     pub cut_at: Option<usize>,
+    /// The body comes a byte at a time, with this pause after each.
+    pub trickle: Option<std::time::Duration>,
 }
 
 impl Response {
@@ -130,7 +132,11 @@ impl Registry {
                 format!("HTTP/1.1 {} -\r\nContent-Length: {}\r\n{headers}\r\n", response.status, response.body.len());
             socket.write_all(head.as_bytes()).ok()?;
             if request.method != "HEAD" {
-                socket.write_all(&response.body[..response.cut_at.unwrap_or(response.body.len())]).ok()?;
+                let body = &response.body[..response.cut_at.unwrap_or(response.body.len())];
+                for piece in body.chunks(response.trickle.map_or(usize::MAX, |_| 1)) {
+                    socket.write_all(piece).ok()?;
+                    std::thread::sleep(response.trickle.unwrap_or_default());
+                }
             }
             response.cut_at.is_none().then_some(())?;
         }

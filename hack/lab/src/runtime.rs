@@ -16,6 +16,7 @@ pub const CERTS_DIR: &str = "/etc/nacelle/certs.d";
 pub enum Runtime {
     Nacelle,
     /// With runc, and systemd's cgroups
+    #[value(name = "containerd-runc", alias = "containerd")]
     Containerd,
     /// With crun, which is built without systemd's
     ContainerdCrun,

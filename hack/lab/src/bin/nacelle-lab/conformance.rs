@@ -36,6 +36,9 @@ pub struct Arguments {
     /// critest: run each pod in an emulated virtual machine
     #[arg(long, value_parser = ["kvm"])]
     handler: Option<String>,
+    /// node-e2e: the specs for user namespaces and ProcMount, in place of the conformance ones
+    #[arg(long)]
+    user_namespaces: bool,
     /// Run only the specs that match this too
     #[arg(long, default_value = "")]
     focus: String,
@@ -95,7 +98,7 @@ fn critest(Arguments { output, websocket, focus, rootless, handler, .. }: &Argum
     command
 }
 
-fn node_e2e(Arguments { output, focus, .. }: &Arguments, endpoint: &str) -> Command {
+fn node_e2e(Arguments { output, focus, user_namespaces, .. }: &Arguments, endpoint: &str) -> Command {
     let settings = json!({
         "cgroupDriver": "systemd", "cgroupRoot": "/", "serializeImagePulls": false,
         "volumeStatsAggPeriod": "10s", "fileCheckFrequency": "10s",
@@ -105,7 +108,8 @@ fn node_e2e(Arguments { output, focus, .. }: &Arguments, endpoint: &str) -> Comm
     sh(&format!("cp --dereference '{}' '{}' /var/e2e", tool("kubelet").display(), tool("e2e_node.test").display()));
     let mut command = Command::new(tool("ginkgo"));
     command.current_dir("/var/e2e").args(["--no-color", "--procs", "8", "--timeout", "3h", "--focus", focus]);
-    command.args(["--label-filter", "NodeConformance && !Serial && !Slow && !Flaky && !Disruptive"]);
+    let label = if *user_namespaces { "/UserNamespacesSupport/" } else { "NodeConformance" };
+    command.args(["--label-filter", &format!("{label} && !Serial && !Slow && !Flaky && !Disruptive")]);
     command.args(["--junit-report", "junit.xml", "--json-report", "report.json", "--output-dir"]).arg(output);
     command.args(["./e2e_node.test", "--", "--container-runtime-endpoint", endpoint, "--prepull-images=false"]);
     command.args(["--node-name", &sh("uname -n"), "--kubelet-config-file", "kubelet.json", "--report-dir"]).arg(output);

@@ -2,12 +2,13 @@
 
 #![allow(clippy::unwrap_used, reason = "these are tools for a throw-away node")]
 
+mod bench;
 mod conformance;
 mod demo;
 mod install;
 mod kubeadm;
-mod measure;
-mod report;
+
+mod power;
 
 use std::process::ExitCode;
 
@@ -28,21 +29,33 @@ enum Verb {
     Install { packages: std::path::PathBuf, first: install::Way },
     /// In a node: bring up a cluster with kubeadm, use it, and reset it
     Kubeadm,
+    /// In a node: make random calls under random faults
+    Chaos { seed: u64, faults: usize },
+    /// In a node of the test VM: one boot between power cuts
+    Power(power::Arguments),
     /// In a node: time one runtime, and print the samples as a line of JSON
-    Measure { runtime: Runtime },
+    Measure { part: bench::Part, runtime: Runtime },
     /// Turn such lines, on standard input, into a table
-    Report,
+    Report {
+        /// Draw them there too
+        #[arg(long)]
+        chart: Option<std::path::PathBuf>,
+    },
 }
 
 fn main() -> ExitCode {
-    let nacelle = std::env::current_exe().unwrap().with_file_name("nacelle");
+    let nacelle = lab::node::nacelle();
     match Verb::parse() {
         Verb::Conformance(arguments) => return conformance::run(&arguments, &nacelle),
         Verb::Demo { keep } => demo::run(&nacelle, keep),
-        Verb::Measure { runtime } => measure::run(runtime, &nacelle),
+        Verb::Measure { part, runtime } => bench::measure(part, runtime),
         Verb::Install { packages, first } => install::run(&packages, first),
         Verb::Kubeadm => kubeadm::run(&nacelle),
-        Verb::Report => report::run(),
+        Verb::Chaos { seed, faults } => {
+            println!("survived {:?}", lab::chaos::run(&mut lab::Node::start(), seed, faults))
+        }
+        Verb::Power(arguments) => power::run(&arguments),
+        Verb::Report { chart } => bench::report::run(chart.as_deref()),
     }
     ExitCode::SUCCESS
 }

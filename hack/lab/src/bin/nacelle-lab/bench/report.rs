@@ -1,30 +1,35 @@
 //! The samples of all rounds, as a Markdown table.
 
-type Samples = Vec<(String, Vec<f64>)>;
+use std::path::Path;
 
-pub fn run() {
-    // In the order of first appearance. The first runtime is compared with each of the others.
-    let mut runtimes: Vec<(String, Samples)> = Vec::new();
+use super::{Rows, chart};
+
+/// The first column is compared with each of the others. A row that begins with a dash is a remark, and is not.
+pub fn run(chart_file: Option<&Path>) {
+    // In the order of first appearance.
+    let mut columns: Vec<(String, Rows)> = Vec::new();
     for line in std::io::stdin().lines() {
-        let round: serde_json::Value = serde_json::from_str(&line.unwrap()).unwrap();
-        let rows = entry(&mut runtimes, round["runtime"].as_str().unwrap());
-        for (work, samples) in serde_json::from_value::<Samples>(round["rows"].clone()).unwrap() {
+        let round: serde_json::Value = line.unwrap().parse().unwrap();
+        let rows = entry(&mut columns, round["column"].as_str().unwrap());
+        for (work, samples) in serde_json::from_value::<Rows>(round["rows"].clone()).unwrap() {
             entry(rows, &work).extend(samples);
         }
     }
-    let ((our_name, ours), others) = runtimes.split_first().expect("no round has finished");
+    let ((our_name, ours), others) = columns.split_first().expect("no round has finished");
     let titles: String = others.iter().map(|(name, _)| format!(" {name} | ratio |")).collect();
-    println!("| work: median (p99) | {our_name} |{titles}\n|---|--:|{}", "--:|--:|".repeat(others.len()));
+    println!("| median (p99) | {our_name} |{titles}\n|---|--:|{}", "--:|--:|".repeat(others.len()));
     for (row, (work, samples)) in ours.iter().enumerate() {
-        let compare = |(_, theirs): &(String, Samples)| {
-            format!(
-                " {} | 1/{:.1} |",
-                summary(&theirs[row].1),
-                percentile(&theirs[row].1, 50) / percentile(samples, 50)
-            )
+        let compare = |(_, theirs): &(String, Rows)| {
+            let ratio = match median(samples) / median(&theirs[row].1) {
+                _ if work.starts_with('-') => String::new(),
+                ratio if ratio < 0.7 => format!("1/{:.1}", 1.0 / ratio),
+                ratio => format!("{ratio:.2}"),
+            };
+            format!(" {} | {ratio} |", summary(&theirs[row].1))
         };
         println!("| {work} | {} |{}", summary(samples), others.iter().map(compare).collect::<String>());
     }
+    chart_file.into_iter().for_each(|file| lab::shell::write(file, chart::draw(&columns)));
 }
 
 fn entry<'a, T: Default>(list: &'a mut Vec<(String, T)>, key: &str) -> &'a mut T {
@@ -41,8 +46,15 @@ fn percentile(samples: &[f64], percent: usize) -> f64 {
     sorted[(sorted.len() * percent).div_ceil(100) - 1]
 }
 
+pub fn median(samples: &[f64]) -> f64 {
+    percentile(samples, 50)
+}
+
+pub fn rounded(value: f64) -> String {
+    format!("{value:.*}", usize::from(value < 100.0))
+}
+
 fn summary(samples: &[f64]) -> String {
-    let (median, p99) = (percentile(samples, 50), percentile(samples, 99));
-    let digits = usize::from(median < 100.0);
-    format!("{median:.digits$} ({p99:.digits$})")
+    let p99 = if samples.len() > 1 { format!(" ({})", rounded(percentile(samples, 99))) } else { String::new() };
+    rounded(median(samples)) + &p99
 }

@@ -1,122 +1,158 @@
-//! One round of the benchmark. Every runtime gets the same requests from this one client.
+//! One round against one runtime. Every runtime gets the same requests from this one client.
 
-use std::path::Path;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use lab::api::{ContainerConfig, ListContainerStatsRequest, PodSandboxConfig};
-use lab::client::Pod;
-use lab::image::Image;
-use lab::request::{self, BUSYBOX};
-use lab::runtime::{Runtime, prepare_node};
-use lab::{Cri, call};
-use serde_json::json;
+use lab::api::ListContainerStatsRequest;
+use lab::registry::Registry;
+use lab::request::{self, volume};
+use lab::runtime::{bridge, portmap};
+use lab::{Cri, call, sh};
+use serde_json::Value;
 
-const REPEATS: usize = 30;
-const MANY_PODS: usize = 110;
-const AT_ONCE: usize = 16;
+use super::Rows;
+use super::tools::*;
 
-pub fn run(runtime: Runtime, nacelle: &Path) {
-    let registry = prepare_node();
-    registry.push("library/busybox:latest", &Image::busybox());
-    lab::standins::push_pause(&registry);
-    let cri = runtime.start(nacelle);
-    cri.pull(BUSYBOX);
-    // So that no sample pays for a first pull, a first bridge or a cold cache.
-    cri.remove_pod(&start_pod(&cri, request::pod("warm-up")).id);
+const MANY: usize = 110;
 
-    let mut rows = Vec::new();
+pub fn measure(cri: &Cri, registry: &Registry) -> Rows {
     // First, while the runtime has had no work that would have grown it already.
-    many_pods(&cri, &mut rows);
-    rows.push(("pod with one app, host network (ms)", pod_starts(&cri, PodSandboxConfig::on_host_network)));
-    rows.push(("pod with one app, CNI (ms)", pod_starts(&cri, |config| config)));
+    let (many, footprint) = many_pods(cri);
+    let (adds, dels) = plugins_alone();
+    let mut rows = vec![
+        row("pod with one app, host network (ms)", pod_starts(cri, |config| start_pod(cri, config.on_host_network()))),
+        row("pod with one app, CNI (ms)", pod_starts(cri, |config| start_pod(cri, config))),
+        row("- of which the plugins' ADD (ms)", adds),
+    ];
+    rows.extend(in_one_pod(cri));
+    rows.push(row("pull of 333 MiB, until durable (ms)", pulls(cri, registry)));
+    rows.extend(many);
+    rows.insert(
+        rows.iter().position(|(name, _)| name.contains("removed")).unwrap() + 1,
+        row("- of which one pod's DEL (ms)", dels),
+    );
+    rows.extend(footprint);
+    rows
+}
 
-    let pod = cri.run_pod(request::pod("running"));
-    let first = cri.add(&pod, app("first"));
+fn in_one_pod(cri: &Cri) -> Rows {
+    let pod = start_pod(cri, request::pod("running"));
+    let first = cri.apps().remove(0).id;
     let add_app = |index| {
-        let (time, id) = timed(|| cri.add(&pod, app(&format!("app-{index}"))));
+        let (time, id) = timed(|| cri.add(&pod, idle(&format!("app-{index}"))));
         cri.stop(&id, 0);
         cri.remove(&id);
         time
     };
-    rows.push(("app added and started in a running pod (ms)", repeat(add_app)));
-    rows.push((
-        "ExecSync of true (ms)",
-        repeat(|_| timed(|| assert_eq!(cri.try_exec(&first, &["true"], 10).unwrap().exit_code, 0)).0),
-    ));
+    let exec = |_| timed(|| assert_eq!(cri.try_exec(&first, &["true"], 10).unwrap().exit_code, 0)).0;
+    lab::shell::write("/var/lines", format!("{:099}\n", 0).repeat(1_000_000));
+    let log = |index| {
+        sh("sync --file-system /var");
+        let flood = app(&format!("flood-{index}"), &["cat", "/lines"]).mounting(volume("/var/lines", "/lines"));
+        let id = cri.try_create(&pod, flood).unwrap();
+        let (time, ()) = timed(|| {
+            cri.try_start(&id).unwrap();
+            while cri.status(&id).finished_at == 0 {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        });
+        let path = cri.status(&id).log_path;
+        lab::eventually("every line is there", || sh(&format!("wc -l <{path}")) == "1000000");
+        cri.remove(&id);
+        std::fs::remove_file(path).unwrap();
+        time
+    };
+    let rows = vec![
+        row("app added and started in a running pod (ms)", repeat(add_app)),
+        row("ExecSync of true (ms)", repeat(exec)),
+        row("a million log lines, to EXITED (ms)", [0, 1, 2].map(log)),
+    ];
     cri.remove_pod(&pod.id);
-    println!("{}", json!({"runtime": runtime.name(), "rows": rows}));
+    rows
 }
 
-fn many_pods(cri: &Cri, rows: &mut Vec<(&str, Vec<f64>)>) {
-    let before = settled_pss_kib();
-    let (start, pods) = timed(|| in_parallel(|index| start_pod(cri, request::pod(&format!("many-{index}")))));
-    let per_pod = (settled_pss_kib() - before) / MANY_PODS as f64;
-    let list_stats = || call!(cri.runtime.list_container_stats(ListContainerStatsRequest::default())).unwrap().stats;
-    let stats = (0..10).map(|_| timed(|| assert_eq!(list_stats().len(), MANY_PODS)).0).collect();
-    let (removal, _) = timed(|| in_parallel(|index| cri.remove_pod(&pods[index].id)));
-    rows.extend([
-        ("110 pods started, 16 at a time (ms)", vec![start]),
-        ("110 pods removed (ms)", vec![removal]),
-        ("ListContainerStats with 110 pods (ms)", stats),
-        ("PSS per idle pod (KiB)", vec![per_pod]),
-    ]);
-}
-
-fn pod_starts(cri: &Cri, vary: fn(PodSandboxConfig) -> PodSandboxConfig) -> Vec<f64> {
-    repeat(|index| {
-        let (time, pod) = timed(|| start_pod(cri, vary(request::pod(&format!("pod-{index}")))));
-        cri.remove_pod(&pod.id);
+fn pulls(cri: &Cri, registry: &Registry) -> [f64; 2] {
+    registry.push("lab/large:latest", &large_image());
+    [(); 2].map(|()| {
+        sh("sync --file-system /var");
+        let (time, id) = timed(|| {
+            let id = cri.pull("lab/large");
+            sh("sync --file-system /var");
+            id
+        });
+        cri.remove_image(&id);
+        // containerd deletes in the background.
+        lab::eventually("it is gone", || {
+            lab::shell::try_sh("du -sm /var/lib | cut -f 1").is_ok_and(|mib| mib.parse::<u32>().unwrap() < 50)
+        });
         time
     })
 }
 
-fn app(name: &str) -> ContainerConfig {
-    request::app(name, "").limited_to_mib(64).with(|app| {
-        app.command = vec!["sleep".into(), "1000000".into()];
-        app.security().no_new_privs = true;
-    })
-}
-
-fn start_pod(cri: &Cri, config: PodSandboxConfig) -> Pod {
-    let pod = cri.run_pod(config);
-    cri.add(&pod, app("app"));
-    pod
-}
-
-/// In milliseconds.
-fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
-    let start = Instant::now();
-    let result = work();
-    (start.elapsed().as_secs_f64() * 1000.0, result)
-}
-
-fn repeat(sample: impl FnMut(usize) -> f64) -> Vec<f64> {
-    (0..REPEATS).map(sample).collect()
-}
-
-fn in_parallel<T: Send>(work: impl Fn(usize) -> T + Sync) -> Vec<T> {
-    let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-    let worker = || {
-        while let index @ ..MANY_PODS = next.fetch_add(1, Ordering::Relaxed) {
-            let result = work(index);
-            results.lock().unwrap().push(result);
-        }
+/// Times, and then what the pods cost while idle.
+fn many_pods(cri: &Cri) -> (Rows, Rows) {
+    let mounts = || std::fs::read_to_string("/proc/1/mountinfo").unwrap().lines().count() as f64;
+    let (pss_before, mounts_before) = (settled_pss_kib(), mounts());
+    let idle_daemon = figure(daemon_pid(), "status", "VmRSS:").unwrap() / 1024.0;
+    let (start, pods) = timed(|| in_parallel(MANY, |index| start_pod(cri, request::pod(&format!("many-{index}")))));
+    let per_pod = |total: f64| [total / MANY as f64];
+    let mut footprint = vec![
+        row("PSS per idle pod (KiB)", per_pod(settled_pss_kib() - pss_before)),
+        row("- entries in the host's mount table, per pod", per_pod(mounts() - mounts_before)),
+        row("- the daemon with no pods, RSS (MiB)", [idle_daemon]),
+        row("- the daemon with 110 pods, RSS (MiB)", [figure(daemon_pid(), "status", "VmRSS:").unwrap() / 1024.0]),
+    ];
+    let switches = || -> f64 {
+        let of_all = "for pid in $(pgrep 'nacelle-stage1|containerd-shim'); do cat /proc/$pid/task/*/status; done";
+        sh(&format!("{of_all} | awk '/ctxt_switches/ {{ sum += $2 }} END {{ print sum }}'")).parse().unwrap()
     };
-    std::thread::scope(|scope| (0..AT_ONCE).for_each(|_| drop(scope.spawn(worker))));
-    results.into_inner().unwrap()
+    let before = switches();
+    std::thread::sleep(Duration::from_secs(3));
+    footprint.push(row("- wake-ups of an idle supervisor or shim in 3 s", per_pod(switches() - before)));
+
+    let list_stats = || call!(cri.runtime.list_container_stats(ListContainerStatsRequest::default())).unwrap().stats;
+    let stats = [(); 10].map(|()| timed(|| assert_eq!(list_stats().len(), MANY)).0);
+    let restarts = [(); 3].map(|()| {
+        sh("systemctl stop runtime; systemctl reset-failed");
+        timed(|| {
+            Command::new("systemctl").args(["start", "--no-block", "runtime"]).status().unwrap();
+            while cri.try_apps().is_err() {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            assert_eq!(cri.apps().len(), MANY);
+        })
+        .0
+    });
+    let (removal, _) = timed(|| in_parallel(MANY, |index| cri.remove_pod(&pods[index].id)));
+    let times = vec![
+        row("110 pods started, 16 at a time (ms)", [start]),
+        row("110 pods removed (ms)", [removal]),
+        row("ListContainerStats with 110 pods (ms)", stats),
+        row("daemon restart with 110 pods (ms)", restarts),
+    ];
+    (times, footprint)
 }
 
-/// Of every process in the node but the apps and this one: the runtime's, systemd's, the journal's and the bus's.
-fn settled_pss_kib() -> f64 {
-    std::thread::sleep(Duration::from_secs(2));
-    let pss = |pid: u32| {
-        let read = |file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
-        read("comm").filter(|name| name != "sleep\n" && pid != std::process::id())?;
-        read("smaps_rollup")?
-            .lines()
-            .find_map(|line| line.strip_prefix("Pss:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok())
+/// The same plugins, with no runtime.
+fn plugins_alone() -> (Vec<f64>, Vec<f64>) {
+    let run = |command: &str, mut input: Value, previous: &Value| -> Value {
+        (input["name"], input["cniVersion"], input["prevResult"]) = ("lab".into(), "1.0.0".into(), previous.clone());
+        let mut plugin = Command::new(format!("/usr/lib/cni/{}", input["type"].as_str().unwrap()));
+        plugin.envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", "alone"), ("CNI_NETNS", "/run/netns/alone")]);
+        plugin.envs([("CNI_IFNAME", "eth0"), ("CNI_PATH", "/usr/lib/cni")]);
+        let mut child = plugin.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(input.to_string().as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        serde_json::from_slice(&output.stdout).unwrap_or_default()
     };
-    std::fs::read_dir("/proc").unwrap().filter_map(|entry| pss(entry.ok()?.file_name().to_str()?.parse().ok()?)).sum()
+    let sample = |_| {
+        sh("ip netns add alone");
+        let (add, result) = timed(|| run("ADD", portmap(), &run("ADD", bridge(), &Value::Null)));
+        let (del, _) = timed(|| [portmap(), bridge()].map(|plugin| run("DEL", plugin, &result)));
+        sh("ip netns delete alone");
+        (add, del)
+    };
+    (0..10).map(sample).unzip()
 }

@@ -1,0 +1,94 @@
+//! What a user namespace and a virtual machine cost, each beside what it could cost at the least.
+
+use lab::api::{IdMapping, NamespaceMode, PodSandboxConfig, UserNamespace};
+use lab::client::Pod;
+use lab::image::{Image, Layer, compile};
+use lab::registry::Registry;
+use lab::shell::{tool, until, write};
+use lab::{Cri, flavour, request, sh};
+
+use super::Rows;
+use super::tools::*;
+
+const BOOTS: usize = 3;
+
+pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
+    registry.push("lab/large:latest", &large_image());
+    registry.push("lab/iperf:latest", &Image::busybox().layer(Layer::default().with_libraries(&["/usr/bin/iperf3"])));
+    ["lab/large", "lab/iperf"].iter().for_each(|name| drop(cri.pull(name)));
+    flavour::build(&lab::node::nacelle(), "kvm", "--accel tcg");
+    let (mut ours, mut plain) = (Rows::new(), Rows::new());
+    let mut compare = |name: &str, measured: Vec<f64>, base: Vec<f64>| {
+        ours.push(row(name, measured));
+        plain.push(row(name, base));
+    };
+
+    for (image, size) in [("busybox", "2 MiB"), ("lab/large", "333 MiB")] {
+        let [mapped, ordinary] =
+            [true, false].map(|is_mapped| pod_starts(cri, |config| start_with_users(cri, config, image, is_mapped)));
+        compare(&format!("user-namespace pod, {size} image, beside an ordinary pod (ms)"), mapped, ordinary);
+    }
+
+    let start = |handler: &str| {
+        let pod = cri.try_run_pod_as(handler, request::pod(handler)).unwrap();
+        cri.add(&pod, idle("app"));
+        pod
+    };
+    let boot = |_| {
+        let (time, pod) = timed(|| start("kvm"));
+        cri.remove_pod(&pod.id);
+        (time, bare_boot())
+    };
+    let (pods, bare) = (0..BOOTS).map(boot).unzip();
+    compare("kvm pod with one app, beside a bare boot (ms)", pods, bare);
+
+    let [machine, namespaces] = ["kvm", "ns"].map(|handler| {
+        let before = settled_pss_kib();
+        let pod = start(handler);
+        // The guest reports its free pages a while after they are freed.
+        std::thread::sleep(std::time::Duration::from_secs(10));
+        let costs = ((settled_pss_kib() - before) / 1024.0, throughput(cri, &pod));
+        cri.remove_pod(&pod.id);
+        costs
+    });
+    compare("host memory of an idle kvm pod, beside ns (MiB)", vec![machine.0], vec![namespaces.0]);
+    compare("TCP into a kvm pod, beside ns (Mbit/s)", vec![machine.1], vec![namespaces.1]);
+    vec![("measured".into(), ours), ("beside".into(), plain)]
+}
+
+fn start_with_users(cri: &Cri, mut config: PodSandboxConfig, image: &str, is_mapped: bool) -> Pod {
+    let range = vec![IdMapping { container_id: 0, host_id: 1 << 20, length: 65536 }];
+    let users = UserNamespace { mode: NamespaceMode::Pod.into(), uids: range.clone(), gids: range };
+    config.namespaces().userns_options = is_mapped.then_some(users);
+    let app = idle("app").of_image(image).with(|app| *app.namespaces() = config.namespaces().clone());
+    let pod = cri.run_pod(config);
+    cri.add(&pod, app);
+    pod
+}
+
+/// From an `ns` pod.
+fn throughput(cri: &Cri, pod: &Pod) -> f64 {
+    cri.add(pod, app("server", &["iperf3", "--server"]).of_image("lab/iperf"));
+    let client_pod = cri.run_pod(request::pod("client"));
+    let client = cri.add(&client_pod, idle("client").of_image("lab/iperf"));
+    let command = ["iperf3", "--json", "--time", "5", "--client", &cri.address(pod)];
+    let bits = until("iperf3 has a result", || {
+        let result: serde_json::Value =
+            serde_json::from_slice(&cri.try_exec(&client, &command, 60).unwrap().stdout).unwrap();
+        result["end"]["sum_received"]["bits_per_second"].as_f64().ok_or(result)
+    });
+    cri.remove_pod(&client_pod.id);
+    bits / 1e6
+}
+
+/// The same kernel, machine and accelerator, with no devices, to an init that only exits.
+fn bare_boot() -> f64 {
+    write("/var/bare/init", compile("#include <sys/reboot.h>\nint main(void) { return reboot(RB_AUTOBOOT); }"));
+    sh("cd /var/bare; chmod +x init; echo init | cpio --quiet --create --format newc >initramfs");
+    let qemu = format!(
+        "qemu-system-x86_64 -machine q35,sata=off,smbus=off,vmport=off -accel tcg,tb-size=16 -cpu max -m 512M -nodefaults \
+         -no-reboot -display none -serial null -kernel '{}/vmlinuz' -initrd /var/bare/initramfs -append 'console=ttyS0 quiet panic=-1'",
+        tool("kernel").display()
+    );
+    timed(|| sh(&qemu)).0
+}
