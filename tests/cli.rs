@@ -56,6 +56,9 @@ fn a_detached_pod_serves_its_port_and_is_hidden_from_kubelet() {
         assert!(row.starts_with("cli web ready ns 1/1 10.213.0."), "{row}");
 
         assert_eq!(cli::run("echo typed | nacelle enter web -- sh -c 'cat; exit 3'"), (3, "typed\n".into(), "".into()));
+        let confinement =
+            |pid| said(&format!("nacelle enter web -- grep -E '^(Cap|NoNew|Seccomp|Uid|Groups)' /proc/{pid}/status"));
+        assert_eq!(confinement("self"), confinement("1"));
         said("nacelle stop --timeout 0 web");
         assert_eq!(json("list")[0]["state"], "stopped");
         said("nacelle rm web");

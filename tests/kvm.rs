@@ -73,9 +73,12 @@ fn under_kubelet_a_machine_and_a_namespace_pod_talk_to_each_other() {
 #[test]
 fn apps_behave_as_they_do_in_namespaces() {
     in_node(Init::Systemd, |node| {
+        // As kubelet would limit it, with the overhead of our RuntimeClass.
+        write("/run/systemd/system/web.slice", format!("[Slice]\nMemoryMax={}M\nMemorySwapMax=0\n", 128 + 256));
         let web = boot(
             node,
             pod("web").with(|pod| {
+                pod.linux().cgroup_parent = "web.slice".into();
                 pod.linux().sysctls = [("net.ipv4.conf.eth0.arp_ignore".into(), "2".into())].into();
                 pod.linux().resources =
                     Some(LinuxContainerResources { memory_limit_in_bytes: 128 << 20, ..Default::default() });
@@ -160,7 +163,7 @@ fn a_privileged_app_has_all_of_the_guest_and_none_of_the_host() {
             pod("web").privileged(),
             "--cmdline 'lab.mark=1 loglevel=7' --console-dir /var/consoles --add /var/headers:/usr/src/linux",
         );
-        let script = "modprobe dummy && grep -c ^dummy /proc/modules; mount -t tracefs tracefs /tmp && cat /tmp/current_tracer; load-bpf; \
+        let script = "ip link add type dummy && modprobe veth && grep -c ^dummy /proc/modules; mount -t tracefs tracefs /tmp && cat /tmp/current_tracer; load-bpf; \
                       grep -o lab.mark=1 /proc/cmdline; cat /usr/src/linux/version.h; echo 'said by the app' >/dev/kmsg; ! cat /dev/vport*p1 2>/dev/null";
         assert_eq!(node.output_of(&web, app("tester", script).privileged()), "1\nnop\nloaded\nlab.mark=1\nheaders");
         eventually("the console is saved", || {
@@ -190,7 +193,7 @@ fn a_privileged_app_has_all_of_the_guest_and_none_of_the_host() {
         let (qemu, server) = (sh("pgrep qemu-system"), sh("pgrep --newest virtiofsd"));
         assert_eq!(
             sh(&format!("grep -E '^(Uid|CapEff|NoNewPrivs|Seccomp):' /proc/{qemu}/status | cut -f 2 | xargs")),
-            "65534 0000000000000000 1 2"
+            format!("{} 0000000000000000 1 2", 0x7f00_0000 + node.supervisor_pid(&web))
         );
         assert_eq!(
             sh(&format!("echo $(ls /proc/{qemu}/root /proc/{qemu}/root/etc | grep -v ^/)")),

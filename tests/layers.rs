@@ -303,3 +303,34 @@ fn accounts_are_those_that_the_images_own_programs_find() {
         assert_eq!(node.output_of(&quick, numbered), "5");
     });
 }
+
+#[test]
+fn an_image_cannot_bring_a_device_or_move_the_kernels_filesystems() {
+    in_node(Init::Systemd, |node| {
+        let quick = node.quick_pod();
+        sh("mkdir /var/nodes; cd /var/nodes; mknod -m 666 zero c 1 5; tar -cf /var/nodes.tar zero");
+        node.publish(
+            "lab/odd:latest",
+            &Image::busybox().archive(std::fs::read("/var/nodes.tar").unwrap(), Compression::None),
+        );
+        assert_eq!(
+            node.output_of(&quick, app("app", "test -c /zero && ! head -c 1 /zero 2>&1").of_image("lab/odd")),
+            "head: /zero: Permission denied"
+        );
+        node.publish("lab/odd:latest", &Image::busybox().layer(Layer::default().symlink("data", "/dev")));
+        for (destination, why) in [("/data", "leads it to /dev"), ("/proc", "nothing but the host's /proc")] {
+            let refusal = node
+                .try_add(&quick, idle(&destination[2..]).of_image("lab/odd").mounting(volume("/var/data", destination)))
+                .unwrap_err();
+            assert!(refusal.message().contains(why) && sh("ls /var/data").is_empty(), "{refusal}");
+        }
+        for dir in ["proc", "sys", "dev"] {
+            node.publish("lab/odd:latest", &Image::busybox().layer(Layer::default().symlink(dir, "tmp")));
+            let refusal = node.try_add(&quick, idle(dir).of_image("lab/odd")).unwrap_err();
+            assert!(
+                refusal.message().contains(&format!("mount /{dir}: in the image, it must be a directory")),
+                "{refusal}"
+            );
+        }
+    });
+}

@@ -32,6 +32,7 @@ fn of_images() {
             of(Layer::default().pax("comment", &vec![b'x'; 2 << 20]).file("file", "")),
             "more than 1 MiB of headers",
         );
+        refuses(Image::empty().archive(vec![0; 65 << 20], Compression::Zstd), "more than 64 MiB follow");
         let holes = Layer::default().pax("GNU.sparse.major", b"1").pax("GNU.sparse.realsize", b"1");
         refuses(of(holes.file("holes", format!("{:511}", "99999999999\n") + "\n")), "more than 100000 holes");
         let heavy = Layer::default().pax("SCHILY.xattr.user.a", &vec![b'x'; 1_000_000]).entry(
@@ -68,10 +69,10 @@ fn of_streams_and_commands() {
 
         let request = ExecRequest { container_id: id, cmd: vec!["true".into()], stdout: true, ..Default::default() };
         let url = call!(cri.runtime.exec(request.clone())).unwrap().url;
-        let long_header = format!(
-            "head -c 900000 /dev/zero | tr '\\0' x | sed 's/^/X: /' | curl --silent --header @- --write-out '%{{http_code}}' {url}"
-        );
-        assert!(!lab::shell::try_sh(&long_header).unwrap_or_default().ends_with("101"));
+        let long_header = format!("printf 'X: %066000d' 0 | curl --silent --header @- {url} || true");
+        assert_eq!(sh(&long_header).lines().next(), Some("the request's head is longer than 64 KiB"));
+        let huge = cri.try_exec(&request.container_id, &[&"x".repeat(17 << 20)], 0);
+        assert_refused(huge, Code::OutOfRange, &["the limit is: 16777216"]);
         let refusal = (0..2000).find_map(|_| call!(cri.runtime.exec(request.clone())).err());
         assert_eq!(refusal.unwrap().code(), Code::ResourceExhausted);
     });

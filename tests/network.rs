@@ -160,3 +160,22 @@ fn a_failed_del_is_retried_with_what_add_was_given() {
         assert_eq!(sh("cat /run/ADD.args /run/DEL.args | uniq"), args);
     });
 }
+
+#[test]
+fn from_cni_1_1_a_plugin_says_whether_the_network_is_ready() {
+    in_node(Init::Systemd, |node| {
+        lab::shell::program(
+            "/var/cni/agent",
+            "[ $CNI_COMMAND = STATUS ] && [ -e /run/agent ] || { echo '{\"msg\": \"no agent\"}'; exit 1; }",
+        );
+        node.restart_daemon(&["--cni-bin-dir", "/var/cni"]);
+        let config = json!({"cniVersion": "1.1.0", "name": "lab", "plugins": [{"type": "agent"}]});
+        lab::shell::write(lab::runtime::CNI_CONFIG, config.to_string());
+        let network = || {
+            call!(node.runtime.status(lab::api::StatusRequest::default())).unwrap().status.unwrap().conditions.remove(1)
+        };
+        assert!(!network().status && network().message.contains("STATUS: no agent"), "{:?}", network());
+        sh("touch /run/agent");
+        assert!(network().status);
+    });
+}

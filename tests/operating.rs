@@ -20,6 +20,8 @@ fn config_prints_what_is_in_effect_and_a_mistake_has_its_place() {
             said("nacelle config")
         );
 
+        write("/etc/nacelle/stage1.d/kvm.toml", "[options]\nengine = 'kvm'\nmemory-mib = '1G'\n");
+        assert!(said("nacelle stage1 list").contains("/etc/nacelle/stage1.d/kvm.toml:3: memory-mib: invalid type"));
         write("/etc/nacelle/config.toml", "\nselinux = 'yes'\n");
         assert!(refusal("nacelle daemon").contains("/etc/nacelle/config.toml:2: selinux: invalid type"));
         assert_eq!(json("list"), json!([]));

@@ -65,10 +65,17 @@ fn a_token_that_has_expired_is_renewed() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
         let (challenge, answered) =
-            (format!("Bearer realm=\"http://{}/token\"", node.registry.host), AtomicUsize::new(0));
+            (format!("Bearer realm=\"http://{}/moved\"", node.registry.host), AtomicUsize::new(0));
+        let asked = AtomicUsize::new(0);
         // Each token is good for one request.
         node.registry.meddle(move |request, response| {
+            if request.path.starts_with("/moved") {
+                return Response::new(302, "").header("Location", "/token");
+            }
             let current = answered.load(Ordering::Relaxed).to_string();
+            if request.path.starts_with("/token") && asked.fetch_add(1, Ordering::Relaxed) == 0 {
+                return Response::new(503, "");
+            }
             if request.path.starts_with("/token") {
                 return Response::new(200, json!({"access_token": current}).to_string());
             }
@@ -126,5 +133,40 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
         assert_eq!(proxy.take_requests().len(), 0);
         node.run_pod(lab::request::pod("web"));
         assert_eq!(sh("grep -c CNI_COMMAND /run/plugin-env; ! grep -i _proxy= /run/plugin-env"), "1");
+    });
+}
+
+#[test]
+fn a_mirror_that_sends_rubbish_is_passed_over() {
+    in_node(Init::Systemd, |node| {
+        let mirror = Registry::start();
+        [&mirror, &node.registry].iter().for_each(|registry| drop(registry.push("lab/app:latest", &image())));
+        write(
+            format!("{CERTS_DIR}/_default/hosts.toml"),
+            format!("server = 'http://{}'\n[host.'http://{}']", node.registry.host, mirror.host),
+        );
+        for least in [0, 100_000] {
+            mirror.meddle(move |_, response| match response.body.len() {
+                length if length > least => Response { body: vec![b'<'; length].into(), ..response },
+                _ => response,
+            });
+            node.remove_image(&node.pull("lab/app"));
+        }
+    });
+}
+
+#[test]
+fn a_slow_registry_does_not_hold_up_the_same_layer_from_another() {
+    in_node(Init::Systemd, |node| {
+        let slow = Registry::start();
+        [&slow, &node.registry].iter().for_each(|registry| drop(registry.push("lab/app:latest", &image())));
+        slow.meddle(|_, response| trickling(response, Duration::from_millis(10)));
+        write(format!("{CERTS_DIR}/slow.example/hosts.toml"), format!("server = 'http://{}'", slow.host));
+        let cri = (**node).clone();
+        std::thread::spawn(move || cri.try_pull("slow.example/lab/app", None));
+        let phase = || cli::json("image pulls")[0]["layers"][0]["phase"].clone();
+        eventually("it is fetching", || phase() == "fetching");
+        assert_eq!((node.pull("lab/app"), phase()), (image().id(), json!("fetching")));
+        node.restart_daemon(&[]);
     });
 }

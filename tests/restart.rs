@@ -1,6 +1,6 @@
 //! Pods owe the daemon nothing, and the daemon needs nothing from a supervisor.
 
-use lab::api::{ContainerState, ListContainerStatsRequest};
+use lab::api::{ContainerState, ListContainerStatsRequest, PortMapping};
 use lab::request::{app, idle, pod, volume};
 use lab::runtime::{bridge, set_network};
 use lab::shell::{program, write};
@@ -91,13 +91,21 @@ fn a_pod_that_was_half_made_is_undone() {
 #[test]
 fn a_damaged_record_costs_its_own_pod_alone() {
     in_node(Init::Systemd, |node| {
-        let (sound, damaged) = (node.run_pod(pod("sound")), node.run_pod(pod("damaged")));
+        let port = PortMapping { host_port: 8080, container_port: 80, ..Default::default() };
+        let (sound, damaged) =
+            (node.run_pod(pod("sound")), node.run_pod(pod("damaged").with(|it| it.port_mappings = vec![port])));
         let (kept, _) = (node.add(&sound, idle("app")), node.add(&damaged, idle("app")));
-        sh(&format!("truncate --size 40 /var/lib/nacelle/pods/{}/pod.json", damaged.id));
+        let (of_cli, forgotten) = (lab::cli::said("nacelle run --empty"), node.add(&sound, idle("forgotten")));
+        let pid = node.pid(&forgotten);
+        sh(&format!(
+            "cd /var/lib/nacelle/pods; truncate --size 40 {{{},{of_cli}}}/pod.json */apps/{forgotten}/app.json",
+            damaged.id
+        ));
         node.restart_daemon(&[]);
         assert_eq!(node.pods().iter().map(|it| &it.id).collect::<Vec<_>>(), [&sound.id]);
         assert_eq!(node.exec(&kept, "hostname"), "sound");
-        eventually("it is set aside", || sh("ls /var/lib/nacelle/damaged").ends_with(&damaged.id));
+        eventually("they are set aside", || sh("ls /var/lib/nacelle/damaged | wc -l") == "3");
+        eventually("the forgotten app is gone", || !std::fs::exists(format!("/proc/{pid}")).unwrap());
     });
 }
 
@@ -135,5 +143,20 @@ fn a_frozen_supervisor_holds_up_nothing() {
             1
         );
         assert_eq!(node.output_of(&node.quick_pod(), app("other", "echo fine")), "fine");
+    });
+}
+
+#[test]
+fn the_state_directory_cannot_be_changed_under_running_pods() {
+    in_node(Init::Systemd, |node| {
+        let quick = node.quick_pod();
+        node.kill_daemon();
+        assert!(
+            lab::cli::refusal("nacelle daemon --state /run/other")
+                .contains("pods are running with the state directory /run/nacelle")
+        );
+        node.start_daemon(&[]);
+        node.remove_pod(&quick.id);
+        node.restart_daemon(&["--state", "/run/other"]);
     });
 }

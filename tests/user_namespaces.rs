@@ -252,3 +252,13 @@ fn an_unprivileged_pod_with_an_unmasked_proc_builds_an_image() {
         assert_eq!(output(node, &web, builder(build)), "built by 0\n33");
     });
 }
+
+#[test]
+fn attach_reaches_an_app_inside() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_pod(mapped("web", range(FIRST)));
+        let id =
+            node.add(&web, inside(&web, app("app", "wc -l").with(|app| (app.stdin, app.stdin_once) = (true, true))));
+        assert_eq!(sh(&format!("seq 1000 | crictl attach -i {id}")), "1000");
+    });
+}

@@ -10,6 +10,8 @@ fn main() -> ExitCode {
     };
     let outcome = if pod_dir == "--guest" && std::process::id() == 1 {
         stage1::run_guest().map(drop)
+    } else if pod_dir == stage1::modprobe::PATH {
+        stage1::modprobe::run(&std::env::args().next_back().unwrap_or_default())
     } else {
         stage1::run(Path::new(&pod_dir))
     };

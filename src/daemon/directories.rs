@@ -10,6 +10,8 @@ use crate::support::{disk, tree};
 
 /// Of everything under the root. A release that changes the format migrates older ones, and raises this.
 const FORMAT: u32 = 1;
+/// In the root, to the last daemon's state directory. One with another would take every pod for dead, and kill it.
+const STATE_LINK: &str = "last-state";
 
 pub struct Directories {
     root: PathBuf,
@@ -31,6 +33,14 @@ impl Directories {
             );
         }
 
+        let earlier = fs::read_link(root.join(STATE_LINK))
+            .ok()
+            .filter(|earlier| fs::canonicalize(earlier).ok() != fs::canonicalize(state).ok());
+        if let Some(earlier) = earlier
+            .filter(|earlier| disk::list(&Self::unclaimed(root, earlier).sockets()).is_ok_and(|it| !it.is_empty()))
+        {
+            bail!("pods are running with the state directory {}; remove them before you change it", earlier.display());
+        }
         let distinct = if root == state { vec![root] } else { vec![root, state] };
         Ok(Self {
             root: root.into(),
@@ -45,6 +55,11 @@ impl Directories {
         disk::list(&self.tmp())?.iter().try_for_each(|draft| tree::remove(draft))?;
         for dir in [self.tmp(), self.damaged(), self.pods(), self.sockets(), self.binaries()] {
             disk::private_dir(&dir)?;
+        }
+        let link = self.root.join(STATE_LINK);
+        if fs::read_link(&link).ok().as_ref() != Some(&self.state) {
+            disk::remove_file(&link)?;
+            std::os::unix::fs::symlink(&self.state, &link).with_context(|| format!("create {}", link.display()))?;
         }
         let format_file = self.root.join("format");
         if format_file.exists() { Ok(()) } else { disk::save(&format_file, &FORMAT) }

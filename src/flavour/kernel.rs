@@ -23,7 +23,7 @@ const OLDEST: [u32; 2] = [5, 12];
 pub struct Kernel {
     pub release: String,
     pub modules: PathBuf,
-    /// Without it, a driver that is no module is taken to be built in.
+    /// Without it, only the drivers can be checked for.
     config: Option<String>,
 }
 
@@ -49,6 +49,11 @@ impl Kernel {
             dependencies.is_some() || built_in.is_none(),
             "{} has no modules.dep; run depmod",
             self.modules.display()
+        );
+        ensure!(
+            self.config.is_some() || built_in.is_some(),
+            "there is no telling what the kernel {0} has: name its modules with --modules, or put config-{0} beside it",
+            self.release
         );
         let is_file_of = |path: &str, module: &str| {
             path.rsplit('/')

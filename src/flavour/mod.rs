@@ -135,7 +135,9 @@ impl Flavours {
             refuse!(InvalidArgument, "there is no runtime handler {name:?}");
         }
         let load = || -> Result<Flavour> {
-            let Manifest { executable, features, mounts, options } = text::parse_toml(&path, &text::read(&path)?)?;
+            let text = text::read(&path)?;
+            let Manifest { executable, features, mounts, options } = text::parse_toml(&path, &text)?;
+            executable.is_none().then(|| virtual_machine::check_options(&path, &text, &options)).transpose()?;
             ensure!(
                 executable.as_ref().is_none_or(|path| path.is_absolute()),
                 "its executable is not an absolute path"

@@ -10,7 +10,7 @@ use stage1::{GUEST_MODULES, MachineOptions, cpio};
 
 use super::kernel::Kernel;
 use super::{DEFAULT, Feature, Flavours, Manifest, is_name};
-use crate::support::disk;
+use crate::support::{disk, text};
 
 pub struct Recipe {
     pub name: String,
@@ -35,13 +35,14 @@ pub fn build(
     for (place, (name, content)) in kernel.modules_to_load()?.iter().enumerate() {
         archive.add(&format!("{GUEST_MODULES}/{place:03}-{name}"), content);
     }
-    if let Ok(modules) = kernel.modules.canonicalize() {
-        mounts.entry(format!("/lib/modules/{}", kernel.release)).or_insert_with(|| disk::to_text(&modules));
+    let modules = kernel.modules.canonicalize().ok();
+    if let Some(modules) = &modules {
+        mounts.entry(format!("/lib/modules/{}", kernel.release)).or_insert_with(|| disk::to_text(modules));
     }
 
     let dir = root.join("flavours").join(&name);
     let image = fs::read(&options.kernel).with_context(|| format!("read {}", options.kernel.display()))?;
-    let options = MachineOptions { kernel: dir.join("kernel"), initramfs: dir.join("initramfs"), ..options };
+    let options = MachineOptions { kernel: dir.join("kernel"), initramfs: dir.join("initramfs"), modules, ..options };
     disk::private_dir(&dir)?;
     publish(&options.kernel, &image)?;
     publish(&options.initramfs, &archive.finish())?;
@@ -57,7 +58,18 @@ pub fn build(
     Ok(kernel.release)
 }
 
-/// QEMU reads it as nobody.
+/// Of a manifest for our own stage1, which would know neither the file nor the line.
+pub(super) fn check_options(path: &Path, text: &str, options: &toml::Table) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Typed {
+        #[serde(rename = "options")]
+        _options: MachineOptions,
+    }
+    let is_machine = options.get("engine").and_then(toml::Value::as_str) == Some("kvm");
+    is_machine.then(|| text::parse_toml::<Typed>(path, text)).transpose().map(drop)
+}
+
+/// QEMU does not run as root.
 fn publish(path: &Path, content: &[u8]) -> Result<()> {
     path.parent()
         .map(fs::create_dir_all)

@@ -3,7 +3,7 @@
 //! `layers/CHAIN_ID/` is always complete, verified and durable: it is built in `drafts/` and renamed, and renamed back
 //! before it is deleted. A crash leaves litter only in `drafts/`. A layer stays for as long as anyone holds its [`Layer`].
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -101,22 +101,24 @@ impl Layers {
         Ok(Draft(dir))
     }
 
-    /// The caller keeps two publishers of one chain ID apart.
+    /// If somebody else has been quicker, theirs is returned.
     pub fn publish(&self, draft: Draft, chain_id: Digest) -> Result<Arc<Layer>> {
         let summary @ Summary { usage, fingerprint } =
             Summary { usage: tree::measure(&draft.files())?, fingerprint: tree::fingerprint(&draft.files())? };
-        let layer = Layer { usage, fingerprint, dir: self.dir.join(chain_id.hex()), chain_id };
-        let publish = || -> std::io::Result<()> {
+        let layer = Arc::new(Layer { usage, fingerprint, dir: self.dir.join(chain_id.hex()), chain_id });
+        let publish = || -> std::io::Result<_> {
             fs::write(draft.0.join(SUMMARY), serde_json::to_vec(&summary)?)?;
             // The contents must reach the disk before the name does.
             rustix::fs::syncfs(File::open(&draft.0)?)?;
-            fs::rename(&draft.0, &layer.dir)?;
-            disk::sync_parent(&layer.dir)
+            let published = match self.by_chain_id.lock().entry(layer.chain_id.clone()) {
+                Entry::Occupied(theirs) => theirs.get().clone(),
+                Entry::Vacant(place) => {
+                    fs::rename(&draft.0, &layer.dir).map(|()| place.insert(layer.clone()).clone())?
+                }
+            };
+            disk::sync_parent(&layer.dir).map(|()| published)
         };
-        publish().with_context(|| format!("publish {}", layer.dir.display()))?;
-        let layer = Arc::new(layer);
-        self.by_chain_id.lock().insert(layer.chain_id.clone(), layer.clone());
-        Ok(layer)
+        publish().with_context(|| format!("publish {}", layer.dir.display()))
     }
 
     /// Returns their chain IDs. Apps that have one mounted keep it.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream};
-use stage1::error::Failure;
+use stage1::error::{Code, Failure, code_of};
 use stage1::refuse;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::document::{Config, Descriptor, Document, MAX_INDEX_DEPTH, Manifest, choose};
 use super::platform::Platform;
 use super::reference::{Reference, Version};
-use super::registry::{Blob, Credentials, Registry};
+use super::registry::{Blob, Credentials, Fetched, Registry};
 use super::unpack::unpack;
 use super::{Digest, Image, Images, Layer, LayerProgress, Progress};
 use crate::support::{blocking, detached};
@@ -51,9 +51,22 @@ impl Images {
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
         detached(async move {
-            let registry = Arc::new(Registry::new(&reference, &self.pull_settings, &credentials)?);
-            let progress = self.board.post(reference.to_string(), registry.clone());
-            let pulled = Pull { images: self.clone(), registry, cancel, progress }.run(reference).await;
+            let mut registry = Arc::new(Registry::new(&reference, &self.pull_settings, &credentials)?);
+            let pulled = loop {
+                let progress = self.board.post(reference.to_string(), registry.clone());
+                let pull =
+                    Pull { images: self.clone(), registry: registry.clone(), cancel: cancel.child_token(), progress };
+                match (pull.run(reference.clone()).await, registry.without_current()) {
+                    (Err(error), Some(others)) if code_of(&error) == Code::DataLoss => {
+                        tracing::warn!(
+                            "pull {reference} from {}: {error:#}; trying elsewhere",
+                            registry.current_source()
+                        );
+                        registry = Arc::new(others);
+                    }
+                    (pulled, _) => break pulled,
+                }
+            };
             if pulled.is_err() {
                 blocking(move || self.collect_garbage()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
             }
@@ -83,19 +96,18 @@ impl Pull {
 
     /// The digest of what the name points to, and this machine's manifest in it.
     async fn resolve(&self, version: &Version) -> Result<(Digest, Manifest)> {
-        let fetched = self.registry.manifest(version).await?;
+        let Fetched { body, mut document } = self.registry.manifest(version, None).await?;
         let digest = match version {
             Version::Digest(digest) => digest.clone(),
-            Version::Tag(_) => Digest::of(&fetched.body),
+            Version::Tag(_) => Digest::of(&body),
         };
-        let mut document = Document::parse(&fetched.body, &fetched.media_type)?;
+
         for _ in 0..=MAX_INDEX_DEPTH {
             let entry = match document {
                 Document::Manifest(manifest) => return Ok((digest, manifest)),
                 Document::Index(entries) => choose(entries)?,
             };
-            let fetched = self.registry.manifest(&Version::Digest(entry.digest)).await?;
-            document = Document::parse(&fetched.body, &entry.media_type)?;
+            document = self.registry.manifest(&Version::Digest(entry.digest), Some(&entry.media_type)).await?.document;
         }
         refuse!(FailedPrecondition, "its indexes are nested more than {MAX_INDEX_DEPTH} deep")
     }
@@ -129,7 +141,8 @@ impl Pull {
     async fn layer(&self, LayerJob { blob, diff_id, chain_id, progress, below, above }: LayerJob) -> Result<()> {
         let action = format!("layer {}", blob.digest);
         let lower_failed = |_| anyhow!("a layer below it failed");
-        let fetching = self.unless_cancelled(async { Ok(self.images.fetching.lock(chain_id.clone()).await) }).await?;
+        let key = (self.registry.current_source(), blob.digest.clone(), chain_id.clone());
+        let fetching = self.unless_cancelled(async { Ok(self.images.fetching.lock(key).await) }).await?;
         let (mut stack, layer) = if let Some(layer) = self.images.layer(&chain_id) {
             drop(fetching);
             (below.await.map_err(lower_failed)?, layer)

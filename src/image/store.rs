@@ -95,8 +95,9 @@ pub struct Images {
     dir: PathBuf,
     pub(super) pull_settings: PullSettings,
     pub(super) layers: Layers,
-    /// Whoever holds a chain ID's lock is fetching that layer for everyone.
-    pub(super) fetching: KeyedLock<Digest>,
+    /// Whoever holds the lock is fetching that layer for all who want it from the same registry and blob. Others do
+    /// not wait, or one slow image that claims a popular layer could hold up everybody's.
+    pub(super) fetching: KeyedLock<(String, Digest, Digest)>,
     pub(super) board: Board,
     damaged: PathBuf,
     by_id: RwLock<BTreeMap<String, Listed>>,

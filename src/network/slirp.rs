@@ -36,7 +36,7 @@ impl Slirp {
 
     /// Gives each of these pods exactly these ports.
     pub fn set<'a>(&self, pods: impl IntoIterator<Item = (&'a str, &'a [Port])>) -> Result<()> {
-        let mut wanted = self.wanted.lock();
+        let (mut wanted, mut asked) = (self.wanted.lock(), BTreeSet::new());
         for (pod_id, ports) in pods {
             wanted.remove(pod_id);
             let forwards: BTreeSet<_> = ports.iter().map(Forward::of).collect();
@@ -46,26 +46,32 @@ impl Slirp {
             {
                 refuse!(AlreadyExists, "another pod has the host port {}", taken.host_port);
             }
+            asked.extend(forwards.clone());
             wanted.extend((!forwards.is_empty()).then(|| (pod_id.to_owned(), forwards)));
         }
-        self.reconcile(wanted.values().flatten().collect())
+        self.reconcile(wanted.values().flatten().collect(), &asked)
     }
 
-    fn reconcile(&self, mut missing: BTreeSet<&Forward>) -> Result<()> {
+    /// A port that cannot be had is an error only to those who have just `asked` for it.
+    fn reconcile(&self, mut missing: BTreeSet<&Forward>, asked: &BTreeSet<Forward>) -> Result<()> {
         let listed = self.call("list_hostfwd", json!({}))?;
         for entry in listed["entries"].as_array().into_iter().flatten() {
             if !missing.remove(&Forward::deserialize(entry)?) {
                 self.call("remove_hostfwd", json!({"id": entry["id"]}))?;
             }
         }
+        let mut outcome = Ok(());
         for forward in missing {
             let mut arguments = json!(forward);
             arguments["guest_port"] = forward.host_port.into();
             let action =
                 || format!("listen on {} port {}, which may be in use or below 1024", forward.proto, forward.host_port);
-            self.call("add_hostfwd", arguments).blame(Code::FailedPrecondition, action)?;
+            let added = self.call("add_hostfwd", arguments).blame(Code::FailedPrecondition, action);
+            if asked.contains(forward) {
+                outcome = outcome.and(added.map(drop));
+            }
         }
-        Ok(())
+        outcome
     }
 
     fn call(&self, command: &str, arguments: Value) -> Result<Value> {

@@ -26,6 +26,8 @@ impl Pods {
     /// Stops the pod even if CNI DEL fails, and says what may be left then.
     pub async fn stop_pod_regardless(&self, pod: &Arc<Pod>) -> Result<Vec<String>> {
         let Err(error) = self.stop_pod(pod).await else { return Ok(Vec::new()) };
+        // Only the network may be abandoned, and only after DEL has been tried, which is once the processes are gone.
+        self.bury(pod).await?;
         let (addresses, Some(attachment)) = (pod.addresses(), pod.progress.lock().network.take()) else {
             return Err(error);
         };

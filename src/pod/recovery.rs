@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use stage1::protocol::{Empty, request};
+use nix::libc::SIGKILL;
+use stage1::protocol::{Empty, Signal, request};
 
 use super::pod::{self, Phase, Progress};
 use super::{App, Pod, Pods, app};
-use crate::network::namespace;
+use crate::network::{Port, namespace};
 use crate::spec::PodConfig;
 use crate::support::{blocking, disk, id, text, tree};
 
@@ -79,6 +80,10 @@ impl Pods {
                 }
                 Err(error) => {
                     // Nobody could ever stop an app that nobody knows of.
+                    let (supervisor, signal) =
+                        (self.site.sockets.of(&pod.id), Signal { app: id.clone(), signal: SIGKILL });
+                    // One in a guest has no cgroup here. If the supervisor is dead, so is it.
+                    tokio::spawn(async move { supervisor.ask(request::Kind::Signal(signal)).await });
                     let swept = pod.cgroup.child(&id).kill().and_then(|()| self.sweep(&bundle, &path, &error));
                     swept.unwrap_or_else(|error| tracing::warn!("{error:#}"));
                 }
@@ -124,7 +129,9 @@ impl Pods {
 
     /// Stops a pod that has no readable record, as far as its ID alone allows.
     async fn discard(&self, id: String, why: anyhow::Error) {
-        let config = PodConfig::default();
+        // portmap removes all of a pod's rules, but only if it is told of some port.
+        let port = Port { host_port: 1, container_port: 1, protocol: "tcp".into(), host_ip: String::new() };
+        let config = PodConfig { ports: vec![port], ..PodConfig::default() };
         let dir = self.site.directories.pods.join(&id);
         let record_path = dir.join(pod::RECORD);
         let may_have_network = record_path.exists() || namespace::pin_path(&id).exists();
@@ -142,6 +149,11 @@ impl Pods {
                 config: config.clone(),
             };
             self.stop(&Arc::new(Pod::new(&self.site, id.clone(), record))).await?;
+            // There is no telling which of the two networks it was on.
+            let on_cli_network = self.plan_network(&id, &PodConfig { on_cli_network: true, ..config.clone() });
+            if let Some(attachment) = on_cli_network.ok().filter(|_| may_have_network) {
+                self.cni.detach(&attachment).await?;
+            }
             namespace::remove(&namespace::pin_path(&id))?;
             self.sweep(&dir, &record_path, &why)
         };

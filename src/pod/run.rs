@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow};
 use stage1::error::{Blame, Code};
-use stage1::protocol::{self, Empty, Sysctl, request};
+use stage1::protocol::{self, Empty, Sysctl, reply, request};
 use stage1::refuse;
 
 use super::client::{Call, EVENTUALLY};
@@ -113,7 +113,11 @@ impl Pods {
             disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
         })
         .await
-        .inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
+        .inspect_err(|_| {
+            // There is nothing to undo, and no record from which another daemon would finish a DEL.
+            pod.supervisor_gone.send_replace(true);
+            pod.progress.lock().network = None;
+        })?;
 
         // Neither is cut short when the other fails: the undo must not overtake them.
         let (connected, launched) =
@@ -173,6 +177,10 @@ impl Pods {
         let hello = tokio::time::timeout(EVENTUALLY, watch.replies.next()).await.unwrap_or(Ok(None))?;
         let hello =
             hello.ok_or_else(|| anyhow!("its supervisor did not start; see {}", self.launcher.log_hint(&pod.id)))?;
+        // Later versions only add to the first, which is all that we ask for.
+        if !matches!(&hello, reply::Kind::Hello(hello) if hello.version >= protocol::VERSION) {
+            refuse!(FailedPrecondition, "its stage1 does not speak version {} of the protocol", protocol::VERSION);
+        }
         self.hear(pod, hello);
         tokio::spawn(self.clone().watch(pod.clone(), watch));
         Ok(())

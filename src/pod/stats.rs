@@ -96,7 +96,7 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
         }
         AppUsage {
             writable_layer: layer.usage,
-            measured_at: if layer.taken.is_some() { layer.at } else { counters.at },
+            measured_at: if layer.at != 0 { layer.at } else { counters.at },
             counters,
         }
     };

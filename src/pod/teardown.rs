@@ -102,7 +102,11 @@ impl Pods {
     async fn disconnect_network(&self, pod: &Arc<Pod>) -> Result<()> {
         let Some(attachment) = pod.network() else { return Ok(()) };
         if !pod.config.ports.is_empty() {
-            self.cni.open_host_ports(vec![(pod.id.clone(), Vec::new())]).await?;
+            // A forwarder that is dead has closed them.
+            self.cni
+                .open_host_ports(vec![(pod.id.clone(), Vec::new())])
+                .await
+                .unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
         }
         self.cni.detach(&attachment).await?;
         blocking(move || namespace::remove(&attachment.namespace())).await

@@ -77,6 +77,9 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
     if let Some(option) = volume.options.iter().find(|option| !ALLOWED_OPTIONS.contains(&option.as_str())) {
         refuse!(InvalidArgument, "the option {option:?} is not one of {}", ALLOWED_OPTIONS.join(", "));
     }
+    if clean(&volume.destination) == Path::new("/proc") && Path::new(&volume.host_path) != Path::new("/proc") {
+        refuse!(InvalidArgument, "nothing but the host's /proc may take the place of /proc");
+    }
     let source = match &volume.image {
         Some(_) if !volume.host_path.is_empty() => refuse!(InvalidArgument, "it names both an image and a host path"),
         Some(_) if !volume.read_only => refuse!(InvalidArgument, "an image volume must be read-only"),

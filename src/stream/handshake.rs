@@ -52,6 +52,7 @@ impl Transport {
 
 #[derive(Debug, PartialEq)]
 pub enum Refusal {
+    TooLong,
     NotFound,
     NoUpgrade,
     NoProtocolInCommon,
@@ -60,6 +61,7 @@ pub enum Refusal {
 impl Refusal {
     pub fn response(&self) -> String {
         let (status, why) = match self {
+            Self::TooLong => ("431 Request Header Fields Too Large", "the request's head is longer than 64 KiB"),
             Self::NotFound => ("404 Not Found", "this URL is unknown, used or expired"),
             Self::NoUpgrade => {
                 ("400 Bad Request", "upgrade to WebSocket, or to SPDY/3.1 with X-Stream-Protocol-Version")
@@ -82,7 +84,8 @@ pub struct Request {
 }
 
 impl Request {
-    pub async fn read(socket: &mut (impl AsyncRead + Unpin)) -> Option<Self> {
+    /// `None` for what is no HTTP.
+    pub async fn read(socket: &mut (impl AsyncRead + Unpin)) -> Option<Result<Self, Refusal>> {
         let mut received = Vec::with_capacity(1024);
         while received.len() < MAX_HEAD && socket.read_buf(&mut received).await.ok()? > 0 {
             let mut headers = [httparse::EMPTY_HEADER; 128];
@@ -91,14 +94,14 @@ impl Request {
                 let header = |it: &httparse::Header<'_>| {
                     (it.name.to_ascii_lowercase(), String::from_utf8_lossy(it.value).into())
                 };
-                return Some(Self {
+                return Some(Ok(Self {
                     path: head.path?.into(),
                     headers: head.headers.iter().map(header).collect(),
                     early: received[length..].into(),
-                });
+                }));
             }
         }
-        None
+        (received.len() >= MAX_HEAD).then_some(Err(Refusal::TooLong))
     }
 
     pub fn token(&self) -> Option<&str> {
@@ -147,7 +150,7 @@ mod tests {
 
     async fn choice(headers: &str) -> Result<Transport, Refusal> {
         let text = format!("POST /exec/token?x=1 HTTP/1.1\r\n{headers}\r\n\r\nearly");
-        let request = Request::read(&mut text.as_bytes()).await.unwrap();
+        let request = Request::read(&mut text.as_bytes()).await.unwrap()?;
         assert_eq!((request.token(), &request.early[..]), (Some("token"), &b"early"[..]));
         request.negotiate(false).map(|(transport, _)| transport)
     }

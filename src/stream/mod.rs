@@ -93,13 +93,14 @@ impl Server {
         rustix::net::sockopt::set_socket_keepalive(&socket, true)?;
         // Anyone on the node can connect, so those without a ticket are not worth a line in the log.
         let Ok(Some(request)) = timeout(SETUP_TIMEOUT, Request::read(&mut socket)).await else { return Ok(()) };
-        let (purpose, transport, response) = match self.admit(&request) {
-            Ok(admitted) => admitted,
-            Err(refusal) => {
-                let _ = socket.write_all(refusal.response().as_bytes()).await;
-                return Ok(());
-            }
-        };
+        let ((purpose, transport, response), request) =
+            match request.and_then(|request| Ok((self.admit(&request)?, request))) {
+                Ok(admitted) => admitted,
+                Err(refusal) => {
+                    let _ = socket.write_all(refusal.response().as_bytes()).await;
+                    return Ok(());
+                }
+            };
         socket.write_all(response.as_bytes()).await.context("accept a stream")?;
         converse(request.into_connection(socket), transport, purpose).await
     }

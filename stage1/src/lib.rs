@@ -24,6 +24,6 @@ mod supervisor;
 pub mod sys;
 pub mod users;
 
-pub use engine::guest::{MODULES as GUEST_MODULES, run as run_guest};
+pub use engine::guest::{MODULES as GUEST_MODULES, modprobe, run as run_guest};
 pub use engine::{Accelerator, MachineOptions, check_options};
 pub use supervisor::run;

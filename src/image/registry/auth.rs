@@ -9,7 +9,8 @@ use reqwest::{Client, Response, StatusCode, Url};
 use serde::Deserialize;
 use stage1::refuse;
 
-use super::endpoint::{refusal, unreachable};
+use super::backoff::Backoff;
+use super::endpoint::{MAX_REDIRECTS, redirection, refusal, unreachable};
 use super::pace::Pace;
 use crate::image::reference::DOCKER_HUB;
 
@@ -93,7 +94,17 @@ async fn fetch_token<'a>(
         let headers = credentials.basic()?.map(|basic| (AUTHORIZATION, basic));
         client.get(realm).query(&fields).headers(headers.into_iter().collect())
     };
-    let response = request.send().await.map_err(unreachable)?;
+    let (mut request, mut backoff, mut redirects) = (request.build()?, Backoff::default(), 0..MAX_REDIRECTS);
+    let response = loop {
+        let response = client.execute(request.try_clone().context("repeat the request")?).await.map_err(unreachable)?;
+        match redirection(&response)?.filter(|_| redirects.next().is_some()) {
+            Some(url) if url.origin() == request.url().origin() => *request.url_mut() = url,
+            // With none of the credentials.
+            Some(url) => request = client.get(url).build()?,
+            None if backoff.wait_after(&response).await => {}
+            None => break response,
+        }
+    };
     if response.status() != StatusCode::OK {
         return Err(refusal(response).await);
     }

@@ -1,11 +1,13 @@
 //! Downloading a blob of known size, and picking up where a broken connection left off.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::{Buf, Bytes};
 use reqwest::header::{HeaderMap, RANGE};
 use reqwest::{Response, StatusCode};
+use stage1::error::{Code, code_of};
 use stage1::{failure, refuse};
 
 use super::Registry;
@@ -13,7 +15,8 @@ use super::pace::Pace;
 use crate::image::document::Descriptor;
 
 /// In a row, for each endpoint, without the download getting anywhere.
-const MAX_INTERRUPTIONS: usize = 3;
+const MAX_INTERRUPTIONS: usize = 4;
+const RESTART_PAUSE: Duration = Duration::from_secs(3);
 
 pub struct Blob {
     registry: Arc<Registry>,
@@ -45,7 +48,15 @@ impl Blob {
         while self.delivered < self.size {
             let (response, repeated) = match &mut self.response {
                 Some(open) => open,
-                closed => closed.insert(request(&self.registry, &self.path, self.delivered).await?),
+                closed => match request(&self.registry, &self.path, self.delivered).await {
+                    // What has come so far is worth waiting for a registry that is being restarted.
+                    Err(error) if self.delivered > 0 && code_of(&error) == Code::Unavailable => {
+                        self.recover_from(error)?;
+                        tokio::time::sleep(RESTART_PAUSE).await;
+                        continue;
+                    }
+                    opened => closed.insert(opened?),
+                },
             };
             let interruption = match self.pace.chunk(response).await {
                 Ok(Some(mut chunk)) => {

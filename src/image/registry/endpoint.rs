@@ -5,21 +5,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION};
 use reqwest::{Certificate, Client, Identity, Response, StatusCode, Url, redirect};
 use stage1::error::{Code, Failure};
 use stage1::{failure, refuse};
 use tokio::sync::OnceCell;
 
 use super::auth::{self, Credentials};
+use super::backoff::Backoff;
 use super::hosts::{self, Host};
 use super::pace::Pace;
 use crate::image::reference::Reference;
 use crate::support::blocking;
 
-const MAX_REDIRECTS: usize = 10;
-const MAX_RETRIES: u32 = 3;
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
+pub const MAX_REDIRECTS: usize = 10;
 
 pub struct Endpoint {
     host: Host,
@@ -59,7 +58,7 @@ impl Endpoint {
             url.query_pairs_mut().append_pair("ns", &self.reference.registry);
         }
 
-        let (mut logged_in, mut retries) = (false, 0);
+        let (mut logged_in, mut backoff) = (false, Backoff::default());
         loop {
             let response = self.follow(client, url.clone(), headers).await?;
             let status = response.status();
@@ -75,13 +74,9 @@ impl Endpoint {
                     continue;
                 }
             }
-            if !(status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS) || retries == MAX_RETRIES {
+            if !backoff.wait_after(&response).await {
                 return Err(refusal(response).await);
             }
-            let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-            let delay = asked.map_or(Duration::from_millis(250 << retries), Duration::from_secs);
-            tokio::time::sleep(delay.min(MAX_RETRY_DELAY)).await;
-            retries += 1;
         }
     }
 
@@ -96,8 +91,8 @@ impl Endpoint {
                 }
             }
             let response = client.get(url.clone()).headers(headers).send().await.map_err(unreachable)?;
-            match response.headers().get(LOCATION).filter(|_| response.status().is_redirection()) {
-                Some(location) => url = url.join(location.to_str()?).context("follow a redirect")?,
+            match redirection(&response)? {
+                Some(next) => url = next,
                 None => return Ok(response),
             }
         }
@@ -136,6 +131,11 @@ fn build_client(host: &Host, patience: Duration) -> Result<Client> {
         builder = builder.identity(Identity::from_pem(&pem).with_context(|| format!("read {}", first.display()))?);
     }
     builder.build().context("set up TLS")
+}
+
+pub fn redirection(response: &Response) -> Result<Option<Url>> {
+    let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+    location.map(|location| response.url().join(location.to_str()?).context("follow a redirect")).transpose()
 }
 
 /// Leaves out the URL, which after a redirect may hold a signature.

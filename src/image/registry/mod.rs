@@ -1,6 +1,7 @@
 //! A client for one pull from one repository. Nothing, least of all a token, is shared between pulls.
 
 mod auth;
+mod backoff;
 mod blob;
 mod endpoint;
 mod hosts;
@@ -21,7 +22,7 @@ use stage1::refuse;
 
 use self::endpoint::Endpoint;
 use self::pace::Pace;
-use super::document::{self, Descriptor, INDEX_TYPES, MANIFEST_TYPES};
+use super::document::{self, Descriptor, Document, INDEX_TYPES, MANIFEST_TYPES};
 use super::reference::{Reference, Version};
 
 /// What the operator has decided for all pulls.
@@ -33,7 +34,7 @@ pub struct Settings {
 
 pub struct Registry {
     /// Mirrors first.
-    endpoints: Vec<Endpoint>,
+    endpoints: Vec<Arc<Endpoint>>,
     /// The one that answered last. It is asked first, so a dead mirror costs one wait rather than one for each blob.
     preferred: AtomicUsize,
     patience: Duration,
@@ -41,15 +42,24 @@ pub struct Registry {
 
 pub struct Fetched {
     pub body: Vec<u8>,
-    pub media_type: String,
+    pub document: Document,
 }
 
 impl Registry {
     pub fn new(reference: &Reference, settings: &Settings, credentials: &Credentials) -> Result<Self> {
         let hosts = hosts::load(&settings.config_dir, &reference.registry)?;
-        let endpoints =
-            hosts.into_iter().map(|host| Endpoint::new(host, reference, credentials, settings.patience)).collect();
+        let endpoints = hosts
+            .into_iter()
+            .map(|host| Arc::new(Endpoint::new(host, reference, credentials, settings.patience)))
+            .collect();
         Ok(Self { endpoints, preferred: AtomicUsize::new(0), patience: settings.patience })
+    }
+
+    /// For after one has sent something corrupt. `None` if there is no other.
+    pub fn without_current(&self) -> Option<Self> {
+        let mut endpoints = self.endpoints.clone();
+        endpoints.remove(self.preferred.load(Ordering::Relaxed));
+        (!endpoints.is_empty()).then(|| Self { endpoints, preferred: AtomicUsize::new(0), patience: self.patience })
     }
 
     fn prefer_next(&self) {
@@ -59,11 +69,11 @@ impl Registry {
     }
 
     pub fn current_source(&self) -> String {
-        self.endpoints.get(self.preferred.load(Ordering::Relaxed)).map(Endpoint::to_string).unwrap_or_default()
+        self.endpoints.get(self.preferred.load(Ordering::Relaxed)).map(ToString::to_string).unwrap_or_default()
     }
 
-    /// One that is asked for by digest has been verified.
-    pub async fn manifest(&self, version: &Version) -> Result<Fetched> {
+    /// One that is asked for by digest has been verified. `announced` is the type that an index gives it.
+    pub async fn manifest(&self, version: &Version, announced: Option<&str>) -> Result<Fetched> {
         let accept = HeaderValue::from_str(&[INDEX_TYPES, MANIFEST_TYPES].concat().join(", "))?;
         let (path, headers) = (format!("manifests/{version}"), HeaderMap::from_iter([(ACCEPT, accept)]));
         let (path, headers) = (&path, &headers);
@@ -76,7 +86,7 @@ impl Registry {
             if let Version::Digest(digest) = version {
                 digest.verify(&body)?;
             }
-            Ok(Fetched { body, media_type })
+            Ok(Fetched { document: Document::parse(&body, announced.unwrap_or(&media_type))?, body })
         })
         .await
     }

@@ -68,7 +68,6 @@ impl Images {
         let mut stack = Vec::new();
         for (((file, digest), diff_id), chain_id) in layers.iter().zip(&config.rootfs.diff_ids).zip(config.chain_ids())
         {
-            let _fetching = tokio::runtime::Handle::current().block_on(self.fetching.lock(chain_id.clone()));
             let add = || {
                 let draft = self.layers.draft()?;
                 unpack(source.file(file)?, digest.as_ref(), diff_id, &draft.files(), || Layer::view(&stack))?;

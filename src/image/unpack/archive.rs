@@ -19,7 +19,7 @@ pub const BLOCK: usize = 512;
 const MAX_HEADERS: u64 = 1 << 20;
 const MAX_PATH: usize = 4095;
 const MAX_ENTRIES: u64 = 10_000_000;
-/// Of all of a layer's files, leaving out their holes.
+/// Of all of a layer's files and extended headers, leaving out holes.
 const MAX_UNPACKED: u64 = 256 << 30;
 
 pub struct Entry<'a> {
@@ -45,7 +45,9 @@ pub enum Content<'a> {
 pub fn read(mut stream: impl Read, mut add: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
     let mut unpacked = 0_u64;
     for _ in 0..=MAX_ENTRIES {
-        let Some((header, records)) = next_headers(&mut stream).context("read the archive")? else { return Ok(()) };
+        let Some((header, records)) = next_headers(&mut stream, &mut unpacked).context("read the archive")? else {
+            return Ok(());
+        };
         let name = records.get("GNU.sparse.name").or(records.get("path")).map_or(header.path_bytes(), Into::into);
         ensure!(name.len() <= MAX_PATH, "an entry's path is longer than {MAX_PATH} bytes");
         let mut unpack = || {
@@ -66,14 +68,17 @@ pub fn read(mut stream: impl Read, mut add: impl FnMut(Entry<'_>) -> Result<()>)
 }
 
 /// The next entry's own header, and what those before it say about it.
-fn next_headers(stream: &mut impl Read) -> Result<Option<(Header, Records)>> {
+fn next_headers(stream: &mut impl Read, unpacked: &mut u64) -> Result<Option<(Header, Records)>> {
     let (mut records, mut allowance) = (Records::default(), MAX_HEADERS);
     while let Some(header) = next_header(stream)? {
         let key = match header.entry_type() {
             EntryType::GNULongName => "path",
             EntryType::GNULongLink => "linkpath",
             EntryType::XHeader => "",
-            _ => return Ok(Some((header, records))),
+            _ => {
+                *unpacked += MAX_HEADERS - allowance;
+                return Ok(Some((header, records)));
+            }
         };
         let (size, mut body) = (header.entry_size()?, Vec::new());
         allowance = allowance.checked_sub(size.max(BLOCK as u64)).context("an entry has more than 1 MiB of headers")?;
@@ -91,13 +96,14 @@ fn next_header(stream: &mut impl Read) -> Result<Option<Header>> {
     if block.iter().all(|byte| *byte == 0) {
         return Ok(None);
     }
-    ensure!(block.len() == BLOCK, "it ends within a header");
+    let damage = |what| io::Error::new(io::ErrorKind::InvalidData, what);
+    ensure!(block.len() == BLOCK, damage("it ends within a header"));
     let header = Header::from_byte_slice(&block).clone();
     block[148..156].fill(b' ');
     // Old programs took the bytes as signed.
     let sum = |value: fn(u8) -> i64| block.iter().copied().map(value).sum::<i64>();
     let sums = [sum(i64::from), sum(|byte| byte.cast_signed().into())];
-    ensure!(header.cksum().is_ok_and(|given| sums.contains(&given.into())), "a header has the wrong checksum");
+    ensure!(header.cksum().is_ok_and(|given| sums.contains(&given.into())), damage("a header has the wrong checksum"));
     Ok(Some(header))
 }
 

@@ -9,7 +9,7 @@ mod tree;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use self::tree::LayerTree;
 use super::Digest;
@@ -17,6 +17,7 @@ use super::digest::Verifying;
 use super::view::Merged;
 
 const BUFFER: usize = 128 << 10;
+const MAX_PADDING: u64 = 64 << 20;
 
 /// `lower` waits for the layers below, and is called at the last moment: most archives need them only at the end.
 /// After an error, `target` holds litter.
@@ -48,6 +49,8 @@ fn is_local(error: &anyhow::Error) -> bool {
 fn extract(blob: impl Read, diff_id: &Digest, tree: &mut LayerTree<'_>) -> Result<()> {
     let mut plain = Verifying::new(decompress(blob)?, diff_id);
     archive::read(BufReader::with_capacity(BUFFER, &mut plain), |entry| tree.add(entry))?;
+    let padding = io::copy(&mut plain.by_ref().take(MAX_PADDING), &mut io::sink())?;
+    ensure!(padding < MAX_PADDING, "more than {} MiB follow the end of its archive", MAX_PADDING >> 20);
     plain.finish().context("verify the unpacked content")
 }
 

@@ -67,7 +67,11 @@ impl Subject<'_> {
             Source::CpuPeriod => {
                 self.text("cpu.cfs_period_us", "cpu.max").and_then(|text| text.rsplit(' ').next()?.parse().ok())
             }
-            Source::CpuShares => self.figure("cpu.shares", "").or(self.cpu_shares).or(Some(DEFAULT_SHARES)),
+            Source::CpuShares => self
+                .figure("cpu.shares", "")
+                .or(self.cpu_shares)
+                .or_else(|| self.figure("", "cpu.weight").map(shares_of))
+                .or(Some(DEFAULT_SHARES)),
             Source::WorkingSet => self.cgroup.memory_usage().ok().map(|memory| memory.working_set),
             Source::Stalls(resource, kind) => {
                 self.cgroup.pressure(resource).map(|it| if kind == "full" { it.full } else { it.some }.total / NANOS)
@@ -165,6 +169,11 @@ impl Subject<'_> {
         let limits = fs::read_to_string(format!("/proc/{}/limits", self.first_process?)).ok()?;
         limits.lines().find_map(|line| line.strip_prefix("Max open files")?.split_whitespace().next()?.parse().ok())
     }
+}
+
+/// The inverse of kubelet's line from shares to a pod's weight.
+fn shares_of(weight: u64) -> u64 {
+    2 + weight.saturating_sub(1) * 262_142 / 9999
 }
 
 fn by_operation((number, name, value): (String, String, u64)) -> Option<Sample> {

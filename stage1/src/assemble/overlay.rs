@@ -14,8 +14,8 @@ use crate::paths::{open_dir, open_subdir};
 use crate::protocol::bundle;
 use crate::refuse;
 
-/// Whatever the kernel's default, the writable layer then has whole files, and can be measured and exported.
-const PLAIN_FILES: &str = ",metacopy=off";
+/// Whatever the kernel's default, the writable layer then has whole files and directories, and can be measured and exported.
+const PLAIN_FILES: &str = ",metacopy=off,redirect_dir=nofollow";
 /// overlayfs's limit.
 const MAX_LAYERS: usize = 500;
 

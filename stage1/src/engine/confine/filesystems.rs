@@ -145,6 +145,16 @@ fn mount_point(root: &OwnedFd, destination: &Path, kind: Kind) -> Result<OwnedFd
     if (found.stx_mnt_id, found.stx_ino) == (top.stx_mnt_id, top.stx_ino) {
         refuse!(InvalidArgument, "nothing may be mounted over the root");
     }
+    // Or it would be filled with the app's devices.
+    let dev = paths::open_subdir(root, "dev").ok().filter(|_| destination != Path::new("/dev"));
+    if dev
+        .as_ref()
+        .map(identity)
+        .transpose()?
+        .is_some_and(|dev| (dev.stx_mnt_id, dev.stx_ino) == (found.stx_mnt_id, found.stx_ino))
+    {
+        refuse!(InvalidArgument, "a link in the image leads it to /dev");
+    }
     let replaceable = || REPLACEABLE_IN_PROC.iter().any(|file| destination == Path::new("/proc").join(file));
     if fs::fstatfs(&target)?.f_type == fs::PROC_SUPER_MAGIC && !replaceable() {
         refuse!(InvalidArgument, "nothing may be mounted over or inside /proc");

@@ -1,6 +1,7 @@
 //! PID 1 of a pod's virtual machine. It runs the same engine as `ns`, and takes its commands from the supervisor.
 
 mod boot;
+pub mod modprobe;
 mod network;
 
 use std::collections::BTreeMap;
@@ -73,6 +74,7 @@ fn set_up(Boot { pod, time, interfaces, network }: Boot) -> Result<(Local, Cgrou
     let pod = pod.unwrap_or_default();
     boot::take_on(&pod.hostname, time)?;
     network::configure(&interfaces, network).context("set up the guest's network")?;
+    modprobe::install().context("install modprobe")?;
     let hierarchies = mounted_hierarchies()?;
     let cgroup = Cgroup::new(hierarchies.clone().into(), POD_CGROUP);
     let pod = Pod {

@@ -83,7 +83,7 @@ impl Machine {
             .map(|dir| dir.join(pod_dir.file_name().unwrap_or_default()).with_extension("log"));
         let ((console, console_end), (serial, serial_end)) =
             (Console::open(transcript.as_deref())?, UnixStream::pair()?);
-        let (share, view) = Share::create(pod_dir)?;
+        let (share, view) = Share::create(pod_dir, options.modules.clone())?;
         let mut machine = Self {
             programs: Vec::new(),
             serial: Serial::new(serial.into(), SERIAL)?,

@@ -10,8 +10,13 @@ const FILE_SERVERS: [&str; 2] = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtio
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Options {
+    /// It has chosen these options already.
+    #[serde(skip_serializing)]
+    pub engine: serde::de::IgnoredAny,
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
+    /// Those that the guest loads on demand. Apps must have this directory among the manifest's mounts.
+    pub modules: Option<PathBuf>,
     /// Added to the kernel's command line.
     pub cmdline: String,
     pub accel: Accelerator,
@@ -36,6 +41,8 @@ pub enum Accelerator {
 impl Default for Options {
     fn default() -> Self {
         Self {
+            engine: serde::de::IgnoredAny,
+            modules: None,
             kernel: PathBuf::new(),
             initramfs: PathBuf::new(),
             cmdline: String::new(),

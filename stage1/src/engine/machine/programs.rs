@@ -28,6 +28,8 @@ use crate::sys::process::{self, SETUP_FAILED, Spawn};
 use crate::{cpio, inode};
 
 const NOBODY: u32 = 65534;
+/// With the supervisor's PID added, an ID that no other process has, in a range that neither systemd nor kubelet uses.
+const FIRST_QEMU_ID: u32 = 0x7f00_0000;
 /// What the guest's kernel and init need, beyond the memory that the apps may use: this, and a 64th for page tables.
 const KERNEL_MIB: u64 = 128;
 /// What QEMU is given of the host, read-only: itself, its libraries and its firmware.
@@ -66,11 +68,13 @@ pub fn start_qemu(
     network: &Network,
     [files, serial]: [&UnixStream; 2],
 ) -> Result<Pid> {
+    // The limits are the sum of those that its apps have. Only if all have one does kubelet limit the pod's cgroup.
+    let is_whole = site.cgroup.parent().parent().memory_usage().is_ok_and(|memory| memory.limit.is_some());
     let memory_mib = match pod.memory_limit >> 20 {
         0 => options.memory_mib,
-        limit => limit + KERNEL_MIB + limit / 64,
+        limit => (limit + KERNEL_MIB + limit / 64).max(if is_whole { 0 } else { options.memory_mib }),
     };
-    let cpus = if pod.millicpus == 0 { options.cpus } else { pod.millicpus.div_ceil(1000) };
+    let cpus = pod.millicpus.div_ceil(1000).max(options.cpus);
     let (machine, console) =
         if cfg!(target_arch = "x86_64") { ("q35,sata=off,smbus=off,vmport=off", "ttyS0") } else { ("virt", "ttyAMA0") };
     // Without a cap, the translated code alone can take a gigabyte.
@@ -103,7 +107,8 @@ pub fn start_qemu(
     ]);
     let inherited: Vec<_> =
         network.taps.iter().map(AsFd::as_fd).chain([site.console, serial, files].map(AsFd::as_fd)).collect();
-    spawn(site, &options.qemu, &arguments, &inherited, || enter_jail(options, &initramfs))
+    let id = if crate::users::is_rootless() { NOBODY } else { FIRST_QEMU_ID + std::process::id() };
+    spawn(site, &options.qemu, &arguments, &inherited, || enter_jail(options, &initramfs, id))
 }
 
 /// The flavour's archive, and then this very program, so that both ends of the serial port are always the same build.
@@ -125,7 +130,7 @@ fn initramfs(options: &Options) -> Result<(Vec<u8>, &'static str)> {
     Ok((bytes, init))
 }
 
-fn enter_jail(options: &Options, initramfs: &[u8]) -> Result<()> {
+fn enter_jail(options: &Options, initramfs: &[u8], id: u32) -> Result<()> {
     let root = mounts::Options::parse(["nosuid", "mode=755"]).create("tmpfs")?;
     let system = SYSTEM_PATHS.iter().map(Path::new).filter(|path| path.exists()).map(|path| (path, path));
     let mut trees = Vec::new();
@@ -150,7 +155,7 @@ fn enter_jail(options: &Options, initramfs: &[u8]) -> Result<()> {
     Change::read_only().apply_recursively(&root)?;
     mounts::pivot_into(root)?;
 
-    let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
     setgroups(&[]).and_then(|()| setresgid(gid, gid, gid)).and_then(|()| setresuid(uid, uid, uid))?;
     Ok(nix::sys::prctl::set_no_new_privs()?)
 }

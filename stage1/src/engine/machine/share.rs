@@ -6,16 +6,16 @@
 use std::fs;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxResources, Mount, Root, Spec};
-use rustix::fs::{AtFlags, unlinkat};
+use rustix::fs::{AtFlags, symlinkat, unlinkat};
 
 use crate::assemble::{self, Stage, Tree, assemble, may_use_any_device};
 use crate::engine::confine::report::Reporter;
-use crate::engine::guest::SHARE;
+use crate::engine::guest::{SHARE, modprobe};
 use crate::error::{OrAbsent, warn};
 use crate::mounts::{self, Options};
 use crate::paths::{self, Kind};
@@ -27,14 +27,15 @@ use crate::{inode, oci};
 pub struct Share {
     stage: Stage,
     top: OwnedFd,
+    modules: Option<PathBuf>,
 }
 
 impl Share {
     /// And the file server's view of it, which is detached.
-    pub fn create(pod_dir: &Path) -> Result<(Self, OwnedFd)> {
+    pub fn create(pod_dir: &Path, modules: Option<PathBuf>) -> Result<(Self, OwnedFd)> {
         let stage = Stage::create(pod_dir, None, None)?;
         let (top, view) = stage.create_share().context("create the guest's share")?;
-        Ok((Self { stage, top }, view))
+        Ok((Self { stage, top, modules }, view))
     }
 
     /// Forks a helper that adds the app's bundle, and exits.
@@ -42,9 +43,10 @@ impl Share {
         let helper = process::spawn(Spawn::default(), |forked| {
             let add = || {
                 forked.close_descriptors_except(&[self.stage.as_fd(), reporter.as_fd()])?;
-                let spec = oci::load(app)?;
+                let (spec, host_mounts) = (oci::load(app)?, fs::read("/proc/self/mountinfo")?);
                 let tree = assemble(app, &spec, &self.stage, None, |step| reporter.step(step))?;
-                publish(app, spec, tree).context("share the app's files with the guest")
+                publish(app, spec, tree, self.modules.as_deref(), &String::from_utf8_lossy(&host_mounts))
+                    .context("share the app's files with the guest")
             };
             match add() {
                 Ok(()) => reporter.pid(nix::unistd::getpid()),
@@ -82,7 +84,13 @@ pub fn translate_limits(resources: &mut LinuxResources) {
     }
 }
 
-fn publish(app: &App, mut spec: Spec, Tree { root, volumes }: Tree) -> Result<()> {
+fn publish(
+    app: &App,
+    mut spec: Spec,
+    Tree { root, volumes }: Tree,
+    modules: Option<&Path>,
+    host_mounts: &str,
+) -> Result<()> {
     let bundle = Options::parse(["mode=755"]).create("tmpfs")?;
     mounts::attach(&bundle, paths::open_dir(assemble::HANDOVER)?)?;
     let is_privileged = may_use_any_device(&spec);
@@ -101,6 +109,14 @@ fn publish(app: &App, mut spec: Spec, Tree { root, volumes }: Tree) -> Result<()
         if let Some(volume) = volume.as_ref().filter(|_| !is_pod_shm(mount)) {
             let name = format!("volume-{place}");
             mounts::attach(volume, paths::ensure(&bundle, Path::new(&name), kind)?)?;
+            if modules.is_some() && mount.source().as_deref() == modules {
+                // Any one of them will do.
+                let _ = symlinkat(&name, &bundle, modprobe::LINK);
+            }
+            // There, the mounts below it would be read-only with it. We have made it so here already.
+            if has_mounts_below(mount, host_mounts) {
+                mount.options_mut().iter_mut().for_each(|options| options.retain(|option| option != "ro"));
+            }
             // The guest mounts each of our mounts by itself once a path leads into it, hence the dot.
             mount.set_source(Some(
                 format!("{SHARE}/{}/{name}{}", app.id, if kind == Kind::Directory { "/." } else { "" }).into(),
@@ -122,4 +138,9 @@ fn publish(app: &App, mut spec: Spec, Tree { root, volumes }: Tree) -> Result<()
     let place = Path::new(assemble::SHARE).join(&app.id);
     fs::create_dir(&place)?;
     Ok(mounts::attach(mounts::copy_tree(&bundle)?, paths::open_dir(place)?)?)
+}
+
+fn has_mounts_below(mount: &Mount, mountinfo: &str) -> bool {
+    let mut points = mountinfo.lines().filter_map(|line| Path::new(line.split(' ').nth(4)?).parent());
+    mount.source().as_ref().is_some_and(|source| points.any(|parent| parent.starts_with(source)))
 }
