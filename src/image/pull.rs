@@ -21,7 +21,7 @@ use super::unpack::unpack;
 use super::{Digest, Image, Images, Layer, LayerProgress, Progress};
 use crate::support::{blocking, detached};
 
-const LAYERS_AT_ONCE: usize = 4;
+const LAYERS_AT_ONCE: usize = 8;
 
 /// A layer and those below it, lowest first.
 type Stack = Vec<Arc<Layer>>;

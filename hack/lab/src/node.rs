@@ -128,14 +128,6 @@ pub fn has_cgroup_v2() -> bool {
     std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap()
 }
 
-/// A node shares `/usr` with the machine. After this, what is written there goes with the node.
-pub fn make_usr_writable() {
-    assert!(std::env::var_os("NACELLE_NODE").is_some(), "this mounts, and must run in a node");
-    crate::sh(
-        "mkdir /var/usr{,-work}; mount -t overlay -o lowerdir=/usr,upperdir=/var/usr,workdir=/var/usr-work overlay /usr",
-    );
-}
-
 /// A fresh ext4 filesystem.
 pub fn mount_small_disk(dir: &str, mib: u32) {
     crate::sh(&format!(

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -158,6 +158,10 @@ impl<'a> LayerTree<'a> {
                 data.read_exact(&mut self.buffer[..chunk])?;
                 file.write_all_at(&self.buffer[..chunk], offset)?;
             }
+        }
+        // So that the disk works while we do, rather than at the end. It is only advice.
+        if size >= self.buffer.len() as u64 {
+            let _ = stage1::sys::file::begin_write_back(file.as_fd());
         }
         if extents == [(0, size)] { Ok(()) } else { file.set_len(size) }
     }

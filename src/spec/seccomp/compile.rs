@@ -10,6 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use stage1::sys::seccomp as bpf;
 
 use super::profile::{Comparison, Profile, Rule};
+use super::shrink::shrink;
 use crate::image::Platform;
 
 /// From here up, a system call has the same number on every architecture. Private ranges begin far above the end.
@@ -21,6 +22,14 @@ pub struct Filter {
 }
 
 pub fn compile(profile: &Profile, capabilities: &[String]) -> Result<Filter> {
+    let program = as_libseccomp_does(profile, capabilities)?;
+    Ok(Filter {
+        program: shrink(&program).filter(|shrunk| shrunk.len() < program.len()).unwrap_or(program),
+        flags: profile.flags.iter().flatten().try_fold(0, |all, name| flag(name).map(|bit| all | bit))?,
+    })
+}
+
+pub(super) fn as_libseccomp_does(profile: &Profile, capabilities: &[String]) -> Result<Vec<u8>> {
     let default = action(&profile.default_action, profile.default_errno_ret)?;
     let mut context = ScmpFilterContext::new(default)?;
     // A binary search, rather than a comparison for each call.
@@ -59,10 +68,7 @@ pub fn compile(profile: &Profile, capabilities: &[String]) -> Result<Filter> {
     context.export_bpf(&file)?;
     file.rewind()?;
     file.read_to_end(&mut program)?;
-    Ok(Filter {
-        program,
-        flags: profile.flags.iter().flatten().try_fold(0, |all, name| flag(name).map(|bit| all | bit))?,
-    })
+    Ok(program)
 }
 
 fn is_lenient(action: ScmpAction) -> bool {

@@ -3,6 +3,7 @@
 mod compile;
 mod default;
 mod profile;
+mod shrink;
 
 use std::collections::HashMap;
 use std::path::Path;

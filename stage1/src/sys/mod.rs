@@ -1,7 +1,7 @@
 //! System calls that no crate wraps safely. This is the only home of `unsafe`; it hands out owned types.
 
 pub(crate) mod bpf;
-pub(crate) mod file;
+pub mod file;
 pub(crate) mod mount;
 pub mod namespace;
 pub mod net;

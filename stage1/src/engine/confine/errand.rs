@@ -1,5 +1,5 @@
-//! A step of a pod's set-up that the supervisor could not take back, such as entering a user namespace. A child takes
-//! it, and is waited for: there is no app yet, and nothing in it can hang.
+//! A step that a child takes for us: one that could not be taken back, such as entering a user namespace, or one that
+//! can go on beside our own work. It is waited for, so nothing in it may hang.
 
 use std::os::fd::OwnedFd;
 
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use super::report::{self, Report, Reporter};
+use super::report::{self, Report, Reporter, Reports};
 use crate::sys::process::{self, Spawn};
 
 /// What the child has reported.
@@ -17,16 +17,30 @@ pub struct Findings {
     pub namespaces: Vec<OwnedFd>,
 }
 
-/// Returns once the child has exited, and any child of its own has let go of the reporter.
+pub struct Errand {
+    child: Pid,
+    reports: Reports,
+}
+
 pub fn run(step: impl FnOnce(&Reporter) -> Result<()>) -> Result<Findings> {
+    finish(begin(step)?)
+}
+
+pub fn begin(step: impl FnOnce(&Reporter) -> Result<()>) -> Result<Errand> {
     let (reporter, reports) = report::channel()?;
     let child = process::spawn(Spawn::default(), |_| {
         step(&reporter).unwrap_or_else(|error| reporter.failure(&error));
         0
     });
-    let status = waitpid(child.context("fork a helper")?, None)?;
-    ensure!(matches!(status, WaitStatus::Exited(_, 0)), "a helper was killed, perhaps for lack of memory");
-    drop(reporter);
+    Ok(Errand { child: child.context("fork a helper")?, reports })
+}
+
+/// Returns once the child has exited, and any child of its own has let go of the reporter.
+pub fn finish(Errand { child, reports }: Errand) -> Result<Findings> {
+    ensure!(
+        matches!(waitpid(child, None)?, WaitStatus::Exited(_, 0)),
+        "a helper was killed, perhaps for lack of memory"
+    );
     let mut findings = Findings::default();
     loop {
         match reports.wait()? {

@@ -57,7 +57,8 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
         let birthplace = job.cgroup.create_v2()?;
         job.cgroup.enter_v1()?;
         oci::resources(spec).map(|resources| job.cgroup.limit(resources)).transpose()?;
-        job.cgroup.restrict_devices(oci::device_rules(spec))?;
+        // The kernel takes as long to verify the filter as we do to assemble the root.
+        let restricting = errand::begin(|_| job.cgroup.restrict_devices(oci::device_rules(spec)))?;
         inheritance::set(oci::process(spec)?)?;
         let host = job.app.has_hooks.then(|| hooks::Host::open(&pod.host_network)).transpose()?;
         if host.is_none() {
@@ -65,6 +66,7 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
         }
         let mut cgroup_view = CgroupView::open(job.cgroup, spec)?;
         let mut tree = assemble(job.app, spec, &pod.stage, users, |step| job.reporter.step(step))?;
+        errand::finish(restricting)?;
         let (socket, turn) =
             host.as_ref().map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns())).transpose()?.unzip();
         let hooks = hooks::Runner::new(job.app, spec, &job.reporter);

@@ -14,33 +14,32 @@ pub enum Way {
 }
 
 impl Way {
-    /// The node's systemd reads units from `/run` alone, hence the links.
     fn install(self, packages: &Path) {
-        let (packages, unit) = (packages.display(), "/run/systemd/system/nacelle.service");
-        let from_local = format!(
-            "ln -sf /usr/local/lib/systemd/system/nacelle.service {unit}; systemctl daemon-reload; systemctl restart nacelle"
-        );
+        let (packages, unit) = (packages.display(), lab::shell::repository().join("dist/nacelle.service"));
+        let start = "systemctl daemon-reload; systemctl enable nacelle; systemctl restart nacelle";
         sh(&match self {
-            Self::Deb => {
-                format!("ln -sf /usr/lib/systemd/system/nacelle.service {unit}; dpkg --install '{packages}'/*.deb")
-            }
-            Self::Tarball => format!("tar -C /usr/local -xf '{packages}'/*.tar.gz; {from_local}"),
+            Self::Deb => format!("dpkg --install '{packages}'/*.deb 2>&1 | grep -v 'files list file'"),
+            Self::Tarball => format!("tar -C /usr/local -xf '{packages}'/*.tar.gz; {start}"),
             Self::Cargo => format!(
                 "install '{packages}'/cargo/bin/* /usr/local/bin
-                 install -D -t /usr/local/lib/systemd/system '{}/dist/nacelle.service'; {from_local}",
-                lab::shell::repository().display()
+                 install -D -m 644 -t /usr/local/lib/systemd/system '{}'; {start}",
+                unit.display()
             ),
         });
     }
 
     fn remove(self) {
-        sh(if self == Self::Deb { "dpkg --remove nacelle" } else { "rm /usr/local/bin/nacelle{,-stage1}" });
+        sh(if self == Self::Deb {
+            "dpkg --remove nacelle"
+        } else {
+            "rm /usr/local/{bin/nacelle{,-stage1},lib/systemd/system/nacelle.service}"
+        });
     }
 }
 
 pub fn run(packages: &Path, first: Way) {
     prepare_node().push("library/busybox:latest", &Image::busybox());
-    lab::node::make_usr_writable();
+    assert_eq!(sh("findmnt --noheadings --output FSTYPE /usr"), "overlay", "this needs hack/node's --own-usr");
     std::env::set_current_dir("/").unwrap();
     sh(&format!(
         "mkdir -p /var/lib/dpkg/{{info,updates}}; cp '{}/dpkg-status' /var/lib/dpkg/status",

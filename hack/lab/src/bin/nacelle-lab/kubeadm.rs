@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use lab::image::{Image, Layer};
-use lab::runtime::{CNI_CONFIG, Runtime, prepare_node};
+use lab::runtime::{CNI_CONFIG, Runtime, SOCKET, prepare_node};
 use lab::shell::{tool, try_sh, until, write};
 use lab::{eventually, leftovers, sh, standins};
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf --cache-d
 
 pub fn run(nacelle: &Path) {
     let registry = prepare_node();
-    lab::node::make_usr_writable();
+
     let network = sh(&format!("cat {CNI_CONFIG}; rm {CNI_CONFIG}"));
     let cri = Runtime::Nacelle.start(nacelle);
     configure();
@@ -51,7 +51,7 @@ pub fn run(nacelle: &Path) {
     assert!(until("the pod answers", || try_sh(&format!("curl --silent --fail {address}"))).starts_with("web-"));
     println!("==> the DaemonSet and the Deployment run\n{}", sh(&format!("'{}' list", nacelle.display())));
 
-    sh("kubeadm reset --force");
+    sh(&format!("kubeadm reset --force --cri-socket unix://{SOCKET}"));
     eventually("no pod is left", || cri.pods().is_empty());
     leftovers::assert_none();
     println!("==> kubeadm reset has left nothing behind");

@@ -28,8 +28,9 @@ pub fn idle(name: &str) -> ContainerConfig {
     app(name, &["sleep", "1000000"])
 }
 
+/// In a cgroup parent, as all of kubelet's are.
 pub fn start_pod(cri: &Cri, config: PodSandboxConfig) -> Pod {
-    let pod = cri.run_pod(config);
+    let pod = cri.run_pod(config.with(|pod| pod.linux().cgroup_parent = "/bench.slice".into()));
     cri.add(&pod, idle("app"));
     pod
 }
@@ -94,10 +95,16 @@ pub fn large_image() -> Image {
     let dir = std::env::var("NACELLE_CACHE").unwrap() + "/large-image";
     sh(&format!(
         r#"[ ! -d '{dir}' ] || exit 0; mkdir -p '{dir}.new'; cd '{dir}.new'
-           find /usr/bin /usr/include /usr/lib /usr/share -type f -size -8M -printf '%s %p\n' | shuf --random-source /bin/bash >all
-           awk '{{ total += $1; layer = int(total / (333 * 1048576 / 6)); sub(/^[0-9]+ \//, "") }} layer < 6 {{ print >(layer ".list") }}' all
+           find /usr/bin /usr/include /usr/lib /usr/share -type f -size -8M -printf '%s %p\n' | sort -k 2 >all
+           # Six runs of neighbours, evenly spread, each file after its directories.
+           awk 'NR == FNR {{ sixth += $1 / 6; next }}
+                {{ layer = int(before / sixth); before += $1 }}
+                taken[layer] < 333 * 1048576 / 6 {{
+                  taken[layer] += $1; sub(/^[0-9]+ \//, ""); count = split($0, parts, "/"); path = ""
+                  for (i = 1; i <= count; i++) {{ path = path (i > 1 ? "/" : "") parts[i]; if (!seen[layer, path]++) print path >(layer ".list") }}
+                }}' all all
            for layer in 0 1 2 3 4 5; do
-             sort $layer.list | tar -C / -cf $layer --files-from -; sha256sum <$layer | cut -c 1-64 >$layer.id; gzip $layer
+             tar -C / -cf $layer --no-recursion --verbatim-files-from --files-from $PWD/$layer.list; sha256sum <$layer | cut -c 1-64 >$layer.id; gzip $layer
            done; mv '{dir}.new' '{dir}'"#
     ));
     (0..6).fold(Image::busybox(), |image, layer| {
