@@ -46,6 +46,13 @@ impl Pods {
         // First, and all at once: any later change takes this list for the whole truth.
         self.cni.open_host_ports(ports).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
 
+        // A pod has its socket before its directory.
+        for path in disk::list(&self.site.directories.sockets)? {
+            let id = disk::name(&path).split('.').next().unwrap_or_default();
+            if !self.site.directories.pods.join(id).exists() {
+                tree::remove(&path)?;
+            }
+        }
         let mut tasks = Vec::new();
         for (id, record) in found {
             let pods = self.clone();

@@ -105,23 +105,13 @@ impl Pods {
         files: Files,
         sysctls: Vec<Sysctl>,
     ) -> Result<()> {
-        let (dir, apps_dir, record) = (pod.dir.clone(), pod.apps_dir(), pod.record());
-        blocking(move || {
-            std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
-            files.write(&dir)?;
-            disk::save(&dir.join(RECORD), &record)?;
-            disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
-        })
-        .await
-        .inspect_err(|_| {
-            // There is nothing to undo, and no record from which another daemon would finish a DEL.
-            pod.supervisor_gone.send_replace(true);
-            pod.progress.lock().network = None;
-        })?;
-
+        // The unit need not wait for the record: a supervisor that has no pod yet exits as soon as we have gone.
+        let connect = async {
+            self.record(pod, files).await?;
+            self.connect_network(pod).await
+        };
         // Neither is cut short when the other fails: the undo must not overtake them.
-        let (connected, launched) =
-            tokio::join!(self.connect_network(pod), self.launch(pod, flavour.executable.as_deref()));
+        let (connected, launched) = tokio::join!(connect, self.launch(pod, flavour.executable.as_deref()));
         launched.inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
         connected?;
 
@@ -144,6 +134,18 @@ impl Pods {
         pod.stage1.begin(request::Kind::Init(init), EVENTUALLY).await?;
         pod.progress.lock().phase = Phase::Created;
         pod.save().await
+    }
+
+    async fn record(&self, pod: &Pod, files: Files) -> Result<()> {
+        let (dir, apps_dir, record) = (pod.dir.clone(), pod.apps_dir(), pod.record());
+        let written = blocking(move || {
+            std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
+            files.write(&dir)?;
+            disk::save(&dir.join(RECORD), &record)?;
+            disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
+        });
+        // There is no ADD to undo then, and no record from which another daemon would finish a DEL.
+        written.await.inspect_err(|_| pod.progress.lock().network = None)
     }
 
     async fn connect_network(&self, pod: &Pod) -> Result<()> {
