@@ -47,7 +47,7 @@ pub async fn run(shell: &Shell) -> Result<ExitCode> {
     let mut findings = vec![
         finding(
             "daemon",
-            pods.map(|pods| format!("{} pods", pods.len())),
+            pods.map(|pods| format!("it answers; pods: {}", pods.len())),
             "failed",
             "systemctl start nacelle; journalctl -u nacelle says why it stopped",
         ),

@@ -29,8 +29,9 @@ pub fn run(nacelle: &Path, keep: bool) {
     println!("==> systemctl status\n{}", sh(&format!("systemctl status --lines 0 nacelle-{}", pod.id)));
 
     if keep {
-        println!("==> a shell in the node; CRI is at {SOCKET}, and leaving throws it all away");
-        Command::new("bash").args(["--norc", "-i"]).env("PS1", "node# ").status().unwrap();
+        println!("==> a shell in the node; try `nacelle list`. CRI is at {SOCKET}, and leaving throws it all away");
+        let path = format!("{}:{}", nacelle.parent().unwrap().display(), std::env::var("PATH").unwrap());
+        Command::new("bash").args(["--norc", "-i"]).env("PS1", "node# ").env("PATH", path).status().unwrap();
     } else {
         cri.remove_pod(&pod.id);
         leftovers::assert_none();
