@@ -62,6 +62,7 @@ mount -t overlay -o "lowerdir=$2,upperdir=upper,workdir=work" overlay rootfs; sh
 
 #[derive(Default)]
 struct Pod {
+    exists: bool,
     watchers: Vec<UnixStream>,
     running: HashMap<String, Pid>,
 }
@@ -83,12 +84,18 @@ fn serve(mut socket: UnixStream, pod: &Mutex<Pod>) -> Result<()> {
     let done = Reply { done: Some(Empty {}), ..Reply::default() };
     match Request::decode(bytes.as_slice())? {
         Request { watch: Some(_), .. } => {
-            let mut pod = pod.lock();
+            let mut locked = pod.lock();
             send(&socket, &Reply { hello: Some(Hello { version: 1, pid: Pid::this().as_raw() }), ..Reply::default() })?;
-            pod.watchers.push(socket);
-            Ok(())
+            locked.watchers.push(socket.try_clone()?);
+            drop(locked);
+            // This returns when the daemon has gone.
+            let _ = socket.read(&mut [0]);
+            if pod.lock().exists { Ok(()) } else { std::process::exit(0) }
         }
-        Request { init: Some(_), .. } => send(&socket, &done),
+        Request { init: Some(_), .. } => {
+            pod.lock().exists = true;
+            send(&socket, &done)
+        }
         Request { start: Some(app), .. } => run(app, socket, pod),
         Request { signal: Some(asked), .. } => {
             pod.lock().running.get(&asked.app).map(|pid| kill(*pid, Signal::try_from(asked.signal)?)).transpose()?;

@@ -1,7 +1,4 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
-//!
-//! Dependencies point down this list: `cli`, `daemon`, `cri` and `admin`, `grpc`,
-//! `stream`, `pod`, `spec`, `flavour`, `image`, `network`, `launch`, `rootless`, `support`.
 
 mod admin;
 pub mod cli;

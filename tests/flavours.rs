@@ -50,6 +50,12 @@ fn somebody_elses_flavour_needs_no_change_in_the_daemon() {
         assert_refused(node.try_exec(&id, &["true"], 0), Code::Unimplemented, &["only starts and stops apps"]);
         node.stop(&id, 100);
         assert_eq!(node.status(&id).exit_code, 143);
+
+        // As if the daemon had died after it started the unit, and before it wrote anything.
+        node.kill_daemon();
+        std::fs::remove_dir_all(format!("/var/lib/nacelle/pods/{}", web.id)).unwrap();
+        node.start_daemon(&[]);
+        lab::leftovers::wait_for_none();
     });
 }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::support::text;
+use crate::support::{number, text};
 
 /// Each module with the option that builds it.
 const DRIVERS: [(&str, &str); 4] = [
@@ -89,7 +89,7 @@ impl Kernel {
             self.modules.display()
         );
         ensure!(
-            text::version(&self.release)[..] >= OLDEST[..],
+            number::version(&self.release)[..] >= OLDEST[..],
             "the kernel {} is older than {}.{}",
             self.release,
             OLDEST[0],

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
-use stage1::{failure, refuse};
+use stage1::{MAX_LAYERS, failure, refuse};
 
 use super::Digest;
 use super::platform::Platform;
@@ -15,8 +15,6 @@ use super::platform::Platform;
 pub const MAX_SIZE: u64 = 8 << 20;
 
 pub const MAX_INDEX_DEPTH: usize = 4;
-/// overlayfs's limit.
-const MAX_LAYERS: usize = 500;
 pub const MANIFEST_TYPES: [&str; 2] =
     ["application/vnd.oci.image.manifest.v1+json", "application/vnd.docker.distribution.manifest.v2+json"];
 pub const INDEX_TYPES: [&str; 2] =

@@ -1,6 +1,6 @@
 //! Finding the pods that an earlier daemon left. A record that cannot be read costs that pod or app, and no other.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,14 +46,13 @@ impl Pods {
         // First, and all at once: any later change takes this list for the whole truth.
         self.cni.open_host_ports(ports).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
 
-        // A pod has its socket before its directory.
-        for path in disk::list(&self.site.directories.sockets)? {
-            let id = disk::name(&path).split('.').next().unwrap_or_default();
-            if !self.site.directories.pods.join(id).exists() {
-                tree::remove(&path)?;
+        let mut tasks = Vec::new();
+        for socket in disk::list(&self.site.directories.sockets)? {
+            let id = disk::name(&socket).split('.').next().unwrap_or_default().to_owned();
+            if !self.site.directories.pods.join(&id).exists() {
+                tasks.push(tokio::spawn(self.clone().forget_unrecorded(id, socket)));
             }
         }
-        let mut tasks = Vec::new();
         for (id, record) in found {
             let pods = self.clone();
             tasks.push(match record {
@@ -73,6 +72,12 @@ impl Pods {
         let images = self.images.clone();
         tokio::spawn(blocking(move || images.collect_garbage().inspect_err(|error| tracing::warn!("{error:#}"))));
         Ok(())
+    }
+
+    /// A pod has its socket, and perhaps its unit, before its directory.
+    async fn forget_unrecorded(self: Arc<Self>, id: String, socket: PathBuf) {
+        let released = if id::is_valid(&id) { self.launcher.release(&id).await } else { Ok(()) };
+        released.and_then(|()| tree::remove(&socket)).unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
     fn load_apps(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {

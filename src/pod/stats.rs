@@ -96,7 +96,8 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
         }
         AppUsage {
             writable_layer: layer.usage,
-            measured_at: if layer.at != 0 { layer.at } else { counters.at },
+            // Until it has been measured, all that we know is that it began empty.
+            measured_at: layer.at.max(app.record.created_at),
             counters,
         }
     };

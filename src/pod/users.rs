@@ -8,7 +8,7 @@ use nix::sched::CloneFlags;
 
 use crate::network::namespace;
 use crate::spec::{IdMap, IdRange};
-use crate::support::text;
+use crate::support::number;
 
 /// For `uid_map` and `gid_map`.
 pub fn id_maps(map: IdMap) -> [String; 2] {
@@ -20,7 +20,7 @@ pub fn probe(layer_dir: &Path) -> Result<()> {
     ensure!(!stage1::users::is_rootless(), "the daemon is in a user namespace itself, where mounts cannot be mapped");
     let kernel = rustix::system::uname();
     ensure!(
-        text::version(&kernel.release().to_string_lossy())[..] >= [5, 19][..],
+        number::version(&kernel.release().to_string_lossy())[..] >= [5, 19][..],
         "overlayfs takes mapped layers from Linux 5.19"
     );
     let range = IdRange { host: 1 << 16, length: 1 << 16 };

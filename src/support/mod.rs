@@ -3,6 +3,7 @@
 pub mod disk;
 pub mod id;
 pub mod keyed_lock;
+pub mod number;
 pub mod text;
 pub mod tree;
 

@@ -13,6 +13,7 @@ pub mod error;
 pub mod fuzzing;
 pub mod inode;
 mod iottymux;
+mod mount_table;
 pub mod mounts;
 pub mod netlink;
 pub mod oci;
@@ -24,6 +25,7 @@ mod supervisor;
 pub mod sys;
 pub mod users;
 
+pub use assemble::MAX_LAYERS;
 pub use engine::guest::{MODULES as GUEST_MODULES, modprobe, run as run_guest};
 pub use engine::{Accelerator, MachineOptions, check_options};
 pub use supervisor::run;

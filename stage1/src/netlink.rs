@@ -1,4 +1,4 @@
-//! Route netlink, as far as copying a network into a guest needs it. Messages stay bytes.
+//! Route netlink, as far as copying a network into a guest and shaping one need it. Messages stay bytes.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -86,6 +86,8 @@ fn containerd_unit(oci_runtime: &str, systemd_cgroups: bool) -> String {
          config_path = '{CERTS_DIR}'
          [plugins.'io.containerd.cri.v1.runtime']
          restrict_oom_score_adj = true
+         # As nacelle does, in place of a third plugin.
+         cni.use_internal_loopback = true
          cni.bin_dirs = ['/usr/lib/cni']\n"
     );
     // cAdvisor looks for containerd here alone.

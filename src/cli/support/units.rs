@@ -53,7 +53,7 @@ fn scaled(text: &str, base: u128) -> Option<u64> {
 }
 
 fn times(decimal: &str, scale: u128) -> Option<u64> {
-    crate::support::text::scale_decimal(decimal.trim(), scale)
+    crate::support::number::scale_decimal(decimal.trim(), scale)
 }
 
 #[cfg(test)]

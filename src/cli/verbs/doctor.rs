@@ -10,7 +10,7 @@ use crate::cli::support::table::Table;
 use crate::cli::support::{self, Shell, names, units};
 use crate::daemon::{Config, Directories};
 use crate::network::Cni;
-use crate::support::{disk, text};
+use crate::support::{disk, number};
 
 const OLDEST_KERNEL: [u32; 2] = [5, 12];
 
@@ -124,7 +124,7 @@ pub async fn run(shell: &Shell) -> Result<ExitCode> {
 
 fn kernel() -> Result<String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    ensure!(text::version(&release)[..] >= OLDEST_KERNEL[..], "Linux {release} is too old");
+    ensure!(number::version(&release)[..] >= OLDEST_KERNEL[..], "Linux {release} is too old");
     let mentions = |path: &str, word: &str| std::fs::read_to_string(path).is_ok_and(|text| text.contains(word));
     ensure!(
         mentions("/proc/filesystems", "overlay")

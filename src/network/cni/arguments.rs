@@ -84,7 +84,7 @@ fn parse_quantity(text: &str) -> Option<u64> {
         (_, Some(power)) => 1024_u128.pow(power),
         _ => 10_u128.checked_pow(suffix.strip_prefix(['e', 'E'])?.parse().ok()?)?,
     };
-    crate::support::text::scale_decimal(number, scale)
+    crate::support::number::scale_decimal(number, scale)
 }
 
 #[cfg(test)]

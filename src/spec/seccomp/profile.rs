@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::support::text::version;
+use crate::support::number::version;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]

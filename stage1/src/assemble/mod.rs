@@ -12,6 +12,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
+pub use overlay::MAX_LAYERS;
 pub use stage::{HANDOVER, SHARE, Stage};
 
 use self::overlay::Overlays;

@@ -17,7 +17,7 @@ use crate::refuse;
 /// Whatever the kernel's default, the writable layer then has whole files and directories, and can be measured and exported.
 const PLAIN_FILES: &str = ",metacopy=off,redirect_dir=nofollow";
 /// overlayfs's limit.
-const MAX_LAYERS: usize = 500;
+pub const MAX_LAYERS: usize = 500;
 
 pub struct Overlays<'a> {
     site: &'a Site,

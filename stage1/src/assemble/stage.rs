@@ -10,6 +10,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{Mode, mkdirat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
+use crate::mount_table;
 use crate::mounts::{self, Options};
 use crate::paths::{Kind, ensure, open_dir, open_subdir};
 use crate::protocol::App;
@@ -107,11 +108,8 @@ fn witnesses() -> Result<Vec<OwnedFd>> {
         return Ok(found);
     }
     // Without root there is no making one for the host's PIDs, so any of the host's own may have to do.
-    for line in String::from_utf8_lossy(&std::fs::read("/proc/self/mountinfo")?)
-        .lines()
-        .filter(|line| line.contains(" - proc "))
-    {
-        found.extend(line.split(' ').nth(4).and_then(|dir| open_dir(dir).and_then(mounts::copy_tree).ok()));
+    for mount in mount_table::read()?.iter().filter(|mount| mount.filesystem == "proc") {
+        found.extend(open_dir(&mount.point).and_then(mounts::copy_tree).ok());
     }
     Ok(found)
 }

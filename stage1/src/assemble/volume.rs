@@ -11,8 +11,8 @@ use rustix::mount::MountPropagationFlags as Propagation;
 
 use crate::error::{Blame, Code};
 use crate::mounts::{self, Options};
-use crate::refuse;
 use crate::users::{UserNamespace, idmap};
+use crate::{mount_table, refuse};
 
 pub fn is_bind(mount: &Mount) -> bool {
     mount.typ().as_deref() == Some("bind")
@@ -54,11 +54,9 @@ fn check_propagation(source: &OwnedFd, wanted: Propagation) -> Result<()> {
         Propagation::DOWNSTREAM => (&["shared:", "master:"], "a shared or slave"),
         _ => return Ok(()),
     };
-    let id = statx(source, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
-    let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
-    let table = String::from_utf8_lossy(&table);
-    let line = table.lines().find(|line| line.split(' ').next() == Some(&id)).unwrap_or_default();
-    let mut fields = line.split(' ').skip(6).take_while(|field| *field != "-");
+    let id = statx(source, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
+    let mut fields =
+        mount_table::read()?.into_iter().filter(|mount| mount.id == id).flat_map(|mount| mount.propagation);
     if !fields.any(|field| tags.iter().any(|tag| field.starts_with(tag))) {
         refuse!(FailedPrecondition, "its propagation needs it to be on {needed} mount");
     }

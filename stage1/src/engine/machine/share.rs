@@ -22,7 +22,7 @@ use crate::paths::{self, Kind};
 use crate::protocol::{App, bundle, source};
 use crate::sys::mount::Change;
 use crate::sys::process::{self, Spawn};
-use crate::{inode, oci};
+use crate::{inode, mount_table, oci};
 
 pub struct Share {
     stage: Stage,
@@ -43,9 +43,9 @@ impl Share {
         let helper = process::spawn(Spawn::default(), |forked| {
             let add = || {
                 forked.close_descriptors_except(&[self.stage.as_fd(), reporter.as_fd()])?;
-                let (spec, host_mounts) = (oci::load(app)?, fs::read("/proc/self/mountinfo")?);
+                let (spec, host_mounts) = (oci::load(app)?, mount_table::read()?);
                 let tree = assemble(app, &spec, &self.stage, None, |step| reporter.step(step))?;
-                publish(app, spec, tree, self.modules.as_deref(), &String::from_utf8_lossy(&host_mounts))
+                publish(app, spec, tree, self.modules.as_deref(), &host_mounts)
                     .context("share the app's files with the guest")
             };
             match add() {
@@ -89,7 +89,7 @@ fn publish(
     mut spec: Spec,
     Tree { root, volumes }: Tree,
     modules: Option<&Path>,
-    host_mounts: &str,
+    host_mounts: &[mount_table::Entry],
 ) -> Result<()> {
     let bundle = Options::parse(["mode=755"]).create("tmpfs")?;
     mounts::attach(&bundle, paths::open_dir(assemble::HANDOVER)?)?;
@@ -140,7 +140,7 @@ fn publish(
     Ok(mounts::attach(mounts::copy_tree(&bundle)?, paths::open_dir(place)?)?)
 }
 
-fn has_mounts_below(mount: &Mount, mountinfo: &str) -> bool {
-    let mut points = mountinfo.lines().filter_map(|line| Path::new(line.split(' ').nth(4)?).parent());
+fn has_mounts_below(mount: &Mount, table: &[mount_table::Entry]) -> bool {
+    let mut points = table.iter().filter_map(|entry| entry.point.parent());
     mount.source().as_ref().is_some_and(|source| points.any(|parent| parent.starts_with(source)))
 }

@@ -8,7 +8,9 @@ use lab::shell::{tool, until, write};
 use lab::{Cri, flavour, request, sh};
 
 use super::Rows;
-use super::tools::*;
+use super::large_image::large_image;
+use super::memory::settled_pss_kib;
+use super::work::*;
 
 const BOOTS: usize = 3;
 

@@ -7,7 +7,8 @@ use lab::{Cri, request, sh};
 use serde_json::json;
 
 use super::Rows;
-use super::tools::*;
+use super::memory::{daemon_pid, figure, settled_pss_kib};
+use super::work::*;
 
 pub fn scale(cri: &Cri) -> Vec<(String, Rows)> {
     // A bridge takes only 1,023 ports.
@@ -44,18 +45,20 @@ pub fn creep(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
         (0..execs).for_each(|_| assert_eq!(cri.try_exec(&first, &["true"], 10).unwrap().exit_code, 0));
         (0..restarts).for_each(|_| assert_eq!(cri.output_of(&pod, app("short", &["echo", "done"])), "done"));
         std::thread::sleep(std::time::Duration::from_secs(3));
-        vec![
-            row(
-                "the supervisor's RSS after execs and restarts (KiB)",
-                [figure(supervisor, "status", "VmRSS:").unwrap()],
-            ),
-            row("the daemon's RSS after execs and restarts (KiB)", [figure(daemon_pid(), "status", "VmRSS:").unwrap()]),
-        ]
+        let sizes = |(whose, pid): (&str, String)| {
+            [("RSS", "VmRSS:"), ("anonymous memory", "RssAnon:")]
+                .map(|(what, key)| row(&format!("the {whose}'s {what} (KiB)"), [figure(&pid, "status", key).unwrap()]))
+        };
+        [("supervisor", supervisor.to_string()), ("daemon", daemon_pid())].map(sizes).concat()
     };
     let (mut little, mut much) = (after(100, 100), after(9900, 900));
 
     for (rows, mib) in [(&mut little, 30), (&mut much, 3072)] {
-        let tar = format!("head -c {mib}M /dev/zero >/var/zeros; tar -C /var -cf /var/layer.tar zeros; rm /var/zeros");
+        // Files of 1 MiB, an eighth of each random, so that the download is large too.
+        let tar = format!(
+            "mkdir /var/files; cd /var/files; head -c $(({mib} * 128))K /dev/urandom | split --bytes 128K -a 4
+             truncate --size 1M *; tar -cf /var/layer.tar *; rm -r /var/files; cd /"
+        );
         let id =
             sh(&format!("{tar}; openssl sha256 -r /var/layer.tar | cut -c 1-64; gzip --fast --force /var/layer.tar"));
         let image =

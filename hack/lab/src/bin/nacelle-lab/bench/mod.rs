@@ -4,9 +4,12 @@ mod chart;
 mod critest;
 mod flavours;
 mod growth;
+mod large_image;
+mod memory;
+mod plugins;
 pub mod report;
 mod rivals;
-mod tools;
+mod work;
 
 use lab::image::Image;
 use lab::request::{self, BUSYBOX};
@@ -36,7 +39,7 @@ pub fn measure(part: Part, runtime: Runtime) {
     let cri = runtime.start(&lab::node::nacelle());
     cri.pull(BUSYBOX);
     // So that no sample pays for a first pull, a first bridge or a cold cache.
-    cri.remove_pod(&tools::start_pod(&cri, request::pod("warm-up")).id);
+    cri.remove_pod(&work::start_pod(&cri, request::pod("warm-up")).id);
 
     let columns = match part {
         Part::Rivals => vec![(runtime.name(), rivals::measure(&cri, &registry))],

@@ -1,37 +1,32 @@
 //! One round against one runtime. Every runtime gets the same requests from this one client.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use lab::api::ListContainerStatsRequest;
+use lab::api::{ContainerState, ListContainerStatsRequest};
 use lab::registry::Registry;
 use lab::request::{self, volume};
-use lab::runtime::{bridge, portmap};
 use lab::{Cri, call, sh};
-use serde_json::Value;
 
 use super::Rows;
-use super::tools::*;
+use super::large_image::large_image;
+use super::memory::{daemon_pid, figure, settled_pss_kib};
+use super::plugins;
+use super::work::*;
 
 const MANY: usize = 110;
 
 pub fn measure(cri: &Cri, registry: &Registry) -> Rows {
     // First, while the runtime has had no work that would have grown it already.
     let (many, footprint) = many_pods(cri);
-    let (adds, dels) = plugins_alone();
     let mut rows = vec![
         row("pod with one app, host network (ms)", pod_starts(cri, |config| start_pod(cri, config.on_host_network()))),
         row("pod with one app, CNI (ms)", pod_starts(cri, |config| start_pod(cri, config))),
-        row("- of which the plugins' ADD (ms)", adds),
+        row("- the plugins alone (ms)", plugins::one_at_a_time()),
     ];
     rows.extend(in_one_pod(cri));
     rows.push(row("pull of 333 MiB, until durable (ms)", pulls(cri, registry)));
     rows.extend(many);
-    rows.insert(
-        rows.iter().position(|(name, _)| name.contains("removed")).unwrap() + 1,
-        row("- of which one pod's DEL (ms)", dels),
-    );
     rows.extend(footprint);
     rows
 }
@@ -96,10 +91,9 @@ fn many_pods(cri: &Cri) -> (Rows, Rows) {
     let (pss_before, mounts_before) = (settled_pss_kib(), mounts());
     let idle_daemon = figure(daemon_pid(), "status", "VmRSS:").unwrap() / 1024.0;
     let (start, pods) = timed(|| in_parallel(MANY, |index| start_pod(cri, request::pod(&format!("many-{index}")))));
-    let per_pod = |total: f64| [total / MANY as f64];
     let mut footprint = vec![
-        row("PSS per idle pod (KiB)", per_pod(settled_pss_kib() - pss_before)),
-        row("- entries in the host's mount table, per pod", per_pod(mounts() - mounts_before)),
+        row("PSS per idle pod (KiB)", [(settled_pss_kib() - pss_before) / MANY as f64]),
+        row("- new entries in the host's mount table, for 110 pods", [mounts() - mounts_before]),
         row("- the daemon with no pods, RSS (MiB)", [idle_daemon]),
         row("- the daemon with 110 pods, RSS (MiB)", [figure(daemon_pid(), "status", "VmRSS:").unwrap() / 1024.0]),
     ];
@@ -109,10 +103,11 @@ fn many_pods(cri: &Cri) -> (Rows, Rows) {
     };
     let before = switches();
     std::thread::sleep(Duration::from_secs(3));
-    footprint.push(row("- wake-ups of an idle supervisor or shim in 3 s", per_pod(switches() - before)));
+    footprint.push(row("- wake-ups of 110 idle supervisors or shims in 3 s", [switches() - before]));
 
     let list_stats = || call!(cri.runtime.list_container_stats(ListContainerStatsRequest::default())).unwrap().stats;
-    let stats = [(); 10].map(|()| timed(|| assert_eq!(list_stats().len(), MANY)).0);
+    let whole_stats = || list_stats().iter().filter(|stats| stats.cpu.is_some() && stats.memory.is_some()).count();
+    let stats = [(); 10].map(|()| timed(|| assert_eq!(whole_stats(), MANY)).0);
     let restarts = [(); 3].map(|()| {
         sh("systemctl stop runtime; systemctl reset-failed");
         timed(|| {
@@ -120,39 +115,19 @@ fn many_pods(cri: &Cri) -> (Rows, Rows) {
             while cri.try_apps().is_err() {
                 std::thread::sleep(Duration::from_millis(2));
             }
-            assert_eq!(cri.apps().len(), MANY);
+            assert_eq!(cri.apps().iter().filter(|app| app.state() == ContainerState::ContainerRunning).count(), MANY);
         })
         .0
     });
     let (removal, _) = timed(|| in_parallel(MANY, |index| cri.remove_pod(&pods[index].id)));
+    let (adds, dels) = plugins::in_bulk(MANY);
     let times = vec![
         row("110 pods started, 16 at a time (ms)", [start]),
+        row("- the plugins' 110 ADDs alone (ms)", [adds]),
         row("110 pods removed (ms)", [removal]),
+        row("- the plugins' 110 DELs alone (ms)", [dels]),
         row("ListContainerStats with 110 pods (ms)", stats),
         row("daemon restart with 110 pods (ms)", restarts),
     ];
     (times, footprint)
-}
-
-/// The same plugins, with no runtime.
-fn plugins_alone() -> (Vec<f64>, Vec<f64>) {
-    let run = |command: &str, mut input: Value, previous: &Value| -> Value {
-        (input["name"], input["cniVersion"], input["prevResult"]) = ("lab".into(), "1.0.0".into(), previous.clone());
-        let mut plugin = Command::new(format!("/usr/lib/cni/{}", input["type"].as_str().unwrap()));
-        plugin.envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", "alone"), ("CNI_NETNS", "/run/netns/alone")]);
-        plugin.envs([("CNI_IFNAME", "eth0"), ("CNI_PATH", "/usr/lib/cni")]);
-        let mut child = plugin.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        child.stdin.take().unwrap().write_all(input.to_string().as_bytes()).unwrap();
-        let output = child.wait_with_output().unwrap();
-        assert!(output.status.success(), "{output:?}");
-        serde_json::from_slice(&output.stdout).unwrap_or_default()
-    };
-    let sample = |_| {
-        sh("ip netns add alone");
-        let (add, result) = timed(|| run("ADD", portmap(), &run("ADD", bridge(), &Value::Null)));
-        let (del, _) = timed(|| [portmap(), bridge()].map(|plugin| run("DEL", plugin, &result)));
-        sh("ip netns delete alone");
-        (add, del)
-    };
-    (0..10).map(sample).unzip()
 }

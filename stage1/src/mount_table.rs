@@ -1,0 +1,54 @@
+//! The mounts of this process's namespace, from `/proc/self/mountinfo`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+#[derive(Debug, PartialEq)]
+pub struct Entry {
+    pub id: u64,
+    pub point: PathBuf,
+    pub filesystem: String,
+    /// Such as `shared:1` and `master:2`.
+    pub propagation: Vec<String>,
+}
+
+pub fn read() -> Result<Vec<Entry>> {
+    let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
+    Ok(table.split(|byte| *byte == b'\n').filter_map(parse).collect())
+}
+
+fn parse(line: &[u8]) -> Option<Entry> {
+    let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
+    let mut fields = line.split(|byte| *byte == b' ');
+    let (id, point) = (text(fields.next()?).parse().ok()?, unescape(fields.nth(3)?));
+    let propagation = fields.by_ref().skip(1).take_while(|field| *field != b"-").map(text).collect();
+    Some(Entry { id, point, propagation, filesystem: text(fields.next()?) })
+}
+
+/// The kernel writes white space and backslashes as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|byte| *byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
+        bytes.extend_from_slice(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_point_is_read_as_it_is_named() {
+        let entry = parse(br"36 35 98:0 / /my\040disk/a\134b rw shared:1 master:2 - ext4 /dev/vda rw").unwrap();
+        let propagation = vec!["shared:1".into(), "master:2".into()];
+        assert_eq!(entry, Entry { id: 36, point: r"/my disk/a\b".into(), filesystem: "ext4".into(), propagation });
+        assert!(parse(b"7 1 0:5 / /proc rw - proc proc rw").unwrap().propagation.is_empty());
+        assert_eq!(parse(b""), None);
+    }
+}
