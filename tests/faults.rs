@@ -53,11 +53,12 @@ fn a_dead_volume_holds_up_its_own_app_alone() {
         let stuck = node.try_create(&sick, idle("stuck").mounting(volume("/var/dead/data", "/data"))).unwrap();
         std::thread::scope(|scope| {
             let start = scope.spawn(|| node.try_start(&stuck));
-            eventually("the helper hangs", || sh("pgrep --count nacelle-stage1") == "3");
+            // Two supervisors, the helper, and its child that has loaded the device filter.
+            eventually("the helper hangs", || sh("pgrep --count nacelle-stage1") == "4");
             let threads = || sh(&format!("ls /proc/{}/task | wc -l", node.daemon_pid())).parse::<u32>().unwrap();
             let before = threads();
             (0..50).for_each(|_| drop(node.within(Duration::from_millis(5)).try_start(&stuck).unwrap_err()));
-            assert!(threads() < before + 10 && sh("pgrep --count nacelle-stage1") == "3", "retries pile up");
+            assert!(threads() < before + 10 && sh("pgrep --count nacelle-stage1") == "4", "retries pile up");
 
             assert_eq!(node.status(&stuck).state(), ContainerState::ContainerCreated);
             assert_eq!(
