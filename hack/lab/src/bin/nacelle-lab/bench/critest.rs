@@ -3,12 +3,15 @@
 use lab::registry::Registry;
 use lab::runtime::SOCKET;
 use lab::{sh, standins};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Rows;
 
 pub fn measure(registry: &Registry) -> Rows {
-    standins::push_basic(registry);
+    let base = standins::push_basic(registry);
+    for tag in ["1.35.0-glibc", "1-uclibc", "1", "1-glibc", "1-musl"] {
+        registry.push(&format!("docker/library/busybox:{tag}"), &base.clone().with("Labels", json!({"version": tag})));
+    }
     lab::shell::write("/var/critest/settings.yaml", "containersNumber: 50\npodsNumber: 50\nimagesNumber: 20\n");
     sh(&format!(
         "cd /var/critest; critest --runtime-endpoint unix://{SOCKET} -benchmark -benchmarking-params-file settings.yaml \
