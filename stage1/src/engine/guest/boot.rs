@@ -29,6 +29,8 @@ pub fn bring_up() -> Result<OwnedFd> {
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
     nix::sys::prctl::set_dumpable(false)?;
     load_modules()?;
+    // The balloon then gives free memory back in runs of 64 KiB, not only of 2 MiB. A kernel may have neither.
+    let _ = fs::write("/sys/module/page_reporting/parameters/page_reporting_order", "4");
     fs::create_dir(SHARE)?;
     soon(|| Ok(mount(SHARE_TAG, SHARE, "virtiofs", MountFlags::empty(), None)?)).context("mount the host's share")?;
     soon(open_port).context("open the port to the supervisor")

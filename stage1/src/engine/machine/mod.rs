@@ -2,6 +2,7 @@
 //! confines the processes. So writable layers, logs and exit records stay on the host.
 
 mod console;
+mod initramfs;
 mod ledger;
 mod network;
 mod options;
@@ -20,6 +21,7 @@ use nix::unistd::Pid;
 pub use options::{Accelerator, Options};
 
 use self::console::Console;
+use self::initramfs::Initramfs;
 pub use self::ledger::{Ledger, Verdict};
 use self::share::Share;
 use super::alarm::Alarm;
@@ -107,7 +109,9 @@ impl Machine {
         let site = programs::Site { cgroup: &cgroup, pod_dir, console: &console_end };
         let (file_server, files) = programs::start_file_server(&site, options, &view)?;
         machine.programs.push((file_server, FILE_SERVER));
-        machine.programs.push((programs::start_qemu(&site, options, &pod, &network, [&files, &serial_end])?, "QEMU"));
+        let initramfs = Initramfs::write(&options.initramfs, pod_dir).context("complete the initramfs")?;
+        let qemu = programs::start_qemu(&site, options, &initramfs, &pod, &network, [&files, &serial_end])?;
+        machine.programs.push((qemu, "QEMU"));
         drop((files, serial_end, network.taps));
         let boot = Boot { pod: Some(pod), time: 0, interfaces: network.interfaces, network: network.messages };
         machine.wait_for_guest(boot, options).context("boot the virtual machine").map(|()| machine)

@@ -14,6 +14,7 @@ use rustix::fs::{FileType, Mode, mknodat};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::mount::{MountPropagationFlags, mount_change};
 
+use super::initramfs::Initramfs;
 use super::network::Network;
 use super::options::{Accelerator, Options};
 use crate::cgroup::Cgroup;
@@ -25,7 +26,6 @@ use crate::paths::{self, Kind};
 use crate::protocol::Pod;
 use crate::sys::mount::Change;
 use crate::sys::process::{self, SETUP_FAILED, Spawn};
-use crate::{cpio, inode};
 
 const NOBODY: u32 = 65534;
 /// With the supervisor's PID added, an ID that no other process has, in a range that neither systemd nor kubelet uses.
@@ -64,6 +64,7 @@ pub fn start_file_server(site: &Site<'_>, options: &Options, view: &OwnedFd) -> 
 pub fn start_qemu(
     site: &Site<'_>,
     options: &Options,
+    initramfs: &Initramfs,
     pod: &Pod,
     network: &Network,
     [files, serial]: [&UnixStream; 2],
@@ -98,45 +99,27 @@ pub fn start_qemu(
             tap.as_raw_fd()
         );
     }
-    let (initramfs, init) = initramfs(options).context("complete the initramfs")?;
     let mut arguments: Vec<_> = words.split(' ').map(String::from).collect();
     // A panic ends QEMU at once.
     arguments.extend([
         "-append".into(),
-        format!("console={console} quiet panic=-1 {} rdinit={init} --guest", options.cmdline),
+        format!("console={console} quiet panic=-1 {} rdinit={} --guest", options.cmdline, initramfs.init),
     ]);
     let inherited: Vec<_> =
         network.taps.iter().map(AsFd::as_fd).chain([site.console, serial, files].map(AsFd::as_fd)).collect();
     let id = if crate::users::is_rootless() { NOBODY } else { FIRST_QEMU_ID + std::process::id() };
-    spawn(site, &options.qemu, &arguments, &inherited, || enter_jail(options, &initramfs, id))
+    spawn(site, &options.qemu, &arguments, &inherited, || enter_jail(options, &initramfs.path, id))
 }
 
-/// The flavour's archive, and then this very program, so that both ends of the serial port are always the same build.
-/// Returns the command that starts it too.
-fn initramfs(options: &Options) -> Result<(Vec<u8>, &'static str)> {
-    let (mut archive, mut init) = (cpio::Archive::default(), "/init --");
-    archive.add("init", &fs::read("/proc/self/exe")?);
-    let maps = fs::read_to_string("/proc/self/maps")?;
-    let libraries: std::collections::BTreeSet<_> =
-        maps.lines().filter_map(|line| line.split_whitespace().nth(5)).filter(|path| path.contains(".so")).collect();
-    for path in libraries {
-        let name = path.rsplit('/').next().filter(|name| !name.starts_with("ld-")).unwrap_or("ld.so");
-        archive.add(&format!("lib/{name}"), &fs::read(path).with_context(|| format!("read {path}"))?);
-        init = "/lib/ld.so -- --library-path /lib /init";
-    }
-    let mut bytes = fs::read(&options.initramfs)?;
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes.extend(archive.finish());
-    Ok((bytes, init))
-}
-
-fn enter_jail(options: &Options, initramfs: &[u8], id: u32) -> Result<()> {
+fn enter_jail(options: &Options, initramfs: &Path, id: u32) -> Result<()> {
     let root = mounts::Options::parse(["nosuid", "mode=755"]).create("tmpfs")?;
     let system = SYSTEM_PATHS.iter().map(Path::new).filter(|path| path.exists()).map(|path| (path, path));
     let mut trees = Vec::new();
-    for (source, destination) in
-        system.chain([(&*options.kernel, Path::new("/kernel")), (&options.qemu, &options.qemu)])
-    {
+    for (source, destination) in system.chain([
+        (&*options.kernel, Path::new("/kernel")),
+        (initramfs, Path::new("/initramfs")),
+        (&options.qemu, &options.qemu),
+    ]) {
         trees.push((mounts::copy_private(source).with_context(|| format!("open {}", source.display()))?, destination));
     }
     mounts::attach(&root, paths::open_dir("/mnt")?)?;
@@ -149,9 +132,6 @@ fn enter_jail(options: &Options, initramfs: &[u8], id: u32) -> Result<()> {
         let number = rustix::fs::stat(format!("/dev/{name}"))?.st_rdev;
         mknodat(&dev, name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), number)?;
     }
-    let mut file = inode::create_file(&root, "initramfs".as_ref())?;
-    std::io::Write::write_all(&mut file, initramfs)?;
-    rustix::fs::fchmod(file, Mode::from_raw_mode(0o444))?;
     Change::read_only().apply_recursively(&root)?;
     mounts::pivot_into(root)?;
 

@@ -31,13 +31,13 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
         compare(&format!("user-namespace pod, {size} image, beside an ordinary pod (ms)"), mapped, ordinary);
     }
 
-    let start = |handler: &str| {
-        let pod = cri.try_run_pod_as(handler, request::pod(handler)).unwrap();
+    let start = |handler: &str, number: usize| {
+        let pod = cri.try_run_pod_as(handler, request::pod(&format!("{handler}-{number}"))).unwrap();
         cri.add(&pod, idle("app"));
         pod
     };
-    let boot = |_| {
-        let (time, pod) = timed(|| start("kvm"));
+    let boot = |number| {
+        let (time, pod) = timed(|| start("kvm", number));
         cri.remove_pod(&pod.id);
         (time, bare_boot())
     };
@@ -45,16 +45,26 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
     compare("kvm pod with one app, beside a bare boot (ms)", pods, bare);
 
     let [machine, namespaces] = ["kvm", "ns"].map(|handler| {
-        let before = settled_pss_kib();
-        let pod = start(handler);
-        // The guest reports its free pages a while after they are freed.
-        std::thread::sleep(std::time::Duration::from_secs(10));
-        let costs = ((settled_pss_kib() - before) / 1024.0, throughput(cri, &pod));
-        cri.remove_pod(&pod.id);
+        let mut before = settled_pss_kib();
+        let [first, second] = [0, 1].map(|number| {
+            let pod = start(handler, number);
+            // The guest reports its free pages a while after they are freed.
+            std::thread::sleep(std::time::Duration::from_secs(15));
+            let after = settled_pss_kib();
+            (pod, (after - std::mem::replace(&mut before, after)) / 1024.0)
+        });
+        let costs = [first.1, second.1, throughput(cri, &first.0)];
+        [first, second].iter().for_each(|(pod, _)| cri.remove_pod(&pod.id));
         costs
     });
-    compare("host memory of an idle kvm pod, beside ns (MiB)", vec![machine.0], vec![namespaces.0]);
-    compare("TCP into a kvm pod, beside ns (Mbit/s)", vec![machine.1], vec![namespaces.1]);
+    let names = [
+        "host memory of the first idle kvm pod, with QEMU's code, beside ns (MiB)",
+        "host memory of one more, beside ns (MiB)",
+        "TCP into a kvm pod, beside ns (Mbit/s)",
+    ];
+    for (place, name) in names.into_iter().enumerate() {
+        compare(name, vec![machine[place]], vec![namespaces[place]]);
+    }
     vec![("measured".into(), ours), ("beside".into(), plain)]
 }
 
