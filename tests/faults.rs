@@ -111,6 +111,29 @@ fn on_a_full_disk_exits_are_kept_the_daemon_starts_and_removal_works() {
 }
 
 #[test]
+fn on_a_nearly_full_disk_no_app_starts_with_a_root_that_it_cannot_write() {
+    in_node(Init::Systemd, |node| {
+        node.kill_daemon();
+        mount_small_disk("/var/lib", 64);
+        node.start_daemon(&[]);
+        node.pull(BUSYBOX);
+        let web = node.quick_pod();
+        let start_with_room = |blocks: u32| {
+            let id = node.try_create(&web, idle(&format!("app-{blocks}"))).unwrap();
+            sh(&format!("cd /var/lib; head -c {} /dev/zero >spare; sync -f .", blocks * 4096));
+            fill_disk("/var/lib");
+            sh("cd /var/lib; rm spare; sync -f .");
+            let outcome = node.try_start(&id);
+            sh("rm /var/lib/filler*");
+            outcome.map(|()| assert_eq!(node.exec(&id, "touch /file; echo done"), "done")).err()
+        };
+        let refusals: Vec<_> = (0..8).filter_map(start_with_room).map(|status| status.message().to_owned()).collect();
+        let (by_overlayfs, others): (Vec<_>, Vec<_>) = refusals.iter().partition(|it| it.contains("disk may be full"));
+        assert!(!by_overlayfs.is_empty() && others.iter().all(|it| it.contains("No space left")), "{refusals:?}");
+    });
+}
+
+#[test]
 fn a_lease_that_lost_its_owner_in_a_power_cut_is_released() {
     in_node(Init::Systemd, |node| {
         let (old, running) = (node.run_pod(pod("old")), node.run_pod(pod("running")));

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, mkdirat};
+use rustix::fs::{Mode, StatVfsMountFlags, fstatvfs, mkdirat};
 use rustix::mount::{MountFlags, mount};
 
 use super::stage::{ROOT, Site};
@@ -41,7 +41,12 @@ impl<'a> Overlays<'a> {
         let (upper, work) = (make_dir(&self.site.bundle, bundle::UPPER)?, make_dir(&self.site.bundle, bundle::WORK)?);
         Attributes::of(&lower[0]).and_then(|root| root.apply(&upper)).context("copy the mode and owner of /")?;
         let options = format!(",upperdir={},workdir={},volatile{PLAIN_FILES}", upper.as_raw_fd(), work.as_raw_fd());
-        self.mount(&lower, if with_devices { MountFlags::empty() } else { MountFlags::NODEV }, &options)
+        let root = self.mount(&lower, if with_devices { MountFlags::empty() } else { MountFlags::NODEV }, &options)?;
+        // It gives no error then, and tells only the kernel's log why.
+        if fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+            refuse!(Unknown, "overlayfs cannot set up the writable layer; the disk may be full");
+        }
+        Ok(root)
     }
 
     pub fn mount_read_only(&self, layers: &[String]) -> Result<OwnedFd> {

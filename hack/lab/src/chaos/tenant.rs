@@ -158,7 +158,8 @@ impl<'a> Tenant<'a> {
             let (started, status) = (cri.try_start(&id), cri.try_status(&id)?);
             if status.state() == ContainerState::ContainerCreated { Err(started.unwrap_err()) } else { Ok(status) }
         });
-        let may_fail = status.message.contains("No space left") || known.was_stopped || self.is_doomed(pod);
+        let is_full = ["No space left", "the disk may be full"].iter().any(|words| status.message.contains(words));
+        let may_fail = is_full || known.was_stopped || self.is_doomed(pod);
         assert!(status.reason != "StartError" || may_fail, "{status:?}");
         let process = stays.then(|| self.insist(|cri| cri.try_pid(&id)));
         let exit = (status.reason == "StartError").then_some(status);

@@ -129,7 +129,8 @@ fn mount_kernel_filesystem(root: &OwnedFd, mount: &Mount, cgroup_view: &CgroupVi
 fn real_directory(root: &OwnedFd, name: &str) -> Result<OwnedFd> {
     let opened = match paths::open_subdir(root, name) {
         Err(Errno::NOENT) => {
-            fs::mkdirat(root, name, Mode::from_raw_mode(0o755)).and_then(|()| paths::open_subdir(root, name))
+            fs::mkdirat(root, name, Mode::from_raw_mode(0o755)).context("create its directory")?;
+            paths::open_subdir(root, name)
         }
         opened => opened,
     };

@@ -120,7 +120,10 @@ fn work_until_cut(node: &Node, ledger: &Path, seed: u64) {
                 node.add(&started, idle("app").of_image(BUSYBOX));
             }
         });
-        std::thread::sleep(Duration::from_millis(Rng::with_seed(seed).u64(1000..7000)));
+        // However slow the machine, the next boot has something to look for.
+        let has_both = |told: String| told.contains("image ") && told.contains("pod ");
+        lab::eventually("an image and a pod are acknowledged", || std::fs::read_to_string(ledger).is_ok_and(has_both));
+        std::thread::sleep(Duration::from_millis(Rng::with_seed(seed).u64(..5000)));
         note(ledger, "ended");
         // An immediate reset, with nothing written back. QEMU then exits.
         std::fs::write("/proc/sysrq-trigger", "b").unwrap();
