@@ -27,7 +27,7 @@ pub fn answer<T>(outcome: Result<T>) -> Answer<T> {
     outcome.map(Response::new).map_err(to_status)
 }
 
-/// tonic drops a call at the caller's deadline. A change must still finish or roll back, and its error be logged.
+/// A call is dropped at the caller's deadline. A change must still finish or roll back, and its error be logged.
 pub async fn change<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Answer<T> {
     detached(async move { Ok(answer(work.await)) }).await.unwrap_or_else(|error| Err(to_status(error)))
 }

@@ -1,6 +1,7 @@
 //! Puts the parts together, and serves until told to stop. Pods do not notice when it does.
 
 mod config;
+mod deadline;
 mod directories;
 mod metrics;
 mod socket;
@@ -14,6 +15,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
+use self::deadline::Deadlines;
 pub use self::directories::Directories;
 use self::metrics::{Calls, Measured};
 use crate::flavour::Flavours;
@@ -80,8 +82,8 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
     socket::tell_systemd_ready();
 
     tokio::select! {
-        served = Server::builder().serve_with_incoming(admin::routes(pods.clone()), admins) => served.context("serve the admin API")?,
-        served = Server::builder().serve_with_incoming(Measured(cri::routes(pods, streams), calls), connections) => served.context("serve CRI")?,
+        served = Server::builder().serve_with_incoming(Deadlines(admin::routes(pods.clone())), admins) => served.context("serve the admin API")?,
+        served = Server::builder().serve_with_incoming(Measured(Deadlines(cri::routes(pods, streams)), calls), connections) => served.context("serve CRI")?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
