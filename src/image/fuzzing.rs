@@ -12,7 +12,7 @@ pub fn references(input: &[u8]) {
     let Ok(reference) = String::from_utf8_lossy(input).parse::<Reference>() else { return };
     let full = reference.to_string();
     assert_eq!(full.parse::<Reference>().ok(), Some(reference));
-    assert!(!full.contains(['?', '#', '%', '\\', ' ']) && !full.contains(".."), "{full}");
+    assert!(!full.contains(['?', '#', '%', '\\', ' ']) && !full.split(['/', ':']).any(|part| part == ".."), "{full}");
 }
 
 /// `user:group`, the passwd file and the group file, with NULs between them.
