@@ -47,19 +47,18 @@ fn parse(text: &str) -> Result<Reference> {
     let registry = if registry == "index.docker.io" { DOCKER_HUB } else { registry };
 
     ensure!(is_registry(registry), "the registry must be a host name or an address, with an optional port");
-    ensure!(
-        path.len() <= 255 && path.split('/').all(is_path_part),
-        "the repository must be lower-case words between slashes"
-    );
+    ensure!(path.split('/').all(is_path_part), "the repository must be lower-case words between slashes");
+    let library = if registry == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
+    let repository = format!("{library}{path}");
+    ensure!(repository.len() <= 255, "the repository's full name must have at most 255 characters");
     let tag_letters = tag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
     ensure!(tag_letters && (1..=128).contains(&tag.len()) && !tag.starts_with(['.', '-']), "the tag is not valid");
 
-    let library = if registry == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
     let version = match digest {
         Some(digest) => Version::Digest(digest.parse()?),
         None => Version::Tag(tag.into()),
     };
-    Ok(Reference { registry: registry.into(), repository: format!("{library}{path}"), version })
+    Ok(Reference { registry: registry.into(), repository, version })
 }
 
 fn is_registry(text: &str) -> bool {
@@ -112,6 +111,11 @@ mod tests {
         ] {
             assert_eq!(given.parse::<Reference>().unwrap().to_string(), full);
         }
+    }
+
+    #[test]
+    fn the_length_is_that_of_the_completed_name() {
+        assert_eq!([247, 248].map(|length| "a".repeat(length).parse::<Reference>().is_ok()), [true, false]);
     }
 
     #[test]
