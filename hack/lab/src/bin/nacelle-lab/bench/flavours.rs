@@ -12,7 +12,7 @@ use super::large_image::large_image;
 use super::memory::settled_pss_kib;
 use super::work::*;
 
-const BOOTS: usize = 3;
+const BOOTS: usize = 7;
 
 pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
     registry.push("lab/large:latest", &large_image());
@@ -26,8 +26,9 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
     };
 
     for (image, size) in [("busybox", "2 MiB"), ("lab/large", "333 MiB")] {
-        let [mapped, ordinary] =
-            [true, false].map(|is_mapped| pod_starts(cri, |config| start_with_users(cri, config, image, is_mapped)));
+        // In turns, so that a slow spell of the machine falls on both.
+        let sample = |index, is_mapped| pod_start(cri, index, |config| start_with_users(cri, config, image, is_mapped));
+        let (mapped, ordinary) = (0..REPEATS).map(|index| (sample(index, true), sample(index, false))).unzip();
         compare(&format!("user-namespace pod, {size} image, beside an ordinary pod (ms)"), mapped, ordinary);
     }
 

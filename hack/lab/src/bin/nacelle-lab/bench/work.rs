@@ -8,7 +8,7 @@ use lab::api::{ContainerConfig, PodSandboxConfig};
 use lab::client::Pod;
 use lab::{Cri, request};
 
-const REPEATS: usize = 30;
+pub const REPEATS: usize = 30;
 const AT_ONCE: usize = 16;
 
 pub fn row(name: &str, samples: impl Into<Vec<f64>>) -> (String, Vec<f64>) {
@@ -47,11 +47,13 @@ pub fn repeat(sample: impl FnMut(usize) -> f64) -> Vec<f64> {
 
 /// Each pod is removed before the next is started.
 pub fn pod_starts(cri: &Cri, start: impl Fn(PodSandboxConfig) -> Pod) -> Vec<f64> {
-    repeat(|index| {
-        let (time, pod) = timed(|| start(request::pod(&format!("pod-{index}"))));
-        cri.remove_pod(&pod.id);
-        time
-    })
+    repeat(|index| pod_start(cri, index, &start))
+}
+
+pub fn pod_start(cri: &Cri, index: usize, start: impl Fn(PodSandboxConfig) -> Pod) -> f64 {
+    let (time, pod) = timed(|| start(request::pod(&format!("pod-{index}"))));
+    cri.remove_pod(&pod.id);
+    time
 }
 
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
