@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use stage1::cgroup::Cgroup;
 use stage1::protocol::{Empty, request};
 use stage1::refuse;
 use tokio::time::{Instant, sleep, timeout};
@@ -61,6 +62,7 @@ impl Pods {
         disconnected?;
         // With its processes gone, systemd drops the unit whether or not we can reach it.
         released.unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
+        kill_until(pod, Cgroup::remove).await?;
         pod.stage1.remove_socket()?;
         tree::remove(&pod.counters_dir)?;
 
@@ -73,30 +75,15 @@ impl Pods {
         Ok(())
     }
 
-    /// Kills what is left of a pod, removes its cgroups, and settles its apps' statuses.
+    /// Kills what is left of a pod, empties its cgroup, and settles its apps' statuses.
     pub(super) async fn bury(&self, pod: &Arc<Pod>) -> Result<()> {
-        let (deadline, mut pause) = (Instant::now() + KILL_PATIENCE, Duration::from_millis(1));
-        let emptied = loop {
-            let cgroup = pod.cgroup.clone();
-            match blocking(move || Ok(cgroup.remove()? || cgroup.kill().map(|()| false)?)).await {
-                Ok(false) if Instant::now() < deadline => sleep(pause).await,
-                outcome => break outcome,
-            }
-            pause = (pause * 2).min(Duration::from_millis(200));
-        };
+        let emptied = kill_until(pod, if self.launcher.uses_systemd() { Cgroup::empty } else { Cgroup::remove }).await;
         pod.supervisor_gone.send_replace(true);
         self.settle_apps(pod).await;
         if pod.is_announced.swap(false, Ordering::Relaxed) {
             self.announce(Change::Stopped, pod, None);
         }
-        if !emptied? {
-            refuse!(
-                DeadlineExceeded,
-                "processes in {} survive SIGKILL, perhaps waiting for a dead volume",
-                pod.cgroup_path
-            );
-        }
-        Ok(())
+        emptied
     }
 
     async fn disconnect_network(&self, pod: &Arc<Pod>) -> Result<()> {
@@ -133,4 +120,17 @@ impl Pods {
         }
         Ok(())
     }
+}
+
+async fn kill_until(pod: &Pod, is_done: fn(&Cgroup) -> Result<bool>) -> Result<()> {
+    let (deadline, mut pause) = (Instant::now() + KILL_PATIENCE, Duration::from_millis(1));
+    while Instant::now() < deadline {
+        let cgroup = pod.cgroup.clone();
+        if blocking(move || Ok(is_done(&cgroup)? || cgroup.kill().map(|()| false)?)).await? {
+            return Ok(());
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(200));
+    }
+    refuse!(DeadlineExceeded, "processes in {} survive SIGKILL, perhaps waiting for a dead volume", pod.cgroup_path)
 }

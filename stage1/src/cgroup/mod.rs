@@ -174,14 +174,25 @@ impl Cgroup {
 
     /// Removes the cgroup and all below it, from every hierarchy. False while processes remain.
     pub fn remove(&self) -> Result<bool> {
+        self.remove_but(None)
+    }
+
+    /// The same, but for its own directory in v2. The kernel may put off the news that a cgroup is empty, and drops it
+    /// with the directory, so systemd would wait for the unit's processes until its timeout.
+    pub fn empty(&self) -> Result<bool> {
+        let watched = self.v2().map(|v2| self.dir_in(v2));
+        Ok(self.remove_but(watched.as_deref())? && self.members()?.is_empty())
+    }
+
+    fn remove_but(&self, kept: Option<&Path>) -> Result<bool> {
         // The hierarchies that track processes go last, so `kill` still finds them.
         let mut hierarchies: Vec<_> = self.hierarchies.iter().collect();
         hierarchies.sort_by_key(|hierarchy| (hierarchy.v2, hierarchy.has("name=systemd")));
         for top in hierarchies.into_iter().map(|hierarchy| self.dir_in(hierarchy)) {
-            if fs::remove_dir(&top).or_absent().is_ok() {
+            if kept != Some(&top) && fs::remove_dir(&top).or_absent().is_ok() {
                 continue;
             }
-            for dir in subtree(&top)?.iter().rev() {
+            for dir in subtree(&top)?.iter().rev().filter(|dir| kept != Some(dir)) {
                 match fs::remove_dir(dir).or_absent() {
                     Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(false),
                     result => result.with_context(|| format!("remove the cgroup {}", dir.display()))?,
