@@ -1,6 +1,7 @@
 //! Small tools that every layer uses.
 
 pub mod disk;
+pub mod go;
 pub mod id;
 pub mod keyed_lock;
 pub mod number;

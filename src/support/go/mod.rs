@@ -1,0 +1,120 @@
+//! Reads outside formats as their Go readers do. Real files were only ever tried against those readers.
+//!
+//! A struct needs only `#[derive(Deserialize)]` and the names of its keys:
+//!
+//! - Keys match in any case.
+//! - A key that is missing or null gives the zero value: `""`, `0`, `false`, an empty list or map, or `None`.
+//! - A repeated key gets a warning. The last value counts, and objects are merged.
+//! - A value of the wrong type is an error that names the file and the key, and never the value, which may be a secret.
+//! - A field of type `serde_json::Value` or `serde_json::Map` keeps its keys as they are written.
+//!
+//! Do not use serde's `default`, `alias` or `flatten`, which do not follow these rules. Put an untagged enum in an
+//! `Option`, because it has no zero value.
+
+mod decode;
+mod error;
+mod json;
+mod node;
+mod ordered;
+#[cfg(test)]
+mod tests;
+mod toml;
+mod warnings;
+mod yaml;
+
+use std::fmt::Display;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+use self::decode::{Decoder, Findings};
+use self::node::Node;
+pub use self::ordered::Ordered;
+pub use self::warnings::warn_once;
+
+/// Reads JSON as `json.Unmarshal` does. `name` says in messages where the bytes are from.
+pub fn json<T: DeserializeOwned>(name: impl Display, bytes: &[u8]) -> Result<T> {
+    Reader::new(name).json(bytes)
+}
+
+/// Reads a file of JSON as `json.Unmarshal` does.
+pub fn json_file<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = std::fs::read(path).with_context(|| format!("read {}", path.display()))?;
+    json(path.display(), &bytes)
+}
+
+/// Reads one document, and logs each warning about it only the first time.
+pub struct Reader {
+    name: String,
+    warns_of_unknown_keys: bool,
+}
+
+impl Reader {
+    /// `name` says in messages where the document is from.
+    pub fn new(name: impl Display) -> Self {
+        Self { name: name.to_string(), warns_of_unknown_keys: false }
+    }
+
+    /// For a file in which a misspelt key could be a security setting. Go ignores unknown keys without a word.
+    pub fn warn_of_unknown_keys(mut self) -> Self {
+        self.warns_of_unknown_keys = true;
+        self
+    }
+
+    /// As `json.Unmarshal`.
+    pub fn json<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        let text = to_text(bytes);
+        self.decode(json::parse(&text))
+    }
+
+    /// As one call of `json.Decoder.Decode`, which ignores what follows the first value. No value at all is null.
+    pub fn first_json<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        let text = to_text(bytes);
+        self.decode(json::parse_first(&text))
+    }
+
+    /// Reads a struct out of JSON that was kept raw.
+    pub fn json_value<T: DeserializeOwned>(&self, value: &impl serde::Serialize) -> Result<T> {
+        self.json(&serde_json::to_vec(value)?)
+    }
+
+    /// As `go.yaml.in/yaml/v3`: the first document, with its anchors and merge keys. Any scalar can be a string, and
+    /// `0660` is octal.
+    pub fn yaml<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        self.decode(yaml::parse(&to_text(bytes)))
+    }
+
+    /// As `pelletier/go-toml/v2`. A map's entries come in the file's order, which [`Ordered`] keeps.
+    pub fn toml<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        // A syntax error already names the file.
+        let root = toml::parse(&self.name, &to_text(bytes))?;
+        self.decode(Ok(root))
+    }
+
+    fn decode<T: DeserializeOwned>(&self, root: Result<Node>) -> Result<T> {
+        let action = || format!("read {}", self.name);
+        let findings = Findings::default();
+        let value = Decoder::root(root.with_context(action)?, &findings).decode().with_context(action)?;
+        for key in findings.repeated_keys.take() {
+            warn_once(&format!("{}: the key {key} is given more than once, and the last value counts", self.name));
+        }
+        if self.warns_of_unknown_keys {
+            for key in findings.unknown_keys.take() {
+                warn_once(&format!("{}: the key {key} is unknown, and is ignored", self.name));
+            }
+        }
+        Ok(value)
+    }
+}
+
+/// Drops a byte order mark. Each byte that is not UTF-8 becomes one U+FFFD, as in Go.
+fn to_text(bytes: &[u8]) -> String {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|_| char::REPLACEMENT_CHARACTER));
+    }
+    text
+}

@@ -1,0 +1,41 @@
+//! A value of a document, whatever the document's format.
+
+use super::json;
+
+#[derive(Clone)]
+pub enum Node<'a> {
+    Null,
+    Bool(bool),
+    /// In decimal, as JSON writes it.
+    Number(String),
+    String(String),
+    /// A scalar of YAML. The type of the field decides whether it is a string, a number or a boolean.
+    Scalar(String),
+    List(Vec<Node<'a>>),
+    Map(Vec<(String, Node<'a>)>),
+    /// The text of a valid JSON value. It is taken apart only if a field wants it, so an unknown key costs no memory.
+    Json(&'a str),
+}
+
+impl Node<'_> {
+    /// The same value, but never `Json`.
+    pub fn opened(self) -> Self {
+        match self {
+            Self::Json(text) => json::open(text),
+            other => other,
+        }
+    }
+
+    /// For an error.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Bool(_) => "a boolean",
+            Self::Number(_) => "a number",
+            Self::String(_) | Self::Scalar(_) => "a string",
+            Self::List(_) => "a list",
+            Self::Map(_) => "an object",
+            Self::Json(text) => json::open(text).kind(),
+        }
+    }
+}
