@@ -111,6 +111,11 @@ impl Forked {
         Ok(SigSet::empty().thread_set_mask()?)
     }
 
+    /// Ends the process at once.
+    pub fn exit(&self, code: i32) -> ! {
+        exit(code)
+    }
+
     /// Has the kernel reap this process's children from now on.
     pub fn ignore_children(&self) {
         // SAFETY: ignoring a signal runs none of our code.

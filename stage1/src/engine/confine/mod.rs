@@ -18,6 +18,7 @@ mod reaper;
 pub mod report;
 mod stdio;
 mod sysctl;
+mod unrunnable;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 

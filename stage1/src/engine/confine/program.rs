@@ -4,10 +4,9 @@ use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
 use oci_spec::runtime::{Process, Spec};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::thread::CapabilitySet;
@@ -75,12 +74,8 @@ impl<'a> Program<'a> {
         }
 
         let Err(cause) = nix::unistd::execve(&path, &args, &environment);
-        let hint = match cause {
-            Errno::ENOEXEC => ", which may be for another architecture or lack a #! line",
-            Errno::ENOENT if Path::new(OsStr::from_bytes(path.as_bytes())).exists() => ", whose interpreter is missing",
-            _ => "",
-        };
-        Err(cause).blame(Code::InvalidArgument, || format!("{}{hint}", action()))
+        super::unrunnable::exit_if_executable(forked, &path, cause);
+        Err(cause).blame(Code::InvalidArgument, action)
     }
 
     fn environment(&self) -> Vec<&[u8]> {
