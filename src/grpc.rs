@@ -3,7 +3,8 @@
 use anyhow::Result;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use stage1::error::{Code, Failure};
-use tonic::{Response, Status};
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Request, Response, Status};
 
 use crate::pod::{Event, Pods};
 use crate::support::{detached, text};
@@ -21,6 +22,15 @@ pub fn to_status(error: anyhow::Error) -> Status {
         tracing::warn!("{}", text::printable(&failure.message));
     }
     Status::new(failure.code.into(), failure.message)
+}
+
+/// The process that made the call, for the log: `kubelet[812]`.
+pub fn caller<T>(request: &Request<T>) -> String {
+    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
+    // A process outside our PID namespace has the number 0.
+    let Some(pid) = peer.and_then(|peer| peer.pid()).filter(|pid| *pid != 0) else { return "unknown".into() };
+    let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    format!("{}[{pid}]", text::printable(name.trim_end()))
 }
 
 pub fn answer<T>(outcome: Result<T>) -> Answer<T> {

@@ -65,8 +65,10 @@ impl Admin for Service {
     }
 
     async fn stop_pod(&self, request: Request<Stop>) -> Answer<Empty> {
+        let caller = grpc::caller(&request);
         self.change(request, |pods, Stop { id, grace_seconds }| async move {
             let (pod, grace) = (pods.pod(&id)?, Duration::from_secs(grace_seconds.into()));
+            pod.log_stop_request(&caller, grace);
             // An app that will not stop goes with the pod.
             let _ = try_join_all(pod.apps().iter().map(|app| pods.stop_app(app, grace))).await;
             pods.stop_pod(&pod).await.map(|()| Empty {})
@@ -75,8 +77,10 @@ impl Admin for Service {
     }
 
     async fn remove_pod(&self, request: Request<Removal>) -> Answer<Lines> {
+        let caller = grpc::caller(&request);
         self.change(request, |pods, Removal { id, abandon_network }| async move {
             let pod = pods.pod(&id)?;
+            pod.log_stop_request(&caller, Duration::ZERO);
             let lines = if abandon_network { pods.stop_pod_regardless(&pod).await? } else { Vec::new() };
             pods.remove_pod(&pod).await.map(|()| Lines { lines })
         })
@@ -105,15 +109,23 @@ impl Admin for Service {
     }
 
     async fn stop_app(&self, request: Request<Stop>) -> Answer<Empty> {
+        let caller = grpc::caller(&request);
         self.change(request, |pods, Stop { id, grace_seconds }| async move {
-            pods.stop_app(&*pods.app(&id)?, Duration::from_secs(grace_seconds.into())).await.map(|()| Empty {})
+            let (app, grace) = (pods.app(&id)?, Duration::from_secs(grace_seconds.into()));
+            app.log_stop_request(&caller, grace);
+            pods.stop_app(&app, grace).await.map(|()| Empty {})
         })
         .await
     }
 
     async fn remove_app(&self, request: Request<Id>) -> Answer<Empty> {
-        self.change(request, |pods, Id { id }| async move { pods.remove_app(&pods.app(&id)?).await.map(|()| Empty {}) })
-            .await
+        let caller = grpc::caller(&request);
+        self.change(request, |pods, Id { id }| async move {
+            let app = pods.app(&id)?;
+            app.log_stop_request(&caller, Duration::ZERO);
+            pods.remove_app(&app).await.map(|()| Empty {})
+        })
+        .await
     }
 
     async fn connect(&self, request: Request<Streaming<Input>>) -> Answer<Self::ConnectStream> {

@@ -20,7 +20,9 @@ pub async fn open(pods: Arc<Pods>, mut inputs: Streaming<api::Input>) -> Result<
     let Session { mut input, output } = match asked {
         api::Opening { start: true, .. } => pods.start_attached(&app, terminal.unwrap_or_default()).await?,
         api::Opening { command, stdin, .. } if command.is_empty() => app.attach(stdin).await?,
-        api::Opening { command, stdin, .. } => app.exec(Command { args: command, stdin, terminal }).await?,
+        api::Opening { command, stdin, .. } => {
+            app.exec(Command { args: command, stdin, terminal, handle: None }).await?
+        }
     };
     if let Some(size) = terminal.filter(|size| size.columns != 0) {
         input.resize(size).await;

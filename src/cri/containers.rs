@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use stage1::protocol::AppStatus;
 
 use super::requests::signal_number;
@@ -11,22 +10,22 @@ use crate::pod::{App, Pods};
 use crate::spec::{ImageName, Labels, Propagation, Resources, Volume};
 use crate::support::disk;
 
-/// An empty ID or selector selects all.
-pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Result<Vec<Arc<App>>> {
+/// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.
+pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Vec<Arc<App>> {
     let mut found = match (id, pod_id) {
         ("", "") => pods.apps(),
-        ("", _) => pods.find_pod(pod_id)?.map(|pod| pod.apps()).unwrap_or_default(),
-        _ => Vec::from_iter(pods.find_app(id)?),
+        ("", _) => pods.pod(pod_id).map(|pod| pod.apps()).unwrap_or_default(),
+        _ => Vec::from_iter(pods.app(id)),
     };
     found.retain(|app| {
         !app.record.config.by_cli && app.pod.id.starts_with(pod_id) && selects(selector, &app.record.config.labels)
     });
-    Ok(found)
+    found
 }
 
-pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Result<Vec<api::Container>> {
+pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Container> {
     let filter = filter.unwrap_or_default();
-    let selected = select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector)?;
+    let selected = select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector);
     let listed = selected.iter().map(|app| api::Container {
         id: app.id.clone(),
         pod_sandbox_id: app.pod.id.clone(),
@@ -39,7 +38,7 @@ pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Result<Vec<api
         labels: app.record.config.labels.clone(),
         annotations: app.record.config.annotations.clone(),
     });
-    Ok(listed.filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state)).collect())
+    listed.filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state)).collect()
 }
 
 pub fn status(app: &App) -> api::ContainerStatus {
@@ -59,7 +58,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
         started_at: status.started_at,
         finished_at: status.finished_at,
         exit_code: status.exit_code,
-        reason: reason(&status).into(),
+        reason: status.reason().into(),
         message: status.failure().into(),
         image: Some(api::ImageSpec { image: app.image_name(), ..image_spec(&config.image) }),
         image_ref: record.image_digest.clone().unwrap_or_else(|| image_id.clone()),
@@ -84,17 +83,6 @@ fn state(status: &AppStatus) -> api::ContainerState {
         (true, _) => api::ContainerState::ContainerExited,
         (_, true) => api::ContainerState::ContainerRunning,
         _ => api::ContainerState::ContainerCreated,
-    }
-}
-
-fn reason(status: &AppStatus) -> &'static str {
-    match status {
-        _ if !status.has_exited() => "",
-        _ if !status.start_error.is_empty() => "StartError",
-        AppStatus { lost: true, .. } => "Unknown",
-        AppStatus { oom_killed: true, .. } => "OOMKilled",
-        AppStatus { exit_code: 0, .. } => "Completed",
-        _ => "Error",
     }
 }
 

@@ -11,6 +11,7 @@ use super::{
     Answer, Stream, answer, change, containers, events, in_batches, inspect, metrics, node, requests, sandboxes, stats,
     streams,
 };
+use crate::grpc::caller;
 use crate::pod::Pods;
 use crate::support::blocking;
 
@@ -63,9 +64,10 @@ impl RuntimeService for Service {
     }
 
     async fn stop_pod_sandbox(&self, request: Request<StopPodSandboxRequest>) -> Answer<StopPodSandboxResponse> {
-        let pods = self.pods.clone();
+        let (pods, caller) = (self.pods.clone(), caller(&request));
         change(async move {
             if let Some(pod) = pods.find_pod(&request.get_ref().pod_sandbox_id)? {
+                pod.log_stop_request(&caller, Duration::ZERO);
                 pods.stop_pod(&pod).await?;
             }
             Ok(StopPodSandboxResponse {})
@@ -74,9 +76,10 @@ impl RuntimeService for Service {
     }
 
     async fn remove_pod_sandbox(&self, request: Request<RemovePodSandboxRequest>) -> Answer<RemovePodSandboxResponse> {
-        let pods = self.pods.clone();
+        let (pods, caller) = (self.pods.clone(), caller(&request));
         change(async move {
             if let Some(pod) = pods.find_pod(&request.get_ref().pod_sandbox_id)? {
+                pod.log_stop_request(&caller, Duration::ZERO);
                 pods.remove_pod(&pod).await?;
             }
             Ok(RemovePodSandboxResponse {})
@@ -94,7 +97,7 @@ impl RuntimeService for Service {
     }
 
     async fn list_pod_sandbox(&self, request: Request<ListPodSandboxRequest>) -> Answer<ListPodSandboxResponse> {
-        answer(sandboxes::list(&self.pods, request.into_inner().filter).map(|items| ListPodSandboxResponse { items }))
+        answer(Ok(ListPodSandboxResponse { items: sandboxes::list(&self.pods, request.into_inner().filter) }))
     }
 
     async fn stream_pod_sandboxes(
@@ -102,7 +105,7 @@ impl RuntimeService for Service {
         request: Request<StreamPodSandboxesRequest>,
     ) -> Answer<Self::StreamPodSandboxesStream> {
         let listed = sandboxes::list(&self.pods, request.into_inner().filter);
-        in_batches(listed, |pod_sandboxes| StreamPodSandboxesResponse { pod_sandboxes })
+        in_batches(Ok(listed), |pod_sandboxes| StreamPodSandboxesResponse { pod_sandboxes })
     }
 
     /// kubelet has resized the pod's cgroup itself; this only tells us.
@@ -132,10 +135,12 @@ impl RuntimeService for Service {
     }
 
     async fn stop_container(&self, request: Request<StopContainerRequest>) -> Answer<StopContainerResponse> {
-        let (pods, request) = (self.pods.clone(), request.into_inner());
+        let (pods, caller, request) = (self.pods.clone(), caller(&request), request.into_inner());
         change(async move {
             if let Some(app) = pods.find_app(&request.container_id)? {
-                pods.stop_app(&app, seconds(request.timeout).unwrap_or_default()).await?;
+                let grace = seconds(request.timeout).unwrap_or_default();
+                app.log_stop_request(&caller, grace);
+                pods.stop_app(&app, grace).await?;
             }
             Ok(StopContainerResponse {})
         })
@@ -143,9 +148,10 @@ impl RuntimeService for Service {
     }
 
     async fn remove_container(&self, request: Request<RemoveContainerRequest>) -> Answer<RemoveContainerResponse> {
-        let pods = self.pods.clone();
+        let (pods, caller) = (self.pods.clone(), caller(&request));
         change(async move {
             if let Some(app) = pods.find_app(&request.get_ref().container_id)? {
+                app.log_stop_request(&caller, Duration::ZERO);
                 pods.remove_app(&app).await?;
             }
             Ok(RemoveContainerResponse {})
@@ -162,19 +168,15 @@ impl RuntimeService for Service {
     }
 
     async fn list_containers(&self, request: Request<ListContainersRequest>) -> Answer<ListContainersResponse> {
-        answer(
-            containers::list(&self.pods, request.into_inner().filter)
-                .map(|containers| ListContainersResponse { containers }),
-        )
+        answer(Ok(ListContainersResponse { containers: containers::list(&self.pods, request.into_inner().filter) }))
     }
 
     async fn stream_containers(
         &self,
         request: Request<StreamContainersRequest>,
     ) -> Answer<Self::StreamContainersStream> {
-        in_batches(containers::list(&self.pods, request.into_inner().filter), |containers| StreamContainersResponse {
-            containers,
-        })
+        let listed = containers::list(&self.pods, request.into_inner().filter);
+        in_batches(Ok(listed), |containers| StreamContainersResponse { containers })
     }
 
     async fn update_container_resources(

@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
-
 use super::{api, selects};
+use crate::network::namespace;
 use crate::pod::{Pod, Pods};
 use crate::spec::{IdRange, Labels, PodName, Scope};
 
-/// An empty ID or selector selects all.
-pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Result<Vec<Arc<Pod>>> {
-    let mut found = if id.is_empty() { pods.pods() } else { Vec::from_iter(pods.find_pod(id)?) };
+/// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.
+pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {
+    let mut found = if id.is_empty() { pods.pods() } else { Vec::from_iter(pods.pod(id)) };
     found.retain(|pod| !pod.config.by_cli && selects(selector, &pod.config.labels));
-    Ok(found)
+    found
 }
 
-pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Result<Vec<api::PodSandbox>> {
+pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Vec<api::PodSandbox> {
     let filter = filter.unwrap_or_default();
-    let listed = select(pods, &filter.id, &filter.label_selector)?.into_iter().map(|pod| api::PodSandbox {
+    let listed = select(pods, &filter.id, &filter.label_selector).into_iter().map(|pod| api::PodSandbox {
         id: pod.id.clone(),
         metadata: Some(metadata(&pod)),
         state: state(&pod).into(),
@@ -26,11 +25,16 @@ pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Result<Vec<ap
         annotations: pod.config.annotations.clone(),
         runtime_handler: pod.config.handler.clone(),
     });
-    Ok(listed.filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state)).collect())
+    listed.filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state)).collect()
 }
 
 pub fn status(pod: &Pod) -> api::PodSandboxStatus {
-    let mut addresses = pod.addresses().into_iter().map(|address| address.to_string());
+    let mut addresses = pod.addresses();
+    // After a reboot the pod still has its lease, but nothing answers at the address.
+    if !pod.is_ready() && !namespace::exists(&namespace::pin_path(&pod.id)) {
+        addresses.clear();
+    }
+    let mut addresses = addresses.iter().map(ToString::to_string);
     let network = api::PodSandboxNetworkStatus {
         ip: addresses.next().unwrap_or_default(),
         additional_ips: addresses.map(|ip| api::PodIp { ip }).collect(),

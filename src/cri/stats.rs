@@ -14,7 +14,7 @@ use crate::support::{blocking, disk};
 /// Of the running apps that the filter selects.
 pub async fn list(pods: &Pods, filter: Option<api::ContainerStatsFilter>) -> Result<Vec<api::ContainerStats>> {
     let filter = filter.unwrap_or_default();
-    let mut apps = containers::select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector)?;
+    let mut apps = containers::select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector);
     apps.retain(|app| app.is_running());
     of_apps(pods, apps).await
 }
@@ -27,7 +27,7 @@ pub async fn of_apps(pods: &Pods, apps: Vec<Arc<App>>) -> Result<Vec<api::Contai
 /// Of the ready pods that the filter selects.
 pub async fn list_pods(pods: &Pods, filter: Option<api::PodSandboxStatsFilter>) -> Result<Vec<api::PodSandboxStats>> {
     let filter = filter.unwrap_or_default();
-    let mut selected = sandboxes::select(pods, &filter.id, &filter.label_selector)?;
+    let mut selected = sandboxes::select(pods, &filter.id, &filter.label_selector);
     selected.retain(|pod| pod.is_ready());
     of_pods(pods, selected).await
 }

@@ -1,5 +1,6 @@
 //! Puts the parts together, and serves until told to stop. Pods do not notice when it does.
 
+mod authority;
 mod config;
 mod deadline;
 mod directories;
@@ -83,9 +84,11 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
 
     tokio::select! {
         served = Server::builder().serve_with_incoming(Deadlines(admin::routes(pods.clone())), admins) => served.context("serve the admin API")?,
-        served = Server::builder().serve_with_incoming(Measured(Deadlines(cri::routes(pods, streams)), calls), connections) => served.context("serve CRI")?,
+        served = Server::builder().serve_with_incoming(Measured(Deadlines(cri::routes(pods, streams.clone())), calls), connections) => served.context("serve CRI")?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen))
+    let removed = disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen));
+    streams.stop().await;
+    removed
 }

@@ -15,10 +15,12 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use stage1::error::OrAbsent;
 use tokio::net::{UnixListener, UnixStream};
 
+use super::authority::AnyAuthority;
+
 /// The connections of our own user.
-pub fn listen(path: &Path) -> Result<impl Stream<Item = std::io::Result<UnixStream>> + use<>> {
+pub fn listen(path: &Path) -> Result<impl Stream<Item = std::io::Result<AnyAuthority>> + use<>> {
     let listener = bind(path).with_context(|| format!("listen on {}", path.display()))?;
-    Ok(stream::unfold(listener, |listener| async { Some((Ok(accept(&listener).await), listener)) }))
+    Ok(stream::unfold(listener, |listener| async { Some((Ok(AnyAuthority::new(accept(&listener).await)), listener)) }))
 }
 
 fn bind(path: &Path) -> Result<UnixListener> {

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::app::{RECORD, Record, START_MESSAGE};
 use super::client::{Call, EVENTUALLY, PROMPTLY, unexpected};
-use super::{App, Pods, Session, TerminalSize};
+use super::{App, Pods, Session, TerminalSize, journal};
 use crate::spec::Resources;
 use crate::support::{blocking, disk, text};
 
@@ -78,10 +78,13 @@ impl Pods {
             }
             exit_of(app).await;
         };
-        if grace.is_zero() || timeout(grace, gracefully).await.is_err() {
-            self.kill(app).await.with_context(|| format!("stop {app}"))?;
+        if !grace.is_zero() {
+            if timeout(grace, gracefully).await.is_ok() {
+                return Ok(());
+            }
+            journal::grace_is_over(app, grace);
         }
-        Ok(())
+        self.kill(app).await.with_context(|| format!("stop {app}"))
     }
 
     pub(super) async fn kill(&self, app: &App) -> Result<()> {
@@ -101,7 +104,7 @@ impl Pods {
         Ok(())
     }
 
-    /// Changes what `patch` mentions, or on an error nothing.
+    /// Changes what `patch` mentions, or on an error nothing. For an app that is not running, only the record changes.
     pub async fn resize_app(&self, app: &App, patch: &Resources) -> Result<()> {
         let _changing = app.changing.lock().await;
         let (old, bundle) = (app.resources(), app.bundle());
@@ -112,9 +115,6 @@ impl Pods {
             blocking(move || save_resized(&bundle, &record, limits?))
         };
         let resize = async {
-            if app.has_exited() {
-                refuse!(FailedPrecondition, "it has exited");
-            }
             let update = Update { app: app.id.clone(), resources: serde_json::to_string(&self.specs.limits(&new)?)? };
             save(&new).await?;
             if app.is_running()

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::broadcast;
 
-use super::{App, Pod, Pods};
-use crate::support::text;
+use super::{App, Pod, Pods, journal};
 
 /// A listener that falls further behind than this is told so, and must list instead.
 const BACKLOG: usize = 4096;
@@ -38,8 +37,7 @@ impl Pods {
 
     /// Call it once the change shows in statuses.
     pub(super) fn announce(&self, change: Change, pod: &Arc<Pod>, app: Option<&Arc<App>>) {
-        let name = |text: String| text::printable(&text);
-        tracing::info!(pod = %name(pod.config.name.to_string()), app = app.map(|app| name(app.record.config.name.name.clone())), id = %&app.map_or(&pod.id, |app| &app.id)[..12], "{change:?}");
+        journal::change(change, pod, app.map(Arc::as_ref));
         // It fails if nobody listens.
         let _ = self.events.send(Event { change, at: stage1::protocol::now(), pod: pod.clone(), app: app.cloned() });
     }

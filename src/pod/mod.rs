@@ -12,6 +12,7 @@ mod control;
 mod events;
 mod exec;
 mod files;
+mod journal;
 pub mod metrics;
 pub mod offline;
 #[allow(clippy::module_inception, reason = "it is the type that the module is about")]
@@ -34,7 +35,7 @@ pub use app::App;
 pub use events::{Change, Event};
 use parking_lot::RwLock;
 pub use pod::Pod;
-pub use session::{Chunk, Command, Input, Output, Session, TerminalSize};
+pub use session::{Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
 use stage1::failure;
 use stage1::protocol::Hierarchy;
 pub use stats::{AppUsage, Counters, usage_of};

@@ -1,5 +1,7 @@
 //! Live connections into a pod: a command, an app's own streams, or a port.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use anyhow::{Context, Result};
 pub use stage1::protocol::TerminalSize;
 use stage1::protocol::{Attach, Empty, Exec, reply, request};
@@ -12,7 +14,7 @@ pub struct Session {
     pub output: Output,
 }
 
-/// Dropping it ends the session, and kills a command.
+/// Dropping it ends the session, and kills a command that has no handle.
 pub struct Input(Requests);
 pub struct Output(Replies);
 
@@ -30,17 +32,44 @@ pub struct Command {
     pub stdin: bool,
     /// A terminal, of this size at first.
     pub terminal: Option<TerminalSize>,
+    /// With one, the command outlives its session, and so the daemon.
+    pub handle: Option<CommandHandle>,
+}
+
+/// Names a command for [`App::kill_command`].
+#[derive(Clone, Copy)]
+pub struct CommandHandle(u64);
+
+impl CommandHandle {
+    /// It need not differ from an earlier daemon's, since a supervisor forgets a handle with its connection.
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
 }
 
 impl App {
-    pub async fn exec(&self, Command { args, stdin, terminal }: Command) -> Result<Session> {
-        let exec =
-            Exec { app: self.id.clone(), args, stdin, terminal: terminal.is_some(), size: terminal, ..Exec::default() };
+    pub async fn exec(&self, Command { args, stdin, terminal, handle }: Command) -> Result<Session> {
+        let exec = Exec {
+            app: self.id.clone(),
+            args,
+            stdin,
+            terminal: terminal.is_some(),
+            size: terminal,
+            track_descendants: false,
+            handle: handle.map_or(0, |handle| handle.0),
+        };
         let open = async {
             self.expect_running()?;
             self.pod.open(request::Kind::Exec(exec)).await
         };
         open.await.with_context(|| format!("exec in {self}"))
+    }
+
+    /// Call it before the session is dropped.
+    pub async fn kill_command(&self, handle: CommandHandle) {
+        // A supervisor that does not know this request kills the command when the session is dropped.
+        let _ = self.pod.stage1.ask(request::Kind::KillExec(handle.0)).await;
     }
 
     pub async fn attach(&self, stdin: bool) -> Result<Session> {

@@ -46,7 +46,7 @@ pub struct Stream {
     pub output: Outlet,
 }
 
-/// Sending waits for the client. Once that has gone the whole session is dropped, so there is no error to report.
+/// Sending waits for the client. Once that has gone, what is sent is dropped.
 pub struct Outlet {
     id: u32,
     queue: mpsc::Sender<Outgoing>,
@@ -60,6 +60,10 @@ impl Outlet {
 
     pub async fn finish(&self) {
         let _ = self.queue.send(Outgoing::Finish(self.id)).await;
+    }
+
+    pub fn has_lost_client(&self) -> bool {
+        self.queue.is_closed()
     }
 
     /// Returns if the client resets the stream.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
@@ -10,13 +10,16 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::channel::{Arrival, Opened, Outlet, Stream};
-use crate::pod::{App, Chunk, Command, Input, Output, Session, TerminalSize};
+use super::stopping::Stopping;
+use crate::pod::{App, Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
 
 /// SPDY's names, in the order of WebSocket's numbers.
 const NAMES: [&str; CHANNELS] = ["stdin", "stdout", "stderr", "error", "resize"];
 pub const CHANNELS: usize = 5;
 /// A client says its terminal's size at once, if it has one. Waiting for it spares a program a terminal of 0 by 0.
 const FIRST_SIZE_PATIENCE: Duration = Duration::from_millis(100);
+/// A command runs on without its client, until it has written this much more. That ends one that would write for ever.
+const MAX_UNHEARD: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Wanted {
@@ -67,7 +70,14 @@ impl Streams {
 }
 
 /// Runs `args` in the app, or attaches to it if there are none.
-pub async fn run(app: &App, args: Option<Vec<String>>, wanted: Wanted, opened: Opened, version: u8) {
+pub async fn run(
+    app: &App,
+    args: Option<Vec<String>>,
+    wanted: Wanted,
+    opened: Opened,
+    version: u8,
+    stopping: &Stopping,
+) {
     let streams = match opened {
         Opened::Numbered(channels) => Streams::from_numbered(channels, wanted).await,
         Opened::Named(arrivals) => {
@@ -80,22 +90,30 @@ pub async fn run(app: &App, args: Option<Vec<String>>, wanted: Wanted, opened: O
     let (stdin, stdin_outlet) = stdin.map(|stream| (stream.input, stream.output)).unzip();
     let mut sizes = Sizes { input: resize.map(|stream| stream.input), received: Vec::new() };
     let converse = async {
-        let is_exec = args.is_some();
+        let handle = args.is_some().then(CommandHandle::unique);
         let Session { mut input, mut output } = match args {
-            Some(args) if wanted.terminal => {
-                let size = timeout(FIRST_SIZE_PATIENCE, sizes.next()).await.unwrap_or_default();
-                app.exec(Command { args, stdin: stdin.is_some(), terminal: Some(size) }).await?
+            Some(args) => {
+                let mut terminal = None;
+                if wanted.terminal {
+                    terminal = Some(timeout(FIRST_SIZE_PATIENCE, sizes.next()).await.unwrap_or_default());
+                }
+                app.exec(Command { args, stdin: stdin.is_some(), terminal, handle }).await?
             }
-            Some(args) => app.exec(Command { args, stdin: stdin.is_some(), terminal: None }).await?,
             None => app.attach(stdin.is_some()).await?,
         };
-        tokio::select! {
+        let code = tokio::select! {
             never = feed(&mut input, stdin, sizes) => match never {},
-            // An app's own exit code is in its status, and is no failure of the attach.
-            code = drain(&mut output, stdout.as_ref(), stderr.as_ref()) => code.map(|code| if is_exec { code } else { 0 }),
-        }
+            code = drain(&mut output, stdout.as_ref(), stderr.as_ref()) => code?,
+        };
+        // An app's own exit code is in its status, and is no failure of the attach.
+        let Some(handle) = handle else { return Ok(0) };
+        let Some(code) = code else {
+            app.kill_command(handle).await;
+            bail!("killed a command in {app}: it wrote more than {} MiB after its client had gone", MAX_UNHEARD >> 20);
+        };
+        Ok(code)
     };
-    let outcome = converse.await.inspect_err(super::report);
+    let outcome = stopping.interrupt(converse).await.inspect_err(super::report);
     for outlet in [stdout, stderr, stdin_outlet].iter().flatten() {
         outlet.finish().await;
     }
@@ -121,18 +139,23 @@ async fn feed(
     }
 }
 
-async fn drain(output: &mut Output, stdout: Option<&Outlet>, stderr: Option<&Outlet>) -> Result<i32> {
-    loop {
+/// Returns the exit code, or `None` once there is too much output for a client that has gone.
+async fn drain(output: &mut Output, stdout: Option<&Outlet>, stderr: Option<&Outlet>) -> Result<Option<i32>> {
+    let mut unheard = 0;
+    while unheard <= MAX_UNHEARD {
         let (outlet, bytes) = match output.next().await? {
             Chunk::Stdout(bytes) => (stdout, bytes),
             Chunk::Stderr(bytes) => (stderr, bytes),
-            Chunk::Exit(code) => return Ok(code),
-            Chunk::Detached => return Ok(0),
+            Chunk::Exit(code) => return Ok(Some(code)),
+            Chunk::Detached => return Ok(Some(0)),
         };
-        if let Some(outlet) = outlet {
-            outlet.send(bytes).await;
+        let Some(outlet) = outlet else { continue };
+        if outlet.has_lost_client() {
+            unheard += bytes.len();
         }
+        outlet.send(bytes).await;
     }
+    Ok(None)
 }
 
 /// Reports the end once, and waits for ever after that.
@@ -180,6 +203,10 @@ impl Sizes {
             match objects.next() {
                 Some(Ok(Size { width, height })) => {
                     self.received.drain(..objects.byte_offset());
+                    // A client sends 0 when it does not know.
+                    if width == 0 || height == 0 {
+                        continue;
+                    }
                     return TerminalSize { columns: width, rows: height };
                 }
                 Some(Err(error)) if error.is_eof() && self.received.len() < 1024 => {}
@@ -197,7 +224,9 @@ mod tests {
     #[tokio::test]
     async fn sizes_need_not_be_aligned_with_messages() {
         let (sender, input) = mpsc::channel(8);
-        for piece in ["nonsense", "{\"Width\":80,\"He", "ight\":24}\n{\"Width\":1,\"Height\":2}"] {
+        for piece in
+            ["nonsense", "{\"Width\":80,\"He", "ight\":24}\n{\"Width\":0,\"Height\":0}{\"Width\":1,\"Height\":2}"]
+        {
             sender.send(piece.into()).await.unwrap();
         }
         let mut sizes = Sizes { input: Some(input), received: Vec::new() };

@@ -9,6 +9,7 @@ mod command;
 mod forward;
 mod handshake;
 mod spdy;
+mod stopping;
 mod tickets;
 mod websocket;
 
@@ -27,6 +28,7 @@ use tokio::time::timeout;
 use self::channel::{Opened, Outgoing};
 use self::handshake::{Refusal, Request, Transport};
 pub use self::spdy::fuzz as fuzz_spdy;
+use self::stopping::Stopping;
 use self::tickets::Tickets;
 use crate::pod::{App, Pod};
 use crate::rootless::Rootless;
@@ -34,6 +36,8 @@ use crate::support::text;
 
 /// For a client to say what it wants, and to open the streams for it.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a port-forward's last errors get to reach its client, when the daemon stops.
+const LAST_ERRORS: Duration = Duration::from_millis(200);
 
 pub enum Purpose {
     Exec(Arc<App>, Vec<String>, Wanted),
@@ -45,13 +49,18 @@ pub enum Purpose {
 pub struct Server {
     address: SocketAddr,
     tickets: Tickets<Purpose>,
+    stopping: Stopping,
 }
 
 impl Server {
     /// Without root, a client may be on the real network or in the pods' own, so both get the same address.
     pub async fn start(address: SocketAddr, rootless: Option<&Rootless>) -> Result<Arc<Self>> {
         let listener = TcpListener::bind(address).await.with_context(|| format!("listen for streams on {address}"))?;
-        let server = Arc::new(Self { address: listener.local_addr()?, tickets: Tickets::default() });
+        let server = Arc::new(Self {
+            address: listener.local_addr()?,
+            tickets: Tickets::default(),
+            stopping: Stopping::default(),
+        });
         if let Some(rootless) = rootless.filter(|_| address.ip().is_loopback()) {
             let inner = rootless
                 .in_network(|| Ok(std::net::TcpListener::bind(server.address)?))
@@ -71,6 +80,11 @@ impl Server {
             Purpose::Forward(..) => "portforward",
         };
         Ok(format!("http://{}/{verb}/{}", self.address, self.tickets.issue(purpose)?))
+    }
+
+    /// Ends every session with an error. The commands run on.
+    pub async fn stop(&self) {
+        self.stopping.stop().await;
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener) {
@@ -101,8 +115,9 @@ impl Server {
                     return Ok(());
                 }
             };
+        let _session = self.stopping.hold_up();
         socket.write_all(response.as_bytes()).await.context("accept a stream")?;
-        converse(request.into_connection(socket), transport, purpose).await
+        converse(request.into_connection(socket), transport, purpose, &self.stopping).await
     }
 
     fn admit(&self, request: &Request) -> Result<(Purpose, Transport, String), Refusal> {
@@ -116,6 +131,7 @@ async fn converse(
     connection: impl AsyncRead + AsyncWrite + Unpin,
     transport: Transport,
     purpose: Purpose,
+    stopping: &Stopping,
 ) -> Result<()> {
     let (link, wire) = channel::link();
     let (opened, carry) = if let Transport::WebSocket { base64, version } = transport {
@@ -134,25 +150,32 @@ async fn converse(
         (Opened::Named(arrivals), Either::Right(carry))
     };
     let work = async {
+        let (is_forward, version) = (matches!(purpose, Purpose::Forward(..)), transport.version());
         match (purpose, opened) {
             (Purpose::Forward(pod, ports), Opened::Numbered(streams)) => {
-                forward::listed_ports(&pod, &ports, streams).await
+                forward::listed_ports(&pod, &ports, streams, stopping).await
             }
-            (Purpose::Forward(pod, _), Opened::Named(arrivals)) => forward::on_demand(&pod, arrivals).await,
+            (Purpose::Forward(pod, _), Opened::Named(arrivals)) => forward::on_demand(&pod, arrivals, stopping).await,
             (Purpose::Exec(app, args, wanted), opened) => {
-                command::run(&app, Some(args), wanted, opened, transport.version()).await
+                // In a task of its own, so that the command runs on if its client goes.
+                let stopping = stopping.clone();
+                tokio::spawn(async move { command::run(&app, Some(args), wanted, opened, version, &stopping).await })
+                    .await?
             }
-            (Purpose::Attach(app, wanted), opened) => {
-                command::run(&app, None, wanted, opened, transport.version()).await
-            }
+            (Purpose::Attach(app, wanted), opened) => command::run(&app, None, wanted, opened, version, stopping).await,
         }
         link.send(Outgoing::Close).await;
+        if is_forward && stopping.has_begun() {
+            // An idle client has no stream for an error and never hangs up. It reports the lost connection as one.
+            tokio::time::sleep(LAST_ERRORS).await;
+            return Ok(());
+        }
         std::future::pending().await
     };
-    // When the client goes, whatever it started is dropped, and so ended.
+    // When the client goes, an attach or a port-forward is dropped, and so ended.
     tokio::select! {
-    done = carry => done,
-    done = work => done,
+        done = carry => done,
+        done = work => done,
     }
 }
 

@@ -85,6 +85,7 @@ pub trait Engine: AsFd {
 
     /// Answered by `InputTaken`.
     fn write(&mut self, task: Task, input: &[u8]);
+    /// A terminal gets its end-of-file character instead, and stays open.
     fn close_input(&mut self, task: Task);
     fn resize(&mut self, task: Task, size: TerminalSize);
     /// While held, output stays in the task's pipes, which in time blocks the task.

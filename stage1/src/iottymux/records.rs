@@ -27,8 +27,10 @@ impl Records {
             output = &output[end + 1..];
         }
         unfinished.extend_from_slice(output);
-        let kept = batch.all_but_last_part(unfinished).len();
-        unfinished.drain(..unfinished.len() - kept);
+        // A carriage return at the end may be the first half of a line end, so it does not count yet.
+        let text = unfinished.strip_suffix(b"\r").unwrap_or(unfinished);
+        let written = text.len() - batch.all_but_last_part(text).len();
+        unfinished.drain(..written);
         batch.flush();
     }
 
@@ -36,7 +38,8 @@ impl Records {
         for (stream, unfinished) in [Stream::Stdout, Stream::Stderr].into_iter().zip(self.unfinished) {
             if !unfinished.is_empty() {
                 let mut batch = Batch::new(stream, time, &mut write);
-                batch.record(b"P ", &unfinished);
+                let last = batch.all_but_last_part(&unfinished);
+                batch.record(b"P ", last);
                 batch.flush();
             }
         }
@@ -135,6 +138,8 @@ mod tests {
     fn only_a_line_over_the_limit_is_split() {
         let full = "x".repeat(MAX_PAYLOAD);
         assert_eq!(log(&[(Stream::Stdout, &full), (Stream::Stdout, "\n")]), [format!("stdout F {full}")]);
+        let crlf = [(Stream::Stdout, full.as_str()), (Stream::Stdout, "\r"), (Stream::Stdout, "\n")];
+        assert_eq!(log(&crlf), [format!("stdout F {full}")]);
         let expected = [format!("stdout P {full}"), format!("stdout P {full}"), "stdout F y".into()];
         assert_eq!(log(&[(Stream::Stdout, &format!("{full}{full}y\n"))]), expected);
         assert_eq!(log(&[(Stream::Stdout, &full), (Stream::Stdout, &full), (Stream::Stdout, "y\n")]), expected);

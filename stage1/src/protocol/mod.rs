@@ -62,6 +62,18 @@ impl AppStatus {
         }
     }
 
+    /// How it ended, in CRI's word. Empty until it has.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            _ if !self.has_exited() => "",
+            _ if !self.start_error.is_empty() => "StartError",
+            Self { lost: true, .. } => "Unknown",
+            Self { oom_killed: true, .. } => "OOMKilled",
+            Self { exit_code: 0, .. } => "Completed",
+            _ => "Error",
+        }
+    }
+
     pub fn is_running(&self) -> bool {
         self.started_at != 0 && !self.has_exited()
     }

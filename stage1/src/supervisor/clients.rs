@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::num::NonZeroU64;
 use std::os::unix::net::UnixListener;
 
 use anyhow::{Context, Result, ensure};
@@ -21,9 +22,11 @@ pub enum Purpose {
         then_attach: bool,
     },
     Update(Task),
-    /// An exec or a dial, which lives no longer than its caller.
+    /// An exec or a dial.
     Command {
         task: Task,
+        /// Without one, the task is killed when its caller goes.
+        handle: Option<NonZeroU64>,
         held: bool,
         killed: bool,
     },
@@ -115,6 +118,13 @@ impl Clients {
     pub fn connected_to(&mut self, task: Task) -> impl Iterator<Item = (u64, &mut Client)> {
         let connected = self.by_token.iter_mut().filter(move |(_, client)| client.streams() == Some(task));
         connected.map(|(token, client)| (*token, client))
+    }
+
+    pub fn command_with(&self, wanted: u64) -> Option<Task> {
+        self.by_token.values().find_map(|client| match client.purpose {
+            Purpose::Command { task, handle: Some(handle), .. } if handle.get() == wanted => Some(task),
+            _ => None,
+        })
     }
 
     pub fn sweep(&mut self, poller: &Poller) -> Result<()> {

@@ -150,6 +150,18 @@ impl Supervisor {
                     engine.close_input(task);
                     prodded = true;
                 }
+                if let Purpose::Command { task, handle: Some(_), held, .. } = client.purpose
+                    && is_gone
+                {
+                    // The command runs on. The engine keeps reading its output, which now goes to nobody.
+                    engine.close_input(task);
+                    if held {
+                        engine.hold_output(task, false);
+                    }
+                    client.connection.broken = true;
+                    prodded = true;
+                    continue;
+                }
                 if let Purpose::Command { task, killed, .. } = &mut client.purpose
                     && is_gone
                     && !std::mem::replace(killed, true)

@@ -1,5 +1,7 @@
 //! What the supervisor does when asked. `stage1.proto` says what each request means.
 
+use std::num::NonZeroU64;
+
 use anyhow::{Context, Result};
 
 use super::apps::LiveApp;
@@ -41,7 +43,7 @@ impl Supervisor {
     }
 
     fn begin(&mut self, request: Request) -> Result<Outcome> {
-        let command = |task| Ok((None, Purpose::Command { task, held: false, killed: false }));
+        let command = |task, handle| Ok((None, Purpose::Command { task, handle, held: false, killed: false }));
         match request {
             Request::Watch(_) => {
                 let pid = nix::unistd::getpid().as_raw();
@@ -63,7 +65,7 @@ impl Supervisor {
             Request::ReopenLog(id) => self.apps.running(&id)?.1.mux.reopen_log()?,
             Request::Exec(exec) => {
                 let (app, _) = self.apps.running(&exec.app)?;
-                return command(self.engine()?.exec(app, &exec)?);
+                return command(self.engine()?.exec(app, &exec)?, NonZeroU64::new(exec.handle));
             }
             Request::Attach(attach) => {
                 let (task, app) = self.apps.running(&attach.app)?;
@@ -71,7 +73,12 @@ impl Supervisor {
             }
             Request::Dial(port) => {
                 let port = port.try_into().map_err(|_| failure!(InvalidArgument, "{port} is not a port"))?;
-                return command(self.engine()?.dial(port)?);
+                return command(self.engine()?.dial(port)?, None);
+            }
+            Request::KillExec(handle) => {
+                if let Some(task) = self.clients.command_with(handle) {
+                    self.engine()?.kill(task);
+                }
             }
             Request::KillPod(_) => {
                 self.stop_at_once();

@@ -200,7 +200,7 @@ impl Engine for Local {
     }
 
     fn close_input(&mut self, task: Task) {
-        self.with_task(task, |state, context| state.streams.close_input(context));
+        self.with_task(task, |state, context| state.streams.end_input(context));
     }
 
     fn resize(&mut self, task: Task, size: TerminalSize) {

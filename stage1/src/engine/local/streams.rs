@@ -17,6 +17,8 @@ use crate::protocol::TerminalSize;
 /// The most that a process can have left in a pipe, if it raised the pipe's size as far as it may by default.
 const MAX_LEFT_BEHIND: usize = 1 << 20;
 
+const CTRL_D: u8 = 4;
+
 pub struct Streams {
     task: Task,
     input: Option<OwnedFd>,
@@ -144,7 +146,20 @@ impl Streams {
         }
     }
 
-    pub fn close_input(&mut self, context: &mut Context) {
+    /// Tells the task that no more input will come. A terminal can only be told by Ctrl-D, which ends an idle shell.
+    pub fn end_input(&mut self, context: &mut Context) {
+        if let Some(terminal) = self.terminal.as_ref().filter(|_| !self.close_when_written) {
+            if self.unwritten.is_empty() {
+                // If the terminal is full, nothing is reading it.
+                let _ = rustix::io::write(terminal, &[CTRL_D]);
+            } else {
+                self.unwritten.push(CTRL_D);
+            }
+        }
+        self.close_input(context);
+    }
+
+    fn close_input(&mut self, context: &mut Context) {
         self.close_when_written = true;
         if let Some(input) = self.input.take_if(|_| self.unwritten.is_empty()) {
             context.poller.forget(&input);
