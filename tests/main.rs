@@ -34,5 +34,6 @@ mod restart;
 mod rootless;
 mod streams;
 mod systemd;
+mod twin;
 mod user_namespaces;
 mod volumes;

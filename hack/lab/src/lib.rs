@@ -19,6 +19,7 @@ pub mod rootless;
 pub mod runtime;
 pub mod shell;
 pub mod standins;
+pub mod twin;
 
 #[allow(clippy::all, reason = "generated")]
 pub mod api {

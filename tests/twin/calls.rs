@@ -1,0 +1,1 @@
+//! CRI's answers, execs and logs.

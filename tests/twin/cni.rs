@@ -1,0 +1,1 @@
+//! The calls that CNI plugins get.

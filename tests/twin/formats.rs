@@ -1,0 +1,1 @@
+//! Image documents, seccomp profiles and CDI specs.

@@ -1,0 +1,1 @@
+//! What layers unpack to.

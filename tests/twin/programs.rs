@@ -1,0 +1,1 @@
+//! Real programs under a real kubelet.
