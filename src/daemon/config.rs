@@ -10,6 +10,7 @@ use stage1::error::OrAbsent;
 
 use crate::flavour::Flavours;
 use crate::launch;
+use crate::spec::SeccompDialect;
 use crate::support::text;
 
 const PULL_STALL_SECONDS: NonZeroU32 = NonZeroU32::new(60).unwrap();
@@ -86,6 +87,9 @@ pub struct Settings {
     /// Where CDI specs are; may be repeated, and later ones win [default: /etc/cdi and /var/run/cdi]
     #[arg(long, value_name = "DIR")]
     cdi_spec_dir: Vec<PathBuf>,
+    /// How Docker's additions to a seccomp profile are read [default: strictest]
+    #[arg(long, value_name = "DIALECT")]
+    seccomp_dialect: Option<SeccompDialect>,
     /// Give every unprivileged app SELinux labels, not only those that ask
     #[arg(long)]
     selinux: bool,
@@ -118,6 +122,8 @@ pub struct Config {
     pub handler_aliases: Vec<String>,
     #[serde(rename = "cdi-spec-dir")]
     pub cdi_spec_dirs: Vec<PathBuf>,
+    #[serde(default)]
+    pub seccomp_dialect: SeccompDialect,
     pub selinux: bool,
     pub emulate_mknod: bool,
     pub ignore_limits: bool,
@@ -185,6 +191,7 @@ impl Config {
             stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
             cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,
+            seccomp_dialect: flags.seccomp_dialect.or(file.seccomp_dialect).unwrap_or_default(),
             selinux: flags.selinux || file.selinux,
             emulate_mknod: flags.emulate_mknod || file.emulate_mknod,
             ignore_limits: flags.ignore_limits || file.ignore_limits,

@@ -61,6 +61,7 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
 
     let specs = spec::Builder::new(spec::Policy {
         cdi_dirs: config.cdi_spec_dirs,
+        seccomp_dialect: config.seccomp_dialect,
         label_all: config.selinux,
         emulate_mknod: config.emulate_mknod,
         delegated: rootless.as_ref().map(|it| it.delegation.controllers.clone()),

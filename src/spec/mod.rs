@@ -28,6 +28,7 @@ use oci_spec::runtime::{
     PosixRlimitBuilder, PosixRlimitType, ProcessBuilder, RootBuilder, Spec, SpecBuilder, UserBuilder,
 };
 pub use resources::Resources;
+pub use seccomp::Dialect as SeccompDialect;
 use stage1::protocol::{self, bundle};
 use stage1::refuse;
 pub use unprivileged::{IdMap, IdRange};
@@ -45,6 +46,7 @@ const MAX_GRACE_SECONDS: u32 = 80;
 /// What the operator has decided for all apps.
 pub struct Policy {
     pub cdi_dirs: Vec<PathBuf>,
+    pub seccomp_dialect: SeccompDialect,
     pub label_all: bool,
     pub emulate_mknod: bool,
     /// The only cgroup controllers that there are, where the daemon is rootless.
@@ -91,7 +93,7 @@ impl Builder {
     pub fn new(policy: Policy) -> Result<Self> {
         Ok(Self {
             capabilities: capabilities::Held::probe()?,
-            seccomp: seccomp::Cache::default(),
+            seccomp: seccomp::Cache::new(policy.seccomp_dialect),
             apparmor: apparmor::AppArmor::probe(),
             selinux: selinux::SeLinux::probe(policy.label_all)?,
             policy,

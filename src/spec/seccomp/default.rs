@@ -1,10 +1,12 @@
 //! The `RuntimeDefault` profile: what ordinary programs use is allowed, what a capability is for comes with that
 //! capability, and the rest gets EPERM. Left out on purpose are the kernel's keyrings, io_uring, userfaultfd, kexec,
-//! swap, new namespaces and vsock. A name that an architecture lacks is skipped.
+//! swap, new namespaces, and the sockets of vsock and of the kernel's cryptography. It allows exactly what containerd's
+//! does. A name that an architecture lacks is skipped.
 
+use libseccomp::ScmpArch;
 use nix::libc;
 
-use super::profile::{Comparison, Condition, Family, Profile, Rule};
+use super::profile::{Comparison, Profile, Rule};
 
 const FILES: &str = "
     access cachestat chdir chmod chown chown32 close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2
@@ -22,7 +24,7 @@ const WAITING: &str = "
     epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 fanotify_mark futex
     futex_requeue futex_time64 futex_wait futex_waitv futex_wake inotify_add_watch inotify_init inotify_init1
     inotify_rm_watch io_cancel io_destroy io_getevents io_pgetevents io_pgetevents_time64 io_setup io_submit _newselect
-    pause poll ppoll ppoll_time64 pselect6 pselect6_time64 restart_syscall select";
+    pause poll ppoll ppoll_time64 pselect6 pselect6_time64 restart_syscall select epoll_ctl_old epoll_wait_old";
 
 const MEMORY: &str = "
     brk madvise map_shadow_stack membarrier memfd_create memfd_secret mincore mlock mlock2 mlockall mmap mmap2 mprotect
@@ -40,11 +42,12 @@ const CREDENTIALS: &str = "
     capget capset getegid getegid32 geteuid geteuid32 getgid getgid32 getgroups getgroups32 getresgid getresgid32 getresuid
     getresuid32 getuid getuid32 setfsgid setfsgid32 setfsuid setfsuid32 setgid setgid32 setgroups setgroups32 setregid
     setregid32 setresgid setresgid32 setresuid setresuid32 setreuid setreuid32 setuid setuid32
-    landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp";
+    landlock_add_rule landlock_create_ruleset landlock_restrict_self lsm_get_self_attr lsm_list_modules lsm_set_self_attr
+    seccomp";
 
 const SIGNALS_AND_TIME: &str = "
     alarm kill pidfd_send_signal rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend
-    rt_sigtimedwait rt_sigtimedwait_time64 rt_tgsigqueueinfo sigaction sigaltstack signalfd signalfd4 sigprocmask sigreturn
+    rt_sigtimedwait rt_sigtimedwait_time64 rt_tgsigqueueinfo sigaltstack signalfd signalfd4 sigprocmask sigreturn
     tgkill tkill
     adjtimex clock_adjtime clock_adjtime64 clock_getres clock_getres_time64 clock_gettime clock_gettime64 clock_nanosleep
     clock_nanosleep_time64 getitimer gettimeofday nanosleep setitimer time timer_create timer_delete timer_getoverrun
@@ -83,13 +86,6 @@ const WITH_CAPABILITY: [(&str, &str); 14] = [
     ("CAP_SYS_TTY_CONFIG", "vhangup"),
 ];
 
-/// The 32-bit programs that each architecture runs.
-const FAMILIES: [(&str, &[&str]); 3] = [
-    ("SCMP_ARCH_X86_64", &["SCMP_ARCH_X86", "SCMP_ARCH_X32"]),
-    ("SCMP_ARCH_AARCH64", &["SCMP_ARCH_ARM"]),
-    ("SCMP_ARCH_S390X", &["SCMP_ARCH_S390"]),
-];
-
 const NEW_NAMESPACES: libc::c_int = libc::CLONE_NEWNS
     | libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWUTS
@@ -101,43 +97,53 @@ const NEW_NAMESPACES: libc::c_int = libc::CLONE_NEWNS
 /// Linux and 32-bit Linux, each also with the 2.6 version string, and the query.
 const PERSONALITIES: [u64; 5] = [0, 8, 0x2_0000, 0x2_0008, 0xffff_ffff];
 
-pub fn profile() -> Profile {
+/// The last family of sockets that Linux has, AF_MCTP. A newer one is denied until somebody has judged it.
+const LAST_SOCKET_FAMILY: libc::c_int = 45;
+
+/// For an app with these capabilities in its bounding set.
+pub fn profile(capabilities: &[String]) -> Profile {
+    let has = |capability: &str| capabilities.iter().any(|held| held == capability);
     let always = [FILES, WAITING, MEMORY, PROCESSES, CREDENTIALS, SIGNALS_AND_TIME, COMMUNICATION, OF_ONE_ARCHITECTURE];
     let mut rules = Vec::from(always.map(allow));
-    rules.extend(WITH_CAPABILITY.map(|(capability, names)| Rule { includes: having(capability), ..allow(names) }));
+    for (capability, names) in WITH_CAPABILITY {
+        if has(capability) {
+            rules.push(allow(names));
+        }
+    }
     rules.extend(PERSONALITIES.map(|personality| allow_if("personality", 0, "SCMP_CMP_EQ", personality)));
 
     // The kernel reads 32 bits of the family, and "not equal" would compare all 64.
-    let vsock = libc::AF_VSOCK.unsigned_abs().into();
-    rules.push(allow_if("socket", 0, "SCMP_CMP_LT", vsock));
-    rules.extend((vsock + 1..vsock + 8).map(|family| allow_if("socket", 0, "SCMP_CMP_EQ", family)));
+    rules.push(allow_if("socket", 0, "SCMP_CMP_LT", libc::AF_ALG.unsigned_abs().into()));
+    for family in libc::AF_ALG + 1..=LAST_SOCKET_FAMILY {
+        if family != libc::AF_VSOCK {
+            rules.push(allow_if("socket", 0, "SCMP_CMP_EQ", family.unsigned_abs().into()));
+        }
+    }
 
-    let flags_at = u32::from(cfg!(target_arch = "s390x"));
-    let plain_clone = allow_if("clone", flags_at, "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES.unsigned_abs().into());
-    // A filter cannot read clone3's flags. ENOSYS sends the C library back to clone.
-    let no_clone3 = Rule { action: "SCMP_ACT_ERRNO".into(), errno_ret: Some(libc::ENOSYS), ..allow("clone3") };
-    rules.extend([plain_clone, no_clone3].map(|rule| Rule { excludes: having("CAP_SYS_ADMIN"), ..rule }));
+    if !has("CAP_SYS_ADMIN") {
+        let flags_at = u32::from(cfg!(target_arch = "s390x"));
+        rules.push(allow_if("clone", flags_at, "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES.unsigned_abs().into()));
+        // A filter cannot read clone3's flags. ENOSYS sends the C library back to clone.
+        let errno_ret = Some(libc::ENOSYS.unsigned_abs());
+        rules.push(Rule { action: "SCMP_ACT_ERRNO".into(), errno_ret, ..allow("clone3") });
+    }
 
-    let family = |(native, others): (&str, &[&str])| Family {
-        architecture: native.into(),
-        sub_architectures: Some(others.iter().map(|name| (*name).to_owned()).collect()),
+    // The 32-bit programs that this machine runs.
+    let architectures: &[&str] = match ScmpArch::native() {
+        ScmpArch::X8664 => &["SCMP_ARCH_X86", "SCMP_ARCH_X32"],
+        ScmpArch::Aarch64 => &["SCMP_ARCH_ARM"],
+        ScmpArch::S390X => &["SCMP_ARCH_S390"],
+        _ => &[],
     };
-    let arch_map = Some(FAMILIES.map(family).into());
-    Profile { default_action: "SCMP_ACT_ERRNO".into(), arch_map, syscalls: Some(rules), ..Profile::default() }
+    let architectures = architectures.iter().map(|name| (*name).to_owned()).collect();
+    Profile { default_action: "SCMP_ACT_ERRNO".into(), architectures, syscalls: rules, ..Profile::default() }
 }
 
 fn allow(names: &str) -> Rule {
-    Rule {
-        names: Some(names.split_whitespace().map(String::from).collect()),
-        action: "SCMP_ACT_ALLOW".into(),
-        ..Rule::default()
-    }
+    let names = names.split_whitespace().map(String::from).collect();
+    Rule { names, action: "SCMP_ACT_ALLOW".into(), ..Rule::default() }
 }
 
 fn allow_if(name: &str, index: u32, op: &str, value: u64) -> Rule {
-    Rule { args: Some(vec![Comparison { index, value, value_two: 0, op: op.into() }]), ..allow(name) }
-}
-
-fn having(capability: &str) -> Option<Condition> {
-    Some(Condition { caps: vec![capability.into()], ..Condition::default() })
+    Rule { args: vec![Comparison { index, value, value_two: 0, op: op.into() }], ..allow(name) }
 }

@@ -1,52 +1,60 @@
-//! The JSON of a profile: the OCI form, with Docker's `archMap`, `includes` and `excludes`.
+//! The JSON of a profile: the OCI form, and what Docker adds to it.
 
 use serde::Deserialize;
-
-use crate::support::number::version;
+use serde::de::IgnoredAny;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Profile {
     pub default_action: String,
-    pub default_errno_ret: Option<i32>,
-    pub architectures: Option<Vec<String>>,
-    pub arch_map: Option<Vec<Family>>,
+    pub default_errno_ret: Option<u32>,
+    pub architectures: Vec<String>,
+    /// An empty list is not the same as none.
     pub flags: Option<Vec<String>>,
-    pub syscalls: Option<Vec<Rule>>,
+    pub syscalls: Vec<Rule>,
+    /// Docker's.
+    pub arch_map: Vec<Family>,
+    /// Keys that change nothing, and need no warning.
+    #[serde(rename = "defaultErrno")]
+    pub _default_errno_name: IgnoredAny,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Family {
     pub architecture: String,
-    pub sub_architectures: Option<Vec<String>>,
+    pub sub_architectures: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rule {
-    pub name: Option<String>,
-    pub names: Option<Vec<String>>,
+    pub names: Vec<String>,
     pub action: String,
-    pub errno_ret: Option<i32>,
-    pub args: Option<Vec<Comparison>>,
-    pub includes: Option<Condition>,
-    pub excludes: Option<Condition>,
+    pub errno_ret: Option<u32>,
+    pub args: Vec<Comparison>,
+    /// These three are Docker's.
+    pub name: String,
+    pub includes: Condition,
+    pub excludes: Condition,
+    /// Keys that change nothing, and need no warning.
+    #[serde(rename = "comment")]
+    pub _comment: IgnoredAny,
+    #[serde(rename = "errno")]
+    pub _errno_name: IgnoredAny,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Comparison {
     pub index: u32,
-    #[serde(default)]
     pub value: u64,
-    #[serde(default)]
     pub value_two: u64,
     pub op: String,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Condition {
     pub caps: Vec<String>,
     /// In Go's spelling.
@@ -54,25 +62,7 @@ pub struct Condition {
     pub min_kernel: Option<String>,
 }
 
-impl Rule {
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.name.iter().chain(self.names.iter().flatten())
-    }
-
-    /// All that it includes must hold, and nothing that it excludes.
-    pub fn applies(&self, capabilities: &[String], architecture: &str, kernel: &str) -> bool {
-        let has_kernel = |minimum: &String| version(kernel) >= version(minimum);
-        let is_native = |name: &String| name == architecture;
-        let included = self.includes.as_ref().is_none_or(|it| {
-            it.caps.iter().all(|name| capabilities.contains(name))
-                && (it.arches.is_empty() || it.arches.iter().any(is_native))
-                && it.min_kernel.iter().all(has_kernel)
-        });
-        let excluded = self.excludes.as_ref().is_some_and(|it| {
-            it.caps.iter().any(|name| capabilities.contains(name))
-                || it.arches.iter().any(is_native)
-                || it.min_kernel.iter().any(has_kernel)
-        });
-        included && !excluded
-    }
+/// Whether a call that meets the action can go ahead.
+pub fn permits(action: &str) -> bool {
+    matches!(action, "SCMP_ACT_ALLOW" | "SCMP_ACT_LOG" | "SCMP_ACT_TRACE")
 }

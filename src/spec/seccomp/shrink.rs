@@ -210,6 +210,7 @@ mod tests {
 
     use super::super::{compile, default};
     use super::*;
+    use crate::support::go::Reader;
 
     #[test]
     fn every_call_gets_the_answer_that_libseccomp_gives_it() {
@@ -223,10 +224,11 @@ mod tests {
             json!({"names": [name], "action": "SCMP_ACT_ERRNO", "errnoRet": random.u32(1..9), "args": args[..random.usize(..=1)]})
         };
         let own = (0..10).map(|_| json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": names.map(&mut rule)}));
-        let profiles: Vec<_> = own.map(|it| serde_json::from_value(it).unwrap()).chain([default::profile()]).collect();
+        let profiles: Vec<_> =
+            own.map(|it| Reader::new("x").json_value(&it).unwrap()).chain([default::profile(&[])]).collect();
 
         for profile in &profiles {
-            let bytes = compile::as_libseccomp_does(profile, &[]).unwrap();
+            let bytes = compile::as_libseccomp_does(profile, "x").unwrap();
             let (long, short) = (decode(&bytes), decode(&shrink(&bytes).unwrap()));
             assert!(long.len() < 500 || short.len() * 3 < long.len(), "{} of {}", short.len(), long.len());
             let constants: Vec<_> = long.iter().map(|it| it.operand).chain(0..8).collect();

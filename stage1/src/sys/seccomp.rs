@@ -9,7 +9,7 @@ pub type Instruction = [u8; 8];
 
 /// Offsets in struct seccomp_data.
 pub const SYSCALL_NUMBER: u32 = 0;
-const ARCHITECTURE: u32 = 4;
+pub const ARCHITECTURE: u32 = 4;
 
 fn instruction(code: u16, if_true: u8, if_false: u8, operand: u32) -> Instruction {
     let ([c0, c1], [k0, k1, k2, k3]) = (code.to_ne_bytes(), operand.to_ne_bytes());
@@ -38,7 +38,7 @@ pub fn skip_if_above(operand: u32, if_true: u8, if_false: u8) -> Instruction {
     instruction(0x25, if_true, if_false, operand)
 }
 
-pub(crate) fn skip_if_equal(operand: u32, if_true: u8, if_false: u8) -> Instruction {
+pub fn skip_if_equal(operand: u32, if_true: u8, if_false: u8) -> Instruction {
     instruction(0x15, if_true, if_false, operand)
 }
 

@@ -1,0 +1,112 @@
+//! Docker's additions to a profile: `archMap`, and a rule's `name`, `includes` and `excludes`. containerd ignores all
+//! four, so one file can mean two things. Here a profile is reduced to the OCI form.
+
+use serde::{Deserialize, Serialize};
+
+use super::architectures;
+use super::profile::{Profile, Rule, permits};
+use crate::image::Platform;
+use crate::support::go::warn_once;
+use crate::support::number::version;
+
+/// How Docker's additions are read.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Dialect {
+    /// Honour them only where they take something away
+    #[default]
+    Strictest,
+    /// Ignore them, as containerd does
+    Oci,
+    /// Honour them all
+    Docker,
+}
+
+/// Afterwards only the keys of the OCI form matter. `file` is for warnings.
+pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], file: &str) {
+    let ignore = |key: &str| warn_once(&format!("{file}: {key} is ignored, as containerd does; see seccomp-dialect"));
+    // The oldest profiles have `name` alone. containerd can start no app with one, so no app gains by our reading it.
+    let names_execve = profile.syscalls.iter().any(|rule| rule.names.iter().any(|name| name == "execve"));
+    let needs_name = !permits(&profile.default_action) && !names_execve;
+
+    for family in std::mem::take(&mut profile.arch_map) {
+        if dialect != Dialect::Docker {
+            ignore("archMap");
+        } else if architectures::is_native(&family.architecture) {
+            profile.architectures.extend(family.sub_architectures);
+        }
+    }
+    for rule in &mut profile.syscalls {
+        let holds = conditions_hold(rule, capabilities);
+        let (reads_name, reads_conditions) = match dialect {
+            Dialect::Strictest if permits(&rule.action) => (needs_name, true),
+            Dialect::Strictest => (holds, false),
+            Dialect::Oci => (false, false),
+            Dialect::Docker => (true, true),
+        };
+        if !rule.name.is_empty() {
+            if reads_name {
+                rule.names.push(rule.name.clone());
+            } else {
+                ignore(&format!("the rule with the name {}", rule.name));
+            }
+        }
+        if !holds {
+            if reads_conditions {
+                rule.names.clear();
+            } else {
+                ignore("a rule's includes or excludes");
+            }
+        }
+    }
+}
+
+/// All that the rule includes must hold, and nothing that it excludes.
+fn conditions_hold(Rule { includes, excludes, .. }: &Rule, capabilities: &[String]) -> bool {
+    let has_capability = |name: &String| capabilities.contains(name);
+    let is_native = |name: &String| *name == Platform::native()[0].architecture;
+    let has_kernel =
+        |minimum: &String| version(&rustix::system::uname().release().to_string_lossy()) >= version(minimum);
+
+    let included = includes.caps.iter().all(has_capability)
+        && (includes.arches.is_empty() || includes.arches.iter().any(is_native))
+        && includes.min_kernel.iter().all(has_kernel);
+    let excluded = excludes.caps.iter().any(has_capability)
+        || excludes.arches.iter().any(is_native)
+        || excludes.min_kernel.iter().any(has_kernel);
+    included && !excluded
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::support::go::Reader;
+
+    fn names_left(syscalls: serde_json::Value, dialect: Dialect) -> String {
+        let text = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": syscalls});
+        let mut profile: Profile = Reader::new("x").json_value(&text).unwrap();
+        reduce(&mut profile, dialect, &["CAP_KILL".into()], "x");
+        profile.syscalls.iter().flat_map(|rule| rule.names.clone()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn by_default_an_addition_only_takes_away() {
+        let rules = json!([
+            {"names": ["execve"], "action": "SCMP_ACT_ALLOW"},
+            {"names": ["mount"], "action": "SCMP_ACT_ALLOW", "includes": {"caps": ["CAP_SYS_ADMIN"]}},
+            {"names": ["kill"], "action": "SCMP_ACT_KILL", "excludes": {"caps": ["CAP_KILL"]}},
+            {"name": "bpf", "action": "SCMP_ACT_ALLOW"},
+            {"name": "acct", "action": "SCMP_ACT_KILL"},
+        ]);
+        assert_eq!(names_left(rules.clone(), Dialect::Strictest), "execve kill acct");
+        assert_eq!(names_left(rules.clone(), Dialect::Oci), "execve mount kill");
+        assert_eq!(names_left(rules, Dialect::Docker), "execve bpf acct");
+    }
+
+    #[test]
+    fn a_profile_in_the_oldest_form_still_works() {
+        assert_eq!(names_left(json!([{"name": "execve", "action": "SCMP_ACT_ALLOW"}]), Dialect::Strictest), "execve");
+    }
+}
