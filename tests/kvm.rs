@@ -116,7 +116,11 @@ fn apps_behave_as_they_do_in_namespaces() {
                 .limited_to_mib(64)
                 .with(|app| (app.stdin, app.stdin_once) = (true, true)),
         );
+        let survivor = "echo up; until [ -e /go ]; do sleep 0.1; done; seq 50000 && touch /survived";
+        sh(&format!("crictl exec {shell} sh -c '{survivor}' </dev/null >/run/survivor 2>&1 &"));
+        until("the command runs", || try_sh("grep up /run/survivor"));
         node.restart_daemon(&[]);
+        node.exec(&shell, "touch /go; until [ -e /survived ]; do sleep 0.1; done");
         sh(&format!(
             "head -c 3000000 /dev/urandom >/run/input; crictl exec -i {shell} cat </run/input | (sleep 1; cmp - /run/input)"
         ));

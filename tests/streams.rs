@@ -96,7 +96,7 @@ fn a_slow_reader_gets_every_byte_and_costs_no_memory() {
         assert!(daemon_kib(node) < before + 4096);
         deaf.close(None).unwrap();
         drop(deaf);
-        eventually("the command goes with its client", || {
+        eventually("a command that writes without end goes with its client", || {
             node.exec(&id, "test -e /proc/$(cat /pid) || echo gone") == "gone"
         });
     });
@@ -281,5 +281,65 @@ fn ports_are_forwarded_to_the_pods_loopback() {
             "{data:?} {why:?}"
         );
         assert_eq!([error, refused], ["P\0", "R\0"]);
+    });
+}
+
+#[test]
+fn a_daemon_that_stops_fails_every_client_and_leaves_commands_running() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_pod(pod("web"));
+        let id = node.add(&web, app("app", "httpd -p 127.0.0.1:80; while :; do echo up; sleep 0.1; done"));
+        let supervisor = node.supervisor_pid(&web);
+        let descriptors = || std::fs::read_dir(format!("/proc/{supervisor}/fd")).unwrap().count();
+        let before = descriptors();
+
+        // Each writes more than a pipe holds, once nobody listens.
+        let script = |name: &str| format!("echo up; cat; seq 300000 && touch /{name}");
+        let mut sockets = [
+            open(&exec_url(node, &id, &script("piped"), false), "v5.channel.k8s.io"),
+            open(&exec_url(node, &id, &script("terminal"), true), "v4.channel.k8s.io"),
+            attach(node, &id, false),
+        ];
+        for socket in &mut sockets {
+            read_until(socket, |channels| channels[1].contains("up"));
+        }
+        let clients = [
+            format!("exec {id} sh -c 'echo up; until [ -e /go ]; do sleep 0.05; done; seq 300000 && touch /spdy'"),
+            format!("attach {id}"),
+            format!("port-forward {} 8000:80", web.id),
+            format!("port-forward --transport websocket {} 8001:80", web.id),
+        ];
+        for (index, client) in clients.iter().enumerate() {
+            sh(&format!("(crictl {client} || echo failed) </dev/null >/run/client-{index} 2>&1 &"));
+            until("it is connected", || try_sh(&format!("grep -E '^up|Forwarding' /run/client-{index}")));
+        }
+        let request = PortForwardRequest { pod_sandbox_id: web.id.clone(), port: vec![80] };
+        let mut forward = open(&call!(node.runtime.port_forward(request)).unwrap().url, "v4.channel.k8s.io");
+        read_until(&mut forward, |channels| !channels[1].is_empty());
+
+        sh(&format!("kill -TERM {}", node.daemon_pid()));
+        assert!(read_all(forward)[1].contains("the container runtime is stopping"));
+        for socket in sockets {
+            let status = &read_all(socket)[3];
+            assert!(status.contains("Failure") && status.contains("the container runtime is stopping"), "{status}");
+        }
+        for index in 0..clients.len() {
+            until("the client fails", || try_sh(&format!("grep -x failed /run/client-{index}")));
+        }
+
+        node.restart_daemon(&[]);
+        node.exec(&id, "touch /go; until [ -e /piped -a -e /terminal -a -e /spdy ]; do sleep 0.05; done");
+        eventually("the supervisor has closed what they had", || descriptors() <= before);
+    });
+}
+
+#[test]
+fn an_idle_shell_ends_with_its_client() {
+    in_node(Init::Systemd, |node| {
+        let id = node.add(&node.quick_pod(), idle("app"));
+        let mut socket = open(&exec_url(node, &id, "sh; touch /ended", true), "v4.channel.k8s.io");
+        read_until(&mut socket, |channels| channels[1].contains("# "));
+        drop(socket);
+        node.exec(&id, "until [ -e /ended ]; do sleep 0.05; done");
     });
 }

@@ -12,15 +12,13 @@ use crate::spec::{
 
 pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     let config = request.config.unwrap_or_default();
-    let Some(api::PodSandboxMetadata { name, uid, namespace, attempt }) =
-        config.metadata.filter(|it| !it.name.is_empty())
-    else {
-        refuse!(InvalidArgument, "the sandbox's metadata has no name");
+    let Some(api::PodSandboxMetadata { name, uid, namespace, attempt }) = config.metadata else {
+        refuse!(InvalidArgument, "the sandbox has no metadata");
     };
     let linux = config.linux.unwrap_or_default();
     let security = linux.security_context.unwrap_or_default();
     // kubelet lists every port that a pod declares.
-    let ports = config.port_mappings.into_iter().filter(|mapping| mapping.host_port != 0).map(port);
+    let ports = config.port_mappings.into_iter().filter(|mapping| mapping.host_port > 0).map(port);
     Ok(PodConfig {
         name: PodName { namespace, name, uid, attempt },
         handler: request.runtime_handler,
@@ -44,8 +42,8 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
 pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
     let config = config.unwrap_or_default();
     let stop_signal = signal_number(known(config.stop_signal, "stop signal")?);
-    let Some(api::ContainerMetadata { name, attempt }) = config.metadata.filter(|it| !it.name.is_empty()) else {
-        refuse!(InvalidArgument, "the container's metadata has no name");
+    let Some(api::ContainerMetadata { name, attempt }) = config.metadata else {
+        refuse!(InvalidArgument, "the container has no metadata");
     };
     let linux = config.linux.unwrap_or_default();
     let value =

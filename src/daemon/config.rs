@@ -66,6 +66,10 @@ pub struct Settings {
     #[arg(long, value_name = "DIR")]
     cni_bin_dir: Vec<PathBuf>,
 
+    /// Give CNI plugins the daemon's HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY
+    #[arg(long)]
+    cni_proxy: bool,
+
     /// Mirrors and certificates, in containerd's certs.d layout [default: /etc/nacelle/certs.d]
     #[arg(long, value_name = "DIR")]
     registry_config_dir: Option<PathBuf>,
@@ -112,6 +116,8 @@ pub struct Config {
     pub cni_conf_dir: PathBuf,
     #[serde(rename = "cni-bin-dir")]
     pub cni_bin_dirs: Vec<PathBuf>,
+    #[serde(default)]
+    pub cni_proxy: bool,
     pub registry_config_dir: PathBuf,
     pub pull_stall_seconds: NonZeroU32,
     pub stream_address: SocketAddr,
@@ -185,6 +191,7 @@ impl Config {
             launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
             cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, config.join("cni/net.d"))?,
             cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
+            cni_proxy: flags.cni_proxy || file.cni_proxy,
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
             pull_stall_seconds: flags.pull_stall_seconds.or(file.pull_stall_seconds).unwrap_or(PULL_STALL_SECONDS),
             metrics_address: flags.metrics_address.or(file.metrics_address),

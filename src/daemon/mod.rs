@@ -57,7 +57,8 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
     let pull_settings = PullSettings { config_dir: config.registry_config_dir, patience };
     let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), pull_settings)?;
     let cni =
-        Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone());
+        Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone())
+            .with_proxy(config.cni_proxy);
 
     let specs = spec::Builder::new(spec::Policy {
         cdi_dirs: config.cdi_spec_dirs,

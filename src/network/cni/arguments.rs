@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use stage1::{failure, refuse};
+use stage1::refuse;
+
+use super::quantity;
 
 pub struct PodFacts<'a> {
     pub id: &'a str,
@@ -19,7 +21,7 @@ pub struct PodFacts<'a> {
     pub dns: Option<Value>,
 }
 
-/// A port of the host that leads to the pod, as the `portMappings` capability spells it.
+/// A port of the host that leads to the pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Port {
@@ -45,58 +47,53 @@ pub fn args(pod: &PodFacts<'_>) -> Result<String> {
 }
 
 /// Each goes to the plugins that declare the capability of that name.
+///
+/// They are spelt as go-cni spells them, which is not as the specification does: most keys begin with a capital, and
+/// what is empty is null. A plugin in Go reads either, and a script has only ever met go-cni's.
 pub fn capabilities(pod: &PodFacts<'_>, pod_cidrs: &[String]) -> Result<Map<String, Value>> {
     let ranges: Vec<_> = pod_cidrs.iter().map(|cidr| json!([{"subnet": cidr}])).collect();
+    let annotations = (!pod.annotations.is_empty()).then_some(pod.annotations);
     let offered = [
-        ("io.kubernetes.cri.pod-annotations", Some(json!(pod.annotations))),
-        ("portMappings", (!pod.ports.is_empty()).then(|| json!(pod.ports))),
+        ("io.kubernetes.cri.pod-annotations", Some(json!(annotations))),
+        ("portMappings", (!pod.ports.is_empty()).then(|| pod.ports.iter().map(port_mapping).collect())),
         ("cgroupPath", (!pod.cgroup_parent.is_empty()).then(|| json!(pod.cgroup_parent))),
         ("ipRanges", (!ranges.is_empty()).then(|| json!(ranges))),
         ("bandwidth", bandwidth(pod.annotations)?),
-        ("dns", pod.dns.clone()),
+        ("dns", pod.dns.as_ref().map(dns)),
     ];
     Ok(offered.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect())
 }
 
+fn port_mapping(port: &Port) -> Value {
+    json!({"HostPort": port.host_port, "ContainerPort": port.container_port, "Protocol": port.protocol, "HostIP": port.host_ip})
+}
+
+fn dns(settings: &Value) -> Value {
+    let list = |key: &str| settings[key].as_array().filter(|list| !list.is_empty());
+    json!({"Servers": list("servers"), "Searches": list("searches"), "Options": list("options")})
+}
+
 fn bandwidth(annotations: &BTreeMap<String, String>) -> Result<Option<Value>> {
-    let mut limits = Map::new();
-    for direction in ["ingress", "egress"] {
-        let key = format!("kubernetes.io/{direction}-bandwidth");
-        let Some(text) = annotations.get(&key) else { continue };
-        let rate = parse_quantity(text).filter(|rate| (1_000..=10_u64.pow(15)).contains(rate));
-        let rate =
-            rate.ok_or_else(|| failure!(InvalidArgument, "the annotation {key} must be from 1k to 1P, not {text:?}"))?;
-        limits.insert(format!("{direction}Rate"), rate.into());
-        // Pods cannot ask for a burst, so they get what other runtimes give.
-        limits.insert(format!("{direction}Burst"), u32::MAX.into());
+    let (ingress, egress) = (rate(annotations, "ingress")?, rate(annotations, "egress")?);
+    if ingress.is_none() && egress.is_none() {
+        return Ok(None);
     }
-    Ok((!limits.is_empty()).then(|| limits.into()))
+    // Pods cannot ask for a burst, so they get what other runtimes give.
+    let burst = |rate: Option<u64>| if rate.is_some() { u32::MAX } else { 0 };
+    Ok(Some(json!({
+        "IngressRate": ingress.unwrap_or(0),
+        "IngressBurst": burst(ingress),
+        "EgressRate": egress.unwrap_or(0),
+        "EgressBurst": burst(egress),
+    })))
 }
 
-/// A Kubernetes quantity, such as `1.5M`, `10Mi` or `1e6`, rounded down.
-fn parse_quantity(text: &str) -> Option<u64> {
-    let (number, suffix) = text.split_at(text.find(|it: char| it.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let power =
-        |letters: [&str; 5]| letters.iter().zip(1..).find(|(letter, _)| **letter == suffix).map(|(_, power)| power);
-    let scale = match (power(["k", "M", "G", "T", "P"]), power(["Ki", "Mi", "Gi", "Ti", "Pi"])) {
-        _ if suffix.is_empty() => 1,
-        (Some(power), _) => 1000_u128.pow(power),
-        (_, Some(power)) => 1024_u128.pow(power),
-        _ => 10_u128.checked_pow(suffix.strip_prefix(['e', 'E'])?.parse().ok()?)?,
-    };
-    crate::support::number::scale_decimal(number, scale)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn quantities() {
-        let parsed = ["1500", "1.5M", "10Mi", "2e6", ".5k", "1m", "-1k", "M", "1e99"].map(parse_quantity);
-        assert_eq!(
-            parsed,
-            [Some(1500), Some(1_500_000), Some(10 << 20), Some(2_000_000), Some(500), None, None, None, None]
-        );
+/// In bits a second.
+fn rate(annotations: &BTreeMap<String, String>, direction: &str) -> Result<Option<u64>> {
+    let key = format!("kubernetes.io/{direction}-bandwidth");
+    let Some(text) = annotations.get(&key) else { return Ok(None) };
+    match quantity::parse(text) {
+        Some(rate) if (1_000..=10_u64.pow(15)).contains(&rate) => Ok(Some(rate)),
+        _ => refuse!(InvalidArgument, "the annotation {key} must be from 1k to 1P, not {text:?}"),
     }
 }

@@ -1,65 +1,204 @@
-//! The network's configuration: the first file of the directory, by name.
+//! The network's configuration: the first file of the directory, by name. The rules are libcni's.
 
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::support::{disk, text};
+use super::version::Version;
+use crate::support::{disk, go};
 
-pub type Plugin = Map<String, Value>;
+/// One plugin's entry in a list. All but a few keys are the plugin's own concern.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plugin(pub Map<String, Value>);
 
+/// The keys of an entry that a runtime reads.
+#[derive(Default, Deserialize)]
+struct PluginKeys {
+    #[serde(rename = "type")]
+    program: String,
+    capabilities: Value,
+}
+
+/// The keys that make a file with one plugin into a list.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SinglePluginKeys {
+    name: String,
+    cni_version: String,
+}
+
+/// This is also how a pod's record keeps it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NetworkList {
     #[serde(default)]
-    cni_version: String,
+    pub cni_version: String,
     pub name: String,
     #[serde(default)]
     pub plugins: Vec<Plugin>,
 }
 
+impl Plugin {
+    /// The name of its program.
+    pub fn program(&self) -> String {
+        self.keys().unwrap_or_default().program
+    }
+
+    pub fn has_capability(&self, name: &str) -> bool {
+        self.keys().is_ok_and(|keys| keys.capabilities[name] == true)
+    }
+
+    fn keys(&self) -> Result<PluginKeys> {
+        go::Reader::new("a plugin's entry").json_value(&self.0)
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(!self.keys()?.program.is_empty(), "a plugin has no type");
+        Ok(())
+    }
+}
+
 impl NetworkList {
     /// A first file that is broken is an error. Falling back on the second would put pods on the wrong network.
     pub fn load(dir: &Path) -> Result<Self> {
-        let is_config = |path: &std::path::PathBuf| {
-            path.extension().is_some_and(|it| it == "conflist" || it == "conf" || it == "json")
-        };
-        let path = disk::list(dir)?.into_iter().find(is_config);
+        let path = files_in(dir, &[".conflist", ".conf", ".json"])?.into_iter().next();
         let path = path.with_context(|| format!("there is no CNI configuration in {}", dir.display()))?;
-        Self::from_file(text::read_json(&path)?).with_context(|| format!("read {}", path.display()))
+        let file = read_object(&path)?;
+        Self::from_file(file, ends_with(&path, ".conflist"), dir).with_context(|| format!("read {}", path.display()))
     }
 
-    fn from_file(file: Plugin) -> Result<Self> {
-        let mut list: Self = serde_json::from_value(file.clone().into())?;
-        if !file.contains_key("plugins") {
-            list.plugins = vec![file];
+    /// A file with the wrong ending for its content is taken too, though libcni would refuse it.
+    fn from_file(file: Map<String, Value>, is_named_as_list: bool, dir: &Path) -> Result<Self> {
+        let whole = Plugin(file);
+        let has_type = !whole.program().is_empty();
+        if has_type && !is_named_as_list {
+            return Self::of_single(whole);
         }
-        ensure!(!list.plugins.is_empty(), "it lists no plugin");
-        Ok(list)
+        let list = Self::of_list(&whole.0, dir)?;
+        if !list.plugins.is_empty() {
+            return Ok(list);
+        }
+        ensure!(has_type, "it lists no plugin");
+        Self::of_single(whole)
     }
 
-    pub fn is_at_least(&self, version: (u32, u32)) -> bool {
-        let mut numbers = self.cni_version.split('.').map(|number| number.parse().unwrap_or(0));
-        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= version
+    fn of_single(plugin: Plugin) -> Result<Self> {
+        let SinglePluginKeys { name, cni_version } = go::Reader::new("the plugin's entry").json_value(&plugin.0)?;
+        ensure!(!name.is_empty(), "the network has no name");
+        Ok(Self { cni_version, name, plugins: vec![plugin] })
+    }
+
+    /// Unlike those of a plugin's entry, a list's own keys match only in their exact case.
+    fn of_list(file: &Map<String, Value>, dir: &Path) -> Result<Self> {
+        let name: Option<String> = value_of(file, "name")?;
+        let name = name.context("the network has no name")?;
+        let entries: Vec<Map<String, Value>> = value_of(file, "plugins")?;
+        let mut plugins: Vec<_> = entries.into_iter().map(Plugin).collect();
+        plugins.iter().try_for_each(Plugin::check)?;
+
+        // Add-ons put their plugins in a directory that is named after the network.
+        let own_dir = dir.join(name.trim_start_matches('/'));
+        if !is_set(file, "loadOnlyInlinedPlugins")? && !name.is_empty() && !own_dir.is_file() {
+            for path in files_in(&own_dir, &[".conf"])? {
+                let plugin = Plugin(read_object(&path)?);
+                plugin.check().with_context(|| format!("read {}", path.display()))?;
+                plugins.push(plugin);
+            }
+        }
+        Ok(Self { cni_version: choose_version(file)?, name, plugins })
+    }
+
+    pub fn is_at_least(&self, version: Version) -> bool {
+        Version::parse(&self.cni_version).is_ok_and(|ours| ours >= version)
+    }
+
+    /// The first plugin that runs this program.
+    pub fn find(&self, program: &str) -> Option<&Plugin> {
+        self.plugins.iter().find(|plugin| plugin.program() == program)
     }
 
     /// What the plugin reads on its standard input.
     pub fn input_for(&self, plugin: &Plugin, capability_args: &Map<String, Value>, previous: Option<&Value>) -> Plugin {
-        let mut input = plugin.clone();
+        let mut input = plugin.0.clone();
         input.insert("name".into(), self.name.clone().into());
         input.insert("cniVersion".into(), self.cni_version.clone().into());
         input.extend(previous.map(|result| ("prevResult".into(), result.clone())));
         let mut granted = capability_args.clone();
-        granted.retain(|name, _| has_capability(plugin, name));
+        granted.retain(|name, _| plugin.has_capability(name));
         if !granted.is_empty() {
             input.insert("runtimeConfig".into(), granted.into());
         }
-        input
+        Plugin(input)
     }
 }
 
-pub fn has_capability(plugin: &Plugin, name: &str) -> bool {
-    plugin.get("capabilities").is_some_and(|capabilities| capabilities[name] == true)
+/// The highest version that the list offers and that we know. Without one, whatever `cniVersion` says.
+fn choose_version(file: &Map<String, Value>) -> Result<String> {
+    let single: String = value_of(file, "cniVersion")?;
+    let mut offered: Vec<String> = value_of(file, "cniVersions")?;
+    if offered.is_empty() {
+        return Ok(single);
+    }
+    if !single.is_empty() {
+        offered.push(single.clone());
+    }
+    let mut known = Vec::new();
+    for text in offered {
+        let version = Version::parse(&text).context("choose among its cniVersions")?;
+        if version <= Version::NEWEST {
+            known.push((version, text));
+        }
+    }
+    Ok(known.into_iter().max().map_or(single, |(_, text)| text))
+}
+
+fn value_of<T: DeserializeOwned>(file: &Map<String, Value>, key: &str) -> Result<T> {
+    go::Reader::new(format!("the key {key}")).json_value(&file.get(key))
+}
+
+/// A switch may be written as a string too.
+fn is_set(file: &Map<String, Value>, key: &str) -> Result<bool> {
+    match file.get(key) {
+        None | Some(Value::Null) => Ok(false),
+        Some(Value::Bool(value)) => Ok(*value),
+        Some(Value::String(text)) if text.eq_ignore_ascii_case("true") => Ok(true),
+        Some(Value::String(text)) if text.eq_ignore_ascii_case("false") => Ok(false),
+        Some(_) => bail!("the key {key} must be true or false"),
+    }
+}
+
+/// In the order of their names.
+fn files_in(dir: &Path, endings: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut paths = disk::list(dir)?;
+    paths.retain(|path| endings.iter().any(|ending| ends_with(path, ending)) && !path.is_dir());
+    Ok(paths)
+}
+
+fn ends_with(path: &Path, ending: &str) -> bool {
+    path.as_os_str().as_bytes().ends_with(ending.as_bytes())
+}
+
+fn read_object(path: &Path) -> Result<Map<String, Value>> {
+    let mut object: Map<String, Value> = go::json_file(path)?;
+    object.values_mut().for_each(respell_whole_numbers);
+    Ok(object)
+}
+
+/// libcni hands `1500.0` or `15e2` on as `1500`, and that is the only spelling that a plugin's integer takes.
+fn respell_whole_numbers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(respell_whole_numbers),
+        Value::Object(entries) => entries.values_mut().for_each(respell_whole_numbers),
+        Value::Number(number) if number.is_f64() => {
+            let whole = number.as_f64().and_then(|float| float.to_string().parse::<i64>().ok());
+            if let Some(whole) = whole {
+                *number = whole.into();
+            }
+        }
+        _ => {}
+    }
 }

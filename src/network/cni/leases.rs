@@ -14,7 +14,7 @@ use crate::support::disk;
 
 pub fn release_unowned(network: &NetworkList) -> Result<()> {
     for ipam in
-        network.plugins.iter().filter_map(|plugin| plugin.get("ipam")).filter(|ipam| ipam["type"] == "host-local")
+        network.plugins.iter().filter_map(|plugin| plugin.0.get("ipam")).filter(|ipam| ipam["type"] == "host-local")
     {
         let dir = Path::new(ipam["dataDir"].as_str().unwrap_or("/var/lib/cni/networks")).join(&network.name);
         let Ok(lock) = File::open(dir.join("lock")) else { continue };

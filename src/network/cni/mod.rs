@@ -2,9 +2,12 @@
 
 mod arguments;
 mod config;
+mod detach;
 mod leases;
 mod plugin;
+mod quantity;
 mod result;
+mod version;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -21,6 +24,8 @@ use stage1::refuse;
 
 use self::config::NetworkList;
 use self::plugin::Invocation;
+use self::result::AddResult;
+use self::version::Version;
 use super::namespace;
 use super::slirp::Slirp;
 use crate::rootless::{self, Rootless};
@@ -28,13 +33,16 @@ use crate::support::{blocking, disk, text};
 
 pub(super) const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub(super) const INTERFACE: &str = "eth0";
-/// Less than kubelet's deadline for the call, so that it hears which plugin hung.
-const TIMEOUT: Duration = Duration::from_secs(100);
-const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+/// A little less than kubelet's two minutes for a call, so that it hears which plugin hung.
+const TIMEOUT: Duration = Duration::from_secs(110);
+/// kubelet gives a pod's start twice as long.
+const ADD_TIMEOUT: Duration = Duration::from_secs(230);
 
 pub struct Cni {
     conf_dir: PathBuf,
     bin_dirs: Vec<PathBuf>,
+    /// Whether plugins get the daemon's proxy variables.
+    uses_proxy: bool,
     /// Holds each running plugin's standard input.
     scratch_dir: PathBuf,
     pod_cidr_file: PathBuf,
@@ -42,7 +50,7 @@ pub struct Cni {
     rootless: Option<(Arc<Rootless>, Arc<Slirp>)>,
 }
 
-/// All that a DEL needs. It is recorded before the ADD, so DEL depends on neither today's configuration nor our memory.
+/// All that a DEL needs. It is recorded before the ADD, so DEL needs neither today's configuration nor our memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
     pod_id: String,
@@ -54,7 +62,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// IPv4 first.
+    /// The first is the primary one, and is IPv4 if any is.
     pub fn addresses(&self) -> Vec<IpAddr> {
         self.result.as_ref().map(|result| result::addresses(result, INTERFACE)).unwrap_or_default()
     }
@@ -78,7 +86,12 @@ impl Cni {
     ) -> Self {
         let rootless = rootless.map(|it| (it.clone(), Arc::new(Slirp::new(it.slirp_socket.clone()))));
         let pod_cidrs = RwLock::new(text::read_json(&pod_cidr_file).unwrap_or_default());
-        Self { conf_dir, bin_dirs, scratch_dir, pod_cidr_file, pod_cidrs, rootless }
+        Self { conf_dir, bin_dirs, uses_proxy: false, scratch_dir, pod_cidr_file, pod_cidrs, rootless }
+    }
+
+    /// Lets the plugins have the daemon's proxy variables, or not.
+    pub fn with_proxy(self, uses_proxy: bool) -> Self {
+        Self { uses_proxy, ..self }
     }
 
     /// Where the host's own would lead nowhere.
@@ -95,7 +108,7 @@ impl Cni {
     /// kubelet says this once, so it is kept on disk. Plugins with the `ipRanges` capability get it.
     pub fn set_pod_cidrs(&self, comma_separated: &str) -> Result<()> {
         let cidrs: Vec<_> = comma_separated.split(',').map(|cidr| cidr.trim().to_owned()).collect();
-        if let Some(bad) = cidrs.iter().find(|cidr| !cidr.contains('/') || result::address_of(cidr).is_none()) {
+        if let Some(bad) = cidrs.iter().find(|cidr| !is_address_range(cidr)) {
             refuse!(InvalidArgument, "the pod CIDR {bad:?} is not an address range");
         }
         let mut current = self.pod_cidrs.write();
@@ -106,21 +119,23 @@ impl Cni {
 
     /// The configuration is read each time, so a new one takes effect at once.
     fn network(&self, for_cli: bool) -> Result<NetworkList> {
-        let network = if for_cli {
-            serde_json::from_str(include_str!("../../../dist/cli-network.conflist"))?
-        } else {
-            NetworkList::load(&self.conf_dir)?
-        };
+        let network = if for_cli { cli_network()? } else { NetworkList::load(&self.conf_dir)? };
         network.plugins.iter().try_for_each(|plugin| plugin::find(&self.bin_dirs, plugin).map(drop))?;
         Ok(network)
+    }
+
+    /// The list that a pod on `recorded` would get today.
+    fn list_in_place_of(&self, recorded: &NetworkList) -> Result<NetworkList> {
+        let for_cli = cli_network()?;
+        if for_cli.name == recorded.name { Ok(for_cli) } else { NetworkList::load(&self.conf_dir) }
     }
 
     /// Why pods cannot get a network now, if they cannot.
     pub async fn check(&self) -> Result<()> {
         let network = self.network(false)?;
-        for plugin in network.plugins.iter().filter(|_| network.is_at_least((1, 1))) {
+        for plugin in network.plugins.iter().filter(|_| network.is_at_least(Version::STATUS)) {
             let input = network.input_for(plugin, &Map::new(), None);
-            self.invocation("STATUS", Vec::new(), STATUS_TIMEOUT).run(&input, None).await?;
+            self.invocation("STATUS", TIMEOUT).run(&input, None).await?;
         }
         Ok(())
     }
@@ -150,17 +165,22 @@ impl Cni {
                 .collect();
         let mut capability_args =
             arguments::capabilities(&PodFacts { ports: &ports, dns: pod.dns.clone(), ..*pod }, &self.pod_cidrs.read())?;
-        capability_args.retain(|name, _| network.plugins.iter().any(|plugin| config::has_capability(plugin, name)));
+        capability_args.retain(|name, _| network.plugins.iter().any(|plugin| plugin.has_capability(name)));
         Ok(Attachment { pod_id: pod.id.into(), network, args: arguments::args(pod)?, capability_args, result: None })
     }
 
     /// After an error, some plugins may have done their part: call `detach`.
     pub async fn attach(&self, mut attachment: Attachment) -> Result<Attachment> {
-        let invocation = self.for_pod("ADD", &attachment, &attachment.namespace());
-        let mut result = None;
-        for plugin in &attachment.network.plugins {
-            let input = attachment.network.input_for(plugin, &attachment.capability_args, result.as_ref());
-            result = invocation.run(&input, Some(&self.input_file(&attachment))).await?.or(result);
+        let invocation = self.for_pod("ADD", &attachment, &attachment.namespace(), ADD_TIMEOUT);
+        let (network, mut result) = (&attachment.network, None);
+        for plugin in &network.plugins {
+            let input = network.input_for(plugin, &attachment.capability_args, result.as_ref());
+            let output = invocation.run(&input, Some(&self.input_file(&attachment))).await?;
+            // A plugin that prints nothing has changed nothing.
+            if !output.trim_ascii().is_empty() {
+                let read = AddResult::read(&output, &network.cni_version);
+                result = Some(read.with_context(|| format!("CNI plugin {} ADD", plugin.program()))?.to_json());
+            }
         }
         attachment.result = result;
         if attachment.addresses().is_empty() {
@@ -169,58 +189,45 @@ impl Cni {
         Ok(attachment)
     }
 
-    /// Every plugin gets its turn, even after one has failed. If ADD never succeeded, failures are only logged: a
-    /// plugin that cannot add often cannot delete either, and the pod could then never be removed.
-    pub async fn detach(&self, attachment: &Attachment) -> Result<()> {
-        let pin = Some(attachment.namespace()).filter(|pin| namespace::exists(pin));
-        let has_namespace = pin.is_some();
-        let invocation = self.for_pod("DEL", attachment, &pin.unwrap_or_default());
-        let (network, input_file) = (&attachment.network, self.input_file(attachment));
-        let previous = attachment.result.as_ref().filter(|_| network.is_at_least((0, 4)));
-        if attachment.result.is_none() || !has_namespace {
-            let network = network.clone();
-            blocking(move || leases::release_unowned(&network))
-                .await
-                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    fn for_pod(&self, command: &'static str, attachment: &Attachment, pin: &Path, timeout: Duration) -> Invocation<'_> {
+        Invocation {
+            pod_id: attachment.pod_id.clone(),
+            namespace: disk::to_text(pin),
+            interface: INTERFACE,
+            args: attachment.args.clone(),
+            ..self.invocation(command, timeout)
         }
-        let mut outcome = Ok(());
-        for plugin in network.plugins.iter().rev() {
-            let input = network.input_for(plugin, &attachment.capability_args, previous);
-            outcome = outcome.and(invocation.run(&input, Some(&input_file)).await.map(drop));
-        }
-        match outcome {
-            Err(error) if attachment.result.is_none() => tracing::warn!("undo a failed ADD: {error:#}"),
-            outcome => outcome.with_context(|| format!("leave the network {}", network.name))?,
-        }
-        Ok(())
     }
 
-    fn for_pod(&self, command: &'static str, attachment: &Attachment, pin: &Path) -> Invocation<'_> {
-        let environment = vec![
-            ("CNI_CONTAINERID", attachment.pod_id.clone()),
-            ("CNI_NETNS", disk::to_text(pin)),
-            ("CNI_IFNAME", INTERFACE.into()),
-            ("CNI_ARGS", attachment.args.clone()),
-        ];
-        self.invocation(command, environment, TIMEOUT)
-    }
-
-    fn invocation(
-        &self,
-        command: &'static str,
-        environment: Vec<(&'static str, String)>,
-        timeout: Duration,
-    ) -> Invocation<'_> {
+    /// One that is about no pod.
+    fn invocation(&self, command: &'static str, timeout: Duration) -> Invocation<'_> {
         Invocation {
             bin_dirs: &self.bin_dirs,
             rootless: self.rootless.as_ref().map(|(rootless, _)| &**rootless),
+            uses_proxy: self.uses_proxy,
             command,
-            environment,
+            pod_id: String::new(),
+            namespace: String::new(),
+            interface: "",
+            args: String::new(),
             timeout,
         }
     }
 
     fn input_file(&self, attachment: &Attachment) -> PathBuf {
         self.scratch_dir.join(format!("{}.cni", attachment.pod_id))
+    }
+}
+
+fn cli_network() -> Result<NetworkList> {
+    Ok(serde_json::from_str(include_str!("../../../dist/cli-network.conflist"))?)
+}
+
+fn is_address_range(cidr: &str) -> bool {
+    let Some((address, prefix)) = cidr.split_once('/') else { return false };
+    match (address.parse::<IpAddr>(), prefix.parse::<u8>()) {
+        (Ok(IpAddr::V4(_)), Ok(bits)) => bits <= 32,
+        (Ok(IpAddr::V6(_)), Ok(bits)) => bits <= 128,
+        _ => false,
     }
 }

@@ -1,10 +1,183 @@
-//! Reading what ADD returned, in any version of the specification.
+//! What ADD returns, in any version of the specification.
+//!
+//! As under libcni, the next plugin gets a result with only the keys of its version, in their usual spelling.
 
 use std::net::IpAddr;
 
-use serde_json::Value;
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-/// Those of `interface`, and those that name none. IPv4 comes first.
+use super::version::Version;
+use crate::support::go;
+
+/// It has the keys of every version.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AddResult {
+    cni_version: String,
+    interfaces: Vec<Interface>,
+    ips: Vec<Address>,
+    routes: Vec<Route>,
+    dns: Dns,
+    ip4: Option<Family>,
+    ip6: Option<Family>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Interface {
+    name: String,
+    mac: String,
+    sandbox: String,
+    mtu: i64,
+    socket_path: String,
+    #[serde(rename = "pciID")]
+    pci_id: String,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    /// A place in `interfaces`.
+    interface: Option<i64>,
+    address: String,
+    gateway: String,
+}
+
+#[derive(Deserialize)]
+struct Route {
+    dst: String,
+    gw: String,
+    mtu: i64,
+    advmss: i64,
+    priority: i64,
+    table: Option<i64>,
+    scope: Option<i64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Dns {
+    nameservers: Vec<String>,
+    domain: String,
+    search: Vec<String>,
+    options: Vec<String>,
+}
+
+/// Before version 0.3: the one address of a family, with its routes.
+#[derive(Deserialize)]
+struct Family {
+    ip: String,
+    gateway: String,
+    routes: Vec<Route>,
+}
+
+impl AddResult {
+    /// Reads what a plugin printed. A result that names no version has the network's.
+    pub fn read(output: &[u8], network_version: &str) -> Result<Self> {
+        let mut result: Self = go::json("its result", output)?;
+        if result.cni_version.is_empty() {
+            result.cni_version = if network_version.is_empty() { "0.1.0" } else { network_version }.into();
+        }
+        for family in [result.ip4.take(), result.ip6.take()].into_iter().flatten() {
+            if !result.ips.iter().any(|listed| listed.address == family.ip) {
+                result.ips.push(Address { interface: None, address: family.ip, gateway: family.gateway });
+                result.routes.extend(family.routes);
+            }
+        }
+        for entry in &result.ips {
+            address_of(&entry.address).with_context(|| format!("its result has the address {:?}", entry.address))?;
+        }
+        Ok(result)
+    }
+
+    /// Reads a result that a pod's record has.
+    pub fn from_record(recorded: &Value) -> Result<Self> {
+        Self::read(&serde_json::to_vec(recorded)?, "")
+    }
+
+    /// In the version that the plugin answered in.
+    pub fn to_json(&self) -> Value {
+        self.to_version(&self.cni_version)
+    }
+
+    pub fn to_version(&self, version_text: &str) -> Value {
+        let version = Version::parse(version_text).unwrap_or(Version::NEWEST);
+        let mut result = json!({"cniVersion": version_text, "dns": without_zeros(json!(self.dns))});
+        if version < Version::LISTS {
+            result["ip4"] = self.family_to_json(false);
+            result["ip6"] = self.family_to_json(true);
+        } else {
+            result["interfaces"] = self.interfaces.iter().map(|interface| interface.to_json(version)).collect();
+            result["ips"] = self.ips.iter().map(|address| address.to_json(version)).collect();
+            result["routes"] = self.routes.iter().map(Route::to_json).collect();
+        }
+        let mut result = without_zeros(result);
+        if version < Version::ONE && result.get("dns").is_none() {
+            result["dns"] = json!({});
+        }
+        result
+    }
+
+    fn family_to_json(&self, ipv6: bool) -> Value {
+        let Some(first) = self.ips.iter().find(|entry| is_ipv6(&entry.address) == ipv6) else { return Value::Null };
+        let routes: Vec<_> =
+            self.routes.iter().filter(|route| is_ipv6(&route.dst) == ipv6).map(Route::to_json).collect();
+        without_zeros(json!({"ip": first.address, "gateway": first.gateway, "routes": routes}))
+    }
+}
+
+impl Interface {
+    fn to_json(&self, version: Version) -> Value {
+        let mut entry = json!({"mac": self.mac, "sandbox": self.sandbox});
+        if version >= Version::ONE {
+            entry["mtu"] = json!(self.mtu);
+            entry["socketPath"] = json!(self.socket_path);
+            entry["pciID"] = json!(self.pci_id);
+        }
+        let mut entry = without_zeros(entry);
+        entry["name"] = json!(self.name);
+        entry
+    }
+}
+
+impl Address {
+    fn to_json(&self, version: Version) -> Value {
+        let mut entry = without_zeros(json!({"address": self.address, "gateway": self.gateway}));
+        if let Some(index) = self.interface {
+            entry["interface"] = json!(index);
+        }
+        if version < Version::ONE {
+            entry["version"] = json!(if is_ipv6(&self.address) { "6" } else { "4" });
+        }
+        entry
+    }
+}
+
+impl Route {
+    fn to_json(&self) -> Value {
+        let Self { dst, gw, mtu, advmss, priority, table, scope } = self;
+        let mut entry =
+            without_zeros(json!({"dst": dst, "gw": gw, "mtu": mtu, "advmss": advmss, "priority": priority}));
+        // For these two, 0 is a value.
+        for (key, value) in [("table", table), ("scope", scope)] {
+            if let Some(value) = value {
+                entry[key] = json!(value);
+            }
+        }
+        entry
+    }
+}
+
+/// Leaves out the keys of an object whose values are empty or 0.
+fn without_zeros(mut object: Value) -> Value {
+    let zeros = [Value::Null, json!(""), json!(0), json!([]), Value::Object(Map::new())];
+    if let Value::Object(entries) = &mut object {
+        entries.retain(|_, value| !zeros.contains(value));
+    }
+    object
+}
+
+/// The addresses in a recorded result that are on `interface`, or on none. The first IPv4 one is moved to the front.
 pub fn addresses(result: &Value, interface: &str) -> Vec<IpAddr> {
     let is_ours = |entry: &&Value| {
         let index = entry["interface"].as_u64().and_then(|index| usize::try_from(index).ok());
@@ -13,18 +186,24 @@ pub fn addresses(result: &Value, interface: &str) -> Vec<IpAddr> {
     let listed = result["ips"].as_array().into_iter().flatten().filter(is_ours).map(|entry| &entry["address"]);
     let before_0_3 = [&result["ip4"]["ip"], &result["ip6"]["ip"]];
     let mut addresses: Vec<_> = listed.chain(before_0_3).filter_map(|cidr| address_of(cidr.as_str()?)).collect();
-    addresses.sort_by_key(IpAddr::is_ipv6);
+    if let Some(first_ipv4) = addresses.iter().position(IpAddr::is_ipv4) {
+        addresses[..=first_ipv4].rotate_right(1);
+    }
     addresses
 }
 
+/// The address in `10.0.0.2/24`. An IPv4 address that is written as IPv6 counts as IPv4.
 pub fn address_of(cidr: &str) -> Option<IpAddr> {
-    cidr.split('/').next()?.parse().ok()
+    let address: IpAddr = cidr.split('/').next()?.parse().ok()?;
+    Some(address.to_canonical())
+}
+
+fn is_ipv6(cidr: &str) -> bool {
+    address_of(cidr).is_some_and(|address| address.is_ipv6())
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
