@@ -96,7 +96,7 @@ fn a_slow_reader_gets_every_byte_and_costs_no_memory() {
         assert!(daemon_kib(node) < before + 4096);
         deaf.close(None).unwrap();
         drop(deaf);
-        eventually("a command that writes without end goes with its client", || {
+        eventually("the command goes with its client", || {
             node.exec(&id, "test -e /proc/$(cat /pid) || echo gone") == "gone"
         });
     });
@@ -334,12 +334,12 @@ fn a_daemon_that_stops_fails_every_client_and_leaves_commands_running() {
 }
 
 #[test]
-fn an_idle_shell_ends_with_its_client() {
+fn an_idle_shell_ends_when_the_daemon_is_killed() {
     in_node(Init::Systemd, |node| {
         let id = node.add(&node.quick_pod(), idle("app"));
         let mut socket = open(&exec_url(node, &id, "sh; touch /ended", true), "v4.channel.k8s.io");
         read_until(&mut socket, |channels| channels[1].contains("# "));
-        drop(socket);
+        node.restart_daemon(&[]);
         node.exec(&id, "until [ -e /ended ]; do sleep 0.05; done");
     });
 }

@@ -24,7 +24,7 @@ pub fn pod(pod: &Pod) -> Labels {
         "failure": pod.last_words(),
         "config": pod_config(pod),
         "runtimeSpec": {"hostname": pod.config.hostname, "linux": {"cgroupsPath": pod.cgroup_path, "namespaces": namespaces}},
-        "cniResult": network.as_ref().and_then(|network| network.result()),
+        "cniResult": network.as_ref().and_then(|network| network.result()).map(cni_result),
     }))
 }
 
@@ -46,6 +46,26 @@ pub fn app(pods: &Pods, app: &App) -> Labels {
         "imageSpec": image.and_then(|listed| listed.image.config_json.parse::<Value>().ok()),
         "config": app_config(app),
     }))
+}
+
+/// What ADD returned, and beside its keys `Interfaces`, where containerd has each interface's addresses.
+fn cni_result(result: &Value) -> Value {
+    let mut by_name = json!({});
+    for interface in result["interfaces"].as_array().into_iter().flatten() {
+        let name = interface["name"].as_str().unwrap_or_default();
+        by_name[name] = json!({"Mac": interface["mac"], "Sandbox": interface["sandbox"], "IPConfigs": []});
+    }
+    for entry in result["ips"].as_array().into_iter().flatten() {
+        let index = entry["interface"].as_u64().and_then(|index| usize::try_from(index).ok());
+        let name = index.and_then(|index| result["interfaces"][index]["name"].as_str()).unwrap_or("eth0");
+        let address = entry["address"].as_str().and_then(|cidr| cidr.split('/').next());
+        let mut configs = by_name[name]["IPConfigs"].as_array().cloned().unwrap_or_default();
+        configs.push(json!({"IP": address, "Gateway": entry["gateway"]}));
+        by_name[name]["IPConfigs"] = configs.into();
+    }
+    let mut shown = result.as_object().cloned().unwrap_or_default();
+    shown.insert("Interfaces".into(), by_name);
+    shown.into()
 }
 
 fn wrap(info: Value) -> Labels {

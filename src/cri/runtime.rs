@@ -18,6 +18,7 @@ use crate::support::blocking;
 pub struct Service {
     pub pods: Arc<Pods>,
     pub streams: Arc<crate::stream::Server>,
+    pub exec_sync_awaits_output: bool,
 }
 
 #[tonic::async_trait]
@@ -202,7 +203,11 @@ impl RuntimeService for Service {
 
     async fn exec_sync(&self, request: Request<ExecSyncRequest>) -> Answer<ExecSyncResponse> {
         let ExecSyncRequest { container_id, cmd, timeout } = request.into_inner();
-        let run = async { self.pods.run_command(&*self.pods.app(&container_id)?, cmd, seconds(timeout)).await };
+        let run = async {
+            self.pods
+                .run_command(&*self.pods.app(&container_id)?, cmd, seconds(timeout), self.exec_sync_awaits_output)
+                .await
+        };
         answer(run.await.map(|it| ExecSyncResponse { stdout: it.stdout, stderr: it.stderr, exit_code: it.exit_code }))
     }
 

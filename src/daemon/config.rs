@@ -79,6 +79,9 @@ pub struct Settings {
     /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
     #[arg(long, value_name = "IP:PORT")]
     stream_address: Option<SocketAddr>,
+    /// Let a probe or a hook last until its children in the background have closed its output
+    #[arg(long)]
+    exec_sync_awaits_output: bool,
     /// Serve Prometheus metrics there [default: nowhere]
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: Option<SocketAddr>,
@@ -121,6 +124,8 @@ pub struct Config {
     pub registry_config_dir: PathBuf,
     pub pull_stall_seconds: NonZeroU32,
     pub stream_address: SocketAddr,
+    #[serde(default)]
+    pub exec_sync_awaits_output: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics_address: Option<SocketAddr>,
     pub stage1_dir: PathBuf,
@@ -194,6 +199,7 @@ impl Config {
             cni_proxy: flags.cni_proxy || file.cni_proxy,
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
             pull_stall_seconds: flags.pull_stall_seconds.or(file.pull_stall_seconds).unwrap_or(PULL_STALL_SECONDS),
+            exec_sync_awaits_output: flags.exec_sync_awaits_output || file.exec_sync_awaits_output,
             metrics_address: flags.metrics_address.or(file.metrics_address),
             stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },

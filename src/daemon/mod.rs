@@ -84,9 +84,10 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
     tracing::info!(launcher, pods = pods.pods().len(), "serving CRI on {}", config.listen.display());
     socket::tell_systemd_ready();
 
+    let cri_routes = cri::routes(pods.clone(), streams.clone(), config.exec_sync_awaits_output);
     tokio::select! {
         served = Server::builder().serve_with_incoming(Deadlines(admin::routes(pods.clone())), admins) => served.context("serve the admin API")?,
-        served = Server::builder().serve_with_incoming(Measured(Deadlines(cri::routes(pods, streams.clone())), calls), connections) => served.context("serve CRI")?,
+        served = Server::builder().serve_with_incoming(Measured(Deadlines(cri_routes), calls), connections) => served.context("serve CRI")?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -125,7 +125,7 @@ impl App {
     /// Absolute, if there is one.
     pub fn log_path(&self) -> Option<PathBuf> {
         let (directory, path) = (&self.pod.config.log_directory, self.record.config.log_path.trim_start_matches('/'));
-        (!directory.is_empty() && !path.is_empty()).then(|| [directory, path].iter().collect())
+        (!directory.is_empty() && !path.is_empty()).then(|| Path::new(directory).join(path).components().collect())
     }
 }
 

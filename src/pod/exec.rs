@@ -24,10 +24,17 @@ pub struct Finished {
 
 impl Pods {
     /// If the time runs out or the caller goes away, the command is killed with all that it has started.
-    pub async fn run_command(&self, app: &App, args: Vec<String>, limit: Option<Duration>) -> Result<Finished> {
+    /// With `await_output`, the call also waits for children in the background that keep the output open.
+    pub async fn run_command(
+        &self,
+        app: &App,
+        args: Vec<String>,
+        limit: Option<Duration>,
+        await_output: bool,
+    ) -> Result<Finished> {
         let run = async {
             app.expect_running()?;
-            let exec = Exec { app: app.id.clone(), args, track_descendants: true, ..Exec::default() };
+            let exec = Exec { app: app.id.clone(), args, track_descendants: true, await_output, ..Exec::default() };
             let Some(Call { requests, mut replies }) = app.pod.stage1.connect(request::Kind::Exec(exec)).await? else {
                 refuse!(FailedPrecondition, "it is not running");
             };

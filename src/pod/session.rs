@@ -57,6 +57,8 @@ impl App {
             terminal: terminal.is_some(),
             size: terminal,
             track_descendants: false,
+            // A terminal ends with its command, as it does under a login.
+            await_output: handle.is_some() && terminal.is_none(),
             handle: handle.map_or(0, |handle| handle.0),
         };
         let open = async {

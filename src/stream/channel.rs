@@ -62,8 +62,9 @@ impl Outlet {
         let _ = self.queue.send(Outgoing::Finish(self.id)).await;
     }
 
-    pub fn has_lost_client(&self) -> bool {
-        self.queue.is_closed()
+    /// Returns if the whole connection ends.
+    pub async fn client_gone(&self) {
+        self.queue.closed().await;
     }
 
     /// Returns if the client resets the stream.

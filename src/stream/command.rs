@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
@@ -18,8 +18,6 @@ const NAMES: [&str; CHANNELS] = ["stdin", "stdout", "stderr", "error", "resize"]
 pub const CHANNELS: usize = 5;
 /// A client says its terminal's size at once, if it has one. Waiting for it spares a program a terminal of 0 by 0.
 const FIRST_SIZE_PATIENCE: Duration = Duration::from_millis(100);
-/// A command runs on without its client, until it has written this much more. That ends one that would write for ever.
-const MAX_UNHEARD: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Wanted {
@@ -70,6 +68,8 @@ impl Streams {
 }
 
 /// Runs `args` in the app, or attaches to it if there are none.
+///
+/// A command is killed when its client goes, and runs on when the daemon does.
 pub async fn run(
     app: &App,
     args: Option<Vec<String>>,
@@ -88,6 +88,8 @@ pub async fn run(
         return super::report(&anyhow::anyhow!("a client of {app} did not open its streams"));
     };
     let (stdin, stdin_outlet) = stdin.map(|stream| (stream.input, stream.output)).unzip();
+    // An app that takes no input stays attached when its client's input ends.
+    let stdin = stdin.filter(|_| args.is_some() || app.record.config.stdin);
     let mut sizes = Sizes { input: resize.map(|stream| stream.input), received: Vec::new() };
     let converse = async {
         let handle = args.is_some().then(CommandHandle::unique);
@@ -101,17 +103,17 @@ pub async fn run(
             }
             None => app.attach(stdin.is_some()).await?,
         };
-        let code = tokio::select! {
+        tokio::select! {
+            () = status.client_gone() => {
+                if let Some(handle) = handle {
+                    app.kill_command(handle).await;
+                }
+                Ok(0)
+            }
             never = feed(&mut input, stdin, sizes) => match never {},
-            code = drain(&mut output, stdout.as_ref(), stderr.as_ref()) => code?,
-        };
-        // An app's own exit code is in its status, and is no failure of the attach.
-        let Some(handle) = handle else { return Ok(0) };
-        let Some(code) = code else {
-            app.kill_command(handle).await;
-            bail!("killed a command in {app}: it wrote more than {} MiB after its client had gone", MAX_UNHEARD >> 20);
-        };
-        Ok(code)
+            // An app's own exit code is in its status, and is no failure of the attach.
+            code = drain(&mut output, stdout.as_ref(), stderr.as_ref()) => code.map(|code| if handle.is_some() { code } else { 0 }),
+        }
     };
     let outcome = stopping.interrupt(converse).await.inspect_err(super::report);
     for outlet in [stdout, stderr, stdin_outlet].iter().flatten() {
@@ -139,23 +141,18 @@ async fn feed(
     }
 }
 
-/// Returns the exit code, or `None` once there is too much output for a client that has gone.
-async fn drain(output: &mut Output, stdout: Option<&Outlet>, stderr: Option<&Outlet>) -> Result<Option<i32>> {
-    let mut unheard = 0;
-    while unheard <= MAX_UNHEARD {
+async fn drain(output: &mut Output, stdout: Option<&Outlet>, stderr: Option<&Outlet>) -> Result<i32> {
+    loop {
         let (outlet, bytes) = match output.next().await? {
             Chunk::Stdout(bytes) => (stdout, bytes),
             Chunk::Stderr(bytes) => (stderr, bytes),
-            Chunk::Exit(code) => return Ok(Some(code)),
-            Chunk::Detached => return Ok(Some(0)),
+            Chunk::Exit(code) => return Ok(code),
+            Chunk::Detached => return Ok(0),
         };
-        let Some(outlet) = outlet else { continue };
-        if outlet.has_lost_client() {
-            unheard += bytes.len();
+        if let Some(outlet) = outlet {
+            outlet.send(bytes).await;
         }
-        outlet.send(bytes).await;
     }
-    Ok(None)
 }
 
 /// Reports the end once, and waits for ever after that.

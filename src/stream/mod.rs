@@ -157,7 +157,7 @@ async fn converse(
             }
             (Purpose::Forward(pod, _), Opened::Named(arrivals)) => forward::on_demand(&pod, arrivals, stopping).await,
             (Purpose::Exec(app, args, wanted), opened) => {
-                // In a task of its own, so that the command runs on if its client goes.
+                // In a task of its own, which is still there to kill the command once its client has gone.
                 let stopping = stopping.clone();
                 tokio::spawn(async move { command::run(&app, Some(args), wanted, opened, version, &stopping).await })
                     .await?

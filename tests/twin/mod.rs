@@ -1,7 +1,9 @@
 //! Cases that run on nacelle and on containerd, and must see the same. `lab::twin` says how.
 
+mod authority;
 mod calls;
 mod cni;
+mod execs;
 mod formats;
 mod layers;
 mod processes;

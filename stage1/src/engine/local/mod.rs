@@ -164,7 +164,11 @@ impl Engine for Local {
         let helper =
             confine::exec(&Job { app, cgroup, pod: &self.context.namespaces, stdio, reporter }, command, pid, &pidfd)?;
 
-        let role = Role::Command { tracked_in: command.track_descendants.then(|| cgroup.clone()) };
+        let role = Role::Command {
+            tracked_in: command.track_descendants.then(|| cgroup.clone()),
+            spares_children: command.handle != 0,
+            awaits_output: command.await_output,
+        };
         let launch = Launch::watch(task, helper, reports, &mut self.context)?;
         Ok(self.add(task, role, Phase::Launching(launch), streams))
     }

@@ -22,8 +22,19 @@ const DRAIN: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub enum Role {
-    App { app: Box<App>, cgroup: Cgroup, oom_kills_before_ours: Option<u64> },
-    Command { tracked_in: Option<Cgroup> },
+    App {
+        app: Box<App>,
+        cgroup: Cgroup,
+        oom_kills_before_ours: Option<u64>,
+    },
+    Command {
+        /// The app's cgroup, if a kill is to find all that the command has started.
+        tracked_in: Option<Cgroup>,
+        /// A kill is for the first process alone, and not for its process group.
+        spares_children: bool,
+        /// The exit is reported only once the output has ended.
+        awaits_output: bool,
+    },
     Connection,
 }
 
@@ -162,7 +173,9 @@ impl TaskState {
 
     fn end(&mut self, event: Event) {
         let clearing = matches!(self.role, Role::App { .. }).then(Retry::new);
-        self.phase = Phase::Ending(Ending { event, clearing, hooks: None, draining: Some(Instant::now() + DRAIN) });
+        let awaits_output = matches!(self.role, Role::Command { awaits_output: true, .. });
+        let draining = (!awaits_output).then(|| Instant::now() + DRAIN);
+        self.phase = Phase::Ending(Ending { event, clearing, hooks: None, draining });
     }
 
     pub fn signal(&mut self, signal: i32, context: &mut Context) -> Result<()> {
@@ -176,9 +189,15 @@ impl TaskState {
     }
 
     pub fn kill(&mut self, context: &mut Context) {
+        if let Role::Command { awaits_output, .. } = &mut self.role
+            && std::mem::take(awaits_output)
+            && matches!(self.phase, Phase::Ending(_))
+        {
+            self.streams.cut_off();
+        }
         match (&mut self.phase, &mut self.role) {
             // Killing the reaper would set the command free.
-            (Phase::Launching(launch), Role::Command { tracked_in: Some(_) }) => launch.doomed = true,
+            (Phase::Launching(launch), Role::Command { tracked_in: Some(_), .. }) => launch.doomed = true,
             (Phase::Launching(launch), _) => {
                 launch.abandon(context);
                 let failure = launch.cut_short(Code::Unknown, "it was stopped meanwhile");
@@ -193,9 +212,14 @@ impl TaskState {
                 oom_kills_before_ours.get_or_insert_with(|| cgroup.oom_kills().unwrap_or(0));
                 context.children.kill(pid);
             }
-            (&mut Phase::Running(reaper), Role::Command { tracked_in: Some(_) }) => {
+            (&mut Phase::Running(reaper), Role::Command { tracked_in: Some(_), .. }) => {
                 let _ = process::signal(reaper, libc::SIGSTOP);
                 self.phase = Phase::Hunting(reaper, Retry::new());
+            }
+            (&mut Phase::Running(pid), Role::Command { spares_children: true, .. }) => {
+                context.children.kill(pid);
+                // A child that writes on gets SIGPIPE.
+                self.streams.close(context);
             }
             (&mut Phase::Running(pid), _) => {
                 // It leads a session, and so a process group.
@@ -214,7 +238,7 @@ impl TaskState {
                 let failure = launch.timed_out();
                 self.fail(failure, context);
             }
-            (Phase::Hunting(reaper, retry), Role::Command { tracked_in: Some(cgroup) }) => {
+            (Phase::Hunting(reaper, retry), Role::Command { tracked_in: Some(cgroup), .. }) => {
                 let reaper = *reaper;
                 if retry.until(|| descendants::kill(cgroup, reaper).map(|found| !found)) {
                     let _ = process::signal(reaper, libc::SIGCONT);
