@@ -79,7 +79,7 @@ impl Model {
 
     /// Adds a random entry to both, unless no program could extract it.
     fn add_random(&mut self, tar: &mut Layer, layer: usize, random: &mut Rng, story: &mut String) -> Option<()> {
-        let (mode, owner) = (random.choice([0o755, 0o700, 0o2750])?, random.u64(..3));
+        let (mut mode, mut owner) = (random.choice([0o755, 0o700, 0o2750])?, random.u64(..3));
         let mut names = |choices: &[&str]| {
             (0..random.usize(1..4)).map(|_| *random.choice(choices).unwrap()).collect::<Vec<_>>().join("/")
         };
@@ -93,6 +93,9 @@ impl Model {
             8 => {
                 let source = self.place_of(&other).filter(|source| !source.starts_with(&place))?;
                 let item = self.0.get(&source).filter(|(item, _)| !matches!(item, Item::Directory { .. }))?.0.clone();
+                if let Item::File { mode: its_mode, owner: its_owner, .. } = item {
+                    (mode, owner) = (its_mode, its_owner);
+                }
                 (EntryType::Link, other.as_str(), item)
             }
             choice => {

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::str::FromStr;
 
 use anyhow::Result;
-use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA512};
+use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
 use serde::{Deserialize, Serialize};
 use stage1::refuse;
 
@@ -26,8 +26,7 @@ impl Digest {
     }
 
     fn from_hash(hash: aws_lc_rs::digest::Digest) -> Self {
-        let name = if hash.algorithm() == &SHA512 { "sha512" } else { "sha256" };
-        Self(format!("{name}:{}", id::hex(hash.as_ref())))
+        Self(format!("sha{}:{}", hash.as_ref().len() * 8, id::hex(hash.as_ref())))
     }
 
     pub fn hex(&self) -> &str {
@@ -35,7 +34,11 @@ impl Digest {
     }
 
     fn algorithm(&self) -> &'static Algorithm {
-        if self.0.starts_with("sha512:") { &SHA512 } else { &SHA256 }
+        match self.0.split_once(':') {
+            Some(("sha384", _)) => &SHA384,
+            Some(("sha512", _)) => &SHA512,
+            _ => &SHA256,
+        }
     }
 
     pub fn verify(&self, bytes: &[u8]) -> Result<()> {
@@ -61,8 +64,8 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self> {
         match text.split_once(':').map(|(algorithm, hex)| (algorithm, hex.len(), id::is_hex(hex))) {
-            Some(("sha256", 64, true) | ("sha512", 128, true)) => Ok(Self(text.into())),
-            _ => refuse!(InvalidArgument, "{text:?} is not a sha256 or sha512 digest"),
+            Some(("sha256", 64, true) | ("sha384", 96, true) | ("sha512", 128, true)) => Ok(Self(text.into())),
+            _ => refuse!(InvalidArgument, "{text:?} is not a sha256, sha384 or sha512 digest"),
         }
     }
 }

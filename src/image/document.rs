@@ -1,15 +1,16 @@
-//! The JSON of an image, OCI's and Docker's alike. Builders write `null` for anything empty, and leave out much that
-//! the specification requires, so these types take only what we use and take it leniently.
+//! The JSON of an image, OCI's and Docker's alike. These types take only what we use, and are read as Go reads them.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
 use stage1::{MAX_LAYERS, failure, refuse};
 
 use super::Digest;
 use super::platform::Platform;
+use crate::support::go;
 
 /// For a manifest, an index and a configuration alike.
 pub const MAX_SIZE: u64 = 8 << 20;
@@ -19,15 +20,34 @@ pub const MANIFEST_TYPES: [&str; 2] =
     ["application/vnd.oci.image.manifest.v1+json", "application/vnd.docker.distribution.manifest.v2+json"];
 pub const INDEX_TYPES: [&str; 2] =
     ["application/vnd.oci.image.index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json"];
+const CONFIG_TYPES: [&str; 2] =
+    ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
+const LAYER_TYPE_PREFIXES: [&str; 2] = ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
-    #[serde(default)]
     pub media_type: String,
     pub digest: Digest,
     pub size: u64,
-    pub platform: Option<Platform>,
+}
+
+/// One of an index's manifests. Nothing of it is checked unless it is chosen, so another platform's can do no harm.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct IndexEntry {
+    media_type: String,
+    digest: String,
+    size: i64,
+    platform: Option<Platform>,
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl IndexEntry {
+    pub fn descriptor(&self) -> Result<Descriptor> {
+        let digest = self.digest.parse().context("read an entry of the index")?;
+        Ok(Descriptor { media_type: self.media_type.clone(), digest, size: self.size.try_into().unwrap_or(0) })
+    }
 }
 
 pub struct Manifest {
@@ -35,9 +55,31 @@ pub struct Manifest {
     pub layers: Vec<Descriptor>,
 }
 
+impl Manifest {
+    /// Reads the configuration that this manifest names, and returns it with the blobs of its layers.
+    pub fn with_config(self, json: &str) -> Result<(Config, Vec<Descriptor>)> {
+        let config = Config::parse(json);
+        // Old registries give a real configuration a vague type, so the type alone decides nothing.
+        let has_layers = config.as_ref().is_ok_and(|config| !config.rootfs.diff_ids.is_empty());
+        let kind = self.config.media_type.as_str();
+        if !has_layers && !kind.is_empty() && !CONFIG_TYPES.contains(&kind) {
+            refuse!(
+                FailedPrecondition,
+                "it is an artifact, not a container image: its configuration is of the type {kind}"
+            );
+        }
+        let (config, mut layers) = (config?, self.layers);
+        if layers.len() != config.rootfs.diff_ids.len() {
+            // Such as an attestation among the layers, which containerd passes over.
+            layers.retain(|blob| LAYER_TYPE_PREFIXES.iter().any(|prefix| blob.media_type.starts_with(prefix)));
+        }
+        Ok((config, layers))
+    }
+}
+
 pub enum Document {
     Manifest(Manifest),
-    Index(Vec<Descriptor>),
+    Index(Vec<IndexEntry>),
 }
 
 impl Document {
@@ -47,16 +89,15 @@ impl Document {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Either {
-            schema_version: Option<u32>,
-            #[serde(default)]
+            schema_version: i64,
             media_type: String,
-            manifests: Option<Vec<Descriptor>>,
+            manifests: Option<Vec<IndexEntry>>,
             config: Option<Descriptor>,
             layers: Option<Vec<Descriptor>>,
         }
-        let either: Either = serde_json::from_slice(bytes).context("read the manifest")?;
+        let either: Either = go::json(format_args!("the manifest {}", Digest::of(bytes)), bytes)?;
         let (document, contradicting) = match (either.manifests, either.config, either.layers) {
-            _ if either.schema_version == Some(1) => {
+            (None, None, _) if either.schema_version == 1 => {
                 refuse!(FailedPrecondition, "it is a Docker schema 1 image; push it again with a current tool")
             }
             (Some(manifests), None, None) => (Self::Index(manifests), MANIFEST_TYPES),
@@ -73,59 +114,67 @@ impl Document {
 }
 
 /// This machine's, among the entries of an index.
-pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
+pub fn choose(entries: Vec<IndexEntry>) -> Result<Descriptor> {
     let native = Platform::native();
-    // An entry that names no platform is for any, and the last resort.
-    let rank =
-        |entry: &Descriptor| entry.platform.as_ref().map_or(Some(native.len()), |platform| platform.rank(&native));
+    let rank = |entry: &IndexEntry| match &entry.platform {
+        // It is for any platform, and comes after those that name ours.
+        None => Some(native.len()),
+        Some(platform) if platform.os_features.is_empty() => platform.rank(&native),
+        // It needs something more of the host, such as EROFS, and is the last resort.
+        Some(platform) => platform.rank(&native).map(|rank| native.len() + 1 + rank),
+    };
     let best = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
-    best.map(|(_, entry)| entry.clone()).ok_or_else(|| {
+    let Some((_, best)) = best else {
         let offered: Vec<_> =
             entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::to_string).collect();
-        failure!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", "))
-    })
+        return Err(failure!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", ")));
+    };
+    best.descriptor()
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Config {
-    #[serde(default, deserialize_with = "or_default")]
     pub os: String,
-    #[serde(default, deserialize_with = "or_default")]
     pub architecture: String,
-    #[serde(default, rename = "config", deserialize_with = "or_default")]
+    #[serde(rename = "config")]
     pub run: RunConfig,
     pub rootfs: RootFs,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct RootFs {
-    #[serde(default, deserialize_with = "or_default")]
     pub diff_ids: Vec<Digest>,
 }
 
 /// How the image asks to be run.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
+#[serde(rename_all = "PascalCase")]
 pub struct RunConfig {
-    #[serde(deserialize_with = "or_default")]
     pub user: String,
-    #[serde(deserialize_with = "or_default")]
     pub env: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
     pub entrypoint: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
     pub cmd: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
     pub working_dir: String,
-    #[serde(deserialize_with = "or_default")]
     pub stop_signal: String,
-    #[serde(deserialize_with = "or_default")]
     pub volumes: BTreeMap<String, IgnoredAny>,
 }
 
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
-        serde_json::from_str(json).context("read the image's configuration")
+        Self::reader(json).json(json.as_bytes())
+    }
+
+    /// Ignores a key that is in another case than the specification's. Version 0.1 did so, and may have stored an image
+    /// that can be read in no other way.
+    pub fn parse_exact_keys(json: &str) -> Result<Self> {
+        let all: Value = Self::reader(json).json(json.as_bytes())?;
+        let keys = ["User", "Env", "Entrypoint", "Cmd", "WorkingDir", "StopSignal", "Volumes"];
+        let run = BTreeMap::from(keys.map(|key| (key, &all["config"][key])));
+        Self::reader(json).json_value(&json!({"config": run, "rootfs": {"diff_ids": all["rootfs"]["diff_ids"]}}))
+    }
+
+    fn reader(json: &str) -> go::Reader {
+        go::Reader::new(format_args!("the image's configuration {}", Digest::of(json.as_bytes())))
     }
 
     /// `count` is how many its manifest has.
@@ -150,14 +199,8 @@ impl Config {
     }
 }
 
-fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -172,6 +215,18 @@ mod tests {
         assert!(!parse(json!({"layers": [], "manifests": []}), ""));
         assert!(!parse(json!({"config": descriptor}), INDEX_TYPES[0]));
         assert!(!parse(json!({"manifests": [], "mediaType": MANIFEST_TYPES[0]}), ""));
+    }
+
+    #[test]
+    fn only_the_chosen_entry_of_an_index_must_make_sense() {
+        let (ours, architecture) = (Digest::of(b"ours"), &Platform::native()[0].architecture);
+        let index = json!({"Manifests": [
+            {"digest": "blake3:00", "size": -1, "platform": {"os": "plan9"}},
+            {"digest": Digest::of(b""), "platform": {"architecture": architecture, "os.features": ["erofs"]}},
+            {"DIGEST": ours, "platform": {"os": "Linux", "architecture": architecture.to_uppercase(), "variant": null}},
+        ]});
+        let Ok(Document::Index(entries)) = Document::parse(index.to_string().as_bytes(), "") else { panic!() };
+        assert_eq!(choose(entries).unwrap().digest, ours);
     }
 
     #[test]

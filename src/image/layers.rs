@@ -162,7 +162,7 @@ impl Layers {
 
 fn load(dir: &Path) -> Result<Layer> {
     let hex = disk::name(dir);
-    let chain_id = format!("{}:{hex}", if hex.len() == 64 { "sha256" } else { "sha512" }).parse()?;
+    let chain_id = format!("sha{}:{hex}", hex.len() * 4).parse()?;
     fs::metadata(dir.join(FILES)).with_context(|| format!("find the files of {}", dir.display()))?;
     let Summary { usage, fingerprint } = text::read_json(&dir.join(SUMMARY))?;
     Ok(Layer { chain_id, usage, fingerprint, dir: dir.into() })

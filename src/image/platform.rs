@@ -5,11 +5,12 @@ use std::fmt;
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
 pub struct Platform {
     pub os: String,
     pub architecture: String,
     pub variant: String,
+    #[serde(rename = "os.features")]
+    pub os_features: Vec<String>,
 }
 
 impl Platform {
@@ -20,13 +21,14 @@ impl Platform {
     }
 
     fn runnable_on(target: &str, machine: &str) -> Vec<Self> {
-        let arm = [("arm", "v7"), ("arm", "v6"), ("arm", "v5")];
+        let arm = [("arm", "v8"), ("arm", "v7"), ("arm", "v6"), ("arm", "v5")];
         let choices: &[_] = match target {
             "x86_64" => &[("amd64", ""), ("386", "")],
             "x86" => &[("386", "")],
-            "aarch64" => &[("arm64", ""), arm[0], arm[1], arm[2]],
-            "arm" if machine.starts_with("armv5") => &arm[2..],
-            "arm" if machine.starts_with("armv6") => &arm[1..],
+            "aarch64" => &[("arm64", ""), arm[0], arm[1], arm[2], arm[3]],
+            "arm" if machine.starts_with("armv5") => &arm[3..],
+            "arm" if machine.starts_with("armv6") => &arm[2..],
+            "arm" if machine.starts_with("armv7") => &arm[1..],
             "arm" => &arm,
             "powerpc64" if cfg!(target_endian = "little") => &[("ppc64le", "")],
             "powerpc64" => &[("ppc64", "")],
@@ -37,19 +39,28 @@ impl Platform {
             os: "linux".into(),
             architecture: (*architecture).into(),
             variant: (*variant).into(),
+            os_features: Vec::new(),
         };
         choices.iter().map(platform).collect()
     }
 
     /// Its place in `runnable`, if it has one.
     pub fn rank(&self, runnable: &[Self]) -> Option<usize> {
-        let (architecture, variant) = match (self.architecture.as_str(), self.variant.as_str()) {
-            ("amd64" | "x86_64", "" | "v1") => ("amd64", ""),
+        if !self.os.is_empty() && !self.os.eq_ignore_ascii_case("linux") {
+            return None;
+        }
+        let (architecture, variant) = (self.architecture.to_lowercase(), self.variant.to_lowercase());
+        let (architecture, variant) = match (architecture.as_str(), variant.as_str()) {
+            ("amd64" | "x86_64" | "x86-64", "" | "v1") => ("amd64", ""),
+            ("i386", _) => ("386", ""),
             ("arm64" | "aarch64", "" | "8" | "v8" | "v8.0") => ("arm64", ""),
-            ("arm", "" | "7") => ("arm", "v7"),
+            ("arm", "8") => ("arm", "v8"),
+            ("arm", "" | "7") | ("armhf", _) => ("arm", "v7"),
+            ("arm", "6") | ("armel", _) => ("arm", "v6"),
+            ("arm", "5") => ("arm", "v5"),
             other => other,
         };
-        runnable.iter().position(|it| it.os == self.os && it.architecture == architecture && it.variant == variant)
+        runnable.iter().position(|it| it.architecture == architecture && it.variant == variant)
     }
 }
 
@@ -67,13 +78,17 @@ mod tests {
     fn rank(target: &str, machine: &str, offered: &str) -> Option<usize> {
         let mut parts = offered.split('/').map(String::from);
         let mut next = || parts.next().unwrap_or_default();
-        Platform { os: next(), architecture: next(), variant: next() }.rank(&Platform::runnable_on(target, machine))
+        Platform { os: next(), architecture: next(), variant: next(), ..Platform::default() }
+            .rank(&Platform::runnable_on(target, machine))
     }
 
     #[test]
     fn the_native_variant_comes_first_and_newer_ones_never() {
         assert_eq!(rank("aarch64", "aarch64", "linux/arm64/v8"), Some(0));
-        assert_eq!(rank("aarch64", "aarch64", "linux/arm"), Some(1));
+        assert_eq!(rank("aarch64", "aarch64", "linux/arm/8"), Some(1));
+        assert_eq!(rank("aarch64", "aarch64", "linux/armhf"), Some(2));
+        assert_eq!(rank("x86_64", "x86_64", "/X86-64"), Some(0));
+        assert_eq!(rank("x86_64", "x86_64", "linux/i386"), Some(1));
         assert_eq!(rank("arm", "armv6l", "linux/arm/v7"), None);
         assert_eq!(rank("x86_64", "x86_64", "linux/amd64/v3"), None);
         assert_eq!(rank("x86_64", "x86_64", "windows/amd64"), None);

@@ -82,14 +82,14 @@ impl Pull {
         let (digest, manifest) = self.unless_cancelled(self.resolve(&reference.version)).await?;
         let config_json =
             self.unless_cancelled(self.registry.config(&manifest.config)).await.context("fetch the configuration")?;
-        let config = Config::parse(&config_json)?;
+        let (config, blobs) = manifest.with_config(&config_json)?;
         let platform =
             Platform { os: config.os.clone(), architecture: config.architecture.clone(), ..Platform::default() };
         if platform.rank(&Platform::native()).is_none() {
             // Cross-built images are often mislabelled, and work.
             tracing::warn!("{reference} says that it is for {:?}", platform.to_string());
         }
-        let stack = self.layers(manifest.layers, &config).await?;
+        let stack = self.layers(blobs, &config).await?;
         let (images, image) = (self.images.clone(), Image::new(config_json, config, stack));
         blocking(move || images.add(image, &reference, Some(digest))).await
     }

@@ -265,9 +265,16 @@ fn load(path: &Path, layers: &Layers) -> Result<Listed> {
     let Record { tags, digests, pinned, config: config_json } = text::read_json(path)?;
     let check = || -> Result<_> {
         format!("sha256:{}", disk::name(&path.with_extension(""))).parse::<Digest>()?.verify(config_json.as_bytes())?;
-        let config = Config::parse(&config_json)?;
         let layer = |chain_id| layers.get(&chain_id).with_context(|| format!("the layer {chain_id} is missing"));
-        Ok((config.chain_ids().into_iter().map(layer).collect::<Result<_>>()?, config))
+        let with_layers = |config: Config| -> Result<_> {
+            Ok((config.chain_ids().into_iter().map(layer).collect::<Result<_>>()?, config))
+        };
+        let loaded = Config::parse(&config_json).and_then(with_layers);
+        loaded.or_else(|error| {
+            let exact = Config::parse_exact_keys(&config_json).and_then(with_layers)?;
+            tracing::warn!("{error:#}; ignoring its keys that are in the wrong case");
+            Ok(exact)
+        })
     };
     let (stack, config) = check().with_context(|| format!("load {}", path.display()))?;
     Ok(Listed { image: Arc::new(Image::new(config_json, config, stack)), tags, digests, pinned })

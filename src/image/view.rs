@@ -108,7 +108,7 @@ pub struct Walk {
 }
 
 #[derive(PartialEq)]
-pub enum Step {
+enum Step {
     Root,
     Up,
     Down(OsString),
@@ -140,7 +140,18 @@ impl Walk {
         }));
     }
 
-    pub fn next(&mut self) -> Option<Step> {
+    /// The next name to look up in the directory `at`, which is first moved by any `/` and `..` before that name.
+    pub fn next_name(&mut self, at: &mut PathBuf) -> Option<OsString> {
+        loop {
+            match self.next()? {
+                Step::Root => at.clear(),
+                Step::Up => drop(at.pop()),
+                Step::Down(name) => return Some(name),
+            }
+        }
+    }
+
+    fn next(&mut self) -> Option<Step> {
         self.steps.pop()
     }
 

@@ -1,4 +1,5 @@
-//! Which AppArmor profile an app gets. The default one is loaded when the first app needs it.
+//! Which AppArmor profile an app gets. The default one is loaded each time the daemon starts, so that an upgrade
+//! replaces it.
 
 use std::fs;
 use std::io::Write;
@@ -18,8 +19,8 @@ const LOADED: &str = "/sys/kernel/security/apparmor/profiles";
 
 pub struct AppArmor {
     is_usable: bool,
-    /// Held while the default profile is being loaded.
-    loading: Mutex<()>,
+    /// Whether this daemon has loaded the default profile. Held while it is being loaded.
+    has_loaded_default: Mutex<bool>,
 }
 
 impl AppArmor {
@@ -29,7 +30,9 @@ impl AppArmor {
         if is_enabled && !is_usable {
             tracing::warn!("the kernel has AppArmor, but apps cannot: that needs {PARSER}, and access to {LOADED}");
         }
-        Self { is_usable, loading: Mutex::default() }
+        // After a failure, each app that needs the profile tries again.
+        let has_loaded_default = is_usable && load_default().inspect_err(|error| tracing::warn!("{error:#}")).is_ok();
+        Self { is_usable, has_loaded_default: Mutex::new(has_loaded_default) }
     }
 
     pub fn profile_for(&self, security: &Security) -> Result<Option<String>> {
@@ -44,20 +47,24 @@ impl AppArmor {
             Some(Profile::Local(name)) => name,
         };
         // Looked up each time: restarting the AppArmor service can unload profiles that it does not know.
-        let _loading = self.loading.lock();
+        let mut has_loaded_default = self.has_loaded_default.lock();
         let loaded = fs::read_to_string(LOADED).with_context(|| format!("read {LOADED}"))?;
-        match loaded.lines().any(|line| line.rsplit_once(" (").is_some_and(|(listed, _)| listed == name)) {
-            true => {}
-            false if name == DEFAULT => {
-                load_default().with_context(|| format!("load the AppArmor profile {DEFAULT}"))?
-            }
-            false => refuse!(InvalidArgument, "the AppArmor profile {name:?} is not loaded"),
+        let is_loaded = loaded.lines().any(|line| line.rsplit_once(" (").is_some_and(|(listed, _)| listed == name));
+        if name == DEFAULT && !(is_loaded && *has_loaded_default) {
+            load_default()?;
+            *has_loaded_default = true;
+        } else if !is_loaded {
+            refuse!(InvalidArgument, "the AppArmor profile {name:?} is not loaded");
         }
         Ok(Some(name.into()))
     }
 }
 
 fn load_default() -> Result<()> {
+    run_parser().with_context(|| format!("load the AppArmor profile {DEFAULT}"))
+}
+
+fn run_parser() -> Result<()> {
     // Without it, a parser of version 3 or later may enforce classes of rules that the profile does not know.
     let abi = if Path::new("/etc/apparmor.d/abi/3.0").exists() { "abi <abi/3.0>,\n" } else { "" };
     let mut parser = Command::new(PARSER);

@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use stage1::error::{Blame, Code};
 use stage1::refuse;
 
 use super::Security;
-use crate::support::{text, tree};
+use crate::support::{go, text, tree};
 
 const CATEGORIES: u32 = 1024;
 /// A volume here is the host's own, and relabelling it would break the host.
@@ -76,14 +77,24 @@ impl SeLinux {
     }
 }
 
-/// Gives `path` and all below it the label.
+/// Gives `path` and all below it the label. A filesystem without labels, such as NFS, is left as it is.
 pub fn relabel(path: &Path, label: &str) -> Result<()> {
     let relabel = || {
         let real = path.canonicalize()?;
         ensure!(!NEVER_RELABELLED.split(' ').any(|system| real == Path::new(system)), "it is a system directory");
-        tree::set_attribute(&real, "security.selinux", label.as_bytes())
+        match tree::set_attribute(&real, "security.selinux", label.as_bytes()) {
+            Err(error) if is_unsupported(&error) => {
+                go::warn_once(&format!("{} is not relabelled, as its filesystem has no labels", path.display()));
+                Ok(())
+            }
+            outcome => outcome,
+        }
     };
     relabel().blame(Code::FailedPrecondition, || format!("relabel {}", path.display()))
+}
+
+fn is_unsupported(error: &anyhow::Error) -> bool {
+    error.downcast_ref().and_then(Errno::from_io_error) == Some(Errno::NOTSUP)
 }
 
 fn with(label: &str, changes: [&str; 4]) -> String {
@@ -130,6 +141,14 @@ mod tests {
         assert!(active(true).contexts_for(&asking("", ""), Some("s0")).unwrap().is_some());
         // It goes into a list of mount options.
         assert!(active(true).contexts_for(&asking("", "s0\",upperdir=/"), None).is_err());
+    }
+
+    #[test]
+    fn a_filesystem_without_labels_is_no_reason_to_fail() {
+        let label = "system_u:object_r:container_file_t:s0";
+        assert!(tree::set_attribute(Path::new("/proc/version"), "security.selinux", label.as_bytes()).is_err());
+        relabel(Path::new("/proc/version"), label).unwrap();
+        assert!(relabel(Path::new("/proc/absent"), label).is_err());
     }
 
     #[test]

@@ -42,18 +42,26 @@ impl Attributes {
         Self { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, modified, extended: Vec::new() }
     }
 
-    /// The owner goes first: changing it clears the set-ID bits and file capabilities.
     pub fn apply(&self, fd: impl AsFd) -> io::Result<()> {
+        self.apply_and_list_unsupported(fd).map(drop)
+    }
+
+    /// Returns the names of the extended attributes that the filesystem cannot hold, such as `system.nfs4_acl`.
+    ///
+    /// The owner goes first, because changing it clears the set-ID bits and file capabilities. The mode follows the
+    /// attributes, because an ACL changes it.
+    pub fn apply_and_list_unsupported(&self, fd: impl AsFd) -> io::Result<Vec<&[u8]>> {
         fs::fchown(&fd, Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)))?;
-        fs::fchmod(&fd, Mode::from_raw_mode(self.mode))?;
+        let mut unsupported = Vec::new();
         for (name, value) in &self.extended {
             match fs::fsetxattr(&fd, name.as_slice(), value, XattrFlags::empty()) {
-                // Archives made elsewhere have namespaces that Linux does not know, such as com.apple.
-                Err(Errno::NOTSUP) if !name.starts_with(b"security.") && !name.starts_with(b"system.") => {}
+                Err(Errno::NOTSUP) => unsupported.push(name.as_slice()),
                 result => result?,
             }
         }
-        Ok(fs::futimens(&fd, &self.times())?)
+        fs::fchmod(&fd, Mode::from_raw_mode(self.mode))?;
+        fs::futimens(&fd, &self.times())?;
+        Ok(unsupported)
     }
 
     /// For a symlink, FIFO or device, which cannot be opened. Nobody else may be writing to `dir`.

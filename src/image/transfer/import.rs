@@ -1,6 +1,5 @@
 //! OCI layouts and `docker save` archives. Digests are verified and kept, so a pod can name the image by its own.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,10 +9,11 @@ use stage1::refuse;
 
 use super::NAME_ANNOTATIONS;
 use super::source::Source;
-use crate::image::document::{self, Config, Descriptor, Document};
+use crate::image::document::{self, Config, Descriptor, Document, IndexEntry};
 use crate::image::reference::{Reference, Version};
 use crate::image::unpack::unpack;
 use crate::image::{Digest, Image, Images, Layer};
+use crate::support::go;
 
 /// One image of the file.
 struct Entry {
@@ -89,19 +89,13 @@ impl Images {
 fn read_layout(source: &Source) -> Result<Vec<Entry>> {
     #[derive(Deserialize)]
     struct Index {
-        manifests: Vec<Named>,
-    }
-    #[derive(Deserialize)]
-    struct Named {
-        #[serde(flatten)]
-        descriptor: Descriptor,
-        #[serde(default)]
-        annotations: HashMap<String, String>,
+        manifests: Vec<IndexEntry>,
     }
     let file = |digest: &Digest| format!("blobs/{}", digest.to_string().replace(':', "/"));
     let blob =
         |it: &Descriptor| source.document(&file(&it.digest)).and_then(|bytes| it.digest.verify(&bytes).map(|()| bytes));
-    let entry = |Named { descriptor, annotations }| {
+    let entry = |listed: IndexEntry| {
+        let (descriptor, annotations) = (listed.descriptor()?, listed.annotations);
         // The second annotation is often a bare tag, which names nothing.
         let name =
             NAME_ANNOTATIONS.iter().find_map(|key| annotations.get(*key)).filter(|name| name.contains(['/', ':']));
@@ -110,12 +104,13 @@ fn read_layout(source: &Source) -> Result<Vec<Entry>> {
             match Document::parse(&blob(&next)?, &next.media_type)? {
                 Document::Index(entries) => next = document::choose(entries)?,
                 Document::Manifest(manifest) => {
-                    let layers =
-                        manifest.layers.into_iter().map(|layer| (file(&layer.digest), Some(layer.digest))).collect();
+                    let config = blob(&manifest.config)?;
+                    let (_, layers) = manifest.with_config(&String::from_utf8_lossy(&config))?;
+                    let layers = layers.into_iter().map(|layer| (file(&layer.digest), Some(layer.digest))).collect();
                     return Ok(Entry {
                         names: Vec::from_iter(name.cloned()),
                         digest: Some(descriptor.digest),
-                        config: blob(&manifest.config)?,
+                        config,
                         layers,
                     });
                 }
@@ -123,7 +118,7 @@ fn read_layout(source: &Source) -> Result<Vec<Entry>> {
         }
         refuse!(InvalidArgument, "its indexes are nested more than {} deep", document::MAX_INDEX_DEPTH)
     };
-    let index: Index = serde_json::from_slice(&source.document("index.json")?).context("read index.json")?;
+    let index: Index = go::json("index.json", &source.document("index.json")?)?;
     index.manifests.into_iter().map(entry).collect()
 }
 
@@ -132,13 +127,13 @@ fn read_docker_save(source: &Source) -> Result<Vec<Entry>> {
     #[serde(rename_all = "PascalCase")]
     struct Saved {
         config: String,
-        repo_tags: Option<Vec<String>>,
+        repo_tags: Vec<String>,
         layers: Vec<String>,
     }
     let entry = |Saved { config, repo_tags, layers }| {
         let layers = layers.into_iter().map(|file| (file, None)).collect();
-        Ok(Entry { names: repo_tags.unwrap_or_default(), digest: None, config: source.document(&config)?, layers })
+        Ok(Entry { names: repo_tags, digest: None, config: source.document(&config)?, layers })
     };
-    let saved: Vec<Saved> = serde_json::from_slice(&source.document("manifest.json")?).context("read manifest.json")?;
+    let saved: Vec<Saved> = go::json("manifest.json", &source.document("manifest.json")?)?;
     saved.into_iter().map(entry).collect()
 }

@@ -1,8 +1,9 @@
 //! Reading a tar stream into entries, as Go's reader does, which is what builders write for. Nothing here touches the
-//! disk. The `tar` crate decodes headers; its own reader cuts a PAX record short at a newline in the value.
+//! disk. The `tar` crate's own reader cuts a PAX record short at a newline in the value.
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +12,8 @@ use rustix::fs::{Dev, FileType, Timespec, makedev};
 use stage1::inode::{self, Attributes};
 use tar::{EntryType, Header};
 
-use super::records::{self, Records};
+use super::header::{self, CHECKSUM, DEVICE_MAJOR, DEVICE_MINOR, GID, MODE, MODIFIED, SIZE, UID};
+use super::records::Records;
 use super::sparse::{self, Extent};
 
 pub const BLOCK: usize = 512;
@@ -21,6 +23,8 @@ const MAX_PATH: usize = 4095;
 const MAX_ENTRIES: u64 = 10_000_000;
 /// Of all of a layer's files and extended headers, leaving out holes.
 const MAX_UNPACKED: u64 = 256 << 30;
+/// Go counts nanoseconds in 64 bits, which last until the year 2262.
+const MAX_SECONDS: i64 = i64::MAX / 1_000_000_000;
 
 pub struct Entry<'a> {
     /// Relative, with no `.` or `..`. Empty for the root.
@@ -49,11 +53,16 @@ pub fn read(stream: impl Read, add: impl FnMut(Entry<'_>) -> Result<()>) -> Resu
 fn read_at_most(entries: u64, mut stream: impl Read, mut add: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
     let mut unpacked = 0_u64;
     for _ in 0..=entries {
-        let Some((header, records)) = next_headers(&mut stream, &mut unpacked).context("read the archive")? else {
+        let Some((mut header, records)) = next_headers(&mut stream, &mut unpacked).context("read the archive")? else {
             return Ok(());
         };
-        let name = records.get("GNU.sparse.name").or(records.get("path")).map_or(header.path_bytes(), Into::into);
+        let name =
+            records.get("GNU.sparse.name").or(records.get("path")).map_or_else(|| header::path(&header), Vec::from);
         ensure!(name.len() <= MAX_PATH, "an entry's path is longer than {MAX_PATH} bytes");
+        // How the oldest format marks a directory.
+        if header.as_old().linkflag == [0] && name.ends_with(b"/") {
+            header.set_entry_type(EntryType::Directory);
+        }
         let mut unpack = || {
             let stored = stored_size(&header, &records)?;
             unpacked = unpacked.saturating_add(stored);
@@ -84,11 +93,11 @@ fn next_headers(stream: &mut impl Read, unpacked: &mut u64) -> Result<Option<(He
                 return Ok(Some((header, records)));
             }
         };
-        let (size, mut body) = (header.entry_size()?, Vec::new());
+        let (size, mut body) = (u64::try_from(header::number(&header, SIZE)?)?, Vec::new());
         allowance = allowance.checked_sub(size.max(BLOCK as u64)).context("an entry has more than 1 MiB of headers")?;
         stream.take(size).read_to_end(&mut body)?;
         skip(stream, size - body.len() as u64, size)?;
-        if key.is_empty() { records.add_pax(&body)? } else { records.add_name(key, &body) }
+        if key.is_empty() { records.set_pax(&body)? } else { records.add_name(key, &body) }
     }
     Ok(None)
 }
@@ -103,11 +112,12 @@ fn next_header(stream: &mut impl Read) -> Result<Option<Header>> {
     let damage = |what| io::Error::new(io::ErrorKind::InvalidData, what);
     ensure!(block.len() == BLOCK, damage("it ends within a header"));
     let header = Header::from_byte_slice(&block).clone();
-    block[148..156].fill(b' ');
+    block[CHECKSUM].fill(b' ');
     // Old programs took the bytes as signed.
     let sum = |value: fn(u8) -> i64| block.iter().copied().map(value).sum::<i64>();
     let sums = [sum(i64::from), sum(|byte| byte.cast_signed().into())];
-    ensure!(header.cksum().is_ok_and(|given| sums.contains(&given.into())), damage("a header has the wrong checksum"));
+    let given = header::number(&header, CHECKSUM);
+    ensure!(given.is_ok_and(|given| sums.contains(&given)), damage("a header has the wrong checksum"));
     Ok(Some(header))
 }
 
@@ -125,7 +135,7 @@ fn stored_size(header: &Header, records: &Records) -> Result<u64> {
     if matches!(header.entry_type(), Directory | Symlink | Link | Char | Block | Fifo) {
         return Ok(0);
     }
-    number(records, "size", &header.as_old().size, header.entry_size())
+    u64::try_from(number(header, SIZE, records, "size")?).context("its size is negative")
 }
 
 /// `None` for an entry that stands for no file.
@@ -139,11 +149,12 @@ fn content<'a>(
     let link = records.get("linkpath").map(Into::into).or(header.link_name_bytes()).unwrap_or_default();
     ensure!(link.len() <= MAX_PATH, "its target is longer than {MAX_PATH} bytes");
     let device = |kind| -> Result<_> {
-        Ok(Content::Node(kind, makedev(header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0))))
+        let part = |field| u32::try_from(header::number(header, field)?).context("its device number is out of range");
+        Ok(Content::Node(kind, makedev(part(DEVICE_MAJOR)?, part(DEVICE_MINOR)?)))
     };
     Ok(Some(match header.entry_type() {
         EntryType::Directory => Content::Directory,
-        // How the oldest format marks a directory.
+        // GNU tar takes this for a directory too.
         EntryType::Regular if name.ends_with(b"/") => Content::Directory,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let map = old_map.map_or_else(|| sparse::in_records(records, data), |map| Ok(Some(map)))?;
@@ -166,28 +177,33 @@ fn content<'a>(
 }
 
 fn attributes(header: &Header, records: &Records) -> Result<Attributes> {
-    let id = |id: u64| {
-        u32::try_from(id).ok().filter(|id| *id != u32::MAX).with_context(|| format!("the owner {id} is out of range"))
-    };
-    let (fields, seconds) = (header.as_old(), header.mtime().unwrap_or(0).cast_signed());
     let extended = records.with_prefix("SCHILY.xattr.").filter(|(name, _)| inode::belongs_to_file(name));
     Ok(Attributes {
-        mode: u32::try_from(or_blank(&fields.mode, header.mode().map(u64::from))? & 0o7777)?,
-        uid: id(number(records, "uid", &fields.uid, header.uid())?)?,
-        gid: id(number(records, "gid", &fields.gid, header.gid())?)?,
-        modified: records.get("mtime").and_then(parse_time).unwrap_or(Timespec { tv_sec: seconds, tv_nsec: 0 }),
+        mode: u32::try_from(header::number(header, MODE)? & 0o7777)?,
+        uid: owner(number(header, UID, records, "uid")?)?,
+        gid: owner(number(header, GID, records, "gid")?)?,
+        modified: modified(header, records),
         extended: extended.map(|(name, value)| (name.into(), value.into())).collect(),
     })
 }
 
 /// A record takes the place of the header's field.
-fn number(records: &Records, key: &str, field: &[u8], parsed: io::Result<u64>) -> Result<u64> {
-    records.get(key).map_or_else(|| or_blank(field, parsed), records::decimal)
+fn number(header: &Header, field: Range<usize>, records: &Records, key: &str) -> Result<i64> {
+    let Some(record) = records.get(key) else { return header::number(header, field) };
+    String::from_utf8_lossy(record).parse().with_context(|| format!("read its {key} record"))
 }
 
-/// Some writers leave fields blank, which means zero.
-fn or_blank(field: &[u8], parsed: io::Result<u64>) -> Result<u64> {
-    Ok(if field.iter().all(|byte| b"\0 ".contains(byte)) { 0 } else { parsed? })
+/// containerd passes the ID to chown, which reads 32 bits of it, and leaves the file to root for -1.
+fn owner(id: i64) -> Result<u32> {
+    let id = u32::try_from(id & 0xffff_ffff)?;
+    Ok(if id == u32::MAX { 0 } else { id })
+}
+
+/// A time that Go cannot set becomes the start of 1970, as in containerd.
+fn modified(header: &Header, records: &Records) -> Timespec {
+    let in_header = || Timespec { tv_sec: header::number(header, MODIFIED).unwrap_or(0), tv_nsec: 0 };
+    let time = records.get("mtime").and_then(parse_time).unwrap_or_else(in_header);
+    if (0..=MAX_SECONDS).contains(&time.tv_sec) { time } else { Timespec::default() }
 }
 
 fn parse_time(text: &[u8]) -> Option<Timespec> {

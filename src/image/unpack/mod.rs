@@ -2,6 +2,7 @@
 //! of any size. Stacked on the layers below, the directory shows what extracting the archive over them would leave.
 
 mod archive;
+mod header;
 mod records;
 mod sparse;
 mod tree;
@@ -18,6 +19,8 @@ use super::view::Merged;
 
 const BUFFER: usize = 128 << 10;
 const MAX_PADDING: u64 = 64 << 20;
+/// 512 MiB, as in containerd. The library's own limit refuses what `zstd --long=28` makes.
+const MAX_ZSTD_WINDOW_LOG: u32 = 29;
 
 /// `lower` waits for the layers below, and is called at the last moment: most archives need them only at the end.
 /// After an error, `target` holds litter.
@@ -61,8 +64,12 @@ pub fn decompress<'a>(mut blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>
     let whole: Box<dyn BufRead> =
         Box::new(BufReader::with_capacity(BUFFER, io::Cursor::new(magic.clone()).chain(blob)));
     Ok(match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::with_buffer(whole)?),
+        [0x1f, 0x8b, 0x08, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+            let mut decoder = zstd::Decoder::with_buffer(whole)?;
+            decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+            Box::new(decoder)
+        }
         _ => Box::new(whole),
     })
 }

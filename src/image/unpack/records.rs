@@ -2,12 +2,19 @@
 
 use anyhow::{Context, Result};
 
+type Record = (Vec<u8>, Vec<u8>);
+
 #[derive(Default)]
-pub struct Records(Vec<(Vec<u8>, Vec<u8>)>);
+pub struct Records {
+    pax: Vec<Record>,
+    long_names: Vec<Record>,
+}
 
 impl Records {
     /// Each is `LENGTH KEY=VALUE` and a newline, where the length counts all of that, and a value may hold any byte.
-    pub fn add_pax(&mut self, mut body: &[u8]) -> Result<()> {
+    /// As in Go, they take the place of an earlier PAX header's.
+    pub fn set_pax(&mut self, mut body: &[u8]) -> Result<()> {
+        self.pax.clear();
         while !body.is_empty() {
             let mut next = || {
                 let (digits, _) = split_at(body, b' ')?;
@@ -15,24 +22,26 @@ impl Records {
                 split_at(record.get(digits.len() + 1..)?.strip_suffix(b"\n")?, b'=')
             };
             let (key, value) = next().context("a PAX record is malformed")?;
-            self.0.push((key.into(), value.into()));
+            self.pax.push((key.into(), value.into()));
         }
         Ok(())
     }
 
     pub fn add_name(&mut self, key: &str, body: &[u8]) {
-        self.0.push((key.into(), split_at(body, 0).map_or(body, |(name, _)| name).into()));
+        self.long_names.push((key.into(), split_at(body, 0).map_or(body, |(name, _)| name).into()));
     }
 
-    /// The last one holds, and an empty one says nothing.
+    /// The last one holds, and an empty one says nothing. A long name wins over a PAX record.
     pub fn get(&self, key: &str) -> Option<&[u8]> {
-        let found = self.0.iter().rfind(|(its, _)| its == key.as_bytes());
-        found.map(|(_, value)| value.as_slice()).filter(|value| !value.is_empty())
+        [&self.long_names, &self.pax].into_iter().find_map(|records| {
+            let found = records.iter().rfind(|(its, _)| its == key.as_bytes());
+            found.map(|(_, value)| value.as_slice()).filter(|value| !value.is_empty())
+        })
     }
 
     /// In order, with the rest of each key.
     pub fn with_prefix(&self, prefix: &str) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.0.iter().filter_map(move |(key, value)| Some((key.strip_prefix(prefix.as_bytes())?, value.as_slice())))
+        self.pax.iter().filter_map(move |(key, value)| Some((key.strip_prefix(prefix.as_bytes())?, value.as_slice())))
     }
 }
 

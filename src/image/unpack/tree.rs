@@ -22,8 +22,8 @@ use stage1::paths::open_subdir;
 
 use super::archive::{Content, Entry};
 use super::sparse::Extent;
-use crate::image::view::{Merged, Node, Step, Walk, opaque_attribute};
-use crate::support::tree;
+use crate::image::view::{Merged, Node, Walk, opaque_attribute};
+use crate::support::{text, tree};
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
@@ -45,6 +45,9 @@ pub struct LayerTree<'a> {
     /// The last entry's directory, which most entries share with the one before.
     recent: Option<Place>,
     remembered_bytes: usize,
+    /// The inodes of lower layers that this one has hard links to. They must not be changed.
+    borrowed: BTreeSet<u64>,
+    has_warned_of_attributes: bool,
     buffer: Vec<u8>,
 }
 
@@ -60,14 +63,16 @@ impl<'a> LayerTree<'a> {
             directories: BTreeMap::new(),
             recent: None,
             remembered_bytes: 0,
+            borrowed: BTreeSet::new(),
+            has_warned_of_attributes: false,
             buffer: vec![0; 128 << 10],
         })
     }
 
     pub fn add(&mut self, Entry { path, attributes, content }: Entry<'_>) -> Result<()> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
-            ensure!(matches!(content, Content::Directory), "the root must be a directory");
-            return self.describe(path, attributes);
+            // Nothing can take the place of the root.
+            return if matches!(content, Content::Directory) { self.describe(path, attributes) } else { Ok(()) };
         };
         let (dir, dir_path) = self.enter(parent)?;
         let path = dir_path.join(name);
@@ -93,20 +98,15 @@ impl<'a> LayerTree<'a> {
             Content::File { data, size, extents } => {
                 let file = self.replace(&dir, &path, || inode::create_file(&dir, name))?;
                 self.fill(&file, data, size, &extents)?;
-                attributes.apply(&file)?;
+                self.apply(&attributes, &file, &path)?;
             }
             Content::Symlink(target) => {
                 self.replace(&dir, &path, || fs::symlinkat(&target, &dir, name))?;
                 attributes.apply_at(&dir, name, FileType::Symlink)?;
             }
             Content::HardLink(target) => {
-                let (source_dir, source_path) =
-                    self.link_source(&target).with_context(|| format!("link to /{}", target.display()))?;
-                let source = source_path.file_name().unwrap_or_default();
-                ensure!(source_path == path || !source_path.starts_with(&path), "it would replace its own target");
-                if source_path != path {
-                    self.replace(&dir, &path, || fs::linkat(&source_dir, source, &dir, name, AtFlags::empty()))?;
-                }
+                self.link(&dir, &path, &target, &attributes)
+                    .with_context(|| format!("link to /{}", target.display()))?;
             }
             // This is overlayfs's own whiteout, as in an archive of somebody's upper directory.
             Content::Node(FileType::CharacterDevice, 0) => self.clear(&dir, &path)?,
@@ -116,6 +116,40 @@ impl<'a> LayerTree<'a> {
                 self.replace(&dir, &path, || fs::mknodat(&dir, name, kind, Mode::empty(), device))?;
                 attributes.apply_at(&dir, name, kind)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Makes `path`, in `dir`, another name for `target`. As in containerd, the link's own header then says what
+    /// attributes the file has.
+    fn link(&mut self, dir: &OwnedFd, path: &Path, target: &Path, attributes: &Attributes) -> Result<()> {
+        let (source_dir, source_path) = self.link_source(target)?;
+        if source_path == path {
+            return Ok(());
+        }
+        ensure!(!source_path.starts_with(path), "it would replace its own target");
+        let (name, source) = (path.file_name().unwrap_or_default(), source_path.file_name().unwrap_or_default());
+        self.replace(dir, path, || fs::linkat(&source_dir, source, dir, name, AtFlags::empty()))?;
+
+        let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        if !self.has(&source_path)? {
+            self.remember(path, 0)?;
+            self.borrowed.insert(stat.st_ino);
+        }
+        match FileType::from_raw_mode(stat.st_mode) {
+            _ if self.borrowed.contains(&stat.st_ino) => Ok(()),
+            FileType::RegularFile => Ok(self.apply(attributes, inode::open_file(dir, name)?, path)?),
+            kind => Ok(attributes.apply_at(dir, name, kind)?),
+        }
+    }
+
+    /// One warning is enough for a layer, in which every file may have the same attribute.
+    fn apply(&mut self, attributes: &Attributes, file: impl AsFd, path: &Path) -> io::Result<()> {
+        let unsupported = attributes.apply_and_list_unsupported(file)?;
+        if let Some(name) = unsupported.first().filter(|_| !self.has_warned_of_attributes) {
+            self.has_warned_of_attributes = true;
+            let what = format!("the attribute {} of /{}", String::from_utf8_lossy(name), path.display());
+            tracing::warn!("the store's filesystem cannot hold {}; leaving out all such", text::printable(&what));
         }
         Ok(())
     }
@@ -189,24 +223,44 @@ impl<'a> LayerTree<'a> {
         Ok(self.recent.insert(place).clone())
     }
 
-    /// The path with no link in it of the directory that `path` leads to, or would once it is made.
+    /// The path with no link in it of the directory that `path` leads to, or would once it is made. A directory takes
+    /// the place of a lower layer's file, and of a lower layer's link that leads to a file.
     fn resolve(&mut self, path: &Path) -> Result<PathBuf> {
         if self.open(path).is_ok() {
             return Ok(path.into());
         }
         let (mut at, mut walk) = (PathBuf::new(), Walk::new(path));
-        while let Some(step) = walk.next() {
-            match step {
-                Step::Root => at.clear(),
-                Step::Up => drop(at.pop()),
-                Step::Down(name) => match self.find(&at.join(&name))? {
-                    None | Some((_, FileType::Directory)) => at.push(name),
-                    Some((holder, FileType::Symlink)) => walk.follow(&holder, &name)?,
-                    Some(_) => bail!("/{} is not a directory", at.join(name).display()),
-                },
+        while let Some(name) = walk.next_name(&mut at) {
+            let next = at.join(&name);
+            match self.find(&next)? {
+                None | Some((_, FileType::Directory)) => at = next,
+                Some((holder, FileType::Symlink)) if self.has(&next)? || !self.leads_to_file(&next)? => {
+                    walk.follow(&holder, &name)?
+                }
+                Some(_) if self.has(&next)? => bail!("/{} is not a directory", next.display()),
+                Some(_) => at = next,
             }
         }
         Ok(at)
+    }
+
+    /// Whether following `path` meets something that is neither a directory nor a link.
+    fn leads_to_file(&mut self, path: &Path) -> Result<bool> {
+        let (mut at, mut walk) = (PathBuf::new(), Walk::new(path));
+        while let Some(name) = walk.next_name(&mut at) {
+            match self.find(&at.join(&name))? {
+                None | Some((_, FileType::Directory)) => at.push(name),
+                Some((holder, FileType::Symlink)) => walk.follow(&holder, &name)?,
+                Some(_) => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether this layer itself has something at a path with no link in it.
+    fn has(&self, path: &Path) -> io::Result<bool> {
+        let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))? else { return Ok(false) };
+        Ok(kind_at(&dir, path.file_name().unwrap_or_default())?.is_some())
     }
 
     /// What is at a path with no link in it, in this layer or below, and the real directory that has it if it is no
@@ -232,11 +286,24 @@ impl<'a> LayerTree<'a> {
                 let below =
                     if let Some(Node::Directory(merged)) = self.visible_below(&at)? { Some(merged) } else { None };
                 fs::mkdirat(&dir, name, Mode::RWXU).map_err(io::Error::from)?;
-                self.describe(at.clone(), inherited(below.as_ref())?)?;
+                let mut attributes = inherited(below.as_ref())?;
+                if below.is_none() {
+                    attributes.gid = self.group_for_new_directory(&at);
+                }
+                self.describe(at.clone(), attributes)?;
             }
             dir = Rc::new(open_subdir(&dir, name).map_err(io::Error::from)?);
         }
         Ok((dir, at))
+    }
+
+    /// As mkdir gives it: root's, or that of a parent with the set-group-ID bit. The root never has that bit.
+    fn group_for_new_directory(&self, path: &Path) -> u32 {
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        match parent.and_then(|parent| self.directories.get(parent)) {
+            Some(parent) if parent.mode & Mode::SGID.bits() != 0 => parent.gid,
+            _ => 0,
+        }
     }
 
     fn open(&self, path: &Path) -> rustix::io::Result<Rc<OwnedFd>> {
@@ -283,9 +350,10 @@ impl<'a> LayerTree<'a> {
             self.hide(&path).with_context(|| format!("hide /{}", path.display()))?;
         }
         self.directories.entry(top).or_insert(inherited(Some(&lower))?);
-        for (path, attributes) in &self.directories {
-            if let Some(dir) = self.open_if_still_there(path)? {
-                attributes.apply(&dir).with_context(|| format!("set the attributes of /{}", path.display()))?;
+        for (path, attributes) in std::mem::take(&mut self.directories) {
+            if let Some(dir) = self.open_if_still_there(&path)? {
+                self.apply(&attributes, &dir, &path)
+                    .with_context(|| format!("set the attributes of /{}", path.display()))?;
             }
         }
         Ok(())
