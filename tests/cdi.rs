@@ -117,12 +117,30 @@ fn a_hook_that_fails_or_hangs_fails_the_start() {
                 &[&format!("run the {name} hook /bin/sh"), cause],
             );
         }
-        write_spec(json!({"intelRdt": {"closID": "gold"}}));
-        assert_refused(
-            node.try_create(&web, using(idle("app"), "lab.example/gpu=0")),
-            Code::Unknown,
-            &["unknown field `intelRdt`"],
-        );
+    });
+}
+
+#[test]
+fn an_edit_that_cannot_be_made_is_named() {
+    in_node(Init::Systemd, |node| {
+        let web = node.quick_pod();
+        for (edits, code, cause) in [
+            (
+                json!({"gadgets": []}),
+                Code::FailedPrecondition,
+                "devices[0].containerEdits.gadgets of /etc/cdi/gpu.json",
+            ),
+            (json!({"deviceNodes": [{"path": "/dev/a", "type": "a"}]}), Code::FailedPrecondition, "unknown type \"a\""),
+            (json!({"additionalGids": ["video"]}), Code::InvalidArgument, "additionalGids[0]: expected an integer"),
+            (
+                json!({"netDevices": [{"hostInterfaceName": "a", "name": "b"}]}),
+                Code::FailedPrecondition,
+                "host's network",
+            ),
+        ] {
+            write_spec(edits);
+            assert_refused(node.try_create(&web, using(idle("app"), "lab.example/gpu=0")), code, &[cause]);
+        }
     });
 }
 

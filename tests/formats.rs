@@ -5,9 +5,11 @@
 //! with an address. Its app `done` had exited with 7, `running` had not, and `waiting` had not started.
 
 use lab::api::{Mount, PodSandboxState};
+use lab::image::Image;
 use lab::request::{self, app, volume};
-use lab::shell::repository;
+use lab::shell::{repository, write};
 use lab::{Init, cli, in_node, sh};
+use serde_json::json;
 
 #[test]
 fn a_store_of_format_1_opens_whole() {
@@ -40,6 +42,25 @@ fn a_store_of_format_1_opens_whole() {
         let kept = Mount { image: request::image("lab/kept:1"), readonly: true, ..volume("", "/kept") };
         let files = node.output_of(&node.quick_pod(), app("app", "cd /kept; grep -r . * | sort").mounting(kept));
         assert_eq!(files, "dir/new:second\nfile:first");
+    });
+}
+
+#[test]
+fn a_stored_image_is_read_anew_and_opens_even_if_go_would_refuse_it() {
+    in_node(Init::Systemd, |node| {
+        node.kill_daemon();
+        let store = |tag: &str, image: Image| {
+            let tags = json!({format!("docker.io/lab/stored:{tag}"): 1});
+            let record = json!({"tags": tags, "digests": [], "pinned": false, "config": image.config.to_string()});
+            write(format!("/var/lib/nacelle/images/{}.json", &image.id()[7..]), record.to_string());
+        };
+        store("lower-case", Image::busybox().with("user", "1000"));
+        store("wrong-type", Image::busybox().with("User", "5").with("env", 7));
+        node.start_daemon(&[]);
+
+        let quick = node.quick_pod();
+        let user_of = |name| node.output_of(&quick, app("app", "id -u").of_image(name));
+        assert_eq!(["lab/stored:lower-case", "lab/stored:wrong-type"].map(user_of), ["1000", "5"]);
     });
 }
 

@@ -178,3 +178,17 @@ fn simultaneous_pulls_fetch_each_layer_once() {
         );
     });
 }
+
+#[test]
+fn an_artifact_is_refused_by_its_type() {
+    in_node(Init::Systemd, |node| {
+        let kind = "application/vnd.cncf.helm.config.v1+json";
+        let config = node.registry.add_blob(kind, br#"{"name": "chart"}"#);
+        let chart = node.registry.add_blob("application/vnd.cncf.helm.chart.content.v1.tar+gzip", b"chart");
+        let manifest_type = "application/vnd.oci.image.manifest.v1+json";
+        let manifest = serde_json::json!({"mediaType": manifest_type, "config": config, "layers": [chart]});
+        node.registry.push_document("lab/chart:latest", manifest);
+        let pulled = node.try_pull("lab/chart", None);
+        lab::node::assert_refused(pulled, lab::Code::FailedPrecondition, &["not a container image", kind]);
+    });
+}

@@ -1,6 +1,7 @@
 //! A pod's network: a namespace, and what the CNI plugins put in it.
 
 mod cni;
+pub mod devices;
 pub mod namespace;
 mod shape;
 mod slirp;

@@ -6,12 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use oci_spec::runtime::Spec;
 use prost::Message;
 use stage1::protocol::{self, bundle};
 use stage1::{failure, refuse};
 
 use super::app::{RECORD, Record, START_MESSAGE};
 use super::{App, Change, Pod, Pods};
+use crate::network;
 use crate::spec::{self, AppConfig, Blueprint, Scope, pod_file, selinux};
 use crate::support::{blocking, disk, id, tree};
 
@@ -82,6 +84,7 @@ impl Pods {
             let ours = pod_file::ALL.map(|name| pod.dir.join(name));
             asked.chain(ours).try_for_each(|path| selinux::relabel(&path, label))?;
         }
+        self.move_net_devices(&pod, &blueprint.spec)?;
         let layers: Vec<_> =
             volume_images.values().chain([&listed.image]).flat_map(|image| image.layers.clone()).collect();
         let name = &config.image;
@@ -104,6 +107,17 @@ impl Pods {
             return Err(error);
         }
         Ok(App::new(id, pod, record, layers))
+    }
+
+    /// The host's network interfaces that the app's CDI devices bring. They are the pod's from now on.
+    fn move_net_devices(&self, pod: &Pod, spec: &Spec) -> Result<()> {
+        for (host_name, device) in spec.linux().iter().flat_map(|linux| linux.net_devices().iter().flatten()) {
+            let pin = pod.network().context("the pod has no network of its own")?.namespace();
+            let name = device.name().as_ref().unwrap_or(host_name);
+            let moved = self.cni.among_the_pods(|| network::devices::move_into(&pin, host_name, name));
+            moved.with_context(|| format!("move the network interface {host_name} into the pod"))?;
+        }
+        Ok(())
     }
 }
 

@@ -166,7 +166,7 @@ impl Builder {
             .mounts(mounts)
             .linux(linux)
             .build()?;
-        cdi::inject(&mut spec, app, &self.policy.cdi_dirs)?;
+        cdi::inject(&mut spec, request, &self.policy.cdi_dirs)?;
         unprivileged::adapt(&mut spec, request, &identity)?;
 
         let start = protocol::App {

@@ -20,6 +20,7 @@ pub mod oci;
 pub mod paths;
 mod poller;
 pub mod protocol;
+pub mod resctrl;
 mod supervisor;
 #[allow(unsafe_code)]
 pub mod sys;

@@ -89,13 +89,13 @@ impl Registry {
         )
     }
 
-    fn push_document(&self, name: &str, document: Value) -> Value {
+    pub fn push_document(&self, name: &str, document: Value) -> Value {
         let descriptor = self.add_blob(document["mediaType"].as_str().unwrap(), document.to_string().as_bytes());
         self.state.lock().unwrap().tags.insert(name.into(), descriptor["digest"].as_str().unwrap().into());
         descriptor
     }
 
-    fn add_blob(&self, media_type: &str, content: &[u8]) -> Value {
+    pub fn add_blob(&self, media_type: &str, content: &[u8]) -> Value {
         let digest = digest(content);
         self.state
             .lock()

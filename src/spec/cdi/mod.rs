@@ -1,15 +1,20 @@
 //! Devices that a vendor has described for the Container Device Interface, as edits to an app's spec.
 
 mod file;
+mod lookup;
+mod mounts;
+mod nodes;
+mod validation;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use oci_spec::runtime::{Hooks, Linux, LinuxDevice, Mount, Process, Spec};
+use oci_spec::runtime::{self as oci, Hooks, LinuxIntelRdt, LinuxNetDevice, Process, Spec};
 use stage1::error::{Blame, Code};
 
-use self::file::{Edits, Hook, Node};
-use super::{AppConfig, devices};
+use self::file::{Edits, Hook, IntelRdt};
+use super::{AppConfig, Request};
+use crate::support::text;
 
 /// How device plugins named them before CRI had a field for it. kubelet never lets a pod set an app's annotations.
 const ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
@@ -26,81 +31,105 @@ pub fn names(app: &AppConfig) -> Vec<String> {
     names
 }
 
-pub fn inject(spec: &mut Spec, app: &AppConfig, dirs: &[PathBuf]) -> Result<()> {
-    let names = names(app);
+/// `dirs` are where the specs are.
+pub fn inject(spec: &mut Spec, request: &Request<'_>, dirs: &[PathBuf]) -> Result<()> {
+    let names = names(request.app);
     if names.is_empty() {
+        warn_of_missing_gpu(spec, request);
         return Ok(());
     }
-    let applied = file::edits_for(&names, dirs)?.into_iter().try_for_each(|edits| apply(spec, edits));
-    applied.blame(Code::FailedPrecondition, || format!("add the CDI devices {}", names.join(", ")))
-}
-
-fn apply(spec: &mut Spec, edits: Edits) -> Result<()> {
-    let process = spec.process_mut().get_or_insert_default();
-    for entry in edits.env.into_iter().flatten() {
-        let env = process.env_mut().get_or_insert_default();
-        env.retain(|earlier| earlier.split('=').next() != entry.split('=').next());
-        env.push(entry);
+    let all = lookup::edits_for(&names, dirs)?;
+    let action = || format!("add the CDI devices {}", names.join(", "));
+    for edits in &all {
+        apply(spec, edits, request).blame(Code::FailedPrecondition, action)?;
     }
-    let groups = process.user_mut().additional_gids_mut().get_or_insert_default();
-    groups.extend(edits.additional_gids.into_iter().flatten().filter(|gid| *gid != 0));
-    let process = process.clone();
-
-    for node in edits.device_nodes.into_iter().flatten() {
-        let action = format!("find the device for {}", node.path.display());
-        add_node(spec.linux_mut().get_or_insert_default(), node, &process).context(action)?;
+    if all.iter().any(|edits| !edits.mounts.is_empty()) {
+        mounts::sort(spec.mounts_mut().get_or_insert_default());
     }
-    let mounts = spec.mounts_mut().get_or_insert_default();
-    for asked in edits.mounts.into_iter().flatten() {
-        // As a volume, a missing one would become an empty directory.
-        if asked.kind.as_deref().is_none_or(|kind| kind == "bind") {
-            std::fs::metadata(&asked.host_path).with_context(|| format!("find {}", asked.host_path.display()))?;
-        }
-        let mut mount = Mount::default();
-        mounts.retain(|earlier| *earlier.destination() != asked.container_path);
-        mount.set_destination(asked.container_path).set_source(Some(asked.host_path)).set_options(asked.options);
-        mount.set_typ(asked.kind.or_else(|| Some("bind".into())));
-        mounts.push(mount);
-    }
-    mounts.sort_by_key(|mount| mount.destination().components().count());
-    edits.hooks.into_iter().flatten().try_for_each(|hook| add_hook(spec.hooks_mut().get_or_insert_default(), hook))
-}
-
-fn add_node(linux: &mut Linux, asked: Node, process: &Process) -> Result<()> {
-    let mut node = match asked.kind.zip(asked.major) {
-        Some((kind, major)) => {
-            let mut node = LinuxDevice::default();
-            node.set_path(asked.path).set_typ(kind).set_major(major).set_minor(asked.minor.unwrap_or(0));
-            node
-        }
-        None => {
-            let metadata = std::fs::metadata(asked.host_path.as_ref().unwrap_or(&asked.path))?;
-            devices::node(asked.path, &metadata).context("it is no device")?
-        }
-    };
-    // It is there to be used, so it is the app's user's unless the vendor says otherwise.
-    node.set_uid(asked.uid.or(Some(process.user().uid()))).set_gid(asked.gid.or(Some(process.user().gid())));
-    node.set_file_mode(asked.file_mode.or(node.file_mode()));
-    if asked.permissions.as_deref() != Some("none") {
-        let rules = linux.resources_mut().get_or_insert_default().devices_mut().get_or_insert_default();
-        rules.push(devices::allow(&node, asked.permissions.as_deref().unwrap_or_default()));
-    }
-    let nodes = linux.devices_mut().get_or_insert_default();
-    nodes.retain(|earlier| earlier.path() != node.path());
-    nodes.push(node);
     Ok(())
 }
 
+/// By default NVIDIA's device plugin only sets a variable, for NVIDIA's own runtime to act on.
+fn warn_of_missing_gpu(spec: &Spec, Request { app, pod, .. }: &Request<'_>) {
+    let mut env = spec.process().iter().flat_map(|process| process.env().iter().flatten());
+    let wanted = env.find_map(|entry| entry.strip_prefix("NVIDIA_VISIBLE_DEVICES="));
+    if wanted.is_some_and(|devices| !["", "none", "void"].contains(&devices)) {
+        let who = format!("app {} of pod {}/{}", app.name.name, pod.name.namespace, pod.name.name);
+        tracing::warn!(
+            "{} has NVIDIA_VISIBLE_DEVICES but no CDI device, so it gets no GPU; \
+             run NVIDIA's device plugin with DEVICE_LIST_STRATEGY=cdi-cri",
+            text::printable(&who)
+        );
+    }
+}
+
+fn apply(spec: &mut Spec, edits: &Edits, Request { pod, .. }: &Request<'_>) -> Result<()> {
+    let process = spec.process_mut().get_or_insert_default();
+    edit_process(process, edits);
+    let user = process.user().clone();
+
+    let linux = spec.linux_mut().get_or_insert_default();
+    for node in &edits.device_nodes {
+        nodes::add(linux, node, &user).with_context(|| format!("find the device for {}", node.path))?;
+    }
+    for asked in &edits.net_devices {
+        if !pod.has_own_network() {
+            bail!("a pod on the host's network cannot be given {}", asked.host_interface_name);
+        }
+        let mut device = LinuxNetDevice::default();
+        device.set_name(Some(asked.name.clone()));
+        let mut devices = linux.net_devices().clone().unwrap_or_default();
+        devices.insert(asked.host_interface_name.clone(), device);
+        linux.set_net_devices(Some(devices));
+    }
+    if let Some(asked) = &edits.intel_rdt {
+        stage1::resctrl::expect_mounted()?;
+        linux.set_intel_rdt(Some(intel_rdt(asked)));
+    }
+    for mount in &edits.mounts {
+        mounts::add(spec.mounts_mut().get_or_insert_default(), mount, pod.namespaces.users.is_some())?;
+    }
+    edits.hooks.iter().try_for_each(|hook| add_hook(spec.hooks_mut().get_or_insert_default(), hook))
+}
+
+fn edit_process(process: &mut Process, edits: &Edits) {
+    let env = process.env_mut().get_or_insert_default();
+    for entry in &edits.env {
+        match env.iter_mut().rfind(|earlier| earlier.split('=').next() == entry.split('=').next()) {
+            Some(earlier) => earlier.clone_from(entry),
+            None => env.push(entry.clone()),
+        }
+    }
+    let groups = process.user_mut().additional_gids_mut().get_or_insert_default();
+    for gid in &edits.additional_gids {
+        if *gid != 0 && !groups.contains(gid) {
+            groups.push(*gid);
+        }
+    }
+}
+
+fn intel_rdt(asked: &IntelRdt) -> LinuxIntelRdt {
+    let lines = [&asked.l3_cache_schema, &asked.mem_bw_schema].into_iter().chain(&asked.schemata);
+    let mut rdt = LinuxIntelRdt::default();
+    rdt.set_clos_id(Some(asked.clos_id.clone()).filter(|name| !name.is_empty()));
+    rdt.set_schemata(Some(lines.filter(|line| !line.is_empty()).cloned().collect()));
+    rdt.set_enable_monitoring(Some(asked.enable_monitoring));
+    rdt
+}
+
 #[allow(deprecated, reason = "vendors still use prestart")]
-fn add_hook(hooks: &mut Hooks, Hook { hook_name, hook }: Hook) -> Result<()> {
-    let list = match hook_name.as_str() {
+fn add_hook(hooks: &mut Hooks, asked: &Hook) -> Result<()> {
+    let mut hook = oci::Hook::default();
+    hook.set_path(asked.path.as_str().into()).set_args(Some(asked.args.clone()));
+    hook.set_env(Some(asked.env.clone())).set_timeout(asked.timeout);
+    let list = match asked.hook_name.as_str() {
         "prestart" => hooks.prestart_mut(),
         "createRuntime" => hooks.create_runtime_mut(),
         "createContainer" => hooks.create_container_mut(),
         "startContainer" => hooks.start_container_mut(),
         "poststart" => hooks.poststart_mut(),
         "poststop" => hooks.poststop_mut(),
-        _ => bail!("there is no hook {hook_name:?}"),
+        other => bail!("there is no hook {other:?}"),
     };
     list.get_or_insert_default().push(hook);
     Ok(())

@@ -14,8 +14,8 @@ use super::yaml;
 
 /// Only a field that takes any value can nest this deep. The limit protects the stack.
 const MAX_DEPTH: usize = 128;
-/// These two limits keep a hostile document from filling the journal.
-const MAX_FINDINGS: usize = 16;
+/// These two limits keep the findings about a hostile document small.
+const MAX_FINDINGS: usize = 4096;
 const MAX_KEY_SHOWN: usize = 200;
 
 /// The paths of the keys that deserve a warning.

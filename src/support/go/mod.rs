@@ -26,12 +26,16 @@ use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use self::decode::{Decoder, Findings};
 use self::node::Node;
 pub use self::ordered::Ordered;
 pub use self::warnings::warn_once;
+
+/// Of each kind, for one document, so that a hostile one cannot fill the journal.
+const MAX_WARNINGS: usize = 16;
 
 /// Reads JSON as `json.Unmarshal` does. `name` says in messages where the bytes are from.
 pub fn json<T: DeserializeOwned>(name: impl Display, bytes: &[u8]) -> Result<T> {
@@ -48,12 +52,13 @@ pub fn json_file<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub struct Reader {
     name: String,
     warns_of_unknown_keys: bool,
+    unknown_keys: Mutex<Vec<String>>,
 }
 
 impl Reader {
     /// `name` says in messages where the document is from.
     pub fn new(name: impl Display) -> Self {
-        Self { name: name.to_string(), warns_of_unknown_keys: false }
+        Self { name: name.to_string(), warns_of_unknown_keys: false, unknown_keys: Mutex::default() }
     }
 
     /// For a file in which a misspelt key could be a security setting. Go ignores unknown keys without a word.
@@ -92,18 +97,25 @@ impl Reader {
         self.decode(Ok(root))
     }
 
+    /// The paths of the keys that had no field in the last document that was read.
+    pub fn unknown_keys(&self) -> Vec<String> {
+        self.unknown_keys.lock().clone()
+    }
+
     fn decode<T: DeserializeOwned>(&self, root: Result<Node>) -> Result<T> {
         let action = || format!("read {}", self.name);
         let findings = Findings::default();
         let value = Decoder::root(root.with_context(action)?, &findings).decode().with_context(action)?;
-        for key in findings.repeated_keys.take() {
+        for key in findings.repeated_keys.take().iter().take(MAX_WARNINGS) {
             warn_once(&format!("{}: the key {key} is given more than once, and the last value counts", self.name));
         }
+        let unknown_keys = findings.unknown_keys.take();
         if self.warns_of_unknown_keys {
-            for key in findings.unknown_keys.take() {
+            for key in unknown_keys.iter().take(MAX_WARNINGS) {
                 warn_once(&format!("{}: the key {key} is unknown, and is ignored", self.name));
             }
         }
+        *self.unknown_keys.lock() = unknown_keys;
         Ok(value)
     }
 }

@@ -38,7 +38,7 @@ use crate::cgroup::Cgroup;
 use crate::protocol::{App, Exec};
 use crate::sys::process::{self, Forked, SETUP_FAILED, Spawn};
 use crate::users::UserNamespace;
-use crate::{failure, mounts, oci, paths};
+use crate::{failure, mounts, oci, paths, resctrl};
 
 /// What the supervisor hands to a helper.
 pub struct Job<'a> {
@@ -57,6 +57,7 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
     fork_helper(job, handles.into_iter().flatten().collect(), |spec| {
         let birthplace = job.cgroup.create_v2()?;
         job.cgroup.enter_v1()?;
+        resctrl::join(spec, &job.app.id)?;
         oci::resources(spec).map(|resources| job.cgroup.limit(resources)).transpose()?;
         // The kernel takes as long to verify the filter as we do to assemble the root.
         let restricting = errand::begin(|_| job.cgroup.restrict_devices(oci::device_rules(spec)))?;
@@ -127,6 +128,7 @@ pub fn exec(job: &Job<'_>, command: &Exec, pid: Pid, pidfd: &OwnedFd) -> Result<
     fork_helper(job, vec![pidfd.as_fd()], |spec| {
         let birthplace = job.cgroup.open_v2_beside(pid)?;
         job.cgroup.enter_v1()?;
+        resctrl::join(spec, &job.app.id)?;
         inheritance::set(oci::process(spec)?)?;
         inheritance::set_labels(oci::process(spec)?)?;
         setns(pidfd, namespaces::of_app(spec)).context("enter the app's namespaces")?;

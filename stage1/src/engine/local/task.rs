@@ -260,6 +260,7 @@ impl TaskState {
                 if !cgroup.remove()? {
                     return cgroup.kill().map(|()| false);
                 }
+                crate::resctrl::remove_groups(&app.id).unwrap_or_else(|error| crate::error::warn(&error));
                 if app.has_hooks && ending.hooks.is_none() {
                     context
                         .children
