@@ -125,14 +125,12 @@ pub fn mount(app: &App, volume: &Volume) -> api::Mount {
 }
 
 pub fn resources(resources: Resources) -> api::LinuxContainerResources {
-    // A memory limit alone allows no swap.
-    let memory_and_swap = if resources.memory_and_swap == 0 { resources.memory } else { resources.memory_and_swap };
     api::LinuxContainerResources {
         cpu_period: resources.cpu_period,
         cpu_quota: resources.cpu_quota,
         cpu_shares: resources.cpu_shares,
         memory_limit_in_bytes: resources.memory,
-        memory_swap_limit_in_bytes: memory_and_swap,
+        memory_swap_limit_in_bytes: resources.memory_and_swap,
         oom_score_adj: resources.oom_score_adj,
         cpuset_cpus: resources.cpus,
         cpuset_mems: resources.memory_nodes,
