@@ -1,6 +1,5 @@
 //! Commands in an app, programs that cannot be executed, and the log.
 
-use lab::api::*;
 use lab::image::{Image, Layer};
 use lab::request::{app, idle, pod};
 use lab::shell::{eventually, program, sh, tool, try_sh, until};
