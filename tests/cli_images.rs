@@ -47,6 +47,39 @@ fn pull_uses_dockers_logins_and_gc_spares_what_is_pinned_or_used() {
 }
 
 #[test]
+fn dockers_file_is_read_as_docker_reads_it() {
+    in_node(Init::Systemd, |node| {
+        let (host, encoded) = (&node.registry.host, sh("printf ada:secret | base64"));
+        write(format!("{}/{host}/hosts.toml", lab::runtime::CERTS_DIR), "");
+        node.registry.push("team/app:1", &Image::empty().layer(Layer::default()));
+        let right = [format!("Basic {encoded}"), "Bearer t".into()];
+        node.registry.meddle(move |request, response| match request.headers.get("authorization") {
+            Some(given) if right.contains(given) => response,
+            _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
+        });
+        lab::shell::program("/var/docker/docker-credential-lab", r#"echo '{"Username": "ada", "Secret": "secret"}'"#);
+        let pull = format!("PATH=$PATH:/var/docker DOCKER_CONFIG=/var/docker nacelle image pull {host}/team/app:1");
+        let warnings_for = |file: serde_json::Value| {
+            write("/var/docker/config.json", file.to_string());
+            said(&format!("{pull} 2>&1 >/dev/null"))
+        };
+        for file in [
+            json!({"Auths": {host: {"AUTH": encoded}}, "credsStore": "", "psFormat": "x", "HttpHeaders": null}),
+            json!({"auths": {host: {"auth": encoded, "username": "old", "password": "old", "email": "a@b"}}}),
+            json!({"auths": {format!("https://{host}/v1/"): {"registrytoken": "t"}}}),
+            json!({"auths": {host: {"auth": encoded}}, "credsStore": "absent", "credHelpers": {host: ""}}),
+            json!({"auths": null, "credsStore": "lab"}),
+        ] {
+            assert_eq!(warnings_for(file.clone()), "", "{file}");
+        }
+        let warnings = warnings_for(json!({"auths": {host: {"auth": encoded}}, "credStore": "lab"}));
+        assert!(warnings.contains("/var/docker/config.json: the key credStore is unknown"), "{warnings}");
+        write("/var/docker/config.json", "");
+        assert!(refusal(&pull).contains("401"));
+    });
+}
+
+#[test]
 fn pulls_shows_one_that_kubelet_began_and_a_terminal_gets_bars() {
     in_node(Init::Systemd, |node| {
         let image = Image::empty().layer(Layer::default().file("file", vec![1; 4 << 20]));

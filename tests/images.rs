@@ -88,11 +88,7 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
             Code::NotFound,
             &["only for: unknown/unknown, linux/mips"],
         );
-        assert_refused(
-            node.try_pull("lab/absent", None),
-            Code::NotFound,
-            &["pull docker.io/lab/absent:latest", "404", "manifest unknown"],
-        );
+        assert_refused(node.try_pull("lab/absent", None), Code::NotFound, &["pull docker.io/lab/absent:latest", "404"]);
         assert_refused(node.try_pull("Lab/../x", None), Code::InvalidArgument, &["image name \"Lab/../x\""]);
     });
 }

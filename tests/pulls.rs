@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use lab::image::{Image, Layer};
+use lab::image::{Compression, Image, Layer};
 use lab::node::assert_refused;
 use lab::registry::{Registry, Response};
 use lab::runtime::CERTS_DIR;
@@ -56,7 +56,8 @@ fn a_stall_or_a_trickle_fails_the_pull_or_sends_it_to_the_next_mirror() {
             format!("server = 'http://{}'\n[host.'http://{}']", sound.host, node.registry.host),
         );
         assert_eq!(node.pull("lab/app"), image().id());
-        assert!(sound.take_requests().iter().all(|request| request.headers.contains_key("range")));
+        let requests = sound.take_requests();
+        assert!(!requests.is_empty() && requests.iter().all(|request| request.headers.contains_key("range")));
     });
 }
 
@@ -168,5 +169,41 @@ fn a_slow_registry_does_not_hold_up_the_same_layer_from_another() {
         eventually("it is fetching", || phase() == "fetching");
         assert_eq!((node.pull("lab/app"), phase()), (image().id(), json!("fetching")));
         node.restart_daemon(&[]);
+    });
+}
+
+#[test]
+fn a_token_is_renewed_when_its_time_is_up() {
+    in_node(Init::Systemd, |node| {
+        node.registry.push("lab/app:latest", &image());
+        let (challenge, issued) =
+            (format!("Bearer realm=\"http://{}/token\"", node.registry.host), AtomicUsize::new(0));
+        // The first token runs out during the HEAD, and this registry makes no challenge for one that has.
+        node.registry.meddle(move |request, response| match request.headers.get("authorization") {
+            None if request.path.starts_with("/token") => {
+                let token = issued.fetch_add(1, Ordering::Relaxed).to_string();
+                Response::new(200, json!({"token": token, "expires_in": 1}).to_string())
+            }
+            None => Response::new(401, "").header("WWW-Authenticate", &challenge),
+            Some(_) if request.method == "HEAD" => {
+                std::thread::sleep(Duration::from_secs(1));
+                response
+            }
+            Some(token) if token == "Bearer 0" => Response::new(403, ""),
+            Some(_) => response,
+        });
+        assert_eq!(node.pull("lab/app"), image().id());
+    });
+}
+
+#[test]
+fn a_gzip_layer_may_be_labelled_as_encoded() {
+    in_node(Init::Systemd, |node| {
+        let image = Image::empty().archive(Layer::default().file("file", "").finish(), Compression::Gzip);
+        node.registry.meddle(|_, response| match response.body.first() {
+            Some(0x1f) => response.header("Content-Encoding", "gzip"),
+            _ => response,
+        });
+        assert_eq!(node.publish("lab/app:latest", &image), image.id());
     });
 }

@@ -117,7 +117,7 @@ fn mirrors_are_tried_in_order_and_never_see_the_registrys_login() {
         mirror.push("team/app:1", &image);
         assert_eq!(node.try_pull("registry.example/team/app:1", login("secret")).unwrap(), image.id());
         let requests = [empty.take_requests(), mirror.take_requests()];
-        assert_eq!(requests.each_ref().map(Vec::len), [1, 3]);
+        assert_eq!(requests.each_ref().map(Vec::len), [4, 4]);
         assert!(
             requests
                 .iter()

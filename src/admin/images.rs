@@ -21,11 +21,15 @@ pub fn list(pods: &Pods, name: &str) -> Result<api::ImageList> {
 
 pub async fn pull(
     pods: &Pods,
-    api::PullRequest { name, login, identity_token }: api::PullRequest,
+    api::PullRequest { name, login, identity_token, registry_token }: api::PullRequest,
 ) -> Result<api::Image> {
     let present = |text: String| (!text.is_empty()).then_some(text);
-    let credentials =
-        Credentials { login: present(login), identity_token: present(identity_token), ..Credentials::default() };
+    let credentials = Credentials {
+        login: present(login),
+        identity_token: present(identity_token),
+        registry_token: present(registry_token),
+        ..Credentials::default()
+    };
     let image = pods.images.clone().pull(&name, credentials).await?;
     Ok(describe(pods, &pods.images.get(image.id.hex())?))
 }

@@ -3,14 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use stage1::failure;
 use tonic::Request;
 
 use super::api::image_service_server::ImageService;
 use super::{Answer, Stream, answer, api, change, in_batches, stats};
-use crate::image::{Credentials, Images, Listed, Principal};
+use crate::image::{Credentials, Images, Listed, Principal, Shares};
 
 pub struct Service(pub Arc<Images>);
 
@@ -29,16 +27,15 @@ impl ImageService for Service {
     async fn image_status(&self, request: Request<api::ImageStatusRequest>) -> Answer<api::ImageStatusResponse> {
         let request = request.into_inner();
         answer(self.0.find(&name(request.image)).map(|found| api::ImageStatusResponse {
-            image: found.as_ref().map(describe),
+            image: found.as_ref().map(|listed| describe(listed, &self.0.shares())),
             info: found.iter().filter(|_| request.verbose).map(|listed| ("info".into(), info(listed))).collect(),
         }))
     }
 
     async fn pull_image(&self, request: Request<api::PullImageRequest>) -> Answer<api::PullImageResponse> {
         let request = request.into_inner();
-        let pull =
-            async { self.0.clone().pull(&name(request.image), credentials(request.auth.unwrap_or_default())?).await };
-        answer(pull.await.map(|image| api::PullImageResponse { image_ref: image.id.to_string() }))
+        let pulled = self.0.clone().pull(&name(request.image), credentials(request.auth.unwrap_or_default())).await;
+        answer(pulled.map(|image| api::PullImageResponse { image_ref: image.id.to_string() }))
     }
 
     async fn remove_image(&self, request: Request<api::RemoveImageRequest>) -> Answer<api::RemoveImageResponse> {
@@ -58,7 +55,8 @@ impl Service {
             "" => self.0.list(),
             name => Vec::from_iter(self.0.find(name)?),
         };
-        Ok(found.iter().map(describe).collect())
+        let shares = self.0.shares();
+        Ok(found.iter().map(|listed| describe(listed, &shares)).collect())
     }
 }
 
@@ -66,18 +64,20 @@ fn name(spec: Option<api::ImageSpec>) -> String {
     spec.unwrap_or_default().image
 }
 
-fn describe(listed: &Listed) -> api::Image {
+fn describe(listed: &Listed, shares: &Shares) -> api::Image {
     let user = listed.image.run.user.split(':').next().unwrap_or_default();
     // A number out of range goes as a name: kubelet then cannot take it for a user other than root, and a start fails.
     let (uid, username) = match Principal::parse(user) {
         Ok(Principal::Id(uid)) => (Some(api::Int64Value { value: uid.into() }), String::new()),
         _ => (None, user.into()),
     };
+    let mut repo_digests = listed.digests.clone();
+    repo_digests.sort();
     api::Image {
         id: listed.image.id.to_string(),
         repo_tags: listed.tags().cloned().collect(),
-        repo_digests: listed.digests.clone(),
-        size: listed.image.size(),
+        repo_digests,
+        size: shares.size_of(&listed.image),
         uid,
         username,
         spec: None,
@@ -90,18 +90,23 @@ fn info(listed: &Listed) -> String {
     json!({"chainID": listed.image.layers.last().map(|layer| &layer.chain_id), "imageSpec": config}).to_string()
 }
 
-fn credentials(auth: api::AuthConfig) -> Result<Credentials> {
+/// Where a request has several kinds, a user with a password comes first, then the identity token, then `auth`.
+fn credentials(auth: api::AuthConfig) -> Credentials {
     let present = |text: String| (!text.is_empty()).then_some(text);
-    let decode = |encoded: String| {
-        let login = BASE64_STANDARD.decode(encoded.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-        login
-            .filter(|login| login.contains(':'))
-            .ok_or_else(|| failure!(InvalidArgument, "auth is not user:password in base64"))
+    let mut credentials = Credentials {
+        server: auth.server_address,
+        identity_token: present(auth.identity_token),
+        registry_token: present(auth.registry_token),
+        ..Credentials::default()
     };
-    let login = match present(auth.username) {
-        Some(user) => Some(format!("{user}:{}", auth.password)),
-        None => present(auth.auth).map(decode).transpose()?,
-    };
-    let (identity_token, registry_token) = (present(auth.identity_token), present(auth.registry_token));
-    Ok(Credentials { server: auth.server_address, login, identity_token, registry_token })
+    if !auth.username.is_empty() {
+        credentials.login = Some(format!("{}:{}", auth.username, auth.password));
+        if !auth.password.is_empty() {
+            credentials.identity_token = None;
+        }
+    } else if !auth.auth.is_empty() {
+        credentials.login = Credentials::decode_login(&auth.auth);
+        credentials.is_unreadable = credentials.is_empty();
+    }
+    credentials
 }

@@ -30,6 +30,10 @@ pub struct Descriptor {
     pub media_type: String,
     pub digest: Digest,
     pub size: u64,
+    /// Other places that have the blob.
+    pub urls: Vec<String>,
+    /// The content itself, in base64.
+    pub data: String,
 }
 
 /// One of an index's manifests. Nothing of it is checked unless it is chosen, so another platform's can do no harm.
@@ -39,6 +43,7 @@ pub struct IndexEntry {
     media_type: String,
     digest: String,
     size: i64,
+    data: String,
     platform: Option<Platform>,
     pub annotations: BTreeMap<String, String>,
 }
@@ -46,7 +51,13 @@ pub struct IndexEntry {
 impl IndexEntry {
     pub fn descriptor(&self) -> Result<Descriptor> {
         let digest = self.digest.parse().context("read an entry of the index")?;
-        Ok(Descriptor { media_type: self.media_type.clone(), digest, size: self.size.try_into().unwrap_or(0) })
+        Ok(Descriptor {
+            media_type: self.media_type.clone(),
+            digest,
+            size: self.size.try_into().unwrap_or(0),
+            urls: Vec::new(),
+            data: self.data.clone(),
+        })
     }
 }
 

@@ -23,5 +23,5 @@ pub use platform::Platform;
 pub use progress::{LayerProgress, Progress};
 pub use reference::Reference;
 pub use registry::{Credentials, Settings as PullSettings};
-pub use store::{Image, Images, Listed};
+pub use store::{Image, Images, Listed, Shares};
 pub use transfer::Changes;

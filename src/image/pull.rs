@@ -3,6 +3,7 @@
 
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::{Buf, Bytes};
@@ -15,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::document::{Config, Descriptor, Document, MAX_INDEX_DEPTH, Manifest, choose};
 use super::platform::Platform;
-use super::reference::{Reference, Version};
-use super::registry::{Blob, Credentials, Fetched, Registry};
+use super::reference::Reference;
+use super::registry::{Blob, Credentials, Registry, Resolved};
 use super::unpack::unpack;
 use super::{Digest, Image, Images, Layer, LayerProgress, Progress};
 use crate::support::{blocking, detached};
@@ -28,6 +29,7 @@ type Stack = Vec<Arc<Layer>>;
 
 struct Pull {
     images: Arc<Images>,
+    reference: Reference,
     registry: Arc<Registry>,
     cancel: CancellationToken,
     progress: Arc<Progress>,
@@ -51,35 +53,62 @@ impl Images {
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
         detached(async move {
-            let mut registry = Arc::new(Registry::new(&reference, &self.pull_settings, &credentials)?);
-            let pulled = loop {
-                let progress = self.board.post(reference.to_string(), registry.clone());
-                let pull =
-                    Pull { images: self.clone(), registry: registry.clone(), cancel: cancel.child_token(), progress };
-                match (pull.run(reference.clone()).await, registry.without_current()) {
-                    (Err(error), Some(others)) if code_of(&error) == Code::DataLoss => {
-                        tracing::warn!(
-                            "pull {reference} from {}: {error:#}; trying elsewhere",
-                            registry.current_source()
-                        );
-                        registry = Arc::new(others);
-                    }
-                    (pulled, _) => break pulled,
+            tracing::info!(image = %reference, "Pulling");
+            let start = Instant::now();
+            let pulled = self.pull_from_any_host(&reference, &credentials, &cancel).await;
+            match &pulled {
+                Ok(image) => tracing::info!(image = %reference, id = %image.id, took = ?start.elapsed(), "Pulled"),
+                Err(_) => {
+                    blocking(move || self.collect_garbage()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
                 }
-            };
-            if pulled.is_err() {
-                blocking(move || self.collect_garbage()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
             }
             pulled
         })
         .await
         .context(action)
     }
+
+    /// Starts again without a host that has sent something corrupt.
+    async fn pull_from_any_host(
+        self: &Arc<Self>,
+        reference: &Reference,
+        credentials: &Credentials,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<Image>> {
+        let registry = Arc::new(Registry::new(reference, &self.pull_settings, credentials)?);
+        loop {
+            let pull = Pull {
+                images: self.clone(),
+                reference: reference.clone(),
+                registry: registry.clone(),
+                cancel: cancel.child_token(),
+                progress: self.board.post(reference.to_string(), registry.clone()),
+            };
+            let error = match pull.run().await {
+                Err(error) if code_of(&error) == Code::DataLoss => error,
+                outcome => return outcome,
+            };
+            let Some(suspect) = registry.drop_suspect() else { return Err(error) };
+            tracing::warn!("pull {reference} from {suspect}: {error:#}; trying elsewhere");
+        }
+    }
 }
 
 impl Pull {
-    async fn run(&self, reference: Reference) -> Result<Arc<Image>> {
-        let (digest, manifest) = self.unless_cancelled(self.resolve(&reference.version)).await?;
+    async fn run(&self) -> Result<Arc<Image>> {
+        let resolved = self.unless_cancelled(self.registry.resolve(&self.reference.version)).await?;
+        let digest = resolved.digest.clone();
+        // Any registry can state any digest. So only an image that came from this very repository is taken on its word.
+        let image = match self.images.find(&self.reference.at(digest.clone()).to_string())? {
+            Some(listed) => listed.image,
+            None => Arc::new(self.fetch(resolved).await?),
+        };
+        let (images, reference) = (self.images.clone(), self.reference.clone());
+        blocking(move || images.add(image, &reference, Some(digest))).await
+    }
+
+    async fn fetch(&self, resolved: Resolved) -> Result<Image> {
+        let manifest = self.unless_cancelled(self.manifest(resolved)).await?;
         let config_json =
             self.unless_cancelled(self.registry.config(&manifest.config)).await.context("fetch the configuration")?;
         let (config, blobs) = manifest.with_config(&config_json)?;
@@ -87,27 +116,21 @@ impl Pull {
             Platform { os: config.os.clone(), architecture: config.architecture.clone(), ..Platform::default() };
         if platform.rank(&Platform::native()).is_none() {
             // Cross-built images are often mislabelled, and work.
-            tracing::warn!("{reference} says that it is for {:?}", platform.to_string());
+            tracing::warn!("{} says that it is for {:?}", self.reference, platform.to_string());
         }
         let stack = self.layers(blobs, &config).await?;
-        let (images, image) = (self.images.clone(), Image::new(config_json, config, stack));
-        blocking(move || images.add(image, &reference, Some(digest))).await
+        Ok(Image::new(config_json, config, stack))
     }
 
-    /// The digest of what the name points to, and this machine's manifest in it.
-    async fn resolve(&self, version: &Version) -> Result<(Digest, Manifest)> {
-        let Fetched { body, mut document } = self.registry.manifest(version, None).await?;
-        let digest = match version {
-            Version::Digest(digest) => digest.clone(),
-            Version::Tag(_) => Digest::of(&body),
-        };
-
+    /// This machine's manifest in what the name points to.
+    async fn manifest(&self, resolved: Resolved) -> Result<Manifest> {
+        let mut document = self.registry.top_document(resolved).await?;
         for _ in 0..=MAX_INDEX_DEPTH {
             let entry = match document {
-                Document::Manifest(manifest) => return Ok((digest, manifest)),
+                Document::Manifest(manifest) => return Ok(manifest),
                 Document::Index(entries) => choose(entries)?,
             };
-            document = self.registry.manifest(&Version::Digest(entry.digest), Some(&entry.media_type)).await?.document;
+            document = self.registry.entry_document(entry).await?;
         }
         refuse!(FailedPrecondition, "its indexes are nested more than {MAX_INDEX_DEPTH} deep")
     }
@@ -141,7 +164,7 @@ impl Pull {
     async fn layer(&self, LayerJob { blob, diff_id, chain_id, progress, below, above }: LayerJob) -> Result<()> {
         let action = format!("layer {}", blob.digest);
         let lower_failed = |_| anyhow!("a layer below it failed");
-        let key = (self.registry.current_source(), blob.digest.clone(), chain_id.clone());
+        let key = (self.reference.registry.clone(), blob.digest.clone(), chain_id.clone());
         let fetching = self.unless_cancelled(async { Ok(self.images.fetching.lock(key).await) }).await?;
         let (mut stack, layer) = if let Some(layer) = self.images.layer(&chain_id) {
             drop(fetching);

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use stage1::error::{Blame, Code};
 
 use super::Digest;
+use crate::support::id;
 
 pub const DOCKER_HUB: &str = "docker.io";
 
@@ -39,6 +40,7 @@ impl FromStr for Reference {
 }
 
 fn parse(text: &str) -> Result<Reference> {
+    ensure!(!id::is_valid(text), "64 hexadecimal digits are an image's ID, and not a name");
     let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
     let (name, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
     let is_host =
@@ -46,7 +48,9 @@ fn parse(text: &str) -> Result<Reference> {
     let (registry, path) = name.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or((DOCKER_HUB, name));
     let registry = if registry == "index.docker.io" { DOCKER_HUB } else { registry };
 
-    ensure!(is_registry(registry), "the registry must be a host name or an address, with an optional port");
+    // Docker's grammar also lets a host through that reads as a part of a path, such as `my_host.lan`.
+    let is_valid_host = is_registry(registry) || is_path_part(registry);
+    ensure!(is_valid_host, "the registry must be a host name or an address, with an optional port");
     ensure!(path.split('/').all(is_path_part), "the repository must be lower-case words between slashes");
     let library = if registry == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
     let repository = format!("{library}{path}");
@@ -105,6 +109,7 @@ mod tests {
             ("user/a--b__c.d", "docker.io/user/a--b__c.d:latest"),
             ("index.docker.io/nginx", "docker.io/library/nginx:latest"),
             ("localhost/app", "localhost/app:latest"),
+            ("my_host.lan/app", "my_host.lan/app:latest"),
             ("host:5000/a/b", "host:5000/a/b:latest"),
             ("[::1]:5000/app:v1", "[::1]:5000/app:v1"),
             (&format!("a.io/app:v1@{digest}"), &format!("a.io/app@{digest}")),

@@ -1,7 +1,7 @@
 //! The images of this node: one record each in `images/`, named by the digest of its configuration, which is its ID.
 //! A record is written only after all of its layers are durable.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -50,6 +50,18 @@ impl Image {
         }
         let accounts = Accounts::read(&Layer::view(&self.layers)?)?;
         Ok(self.accounts.get_or_init(|| accounts))
+    }
+}
+
+/// How many images have each layer, by its chain ID.
+pub struct Shares(HashMap<Digest, u64>);
+
+impl Shares {
+    /// The image's size with each layer divided among the images that have it, so that all sizes add up to the space
+    /// on disk. kubelet deletes images until their sizes reach what it wants to free.
+    pub fn size_of(&self, image: &Image) -> u64 {
+        let share = |layer: &Arc<Layer>| layer.usage.bytes / self.0.get(&layer.chain_id).unwrap_or(&1);
+        image.layers.iter().map(share).sum::<u64>() + image.config_json.len() as u64
     }
 }
 
@@ -142,17 +154,34 @@ impl Images {
         self.by_id.read().values().cloned().collect()
     }
 
-    /// By tag, digest or ID, or by a unique start of the ID.
+    /// By tag, digest or ID, or by a unique start of the ID. Text that is none of these finds nothing.
     pub fn find(&self, name: &str) -> Result<Option<Listed>> {
         let images = self.by_id.read();
         let hex = name.strip_prefix("sha256:").unwrap_or(name);
         if let Some(listed) = images.get(hex) {
             return Ok(Some(listed.clone()));
         }
-        let full = name.parse::<Reference>()?.to_string();
-        let named = images.values().find(|listed| listed.tags.contains_key(&full) || listed.digests.contains(&full));
+        if let Ok(reference) = name.parse::<Reference>() {
+            let full = reference.to_string();
+            let has_name = |listed: &&Listed| listed.tags.contains_key(&full) || listed.digests.contains(&full);
+            if let Some(listed) = images.values().find(has_name) {
+                return Ok(Some(listed.clone()));
+            }
+        }
         // A short word such as "db" is far more likely an absent image than the start of an ID.
-        Ok(if named.is_none() && hex.len() >= 6 { id::find(&images, hex)? } else { named }.cloned())
+        if hex.len() < 6 && !name.starts_with("sha256:") {
+            return Ok(None);
+        }
+        Ok(id::find(&images, hex)?.cloned())
+    }
+
+    /// How the layers are shared at the moment.
+    pub fn shares(&self) -> Shares {
+        let mut users = HashMap::new();
+        for layer in self.by_id.read().values().flat_map(|listed| &listed.image.layers) {
+            *users.entry(layer.chain_id.clone()).or_default() += 1;
+        }
+        Shares(users)
     }
 
     pub fn get(&self, name: &str) -> Result<Listed> {
@@ -172,15 +201,17 @@ impl Images {
     }
 
     /// Records that `reference`, whose manifest or index has `digest`, now means `image`.
-    pub(super) fn add(&self, image: Image, reference: &Reference, digest: Option<Digest>) -> Result<Arc<Image>> {
+    pub(super) fn add(
+        &self,
+        image: impl Into<Arc<Image>>,
+        reference: &Reference,
+        digest: Option<Digest>,
+    ) -> Result<Arc<Image>> {
+        let image = image.into();
         let _writer = self.writer.lock();
         let known = self.by_id.read().get(image.id.hex()).cloned();
-        let mut listed = known.unwrap_or_else(|| Listed {
-            image: Arc::new(image),
-            tags: BTreeMap::new(),
-            digests: Vec::new(),
-            pinned: false,
-        });
+        let mut listed =
+            known.unwrap_or_else(|| Listed { image, tags: BTreeMap::new(), digests: Vec::new(), pinned: false });
         let tag = matches!(reference.version, Version::Tag(_)).then(|| reference.to_string());
         let new_tag = tag.filter(|tag| !listed.tags.contains_key(tag));
         let new_digest =

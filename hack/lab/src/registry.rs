@@ -22,6 +22,7 @@ pub struct Request {
 
 #[derive(Clone, Default)]
 pub struct Response {
+    /// With 0, the connection is closed in place of an answer.
     pub status: u16,
     pub headers: Vec<(&'static str, String)>,
     pub body: Arc<Vec<u8>>,
@@ -89,12 +90,14 @@ impl Registry {
         )
     }
 
+    /// A manifest or an index, as it is given.
     pub fn push_document(&self, name: &str, document: Value) -> Value {
         let descriptor = self.add_blob(document["mediaType"].as_str().unwrap(), document.to_string().as_bytes());
         self.state.lock().unwrap().tags.insert(name.into(), descriptor["digest"].as_str().unwrap().into());
         descriptor
     }
 
+    /// Returns its descriptor.
     pub fn add_blob(&self, media_type: &str, content: &[u8]) -> Value {
         let digest = digest(content);
         self.state
@@ -120,6 +123,10 @@ impl Registry {
         socket.set_nodelay(true).ok()?;
         let mut reader = BufReader::new(socket.try_clone().ok()?);
         loop {
+            if !reader.fill_buf().ok()?.first()?.is_ascii_uppercase() {
+                // What plain servers say to a client that tries TLS.
+                return socket.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").ok();
+            }
             let request = read_request(&mut reader)?;
             let (response, meddler) = {
                 let mut state = self.state.lock().unwrap();
@@ -127,6 +134,9 @@ impl Registry {
                 (state.answer(&request), state.meddler.clone())
             };
             let response = meddler.map_or(response.clone(), |meddler| meddler(&request, response));
+            if response.status == 0 {
+                return None;
+            }
             let headers: String = response.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
             let head =
                 format!("HTTP/1.1 {} -\r\nContent-Length: {}\r\n{headers}\r\n", response.status, response.body.len());
@@ -171,8 +181,6 @@ impl State {
 }
 
 fn read_request(reader: &mut impl BufRead) -> Option<Request> {
-    // A client that tries TLS first is turned away at once.
-    reader.fill_buf().ok()?.first().filter(|byte| byte.is_ascii_uppercase())?;
     let lines: Vec<_> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let mut words = lines.first()?.split(' ').map(String::from);
     let headers = lines[1..].iter().filter_map(|line| line.split_once(": "));

@@ -1,106 +1,211 @@
 //! Downloading a blob of known size, and picking up where a broken connection left off.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, Bytes};
-use reqwest::header::{HeaderMap, RANGE};
-use reqwest::{Response, StatusCode};
+use reqwest::header::{ACCEPT, CONTENT_RANGE, HeaderMap, HeaderValue, RANGE};
+use reqwest::{Response, StatusCode, Url};
 use stage1::error::{Code, code_of};
 use stage1::{failure, refuse};
 
-use super::Registry;
+use super::body::Body;
+use super::endpoint::Endpoint;
 use super::pace::Pace;
+use super::retry::Turn;
+use super::{Purpose, Registry, Source};
 use crate::image::document::Descriptor;
 
-/// In a row, for each endpoint, without the download getting anywhere.
-const MAX_INTERRUPTIONS: usize = 4;
+/// In a row, for each host, without the download getting anywhere.
+const MAX_SETBACKS: usize = 4;
 const RESTART_PAUSE: Duration = Duration::from_secs(3);
+/// How many of a descriptor's `urls` are tried.
+const MAX_URLS: usize = 8;
 
 pub struct Blob {
     registry: Arc<Registry>,
-    path: String,
-    size: u64,
+    descriptor: Descriptor,
     delivered: u64,
     pace: Pace,
-    /// How many there have been, since this much was delivered.
-    interruptions: (usize, u64),
-    /// And how many of its bytes we have had before: a server may ignore the range.
-    response: Option<(Response, u64)>,
+    setbacks: usize,
+    /// How much had been delivered at the first of those setbacks.
+    delivered_at_setback: u64,
+    connection: Option<Connection>,
+}
+
+struct Connection {
+    source: Arc<Source>,
+    body: Body,
+    /// How much had been delivered when it was opened.
+    opened_at: u64,
+    /// How many of its next bytes we have had before: a server may ignore the range.
+    repeated: u64,
 }
 
 impl Blob {
     pub fn new(registry: Arc<Registry>, descriptor: &Descriptor) -> Self {
         Self {
             pace: Pace::new(registry.patience),
-            interruptions: (0, 0),
             registry,
-            path: format!("blobs/{}", descriptor.digest),
-            size: descriptor.size,
+            descriptor: descriptor.clone(),
             delivered: 0,
-            response: None,
+            setbacks: 0,
+            delivered_at_setback: 0,
+            connection: None,
         }
     }
 
     /// Never an empty chunk. The caller verifies the digest.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        while self.delivered < self.size {
-            let (response, repeated) = match &mut self.response {
-                Some(open) => open,
-                closed => match request(&self.registry, &self.path, self.delivered).await {
-                    // What has come so far is worth waiting for a registry that is being restarted.
-                    Err(error) if self.delivered > 0 && code_of(&error) == Code::Unavailable => {
-                        self.recover_from(error)?;
-                        tokio::time::sleep(RESTART_PAUSE).await;
-                        continue;
-                    }
-                    opened => closed.insert(opened?),
-                },
+        let size = self.descriptor.size;
+        if self.delivered == 0
+            && let Some(content) = inline_content(&self.descriptor)
+        {
+            self.delivered = size;
+            return Ok(Some(content.into()));
+        }
+        while self.delivered < size {
+            let mut connection = match self.connection.take() {
+                Some(connection) => connection,
+                None => self.connect().await?,
             };
-            let interruption = match self.pace.chunk(response).await {
-                Ok(Some(mut chunk)) => {
-                    let old = usize::try_from(*repeated).unwrap_or(usize::MAX).min(chunk.len());
-                    chunk.advance(old);
-                    *repeated -= old as u64;
-                    self.delivered += chunk.len() as u64;
-                    if self.delivered > self.size {
-                        refuse!(DataLoss, "the blob is longer than the {} bytes that the manifest says", self.size);
-                    }
-                    if chunk.is_empty() {
-                        continue;
-                    }
-                    return Ok(Some(chunk));
+            let mut chunk = match self.pace.chunk(&mut connection.body).await {
+                Ok(Some(chunk)) => chunk,
+                Ok(None) => {
+                    let cause = failure!(DataLoss, "the blob ends after {} of {size} bytes", self.delivered);
+                    self.recover(&connection, cause)?;
+                    continue;
                 }
-                Ok(None) => failure!(DataLoss, "the blob ends after {} of {} bytes", self.delivered, self.size),
-                Err(error) => error,
+                Err(cause) => {
+                    self.recover(&connection, cause)?;
+                    continue;
+                }
             };
-            self.response = None;
-            self.recover_from(interruption)?;
+            let old = usize::try_from(connection.repeated).unwrap_or(usize::MAX).min(chunk.len());
+            chunk.advance(old);
+            connection.repeated -= old as u64;
+            self.connection = Some(connection);
+            self.delivered += chunk.len() as u64;
+            if self.delivered > size {
+                refuse!(DataLoss, "the blob is longer than the {size} bytes that the manifest says");
+            }
+            if !chunk.is_empty() {
+                return Ok(Some(chunk));
+            }
         }
         Ok(None)
     }
 
-    fn recover_from(&mut self, interruption: anyhow::Error) -> Result<()> {
-        let (count, since) = self.interruptions;
-        self.interruptions =
-            if self.delivered - since >= Pace::STRIDE { (1, self.delivered) } else { (count + 1, since) };
-        if self.interruptions.0.is_multiple_of(MAX_INTERRUPTIONS) {
-            if self.interruptions.0 / MAX_INTERRUPTIONS >= self.registry.endpoints.len() {
-                return Err(interruption.context(self.registry.current_source()));
+    async fn connect(&mut self) -> Result<Connection> {
+        loop {
+            let start = Instant::now();
+            match open(&self.registry, &self.descriptor, self.delivered).await {
+                Ok(connection) => {
+                    if self.delivered > 0 {
+                        // A server that sends a few bytes on each connection is trickling too. Half of the patience
+                        // at most, so that one slow connection leaves time for its body.
+                        self.pace.add_wait(start.elapsed().min(self.registry.patience / 2));
+                    }
+                    return Ok(connection);
+                }
+                // What has come so far is worth waiting for a registry that is being restarted.
+                Err(error) if self.delivered > 0 && code_of(&error) == Code::Unavailable => {
+                    if !self.count_setback() {
+                        return Err(error);
+                    }
+                    tokio::time::sleep(RESTART_PAUSE).await;
+                }
+                Err(error) => return Err(error),
             }
-            self.registry.prefer_next();
+        }
+    }
+
+    /// Decides whether to go on after `connection` has ended early.
+    fn recover(&mut self, connection: &Connection, cause: anyhow::Error) -> Result<()> {
+        if self.pace.has_stalled() {
+            self.pace = Pace::new(self.registry.patience);
+        } else if self.delivered > connection.opened_at {
+            return Ok(());
+        }
+        if !self.count_setback() {
+            return Err(cause.context(connection.source.endpoint.to_string()));
+        }
+        if self.setbacks.is_multiple_of(MAX_SETBACKS) {
+            connection.source.endpoint.put_last();
         }
         Ok(())
     }
+
+    /// False if each host has had its share of them.
+    fn count_setback(&mut self) -> bool {
+        if self.delivered - self.delivered_at_setback >= Pace::STRIDE {
+            (self.setbacks, self.delivered_at_setback) = (0, self.delivered);
+        }
+        self.setbacks += 1;
+        self.setbacks < MAX_SETBACKS * self.registry.candidates(Purpose::Pull).len()
+    }
 }
 
-async fn request(registry: &Registry, path: &str, from: u64) -> Result<(Response, u64)> {
-    let mut headers = HeaderMap::new();
+/// The content that a descriptor holds itself, if that is whole. The caller verifies the digest.
+pub fn inline_content(descriptor: &Descriptor) -> Option<Vec<u8>> {
+    let content = BASE64_STANDARD.decode(&descriptor.data).ok()?;
+    (!content.is_empty() && content.len() as u64 == descriptor.size).then_some(content)
+}
+
+/// Asks for the blob from the byte `from` on.
+async fn open(registry: &Registry, descriptor: &Descriptor, from: u64) -> Result<Connection> {
+    let accept = match HeaderValue::from_str(&format!("{}, */*", descriptor.media_type)) {
+        Ok(value) if !descriptor.media_type.is_empty() => value,
+        _ => HeaderValue::from_static("*/*"),
+    };
+    let mut headers = HeaderMap::from_iter([(ACCEPT, accept)]);
     if from > 0 {
         headers.insert(RANGE, format!("bytes={from}-").parse()?);
     }
-    let response = registry.ask_each(false, |endpoint| endpoint.get(path, &headers)).await?;
-    let repeated = if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { from };
-    Ok((response, repeated))
+    let headers = &headers;
+    let ask = |source: &Arc<Source>, turn| {
+        let source = source.clone();
+        async move {
+            let response = request(&source.endpoint, descriptor, headers, turn).await?;
+            let start = first_byte(&response, from)?;
+            // A storage service may label a gzip layer as encoded, though it sends the very bytes of the blob.
+            let is_exact = response.content_length() == Some(descriptor.size - start);
+            let body = if is_exact { Body::raw(response) } else { Body::decoded(response)? };
+            source.has_sent_blob.store(true, Relaxed);
+            Ok(Connection { source, body, opened_at: from, repeated: from - start })
+        }
+    };
+    registry.ask_each(Purpose::Pull, ask).await
+}
+
+/// From the host, or else from the descriptor's own URLs if the operator allows that.
+async fn request(endpoint: &Endpoint, descriptor: &Descriptor, headers: &HeaderMap, turn: Turn) -> Result<Response> {
+    let mut outcome = endpoint.get(&endpoint.url_of(&format!("blobs/{}", descriptor.digest))?, headers, turn).await;
+    let urls = descriptor.urls.iter().filter_map(|url| url.parse::<Url>().ok());
+    for url in urls.filter(|url| matches!(url.scheme(), "http" | "https")).take(MAX_URLS) {
+        let Err(error) = outcome else { break };
+        if !endpoint.host().fetches_foreign_layers {
+            return Err(error.context("its `urls` are fetched only with `foreign_layers = true` in hosts.toml"));
+        }
+        let action = || format!("fetch it from {}", url.origin().ascii_serialization());
+        outcome = endpoint.get(&url, headers, turn).await.with_context(action);
+    }
+    outcome
+}
+
+/// Where in the blob the response begins.
+fn first_byte(response: &Response, asked: u64) -> Result<u64> {
+    let stated = response.headers().get(CONTENT_RANGE).and_then(|range| {
+        let (first, _) = range.to_str().ok()?.strip_prefix("bytes ")?.split_once('-')?;
+        first.parse::<u64>().ok()
+    });
+    match stated {
+        Some(first) if first > asked => refuse!(Unavailable, "it sent from byte {first}, and not from {asked}"),
+        Some(first) => Ok(first),
+        None if response.status() == StatusCode::PARTIAL_CONTENT => Ok(asked),
+        None => Ok(0),
+    }
 }

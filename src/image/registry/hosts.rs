@@ -1,222 +1,242 @@
 //! Where a registry's images come from, by containerd's `certs.d` layout. It is read anew for each pull.
 
-use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use reqwest::Url;
-use reqwest::header::{HeaderMap, HeaderName};
-use serde::Deserialize;
+use reqwest::header::HeaderMap;
 use stage1::error::{Blame, Code, OrAbsent};
 
+use super::hosts_file::{self, Section};
 use crate::image::reference::DOCKER_HUB;
-use crate::support::{disk, text};
+use crate::support::{disk, go, text};
 
-const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
-
+/// A registry or one of its mirrors.
 #[derive(Clone, Debug)]
 pub struct Host {
+    /// Its name and port, as they were written.
+    pub address: String,
     /// The root of the API, which normally ends in `/v2`.
     pub url: Url,
+    /// The same without TLS, for a host that may turn out not to speak it.
+    pub plain_url: Option<Url>,
     pub resolves: bool,
     pub pulls: bool,
     pub authorities: Vec<PathBuf>,
-    /// The files that hold a client certificate and its key.
-    pub identity: Vec<PathBuf>,
+    pub client_pairs: Vec<ClientPair>,
     pub skip_verify: bool,
     pub headers: HeaderMap,
-    pub dial_timeout: Duration,
+    pub dial_timeout: Option<Duration>,
+    /// It gets credentials that name no host, and so do the hosts that it redirects to.
+    pub forwards_credentials: bool,
+    pub allows_plain_token_server: bool,
+    pub fetches_foreign_layers: bool,
 }
 
-/// The top of a `hosts.toml`, and each of its `[host."…"]` tables.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Section {
-    server: Option<String>,
-    /// Kept as a table for its order.
-    host: toml::Table,
-    capabilities: Option<Vec<Capability>>,
-    ca: Several<PathBuf>,
-    client: Several<Several<PathBuf>>,
-    skip_verify: bool,
-    header: BTreeMap<String, Several<String>>,
-    override_path: bool,
-    dial_timeout: Option<String>,
+/// The files of a client certificate. They may be one and the same.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClientPair {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
 }
 
-#[derive(PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Capability {
-    Pull,
-    Resolve,
-    Push,
-    Referrers,
+pub struct Config {
+    /// In the order in which they are tried: the mirrors, then the registry itself.
+    pub hosts: Vec<Host>,
+    /// Why `hosts.toml` was passed over.
+    pub error: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a string or a list of them")]
-enum Several<T> {
-    Many(Vec<T>),
-    One(T),
+/// `config_dir` may be several directories, with colons between them.
+pub fn load(config_dir: &Path, registry: &str) -> Result<Config> {
+    let config = || match find_directory(config_dir, registry)? {
+        Some(dir) => load_directory(&dir, registry),
+        None => Ok(Config { hosts: vec![own_host(Section::default(), registry, Path::new(""))?], error: None }),
+    };
+    config().blame(Code::FailedPrecondition, || "read the registry configuration".into())
 }
 
-impl<T> Default for Several<T> {
-    fn default() -> Self {
-        Self::Many(Vec::new())
-    }
-}
-
-impl<T> Several<T> {
-    fn into_vec(self) -> Vec<T> {
-        match self {
-            Self::Many(many) => many,
-            Self::One(one) => vec![one],
-        }
-    }
-}
-
-/// In the order in which they are tried: the mirrors, then the registry itself.
-pub fn load(config_dir: &Path, registry: &str) -> Result<Vec<Host>> {
+fn find_directory(config_dir: &Path, registry: &str) -> Result<Option<PathBuf>> {
+    let roots = if config_dir.is_dir() { vec![config_dir.into()] } else { std::env::split_paths(config_dir).collect() };
     let without_colon = registry.rsplit_once(':').map(|(host, port)| format!("{host}_{port}_"));
-    let names = without_colon.as_deref().into_iter().chain([registry, "_default"]);
-    let Some(dir) = names.map(|name| config_dir.join(name)).find(|dir| dir.is_dir()) else {
-        return unconfigured(registry);
-    };
-    let path = dir.join("hosts.toml");
-    let hosts = || match text::read(&path).or_absent().with_context(|| format!("read {}", path.display()))? {
-        Some(text) => {
-            configured(text::parse_toml(&path, &text)?, &dir, registry).with_context(|| path.display().to_string())
+    for root in roots.iter().filter(|root: &&PathBuf| root.is_absolute()) {
+        for name in without_colon.as_deref().into_iter().chain([registry, "_default"]) {
+            let dir = root.join(name);
+            let found = std::fs::metadata(&dir).or_absent().with_context(|| format!("look for {}", dir.display()))?;
+            if found.is_some_and(|metadata| metadata.is_dir()) {
+                return Ok(Some(dir));
+            }
         }
-        None => configured(from_certificate_files(&dir)?, &dir, registry),
-    };
-    hosts().blame(Code::FailedPrecondition, || "read the registry configuration".into())
+    }
+    Ok(None)
 }
 
-/// A registry on this machine needs no TLS.
-fn unconfigured(registry: &str) -> Result<Vec<Host>> {
-    let mut hosts = configured(Section::default(), Path::new(""), registry)?;
-    if is_loopback(&hosts[0].url) {
-        hosts.push(to_host(Section::default(), &format!("http://{registry}"), Path::new(""))?);
+/// Docker's certificate files count if `hosts.toml` is missing, empty or invalid.
+fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
+    let path = dir.join("hosts.toml");
+    let content = std::fs::read(&path).or_absent().with_context(|| format!("read {}", path.display()))?;
+    let mut error = None;
+    if let Some(content) = content.filter(|content| !content.is_empty()) {
+        match hosts_of_file(&path, &content, dir, registry) {
+            Ok(hosts) => return Ok(Config { hosts, error: None }),
+            Err(cause) => {
+                let message = text::printable(&format!("all of hosts.toml is ignored: {cause:#}"));
+                tracing::error!("{message}");
+                error = Some(message);
+            }
+        }
     }
+    let mut host = own_host(Section::default(), registry, dir)?;
+    add_certificate_files(&mut host, dir)?;
+    Ok(Config { hosts: vec![host], error })
+}
+
+fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Result<Vec<Host>> {
+    let mut top = hosts_file::parse(path, content)?;
+    let mut hosts = Vec::new();
+    for (address, section) in std::mem::take(&mut top.host.0) {
+        if !section.server.is_empty() || !section.host.0.is_empty() {
+            go::warn_once(&format!("{}: server and host are ignored below the top of the file", path.display()));
+        }
+        let host = section.into_host(&address, dir);
+        hosts.push(host.with_context(|| format!("read {}: mirror {}", path.display(), hosts.len() + 1))?);
+    }
+    let server = std::mem::take(&mut top.server);
+    if server.is_empty() && (!top.capabilities.is_empty() || top.override_path) {
+        go::warn_once(&format!("{}: capabilities and override_path are ignored without a server", path.display()));
+    }
+    let last = if server.is_empty() { own_host(top, registry, dir) } else { top.into_host(&server, dir) };
+    hosts.push(last.with_context(|| format!("read {}", path.display()))?);
     Ok(hosts)
+}
+
+/// The registry in the image's name. One on this machine needs no valid certificate, and no TLS at all.
+fn own_host(mut section: Section, registry: &str, dir: &Path) -> Result<Host> {
+    (section.capabilities, section.override_path) = (Vec::new(), false);
+    if registry == DOCKER_HUB {
+        return section.into_host("registry-1.docker.io", dir);
+    }
+    let plain = format!("http://{registry}");
+    let is_local = plain.parse().is_ok_and(|url| is_loopback(&url));
+    if !is_local || section.skip_verify == Some(false) {
+        return section.into_host(registry, dir);
+    }
+    section.skip_verify = Some(true);
+    section.into_host(if registry.ends_with(":443") { registry } else { &plain }, dir)
 }
 
 pub fn is_loopback(url: &Url) -> bool {
     let name = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    name == "localhost" || name.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+    name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
-fn configured(mut top: Section, dir: &Path, registry: &str) -> Result<Vec<Host>> {
-    let mut hosts = Vec::new();
-    for (address, table) in std::mem::take(&mut top.host) {
-        let section = table.try_into().map_err(|error: toml::de::Error| anyhow::anyhow!("{}", error.message()));
-        hosts.push(
-            section.and_then(|section| to_host(section, &address, dir)).with_context(|| format!("host {address:?}"))?,
-        );
-    }
-    let own_address = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
-    let server = top.server.take().filter(|server| !server.is_empty()).unwrap_or_else(|| own_address.into());
-    hosts.push(to_host(top, &server, dir)?);
-    Ok(hosts)
-}
-
-fn to_host(section: Section, address: &str, dir: &Path) -> Result<Host> {
-    let scheme = if address.contains("://") { "" } else { "https://" };
-    let mut url: Url = format!("{scheme}{address}").parse().with_context(|| format!("read the address {address:?}"))?;
-    let path = url.path().trim_end_matches('/').to_owned();
-    if !section.override_path && !path.ends_with("/v2") {
-        url.set_path(&format!("{path}/v2"));
-    }
-    let mut headers = HeaderMap::new();
-    for (name, values) in section.header {
-        for value in values.into_vec() {
-            let header = || Ok::<_, anyhow::Error>((name.parse::<HeaderName>()?, value.parse()?));
-            let (name, value) = header().with_context(|| format!("read the header {name}"))?;
-            headers.append(name, value);
+/// Docker's layout: `*.crt` are authorities, and `NAME.cert` is a client certificate. Its key is in `NAME.key`, or else
+/// in the same file.
+fn add_certificate_files(host: &mut Host, dir: &Path) -> Result<()> {
+    for file in disk::list(dir)?.into_iter().filter(|file| !file.is_dir()) {
+        let name = disk::name(&file).to_owned();
+        if name.ends_with(".crt") {
+            host.authorities.push(file);
+        } else if let Some(stem) = name.strip_suffix(".cert") {
+            let key = dir.join(format!("{stem}.key"));
+            let key = if key.exists() { key } else { file.clone() };
+            host.client_pairs.push(ClientPair { certificate: file, key });
         }
     }
-    let in_dir =
-        |paths: Vec<PathBuf>| paths.iter().filter(|it| !it.as_os_str().is_empty()).map(|it| dir.join(it)).collect();
-    let can = |capability| section.capabilities.as_ref().is_none_or(|listed| listed.contains(&capability));
-    Ok(Host {
-        url,
-        resolves: can(Capability::Resolve),
-        pulls: can(Capability::Pull),
-        authorities: in_dir(section.ca.into_vec()),
-        identity: in_dir(section.client.into_vec().into_iter().next().unwrap_or_default().into_vec()),
-        skip_verify: section.skip_verify,
-        headers,
-        dial_timeout: section.dial_timeout.as_deref().map_or(Ok(DIAL_TIMEOUT), parse_duration)?,
-    })
-}
-
-/// Docker's layout: `*.crt` are authorities, and `NAME.cert` with `NAME.key` is a client certificate.
-fn from_certificate_files(dir: &Path) -> Result<Section> {
-    let files = disk::list(dir)?;
-    let with =
-        |extension: &'static str| files.iter().filter(move |file| file.extension().is_some_and(|it| it == extension));
-    let pair = |certificate: &PathBuf| Several::Many(vec![certificate.clone(), certificate.with_extension("key")]);
-    let (ca, client) = (Several::Many(with("crt").cloned().collect()), Several::Many(with("cert").map(pair).collect()));
-    Ok(Section { ca, client, ..Section::default() })
-}
-
-fn parse_duration(text: &str) -> Result<Duration> {
-    for (unit, seconds) in [("ms", 0.001), ("s", 1.0), ("m", 60.0)] {
-        if let Some(number) = text.strip_suffix(unit).and_then(|number| number.parse::<f64>().ok()) {
-            return Duration::try_from_secs_f64(number * seconds).context("read dial_timeout");
-        }
-    }
-    bail!("dial_timeout must be like 500ms, 3s or 1m, not {text:?}")
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn hosts(dir_name: &str, file: &str, registry: &str) -> Result<Vec<Host>> {
+    fn config(files: &[(&str, &str)], registry: &str) -> Config {
         let top = tempfile::tempdir().unwrap();
-        std::fs::create_dir(top.path().join(dir_name)).unwrap();
-        std::fs::write(top.path().join(dir_name).join("hosts.toml"), file).unwrap();
-        load(top.path(), registry)
+        for (name, content) in files {
+            let path = top.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, content).unwrap();
+        }
+        let roots = format!("{0}/first:{0}", top.path().display());
+        load(Path::new(&roots), registry).unwrap()
+    }
+
+    fn hosts(file: &str, registry: &str) -> Vec<Host> {
+        let config = config(&[("_default/hosts.toml", file)], registry);
+        assert_eq!(config.error, None);
+        config.hosts
     }
 
     fn urls(hosts: &[Host]) -> Vec<&str> {
-        hosts.iter().map(|host| host.url.as_str()).collect()
+        hosts.iter().flat_map(|host| [Some(&host.url), host.plain_url.as_ref()]).flatten().map(Url::as_str).collect()
     }
 
     #[test]
     fn mirrors_keep_their_order_and_come_before_the_registry() {
-        let file = "\u{feff}[host.'z.example']\r\ncapabilities = ['pull']\r\nclient = [['c.pem', 'k.pem']]\r\n\
-                    [host.\"http://a.example/v2/cache\"]\r\noverride_path = true\r\ndial_timeout = '1.5s'\r\n";
-        let found = hosts("_default", file, DOCKER_HUB).unwrap();
+        let file = "\u{feff}[host.'z.example']\r\ncapabilities = ['Pull']\r\nclient = [['c.pem', 'k.pem'], 'b.pem']\r\n\
+                    [host.\"http://a.example//v2/cache/\"]\r\noverride_path = true\r\ndial_timeout = '1m30.5s'\r\n\
+                    capabilities = []\r\nplain-http = true";
+        let found = hosts(file, DOCKER_HUB);
         assert_eq!(
             urls(&found),
             ["https://z.example/v2", "http://a.example/v2/cache", "https://registry-1.docker.io/v2"]
         );
-        assert_eq!((found[0].resolves, found[0].pulls, found[0].identity.len()), (false, true, 2));
-        assert_eq!(found[1].dial_timeout, Duration::from_millis(1500));
+        assert_eq!((found[0].resolves, found[0].pulls, found[0].client_pairs.len()), (false, true, 2));
+        assert_eq!((found[1].resolves, found[1].dial_timeout), (true, Some(Duration::from_millis(90_500))));
     }
 
     #[test]
     fn a_port_may_be_spelled_either_way() {
-        for dir in ["reg:5000", "reg_5000_"] {
-            assert_eq!(urls(&hosts(dir, "server = 'http://b'", "reg:5000").unwrap()), ["http://b/v2"]);
+        for file in ["reg:5000/hosts.toml", "reg_5000_/hosts.toml"] {
+            assert_eq!(urls(&config(&[(file, "server = 'http://b'")], "reg:5000").hosts), ["http://b/v2"]);
         }
     }
 
     #[test]
-    fn only_loopback_falls_back_to_plain_http() {
-        assert_eq!(
-            urls(&unconfigured("127.0.0.1:5000").unwrap()),
-            ["https://127.0.0.1:5000/v2", "http://127.0.0.1:5000/v2"]
-        );
-        assert_eq!(urls(&unconfigured("a.example").unwrap()), ["https://a.example/v2"]);
+    fn the_first_root_with_a_match_decides() {
+        let files = [("first/_default/hosts.toml", "server = 'a'"), ("reg/hosts.toml", "server = 'b'")];
+        assert_eq!(urls(&config(&files, "reg").hosts), ["https://a/v2"]);
+        assert_eq!(urls(&config(&files[1..], "reg").hosts), ["https://b/v2"]);
     }
 
     #[test]
-    fn a_mistake_is_named() {
-        let error = format!("{:#}", hosts("_default", "\nskip_verfy = true", "a.io").unwrap_err());
-        assert!(error.contains("hosts.toml:2: skip_verfy: unknown field"), "{error}");
+    fn only_loopback_goes_without_tls_unasked() {
+        for (file, registry, expected, skip_verify) in [
+            ("#", "127.0.0.1:5000", &["https://127.0.0.1:5000/v2", "http://127.0.0.1:5000/v2"][..], true),
+            ("#", "localhost:80", &["http://localhost/v2"], true),
+            ("#", "localhost:443", &["https://localhost/v2"], true),
+            ("skip_verify = false", "localhost:5000", &["https://localhost:5000/v2"], false),
+            ("#", "a.example", &["https://a.example/v2"], false),
+        ] {
+            let found = hosts(file, registry);
+            assert_eq!((urls(&found).as_slice(), found[0].skip_verify), (expected, skip_verify));
+        }
+    }
+
+    #[test]
+    fn an_http_host_with_tls_settings_tries_tls_first() {
+        for (server, expected) in [
+            ("http://a:443", &["https://a/v2", "http://a:443/v2"][..]),
+            ("http://a", &["https://a/v2", "http://a/v2"]),
+            ("http://a:80", &["http://a/v2"]),
+        ] {
+            assert_eq!(urls(&hosts(&format!("server = '{server}'\nskip_verify = false"), "reg")), expected);
+        }
+    }
+
+    #[test]
+    fn an_invalid_file_is_named_and_gives_way_to_certificate_files() {
+        for (file, phrase) in [
+            ("\nserver = http://b", "hosts.toml:2: server:"),
+            ("skip_verify = 'true'", "hosts.toml: skip_verify: expected a boolean"),
+            ("[host.b]\ncapabilities = ['pul']", "hosts.toml: mirror 1: the capability \"pul\""),
+            ("dial_timeout = '3'", "dial_timeout must be like"),
+        ] {
+            let Config { hosts, error } = config(&[("a.io/hosts.toml", file), ("a.io/ca.crt", "")], "a.io");
+            assert!(error.as_ref().unwrap().contains(phrase), "{error:?}");
+            assert_eq!((urls(&hosts), hosts[0].authorities.len()), (vec!["https://a.io/v2"], 1));
+        }
     }
 }

@@ -1,96 +1,116 @@
 //! A client for one pull from one repository. Nothing, least of all a token, is shared between pulls.
+//!
+//! [`Registry`] chooses among a registry's hosts. An `Endpoint` logs in to one of them and asks again after a passing
+//! fault. Its `Transport` sends single requests.
 
-mod auth;
-mod backoff;
 mod blob;
+mod body;
+mod challenge;
+mod credentials;
 mod endpoint;
 mod hosts;
+mod hosts_file;
 mod pace;
+mod proxy;
+mod resolve;
+mod retry;
+mod tls;
+mod token;
+mod transport;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use auth::Credentials;
 pub use blob::Blob;
-
-use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
+pub use credentials::Credentials;
+use parking_lot::Mutex;
+pub use resolve::Resolved;
 use stage1::error::{Code, Failure, code_of};
 use stage1::refuse;
 
 use self::endpoint::Endpoint;
-use self::pace::Pace;
-use super::document::{self, Descriptor, Document, INDEX_TYPES, MANIFEST_TYPES};
-use super::reference::{Reference, Version};
+use self::retry::Turn;
+use super::document::{self, Descriptor};
+use super::reference::Reference;
 
 /// What the operator has decided for all pulls.
 pub struct Settings {
+    /// One directory, or several with colons between them.
     pub config_dir: PathBuf,
     /// kubelet sets no deadline on a pull, so a stall must end here.
     pub patience: Duration,
 }
 
+/// The hosts that may have an image, and what one pull has learnt about them.
 pub struct Registry {
     /// Mirrors first.
-    endpoints: Vec<Arc<Endpoint>>,
-    /// The one that answered last. It is asked first, so a dead mirror costs one wait rather than one for each blob.
-    preferred: AtomicUsize,
+    sources: Vec<Arc<Source>>,
+    /// The origin of the host that answered last.
+    current: Mutex<String>,
+    /// Why the registry's `hosts.toml` is not in use.
+    config_error: Option<String>,
     patience: Duration,
 }
 
-pub struct Fetched {
-    pub body: Vec<u8>,
-    pub document: Document,
+struct Source {
+    endpoint: Endpoint,
+    has_sent_blob: AtomicBool,
+    is_corrupt: AtomicBool,
+}
+
+/// What a host is asked for, which its `capabilities` must allow.
+#[derive(Clone, Copy)]
+enum Purpose {
+    /// To say what a tag means. Only a trusted host may.
+    Resolve,
+    /// To send content, which is verified by its digest.
+    Pull,
+}
+
+impl Source {
+    fn serves(&self, purpose: Purpose) -> bool {
+        match purpose {
+            Purpose::Resolve => self.endpoint.host().resolves,
+            Purpose::Pull => self.endpoint.host().pulls && !self.is_corrupt.load(Relaxed),
+        }
+    }
 }
 
 impl Registry {
+    /// Reads the registry's configuration. Nothing is sent yet.
     pub fn new(reference: &Reference, settings: &Settings, credentials: &Credentials) -> Result<Self> {
-        let hosts = hosts::load(&settings.config_dir, &reference.registry)?;
-        let endpoints = hosts
-            .into_iter()
-            .map(|host| Arc::new(Endpoint::new(host, reference, credentials, settings.patience)))
-            .collect();
-        Ok(Self { endpoints, preferred: AtomicUsize::new(0), patience: settings.patience })
+        let config = hosts::load(&settings.config_dir, &reference.registry)?;
+        let mut sources = Vec::new();
+        for host in config.hosts {
+            let endpoint = Endpoint::new(host, reference, credentials, settings.patience);
+            sources.push(Arc::new(Source { endpoint, has_sent_blob: false.into(), is_corrupt: false.into() }));
+        }
+        let first = sources.first().map(|source| source.endpoint.to_string()).unwrap_or_default();
+        Ok(Self { sources, current: Mutex::new(first), config_error: config.error, patience: settings.patience })
     }
 
-    /// For after one has sent something corrupt. `None` if there is no other.
-    pub fn without_current(&self) -> Option<Self> {
-        let mut endpoints = self.endpoints.clone();
-        endpoints.remove(self.preferred.load(Ordering::Relaxed));
-        (!endpoints.is_empty()).then(|| Self { endpoints, preferred: AtomicUsize::new(0), patience: self.patience })
+    /// For after a blob was corrupt: stops using the first host that has sent one, and returns its name. `None` if no
+    /// other host is left to try.
+    pub fn drop_suspect(&self) -> Option<String> {
+        let candidates = self.candidates(Purpose::Pull);
+        let suspect = candidates.iter().find(|source| source.has_sent_blob.load(Relaxed))?;
+        if candidates.len() == 1 {
+            return None;
+        }
+        suspect.is_corrupt.store(true, Relaxed);
+        suspect.endpoint.put_last();
+        Some(suspect.endpoint.to_string())
     }
 
-    fn prefer_next(&self) {
-        let (count, current) = (self.endpoints.len(), self.preferred.load(Ordering::Relaxed));
-        let next = (1..count).map(|step| (current + step) % count).find(|index| self.endpoints[*index].can(false));
-        self.preferred.store(next.unwrap_or(current), Ordering::Relaxed);
-    }
-
+    /// The host that answered last.
     pub fn current_source(&self) -> String {
-        self.endpoints.get(self.preferred.load(Ordering::Relaxed)).map(ToString::to_string).unwrap_or_default()
+        self.current.lock().clone()
     }
 
-    /// One that is asked for by digest has been verified. `announced` is the type that an index gives it.
-    pub async fn manifest(&self, version: &Version, announced: Option<&str>) -> Result<Fetched> {
-        let accept = HeaderValue::from_str(&[INDEX_TYPES, MANIFEST_TYPES].concat().join(", "))?;
-        let (path, headers) = (format!("manifests/{version}"), HeaderMap::from_iter([(ACCEPT, accept)]));
-        let (path, headers) = (&path, &headers);
-        self.ask_each(matches!(version, Version::Tag(_)), |endpoint| async move {
-            let response = endpoint.get(path, headers).await?;
-            let media_type =
-                response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-            let media_type = media_type.split(';').next().unwrap_or_default().trim().to_owned();
-            let body = Pace::new(self.patience).read_at_most(response, document::MAX_SIZE).await?;
-            if let Version::Digest(digest) = version {
-                digest.verify(&body)?;
-            }
-            Ok(Fetched { document: Document::parse(&body, announced.unwrap_or(&media_type))?, body })
-        })
-        .await
-    }
-
+    /// An image's configuration, verified.
     pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<String> {
         if descriptor.size > document::MAX_SIZE {
             refuse!(FailedPrecondition, "it is larger than {} MiB", document::MAX_SIZE >> 20);
@@ -103,32 +123,45 @@ impl Registry {
         String::from_utf8(body).context("it is not text")
     }
 
-    /// The first answer, or an error that lists every endpoint with its own.
-    async fn ask_each<'a, T, F>(&'a self, resolves_tag: bool, ask: impl Fn(&'a Endpoint) -> F) -> Result<T>
+    /// In the configured order, but with the hosts that have failed us last. So a dead mirror costs one wait, and not
+    /// one for each blob.
+    fn candidates(&self, purpose: Purpose) -> Vec<&Arc<Source>> {
+        let mut candidates: Vec<_> = self.sources.iter().filter(|source| source.serves(purpose)).collect();
+        candidates.sort_by_key(|source| source.endpoint.times_put_last());
+        candidates
+    }
+
+    /// The first answer, or an error that lists every host with its own.
+    async fn ask_each<'a, T, F>(&'a self, purpose: Purpose, ask: impl Fn(&'a Arc<Source>, Turn) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let mut order: Vec<_> =
-            (0..self.endpoints.len()).filter(|index| self.endpoints[*index].can(resolves_tag)).collect();
-        let preferred = self.preferred.load(Ordering::Relaxed);
-        order.sort_by_key(|index| *index != preferred);
-
+        let candidates = self.candidates(purpose);
+        if candidates.is_empty() {
+            refuse!(FailedPrecondition, "no host in the registry's hosts.toml has the capability for it");
+        }
+        // The registry itself is the last resort, even when a dead mirror has been put behind it.
+        let last_resort = self.sources.iter().rfind(|source| source.serves(purpose));
         let (mut code, mut complaints) = (Code::Unavailable, Vec::new());
-        for index in order {
-            match ask(&self.endpoints[index]).await {
+        for source in candidates {
+            let is_last_resort = last_resort.is_some_and(|last| Arc::ptr_eq(last, source));
+            match ask(source, if is_last_resort { Turn::LastResort } else { Turn::OthersFollow }).await {
                 Ok(answer) => {
-                    self.preferred.store(index, Ordering::Relaxed);
+                    *self.current.lock() = source.endpoint.to_string();
                     return Ok(answer);
                 }
                 Err(error) => {
-                    // An endpoint that answered knows more about the image than one that could not be reached.
-                    code = Some(code_of(&error)).filter(|code| *code != Code::Unavailable).unwrap_or(code);
-                    complaints.push(format!("{}: {error:#}", self.endpoints[index]));
+                    // A host that answered knows more about the image than one that could not be reached.
+                    if code_of(&error) != Code::Unavailable {
+                        code = code_of(&error);
+                    }
+                    complaints.push(format!("{}: {error:#}", source.endpoint));
                 }
             }
         }
-        if complaints.is_empty() {
-            refuse!(FailedPrecondition, "no host in the registry's hosts.toml has the capability for it");
+        if let Some(error) = &self.config_error {
+            code = Code::FailedPrecondition;
+            complaints.push(error.clone());
         }
         Err(Failure::new(code, complaints.join("; ")).into())
     }

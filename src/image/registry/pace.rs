@@ -4,10 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
-use reqwest::Response;
 use stage1::refuse;
 
-use super::endpoint::unreachable;
+use super::body::Body;
 
 /// Only time spent waiting for the network counts, so a slow disk is not taken for a slow registry.
 pub struct Pace {
@@ -26,14 +25,24 @@ impl Pace {
         Self { patience, waited: Duration::ZERO, received: 0 }
     }
 
-    pub async fn chunk(&mut self, response: &mut Response) -> Result<Option<Bytes>> {
+    /// Counts time that was spent on the network between two bodies.
+    pub fn add_wait(&mut self, time: Duration) {
+        self.waited += time;
+    }
+
+    /// Whether the patience is used up.
+    pub fn has_stalled(&self) -> bool {
+        self.waited >= self.patience
+    }
+
+    pub async fn chunk(&mut self, body: &mut Body) -> Result<Option<Bytes>> {
         let start = Instant::now();
-        let Ok(chunk) = tokio::time::timeout(self.patience.saturating_sub(self.waited), response.chunk()).await else {
-            *self = Self::new(self.patience);
+        let outcome = tokio::time::timeout(self.patience.saturating_sub(self.waited), body.chunk()).await;
+        self.waited += start.elapsed();
+        let Ok(chunk) = outcome else {
             refuse!(Unavailable, "it has stalled: less than {} KiB came in {:?}", Self::STRIDE >> 10, self.patience);
         };
-        let chunk = chunk.map_err(unreachable)?;
-        self.waited += start.elapsed();
+        let chunk = chunk?;
         self.received += chunk.as_ref().map_or(0, Bytes::len) as u64;
         if self.received >= Self::STRIDE {
             *self = Self::new(self.patience);
@@ -41,14 +50,14 @@ impl Pace {
         Ok(chunk)
     }
 
-    pub async fn read_at_most(mut self, mut response: Response, limit: u64) -> Result<Vec<u8>> {
-        let mut body = Vec::new();
-        while let Some(chunk) = self.chunk(&mut response).await? {
-            body.extend_from_slice(&chunk);
-            if body.len() as u64 > limit {
+    pub async fn read_at_most(mut self, mut body: Body, limit: u64) -> Result<Vec<u8>> {
+        let mut content = Vec::new();
+        while let Some(chunk) = self.chunk(&mut body).await? {
+            content.extend_from_slice(&chunk);
+            if content.len() as u64 > limit {
                 refuse!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
             }
         }
-        Ok(body)
+        Ok(content)
     }
 }

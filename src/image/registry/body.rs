@@ -1,0 +1,106 @@
+//! A response's body, with its `Content-Encoding` undone. We ask for none, but some proxies compress regardless.
+
+use std::io::{self, Write};
+use std::mem::take;
+
+use anyhow::Result;
+use bytes::{Buf, Bytes};
+use flate2::write::{DeflateDecoder, MultiGzDecoder};
+use reqwest::Response;
+use reqwest::header::CONTENT_ENCODING;
+use stage1::error::{Blame, Code};
+use stage1::refuse;
+
+use super::transport;
+
+const MAX_ENCODINGS: usize = 4;
+
+pub struct Body {
+    response: Response,
+    /// In the order in which bytes pass through them.
+    stages: Vec<Stage>,
+}
+
+struct Stage {
+    decoder: Decoder,
+    /// What the decoder has yet to take.
+    input: Bytes,
+}
+
+enum Decoder {
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Deflate(DeflateDecoder<Vec<u8>>),
+    Zstd(zstd::stream::write::Decoder<'static, Vec<u8>>),
+}
+
+impl Body {
+    /// The bytes as they were sent.
+    pub fn raw(response: Response) -> Self {
+        Self { response, stages: Vec::new() }
+    }
+
+    pub fn decoded(response: Response) -> Result<Self> {
+        let header = response.headers().get(CONTENT_ENCODING).and_then(|value| value.to_str().ok());
+        let mut stages = Vec::new();
+        for name in header.unwrap_or_default().to_ascii_lowercase().rsplit([',', ' ', '\t']) {
+            let decoder = match name {
+                "gzip" => Decoder::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
+                "deflate" => Decoder::Deflate(DeflateDecoder::new(Vec::new())),
+                "zstd" => Decoder::Zstd(zstd::stream::write::Decoder::new(Vec::new())?),
+                // Storage services put labels such as `utf-8` here. If one did change the bytes, their digest shows it.
+                _ => continue,
+            };
+            if stages.len() == MAX_ENCODINGS {
+                refuse!(FailedPrecondition, "the answer has more than {MAX_ENCODINGS} content encodings");
+            }
+            stages.push(Stage { decoder, input: Bytes::new() });
+        }
+        Ok(Self { response, stages })
+    }
+
+    /// The next piece, which may be empty. `None` at the end.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            // The stage nearest to the output goes first, so that little is held at a time.
+            let (bytes, next_stage) = match self.stages.iter().rposition(|stage| !stage.input.is_empty()) {
+                Some(index) => {
+                    let decoded = self.stages[index].step().blame(Code::DataLoss, || "decode the answer".into())?;
+                    // Lets a timeout or a cancellation end an answer that decodes to nothing for ever.
+                    tokio::task::yield_now().await;
+                    (decoded, index + 1)
+                }
+                None => match self.response.chunk().await {
+                    Ok(Some(bytes)) => (bytes, 0),
+                    Ok(None) => return Ok(None),
+                    Err(cause) => return Err(transport::explain(cause.into())),
+                },
+            };
+            match self.stages.get_mut(next_stage) {
+                Some(stage) => stage.input = bytes,
+                None => return Ok(Some(bytes)),
+            }
+        }
+    }
+}
+
+impl Stage {
+    /// One write takes only as much input as fills the decoder's buffer, however well that was compressed.
+    fn step(&mut self) -> io::Result<Bytes> {
+        let writer: &mut dyn Write = match &mut self.decoder {
+            Decoder::Gzip(decoder) => decoder,
+            Decoder::Deflate(decoder) => decoder,
+            Decoder::Zstd(decoder) => decoder,
+        };
+        match writer.write(&self.input)? {
+            0 => return Err(io::Error::other("there are bytes after its end")),
+            taken => self.input.advance(taken),
+        }
+        writer.flush()?;
+        let output = match &mut self.decoder {
+            Decoder::Gzip(decoder) => take(decoder.get_mut()),
+            Decoder::Deflate(decoder) => take(decoder.get_mut()),
+            Decoder::Zstd(decoder) => take(decoder.get_mut()),
+        };
+        Ok(output.into())
+    }
+}

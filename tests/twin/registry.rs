@@ -1,1 +1,0 @@
-//! The requests that registries get.
