@@ -15,7 +15,10 @@ pub fn list(pods: &Pods, name: &str) -> Result<api::ImageList> {
     }
     let listed = pods.images.get(name)?;
     Ok(api::ImageList {
-        images: vec![api::Image { config: listed.image.config_json.clone(), ..describe(pods, &listed) }],
+        images: vec![api::Image {
+            config: String::from_utf8_lossy(&listed.image.config_json).into(),
+            ..describe(pods, &listed)
+        }],
     })
 }
 

@@ -86,7 +86,7 @@ fn describe(listed: &Listed, shares: &Shares) -> api::Image {
 }
 
 fn info(listed: &Listed) -> String {
-    let config: Value = serde_json::from_str(&listed.image.config_json).unwrap_or_default();
+    let config: Value = listed.image.raw_config().unwrap_or_default();
     json!({"chainID": listed.image.layers.last().map(|layer| &layer.chain_id), "imageSpec": config}).to_string()
 }
 

@@ -43,7 +43,7 @@ pub fn app(pods: &Pods, app: &App) -> Labels {
         "pid": pid,
         "sandboxID": app.pod.id,
         "runtimeSpec": spec,
-        "imageSpec": image.and_then(|listed| listed.image.config_json.parse::<Value>().ok()),
+        "imageSpec": image.and_then(|listed| listed.image.raw_config().ok()),
         "config": app_config(app),
     }))
 }

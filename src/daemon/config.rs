@@ -76,6 +76,9 @@ pub struct Settings {
     /// Give up on a connection to a registry that brings less than 64 KiB in this long [default: 60]
     #[arg(long, value_name = "SECONDS")]
     pull_stall_seconds: Option<NonZeroU32>,
+    /// Stack new layers as containerd does, even where that departs from the image specification
+    #[arg(long)]
+    unpack_like_containerd: bool,
     /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
     #[arg(long, value_name = "IP:PORT")]
     stream_address: Option<SocketAddr>,
@@ -123,6 +126,8 @@ pub struct Config {
     pub cni_proxy: bool,
     pub registry_config_dir: PathBuf,
     pub pull_stall_seconds: NonZeroU32,
+    #[serde(default)]
+    pub unpack_like_containerd: bool,
     pub stream_address: SocketAddr,
     #[serde(default)]
     pub exec_sync_awaits_output: bool,
@@ -200,6 +205,7 @@ impl Config {
             stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
             pull_stall_seconds: flags.pull_stall_seconds.or(file.pull_stall_seconds).unwrap_or(PULL_STALL_SECONDS),
             exec_sync_awaits_output: flags.exec_sync_awaits_output || file.exec_sync_awaits_output,
+            unpack_like_containerd: flags.unpack_like_containerd || file.unpack_like_containerd,
             metrics_address: flags.metrics_address.or(file.metrics_address),
             stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },

@@ -20,7 +20,7 @@ use self::deadline::Deadlines;
 pub use self::directories::Directories;
 use self::metrics::{Calls, Measured};
 use crate::flavour::Flavours;
-use crate::image::{Images, PullSettings};
+use crate::image::{Images, PullSettings, Stacking};
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
 use crate::pod::Pods;
@@ -55,7 +55,8 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
     let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
     let patience = Duration::from_secs(config.pull_stall_seconds.get().into());
     let pull_settings = PullSettings { config_dir: config.registry_config_dir, patience };
-    let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), pull_settings)?;
+    let stacking = if config.unpack_like_containerd { Stacking::LikeContainerd } else { Stacking::InOrder };
+    let images = Images::open(&config.root, &dirs.tmp(), &dirs.damaged(), pull_settings, stacking)?;
     let cni =
         Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone())
             .with_proxy(config.cni_proxy);

@@ -68,7 +68,7 @@ pub struct Manifest {
 
 impl Manifest {
     /// Reads the configuration that this manifest names, and returns it with the blobs of its layers.
-    pub fn with_config(self, json: &str) -> Result<(Config, Vec<Descriptor>)> {
+    pub fn with_config(self, json: &[u8]) -> Result<(Config, Vec<Descriptor>)> {
         let config = Config::parse(json);
         // Old registries give a real configuration a vague type, so the type alone decides nothing.
         let has_layers = config.as_ref().is_ok_and(|config| !config.rootfs.diff_ids.is_empty());
@@ -171,21 +171,21 @@ pub struct RunConfig {
 }
 
 impl Config {
-    pub fn parse(json: &str) -> Result<Self> {
-        Self::reader(json).json(json.as_bytes())
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        Self::reader(json).json(json)
     }
 
     /// Ignores a key that is in another case than the specification's. Version 0.1 did so, and may have stored an image
     /// that can be read in no other way.
-    pub fn parse_exact_keys(json: &str) -> Result<Self> {
-        let all: Value = Self::reader(json).json(json.as_bytes())?;
+    pub fn parse_exact_keys(json: &[u8]) -> Result<Self> {
+        let all: Value = Self::reader(json).json(json)?;
         let keys = ["User", "Env", "Entrypoint", "Cmd", "WorkingDir", "StopSignal", "Volumes"];
         let run = BTreeMap::from(keys.map(|key| (key, &all["config"][key])));
         Self::reader(json).json_value(&json!({"config": run, "rootfs": {"diff_ids": all["rootfs"]["diff_ids"]}}))
     }
 
-    fn reader(json: &str) -> go::Reader {
-        go::Reader::new(format_args!("the image's configuration {}", Digest::of(json.as_bytes())))
+    fn reader(json: &[u8]) -> go::Reader {
+        go::Reader::new(format_args!("the image's configuration {}", Digest::of(json)))
     }
 
     /// `count` is how many its manifest has.
@@ -243,7 +243,7 @@ mod tests {
     #[test]
     fn null_reads_as_empty() {
         let config =
-            Config::parse(r#"{"config":{"Cmd":null,"Volumes":null,"User":"a"},"rootfs":{"diff_ids":null}}"#).unwrap();
+            Config::parse(br#"{"config":{"Cmd":null,"Volumes":null,"User":"a"},"rootfs":{"diff_ids":null}}"#).unwrap();
         assert_eq!((config.run.user.as_str(), config.run.cmd.len(), config.chain_ids().len()), ("a", 0, 0));
     }
 }

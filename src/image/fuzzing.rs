@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::unpack::unpack;
+use super::unpack::{Stacking, unpack};
 use super::view::Merged;
 use super::{Accounts, Digest, Principal, Reference};
 use crate::support::{disk, id, tree};
@@ -41,7 +41,7 @@ pub fn layers(input: &[u8]) {
                 || stack.iter().chain([&outside]).map(|dir| tree::fingerprint(dir)).collect::<Result<Vec<_>, _>>();
             let (before, target) = (state()?, scratch.join(stack.len().to_string()));
             let lower = || Ok(Merged::root(stack.iter().cloned())?);
-            let unpacked = unpack(archive.as_slice(), None, &Digest::of(&archive), &target, lower);
+            let unpacked = unpack(archive.as_slice(), None, &Digest::of(&archive), &target, Stacking::InOrder, lower);
             assert_eq!((state()?, disk::list(&scratch)?.len()), (before, stack.len() + 2));
             if unpacked.is_err() {
                 break;

@@ -25,3 +25,4 @@ pub use reference::Reference;
 pub use registry::{Credentials, Settings as PullSettings};
 pub use store::{Image, Images, Listed, Shares};
 pub use transfer::Changes;
+pub use unpack::Stacking;

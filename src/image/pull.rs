@@ -175,10 +175,11 @@ impl Pull {
                 Download::new(Blob::new(self.registry.clone(), &blob), self.cancel.clone(), progress.clone());
             let fetch = move || {
                 let (draft, mut stack) = (images.layers.draft()?, Stack::new());
-                let unpacked = unpack(&mut download, Some(&blob.digest), &diff_id, &draft.files(), || {
-                    stack = below.blocking_recv().map_err(lower_failed)?;
-                    Layer::view(&stack)
-                });
+                let unpacked =
+                    unpack(&mut download, Some(&blob.digest), &diff_id, &draft.files(), images.stacking, || {
+                        stack = below.blocking_recv().map_err(lower_failed)?;
+                        Layer::view(&stack)
+                    });
                 // Whatever the decompressor made of it, a failed download is the cause.
                 download.failure.map_or(unpacked, |failure| Err(failure.into()))?;
                 Ok((stack, images.layers.publish(draft, chain_id)?))

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
@@ -13,29 +14,34 @@ use super::document::{Config, RunConfig};
 use super::layers::{Layer, Layers};
 use super::progress::Board;
 use super::reference::{Reference, Version};
-use super::{Accounts, Digest, PullSettings};
+use super::{Accounts, Digest, PullSettings, Stacking};
 use crate::support::keyed_lock::KeyedLock;
 use crate::support::tree::Usage;
-use crate::support::{blocking, disk, id, text};
+use crate::support::{blocking, disk, go, id, text};
 
 pub struct Image {
     pub id: Digest,
     pub run: RunConfig,
     /// Lowest first.
     pub layers: Vec<Arc<Layer>>,
-    /// Exactly as the registry had it.
-    pub config_json: String,
+    /// Exactly as the registry had it, which need not be UTF-8.
+    pub config_json: Vec<u8>,
     accounts: OnceLock<Accounts>,
 }
 
 impl Image {
-    pub(super) fn new(config_json: String, config: Config, layers: Vec<Arc<Layer>>) -> Self {
-        Self { id: Digest::of(config_json.as_bytes()), run: config.run, layers, config_json, accounts: OnceLock::new() }
+    pub(super) fn new(config_json: Vec<u8>, config: Config, layers: Vec<Arc<Layer>>) -> Self {
+        Self { id: Digest::of(&config_json), run: config.run, layers, config_json, accounts: OnceLock::new() }
     }
 
     /// On disk, layers that other images share included.
     pub fn size(&self) -> u64 {
         self.layers.iter().map(|layer| layer.usage.bytes).sum::<u64>() + self.config_json.len() as u64
+    }
+
+    /// The whole configuration, with its keys as they are written.
+    pub fn raw_config(&self) -> Result<serde_json::Value> {
+        go::json(format_args!("the image's configuration {}", self.id), &self.config_json)
     }
 
     /// Reads the disk.
@@ -101,11 +107,15 @@ struct Record {
     digests: Vec<String>,
     pinned: bool,
     config: String,
+    /// The configuration's bytes, if they are not UTF-8. `config` is empty then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    config_base64: Option<String>,
 }
 
 pub struct Images {
     dir: PathBuf,
     pub(super) pull_settings: PullSettings,
+    pub(super) stacking: Stacking,
     pub(super) layers: Layers,
     /// Whoever holds the lock is fetching that layer for all who want it from the same registry and blob. Others do
     /// not wait, or one slow image that claims a popular layer could hold up everybody's.
@@ -119,7 +129,13 @@ pub struct Images {
 
 impl Images {
     /// Drafts go in `tmp`, and what cannot be read in `damaged`; both are on the filesystem of `root`.
-    pub fn open(root: &Path, tmp: &Path, damaged: &Path, pull_settings: PullSettings) -> Result<Self> {
+    pub fn open(
+        root: &Path,
+        tmp: &Path,
+        damaged: &Path,
+        pull_settings: PullSettings,
+        stacking: Stacking,
+    ) -> Result<Self> {
         let (dir, layers_dir) = (root.join("images"), root.join("layers"));
         disk::private_dir(&dir)?;
         disk::private_dir(&layers_dir)?;
@@ -141,6 +157,7 @@ impl Images {
         Ok(Self {
             dir,
             pull_settings,
+            stacking,
             layers,
             fetching: KeyedLock::default(),
             by_id,
@@ -278,11 +295,16 @@ impl Images {
     }
 
     fn save(&self, listed: &Listed) -> Result<()> {
+        let (config, config_base64) = match str::from_utf8(&listed.image.config_json) {
+            Ok(text) => (text.to_owned(), None),
+            Err(_) => (String::new(), Some(BASE64_STANDARD.encode(&listed.image.config_json))),
+        };
         let record = Record {
             tags: listed.tags.clone(),
             digests: listed.digests.clone(),
             pinned: listed.pinned,
-            config: listed.image.config_json.clone(),
+            config,
+            config_base64,
         };
         disk::save(&self.record_path(&listed.image), &record)
     }
@@ -293,9 +315,13 @@ impl Images {
 }
 
 fn load(path: &Path, layers: &Layers) -> Result<Listed> {
-    let Record { tags, digests, pinned, config: config_json } = text::read_json(path)?;
+    let Record { tags, digests, pinned, config, config_base64 } = text::read_json(path)?;
+    let config_json = match config_base64 {
+        Some(encoded) => BASE64_STANDARD.decode(encoded).with_context(|| format!("load {}", path.display()))?,
+        None => config.into_bytes(),
+    };
     let check = || -> Result<_> {
-        format!("sha256:{}", disk::name(&path.with_extension(""))).parse::<Digest>()?.verify(config_json.as_bytes())?;
+        format!("sha256:{}", disk::name(&path.with_extension(""))).parse::<Digest>()?.verify(&config_json)?;
         let layer = |chain_id| layers.get(&chain_id).with_context(|| format!("the layer {chain_id} is missing"));
         let with_layers = |config: Config| -> Result<_> {
             Ok((config.chain_ids().into_iter().map(layer).collect::<Result<_>>()?, config))

@@ -46,7 +46,7 @@ fn image_documents() {
                 "the pull fails".into()
             }
         };
-        let configs: [(&str, &[u8], &str); 4] = [
+        let configs: [(&str, &[u8], &str); 5] = [
             (
                 "lower-case",
                 br#""Config": {"user": "1000", "WORKINGDIR": "/tmp", "env": ["A=a"], "Cmd": [null]}"#,
@@ -54,6 +54,7 @@ fn image_documents() {
             ),
             ("repeated", br#""config": {"User": "0", "Env": ["A=a"]}, "config": {"user": "5", "User": null}"#, "5 / a"),
             ("surrogate", br#""config": {"Env": ["A=\ud800"]}, "stray": 1e999"#, "0 / \u{fffd}"),
+            ("latin-1", b"\"author\": \"Ren\xe9\", \"config\": {\"User\": \"9\"}", "9 /"),
             ("wrong-type", br#""config": {"user": 1000}"#, "the pull fails"),
         ];
         for (name, config, right) in configs {
@@ -74,6 +75,9 @@ fn image_documents() {
         featured["platform"] = json!({"os": "linux", "architecture": architecture, "os.features": ["other"]});
         side.registry.push_index("lab/index:latest", &[featured, plain]);
         side.expect("platforms in any spelling", said_by("lab/index"), "7 /");
+
+        side.restart();
+        side.expect("latin-1 after a restart", side.image("lab/latin-1").is_some(), true);
     });
 }
 

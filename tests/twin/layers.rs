@@ -111,5 +111,12 @@ fn layers_that_lean_on_lower_ones() {
         let linked = [layer().file("file", "lower"), layer().hard_link("link", "file")];
         let seen = look(side, "linked", linked, "echo $(cat link; stat -c :%a file)");
         side.expect("a hard link to a lower file", seen, "lower:644");
+
+        side.configure("unpack-like-containerd = true", "");
+        // A layer that is stored already stays as it is.
+        for name in ["lab/link", "lab/remade", "lab/emptied"] {
+            side.remove_image(name);
+        }
+        note_layers_that_lean_on_lower_ones(side, "like containerd: ", ["directory:1777 new", "new old", "shown"]);
     });
 }

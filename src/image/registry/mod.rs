@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 pub use blob::Blob;
 pub use credentials::Credentials;
 use parking_lot::Mutex;
@@ -111,7 +111,7 @@ impl Registry {
     }
 
     /// An image's configuration, verified.
-    pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<String> {
+    pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<Vec<u8>> {
         if descriptor.size > document::MAX_SIZE {
             refuse!(FailedPrecondition, "it is larger than {} MiB", document::MAX_SIZE >> 20);
         }
@@ -120,7 +120,7 @@ impl Registry {
             body.extend_from_slice(&chunk);
         }
         descriptor.digest.verify(&body)?;
-        String::from_utf8(body).context("it is not text")
+        Ok(body)
     }
 
     /// In the configured order, but with the hosts that have failed us last. So a dead mirror costs one wait, and not

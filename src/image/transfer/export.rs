@@ -69,7 +69,11 @@ fn write_layout(file: &File, image: &Image, layer_file: &Path, name: Option<Refe
         let text = value.to_string();
         add_blob(media_type, Digest::of(text.as_bytes()), text.len() as u64, &mut text.as_bytes())
     };
-    let mut config: Value = image.config_json.parse()?;
+    let mut config = image.raw_config()?;
+    // Go would read these in any case, and merge them with the new ones.
+    if let Some(keys) = config.as_object_mut() {
+        keys.retain(|key, _| !key.eq_ignore_ascii_case("rootfs") && !key.eq_ignore_ascii_case("history"));
+    }
     (config["rootfs"], config["history"]) =
         (json!({"type": "layers", "diff_ids": [layer["digest"]]}), json!([{"created_by": "nacelle image export"}]));
     let config = add_json("application/vnd.oci.image.config.v1+json", config)?;

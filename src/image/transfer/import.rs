@@ -48,7 +48,7 @@ impl Images {
     fn import_one(
         &self,
         source: &Source,
-        Entry { mut names, digest, config, layers }: Entry,
+        Entry { mut names, digest, config: config_json, layers }: Entry,
         name: Option<&str>,
     ) -> Result<Digest> {
         names = name.map_or(names, |name| vec![name.into()]);
@@ -61,7 +61,6 @@ impl Images {
         {
             refuse!(InvalidArgument, "its image does not have the digest of {liar}");
         }
-        let config_json = String::from_utf8(config).context("its configuration is not text")?;
         let config = Config::parse(&config_json)?;
         config.expect_layers(layers.len())?;
 
@@ -70,7 +69,9 @@ impl Images {
         {
             let add = || {
                 let draft = self.layers.draft()?;
-                unpack(source.file(file)?, digest.as_ref(), diff_id, &draft.files(), || Layer::view(&stack))?;
+                unpack(source.file(file)?, digest.as_ref(), diff_id, &draft.files(), self.stacking, || {
+                    Layer::view(&stack)
+                })?;
                 self.layers.publish(draft, chain_id.clone())
             };
             stack.push(self.layer(&chain_id).map_or_else(add, Ok).with_context(|| format!("layer {file}"))?);
@@ -82,7 +83,7 @@ impl Images {
                 digest.clone(),
             )?;
         }
-        Ok(Digest::of(config_json.as_bytes()))
+        Ok(Digest::of(&config_json))
     }
 }
 
@@ -105,7 +106,7 @@ fn read_layout(source: &Source) -> Result<Vec<Entry>> {
                 Document::Index(entries) => next = document::choose(entries)?,
                 Document::Manifest(manifest) => {
                     let config = blob(&manifest.config)?;
-                    let (_, layers) = manifest.with_config(&String::from_utf8_lossy(&config))?;
+                    let (_, layers) = manifest.with_config(&config)?;
                     let layers = layers.into_iter().map(|layer| (file(&layer.digest), Some(layer.digest))).collect();
                     return Ok(Entry {
                         names: Vec::from_iter(name.cloned()),

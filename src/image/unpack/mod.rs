@@ -22,6 +22,15 @@ const MAX_PADDING: u64 = 64 << 20;
 /// 512 MiB, as in containerd. The library's own limit refuses what `zstd --long=28` makes.
 const MAX_ZSTD_WINDOW_LOG: u32 = 29;
 
+/// How a layer goes on top of others, where containerd departs from the image specification.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stacking {
+    /// As if the layer were extracted over them.
+    InOrder,
+    /// A directory takes the place of a lower link, and hides lower files only if it is marked opaque and is not the root.
+    LikeContainerd,
+}
+
 /// `lower` waits for the layers below, and is called at the last moment: most archives need them only at the end.
 /// After an error, `target` holds litter.
 pub fn unpack(
@@ -29,10 +38,11 @@ pub fn unpack(
     blob_digest: Option<&Digest>,
     diff_id: &Digest,
     target: &Path,
+    stacking: Stacking,
     lower: impl FnOnce() -> Result<Merged>,
 ) -> Result<()> {
     let mut blob = Verifying::new(blob, blob_digest.unwrap_or(diff_id));
-    let mut tree = LayerTree::create(target, lower)?;
+    let mut tree = LayerTree::create(target, stacking, lower)?;
     let extracted = extract(&mut blob, diff_id, &mut tree);
     if extracted.as_ref().is_err_and(is_local) {
         return extracted;

@@ -20,6 +20,7 @@ use stage1::error::OrAbsent;
 use stage1::inode::{self, Attributes};
 use stage1::paths::open_subdir;
 
+use super::Stacking;
 use super::archive::{Content, Entry};
 use super::sparse::Extent;
 use crate::image::view::{Merged, Node, Walk, opaque_attribute};
@@ -35,6 +36,7 @@ type Place = (Rc<OwnedFd>, PathBuf);
 
 pub struct LayerTree<'a> {
     root: Rc<OwnedFd>,
+    stacking: Stacking,
     lower: Option<Merged>,
     wait_for_lower: Option<Box<dyn FnOnce() -> Result<Merged> + 'a>>,
     /// Paths at which, and directories below which, lower layers no longer show.
@@ -52,10 +54,11 @@ pub struct LayerTree<'a> {
 }
 
 impl<'a> LayerTree<'a> {
-    pub fn create(target: &Path, lower: impl FnOnce() -> Result<Merged> + 'a) -> Result<Self> {
+    pub fn create(target: &Path, stacking: Stacking, lower: impl FnOnce() -> Result<Merged> + 'a) -> Result<Self> {
         std::fs::create_dir(target).with_context(|| format!("create {}", target.display()))?;
         Ok(Self {
             root: Rc::new(open_subdir(fs::CWD, target)?),
+            stacking,
             lower: None,
             wait_for_lower: Some(Box::new(lower)),
             hidden: BTreeSet::new(),
@@ -234,14 +237,16 @@ impl<'a> LayerTree<'a> {
             let next = at.join(&name);
             match self.find(&next)? {
                 None | Some((_, FileType::Directory)) => at = next,
-                Some((holder, FileType::Symlink)) if self.has(&next)? || !self.leads_to_file(&next)? => {
-                    walk.follow(&holder, &name)?
-                }
+                Some((holder, FileType::Symlink)) if self.follows_link(&next)? => walk.follow(&holder, &name)?,
                 Some(_) if self.has(&next)? => bail!("/{} is not a directory", next.display()),
                 Some(_) => at = next,
             }
         }
         Ok(at)
+    }
+
+    fn follows_link(&mut self, link: &Path) -> Result<bool> {
+        Ok(self.has(link)? || (self.stacking == Stacking::InOrder && !self.leads_to_file(link)?))
     }
 
     /// Whether following `path` meets something that is neither a directory nor a link.
@@ -283,8 +288,7 @@ impl<'a> LayerTree<'a> {
         for name in path {
             at.push(name);
             if kind_at(&dir, name)?.is_none() {
-                let below =
-                    if let Some(Node::Directory(merged)) = self.visible_below(&at)? { Some(merged) } else { None };
+                let below = self.directory_below(&at)?;
                 fs::mkdirat(&dir, name, Mode::RWXU).map_err(io::Error::from)?;
                 let mut attributes = inherited(below.as_ref())?;
                 if below.is_none() {
@@ -295,6 +299,15 @@ impl<'a> LayerTree<'a> {
             dir = Rc::new(open_subdir(&dir, name).map_err(io::Error::from)?);
         }
         Ok((dir, at))
+    }
+
+    /// The directory that the lower layers have at `path`, or that their link there leads to.
+    fn directory_below(&mut self, path: &Path) -> Result<Option<Merged>> {
+        let mut node = self.visible_below(path)?;
+        if let Some(Node::Leaf { kind: FileType::Symlink, .. }) = node {
+            node = self.lower()?.resolve(path)?.map(|(target, _)| target);
+        }
+        Ok(if let Some(Node::Directory(merged)) = node { Some(merged) } else { None })
     }
 
     /// As mkdir gives it: root's, or that of a parent with the set-group-ID bit. The root never has that bit.
@@ -343,7 +356,7 @@ impl<'a> LayerTree<'a> {
     pub fn finish(mut self) -> Result<()> {
         let (lower, top) = (self.lower()?, PathBuf::new());
         // overlayfs ignores the opaque mark on a layer's root.
-        if self.emptied.remove(&top) {
+        if self.emptied.remove(&top) && self.stacking == Stacking::InOrder {
             self.hidden.extend(lower.names()?.into_iter().map(PathBuf::from));
         }
         for path in &self.hidden | &self.emptied {
@@ -365,7 +378,7 @@ impl<'a> LayerTree<'a> {
         let (Some(_), Some(dir)) = (self.below(path)?, self.open_if_still_there(parent)?) else { return Ok(()) };
         match kind_at(&dir, name)? {
             None => fs::mknodat(&dir, name, FileType::CharacterDevice, Mode::empty(), 0)?,
-            Some(FileType::Directory) => {
+            Some(FileType::Directory) if self.stacking == Stacking::InOrder || self.emptied.contains(path) => {
                 fs::fsetxattr(open_subdir(&dir, name)?, opaque_attribute(), b"y", XattrFlags::empty())?
             }
             Some(_) => {}

@@ -1,6 +1,6 @@
 //! Go's rules for filling a type from a document, as a serde `Deserializer`.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 
@@ -10,19 +10,37 @@ use serde::de::{
 
 use super::error::Error;
 use super::node::Node;
-use super::yaml;
+use super::{json, yaml};
 
 /// Only a field that takes any value can nest this deep. The limit protects the stack.
 const MAX_DEPTH: usize = 128;
+/// For the keys and values that are read, which take far more memory than their text. What an unknown key holds is not read.
+const MAX_PARTS: usize = 250_000;
 /// These two limits keep the findings about a hostile document small.
 const MAX_FINDINGS: usize = 4096;
 const MAX_KEY_SHOWN: usize = 200;
 
-/// The paths of the keys that deserve a warning.
-#[derive(Default)]
+/// What is learnt of a document while it is read.
 pub struct Findings {
+    parts_left: Cell<usize>,
+    /// The paths of the keys that deserve a warning.
     pub repeated_keys: RefCell<Vec<String>>,
     pub unknown_keys: RefCell<Vec<String>>,
+}
+
+impl Default for Findings {
+    fn default() -> Self {
+        Self { parts_left: MAX_PARTS.into(), repeated_keys: RefCell::default(), unknown_keys: RefCell::default() }
+    }
+}
+
+impl Findings {
+    /// The same value, but never `Node::Json`.
+    fn open<'a>(&self, value: Node<'a>) -> Result<Node<'a>, Error> {
+        let Node::Json(text) = value else { return Ok(value) };
+        let too_many = || Error::custom(format_args!("the document has more than {MAX_PARTS} keys and values"));
+        json::open(text, &self.parts_left).ok_or_else(too_many)
+    }
 }
 
 fn note(keys: &RefCell<Vec<String>>, place: &Place) {
@@ -70,12 +88,9 @@ pub struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
-    pub fn root(value: Node<'a>, findings: &'a Findings) -> Self {
-        Self { values: vec![value.opened()], place: Place::Root, findings }
-    }
-
-    pub fn decode<T: DeserializeOwned>(self) -> Result<T, Error> {
-        T::deserialize(self)
+    /// Fills a `T` from a whole document.
+    pub fn decode<T: DeserializeOwned>(root: Node<'a>, findings: &'a Findings) -> Result<T, Error> {
+        T::deserialize(Self { values: vec![findings.open(root)?], place: Place::Root, findings })
     }
 
     /// Null leaves a string, a number or a boolean as it was.
@@ -121,7 +136,7 @@ impl<'a> Decoder<'a> {
         if place.depth() > MAX_DEPTH {
             return Err(Error::custom(format_args!("it is nested more than {MAX_DEPTH} deep")));
         }
-        let values = values.into_iter().map(Node::opened).collect();
+        let values = values.into_iter().map(|value| self.findings.open(value)).collect::<Result<_, _>>()?;
         seed.deserialize(Decoder { values, place, findings: self.findings }).map_err(|error| error.at(place))
     }
 

@@ -3,6 +3,8 @@
 //! serde_json does not build the values, because it refuses some that Go takes: a lone surrogate, or a huge number or
 //! a deep list under an unknown key.
 
+use std::cell::Cell;
+
 use anyhow::Result;
 use serde::de::IgnoredAny;
 
@@ -34,31 +36,33 @@ fn split_first(text: &str) -> serde_json::Result<Option<(&str, &str)>> {
     Ok(Some((value.trim_start_matches(WHITESPACE), rest)))
 }
 
-/// Takes the outermost level of a valid value apart.
-pub fn open(text: &str) -> Node<'_> {
-    match text.as_bytes().first() {
+/// Takes the outermost level of a valid value apart. `None` if it has more than `allowance` parts, which is reduced by
+/// their number.
+pub fn open<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Node<'a>> {
+    Some(match text.as_bytes().first() {
         Some(b'n') | None => Node::Null,
         Some(b't') => Node::Bool(true),
         Some(b'f') => Node::Bool(false),
         Some(b'"') => Node::String(unquote(text)),
-        Some(b'[') => Node::List(parts(text).into_iter().map(Node::Json).collect()),
+        Some(b'[') => Node::List(parts(text, allowance)?.into_iter().map(Node::Json).collect()),
         Some(b'{') => {
-            let parts = parts(text);
+            let parts = parts(text, allowance)?;
             Node::Map(parts.chunks_exact(2).map(|pair| (unquote(pair[0]), Node::Json(pair[1]))).collect())
         }
         Some(_) => Node::Number(text.to_owned()),
-    }
+    })
 }
 
 /// The items of a list, or the keys and values of an object in turn.
-fn parts(text: &str) -> Vec<&str> {
+fn parts<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Vec<&'a str>> {
     let mut parts = Vec::new();
     let mut rest = without_ends(text);
     while let Ok(Some((part, after))) = split_first(rest) {
+        allowance.set(allowance.get().checked_sub(1)?);
         parts.push(part);
         rest = after.trim_start_matches(WHITESPACE).trim_start_matches([',', ':']);
     }
-    parts
+    Some(parts)
 }
 
 /// Without the brackets, braces or quotes.

@@ -105,7 +105,7 @@ impl Reader {
     fn decode<T: DeserializeOwned>(&self, root: Result<Node>) -> Result<T> {
         let action = || format!("read {}", self.name);
         let findings = Findings::default();
-        let value = Decoder::root(root.with_context(action)?, &findings).decode().with_context(action)?;
+        let value = Decoder::decode(root.with_context(action)?, &findings).with_context(action)?;
         for key in findings.repeated_keys.take().iter().take(MAX_WARNINGS) {
             warn_once(&format!("{}: the key {key} is given more than once, and the last value counts", self.name));
         }

@@ -1,7 +1,5 @@
 //! A value of a document, whatever the document's format.
 
-use super::json;
-
 #[derive(Clone)]
 pub enum Node<'a> {
     Null,
@@ -18,14 +16,6 @@ pub enum Node<'a> {
 }
 
 impl Node<'_> {
-    /// The same value, but never `Json`.
-    pub fn opened(self) -> Self {
-        match self {
-            Self::Json(text) => json::open(text),
-            other => other,
-        }
-    }
-
     /// For an error.
     pub fn kind(&self) -> &'static str {
         match self {
@@ -35,7 +25,7 @@ impl Node<'_> {
             Self::String(_) | Self::Scalar(_) => "a string",
             Self::List(_) => "a list",
             Self::Map(_) => "an object",
-            Self::Json(text) => json::open(text).kind(),
+            Self::Json(_) => "a value",
         }
     }
 }

@@ -70,7 +70,7 @@ fn a_repeated_key_is_decoded_over_the_earlier_value() {
 fn repeated_and_unknown_keys_are_found_with_their_paths() {
     let findings = Findings::default();
     let root = json::parse(r#"{"user": "0", "USER": "1", "items": [{}, {"c": 1}]}"#).unwrap();
-    Decoder::root(root, &findings).decode::<Sample>().unwrap();
+    Decoder::decode::<Sample>(root, &findings).unwrap();
     assert_eq!(findings.repeated_keys.take(), ["user"]);
     assert_eq!(findings.unknown_keys.take(), ["items[1].c"]);
 }
@@ -86,6 +86,13 @@ fn an_unknown_key_may_hold_anything() {
     let deep = "[".repeat(5000) + &"]".repeat(5000);
     assert_eq!(from_json(&format!(r#"{{"x": 1e999, "y": {deep}, "\udc00": 1, "user": "1"}}"#)).user, "1");
     assert!(error_of(&format!(r#"{{"raw": {deep}}}"#)).ends_with("it is nested more than 128 deep"));
+}
+
+#[test]
+fn only_so_many_values_are_read() {
+    let many = "null,".repeat(250_000) + "null";
+    assert!(error_of(&format!(r#"{{"args": [{many}]}}"#)).ends_with("more than 250000 keys and values"));
+    assert_eq!(from_json(&format!(r#"{{"unknown": [{many}]}}"#)), Sample::default());
 }
 
 #[test]
