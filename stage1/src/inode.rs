@@ -26,12 +26,17 @@ impl Attributes {
     /// Of an open file or directory.
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
         let mut attributes = Self::from_stat(&fs::fstat(&fd)?);
-        let names = sized(|buffer| fs::flistxattr(&fd, buffer)).or_else(|error| match error {
-            Errno::NOTSUP => Ok(Vec::new()),
-            error => Err(error),
-        })?;
+        let mut names = match fs::flistxattr_query(&fd) {
+            Ok(0) | Err(Errno::NOTSUP) => return Ok(attributes),
+            size => vec![0; size?],
+        };
+        let length = fs::flistxattr(&fd, names.as_mut_slice())?;
+        names.truncate(length);
         for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty() && belongs_to_file(name)) {
-            attributes.extended.push((name.to_vec(), sized(|buffer| fs::fgetxattr(&fd, name, buffer))?));
+            let mut value = vec![0; fs::fgetxattr_query(&fd, name)?];
+            let length = fs::fgetxattr(&fd, name, value.as_mut_slice())?;
+            value.truncate(length);
+            attributes.extended.push((name.to_vec(), value));
         }
         Ok(attributes)
     }
@@ -77,13 +82,6 @@ impl Attributes {
     pub fn times(&self) -> Timestamps {
         Timestamps { last_access: self.modified, last_modification: self.modified }
     }
-}
-
-fn sized(read: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
-    let mut buffer = vec![0; read(&mut [])?];
-    let length = read(&mut buffer)?;
-    buffer.truncate(length);
-    Ok(buffer)
 }
 
 pub fn create_file(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
