@@ -32,7 +32,7 @@ fn a_bad_pod_is_refused() {
                 ["/kubepods/pod1", "not a systemd slice"],
             ),
             (pod("web").with(|pod| pod.hostname = "x".repeat(65)), ["set the hostname", "Invalid argument"]),
-            (pod("web").with(|pod| pod.dns_config = Some(dns)), ["DNS setting", "control character"]),
+            (pod("web").with(|pod| pod.dns_config = Some(dns)), ["DNS setting", "line break"]),
         ] {
             assert_refused(
                 node.try_run_pod(config),
@@ -82,11 +82,9 @@ fn a_bad_app_is_not_created() {
             profile_type: security_profile::ProfileType::Localhost.into(),
             localhost_ref: "/var/absent.json".into(),
         };
-        let capability = Capability { add_capabilities: vec!["FLY".into()], ..Default::default() };
         for (config, cause) in [
             (idle("web").with(|app| app.security().run_as_username = "mallory".into()), "no user \"mallory\""),
             (idle("web").with(|app| app.security().run_as_group = number(5)), "without a user"),
-            (idle("web").with(|app| app.security().capabilities = Some(capability)), "no capability \"FLY\""),
             (
                 idle("web").with(|app| app.security().seccomp = Some(missing)),
                 "seccomp profile /var/absent.json: No such file",

@@ -4,6 +4,7 @@ use lab::api::security_profile::ProfileType;
 use lab::api::*;
 use lab::client::Pod;
 use lab::image::{Image, Layer};
+use lab::node::has_cgroup_v2;
 use lab::request::{app, idle, number, pod};
 use lab::shell::write;
 use lab::{Init, Node, eventually, in_node, sh};
@@ -136,10 +137,11 @@ fn masked_and_read_only_paths() {
 #[test]
 fn namespaces_are_the_apps_the_pods_or_the_hosts() {
     in_node(Init::Systemd, |node| {
-        let kinds = ["cgroup", "ipc", "mnt", "net", "pid", "uts"];
+        // On cgroup v1, apps stay in the host's cgroup namespace.
+        let kinds = if has_cgroup_v2() { "cgroup ipc mnt net pid uts" } else { "ipc mnt net pid uts" };
         let shared = |a: i64, b: i64| {
             let of = |pid, kind| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
-            kinds.into_iter().filter(|kind| of(a, *kind) == of(b, *kind)).collect::<Vec<_>>().join(" ")
+            kinds.split(' ').filter(|kind| of(a, *kind) == of(b, *kind)).collect::<Vec<_>>().join(" ")
         };
         let pair = |config: PodSandboxConfig, mode: NamespaceMode| {
             let pod = node.run_pod(config.with(|pod| pod.namespaces().pid = mode.into()));

@@ -4,7 +4,7 @@ use lab::api::*;
 use lab::client::Pod;
 use lab::cluster::{Cluster, container};
 use lab::image::{EntryType, Image, Layer, compile};
-use lab::node::assert_refused;
+use lab::node::{assert_refused, has_cgroup_v2};
 use lab::request::{self, app, idle, number, pod, volume};
 use lab::shell::write;
 use lab::{Code, Init, Node, in_node, sh};
@@ -95,7 +95,8 @@ fn the_user_namespace_owns_all_of_the_pods_others() {
             let users = rows.iter().find(|row| row[0] == "user").unwrap()[1];
             let mut owned: Vec<_> = rows.iter().filter(|row| row[2] == users).map(|row| row[0]).collect();
             owned.sort_unstable();
-            assert_eq!(owned, ["cgroup", "ipc", "mnt", "net", "pid", "uts"]);
+            let kinds = if has_cgroup_v2() { "cgroup ipc mnt net pid uts" } else { "ipc mnt net pid uts" };
+            assert_eq!(owned.join(" "), kinds);
             assert_eq!((node.exec(&id, read), sh(read)), ("0 100 1234 lab 7".into(), before));
             assert_eq!(
                 node.exec(&id, "hostname renamed; ip link set eth0 mtu 1300; echo $(cat /proc/self/uid_map)"),

@@ -7,7 +7,7 @@ use super::api;
 use crate::network::{Port, Shape};
 use crate::spec::{
     AppConfig, AppName, EnvValue, ImageName, Namespaces, PodConfig, PodName, Profile, Resources, Scope, Security,
-    Volume,
+    Volume, capabilities,
 };
 
 const NAMESPACE: &str = "cli";
@@ -63,7 +63,7 @@ pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
         users,
         user: Some(asked.user).filter(|user| !user.is_empty()),
         drop_capabilities: words(if wants_all { "" } else { "ALL" }),
-        add_capabilities: [words(CAPABILITIES), asked.add_capabilities].concat(),
+        add_capabilities: [words(CAPABILITIES), capability_names(&asked.add_capabilities)?].concat(),
         no_new_privileges: !asked.allow_new_privileges && !asked.privileged,
         readonly_root: asked.read_only,
         masked_paths: words(MASKED),
@@ -89,6 +89,19 @@ pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
         by_cli: true,
         ..AppConfig::default()
     })
+}
+
+/// An admin may spell a name either way, and is told of a mistake in it.
+fn capability_names(asked: &[String]) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for given in asked {
+        let name = capabilities::without_prefix(given);
+        if capabilities::parse(name).is_none() && !given.eq_ignore_ascii_case("ALL") {
+            refuse!(InvalidArgument, "there is no capability {given:?}");
+        }
+        names.push(name.into());
+    }
+    Ok(names)
 }
 
 pub fn shape(asked: &api::Shaping) -> Result<Shape> {

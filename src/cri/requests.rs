@@ -39,8 +39,9 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     })
 }
 
-pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
-    let config = config.unwrap_or_default();
+pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
+    let pod_security = request.sandbox_config.and_then(|pod| pod.linux?.security_context);
+    let config = request.config.unwrap_or_default();
     let stop_signal = signal_number(known(config.stop_signal, "stop signal")?);
     let Some(api::ContainerMetadata { name, attempt }) = config.metadata else {
         refuse!(InvalidArgument, "the container has no metadata");
@@ -72,6 +73,7 @@ pub fn app_config(config: Option<api::ContainerConfig>) -> Result<AppConfig> {
         terminal: config.tty,
         stop_signal,
         resources: resources(linux.resources.unwrap_or_default()),
+        pod_is_privileged: pod_security.is_some_and(|security| security.privileged),
         security: security(linux.security_context.unwrap_or_default())?,
     })
 }

@@ -120,7 +120,7 @@ impl RuntimeService for Service {
     async fn create_container(&self, request: Request<CreateContainerRequest>) -> Answer<CreateContainerResponse> {
         let (pods, request) = (self.pods.clone(), request.into_inner());
         change(async move {
-            let app = pods.add_app(pods.pod(&request.pod_sandbox_id)?, requests::app_config(request.config)?).await?;
+            let app = pods.add_app(pods.pod(&request.pod_sandbox_id)?, requests::app_config(request)?).await?;
             Ok(CreateContainerResponse { container_id: app.id.clone() })
         })
         .await

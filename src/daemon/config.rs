@@ -10,7 +10,7 @@ use stage1::error::OrAbsent;
 
 use crate::flavour::Flavours;
 use crate::launch;
-use crate::spec::SeccompDialect;
+use crate::spec::{Quirk, SeccompDialect, Ulimit};
 use crate::support::text;
 
 const PULL_STALL_SECONDS: NonZeroU32 = NonZeroU32::new(60).unwrap();
@@ -100,6 +100,15 @@ pub struct Settings {
     /// How Docker's additions to a seccomp profile are read [default: strictest]
     #[arg(long, value_name = "DIALECT")]
     seccomp_dialect: Option<SeccompDialect>,
+    /// A resource limit for every app, such as memlock=unlimited or nofile=1024:524288; may be repeated
+    #[arg(long, value_name = "NAME=SOFT[:HARD]")]
+    default_ulimit: Vec<Ulimit>,
+    /// Give a device's node to the app's runAsUser and runAsGroup, rather than to its owner on the host
+    #[arg(long)]
+    device_ownership_from_security_context: bool,
+    /// Do one of these as containerd does, although it is less safe; may be repeated
+    #[arg(long, value_name = "QUIRK")]
+    containerd_quirk: Vec<Quirk>,
     /// Give every unprivileged app SELinux labels, not only those that ask
     #[arg(long)]
     selinux: bool,
@@ -140,6 +149,12 @@ pub struct Config {
     pub cdi_spec_dirs: Vec<PathBuf>,
     #[serde(default)]
     pub seccomp_dialect: SeccompDialect,
+    #[serde(default, rename = "default-ulimit")]
+    pub default_ulimits: Vec<Ulimit>,
+    #[serde(default)]
+    pub device_ownership_from_security_context: bool,
+    #[serde(default, rename = "containerd-quirk")]
+    pub containerd_quirks: Vec<Quirk>,
     pub selinux: bool,
     pub emulate_mknod: bool,
     pub ignore_limits: bool,
@@ -211,6 +226,14 @@ impl Config {
             handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
             cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,
             seccomp_dialect: flags.seccomp_dialect.or(file.seccomp_dialect).unwrap_or_default(),
+            default_ulimits: if flags.default_ulimit.is_empty() { file.default_ulimit } else { flags.default_ulimit },
+            device_ownership_from_security_context: flags.device_ownership_from_security_context
+                || file.device_ownership_from_security_context,
+            containerd_quirks: if flags.containerd_quirk.is_empty() {
+                file.containerd_quirk
+            } else {
+                flags.containerd_quirk
+            },
             selinux: flags.selinux || file.selinux,
             emulate_mknod: flags.emulate_mknod || file.emulate_mknod,
             ignore_limits: flags.ignore_limits || file.ignore_limits,

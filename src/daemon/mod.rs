@@ -68,6 +68,9 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
         emulate_mknod: config.emulate_mknod,
         delegated: rootless.as_ref().map(|it| it.delegation.controllers.clone()),
         ignore_limits: config.ignore_limits,
+        ulimits: config.default_ulimits,
+        devices_belong_to_app: config.device_ownership_from_security_context,
+        quirks: config.containerd_quirks,
     })?;
     rootless.iter().for_each(|it| it.delegation.warn_of_missing_controllers(config.ignore_limits));
     let pods = Pods::open(dirs.for_pods(), Arc::new(images), cni, launcher, flavours, specs).await?;

@@ -86,7 +86,12 @@ impl Accounts {
             text.lines().map(str::trim).filter(|line| !line.starts_with('#')).map(|line| line.splitn(7, ':').collect())
         }
         let user = |row: Vec<&str>| {
-            let (uid, gid) = (parse_id(row.get(2)?)?, parse_id(row.get(3)?)?);
+            // A line without a user ID makes no account, least of all root's. One without a group ID has group 0.
+            let uid = parse_id(row.get(2)?)?;
+            let gid = match row.get(3) {
+                None | Some(&"") => 0,
+                Some(text) => parse_id(text)?,
+            };
             Some(User { name: row[0].into(), uid, gid, home: row.get(5).copied().unwrap_or_default().into() })
         };
         let to_group = |row: Vec<&str>| {
@@ -107,9 +112,10 @@ impl Accounts {
         self.groups.iter().find(|group| group.name == name).map(|group| group.gid)
     }
 
+    /// The groups that list the user. One that has the user's own name is meant as its primary group, and is left out.
     pub fn memberships(&self, user: &User) -> impl Iterator<Item = u32> {
-        let has_user =
-            |group: &&Group| group.members.split(',').any(|member| !member.is_empty() && member.trim() == user.name);
-        self.groups.iter().filter(has_user).map(|group| group.gid)
+        let lists_user =
+            |group: &Group| group.members.split(',').any(|member| !member.is_empty() && member == user.name);
+        self.groups.iter().filter(move |group| group.name != user.name && lists_user(group)).map(|group| group.gid)
     }
 }

@@ -71,6 +71,7 @@ impl Pods {
             pod_selinux_level: pod.selinux_level.as_deref(),
             pod_dir: &pod.dir,
             pod_cgroup: &pod.cgroup_path,
+            has_unified_cgroups: pod.cgroup.is_unified(),
             bundle: &bundle,
             layer_store: self.images.layer_dir(),
         })?;

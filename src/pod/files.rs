@@ -19,7 +19,7 @@ impl Files {
             Some(dns) => resolv_conf(dns)?.into(),
             None => default_resolv_conf.map_or_else(|| hosts_own(pod_file::RESOLV_CONF), |text| Ok(text.into()))?,
         };
-        let hostname = format!("{}\n", word("hostname", &config.effective_hostname())?);
+        let hostname = format!("{}\n", within_line("hostname", &config.effective_hostname())?);
         // kubelet mounts its own over this one.
         let hosts = hosts_own(pod_file::HOSTS)?;
         Ok(Self([
@@ -48,17 +48,18 @@ fn hosts_own(name: &str) -> Result<Vec<u8>> {
 
 fn resolv_conf(dns: &Dns) -> Result<String> {
     let line = |keyword: &str, words: &[String]| -> Result<String> {
-        let words = words.iter().map(|text| word("DNS setting", text)).collect::<Result<Vec<_>>>()?;
+        let words = words.iter().map(|text| within_line("DNS setting", text)).collect::<Result<Vec<_>>>()?;
         Ok(if words.is_empty() { String::new() } else { format!("{keyword} {}\n", words.join(" ")) })
     };
     let servers = dns.servers.chunks(1).map(|server| line("nameserver", server));
     [line("search", &dns.searches)].into_iter().chain(servers).chain([line("options", &dns.options)]).collect()
 }
 
-/// A separator would let one value pass for several, or for another line.
-fn word<'a>(what: &str, text: &'a str) -> Result<&'a str> {
-    if text.contains(|it: char| it.is_whitespace() || it.is_control()) {
-        refuse!(InvalidArgument, "the {what} {text:?} contains a space or a control character");
+/// A line break inside a value would start a line of the value's own choosing. One at its end is dropped.
+fn within_line<'a>(what: &str, text: &'a str) -> Result<&'a str> {
+    let trimmed = text.trim_end_matches(['\r', '\n']);
+    if trimmed.contains(['\r', '\n']) {
+        refuse!(InvalidArgument, "the {what} {text:?} contains a line break");
     }
-    Ok(text)
+    Ok(trimmed)
 }

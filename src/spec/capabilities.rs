@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use oci_spec::runtime::{Capabilities, Capability, LinuxCapabilities, LinuxCapabilitiesBuilder};
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
-use stage1::{failure, refuse};
+use stage1::refuse;
 
 use super::Security;
 
@@ -31,19 +31,21 @@ pub struct Held(Capabilities);
 pub struct Granted {
     pub bounding: Capabilities,
     ambient: Capabilities,
+    /// The names in the request that stand for no capability.
+    pub unknown: Vec<String>,
 }
 
 impl Held {
     /// As on a kernel of the pod's own.
     pub fn all() -> Self {
-        Self(CapabilitySet::all().iter_names().filter_map(|(name, _)| parse(name).ok()).collect())
+        Self(CapabilitySet::all().iter_names().filter_map(|(name, _)| parse(name)).collect())
     }
 
     pub fn probe() -> Result<Self> {
         let (mut held, mut missing) = (Capabilities::new(), Vec::new());
         for (name, bit) in CapabilitySet::all().iter_names() {
             match (parse(name), capability_is_in_bounding_set(bit)) {
-                (Ok(capability), Ok(true)) => drop(held.insert(capability)),
+                (Some(capability), Ok(true)) => drop(held.insert(capability)),
                 (_, Ok(false)) => missing.push(name),
                 // It is newer than the kernel.
                 _ => {}
@@ -64,27 +66,39 @@ impl Held {
     }
 
     /// `ALL` is added, then dropped; then names are added, then dropped.
-    pub fn grant(&self, security: &Security) -> Result<Granted> {
+    ///
+    /// Kubernetes' names have no `CAP_` in front. Adding one that has grants nothing, since admission policies do not look
+    /// for that spelling. Dropping one does drop it, unless the operator wants it ignored.
+    pub fn grant(&self, security: &Security, ignore_prefixed_drops: bool) -> Result<Granted> {
         let has_all = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case("ALL"));
-        let named = |names: &[String]| -> Result<Capabilities> {
-            names.iter().filter(|name| !name.eq_ignore_ascii_case("ALL")).map(|name| parse(name)).collect()
+        let mut unknown = Vec::new();
+        let mut named = |names: &[String], takes_prefix: bool| {
+            let mut found = Capabilities::new();
+            for name in names.iter().filter(|name| !name.eq_ignore_ascii_case("ALL")) {
+                match parse(if takes_prefix { without_prefix(name) } else { name }) {
+                    Some(capability) => drop(found.insert(capability)),
+                    None => unknown.push(name.clone()),
+                }
+            }
+            found
         };
         let (add, drop) = (&security.add_capabilities, &security.drop_capabilities);
-        let dropped = named(drop)?;
-        let ambient = &named(&security.ambient_capabilities)? - &dropped;
+        let added = named(add, false);
+        let dropped = named(drop, !ignore_prefixed_drops);
+        let ambient = &named(&security.ambient_capabilities, true) - &dropped;
         if security.privileged {
-            return Ok(Granted { bounding: self.0.clone(), ambient });
+            return Ok(Granted { bounding: self.0.clone(), ambient, unknown });
         }
         let base = match (has_all(add), has_all(drop)) {
             (_, true) => Capabilities::new(),
             (true, false) => self.0.clone(),
             (false, false) => &Capabilities::from(DEFAULT) & &self.0,
         };
-        let bounding = &(&(&base | &named(add)?) | &ambient) - &dropped;
+        let bounding = &(&(&base | &added) | &ambient) - &dropped;
         if let Some(missing) = bounding.difference(&self.0).next() {
             refuse!(FailedPrecondition, "the daemon itself lacks the capability {missing}");
         }
-        Ok(Granted { bounding, ambient })
+        Ok(Granted { bounding, ambient, unknown })
     }
 }
 
@@ -96,11 +110,18 @@ impl Granted {
     }
 }
 
-/// In any case, with or without `CAP_`.
-pub fn parse(name: &str) -> Result<Capability> {
+/// In any case, and without `CAP_`.
+pub fn parse(name: &str) -> Option<Capability> {
     let upper = name.to_ascii_uppercase();
-    let parsed = upper.strip_prefix("CAP_").unwrap_or(&upper).parse();
-    parsed.map_err(|_| failure!(InvalidArgument, "there is no capability {name:?}"))
+    upper.parse().ok().filter(|capability: &Capability| capability.to_string() == upper)
+}
+
+/// The name without the `CAP_` that the kernel's spelling has in front, in any case.
+pub fn without_prefix(name: &str) -> &str {
+    match name.split_at_checked("CAP_".len()) {
+        Some((prefix, rest)) if prefix.eq_ignore_ascii_case("CAP_") => rest,
+        _ => name,
+    }
 }
 
 #[cfg(test)]
@@ -111,7 +132,10 @@ mod tests {
         let held = Held(DEFAULT.into_iter().chain([Capability::NetAdmin]).collect());
         let list = |names: &[&str]| names.iter().map(|name| name.to_string()).collect();
         Ok(held
-            .grant(&Security { add_capabilities: list(add), drop_capabilities: list(drop), ..Security::default() })?
+            .grant(
+                &Security { add_capabilities: list(add), drop_capabilities: list(drop), ..Security::default() },
+                false,
+            )?
             .bounding)
     }
 
@@ -128,7 +152,11 @@ mod tests {
             grant(&["SYS_TIME"], &[]).unwrap_err().to_string(),
             "the daemon itself lacks the capability SYS_TIME"
         );
-        assert_eq!(grant(&[], &["NET_RWA"]).unwrap_err().to_string(), "there is no capability \"NET_RWA\"");
+    }
+
+    #[test]
+    fn a_name_that_is_unknown_or_prefixed_grants_nothing() {
+        assert_eq!(grant(&["NET_RWA", "CAP_NET_ADMIN"], &["ALL", "NET_RWA"]).unwrap(), [].into());
     }
 
     #[test]

@@ -121,6 +121,9 @@ pub struct AppConfig {
     pub stop_signal: Option<i32>,
     pub resources: Resources,
     pub security: Security,
+    /// Whether the request calls the pod privileged. kubelet does so for a privileged app that is added to a plain pod
+    /// later, as by `kubectl debug`.
+    pub pod_is_privileged: bool,
     /// kubelet is not told of it.
     pub by_cli: bool,
 }

@@ -9,16 +9,26 @@ use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType};
 use stage1::error::{Blame, Code};
 use stage1::refuse;
 
-use super::{AppConfig, Device};
+use super::{AppConfig, Device, Policy, Security};
 
-/// null, zero, full, random, urandom, tty, ptmx, and the terminals of the app's own devpts.
-const HARMLESS: [(i64, Option<i64>); 8] =
-    [(1, Some(3)), (1, Some(5)), (1, Some(7)), (1, Some(8)), (1, Some(9)), (5, Some(0)), (5, Some(2)), (136, None)];
+/// null, zero, full, random, urandom, tty, ptmx, the terminals of the app's own devpts, and tun. VPN images make their own
+/// node for tun, which does nothing without NET_ADMIN.
+const HARMLESS: [(i64, Option<i64>); 9] = [
+    (1, Some(3)),
+    (1, Some(5)),
+    (1, Some(7)),
+    (1, Some(8)),
+    (1, Some(9)),
+    (5, Some(0)),
+    (5, Some(2)),
+    (136, None),
+    (10, Some(200)),
+];
 
-/// Each app has its own of these.
-const NOT_THE_HOSTS: [&str; 6] = ["pts", "shm", "mqueue", "fd", "ptmx", "console"];
+/// Each app has its own of the first six. The rest are other programs' private copies.
+const NOT_THE_HOSTS: [&str; 9] = ["pts", "shm", "mqueue", "fd", "ptmx", "console", ".lxc", ".lxd-mounts", ".udev"];
 
-pub fn build(app: &AppConfig, on_host: bool) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
+pub fn build(app: &AppConfig, on_host: bool, policy: &Policy) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
     let mut rules = vec![rule(false, None, None, None, "rwm")];
     // Making a node is harmless, as opening it is what is checked; package managers do it.
     rules.extend([LinuxDeviceType::C, LinuxDeviceType::B].map(|kind| rule(true, Some(kind), None, None, "m")));
@@ -31,11 +41,25 @@ pub fn build(app: &AppConfig, on_host: bool) -> Result<(Vec<LinuxDevice>, Vec<Li
         rules.extend(found.iter().map(|node| allow(node, &device.permissions)));
         nodes.extend(found);
     }
+    if policy.devices_belong_to_app {
+        nodes.iter_mut().for_each(|node| give_to_app(node, &app.security));
+    }
     if app.security.privileged {
         nodes.extend(on_host.then(of_host).into_iter().flatten());
         rules = vec![allow_all()];
     }
     Ok((nodes, rules))
+}
+
+/// Only numbers in the request count, and not root's: the host's group may be what lets the app in.
+fn give_to_app(node: &mut LinuxDevice, security: &Security) {
+    let uid = security.user.as_ref().and_then(|user| user.parse::<u32>().ok());
+    if let Some(uid @ 1..) = uid {
+        node.set_uid(Some(uid));
+    }
+    if let Some(gid @ 1..) = security.group {
+        node.set_gid(Some(gid));
+    }
 }
 
 pub(super) fn of_host() -> Vec<LinuxDevice> {
@@ -52,15 +76,13 @@ fn requested(Device { destination, host_path, permissions }: &Device) -> Result<
     }
     let destination = Path::new("/").join(if destination.is_empty() { host_path } else { destination });
     let metadata = fs::metadata(host_path)?;
-    let found = if metadata.is_dir() {
-        below(Path::new(host_path), &destination)
-    } else {
-        Vec::from_iter(node(destination, &metadata))
-    };
-    if found.is_empty() {
-        refuse!(InvalidArgument, "it is no device, and has none in it");
+    if metadata.is_dir() {
+        return Ok(below(Path::new(host_path), &destination));
     }
-    Ok(found)
+    match node(destination, &metadata) {
+        Some(node) => Ok(vec![node]),
+        None => refuse!(InvalidArgument, "it is no device"),
+    }
 }
 
 /// Devices come and go while we look, so what cannot be read is passed over.

@@ -2,57 +2,50 @@
 //! be honoured is refused here, before anything is made.
 
 mod apparmor;
-mod capabilities;
+pub mod capabilities;
 mod cdi;
 mod config;
 mod devices;
 mod environment;
 pub mod fit;
 mod mounts;
+mod policy;
 mod resources;
 mod seccomp;
 pub mod selinux;
 pub mod signal;
 pub mod sysctl;
+mod ulimits;
 pub mod unprivileged;
 mod user;
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use anyhow::Result;
 pub use config::*;
 use oci_spec::runtime::{
-    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, LinuxResources, PosixRlimit,
-    PosixRlimitBuilder, PosixRlimitType, ProcessBuilder, RootBuilder, Spec, SpecBuilder, UserBuilder,
+    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, LinuxResources, ProcessBuilder,
+    RootBuilder, Spec, SpecBuilder, UserBuilder,
 };
+pub use policy::{Policy, Quirk};
 pub use resources::Resources;
 pub use seccomp::Dialect as SeccompDialect;
 use stage1::protocol::{self, bundle};
 use stage1::refuse;
+pub use ulimits::Ulimit;
 pub use unprivileged::{IdMap, IdRange};
 pub use user::Identity;
 
 use crate::flavour::{Feature, Traits};
 use crate::image::{Image, Layer};
-use crate::support::disk;
+use crate::support::{disk, text};
 
 /// kubelet's annotation on each app. It is only used when the node shuts down without kubelet's help.
 const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
 const DEFAULT_GRACE_SECONDS: u32 = 30;
 const MAX_GRACE_SECONDS: u32 = 80;
-
-/// What the operator has decided for all apps.
-pub struct Policy {
-    pub cdi_dirs: Vec<PathBuf>,
-    pub seccomp_dialect: SeccompDialect,
-    pub label_all: bool,
-    pub emulate_mknod: bool,
-    /// The only cgroup controllers that there are, where the daemon is rootless.
-    pub delegated: Option<Vec<String>>,
-    pub ignore_limits: bool,
-}
 
 /// What this machine can do, and the seccomp programs compiled so far.
 pub struct Builder {
@@ -76,6 +69,8 @@ pub struct Request<'a> {
     pub pod_selinux_level: Option<&'a str>,
     pub pod_dir: &'a Path,
     pub pod_cgroup: &'a str,
+    /// Whether the host has cgroup v2 alone.
+    pub has_unified_cgroups: bool,
     pub bundle: &'a Path,
     pub layer_store: &'a Path,
 }
@@ -101,6 +96,10 @@ impl Builder {
     }
 
     pub fn limits(&self, asked: &Resources) -> Result<LinuxResources> {
+        let mut asked = asked.clone();
+        if self.policy.has(Quirk::IgnoreHugepageLimits) {
+            asked.hugepages.clear();
+        }
         let Some(delegated) = &self.policy.delegated else { return asked.to_oci() };
         let (enforceable, lacking) = asked.within(delegated);
         if let Some(controller) = lacking.filter(|_| !self.policy.ignore_limits) {
@@ -117,17 +116,20 @@ impl Builder {
         let Request { app, pod, image, flavour, .. } = *request;
         let on_host = flavour.has(Feature::HostKernel);
         let security = &app.security;
-        if security.privileged && !pod.privileged {
+        if security.privileged && !pod.privileged && !app.pod_is_privileged {
             refuse!(InvalidArgument, "a privileged app needs a privileged pod");
         }
         let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
-        let capabilities =
-            if on_host { self.capabilities.grant(security)? } else { capabilities::Held::all().grant(security)? };
+        let available = if on_host { &self.capabilities } else { &capabilities::Held::all() };
+        let capabilities = available.grant(security, self.policy.has(Quirk::IgnorePrefixedDrops))?;
+        for name in &capabilities.unknown {
+            request.warn(&format!("there is no capability {name:?}, so it is ignored; names have no CAP_ in front"));
+        }
         let filter =
             if security.privileged { None } else { self.seccomp.filter(&security.seccomp, &capabilities.bounding)? };
         let environment = environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
-        let (mounts, sources) = mounts::build(request)?;
-        let (devices, device_rules) = devices::build(app, on_host)?;
+        let (mounts, sources) = mounts::build(request, &self.policy)?;
+        let (devices, device_rules) = devices::build(app, on_host, &self.policy)?;
         let mut resources = self.limits(&app.resources)?;
         resources.set_devices(Some(device_rules));
         let unless_privileged = |paths: &[String]| if security.privileged { Vec::new() } else { paths.to_vec() };
@@ -142,7 +144,7 @@ impl Builder {
             .capabilities(capabilities.to_oci()?)
             .no_new_privileges(security.no_new_privileges)
             .oom_score_adj(app.resources.oom_score()?)
-            .rlimits(rlimits()?);
+            .rlimits(ulimits::for_app(&self.policy.ulimits)?);
         let linux = LinuxBuilder::default()
             .namespaces(namespaces(request)?)
             .cgroups_path(format!("{}/{}", request.pod_cgroup, request.id))
@@ -157,6 +159,7 @@ impl Builder {
         process
             .set_apparmor_profile(if on_host { self.apparmor.profile_for(security)? } else { None })
             .set_selinux_label(process_label);
+        linux.set_rootfs_propagation(mounts::root_propagation(app));
         linux.set_mount_label(files_label.clone());
         let mut spec = SpecBuilder::default()
             .annotations(annotations(request))
@@ -177,6 +180,7 @@ impl Builder {
             sources,
             seccomp: filter.as_ref().map(|filter| filter.program.clone()).unwrap_or_default(),
             seccomp_flags: filter.map_or(0, |filter| filter.flags),
+            finds_home: environment.home_entry.is_some_and(|entry| has_variable(&spec, &entry)),
             raw_env: environment.raw,
             log: log(pod, app)?,
             emulate_mknod: self.policy.emulate_mknod && pod.namespaces.users.is_some(),
@@ -186,12 +190,37 @@ impl Builder {
             stdin: app.stdin,
             stdin_once: app.stdin_once,
             terminal: app.terminal,
-            stop_signal: app.stop_signal.map_or_else(|| signal::for_stop(&image.run.stop_signal), Ok)?,
+            stop_signal: stop_signal(request),
             grace_seconds: grace_seconds(app),
             pid_target: if let Scope::Target(id) = &security.pid { id.clone() } else { String::new() },
         };
         Ok(Blueprint { spec, start, identity, files_label })
     }
+}
+
+impl Request<'_> {
+    /// For a mistake in a pod or an image that does not keep the app from running.
+    fn warn(&self, mistake: &str) {
+        let line = format!("create app {} in pod {}: {mistake}", self.app.name.name, self.pod.name);
+        tracing::warn!("{}", text::printable(&line));
+    }
+}
+
+/// False if a CDI device has replaced it.
+fn has_variable(spec: &Spec, entry: &String) -> bool {
+    spec.process().iter().flat_map(|process| process.env()).any(|entries| entries.contains(entry))
+}
+
+fn stop_signal(request: &Request<'_>) -> i32 {
+    if let Some(asked) = request.app.stop_signal {
+        return asked;
+    }
+    let from_image = &request.image.run.stop_signal;
+    let parsed = signal::parse(from_image);
+    if parsed.is_none() && !from_image.is_empty() {
+        request.warn(&format!("the image's stop signal {from_image:?} is not a signal, so SIGTERM is used"));
+    }
+    parsed.unwrap_or(nix::libc::SIGTERM)
 }
 
 /// What hooks know an app by, under containerd's keys. Nothing that a pod or an image says can add one.
@@ -213,14 +242,18 @@ fn layer_names(image: &Image) -> Vec<String> {
 }
 
 /// A path stands for a namespace that the stage1 holds; it needs none to find it.
-fn namespaces(Request { app, pod, flavour, .. }: &Request<'_>) -> Result<Vec<LinuxNamespace>> {
+fn namespaces(Request { app, pod, flavour, has_unified_cgroups, .. }: &Request<'_>) -> Result<Vec<LinuxNamespace>> {
     let (own, pods) = (Some(None), Some(Some("pod")));
     let pid = match (&app.security.pid, &pod.namespaces.pid) {
-        (Scope::Node, _) | (Scope::Pod, Scope::Node) => None,
         (Scope::Target(_), _) => Some(Some("target")),
-        (Scope::Pod, Scope::Pod) => pods,
+        // An app gets the host's processes only through a pod that has asked for them.
+        (Scope::Pod | Scope::Node, Scope::Node) => None,
+        (Scope::Pod | Scope::Node, Scope::Pod) => pods,
         _ => own,
     };
+    // On cgroup v1, programs find their app's ID and their limits by the full paths in /proc/self/cgroup.
+    let is_on_v2 = *has_unified_cgroups || !flavour.has(Feature::HostKernel);
+    let has_own_cgroups = is_on_v2 && !app.security.privileged && flavour.has(Feature::OwnNamespaces);
     let network = pods.filter(|_| pod.has_own_network());
     let wanted = [
         (LinuxNamespaceType::Mount, own),
@@ -228,7 +261,7 @@ fn namespaces(Request { app, pod, flavour, .. }: &Request<'_>) -> Result<Vec<Lin
         (LinuxNamespaceType::Network, network),
         (LinuxNamespaceType::Uts, network),
         (LinuxNamespaceType::Ipc, pods.filter(|_| pod.has_own_ipc())),
-        (LinuxNamespaceType::Cgroup, own.filter(|_| !app.security.privileged && flavour.has(Feature::OwnNamespaces))),
+        (LinuxNamespaceType::Cgroup, own.filter(|_| has_own_cgroups)),
     ];
     let build = |kind, path: Option<&str>| {
         let mut namespace = LinuxNamespaceBuilder::default().typ(kind).build()?;
@@ -236,26 +269,6 @@ fn namespaces(Request { app, pod, flavour, .. }: &Request<'_>) -> Result<Vec<Lin
         Ok(namespace)
     };
     wanted.into_iter().filter_map(|(kind, path)| Some(build(kind, path?))).collect()
-}
-
-/// The same for every app, however the daemon was started.
-fn rlimits() -> Result<Vec<PosixRlimit>> {
-    const UNLIMITED: u64 = u64::MAX;
-    let limits = [
-        (PosixRlimitType::RlimitNofile, 1 << 20, 1 << 20),
-        (PosixRlimitType::RlimitStack, 8 << 20, UNLIMITED),
-        (PosixRlimitType::RlimitMemlock, 8 << 20, 8 << 20),
-        (PosixRlimitType::RlimitCore, 0, UNLIMITED),
-        (PosixRlimitType::RlimitNproc, UNLIMITED, UNLIMITED),
-        (PosixRlimitType::RlimitAs, UNLIMITED, UNLIMITED),
-        (PosixRlimitType::RlimitCpu, UNLIMITED, UNLIMITED),
-        (PosixRlimitType::RlimitData, UNLIMITED, UNLIMITED),
-        (PosixRlimitType::RlimitFsize, UNLIMITED, UNLIMITED),
-    ];
-    let build = |(kind, soft, hard): (_, u64, u64)| {
-        Ok(PosixRlimitBuilder::default().typ(kind).soft(soft).hard(hard).build()?)
-    };
-    limits.into_iter().map(build).collect()
 }
 
 fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {

@@ -8,7 +8,8 @@ use oci_spec::runtime::Mount;
 use stage1::protocol::{Empty, ImageVolume, Source, source};
 use stage1::refuse;
 
-use super::{Propagation, Request, Volume, layer_names, pod_file};
+use super::{AppConfig, Policy, Propagation, Quirk, Request, Volume, layer_names, pod_file};
+use crate::flavour::Feature;
 
 /// The options that a volume may ask for. Each only takes something away.
 const ALLOWED_OPTIONS: [&str; 3] = ["noexec", "nodev", "nosuid"];
@@ -16,69 +17,105 @@ const ALLOWED_OPTIONS: [&str; 3] = ["noexec", "nodev", "nosuid"];
 /// What a stage1 is to put in for a mount's source, where that is no path on the host.
 type Sources = BTreeMap<String, Source>;
 
-pub fn build(request: &Request<'_>) -> Result<(Vec<Mount>, Sources)> {
+/// The kernel's filesystems come first, so that a volume above one covers it and none is ever mounted inside a volume.
+/// The others follow, each before those that are inside it.
+pub fn build(request: &Request<'_>, policy: &Policy) -> Result<(Vec<Mount>, Sources)> {
     let mut sources = Sources::new();
-    let mut asked = Vec::new();
+    let mut binds = Vec::new();
     for volume in &request.app.volumes {
-        let mount = from_volume(volume, request, &mut sources);
-        asked.push(mount.with_context(|| format!("mount {}", volume.destination))?);
+        let mount = from_volume(volume, request, policy, &mut sources);
+        binds.push(mount.with_context(|| format!("mount {}", volume.destination))?);
     }
-    let is_asked = |path: &Path| asked.iter().any(|mount| mount.destination() == path);
+    let mut implied = pod_mounts(request, &mut sources);
+    implied.extend(declared_volumes(request, &mut sources));
+    implied.retain(|mount| !gives_way_to_a_volume(mount.destination(), request.app));
+    binds.extend(implied);
+    binds.sort_by_key(|mount| mount.destination().components().count());
 
-    let mut mounts = defaults(request, &mut sources);
-    mounts.retain(|mount| !is_asked(mount.destination()));
-    if is_asked(Path::new("/dev")) {
+    let is_taken = |path: &Path| binds.iter().any(|mount| mount.destination() == path);
+    let mut mounts = kernel_filesystems(request.app);
+    mounts.retain(|mount| !is_taken(mount.destination()));
+    if is_taken(Path::new("/dev")) {
         mounts.retain(|mount| !mount.destination().starts_with("/dev"));
     }
-    for path in request.image.run.volumes.keys().map(|path| clean(path)).filter(|path| !is_asked(path)) {
-        let name = format!("volume-{}", sources.len());
-        mounts.push(mount(path, "bind", &name, &["rbind", "rw"]));
-        sources.insert(name.clone(), Source { kind: Some(source::Kind::SeededDirectory(name)) });
-    }
-    mounts.extend(asked);
-    // Or a mount would cover those inside it.
-    mounts.sort_by_key(|mount| mount.destination().components().count());
+    mounts.extend(binds);
     Ok((mounts, sources))
 }
 
-fn defaults(Request { app, pod, pod_dir, .. }: &Request<'_>, sources: &mut Sources) -> Vec<Mount> {
+/// An app that mounts things for the host has a shared root.
+pub fn root_propagation(app: &AppConfig) -> Option<String> {
+    app.volumes.iter().any(|volume| volume.propagation == Propagation::Bidirectional).then(|| "rshared".into())
+}
+
+/// A mount that nobody has asked for is left out where a volume has its place. It is also left out inside a bidirectional
+/// volume, from where it would spread to the host and cover the host's own files.
+fn gives_way_to_a_volume(destination: &Path, app: &AppConfig) -> bool {
+    app.volumes.iter().any(|volume| {
+        let place = clean(&volume.destination);
+        place == destination || (volume.propagation == Propagation::Bidirectional && destination.starts_with(place))
+    })
+}
+
+fn kernel_filesystems(app: &AppConfig) -> Vec<Mount> {
     let sys_access = if app.security.privileged { "rw" } else { "ro" };
+    let terminals = ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"];
+    vec![
+        mount("/proc", "proc", "proc", &["nosuid", "noexec", "nodev"]),
+        mount("/dev", "tmpfs", "tmpfs", &["nosuid", "mode=755", "size=65536k"]),
+        mount("/dev/pts", "devpts", "devpts", &terminals),
+        mount("/dev/mqueue", "mqueue", "mqueue", &["nosuid", "noexec", "nodev"]),
+        mount("/sys", "sysfs", "sysfs", &["nosuid", "noexec", "nodev", sys_access]),
+        mount("/sys/fs/cgroup", "cgroup", "cgroup", &["nosuid", "noexec", "nodev", "relatime", sys_access]),
+    ]
+}
+
+/// What the pod's apps share: its files in `/etc`, and `/dev/shm`.
+fn pod_mounts(request @ Request { app, pod, pod_dir, .. }: &Request<'_>, sources: &mut Sources) -> Vec<Mount> {
+    let mut options = bind_options(request, if app.security.readonly_root { "ro" } else { "rw" });
+    if pod.namespaces.users.is_some() {
+        options.push("idmap");
+    }
+    let in_etc = |name: &str| mount(Path::new("/etc").join(name), "bind", pod_dir.join(name), &options);
+    let mut mounts = Vec::from(pod_file::ALL.map(in_etc));
+
     let shm = if pod.has_own_ipc() {
         sources.insert("pod-shm".into(), Source { kind: Some(source::Kind::PodShm(Empty {})) });
         "pod-shm"
     } else {
         "/dev/shm"
     };
-    let mut mounts = vec![
-        mount("/proc", "proc", "proc", &["nosuid", "noexec", "nodev"]),
-        mount("/dev", "tmpfs", "tmpfs", &["nosuid", "mode=755", "size=65536k"]),
-        mount(
-            "/dev/pts",
-            "devpts",
-            "devpts",
-            &["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"],
-        ),
-        mount("/dev/mqueue", "mqueue", "mqueue", &["nosuid", "noexec", "nodev"]),
-        mount("/dev/shm", "bind", shm, &["rbind", "rw"]),
-        mount("/sys", "sysfs", "sysfs", &["nosuid", "noexec", "nodev", sys_access]),
-        mount("/sys/fs/cgroup", "cgroup", "cgroup", &["nosuid", "noexec", "nodev", sys_access]),
-    ];
-    let mut options = vec!["rbind", if app.security.readonly_root { "ro" } else { "rw" }];
-    options.extend(pod.namespaces.users.map(|_| "idmap"));
-
-    mounts.extend(pod_file::ALL.map(|name| mount(Path::new("/etc").join(name), "bind", pod_dir.join(name), &options)));
+    mounts.push(mount("/dev/shm", "bind", shm, &bind_options(request, "rw")));
     mounts
 }
 
-fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) -> Result<Mount> {
+/// The image's VOLUMEs.
+fn declared_volumes(request: &Request<'_>, sources: &mut Sources) -> Vec<Mount> {
+    let mut mounts = Vec::new();
+    for path in request.image.run.volumes.keys() {
+        let name = format!("volume-{}", sources.len());
+        mounts.push(mount(clean(path), "bind", &name, &bind_options(request, "rw")));
+        sources.insert(name.clone(), Source { kind: Some(source::Kind::SeededDirectory(name)) });
+    }
+    mounts
+}
+
+/// kubelet's pods expect to run programs from any volume, although many hosts mount `/var` and `/dev/shm` with `noexec`.
+/// So a volume sheds the restrictions of the host's mount, except in a user namespace or a virtual machine.
+fn bind_options(Request { app, pod, flavour, .. }: &Request<'_>, access: &'static str) -> Vec<&'static str> {
+    let mut options = vec!["rbind", access];
+    let has_the_hosts_root = pod.namespaces.users.is_none() && !stage1::users::is_rootless();
+    if has_the_hosts_root && !app.by_cli && flavour.has(Feature::HostKernel) {
+        options.extend(["suid", "dev", "exec"]);
+    }
+    options
+}
+
+fn from_volume(volume: &Volume, request: &Request<'_>, policy: &Policy, sources: &mut Sources) -> Result<Mount> {
     if volume.recursive_read_only && (!volume.read_only || volume.propagation != Propagation::Private) {
         refuse!(InvalidArgument, "a recursive read-only volume must be read-only, with private propagation");
     }
     if let Some(option) = volume.options.iter().find(|option| !ALLOWED_OPTIONS.contains(&option.as_str())) {
         refuse!(InvalidArgument, "the option {option:?} is not one of {}", ALLOWED_OPTIONS.join(", "));
-    }
-    if clean(&volume.destination) == Path::new("/proc") && Path::new(&volume.host_path) != Path::new("/proc") {
-        refuse!(InvalidArgument, "nothing but the host's /proc may take the place of /proc");
     }
     let source = match &volume.image {
         Some(_) if !volume.host_path.is_empty() => refuse!(InvalidArgument, "it names both an image and a host path"),
@@ -111,8 +148,17 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
         Propagation::FromHost => "rslave",
         Propagation::Bidirectional => "rshared",
     };
-    let mut options = vec!["rbind", propagation, if volume.read_only { "ro" } else { "rw" }];
-    options.extend(volume.recursive_read_only.then_some("rro"));
+    let mut options = if volume.recursive_read_only {
+        vec!["rbind", "ro", "rro"]
+    } else if volume.image.is_some() {
+        vec!["rbind", "ro"]
+    } else {
+        bind_options(request, if volume.read_only { "ro" } else { "rw" })
+    };
+    options.push(propagation);
+    if !volume.read_only && policy.has(Quirk::RemountReadOnlyVolumes) {
+        options.push("force-rw");
+    }
     // The layers of an image are mapped already.
     options.extend(volume.id_map.filter(|_| volume.image.is_none()).map(|_| "idmap"));
     options.extend(volume.options.iter().map(String::as_str));

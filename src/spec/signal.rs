@@ -1,16 +1,7 @@
 //! Signals by name, as images and Kubernetes write them.
 
-use anyhow::Result;
-use nix::libc::{SIGRTMAX, SIGRTMIN, SIGTERM};
+use nix::libc::{SIGRTMAX, SIGRTMIN};
 use nix::sys::signal::Signal;
-use stage1::failure;
-
-pub(super) fn for_stop(from_image: &str) -> Result<i32> {
-    if from_image.is_empty() {
-        return Ok(SIGTERM);
-    }
-    parse(from_image).ok_or_else(|| failure!(InvalidArgument, "the image's stop signal {from_image:?} is not a signal"))
-}
 
 /// `15`, `TERM`, `SIGTERM` or `SIGRTMIN+3`.
 pub fn parse(text: &str) -> Option<i32> {

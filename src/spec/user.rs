@@ -1,5 +1,7 @@
 //! Who an app runs as. No failure here ever falls back to root.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use stage1::{failure, refuse};
@@ -11,20 +13,15 @@ use crate::image::{Accounts, Principal};
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
-    /// The primary group first. Leaving it out would let a set-group-ID program shed it.
+    /// Sorted, and with the primary group. Leaving that out would let a set-group-ID program shed it.
     pub groups: Vec<u32>,
     pub home: String,
 }
 
 pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Result<Identity> {
     let (user, group) = match &security.user {
-        Some(asked) => {
-            let (user, group) = Principal::parse_pair(asked)?;
-            // kubelet passes on only the user half of an image's `user:group`.
-            let (images_user, images_group) = Principal::parse_pair(image_user).unwrap_or_default();
-            let group = group.or(images_group.filter(|_| images_user == user));
-            (user, group)
-        }
+        // The image's group goes with the image's user only. kubelet always names a user, and so leaves that group out.
+        Some(asked) => Principal::parse_pair(asked)?,
         None if security.group.is_some() => refuse!(InvalidArgument, "a group was given without a user"),
         None => Principal::parse_pair(image_user)?,
     };
@@ -45,11 +42,10 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
 
     let memberships =
         account.filter(|_| !security.strict_groups).into_iter().flat_map(|account| accounts.memberships(account));
-    let others: std::collections::BTreeSet<_> = memberships.chain(security.groups.iter().copied()).collect();
-    let groups = [gid].into_iter().chain(others.into_iter().filter(|other| *other != gid)).collect();
+    let groups: BTreeSet<_> = memberships.chain(security.groups.iter().copied()).chain([gid]).collect();
     let home =
         account.map(|account| account.home.clone()).filter(|home| !home.is_empty()).unwrap_or_else(|| "/".into());
-    Ok(Identity { uid, gid, groups, home })
+    Ok(Identity { uid, gid, groups: groups.into_iter().collect(), home })
 }
 
 #[cfg(test)]
@@ -59,7 +55,7 @@ mod tests {
     fn ids(security: Security, image_user: &str) -> Result<(u32, Vec<u32>)> {
         let passwd =
             "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
-        let accounts = Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root, web\nstaff:x:60:webber\n");
+        let accounts = Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
         resolve(&security, image_user, &accounts).map(|identity| (identity.uid, identity.groups))
     }
 
@@ -70,15 +66,16 @@ mod tests {
     #[test]
     fn groups_come_from_the_request_and_the_image() {
         assert_eq!(ids(Security::default(), "").unwrap(), (0, vec![0, 50]));
-        assert_eq!(ids(Security::default(), "web:staff").unwrap(), (33, vec![60, 50]));
-        assert_eq!(ids(Security { groups: vec![7, 34], ..as_user("33") }, "").unwrap(), (33, vec![34, 7, 50]));
+        assert_eq!(ids(Security::default(), "web:staff").unwrap(), (33, vec![50, 60]));
+        assert_eq!(ids(Security { groups: vec![7, 34], ..as_user("33") }, "").unwrap(), (33, vec![7, 34, 50]));
         assert_eq!(ids(Security { strict_groups: true, group: Some(9), ..as_user("web") }, "").unwrap(), (33, vec![9]));
     }
 
     #[test]
-    fn the_images_group_goes_with_the_images_user_alone() {
-        assert_eq!(ids(as_user("5"), "5:6").unwrap(), (5, vec![6]));
-        assert_eq!(ids(as_user("7"), "5:6").unwrap(), (7, vec![0]));
+    fn the_images_group_counts_only_if_the_request_names_no_user() {
+        assert_eq!(ids(Security::default(), "5:6").unwrap(), (5, vec![6]));
+        assert_eq!(ids(as_user("5"), "5:6").unwrap(), (5, vec![0]));
+        assert_eq!(ids(as_user("5"), "5:nosuch").unwrap(), (5, vec![0]));
     }
 
     #[test]

@@ -56,6 +56,8 @@ impl<'a> Options<'a> {
             match word {
                 "bind" | "rbind" | "defaults" | "relatime" => {}
                 "idmap" | "ridmap" => options.idmap = true,
+                // Our own word, for a volume that is to be writable even where the host's mount is not.
+                "force-rw" => options.clear.insert(Attr::MOUNT_ATTR_RDONLY),
                 "rro" => options.recursive_read_only = true,
                 "private" | "rprivate" => options.propagation = Propagation::PRIVATE,
                 "slave" | "rslave" => options.propagation = Propagation::DOWNSTREAM,

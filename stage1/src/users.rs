@@ -21,9 +21,10 @@ pub fn is_rootless() -> bool {
     *ANSWER
 }
 
-/// Makes a detached tree show its files' owners as the same IDs inside `namespace`.
+/// Makes the top of a detached tree show its files' owners as the same IDs inside `namespace`. The mounts below it were
+/// not asked for, so the namespace's root gets no power over their files.
 pub fn idmap(tree: &OwnedFd, namespace: impl AsFd) -> io::Result<()> {
-    Change::idmap(namespace.as_fd()).apply_recursively(tree)
+    Change::idmap(namespace.as_fd()).apply(tree)
 }
 
 pub(crate) struct UserNamespace {

@@ -36,12 +36,22 @@ impl Tree {
     }
 }
 
+/// Whether device nodes in an app's root can be opened.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RootDevices {
+    /// The app's cgroup decides which ones.
+    Allowed,
+    /// For a root that is served to a guest. The file server has no such cgroup.
+    Denied,
+}
+
 /// `step` is told of each thing that might hang, beforehand.
 pub fn assemble(
     app: &App,
     spec: &Spec,
     stage: &Stage,
     users: Option<&UserNamespace>,
+    devices: RootDevices,
     step: impl Fn(&str),
 ) -> Result<Tree> {
     let mounts = spec.mounts().as_deref().unwrap_or_default();
@@ -60,7 +70,7 @@ pub fn assemble(
         app.has_root.then(|| paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS)).and_then(mounts::copy_tree));
     let given_root = given_root.transpose().context("open the root filesystem")?;
     let site = stage.enter(app, users)?;
-    let overlays = Overlays::new(&site, descriptors, oci::mount_label(spec))?;
+    let overlays = Overlays::new(&site, descriptors, oci::mount_label(spec), users)?;
 
     let mut fill = |open: &dyn Fn(&source::Kind, &Mount) -> Result<Option<OwnedFd>>| -> Result<()> {
         for (mount, volume) in mounts.iter().zip(&mut volumes) {
@@ -85,7 +95,7 @@ pub fn assemble(
     })?;
     let root = match given_root {
         Some(root) => mounts::attach(&root, paths::open_dir(stage::ROOT)?).map(|()| root).map_err(Into::into),
-        None => overlays.mount_writable(&app.layers, may_use_any_device(spec)),
+        None => overlays.mount_writable(&app.layers, devices),
     };
     let root = root.context("mount the root filesystem")?;
     fill(&|source, mount| match source {

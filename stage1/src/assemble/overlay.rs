@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use rustix::fs::{Mode, StatVfsMountFlags, fstatvfs, mkdirat};
 use rustix::mount::{MountFlags, mount};
 
+use super::RootDevices;
 use super::stage::{ROOT, Site};
-use crate::inode::Attributes;
 use crate::paths::{open_dir, open_subdir};
 use crate::protocol::bundle;
 use crate::refuse;
+use crate::users::UserNamespace;
 
 /// Whatever the kernel's default, the writable layer then has whole files and directories, and can be measured and exported.
 const PLAIN_FILES: &str = ",metacopy=off,redirect_dir=nofollow";
@@ -23,25 +24,36 @@ pub struct Overlays<'a> {
     site: &'a Site,
     /// `/proc/self/fd`. The options must fit in a page, so each layer is named by its descriptor's number in here.
     descriptors: OwnedFd,
-    /// Stands in where overlayfs wants more lower layers than there are.
+    /// Stands in where overlayfs wants more lower layers than there are. On top, it gives `/` a plain mode and owner.
     empty: OwnedFd,
     /// For SELinux, as a mount option with its comma.
     label: String,
+    users: Option<&'a UserNamespace>,
 }
 
 impl<'a> Overlays<'a> {
-    pub fn new(site: &'a Site, descriptors: OwnedFd, label: Option<&str>) -> Result<Self> {
+    pub fn new(
+        site: &'a Site,
+        descriptors: OwnedFd,
+        label: Option<&str>,
+        users: Option<&'a UserNamespace>,
+    ) -> Result<Self> {
         let label = label.map(|label| format!(",context=\"{label}\"")).unwrap_or_default();
-        Ok(Self { site, descriptors, label, empty: make_dir(&site.bundle, bundle::ROOTFS)? })
+        Ok(Self { site, descriptors, label, users, empty: make_dir(&site.bundle, bundle::ROOTFS)? })
     }
 
     /// The writable layer is thrown away with the app, so it is `volatile`: unmounting it syncs nothing.
-    pub fn mount_writable(&self, layers: &[String], with_devices: bool) -> Result<OwnedFd> {
-        let lower = self.open_top_first(layers, 1)?;
+    pub fn mount_writable(&self, layers: &[String], devices: RootDevices) -> Result<OwnedFd> {
+        let mut lower = self.open_top_first(layers)?;
+        if lower.is_empty() {
+            lower.push(self.empty.try_clone()?);
+        }
         let (upper, work) = (make_dir(&self.site.bundle, bundle::UPPER)?, make_dir(&self.site.bundle, bundle::WORK)?);
-        Attributes::of(&lower[0]).and_then(|root| root.apply(&upper)).context("copy the mode and owner of /")?;
+        // This becomes the app's `/`, which is root's with mode 0755. Archives often have another mode for it by accident.
+        self.give_to_root(&upper)?;
         let options = format!(",upperdir={},workdir={},volatile{PLAIN_FILES}", upper.as_raw_fd(), work.as_raw_fd());
-        let root = self.mount(&lower, if with_devices { MountFlags::empty() } else { MountFlags::NODEV }, &options)?;
+        let flags = if devices == RootDevices::Allowed { MountFlags::empty() } else { MountFlags::NODEV };
+        let root = self.mount(&lower, flags, &options)?;
         // It gives no error then, and tells only the kernel's log why.
         if fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
             refuse!(Unknown, "overlayfs cannot set up the writable layer; the disk may be full");
@@ -50,13 +62,25 @@ impl<'a> Overlays<'a> {
     }
 
     pub fn mount_read_only(&self, layers: &[String]) -> Result<OwnedFd> {
+        self.give_to_root(&self.empty)?;
         if layers.is_empty() {
             return Ok(self.empty.try_clone()?);
         }
-        self.mount(&self.open_top_first(layers, 2)?, MountFlags::RDONLY | MountFlags::NODEV, "")
+        let mut lower = self.open_top_first(layers)?;
+        if lower.len() < MAX_LAYERS {
+            lower.insert(0, self.empty.try_clone()?);
+        }
+        self.mount(&lower, MountFlags::RDONLY | MountFlags::NODEV, "")
     }
 
-    fn open_top_first(&self, layers: &[String], at_least: usize) -> Result<Vec<OwnedFd>> {
+    fn give_to_root(&self, dir: &OwnedFd) -> Result<()> {
+        if let Some(users) = self.users {
+            users.hand_over(dir).context("give / to the pod's root")?;
+        }
+        Ok(())
+    }
+
+    fn open_top_first(&self, layers: &[String]) -> Result<Vec<OwnedFd>> {
         if layers.len() > MAX_LAYERS {
             refuse!(
                 FailedPrecondition,
@@ -66,11 +90,7 @@ impl<'a> Overlays<'a> {
         }
         let open =
             |name: &String| open_subdir(&self.site.layers, name).with_context(|| format!("open the layer {name}"));
-        let mut opened = layers.iter().rev().map(open).collect::<Result<Vec<_>>>()?;
-        if opened.len() < at_least {
-            opened.push(self.empty.try_clone()?);
-        }
-        Ok(opened)
+        layers.iter().rev().map(open).collect()
     }
 
     /// Each overlay covers the one before it, of which the caller has taken a copy by then.

@@ -1,12 +1,12 @@
 //! An image's VOLUME: a directory on the node's own filesystem that starts out with the image's files.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, mkdirat};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, statat};
 
 use super::overlay::make_dir;
 use crate::error::OrAbsent;
@@ -26,21 +26,36 @@ pub fn directory(
     let volume = make_dir(bundle, name)?;
     users.map(|users| users.hand_over(&volume)).transpose()?;
     if let Some(original) = resolve(root, path).and_then(|found| open_subdir(found, ".")).or_absent()? {
-        copy_tree(&original, &volume).context("copy the image's files")?;
+        let mut copier = Copier { top: &volume, linked: BTreeMap::new() };
+        copier.copy(&original, &volume, Path::new("")).context("copy the image's files")?;
     }
     Ok(mounts::copy_tree(volume)?)
 }
 
-fn copy_tree(from: &OwnedFd, to: &OwnedFd) -> io::Result<()> {
-    for name in inode::list(from)? {
-        match open_subdir(from, &name) {
-            Ok(subdir) => {
+struct Copier<'a> {
+    top: &'a OwnedFd,
+    /// Where below `top` each file that has several names was first copied to, by its device and inode.
+    linked: BTreeMap<(u64, u64), PathBuf>,
+}
+
+impl Copier<'_> {
+    /// `to` is at `path` below the top.
+    fn copy(&mut self, from: &OwnedFd, to: &OwnedFd, path: &Path) -> io::Result<()> {
+        for name in inode::list(from)? {
+            let stat = statat(from, &name, AtFlags::SYMLINK_NOFOLLOW)?;
+            let identity = (stat.st_dev, stat.st_ino);
+            if FileType::from_raw_mode(stat.st_mode).is_dir() {
                 mkdirat(to, &name, Mode::RWXU)?;
-                copy_tree(&subdir, &open_subdir(to, &name)?)?;
+                self.copy(&open_subdir(from, &name)?, &open_subdir(to, &name)?, &path.join(&name))?;
+            } else if let Some(first) = self.linked.get(&identity) {
+                linkat(self.top, first, to, &name, AtFlags::empty())?;
+            } else {
+                inode::copy(from, to, &name)?;
+                if stat.st_nlink > 1 {
+                    self.linked.insert(identity, path.join(&name));
+                }
             }
-            Err(Errno::NOTDIR | Errno::LOOP) => inode::copy(from, to, &name)?,
-            Err(error) => return Err(error.into()),
         }
+        Attributes::of(from)?.apply(to)
     }
-    Attributes::of(from)?.apply(to)
 }

@@ -45,7 +45,10 @@ impl Cgroup {
         let mut unified: Vec<_> = resources.unified().iter().flatten().collect();
         unified.sort();
         for (name, value) in unified {
-            settings.push((self.unified_file(name)?, value.clone()));
+            let file = self.unified_file(name)?;
+            // A file such as io.max takes one line in each write.
+            let lines = if value.contains('\n') { value.lines().collect() } else { vec![value.as_str()] };
+            settings.extend(lines.into_iter().map(|line| (file.clone(), line.into())));
         }
         Ok(settings)
     }
@@ -87,15 +90,14 @@ impl Cgroup {
         Ok(())
     }
 
-    /// `swap` is memory and swap together, as in v1. A kernel that does not account swap has no file for it, which
-    /// matters only if swap was to be allowed and capped.
+    /// `swap` is memory and swap together, as in v1. A kernel that does not account swap has no file for it, and
+    /// then only the memory is limited.
     fn memory(&self, memory: &LinuxMemory, settings: &mut Vec<Setting>) -> Result<()> {
         let (limit, total) = (memory.limit(), memory.swap());
-        let wanted = |file: &Path| file.exists() || total.is_some_and(|total| total > 0 && Some(total) != limit);
         match self.controller("memory")? {
             Controller::V1(dir) => {
                 let total_file = dir.join("memory.memsw.limit_in_bytes");
-                let total = total.filter(|_| wanted(&total_file));
+                let total = total.filter(|_| total_file.exists());
                 // The total may never be below the limit, not even between two writes.
                 settings.extend(total.and(limit).map(|_| (total_file.clone(), "-1".into())));
                 settings.extend(limit.map(|limit| (dir.join("memory.limit_in_bytes"), limit.to_string())));
@@ -103,7 +105,7 @@ impl Cgroup {
             }
             Controller::V2(dir) => {
                 let swap_file = dir.join("memory.swap.max");
-                if let Some(total) = total.filter(|_| wanted(&swap_file)) {
+                if let Some(total) = total.filter(|_| swap_file.exists()) {
                     let swap = match limit {
                         _ if total < 0 => -1,
                         Some(limit) if (0..=total).contains(&limit) => total - limit,
@@ -120,7 +122,7 @@ impl Cgroup {
         Ok(())
     }
 
-    /// kubelet sends a limit of 0 for every page size, also to nodes without the controller.
+    /// kubelet sends a limit for every page size, also to nodes without the controller. Those run the app without one.
     fn hugepages(&self, limit: &LinuxHugepageLimit, settings: &mut Vec<Setting>) -> Result<()> {
         let size = limit.page_size();
         if !size.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
@@ -129,12 +131,11 @@ impl Cgroup {
         let (dir, suffix) = match self.controller("hugetlb") {
             Ok(Controller::V1(dir)) => (dir, "limit_in_bytes"),
             Ok(Controller::V2(dir)) => (dir, "max"),
-            Err(_) if limit.limit() == 0 => return Ok(()),
-            Err(cause) => return Err(cause).blame(Code::FailedPrecondition, || format!("limit {size} huge pages")),
+            Err(_) => return Ok(()),
         };
         let (faults, reservations) = (format!("hugetlb.{size}.{suffix}"), format!("hugetlb.{size}.rsvd.{suffix}"));
-        for (file, required) in [(dir.join(faults), limit.limit() != 0), (dir.join(reservations), false)] {
-            if required || file.exists() {
+        for file in [dir.join(faults), dir.join(reservations)] {
+            if file.exists() {
                 settings.push((file, limit.limit().to_string()));
             }
         }
@@ -202,11 +203,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_limit_that_says_nothing_may_lack_its_file() {
+    fn huge_pages_and_swap_are_limited_only_where_the_kernel_can() {
         let pages = |limit| json!({"hugepageLimits": [{"pageSize": "2MB", "limit": limit}]});
-        assert!(v2_writes(&[], pages(0)).unwrap().is_empty());
-        assert_eq!(v2_writes(&[], pages(4096)).unwrap(), ["hugetlb.2MB.max=4096"]);
-        assert_eq!(v2_writes(&[], json!({"memory": {"limit": 9, "swap": 9}})).unwrap(), ["memory.max=9"]);
+        assert!(v2_writes(&[], pages(4096)).unwrap().is_empty());
+        assert_eq!(v2_writes(&[("hugetlb.2MB.max", "max")], pages(4096)).unwrap(), ["hugetlb.2MB.max=4096"]);
+        assert_eq!(v2_writes(&[], json!({"memory": {"limit": 9, "swap": 20}})).unwrap(), ["memory.max=9"]);
     }
 
     #[test]

@@ -167,6 +167,14 @@ pub fn signal(pid: Pid, signal: i32) -> io::Result<()> {
     check(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
 }
 
+/// Lets this process run on any processor that its cpuset has. A kernel that refuses leaves it where it may run now.
+pub fn allow_every_processor() {
+    // Room for 8,192, the most that Linux can be built for. The C library's own set has only 1,024.
+    let every = [u64::MAX; 128];
+    // SAFETY: the kernel only reads `every`, and no more of it than the size that it is given.
+    unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&every), every.as_ptr()) };
+}
+
 /// Leaves the session keyring that we were started with for an empty one.
 pub fn join_new_keyring() -> io::Result<()> {
     const KEYCTL_JOIN_SESSION_KEYRING: libc::c_int = 1;

@@ -23,26 +23,28 @@ const LINKS: [(&str, &str); 5] = [
 ];
 
 /// A `/dev` that is a volume, not the app's `own_dev`, is somebody else's and is left as it is.
-pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: bool) -> Result<()> {
+pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedFd>) -> Result<()> {
     nix::sys::stat::umask(nix::sys::stat::Mode::empty());
-    for device in requested.iter().filter(|device| own_dev || !device.path().starts_with("/dev")) {
+    for device in requested.iter().filter(|device| own_dev.is_some() || !device.path().starts_with("/dev")) {
         create_node(root, device).with_context(|| format!("create the device {}", device.path().display()))?;
     }
-    if own_dev {
-        create_standard(root).context("fill /dev")?;
+    if let Some(dev) = own_dev {
+        create_standard(root, dev).context("fill /dev")?;
     }
     nix::sys::stat::umask(super::inheritance::UMASK);
     Ok(())
 }
 
-fn create_standard(root: &OwnedFd) -> rustix::io::Result<()> {
-    let dev = paths::open_subdir(root, "dev")?;
+fn create_standard(root: &OwnedFd, dev: &OwnedFd) -> rustix::io::Result<()> {
     for (name, major, minor) in STANDARD {
         let mode = Mode::from_raw_mode(0o666);
-        unless_taken(fs::mknodat(&dev, name, FileType::CharacterDevice, mode, makedev(major, minor)))?;
+        unless_taken(fs::mknodat(dev, name, FileType::CharacterDevice, mode, makedev(major, minor)))?;
     }
     for (name, target) in LINKS {
-        unless_taken(fs::symlinkat(target, &dev, name))?;
+        unless_taken(fs::symlinkat(target, dev, name))?;
+    }
+    if paths::resolve(root, Path::new("/proc/kcore")).is_ok() {
+        unless_taken(fs::symlinkat("/proc/kcore", dev, "core"))?;
     }
     Ok(())
 }
@@ -56,23 +58,9 @@ fn create_node(root: &OwnedFd, device: &LinuxDevice) -> Result<()> {
     let (dir, name) = paths::ensure_parent(root, device.path())?;
     let mode = Mode::from_raw_mode(device.file_mode().unwrap_or(0o666) & 0o777);
     let number = makedev(device.major().try_into()?, device.minor().try_into()?);
-    let make = |dir: &OwnedFd| {
-        fs::mknodat(dir, name, kind, mode, number)?;
-        let (uid, gid) = (device.uid().map(Uid::from_raw), device.gid().map(Gid::from_raw));
-        fs::chownat(dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)
-    };
-    if device.path().starts_with("/dev") {
-        return Ok(unless_taken(make(&dir))?);
-    }
-    // The root is mounted nodev, so a node elsewhere, as for a raw block volume, lives on a filesystem of its own.
-    let home = mounts::Options::parse(["nosuid", "noexec"]).create("tmpfs")?;
-    make(&home)?;
-    let dev = paths::open_subdir(root, "dev")?;
-    mounts::attach(&home, &dev)?;
-    let node = mounts::copy_tree(paths::resolve(&home, Path::new(name))?)?;
-    rustix::process::fchdir(&home)?;
-    rustix::mount::unmount(".", rustix::mount::UnmountFlags::DETACH)?;
-    Ok(mounts::attach(node, paths::ensure(root, device.path(), Kind::File)?)?)
+    let (uid, gid) = (device.uid().map(Uid::from_raw), device.gid().map(Gid::from_raw));
+    let made = fs::mknodat(&dir, name, kind, mode, number);
+    Ok(unless_taken(made.and_then(|()| fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)))?)
 }
 
 /// A volume or a requested device takes precedence over what we would put there.
@@ -97,7 +85,7 @@ pub fn open_ptmx(root: &OwnedFd) -> Result<OwnedFd> {
 /// The app controls these paths, so what they lead to is checked before it is opened, and again after.
 fn open_verified(root: &OwnedFd, path: &str, major: u32, minor: u32) -> Result<OwnedFd> {
     let open = |flags| {
-        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         let opened = fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)?;
         let stat = fs::fstat(&opened)?;
         let genuine = FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(major, minor);

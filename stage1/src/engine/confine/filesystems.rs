@@ -1,107 +1,115 @@
-//! Everything that is mounted inside an app's root: kernel filesystems, volumes, masks.
+//! Mounting the kernel's filesystems and the volumes inside an app's root, in the order of its spec.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use oci_spec::runtime::{Linux, LinuxNamespaceType, Mount, Root, Spec};
-use rustix::fs::{self, Mode};
+use oci_spec::runtime::{Mount, Spec};
+use rustix::fs::{self, AtFlags, Mode, StatxFlags};
 use rustix::io::Errno;
+use rustix::mount::MountPropagationFlags as Propagation;
 
-use super::devices;
+use super::cgroup_view::CgroupView;
 use super::report::Reporter;
 use crate::assemble::Tree;
-use crate::cgroup::Cgroup;
-use crate::error::{Blame, Code, OrAbsent};
+use crate::error::{Blame, Code};
 use crate::mounts::{self, Options};
 use crate::paths::{self, Kind};
 use crate::sys::mount::Change;
 use crate::{oci, refuse};
 
-/// Files that tools such as lxcfs replace, and that decide nothing about confinement.
-const REPLACEABLE_IN_PROC: [&str; 9] =
-    ["cpuinfo", "diskstats", "loadavg", "meminfo", "net/dev", "slabinfo", "stat", "swaps", "uptime"];
+/// The only files in `/proc` that a volume may replace. None of them decides anything about confinement: lxcfs replaces
+/// most, a pod sets its FIPS mode with one, and CRIU needs the last.
+const REPLACEABLE_IN_PROC: [&str; 11] = [
+    "cpuinfo",
+    "diskstats",
+    "loadavg",
+    "meminfo",
+    "net/dev",
+    "slabinfo",
+    "stat",
+    "swaps",
+    "uptime",
+    "sys/crypto/fips_enabled",
+    "sys/kernel/ns_last_pid",
+];
 
-/// What the app sees at `/sys/fs/cgroup`. These are copies of the host's mounts: mounting v2 afresh from the host's
-/// cgroup namespace would reset its options, such as `nsdelegate`, for the whole machine.
-pub enum CgroupView {
-    Unified(OwnedFd),
-    /// Each with the name of its directory.
-    Several(Vec<(String, OwnedFd)>),
+/// What tells one place in the tree of mounts from every other.
+#[derive(Clone, Copy, PartialEq)]
+struct Location {
+    mount: u64,
+    inode: u64,
 }
 
-impl CgroupView {
-    pub fn open(cgroup: &Cgroup, spec: &Spec) -> Result<Self> {
-        // An app in the host's cgroup namespace finds itself by the full path in /proc/self/cgroup.
-        let whole = cgroup.is_unified() && !oci::makes(spec, LinuxNamespaceType::Cgroup);
-        let mut views = Vec::new();
-        for hierarchy in cgroup.hierarchies() {
-            let dir = if whole { hierarchy.mount_point.clone().into() } else { cgroup.dir_in(hierarchy) };
-            let view = mounts::copy_private(&dir).with_context(|| format!("open the cgroup {}", dir.display()))?;
-            if cgroup.is_unified() {
-                return Ok(Self::Unified(view));
-            }
-            views.push((hierarchy.mount_point.rsplit('/').next().unwrap_or_default().to_owned(), view));
-        }
-        Ok(Self::Several(views))
+impl Location {
+    fn of(file: &OwnedFd) -> rustix::io::Result<Self> {
+        let found = fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)?;
+        Ok(Self { mount: found.stx_mnt_id, inode: found.stx_ino })
     }
 
-    /// For a user namespace, which owns no cgroup and so has no use for writing.
-    pub fn read_only_trees(&mut self) -> Result<Vec<&mut OwnedFd>> {
-        let trees = match self {
-            Self::Unified(view) => vec![view],
-            Self::Several(views) => views.iter_mut().map(|(_, view)| view).collect(),
-        };
-        trees.iter().try_for_each(|tree| Change::read_only().apply(tree))?;
-        Ok(trees)
-    }
-
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        match self {
-            Self::Unified(view) => vec![view.as_fd()].into_iter(),
-            Self::Several(views) => views.iter().map(|(_, view)| view.as_fd()).collect::<Vec<_>>().into_iter(),
-        }
-    }
-
-    fn attach(&self, target: &OwnedFd, options: &Options<'_>) -> Result<()> {
-        let views = match self {
-            Self::Unified(view) => return Ok(options.apply(view).and_then(|()| mounts::attach(view, target))?),
-            Self::Several(views) => views,
-        };
-        let top = Options::parse(["nosuid", "nodev", "noexec", "mode=755"]).create("tmpfs")?;
-        mounts::attach(&top, target)?;
-        for (name, view) in views {
-            mounts::attach(view, paths::ensure(&top, Path::new(name), Kind::Directory)?)?;
-            for controller in name.split(',').filter(|controller| controller != name) {
-                fs::symlinkat(name, &top, controller)?;
-            }
-        }
-        if options.is_read_only() {
-            Change::read_only().apply_recursively(&top)?;
-        }
-        Ok(())
+    /// Where `path` leads inside `root`, if anywhere.
+    fn find(root: &OwnedFd, path: impl AsRef<Path>) -> Option<Self> {
+        Self::of(&paths::resolve(root, path.as_ref()).ok()?).ok()
     }
 }
 
-/// Whether `/dev` is a fresh tmpfs rather than a volume.
-pub fn has_own_dev(spec: &Spec) -> bool {
-    let last = spec.mounts().iter().flatten().rfind(|mount| mount.destination() == Path::new("/dev"));
-    last.is_some_and(|mount| mount.typ().as_deref() == Some("tmpfs"))
-}
-
-pub fn mount_all(spec: &Spec, tree: &Tree, cgroup_view: &CgroupView, reporter: &Reporter) -> Result<()> {
+/// Returns the app's `/dev` if that is a fresh tmpfs, which is ours to fill, rather than a volume.
+pub fn mount_all(spec: &Spec, tree: &Tree, cgroup_view: &CgroupView, reporter: &Reporter) -> Result<Option<OwnedFd>> {
+    let root = &tree.root;
+    let (mut own_dev, mut follows_shared_volume) = (None, false);
+    let mut read_only_later = Vec::new();
     for (mount, volume) in spec.mounts().iter().flatten().zip(&tree.volumes) {
         let action = format!("mount {}", mount.destination().display());
-        let mounted = match volume {
-            Some(volume) => {
-                reporter.step(&action);
-                attach_volume(&tree.root, mount.destination(), volume)
+        if let Some(volume) = volume {
+            reporter.step(&action);
+            attach_volume(root, mount.destination(), volume).with_context(|| action.clone())?;
+            // The kernel makes a mount shared when it is attached inside a shared one, whatever it was before.
+            let propagation = Options::of(mount).propagation;
+            if follows_shared_volume {
+                Change::propagation(propagation).apply_recursively(volume).context(action)?;
             }
-            None => mount_kernel_filesystem(&tree.root, mount, cgroup_view, oci::mount_label(spec)),
-        };
-        mounted.context(action)?;
+            follows_shared_volume |= propagation == Propagation::SHARED;
+        } else {
+            let mounted = mount_kernel_filesystem(root, mount, cgroup_view, oci::mount_label(spec));
+            read_only_later.extend(mounted.context(action)?);
+        }
+        if mount.destination() == Path::new("/dev") {
+            let is_fresh = mount.typ().as_deref() == Some("tmpfs");
+            own_dev = if is_fresh { Some(paths::resolve(root, Path::new("/dev"))?) } else { None };
+        }
+    }
+    for dir in read_only_later {
+        Change::read_only().apply(dir).context("make the cgroups' directory read-only")?;
+    }
+    // Otherwise a volume, which may be a folder of the host, would stand in for the devices that the app relies on.
+    if let Some(dev) = &own_dev
+        && Location::find(root, "/dev") != Some(Location::of(dev)?)
+    {
+        refuse!(InvalidArgument, "a link in the image leads a mount to /dev");
+    }
+    Ok(own_dev)
+}
+
+/// Makes the finished tree at `root` the root of this mount namespace.
+pub fn enter_root(spec: &Spec, root: &OwnedFd) -> Result<()> {
+    let ordered = copy_in_order(root).context("put the mounts in order")?;
+    mounts::pivot_into(&ordered).context("pivot into the root filesystem")?;
+    // Programs that mount things for other pods check that their root is shared.
+    let propagation = spec.linux().as_ref().and_then(|linux| linux.rootfs_propagation().as_deref());
+    if propagation == Some("rshared") {
+        Change::propagation(Propagation::SHARED).apply_recursively(&ordered).context("make the root shared")?;
     }
     Ok(())
+}
+
+/// Since Linux 6.8 `mountinfo` lists mounts by their age, and the volumes are older than the root. Storage drivers take
+/// the last line that fits a path for its mount, and would find `/`. In a copy, each mount is younger than its parent.
+fn copy_in_order(root: &OwnedFd) -> std::io::Result<OwnedFd> {
+    let copy = mounts::copy_tree(root)?;
+    // The pivot unmounts the original. That must not spread to the host through a bidirectional volume.
+    Change::propagation(Propagation::PRIVATE).apply_recursively(root)?;
+    mounts::attach(&copy, root)?;
+    Ok(copy)
 }
 
 fn attach_volume(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<()> {
@@ -110,19 +118,28 @@ fn attach_volume(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result
     if Kind::of(&target)? != kind {
         refuse!(InvalidArgument, "the volume and its destination must both be directories, or neither");
     }
+    check_proc(root, &target, is_in_procfs(volume)?)?;
     Ok(mounts::attach(volume, target)?)
 }
 
-fn mount_kernel_filesystem(root: &OwnedFd, mount: &Mount, cgroup_view: &CgroupView, label: Option<&str>) -> Result<()> {
-    let destination = mount.destination();
-    let target = match destination.to_str() {
-        Some(top @ ("/proc" | "/sys" | "/dev")) => real_directory(root, &top[1..])?,
-        _ => mount_point(root, destination, Kind::Directory)?,
+/// Returns a mount that is yet to be made read-only, if there is one.
+fn mount_kernel_filesystem(
+    root: &OwnedFd,
+    mount: &Mount,
+    cgroup_view: &CgroupView,
+    label: Option<&str>,
+) -> Result<Option<OwnedFd>> {
+    let filesystem = mount.typ().as_deref().context("it has no type")?;
+    let target = match mount.destination().to_str() {
+        Some(top @ ("/proc" | "/sys")) => real_directory(root, &top[1..])?,
+        _ => mount_point(root, mount.destination(), Kind::Directory)?,
     };
-    match mount.typ().as_deref().context("it has no type")? {
-        "cgroup" | "cgroup2" => cgroup_view.attach(&target, &Options::of(mount)),
-        filesystem => Ok(mounts::attach(Options::of(mount).labelled(label).create(filesystem)?, target)?),
+    check_proc(root, &target, filesystem == "proc")?;
+    if matches!(filesystem, "cgroup" | "cgroup2") {
+        return cgroup_view.attach(&target, &Options::of(mount));
     }
+    mounts::attach(Options::of(mount).labelled(label).create(filesystem)?, target)?;
+    Ok(None)
 }
 
 /// Masks and read-only paths trust these to be what they are named.
@@ -137,63 +154,33 @@ fn real_directory(root: &OwnedFd, name: &str) -> Result<OwnedFd> {
     opened.blame(Code::InvalidArgument, || "in the image, it must be a directory and no link".into())
 }
 
-/// Judged by what the destination resolves to, since a link in the image may lead anywhere.
 fn mount_point(root: &OwnedFd, destination: &Path, kind: Kind) -> Result<OwnedFd> {
     let target =
         paths::ensure(root, destination, kind).blame(Code::InvalidArgument, || "create the mount point".into())?;
-    let identity = |fd| fs::statx(fd, "", fs::AtFlags::EMPTY_PATH, fs::StatxFlags::MNT_ID | fs::StatxFlags::INO);
-    let (found, top) = (identity(&target)?, identity(root)?);
-    if (found.stx_mnt_id, found.stx_ino) == (top.stx_mnt_id, top.stx_ino) {
+    if Location::of(&target)? == Location::of(root)? {
         refuse!(InvalidArgument, "nothing may be mounted over the root");
-    }
-    // Or it would be filled with the app's devices.
-    let dev = paths::open_subdir(root, "dev").ok().filter(|_| destination != Path::new("/dev"));
-    if dev
-        .as_ref()
-        .map(identity)
-        .transpose()?
-        .is_some_and(|dev| (dev.stx_mnt_id, dev.stx_ino) == (found.stx_mnt_id, found.stx_ino))
-    {
-        refuse!(InvalidArgument, "a link in the image leads it to /dev");
-    }
-    let replaceable = || REPLACEABLE_IN_PROC.iter().any(|file| destination == Path::new("/proc").join(file));
-    if fs::fstatfs(&target)?.f_type == fs::PROC_SUPER_MAGIC && !replaceable() {
-        refuse!(InvalidArgument, "nothing may be mounted over or inside /proc");
     }
     Ok(target)
 }
 
-/// The last step before the pivot: nothing can be created in the root afterwards.
-pub fn restrict(spec: &Spec, root: &OwnedFd) -> Result<()> {
-    let find = |path: &String| paths::resolve(root, Path::new(path)).or_absent();
-    for path in oci::list(spec, Linux::readonly_paths) {
-        let protect = || find(path)?.map(make_read_only).transpose();
-        protect().with_context(|| format!("make {path} read-only"))?;
-    }
-    for path in oci::list(spec, Linux::masked_paths) {
-        let hide = || find(path)?.map(|target| mask(root, &target)).transpose();
-        hide().with_context(|| format!("mask {path}"))?;
-    }
-    if spec.root().as_ref().and_then(Root::readonly) == Some(true) {
-        Change::read_only().apply(root).context("make the root read-only")?;
+/// Keeps the app's `/proc` genuine. A mount is judged by where it lands, since a link in the image may lead anywhere.
+/// The host's procfs at another place, such as `/host/proc`, is a volume like any other.
+fn check_proc(root: &OwnedFd, target: &OwnedFd, mounts_procfs: bool) -> Result<()> {
+    let Ok(proc) = paths::open_subdir(root, "proc") else { return Ok(()) };
+    let (place, top) = (Location::of(target)?, Location::of(&proc)?);
+    if place == top {
+        if !mounts_procfs {
+            refuse!(InvalidArgument, "nothing but a procfs, such as the host's /proc, may take the place of /proc");
+        }
+    } else if place.mount == top.mount && is_in_procfs(target)? {
+        let is_replaceable = REPLACEABLE_IN_PROC.iter().any(|file| Location::find(&proc, file) == Some(place));
+        if !is_replaceable {
+            refuse!(InvalidArgument, "nothing may be mounted inside /proc");
+        }
     }
     Ok(())
 }
 
-fn make_read_only(target: OwnedFd) -> std::io::Result<()> {
-    let copy = mounts::copy_tree(&target)?;
-    Change::read_only().apply_recursively(&copy)?;
-    mounts::attach(copy, target)
-}
-
-fn mask(root: &OwnedFd, target: &OwnedFd) -> Result<()> {
-    let cover = match Kind::of(target)? {
-        Kind::Directory => Options::parse(["ro", "nosuid", "nodev", "noexec"]).create("tmpfs")?,
-        Kind::File => {
-            let null = mounts::copy_tree(devices::open_null(root)?)?;
-            Options::parse(["rprivate"]).apply(&null)?;
-            null
-        }
-    };
-    Ok(mounts::attach(cover, target)?)
+fn is_in_procfs(file: &OwnedFd) -> Result<bool> {
+    Ok(fs::fstatfs(file)?.f_type == fs::PROC_SUPER_MAGIC)
 }

@@ -5,12 +5,15 @@
 //! and then, start or exec, goes through [`Program::run`]. Both stay non-dumpable until the exec, and tell the
 //! supervisor how it went over a [`report`] socket.
 
+mod cgroup_view;
 mod credentials;
 mod devices;
 mod errand;
 mod filesystems;
+mod home;
 mod hooks;
 mod inheritance;
+mod masks;
 pub mod mknod;
 mod namespaces;
 mod program;
@@ -30,15 +33,15 @@ use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxNamespaceType, Spec};
 pub use stdio::ChildStdio;
 
-use self::filesystems::CgroupView;
+use self::cgroup_view::CgroupView;
 use self::program::Program;
 use self::report::Reporter;
-use crate::assemble::{Tree, assemble, handover};
+use crate::assemble::{RootDevices, Tree, assemble, handover};
 use crate::cgroup::Cgroup;
 use crate::protocol::{App, Exec};
 use crate::sys::process::{self, Forked, SETUP_FAILED, Spawn};
 use crate::users::UserNamespace;
-use crate::{failure, mounts, oci, paths, resctrl};
+use crate::{failure, oci, paths, resctrl};
 
 /// What the supervisor hands to a helper.
 pub struct Job<'a> {
@@ -67,7 +70,8 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
             inheritance::set_labels(oci::process(spec)?)?;
         }
         let mut cgroup_view = CgroupView::open(job.cgroup, spec)?;
-        let mut tree = assemble(job.app, spec, &pod.stage, users, |step| job.reporter.step(step))?;
+        let mut tree =
+            assemble(job.app, spec, &pod.stage, users, RootDevices::Allowed, |step| job.reporter.step(step))?;
         errand::finish(restricting)?;
         let (socket, turn) =
             host.as_ref().map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns())).transpose()?.unzip();
@@ -93,8 +97,8 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
             furnish_root(job, spec, &tree, &cgroup_view)?;
             let hooked_pid = turn.as_ref().map(|turn| hooks.before_pivot(turn)).transpose()?;
             hooked_pid.map(|_| inheritance::set_labels(oci::process(spec)?)).transpose()?;
-            filesystems::restrict(spec, &tree.root)?;
-            mounts::pivot_into(&tree.root).context("pivot into the root filesystem")?;
+            masks::apply(spec, &tree.root)?;
+            filesystems::enter_root(spec, &tree.root)?;
             let last_step = || hooked_pid.map_or(Ok(()), |pid| hooks.before_exec(pid));
             Program::of_app(job.app, spec)?.run(forked, &job.reporter, &to_the_end, last_step)
         })?;
@@ -162,11 +166,10 @@ fn furnish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupVie
     if oci::makes(spec, LinuxNamespaceType::Cgroup) {
         unshare(CloneFlags::CLONE_NEWCGROUP).context("create the cgroup namespace")?;
     }
-    filesystems::mount_all(spec, tree, cgroup_view, &job.reporter)?;
-    let own_dev = filesystems::has_own_dev(spec);
-    devices::create(&tree.root, oci::devices(spec), own_dev)?;
+    let own_dev = filesystems::mount_all(spec, tree, cgroup_view, &job.reporter)?;
+    devices::create(&tree.root, oci::devices(spec), own_dev.as_ref())?;
     let terminal = job.stdio.connect(&tree.root, oci::process(spec)?.user(), &job.reporter)?;
-    if let Some(terminal) = terminal.filter(|_| own_dev) {
+    if let (Some(terminal), Some(_)) = (terminal, own_dev) {
         devices::make_console(&tree.root, &terminal)?;
     }
     program::create_working_directory(&tree.root, oci::process(spec)?)
@@ -184,8 +187,8 @@ fn fork_helper<'a>(
             job.stdio.install()?;
             forked.close_descriptors_except(&handles)?;
             let spec = oci::load(job.app)?;
-            let first_uid = job.pod.users.as_ref().map_or(0, |users| users.map.uid);
-            job.stdio.hand_over(first_uid.saturating_add(oci::process(&spec)?.user().uid()))?;
+            let root = job.pod.users.as_ref().map(|users| users.map).unwrap_or_default();
+            job.stdio.hand_over(root.uid.saturating_add(oci::process(&spec)?.user().uid()), root.gid)?;
             body(&spec)
         };
         outcome().unwrap_or_else(|error| job.reporter.failure(&error));

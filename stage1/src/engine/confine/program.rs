@@ -9,14 +9,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use oci_spec::runtime::{Process, Spec};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::report::Reporter;
-use super::{credentials, mknod};
+use super::{credentials, home, mknod};
 use crate::error::{Blame, Code};
 use crate::paths::{self, Kind};
 use crate::protocol::{App, Exec};
-use crate::sys::process::Forked;
+use crate::sys::process::{self, Forked};
 use crate::sys::seccomp;
 use crate::{failure, oci, refuse};
 
@@ -24,17 +25,18 @@ pub struct Program<'a> {
     app: &'a App,
     process: &'a Process,
     args: &'a [String],
-    terminal: bool,
+    /// An exec that has a terminal is told so, whatever the app's own `TERM` is.
+    sets_term: bool,
 }
 
 impl<'a> Program<'a> {
     pub fn of_app(app: &'a App, spec: &'a Spec) -> Result<Self> {
         let process = oci::process(spec)?;
-        Ok(Self { app, process, args: process.args().as_deref().unwrap_or_default(), terminal: app.terminal })
+        Ok(Self { app, process, args: process.args().as_deref().unwrap_or_default(), sets_term: false })
     }
 
     pub fn of_command(app: &'a App, spec: &'a Spec, command: &'a Exec) -> Result<Self> {
-        Ok(Self { args: &command.args, terminal: command.terminal, ..Self::of_app(app, spec)? })
+        Ok(Self { args: &command.args, sets_term: command.terminal, ..Self::of_app(app, spec)? })
     }
 
     /// The caller is in the app's namespaces, with the app's root as its own.
@@ -50,18 +52,28 @@ impl<'a> Program<'a> {
         let action = || format!("run {name:?}");
         reporter.step(&action());
         let args = c_strings(self.args.iter().map(String::as_bytes)).with_context(action)?;
-        let environment = self.environment();
 
         // From here on no path, not even one through /proc/self/fd, can lead out of the root.
         forked.close_descriptors_except(keep)?;
-        let cwd = self.process.cwd();
-        let entered = paths::open_dir("/").and_then(|root| Ok(rustix::process::fchdir(paths::resolve(root, cwd)?)?));
-        entered.blame(Code::InvalidArgument, || format!("enter the working directory {}", cwd.display()))?;
+        let root = paths::open_dir("/")?;
+        let home = self.app.finds_home.then(|| home::variable(&root, self.process.user().uid()));
+        let environment = self.environment(home.as_deref());
+        // A cpuset narrows this again. Without it, the program would keep to the processors that systemd's units get.
+        process::allow_every_processor();
+        // Root comes first, since it can enter more directories than the user. A volume on NFS may admit the user alone.
+        let entered_as_root = self.enter_working_directory(&root);
 
         // Loading the filter last means that a profile need not allow anything of ours.
         let filtered = !self.app.seccomp.is_empty();
         let needs_admin = (filtered || self.app.emulate_mknod) && self.process.no_new_privileges() != Some(true);
         credentials::assume(self.process, if needs_admin { CapabilitySet::SYS_ADMIN } else { CapabilitySet::empty() })?;
+        let entered = match entered_as_root {
+            Err(Errno::ACCESS | Errno::PERM) => self.enter_working_directory(&root),
+            entered => entered,
+        };
+        entered
+            .blame(Code::InvalidArgument, || format!("enter the working directory {}", self.process.cwd().display()))?;
+        drop(root);
         last_step()?;
         let path = CString::new(find(name, &environment).with_context(action)?.into_os_string().into_vec())?;
         let environment = c_strings(environment).with_context(action)?;
@@ -78,21 +90,47 @@ impl<'a> Program<'a> {
         Err(cause).blame(Code::InvalidArgument, action)
     }
 
-    fn environment(&self) -> Vec<&[u8]> {
-        let name = |entry: &'a [u8]| entry.split(|byte| *byte == b'=').next();
-        let raw = |entry: &'a [u8]| self.app.raw_env.iter().map(Vec::as_slice).find(|raw| name(raw) == name(entry));
-        let entries = self.process.env().iter().flatten().map(String::as_bytes);
-        let mut entries: Vec<_> = entries.map(|entry| raw(entry).unwrap_or(entry)).collect();
-        if self.terminal && !entries.iter().any(|entry| entry.starts_with(b"TERM=")) {
+    fn enter_working_directory(&self, root: &OwnedFd) -> rustix::io::Result<()> {
+        rustix::process::fchdir(paths::resolve(root, self.process.cwd())?)
+    }
+
+    fn environment<'b>(&'b self, home: Option<&'b [u8]>) -> Vec<&'b [u8]> {
+        let mut entries: Vec<_> = self.process.env().iter().flatten().map(String::as_bytes).collect();
+        for raw in &self.app.raw_env {
+            set_variable(&mut entries, raw);
+        }
+        if self.sets_term {
+            // Before HOME, which is last if we have looked it up.
+            entries.retain(|entry| home.is_none() || !entry.starts_with(b"HOME="));
+            set_variable(&mut entries, b"TERM=xterm");
+        }
+        // A daemon of the first release leaves this to us.
+        if self.app.terminal && !entries.iter().any(|entry| entry.starts_with(b"TERM=")) {
             entries.push(b"TERM=xterm");
+        }
+        if let Some(home) = home {
+            set_variable(&mut entries, home);
         }
         entries
     }
 }
 
+/// Replaces the entry of the same name, or else adds `entry` at the end.
+fn set_variable<'a>(entries: &mut Vec<&'a [u8]>, entry: &'a [u8]) {
+    let name = |entry: &'a [u8]| entry.split(|byte| *byte == b'=').next();
+    match entries.iter_mut().find(|earlier| name(earlier) == name(entry)) {
+        Some(earlier) => *earlier = entry,
+        None => entries.push(entry),
+    }
+}
+
 pub fn create_working_directory(root: &OwnedFd, process: &Process) -> Result<()> {
-    let made = paths::ensure(root, process.cwd(), Kind::Directory);
-    made.map(drop).blame(Code::InvalidArgument, || format!("create the working directory {}", process.cwd().display()))
+    let made = match paths::ensure(root, process.cwd(), Kind::Directory) {
+        // It may be there, on a volume that admits the app's user and not root. Entering it will tell.
+        Err(Errno::ACCESS) => Ok(()),
+        made => made.map(drop),
+    };
+    made.blame(Code::InvalidArgument, || format!("create the working directory {}", process.cwd().display()))
 }
 
 /// As a shell would, but with the app's PATH.

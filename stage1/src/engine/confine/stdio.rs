@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::User;
-use rustix::fs::{Uid, fchown};
+use rustix::fs::{Gid, Mode, Uid, fchmod, fchown};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
@@ -32,13 +32,19 @@ impl ChildStdio {
         Ok(())
     }
 
-    /// The helper's too. The pipes become the user's, by its ID on the host, who could not reopen `/dev/stdout` otherwise.
-    pub(super) fn hand_over(&self, uid: u32) -> Result<()> {
-        let pipes = [stdin(), stdout(), stderr()].into_iter().filter(|_| matches!(self, Self::Pipes { .. }));
-        pipes
-            .into_iter()
-            .try_for_each(|pipe| fchown(pipe, Some(Uid::from_raw(uid)), None))
-            .with_context(|| format!("give the pipes to user {uid}"))
+    /// The helper's too. Programs open their own streams again as `/dev/stdout`, so the pipes become the user's, by its ID
+    /// on the host. Other users may open them too, each in its own direction, for a program that drops to another user
+    /// first. That gives nothing away: a pipe has no name but those in `/proc/PID/fd`, which the kernel guards.
+    pub(super) fn hand_over(&self, uid: u32, gid: u32) -> Result<()> {
+        if matches!(self, Self::Terminal(_)) {
+            return Ok(());
+        }
+        for (pipe, mode) in [(stdin(), 0o644), (stdout(), 0o622), (stderr(), 0o622)] {
+            let given = fchmod(pipe, Mode::from_raw_mode(mode))
+                .and_then(|()| fchown(pipe, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid))));
+            given.with_context(|| format!("give the pipes to user {uid}"))?;
+        }
+        Ok(())
     }
 
     /// The real process's part, once the app's `/dev` exists. Returns the terminal, if there is one.
@@ -50,7 +56,12 @@ impl ChildStdio {
                 return open_terminal(root, owner, *size, reporter).map(Some).context("open a terminal");
             }
             Self::Pipes { stdin: Some(_), .. } => {}
-            Self::Pipes { stdin: None, .. } => dup2_stdin(devices::open_null(root)?)?,
+            // An app may have no /dev/null, or have replaced it. The input then stays the empty pipe that it is now.
+            Self::Pipes { stdin: None, .. } => {
+                if let Ok(null) = devices::open_null(root) {
+                    dup2_stdin(null)?;
+                }
+            }
         }
 
         Ok(None)

@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxResources, Mount, Root, Spec};
 use rustix::fs::{AtFlags, symlinkat, unlinkat};
 
-use crate::assemble::{self, Stage, Tree, assemble, may_use_any_device};
+use crate::assemble::{self, RootDevices, Stage, Tree, assemble, may_use_any_device};
 use crate::engine::confine::report::Reporter;
 use crate::engine::guest::{SHARE, modprobe};
 use crate::error::{OrAbsent, warn};
@@ -44,7 +44,7 @@ impl Share {
             let add = || {
                 forked.close_descriptors_except(&[self.stage.as_fd(), reporter.as_fd()])?;
                 let (spec, host_mounts) = (oci::load(app)?, mount_table::read()?);
-                let tree = assemble(app, &spec, &self.stage, None, |step| reporter.step(step))?;
+                let tree = assemble(app, &spec, &self.stage, None, RootDevices::Denied, |step| reporter.step(step))?;
                 publish(app, spec, tree, self.modules.as_deref(), &host_mounts)
                     .context("share the app's files with the guest")
             };

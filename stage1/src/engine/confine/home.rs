@@ -1,0 +1,54 @@
+//! A user's home directory, from the `/etc/passwd` that the app has now. A volume may have replaced the image's, and an
+//! entry point may have added its own user to it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+
+/// The file is the app's, so it may be of any size. Only this much of it, and of each line, is read.
+const MAX_FILE: u64 = 8 << 20;
+const MAX_LINE: u64 = 64 << 10;
+
+/// The entry `HOME=...` for the environment. A user that has no account or no home is at home in `/`.
+pub fn variable(root: &OwnedFd, uid: u32) -> Vec<u8> {
+    let home = open_passwd(root).and_then(|file| find(file, uid));
+    [b"HOME=", home.as_deref().unwrap_or(b"/")].concat()
+}
+
+fn open_passwd(root: &OwnedFd) -> Option<File> {
+    // A FIFO there must not hold the process up.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let file = File::from(openat2(root, "/etc/passwd", flags, Mode::empty(), confined).ok()?);
+    file.metadata().ok()?.is_file().then_some(file)
+}
+
+fn find(passwd: impl Read, uid: u32) -> Option<Vec<u8>> {
+    let (mut passwd, mut line) = (BufReader::new(passwd.take(MAX_FILE)), Vec::new());
+    loop {
+        line.clear();
+        if passwd.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).ok()? == 0 {
+            return None;
+        }
+        let fields: Vec<_> = line.trim_ascii().splitn(7, |byte| *byte == b':').collect();
+        let id = fields.get(2).and_then(|id| str::from_utf8(id).ok()?.parse().ok());
+        if id == Some(uid) && !fields[0].starts_with(b"#") {
+            let home = fields.get(5)?;
+            return (!home.is_empty() && !home.contains(&0)).then(|| home.to_vec());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_account_with_the_id_counts() {
+        let passwd = "#old:x:7:7::/old:\nbad:x:seven:7::/bad:\n  a:x:7:7::/a\r\nb:x:7:7::/b:/bin/sh\nshort:x:8";
+        let home = |uid| find(passwd.as_bytes(), uid).map(|home| String::from_utf8(home).unwrap());
+        assert_eq!([7, 8, 9].map(home), [Some("/a".into()), None, None]);
+    }
+}
