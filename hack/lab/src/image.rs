@@ -53,6 +53,17 @@ impl Layer {
         self.entry(EntryType::Link, name, 0o755, target, &[])
     }
 
+    /// A node for the device that `/dev/null` is.
+    pub fn null_device(self, name: &str) -> Self {
+        let mut layer = self.entry(EntryType::Char, name, 0o666, "", &[]);
+        let start = layer.bytes.len() - size_of::<Header>();
+        let mut header = Header::from_byte_slice(&layer.bytes[start..]).clone();
+        header.set_device_major(1).and_then(|()| header.set_device_minor(3)).unwrap();
+        header.set_cksum();
+        layer.bytes[start..].copy_from_slice(header.as_bytes());
+        layer
+    }
+
     /// A PAX record for the next entry.
     pub fn pax(self, key: &str, value: &[u8]) -> Self {
         let rest = [b" ", key.as_bytes(), b"=", value, b"\n"].concat();

@@ -1,12 +1,17 @@
 //! The list of differences that are kept on purpose. `hack/lab/differences.toml` describes its own format.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use regex::Regex;
 use serde::{Deserialize, Deserializer};
 
 use super::Notes;
 use crate::shell::repository;
+
+/// The list takes up the rest of the page after this line.
+const MARK_IN_MANUAL: &str =
+    "<!-- The rest of this page is written by `hack/twin docs`, from hack/lab/differences.toml. -->\n";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -96,9 +101,15 @@ impl List {
         let keys: BTreeSet<_> = nacelle.values.keys().chain(containerd.values.keys()).collect();
         let mut found = Vec::new();
         for key in keys {
+            if nacelle.get(key) == containerd.get(key) && !nacelle.expected.contains_key(key) {
+                continue;
+            }
             let pair =
                 Pair { test, facts: &nacelle.facts, key, nacelle: nacelle.get(key), containerd: containerd.get(key) };
-            let values = format!("{key}\n  containerd: {:?}\n  nacelle:    {:?}", pair.containerd, pair.nacelle);
+            let mut values = format!("{key}\n  containerd: {:?}\n  nacelle:    {:?}", pair.containerd, pair.nacelle);
+            if nacelle.remarks.is_empty() != containerd.remarks.is_empty() {
+                values += &format!("\n  the error:  {}{}", nacelle.remarks, containerd.remarks);
+            }
             match nacelle.expected.get(key) {
                 Some(right) if right != pair.nacelle => found.push(format!("{values}\n  expected:   {right:?}")),
                 _ if pair.nacelle == pair.containerd || self.allows(&pair) => {}
@@ -119,8 +130,16 @@ impl List {
         nacelle == containerd
     }
 
-    /// The list as the manual shows it: a table for each area.
-    pub fn to_markdown(&self) -> String {
+    /// The page of the manual that shows the list, and the text that it should have.
+    pub fn in_manual(&self) -> (PathBuf, String) {
+        let path = repository().join("docs/from-containerd.md");
+        let page = std::fs::read_to_string(&path).unwrap();
+        let (before, _) = page.split_once(MARK_IN_MANUAL).expect("the page has no mark for the list");
+        (path, format!("{before}{MARK_IN_MANUAL}{}", self.to_markdown()))
+    }
+
+    /// A table for each area.
+    fn to_markdown(&self) -> String {
         let mut areas: Vec<&str> = Vec::new();
         for difference in &self.differences {
             if !areas.contains(&difference.area.as_str()) {
@@ -170,6 +189,12 @@ mod tests {
         assert!(!differs("code", "Unknown", "NotFound", &["odd"]));
         assert!(differs("code", "Unknown", "NotFound", &[]));
         assert!(differs("code", "Ok", "NotFound", &["odd"]));
+    }
+
+    #[test]
+    fn the_manual_shows_the_list() {
+        let (path, text) = List::load().in_manual();
+        assert!(std::fs::read_to_string(path).unwrap() == text, "the list has changed; run hack/twin docs");
     }
 
     #[test]

@@ -5,6 +5,9 @@
 //! to that node's runtime, and prints its notes.
 
 pub mod differences;
+pub mod generated;
+mod inside;
+mod mounts;
 mod nodes;
 mod notes;
 mod side;

@@ -1,6 +1,6 @@
 //! The two nodes of a twin test, and the lines of JSON that pass between them and the outer run.
 
-use std::io::{BufRead, BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use clap::ValueEnum;
@@ -39,6 +39,14 @@ pub struct Nodes {
 impl Nodes {
     pub fn start() -> Self {
         Self { nacelle: InnerRun::start(Runtime::Nacelle), containerd: InnerRun::start(Runtime::Containerd) }
+    }
+
+    /// Gives both runs the same line on their standard input.
+    pub fn send(&mut self, line: &str) {
+        for run in [&mut self.nacelle, &mut self.containerd] {
+            // A run that has ended is reported, with its reason, by `receive`.
+            let _ = writeln!(run.child.stdin.as_ref().unwrap(), "{line}");
+        }
     }
 
     /// The next notes of nacelle and of containerd.

@@ -15,6 +15,8 @@ pub struct Notes {
     pub expected: BTreeMap<String, String>,
     /// What is true of the case's input, such as `privileged`. The list of differences can ask for these.
     pub facts: BTreeSet<String>,
+    /// The runtime's error messages. They are not compared, but shown beside a difference in the outcome.
+    pub remarks: String,
 }
 
 impl Notes {

@@ -63,6 +63,11 @@ impl Side {
         self.notes.borrow_mut().facts.insert(fact.into());
     }
 
+    /// Keeps an error's message, to be shown if only one of the runtimes has an error.
+    pub fn remark(&self, message: &str) {
+        self.notes.borrow_mut().remarks += message;
+    }
+
     /// Pushes the image as `repository:tag`, pulls it, and returns its ID.
     #[track_caller]
     pub fn publish(&self, name: &str, image: &Image) -> String {
@@ -122,6 +127,8 @@ impl Side {
     }
 
     pub(super) fn take_notes(&self) -> Notes {
+        self.fact(if node::has_cgroup_v2() { "cgroup v2" } else { "cgroup v1" });
+        self.fact(format!("Linux {}", rustix::system::uname().release().to_string_lossy()));
         self.notes.take()
     }
 
