@@ -238,5 +238,18 @@ fn apparmor_applies_where_the_node_has_it_and_is_refused_elsewhere() {
             both_ways(node, &web, "cat /proc/self/attr/current; touch /file", restricted),
             "no-writes (enforce)\ntouch: /file: Permission denied"
         );
+
+        // A new daemon replaces the profile of an older one.
+        sh(
+            "echo 'profile nacelle-default flags=(attach_disconnected) { file, network, signal, }' | apparmor_parser --replace",
+        );
+        node.restart_daemon(&[]);
+        let source = "#include <errno.h>\n#include <stdio.h>\n#include <sys/socket.h>\n\
+                      int denied(int family) { return socket(family, SOCK_SEQPACKET, 0) < 0 && errno == EACCES; }\n\
+                      int main(void) { printf(\"%d %d %d\", denied(AF_ALG), denied(AF_VSOCK), denied(AF_UNIX)); }";
+        let sockets = lab::image::Layer::default().program("sockets", lab::image::compile(source));
+        node.publish("lab/sockets:latest", &lab::image::Image::busybox().layer(sockets));
+        let unfiltered = app("sockets", "/sockets").of_image("lab/sockets").with(|app| app.security().seccomp = None);
+        assert_eq!(node.output_of(&web, unfiltered), "1 1 0");
     });
 }
