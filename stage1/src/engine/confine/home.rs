@@ -33,8 +33,9 @@ fn find(passwd: impl Read, uid: u32) -> Option<Vec<u8>> {
             return None;
         }
         let fields: Vec<_> = line.trim_ascii().splitn(7, |byte| *byte == b':').collect();
-        let id = fields.get(2).and_then(|id| str::from_utf8(id).ok()?.parse().ok());
-        if id == Some(uid) && !fields[0].starts_with(b"#") {
+        let id = |place: usize| str::from_utf8(fields.get(place)?).ok()?.parse::<u32>().ok();
+        // As the C library does, this skips comments and lines that lack either ID.
+        if id(2) == Some(uid) && id(3).is_some() && !fields[0].starts_with(b"#") {
             let home = fields.get(5)?;
             return (!home.is_empty() && !home.contains(&0)).then(|| home.to_vec());
         }

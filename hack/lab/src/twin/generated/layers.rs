@@ -15,6 +15,8 @@ pub struct Tree {
     paths: BTreeMap<PathBuf, bool>,
     /// The paths that the top layer has an entry or a whiteout for.
     touched: BTreeSet<PathBuf>,
+    /// The paths that some layer has as a whiteout, or as anything else but a directory.
+    ever_other: BTreeSet<PathBuf>,
 }
 
 impl Tree {
@@ -46,6 +48,7 @@ impl Tree {
         }
         if !is_directory {
             self.paths.retain(|other, _| !other.starts_with(path));
+            self.ever_other.insert(path.into());
         }
         self.paths.extend(path.ancestors().skip(1).map(|parent| (parent.into(), true)));
         self.paths.insert(path.into(), is_directory);
@@ -62,12 +65,18 @@ impl Tree {
             return false;
         }
         self.paths.retain(|other, _| !other.starts_with(&path) || (is_opaque && *other == path));
+        self.ever_other.insert(path.clone());
         self.touched.insert(path);
         true
     }
 
     /// True if the top layer says nothing yet of `path` or what is in it, and only directories lead to it.
     fn is_free(&self, path: &Path) -> bool {
+        // Builders write an entry for each parent. containerd does without only where it never was anything else.
+        let needs_parent = path.ancestors().skip(1).any(|parent| self.ever_other.contains(parent));
+        if needs_parent && !path.parent().is_some_and(|parent| self.touched.contains(parent)) {
+            return false;
+        }
         let is_in_the_way = |parent: &Path| match self.paths.get(parent) {
             Some(is_directory) => !is_directory,
             None => self.touched.contains(parent),
