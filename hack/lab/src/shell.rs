@@ -29,13 +29,15 @@ pub fn sh(script: &str) -> String {
 #[track_caller]
 pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -> T {
     let (start, mut pause) = (Instant::now(), Duration::from_millis(2));
+    // In the test VM, asking often takes the processor from what is waited for.
+    let longest_pause = Duration::from_millis(if crate::node::is_emulated() { 2000 } else { 200 });
     loop {
         match check() {
             Ok(value) => return value,
             Err(last) => assert!(start.elapsed() < patience(), "gave up waiting until {what}: {last:?}"),
         }
         std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(200));
+        pause = (pause * 2).min(longest_pause);
     }
 }
 
