@@ -10,4 +10,5 @@ mod layers;
 mod mounts;
 mod processes;
 mod programs;
+mod programs_in_vm;
 mod registry;

@@ -6,6 +6,7 @@ use crate::runtime::SOCKET;
 use crate::shell::{sh, tool, try_sh, until, write};
 
 const DIR: &str = "/run/cluster";
+const SERVER: &str = "https://127.0.0.1:6443";
 const TOKEN: &str = "lab";
 
 /// Dropping it stops kubelet, which would otherwise bring back the pods that are removed next.
@@ -29,7 +30,7 @@ impl Cluster {
     /// `settings` are kubelet's.
     pub fn start(settings: Value) -> Self {
         write(format!("{DIR}/tokens"), format!("{TOKEN},admin,1,system:masters\n"));
-        let server = json!({"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": true});
+        let server = json!({"server": SERVER, "insecure-skip-tls-verify": true});
         let access = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "lab",
             "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
@@ -56,17 +57,9 @@ impl Cluster {
         cluster
     }
 
-    pub fn restart_kubelet(&self, mut settings: Value) {
-        settings["authentication"] = json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
-        settings["authorization"] = json!({"mode": "AlwaysAllow"});
+    pub fn restart_kubelet(&self, settings: Value) {
         let _ = try_sh(&format!("systemctl stop kubelet || true; {} delete nodes --all", Self::KUBECTL));
-        write(format!("{DIR}/kubelet.json"), kubelet_config(settings));
-        serve(
-            "kubelet",
-            &format!(
-                "--config {DIR}/kubelet.json --kubeconfig {DIR}/access --container-runtime-endpoint unix://{SOCKET}"
-            ),
-        );
+        serve_kubelet(settings, &format!("--kubeconfig {DIR}/access"));
         self.wait_for("nodes", ".items[0].status.conditions[?(@.type==\"Ready\")].status", "True");
     }
 
@@ -82,12 +75,67 @@ impl Cluster {
     #[track_caller]
     pub fn run(&self, name: &str, mut spec: Value) {
         spec["terminationGracePeriodSeconds"] = 1.into();
+        self.create(name, spec);
+        self.wait_for(&format!("pod {name}"), ".status.conditions[?(@.type==\"Ready\")].status", "True");
+    }
+
+    /// Creates a pod, and does not wait for it.
+    #[track_caller]
+    pub fn create(&self, name: &str, mut spec: Value) {
         // There is no scheduler.
         spec["nodeName"] = sh("uname -n").into();
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
         write(format!("{DIR}/{name}.json"), pod.to_string());
         self.kubectl(&format!("create -f {DIR}/{name}.json"));
-        self.wait_for(&format!("pod {name}"), ".status.conditions[?(@.type==\"Ready\")].status", "True");
+    }
+
+    /// Waits until a pod's first app is ready. A pod that ends instead fails the test at once.
+    #[track_caller]
+    pub fn wait_until_ready(&self, pod: &str) {
+        let is_ready = |status: &Value| status["containerStatuses"][0]["ready"] == true;
+        let status = self.wait_for_status(pod, "is ready", |status| is_ready(status) || has_ended(status));
+        assert!(is_ready(&status), "the pod {pod} has ended: {status}\n{}", self.log(pod));
+    }
+
+    /// Waits until a pod that is never restarted has ended, and returns its first app's exit code.
+    #[track_caller]
+    pub fn wait_for_exit(&self, pod: &str) -> i64 {
+        let status = self.wait_for_status(pod, "has ended", has_ended);
+        match status["containerStatuses"][0]["state"]["terminated"]["exitCode"].as_i64() {
+            Some(code) => code,
+            None => panic!("the app of the pod {pod} never ran: {status}\n{}", self.log(pod)),
+        }
+    }
+
+    /// Has kubelet stop a pod as it does for a deletion, but keep its status and its log. Returns the exit code.
+    #[track_caller]
+    pub fn stop(&self, pod: &str) -> i64 {
+        self.kubectl(&format!("patch pod {pod} --patch '{}'", json!({"spec": {"activeDeadlineSeconds": 1}})));
+        self.wait_for_exit(pod)
+    }
+
+    /// What a script prints in a pod's first app, through `kubectl exec`. If it fails, that and the complaint.
+    pub fn exec(&self, pod: &str, script: &str) -> String {
+        let quoted = script.replace('\'', r"'\''");
+        try_sh(&format!("{} exec --quiet {pod} -- sh -c '{quoted}'", Self::KUBECTL))
+            .unwrap_or_else(|complaint| complaint)
+    }
+
+    /// What all of a pod's apps have logged, or why kubectl cannot tell.
+    pub fn log(&self, pod: &str) -> String {
+        try_sh(&format!("{} logs {pod} --all-containers", Self::KUBECTL)).unwrap_or_else(|complaint| complaint)
+    }
+
+    /// Polls with curl, because starting kubectl again and again would take a processor from the pod.
+    #[track_caller]
+    fn wait_for_status(&self, pod: &str, what: &str, is_reached: impl Fn(&Value) -> bool) -> Value {
+        let url = format!("{SERVER}/api/v1/namespaces/default/pods/{pod}");
+        until(&format!("the pod {pod} {what}"), || {
+            let answer =
+                try_sh(&format!("curl --silent --show-error --fail --insecure --oauth2-bearer {TOKEN} {url}"))?;
+            let status = serde_json::from_str::<Value>(&answer).unwrap()["status"].take();
+            if is_reached(&status) { Ok(status) } else { Err(status.to_string()) }
+        })
     }
 
     /// For the handler of the same name.
@@ -118,19 +166,35 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!(
-                "{}",
-                try_sh("journalctl --unit kubelet --grep ^E --lines 8 --no-pager --output cat").unwrap_or_default()
-            );
-        }
-        let _ = try_sh("systemctl stop kubelet");
+        stop_kubelet();
     }
+}
+
+/// Starts kubelet on the node's runtime, open to any client.
+pub(crate) fn serve_kubelet(mut settings: Value, flags: &str) {
+    settings["authentication"] = json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
+    settings["authorization"] = json!({"mode": "AlwaysAllow"});
+    write(format!("{DIR}/kubelet.json"), kubelet_config(settings));
+    serve("kubelet", &format!("--config {DIR}/kubelet.json --container-runtime-endpoint unix://{SOCKET} {flags}"));
+}
+
+/// A test that is failing shows kubelet's last errors first.
+pub(crate) fn stop_kubelet() {
+    if std::thread::panicking() {
+        let errors = try_sh("journalctl --unit kubelet --grep ^E --lines 8 --no-pager --output cat");
+        eprintln!("{}", errors.unwrap_or_default());
+    }
+    let _ = try_sh("systemctl stop kubelet");
 }
 
 /// An app of a pod's manifest, which runs a script in busybox.
 pub fn container(name: &str, script: &str) -> Value {
     json!({"name": name, "image": "busybox", "command": ["sh", "-c", script]})
+}
+
+/// kubelet gives a pod one of these phases only once all of its apps have stopped.
+fn has_ended(status: &Value) -> bool {
+    status["phase"] == "Succeeded" || status["phase"] == "Failed"
 }
 
 fn serve(program: &str, flags: &str) {

@@ -8,6 +8,7 @@ pub mod chaos;
 pub mod cli;
 pub mod client;
 pub mod cluster;
+pub mod debian;
 pub mod flavour;
 pub mod image;
 pub mod leftovers;
@@ -18,6 +19,7 @@ pub mod request;
 pub mod rootless;
 pub mod runtime;
 pub mod shell;
+pub mod standalone;
 pub mod standins;
 pub mod twin;
 
