@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 fn systemd_and_podman() {
     assert!(is_emulated(), "this must run in the test VM; see hack/vm");
     twin(|side| {
-        push_systemd(side);
-        push_podman(side);
+        publish_systemd(side);
+        publish_podman(side);
         let kubelet = Kubelet::start(side);
 
         // A privileged app is in the node's cgroup namespace, with the whole tree writable.
@@ -32,7 +32,7 @@ fn systemd_and_podman() {
     });
 }
 
-fn push_systemd(side: &Side) {
+fn publish_systemd(side: &Side) {
     let unit = "[Service]
                 Type=oneshot
                 RemainAfterExit=yes
@@ -52,7 +52,7 @@ fn push_systemd(side: &Side) {
         .with("Env", json!(["PATH=/usr/sbin:/usr/bin", "container=other"]))
         .with("Cmd", json!(["/lib/systemd/systemd"]))
         .with("StopSignal", "SIGRTMIN+3");
-    side.registry.push("library/systemd:latest", &image);
+    side.publish("library/systemd:latest", &image);
 }
 
 /// `app` says how systemd gets a cgroup that it can write to.
@@ -85,11 +85,11 @@ fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
     side.expect(&key("halted"), log.contains("System Halt"), true);
 }
 
-fn push_podman(side: &Side) {
+fn publish_podman(side: &Side) {
     let (_, busybox) = &Image::busybox().layers[0];
     let config = "containers.netns = 'none'\n[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n";
     let files = Layer::default().file("etc/containers/containers.conf", config).file("busybox.tar", busybox);
-    side.registry.push("library/podman:latest", &debian::image("podman").layer(files));
+    side.publish("library/podman:latest", &debian::image("podman").layer(files));
 }
 
 fn try_podman(side: &Side, kubelet: &Kubelet) {
