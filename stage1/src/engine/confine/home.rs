@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 const MAX_FILE: u64 = 8 << 20;
 const MAX_LINE: u64 = 64 << 10;
 
-/// The entry `HOME=...` for the environment. A user that has no account or no home is at home in `/`.
+/// The entry `HOME=...` for the environment. A user that has no account is at home in `/`.
 pub fn variable(root: &OwnedFd, uid: u32) -> Vec<u8> {
     let home = open_passwd(root).and_then(|file| find(file, uid));
     [b"HOME=", home.as_deref().unwrap_or(b"/")].concat()
@@ -36,8 +36,8 @@ fn find(passwd: impl Read, uid: u32) -> Option<Vec<u8>> {
         let id = |place: usize| str::from_utf8(fields.get(place)?).ok()?.parse::<u32>().ok();
         // As the C library does, this skips comments and lines that lack either ID.
         if id(2) == Some(uid) && id(3).is_some() && !fields[0].starts_with(b"#") {
-            let home = fields.get(5)?;
-            return (!home.is_empty() && !home.contains(&0)).then(|| home.to_vec());
+            let home = fields.get(5).copied().unwrap_or_default();
+            return (!home.contains(&0)).then(|| home.to_vec());
         }
     }
 }
