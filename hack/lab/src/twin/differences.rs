@@ -44,6 +44,8 @@ struct Rule {
     nacelle: Option<Pattern>,
     /// With this, the values must be equal once each match of it is taken out of them.
     but_for: Option<Fragment>,
+    /// The same, but taken out of containerd's value alone: something that containerd grants and nacelle does not.
+    only_containerd: Option<Fragment>,
 }
 
 /// A regular expression that must match a whole text.
@@ -123,9 +125,15 @@ impl List {
         let (mut nacelle, mut containerd) = (pair.nacelle.to_owned(), pair.containerd.to_owned());
         let rules = self.differences.iter().flat_map(|difference| &difference.allows);
         for rule in rules.filter(|rule| rule.applies_to(pair)) {
-            let Some(Fragment(fragment)) = &rule.but_for else { return true };
-            nacelle = fragment.replace_all(&nacelle, "").into();
-            containerd = fragment.replace_all(&containerd, "").into();
+            if rule.but_for.is_none() && rule.only_containerd.is_none() {
+                return true;
+            }
+            if let Some(Fragment(fragment)) = &rule.but_for {
+                nacelle = fragment.replace_all(&nacelle, "").into();
+            }
+            for Fragment(fragment) in rule.but_for.iter().chain(&rule.only_containerd) {
+                containerd = fragment.replace_all(&containerd, "").into();
+            }
         }
         nacelle == containerd
     }
@@ -170,7 +178,11 @@ mod tests {
         containerd = 'c'
         nacelle = 'n'
         why = 'w'
-        allows = [{ key = 'root', but_for = ',volatile' }, { key = 'code', when = ['odd'], containerd = 'Unknown' }]";
+        allows = [
+            { key = 'root', but_for = ',volatile' },
+            { key = 'code', when = ['odd'], containerd = 'Unknown' },
+            { key = 'held', only_containerd = 'CHOWN ' },
+        ]";
 
     fn differs(key: &str, containerd: &str, nacelle: &str, facts: &[&str]) -> bool {
         let notes = |value: &str| Notes {
@@ -189,6 +201,8 @@ mod tests {
         assert!(!differs("code", "Unknown", "NotFound", &["odd"]));
         assert!(differs("code", "Unknown", "NotFound", &[]));
         assert!(differs("code", "Ok", "NotFound", &["odd"]));
+        assert!(!differs("held", "CHOWN KILL ", "KILL ", &[]));
+        assert!(differs("held", "KILL ", "CHOWN KILL ", &[]));
     }
 
     #[test]

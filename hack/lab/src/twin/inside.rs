@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rustix::thread::CapabilitySet;
+
 use super::{Side, mounts};
 
 /// The lines of `/proc/self/status` that describe a process's confinement.
@@ -70,7 +72,13 @@ fn unescape(text: &str) -> String {
 fn status(text: &str) -> Vec<(String, String)> {
     let fields = text.lines().filter_map(|line| line.split_once(':'));
     let wanted = fields.filter(|(name, _)| STATUS_FIELDS.contains(name));
-    wanted.map(|(name, value)| (format!("status {name}"), words(value))).collect()
+    let readable = |name: &str, value| if name.starts_with("Cap") { capability_names(value) } else { words(value) };
+    wanted.map(|(name, value)| (format!("status {name}"), readable(name, value))).collect()
+}
+
+fn capability_names(mask: &str) -> String {
+    let set = CapabilitySet::from_bits_retain(u64::from_str_radix(mask.trim(), 16).unwrap());
+    set.iter_names().map(|(name, _)| format!("{name} ")).collect()
 }
 
 fn limits(text: &str) -> Vec<(String, String)> {
