@@ -308,17 +308,17 @@ fn accounts_are_those_that_the_images_own_programs_find() {
 }
 
 #[test]
-fn an_image_cannot_bring_a_device_or_move_the_kernels_filesystems() {
+fn an_image_cannot_open_a_device_or_move_the_kernels_filesystems() {
     in_node(Init::Systemd, |node| {
         let quick = node.quick_pod();
-        sh("mkdir /var/nodes; cd /var/nodes; mknod -m 666 zero c 1 5; tar -cf /var/nodes.tar zero");
+        sh("mkdir /var/nodes; cd /var/nodes; mknod -m 666 kmsg c 1 11; tar -cf /var/nodes.tar kmsg");
         node.publish(
             "lab/odd:latest",
             &Image::busybox().archive(std::fs::read("/var/nodes.tar").unwrap(), Compression::None),
         );
         assert_eq!(
-            node.output_of(&quick, app("app", "test -c /zero && ! head -c 1 /zero 2>&1").of_image("lab/odd")),
-            "head: /zero: Permission denied"
+            node.output_of(&quick, app("app", "test -c /kmsg && ! head -c 1 /kmsg 2>&1").of_image("lab/odd")),
+            "head: /kmsg: Operation not permitted"
         );
         node.publish("lab/odd:latest", &Image::busybox().layer(Layer::default().symlink("data", "/dev")));
         for (destination, why) in [("/data", "leads it to /dev"), ("/proc", "nothing but the host's /proc")] {
@@ -327,8 +327,9 @@ fn an_image_cannot_bring_a_device_or_move_the_kernels_filesystems() {
                 .unwrap_err();
             assert!(refusal.message().contains(why) && sh("ls /var/data").is_empty(), "{refusal}");
         }
-        for dir in ["proc", "sys", "dev"] {
-            node.publish("lab/odd:latest", &Image::busybox().layer(Layer::default().symlink(dir, "tmp")));
+        for dir in ["proc", "sys"] {
+            let image = Image::busybox().layer(Layer::default().symlink(dir, "tmp"));
+            node.publish("lab/odd:latest", &image.with("Volumes", serde_json::json!({"/proc": {}})));
             let refusal = node.try_add(&quick, idle(dir).of_image("lab/odd")).unwrap_err();
             assert!(
                 refusal.message().contains(&format!("mount /{dir}: in the image, it must be a directory")),

@@ -128,7 +128,7 @@ impl Builder {
         let filter =
             if security.privileged { None } else { self.seccomp.filter(&security.seccomp, &capabilities.bounding)? };
         let environment = environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
-        let (mounts, sources) = mounts::build(request, &self.policy)?;
+        let mounts = mounts::build(request)?;
         let (devices, device_rules) = devices::build(app, on_host, &self.policy)?;
         let mut resources = self.limits(&app.resources)?;
         resources.set_devices(Some(device_rules));
@@ -166,7 +166,7 @@ impl Builder {
             .root(root.build()?)
             .hostname(pod.effective_hostname())
             .process(process)
-            .mounts(mounts)
+            .mounts(mounts.list)
             .linux(linux)
             .build()?;
         cdi::inject(&mut spec, request, &self.policy.cdi_dirs)?;
@@ -177,7 +177,9 @@ impl Builder {
             bundle: disk::to_text(request.bundle),
             layer_store: disk::to_text(request.layer_store),
             layers: layer_names(image),
-            sources,
+            sources: mounts.sources,
+            implied_mounts: mounts.implied,
+            remounts_volumes: self.policy.has(Quirk::RemountReadOnlyVolumes),
             seccomp: filter.as_ref().map(|filter| filter.program.clone()).unwrap_or_default(),
             seccomp_flags: filter.map_or(0, |filter| filter.flags),
             finds_home: environment.home_entry.is_some_and(|entry| has_variable(&spec, &entry)),

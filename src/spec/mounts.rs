@@ -8,8 +8,9 @@ use oci_spec::runtime::Mount;
 use stage1::protocol::{Empty, ImageVolume, Source, source};
 use stage1::refuse;
 
-use super::{AppConfig, Policy, Propagation, Quirk, Request, Volume, layer_names, pod_file};
+use super::{AppConfig, Propagation, Request, Volume, layer_names, pod_file};
 use crate::flavour::Feature;
+use crate::support::disk;
 
 /// The options that a volume may ask for. Each only takes something away.
 const ALLOWED_OPTIONS: [&str; 3] = ["noexec", "nodev", "nosuid"];
@@ -17,29 +18,39 @@ const ALLOWED_OPTIONS: [&str; 3] = ["noexec", "nodev", "nosuid"];
 /// What a stage1 is to put in for a mount's source, where that is no path on the host.
 type Sources = BTreeMap<String, Source>;
 
+pub struct Mounts {
+    pub list: Vec<Mount>,
+    pub sources: Sources,
+    /// The destinations of the mounts that the request has not asked for: the pod's files, and the image's VOLUMEs.
+    pub implied: Vec<String>,
+}
+
 /// The kernel's filesystems come first, so that a volume above one covers it and none is ever mounted inside a volume.
 /// The others follow, each before those that are inside it.
-pub fn build(request: &Request<'_>, policy: &Policy) -> Result<(Vec<Mount>, Sources)> {
+pub fn build(request: &Request<'_>) -> Result<Mounts> {
     let mut sources = Sources::new();
     let mut binds = Vec::new();
     for volume in &request.app.volumes {
-        let mount = from_volume(volume, request, policy, &mut sources);
+        let mount = from_volume(volume, request, &mut sources);
         binds.push(mount.with_context(|| format!("mount {}", volume.destination))?);
     }
     let mut implied = pod_mounts(request, &mut sources);
     implied.extend(declared_volumes(request, &mut sources));
     implied.retain(|mount| !gives_way_to_a_volume(mount.destination(), request.app));
+    let implied_destinations = implied.iter().map(|mount| disk::to_text(mount.destination())).collect();
     binds.extend(implied);
     binds.sort_by_key(|mount| mount.destination().components().count());
 
     let is_taken = |path: &Path| binds.iter().any(|mount| mount.destination() == path);
     let mut mounts = kernel_filesystems(request.app);
-    mounts.retain(|mount| !is_taken(mount.destination()));
+    // An image's VOLUME does not displace /proc. The stage1 refuses to mount it there.
+    let keeps_proc = request.app.volumes.iter().all(|volume| clean(&volume.destination) != Path::new("/proc"));
+    mounts.retain(|mount| !is_taken(mount.destination()) || (keeps_proc && mount.destination() == Path::new("/proc")));
     if is_taken(Path::new("/dev")) {
         mounts.retain(|mount| !mount.destination().starts_with("/dev"));
     }
     mounts.extend(binds);
-    Ok((mounts, sources))
+    Ok(Mounts { list: mounts, sources, implied: implied_destinations })
 }
 
 /// An app that mounts things for the host has a shared root.
@@ -110,12 +121,15 @@ fn bind_options(Request { app, pod, flavour, .. }: &Request<'_>, access: &'stati
     options
 }
 
-fn from_volume(volume: &Volume, request: &Request<'_>, policy: &Policy, sources: &mut Sources) -> Result<Mount> {
+fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) -> Result<Mount> {
     if volume.recursive_read_only && (!volume.read_only || volume.propagation != Propagation::Private) {
         refuse!(InvalidArgument, "a recursive read-only volume must be read-only, with private propagation");
     }
     if let Some(option) = volume.options.iter().find(|option| !ALLOWED_OPTIONS.contains(&option.as_str())) {
         refuse!(InvalidArgument, "the option {option:?} is not one of {}", ALLOWED_OPTIONS.join(", "));
+    }
+    if clean(&volume.destination) == Path::new("/proc") && clean(&volume.host_path) != Path::new("/proc") {
+        refuse!(InvalidArgument, "nothing but the host's /proc may take the place of /proc");
     }
     let source = match &volume.image {
         Some(_) if !volume.host_path.is_empty() => refuse!(InvalidArgument, "it names both an image and a host path"),
@@ -156,9 +170,6 @@ fn from_volume(volume: &Volume, request: &Request<'_>, policy: &Policy, sources:
         bind_options(request, if volume.read_only { "ro" } else { "rw" })
     };
     options.push(propagation);
-    if !volume.read_only && policy.has(Quirk::RemountReadOnlyVolumes) {
-        options.push("force-rw");
-    }
     // The layers of an image are mapped already.
     options.extend(volume.id_map.filter(|_| volume.image.is_none()).map(|_| "idmap"));
     options.extend(volume.options.iter().map(String::as_str));

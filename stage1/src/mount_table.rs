@@ -17,7 +17,11 @@ pub struct Entry {
 
 pub fn read() -> Result<Vec<Entry>> {
     let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
-    Ok(table.split(|byte| *byte == b'\n').filter_map(parse).collect())
+    Ok(parse_all(&table))
+}
+
+pub fn parse_all(table: &[u8]) -> Vec<Entry> {
+    table.split(|byte| *byte == b'\n').filter_map(parse).collect()
 }
 
 fn parse(line: &[u8]) -> Option<Entry> {

@@ -56,8 +56,6 @@ impl<'a> Options<'a> {
             match word {
                 "bind" | "rbind" | "defaults" | "relatime" => {}
                 "idmap" | "ridmap" => options.idmap = true,
-                // Our own word, for a volume that is to be writable even where the host's mount is not.
-                "force-rw" => options.clear.insert(Attr::MOUNT_ATTR_RDONLY),
                 "rro" => options.recursive_read_only = true,
                 "private" | "rprivate" => options.propagation = Propagation::PRIVATE,
                 "slave" | "rslave" => options.propagation = Propagation::DOWNSTREAM,
@@ -71,6 +69,12 @@ impl<'a> Options<'a> {
     /// For SELinux. Only some new filesystems can have one.
     pub fn labelled(self, label: Option<&'a str>) -> Self {
         Self { label, ..self }
+    }
+
+    /// With `forced`, a mount that is not asked to be read-only becomes writable, whatever the original is.
+    pub fn writable_if(mut self, forced: bool) -> Self {
+        self.clear.set(Attr::MOUNT_ATTR_RDONLY, forced && !self.is_read_only());
+        self
     }
 
     pub fn is_read_only(&self) -> bool {

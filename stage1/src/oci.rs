@@ -23,6 +23,11 @@ pub fn mount_label(spec: &Spec) -> Option<&str> {
     spec.linux().as_ref()?.mount_label().as_deref()
 }
 
+/// The daemon asks for one when an app has a bidirectional volume.
+pub fn has_shared_root(spec: &Spec) -> bool {
+    spec.linux().as_ref().is_some_and(|linux| linux.rootfs_propagation().as_deref() == Some("rshared"))
+}
+
 pub fn resources(spec: &Spec) -> Option<&LinuxResources> {
     spec.linux().as_ref()?.resources().as_ref()
 }

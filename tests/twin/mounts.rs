@@ -31,6 +31,11 @@ fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
             assert_eq!(notes.get("app: mounts listed before their parents"), "", "{path}");
         }
 
+        let shared = read_only("/run", "/run", Propagation::Bidirectional);
+        let image = vec![ImageChoice::Symlink { path: "etc/hosts".into(), target: "../run/shield/panic".into() }];
+        let linked = twins.run(&Case { image, ..with_app(vec![AppChoice::Privileged, shared]) });
+        assert_eq!([linked.get("outcome"), linked.get("host: mounts afterwards")], ["ran", ""]);
+
         let host_dev = twins.run(&with_app(vec![read_only("/dev", "/dev", Propagation::Private)]));
         assert!(host_dev.get("app: mount /dev > /dev/shm > /dev/shm").contains("size=65536k"));
     });

@@ -61,7 +61,8 @@ pub fn assemble(
     let mut volumes = Vec::new();
     for mount in mounts {
         let path = mount.source().as_deref().filter(|_| volume::is_bind(mount) && source_of(mount).is_none());
-        volumes.push(path.map(|path| volume::open(path, &Options::of(mount), users, &step)).transpose()?);
+        let options = Options::of(mount).writable_if(app.remounts_volumes);
+        volumes.push(path.map(|path| volume::open(path, &options, users, &step)).transpose()?);
     }
 
     step("assemble the root filesystem");

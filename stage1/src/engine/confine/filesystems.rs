@@ -1,11 +1,13 @@
 //! Mounting the kernel's filesystems and the volumes inside an app's root, in the order of its spec.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{Mount, Spec};
-use rustix::fs::{self, AtFlags, Mode, StatxFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags as Propagation;
 
@@ -15,8 +17,9 @@ use crate::assemble::Tree;
 use crate::error::{Blame, Code};
 use crate::mounts::{self, Options};
 use crate::paths::{self, Kind};
+use crate::protocol::App;
 use crate::sys::mount::Change;
-use crate::{oci, refuse};
+use crate::{mount_table, oci, refuse};
 
 /// The only files in `/proc` that a volume may replace. None of them decides anything about confinement: lxcfs replaces
 /// most, a pod sets its FIPS mode with one, and CRIU needs the last.
@@ -54,38 +57,42 @@ impl Location {
 }
 
 /// Returns the app's `/dev` if that is a fresh tmpfs, which is ours to fill, rather than a volume.
-pub fn mount_all(spec: &Spec, tree: &Tree, cgroup_view: &CgroupView, reporter: &Reporter) -> Result<Option<OwnedFd>> {
+pub fn mount_all(
+    app: &App,
+    spec: &Spec,
+    tree: &Tree,
+    cgroup_view: &CgroupView,
+    reporter: &Reporter,
+) -> Result<Option<OwnedFd>> {
     let root = &tree.root;
-    let (mut own_dev, mut follows_shared_volume) = (None, false);
-    let mut read_only_later = Vec::new();
+    let (mut own_dev, mut read_only_later, mut follows_shared_volume) = (None, Vec::new(), false);
     for (mount, volume) in spec.mounts().iter().flatten().zip(&tree.volumes) {
-        let action = format!("mount {}", mount.destination().display());
+        let destination = mount.destination();
+        let action = format!("mount {}", destination.display());
         if let Some(volume) = volume {
             reporter.step(&action);
-            attach_volume(root, mount.destination(), volume).with_context(|| action.clone())?;
-            // The kernel makes a mount shared when it is attached inside a shared one, whatever it was before.
             let propagation = Options::of(mount).propagation;
-            if follows_shared_volume {
-                Change::propagation(propagation).apply_recursively(volume).context(action)?;
-            }
+            let attached = if follows_shared_volume {
+                let is_implied = app.implied_mounts.iter().any(|implied| destination == Path::new(implied));
+                attach_beside_shared_volumes(root, destination, volume, propagation, is_implied)
+            } else {
+                place_for(root, destination, volume).and_then(|target| Ok(mounts::attach(volume, target)?))
+            };
+            attached.with_context(|| action.clone())?;
             follows_shared_volume |= propagation == Propagation::SHARED;
         } else {
             let mounted = mount_kernel_filesystem(root, mount, cgroup_view, oci::mount_label(spec));
-            read_only_later.extend(mounted.context(action)?);
+            read_only_later.extend(mounted.with_context(|| action.clone())?);
         }
-        if mount.destination() == Path::new("/dev") {
+        if destination == Path::new("/dev") {
             let is_fresh = mount.typ().as_deref() == Some("tmpfs");
-            own_dev = if is_fresh { Some(paths::resolve(root, Path::new("/dev"))?) } else { None };
+            own_dev = if is_fresh { Some(paths::resolve(root, destination)?) } else { None };
+        } else if let Some(dev) = &own_dev {
+            check_dev(root, dev).context(action)?;
         }
     }
     for dir in read_only_later {
         Change::read_only().apply(dir).context("make the cgroups' directory read-only")?;
-    }
-    // Otherwise a volume, which may be a folder of the host, would stand in for the devices that the app relies on.
-    if let Some(dev) = &own_dev
-        && Location::find(root, "/dev") != Some(Location::of(dev)?)
-    {
-        refuse!(InvalidArgument, "a link in the image leads a mount to /dev");
     }
     Ok(own_dev)
 }
@@ -95,8 +102,7 @@ pub fn enter_root(spec: &Spec, root: &OwnedFd) -> Result<()> {
     let ordered = copy_in_order(root).context("put the mounts in order")?;
     mounts::pivot_into(&ordered).context("pivot into the root filesystem")?;
     // Programs that mount things for other pods check that their root is shared.
-    let propagation = spec.linux().as_ref().and_then(|linux| linux.rootfs_propagation().as_deref());
-    if propagation == Some("rshared") {
+    if oci::has_shared_root(spec) {
         Change::propagation(Propagation::SHARED).apply_recursively(&ordered).context("make the root shared")?;
     }
     Ok(())
@@ -112,14 +118,51 @@ fn copy_in_order(root: &OwnedFd) -> std::io::Result<OwnedFd> {
     Ok(copy)
 }
 
-fn attach_volume(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<()> {
+/// The mount point for `volume`, created if need be.
+fn place_for(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<OwnedFd> {
     let kind = Kind::of(volume)?;
     let target = mount_point(root, destination, kind)?;
     if Kind::of(&target)? != kind {
         refuse!(InvalidArgument, "the volume and its destination must both be directories, or neither");
     }
     check_proc(root, &target, is_in_procfs(volume)?)?;
-    Ok(mounts::attach(volume, target)?)
+    Ok(target)
+}
+
+/// What is mounted inside a shared volume spreads to the host, and stays there. A link in the image may lead there, so an
+/// implied mount is judged by where it would land.
+fn attach_beside_shared_volumes(
+    root: &OwnedFd,
+    destination: &Path,
+    volume: &OwnedFd,
+    propagation: Propagation,
+    is_implied: bool,
+) -> Result<()> {
+    let target = place_for(root, destination, volume)?;
+    if is_implied && is_on_shared_mount(root, &target)? {
+        return Ok(());
+    }
+    mounts::attach(volume, target)?;
+    // The kernel makes a mount shared when it is attached inside a shared one, whatever it was before.
+    Ok(Change::propagation(propagation).apply_recursively(volume)?)
+}
+
+fn is_on_shared_mount(root: &OwnedFd, file: &OwnedFd) -> Result<bool> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let opened = fs::openat2(root, "/proc/self/mountinfo", flags, Mode::empty(), ResolveFlags::IN_ROOT);
+    let mut table = Vec::new();
+    File::from(opened.context("open the mount table")?).read_to_end(&mut table).context("read the mount table")?;
+    let id = Location::of(file)?.mount;
+    let is_shared = |mount: &mount_table::Entry| mount.propagation.iter().any(|tag| tag.starts_with("shared:"));
+    Ok(mount_table::parse_all(&table).iter().any(|mount| mount.id == id && is_shared(mount)))
+}
+
+/// A volume may be a folder of the host. If it came to be `/dev`, we would go on to put mounts and devices in it.
+fn check_dev(root: &OwnedFd, own_dev: &OwnedFd) -> Result<()> {
+    if Location::find(root, "/dev") != Some(Location::of(own_dev)?) {
+        refuse!(InvalidArgument, "a link in the image leads it to /dev");
+    }
+    Ok(())
 }
 
 /// Returns a mount that is yet to be made read-only, if there is one.

@@ -24,6 +24,7 @@ mod sysctl;
 mod unrunnable;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 pub use inheritance::set_oom_score;
@@ -166,10 +167,15 @@ fn furnish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupVie
     if oci::makes(spec, LinuxNamespaceType::Cgroup) {
         unshare(CloneFlags::CLONE_NEWCGROUP).context("create the cgroup namespace")?;
     }
-    let own_dev = filesystems::mount_all(spec, tree, cgroup_view, &job.reporter)?;
+    let own_dev = filesystems::mount_all(job.app, spec, tree, cgroup_view, &job.reporter)?;
     devices::create(&tree.root, oci::devices(spec), own_dev.as_ref())?;
     let terminal = job.stdio.connect(&tree.root, oci::process(spec)?.user(), &job.reporter)?;
-    if let (Some(terminal), Some(_)) = (terminal, own_dev) {
+    // Nothing is created in a /dev that is a volume, and nothing is mounted there that could spread to the host.
+    let may_cover_console =
+        || !oci::has_shared_root(spec) && paths::resolve(&tree.root, Path::new("/dev/console")).is_ok();
+    if let Some(terminal) = terminal
+        && (own_dev.is_some() || may_cover_console())
+    {
         devices::make_console(&tree.root, &terminal)?;
     }
     program::create_working_directory(&tree.root, oci::process(spec)?)
