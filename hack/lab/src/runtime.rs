@@ -95,7 +95,7 @@ fn containerd_unit(oci_runtime: &str, systemd_cgroups: bool) -> String {
     write("/etc/containerd/config.toml", config + &handler("runc") + &handler("test-handler"));
     format!(
         "[Service]\nType=notify\nExecStart={}\nEnvironment=PATH={}:/usr/sbin:/usr/bin:/sbin:/bin\n\
-         Delegate=yes\nKillMode=process\nLimitNOFILE=1048576\nTasksMax=infinity\n",
+         Delegate=yes\nKillMode=process\nLimitNOFILE=1048576\nLimitNPROC=infinity\nTasksMax=infinity\n",
         containerd.display(),
         containerd.parent().unwrap().display(),
     )

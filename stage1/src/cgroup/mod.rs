@@ -229,12 +229,12 @@ fn inherit_cpuset(dir: &Path, file: &str) -> io::Result<String> {
     }
 }
 
-/// Under systemd, delegation has done this for every ancestor, but for hugetlb. A controller that cannot be enabled
+/// Under systemd, delegation has done this for every ancestor, but for the last three. A controller that cannot be enabled
 /// is an error only to an app that asks for one of its limits.
 fn enable_controllers(dir: &Path) {
     let read = |file| fs::read_to_string(dir.join(file)).unwrap_or_default();
     let (available, enabled) = (read("cgroup.controllers"), read("cgroup.subtree_control"));
-    for controller in ["cpu", "cpuset", "memory", "io", "pids", "hugetlb"] {
+    for controller in ["cpu", "cpuset", "memory", "io", "pids", "hugetlb", "rdma", "misc"] {
         let listed = |list: &str| list.split_whitespace().any(|name| name == controller);
         if listed(&available) && !listed(&enabled) {
             let _ = write(&dir.join("cgroup.subtree_control"), &format!("+{controller}"));
