@@ -191,7 +191,7 @@ async fn request(endpoint: &Endpoint, descriptor: &Descriptor, headers: &HeaderM
             return Err(error.context("its `urls` are fetched only with `foreign_layers = true` in hosts.toml"));
         }
         let action = || format!("fetch it from {}", url.origin().ascii_serialization());
-        outcome = endpoint.get(&url, headers, turn).await.with_context(action);
+        outcome = endpoint.for_foreign_url(&url).get(&url, headers, turn).await.with_context(action);
     }
     outcome
 }

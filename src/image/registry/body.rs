@@ -14,6 +14,8 @@ use stage1::refuse;
 use super::transport;
 
 const MAX_ENCODINGS: usize = 4;
+/// 8 MiB, the most that RFC 9659 allows in HTTP.
+const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 
 pub struct Body {
     response: Response,
@@ -46,7 +48,11 @@ impl Body {
             let decoder = match name {
                 "gzip" => Decoder::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
                 "deflate" => Decoder::Deflate(DeflateDecoder::new(Vec::new())),
-                "zstd" => Decoder::Zstd(zstd::stream::write::Decoder::new(Vec::new())?),
+                "zstd" => {
+                    let mut decoder = zstd::stream::write::Decoder::new(Vec::new())?;
+                    decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+                    Decoder::Zstd(decoder)
+                }
                 // Storage services put labels such as `utf-8` here. If one did change the bytes, their digest shows it.
                 _ => continue,
             };
@@ -102,5 +108,20 @@ impl Stage {
             Decoder::Zstd(decoder) => take(decoder.get_mut()),
         };
         Ok(output.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_zstd_encoding_has_a_short_window() {
+        for (window_log, is_read) in [(23, true), (24, false)] {
+            let frame: Vec<u8> = vec![0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3, 9, 0, 0, b'a'];
+            let response = tonic::codegen::http::Response::builder().header(CONTENT_ENCODING, "zstd").body(frame);
+            let mut body = Body::decoded(response.unwrap().into()).unwrap();
+            assert_eq!(body.chunk().await.is_ok(), is_read);
+        }
     }
 }

@@ -58,6 +58,14 @@ impl Endpoint {
         }
     }
 
+    /// For one of a descriptor's `urls`. The image chose that host, so nothing is forwarded to it.
+    pub fn for_foreign_url(&self, url: &Url) -> Self {
+        let host = Host { forwards_credentials: false, ..self.host().clone() };
+        let is_theirs = self.credentials.belong_to(url, &self.reference.registry);
+        let credentials = if is_theirs { &self.credentials } else { &Credentials::default() };
+        Self::new(host, &self.reference, credentials, self.transport.patience)
+    }
+
     pub fn host(&self) -> &Host {
         &self.transport.host
     }
@@ -249,13 +257,10 @@ impl Endpoint {
             realm: &realm,
             challenge,
             repository: &self.reference.repository,
-            headers: HeaderMap::new(),
+            headers: self.configured_headers_for(url),
             user_and_secret: self.credentials_for(url).and_then(Credentials::user_and_secret),
             turn,
         };
-        if self.is_own(url) || self.host().forwards_credentials {
-            request.headers = self.host().headers.clone();
-        }
         let mut hint = self.hint_about_host(url);
         let is_exposed = transport::loses_tls(url, &realm) || transport::loses_tls(self.transport.root(), &realm);
         let has_secrets = request.user_and_secret.is_some() || !request.headers.is_empty();

@@ -27,6 +27,8 @@ pub struct Host {
     pub authorities: Vec<PathBuf>,
     pub client_pairs: Vec<ClientPair>,
     pub skip_verify: bool,
+    /// `skip_verify` was only implied, by an address on loopback, and so holds for no host elsewhere.
+    pub verifies_remote_hosts: bool,
     pub headers: HeaderMap,
     pub dial_timeout: Option<Duration>,
     /// It gets credentials that name no host, and so do the hosts that it redirects to.
@@ -90,6 +92,7 @@ fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
     }
     let mut host = own_host(Section::default(), registry, dir)?;
     add_certificate_files(&mut host, dir)?;
+    warn_of_unused_authorities(&host, &dir.join("*.crt").display().to_string());
     Ok(Config { hosts: vec![host], error })
 }
 
@@ -108,7 +111,9 @@ fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Res
         go::warn_once(&format!("{}: capabilities and override_path are ignored without a server", path.display()));
     }
     let last = if server.is_empty() { own_host(top, registry, dir) } else { top.into_host(&server, dir) };
-    hosts.push(last.with_context(|| format!("read {}", path.display()))?);
+    let last = last.with_context(|| format!("read {}", path.display()))?;
+    warn_of_unused_authorities(&last, &format!("{}: ca", path.display()));
+    hosts.push(last);
     Ok(hosts)
 }
 
@@ -123,8 +128,20 @@ fn own_host(mut section: Section, registry: &str, dir: &Path) -> Result<Host> {
     if !is_local || section.skip_verify == Some(false) {
         return section.into_host(registry, dir);
     }
+    let verifies_remote_hosts = section.skip_verify.is_none();
     section.skip_verify = Some(true);
-    section.into_host(if registry.ends_with(":443") { registry } else { &plain }, dir)
+    let host = section.into_host(if registry.ends_with(":443") { registry } else { &plain }, dir)?;
+    Ok(Host { verifies_remote_hosts, ..host })
+}
+
+/// To use them could refuse a registry that containerd accepts. `setting` says where they were set.
+fn warn_of_unused_authorities(host: &Host, setting: &str) {
+    if host.verifies_remote_hosts && !host.authorities.is_empty() {
+        go::warn_once(&format!(
+            "{setting} is not used for {}, which is on loopback; `skip_verify = false` in hosts.toml has it verified",
+            host.address
+        ));
+    }
 }
 
 pub fn is_loopback(url: &Url) -> bool {

@@ -81,6 +81,7 @@ impl Section {
             authorities: self.ca.map(|files| paths(files, dir)).unwrap_or_default(),
             client_pairs: client_pairs(self.client.map(Several::into_vec).unwrap_or_default(), dir)?,
             skip_verify: self.skip_verify == Some(true),
+            verifies_remote_hosts: false,
             headers: headers(self.header)?,
             dial_timeout: dial_timeout(&self.dial_timeout)?,
             forwards_credentials: self.forward_credentials,

@@ -91,7 +91,8 @@ impl TokenRequest<'_> {
             form.extend([("grant_type", "password"), ("username", user), ("password", secret)]);
         }
         form.sort_unstable();
-        let builder = self.transport.client().await?.post(self.realm.clone()).headers(self.headers.clone());
+        let builder =
+            self.transport.client_for(self.realm).await?.post(self.realm.clone()).headers(self.headers.clone());
         let mut request = builder.form(&form).build()?;
         let content_type = HeaderValue::from_static("application/x-www-form-urlencoded; charset=utf-8");
         request.headers_mut().insert(CONTENT_TYPE, content_type);

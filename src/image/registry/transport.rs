@@ -11,7 +11,7 @@ use stage1::failure;
 use tokio::sync::OnceCell;
 
 use super::body::Body;
-use super::hosts::Host;
+use super::hosts::{Host, is_loopback};
 use super::pace::Pace;
 use super::proxy::Proxies;
 use super::{retry, tls};
@@ -24,24 +24,31 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The connections to one host, and to its token server and the hosts that it redirects to.
 pub struct Transport {
     pub host: Host,
-    patience: Duration,
+    pub patience: Duration,
     client: OnceCell<Client>,
+    /// For the hosts that a registry on loopback sends us to, if they are elsewhere.
+    verifying_client: OnceCell<Client>,
     /// The host has turned out not to speak TLS.
     is_plain: AtomicBool,
 }
 
 impl Transport {
     pub fn new(host: Host, patience: Duration) -> Self {
-        Self { host, patience, client: OnceCell::new(), is_plain: false.into() }
+        Self { host, patience, client: OnceCell::new(), verifying_client: OnceCell::new(), is_plain: false.into() }
     }
 
     /// Built on first use, because that reads certificates from the disk.
-    pub async fn client(&self) -> Result<&Client> {
+    pub async fn client_for(&self, url: &Url) -> Result<&Client> {
+        let must_verify = self.host.verifies_remote_hosts && !is_loopback(url);
         let build = || {
-            let (host, patience) = (self.host.clone(), self.patience);
+            let (mut host, patience) = (self.host.clone(), self.patience);
+            if must_verify {
+                host.skip_verify = false;
+            }
             blocking(move || build_client(&host, patience))
         };
-        self.client.get_or_try_init(build).await
+        let client = if must_verify { &self.verifying_client } else { &self.client };
+        client.get_or_try_init(build).await
     }
 
     /// The root of the host's API, with the scheme that it speaks.
@@ -54,7 +61,7 @@ impl Transport {
 
     /// Follows no redirect. Pass an error through [`explain`] before it is shown.
     pub async fn send(&self, mut request: Request) -> Result<Response> {
-        let client = self.client().await?;
+        let client = self.client_for(request.url()).await?;
         if let Some(plain_url) = self.plain_twin(request.url()) {
             if !self.is_plain.load(Relaxed) {
                 match execute(client, request.try_clone().context("repeat the request")?).await {

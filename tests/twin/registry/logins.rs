@@ -134,4 +134,9 @@ fn after_a_redirect(side: &Side) {
         side.expect(format!("redirect, {step}: token server"), token_methods(server), at_server);
         side.expect(format!("redirect, {step}: token at the front"), sample.requests(front).contains("Bearer"), false);
     }
+
+    set_hosts(&front.host, format!("forward_credentials = true\nheader.Authorization = '{ADAS_LOGIN}'"));
+    Sample::push("header", &[front, back]).pull(side, &front.host, None);
+    let is_shown = server.take_requests().iter().any(|request| has_login(request, ADAS_LOGIN));
+    side.expect("redirect: the operator's login at the token server", is_shown, false);
 }

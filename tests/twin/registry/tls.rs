@@ -2,7 +2,7 @@
 
 use std::net::TcpStream;
 
-use lab::registry::Registry;
+use lab::registry::{Registry, Response};
 use lab::runtime::CERTS_DIR;
 use lab::sh;
 use lab::shell::{until, write};
@@ -24,6 +24,9 @@ fn make_certificates() {
         new ca; new other-ca; new own $here; new misnamed -addext subjectAltName=IP:192.0.2.9
         new marked -CA ca.crt -CAkey ca.key $here
         new leaf -CA ca.crt -CAkey ca.key $here -addext basicConstraints=CA:FALSE
+        new by-leaf -CA leaf.crt -CAkey leaf.key $here -addext basicConstraints=CA:FALSE
+        new no-signer -addext keyUsage=digitalSignature
+        new by-no-signer -CA no-signer.crt -CAkey no-signer.key $here
         new for-clients $here -addext extendedKeyUsage=clientAuth
         new stranger -CA other-ca.crt -CAkey other-ca.key
         openssl req -x509 $key -subj /CN=ca -keyout false-ca.key -out false-ca.crt
@@ -60,6 +63,8 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
             ("own", "ca", "failed"),
             ("marked", "ca", "pulled"),
             ("leaf", "leaf", "pulled"),
+            ("by-leaf", "leaf", "failed"),
+            ("by-no-signer", "no-signer", "failed"),
             ("forged", "ca", "failed"),
             ("misnamed", "misnamed", "failed"),
             ("expired", "expired", "failed"),
@@ -81,6 +86,18 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
         set_hosts("_default", "[host.'http://127.0.0.1:1']");
         pull("localhost-with-tls", "localhost:5000", "pulled");
         pull("localhost-without-tls", &registry.host, "pulled");
+
+        let front = &Registry::start();
+        let target = format!("https://{host}");
+        front.meddle(move |request, _| Response::new(307, "").header("Location", format!("{target}{}", request.path)));
+        pull("from-localhost-to-untrusted", &front.host, "failed");
+        for (step, hosts) in [("trusted", "ca = '/run/tls/own.crt'"), ("unverified", "skip_verify = true")] {
+            set_hosts(&front.host, hosts);
+            pull(&format!("from-localhost-to-{step}"), &front.host, "pulled");
+        }
+        if side.is_nacelle() {
+            assert!(side.journal().contains(&format!("hosts.toml: ca is not used for {}", front.host)));
+        }
 
         // Each variable replaces only its own half of the system's authorities.
         sh("mkdir -p /etc/pki/tls/certs; cp /run/tls/own.crt /etc/pki/tls/certs");

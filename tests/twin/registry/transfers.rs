@@ -149,5 +149,12 @@ fn a_descriptor_may_hold_its_content_or_name_urls() {
         side.expect("urls, opted in", sample.pull(side, "reg.example", None), "pulled");
         side.expect("requests for them", sample.requests(storage), "GET absent, GET layer");
         side.expect("the configuration is fetched", sample.requests(registry).contains("config"), false);
+
+        let hosts = format!("server = 'http://{}'\nforeign_layers = true\nforward_credentials = true", registry.host);
+        set_hosts("reg.example", hosts);
+        let sample = push("asking");
+        storage.meddle(|_, _| super::challenge("Basic realm=x"));
+        sample.pull(side, "reg.example", super::ada());
+        side.expect("urls get the secret", sample.requests(storage).contains("as ada"), false);
     });
 }

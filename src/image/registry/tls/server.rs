@@ -12,8 +12,8 @@ use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use x509_cert::der::oid::db::rfc5280::{ANY_EXTENDED_KEY_USAGE, ID_KP_SERVER_AUTH};
 use x509_cert::der::{Decode, Encode};
-use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, NameConstraints};
-use x509_cert::{Certificate, TbsCertificate};
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, NameConstraints};
+use x509_cert::{Certificate, TbsCertificate, Version};
 
 use super::read_certificates;
 use crate::image::registry::hosts::Host;
@@ -43,6 +43,7 @@ pub struct Verifier {
 #[derive(Debug)]
 struct Roots {
     certificates: Vec<CertificateDer<'static>>,
+    /// Those of them that may sign others. rustls does not check that of a root.
     store: RootCertStore,
 }
 
@@ -53,6 +54,9 @@ impl Verifier {
             let certificates = read_certificates(path)?;
             if certificates.is_empty() {
                 go::warn_once(&format!("{} has no certificate in PEM, and is ignored", path.display()));
+            }
+            if certificates.iter().any(|der| Certificate::from_der(der).is_err()) {
+                go::warn_once(&format!("{} has a malformed certificate, which is ignored", path.display()));
             }
             configured.extend(certificates);
         }
@@ -71,7 +75,9 @@ impl Verifier {
             certificates.sort_unstable_by(|one, other| one.as_ref().cmp(other.as_ref()));
             certificates.dedup();
             let mut store = RootCertStore::empty();
-            store.add_parsable_certificates(certificates.iter().cloned());
+            let is_signer =
+                |der: &&CertificateDer| Certificate::from_der(der).is_ok_and(|it| may_sign(&it.tbs_certificate));
+            store.add_parsable_certificates(certificates.iter().filter(is_signer).cloned());
             Roots { certificates, store }
         })
     }
@@ -91,7 +97,7 @@ impl Verifier {
     /// False too for a root with name constraints, which are not checked here.
     fn has_signed(&self, root: &TbsCertificate, certificate: &Certificate) -> bool {
         let is_unconstrained = matches!(root.get::<NameConstraints>(), Ok(None));
-        if root.subject != certificate.tbs_certificate.issuer || !is_authority(root) || !is_unconstrained {
+        if root.subject != certificate.tbs_certificate.issuer || !may_sign(root) || !is_unconstrained {
             return false;
         }
         let Ok(message) = certificate.tbs_certificate.to_der() else { return false };
@@ -158,6 +164,12 @@ impl ServerCertVerifier for Verifier {
 
 fn is_authority(fields: &TbsCertificate) -> bool {
     matches!(fields.get::<BasicConstraints>(), Ok(Some((_, constraints))) if constraints.ca)
+}
+
+/// Go's rule for an issuer. Version 1 has no extensions, so it cannot say that it is an authority.
+fn may_sign(fields: &TbsCertificate) -> bool {
+    let is_for_other_uses = matches!(fields.get::<KeyUsage>(), Ok(Some((_, usage))) if !usage.key_cert_sign());
+    fields.version == Version::V1 || is_authority(fields) && !is_for_other_uses
 }
 
 fn check_dates_and_purpose(fields: &TbsCertificate, now: UnixTime) -> Result<(), CertificateError> {
