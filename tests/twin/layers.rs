@@ -79,12 +79,16 @@ fn odd_entries() {
 #[test]
 fn a_zstd_layer_with_a_long_window() {
     twin(|side| {
-        let tar = layer().file("file", "whole").finish();
-        // A frame with a window of 256 MiB, and one last block that is not compressed.
-        let block_header = (u32::try_from(tar.len()).unwrap() << 3 | 1).to_le_bytes();
-        let blob = [&[0x28, 0xb5, 0x2f, 0xfd, 0, 18 << 3][..], &block_header[..3], &tar].concat();
-        let image = Image::busybox().blob(lab::image::digest(&tar), Compression::Zstd, blob);
-        side.expect("file", look_in(side, "long", &image, "cat file"), "whole");
+        let mut image = Image::busybox();
+        // These take turns, though each needs the one below it.
+        for name in ["a", "b", "c"] {
+            let tar = layer().file(&format!("dir/{name}"), name).finish();
+            // A frame with a window of 256 MiB, and one last block that is not compressed.
+            let block_header = (u32::try_from(tar.len()).unwrap() << 3 | 1).to_le_bytes();
+            let blob = [&[0x28, 0xb5, 0x2f, 0xfd, 0, 18 << 3][..], &block_header[..3], &tar].concat();
+            image = image.blob(lab::image::digest(&tar), Compression::Zstd, blob);
+        }
+        side.expect("files", look_in(side, "long", &image, "cat dir/*"), "abc");
     });
 }
 

@@ -34,7 +34,7 @@ impl Source {
         if let Some(members) = path.is_file().then(|| index(path).ok()).flatten() {
             return Ok(Self::Archive { path: path.into(), members });
         }
-        io::copy(&mut decompress(File::open(path)?)?, &mut File::create_new(scratch)?)?;
+        io::copy(&mut decompress(File::open(path)?, || Ok(()))?, &mut File::create_new(scratch)?)?;
         Ok(Self::Archive {
             path: scratch.into(),
             members: index(scratch).map_err(|_| anyhow::anyhow!("it is no tar archive"))?,

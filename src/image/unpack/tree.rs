@@ -113,7 +113,7 @@ impl<'a> LayerTree<'a> {
             }
             // This is overlayfs's own whiteout, as in an archive of somebody's upper directory.
             Content::Node(FileType::CharacterDevice, 0) => self.clear(&dir, &path)?,
-            // Only real root can make one, and an image's devices cannot be opened anyway.
+            // Only real root can make a device node.
             Content::Node(kind, _) if !kind.is_fifo() && stage1::users::is_rootless() => self.clear(&dir, &path)?,
             Content::Node(kind, device) => {
                 self.replace(&dir, &path, || fs::mknodat(&dir, name, kind, Mode::empty(), device))?;
@@ -328,7 +328,8 @@ impl<'a> LayerTree<'a> {
             .map(Rc::new)
     }
 
-    fn lower(&mut self) -> Result<Merged> {
+    /// The layers below. The first call waits for them.
+    pub fn lower(&mut self) -> Result<Merged> {
         if let Some(wait) = self.wait_for_lower.take() {
             self.lower = Some(wait()?);
         }

@@ -1,0 +1,105 @@
+//! Undoing a layer's compression, with a bound on the memory that this takes.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use anyhow::Result;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::BUFFER;
+
+/// 128 MiB, which zstd exceeds only when it is told to, as by `--long=28`.
+const USUAL_WINDOW_LOG: u8 = 27;
+/// 512 MiB, as in containerd.
+const LONG_WINDOW_LOG: u8 = 29;
+const MAX_FRAME_HEADER: u64 = 18;
+
+/// A tiny layer can fill its whole window, so only one decoder in the process has a long one at a time.
+static LONG_WINDOW: Mutex<()> = Mutex::new(());
+
+/// By its first bytes: registries are full of layers with the wrong media type.
+///
+/// `prepare` is called before waiting for the turn to have a long window. It must wait for all that the reader's user
+/// will need from other layers, since those may want a turn too.
+pub fn decompress<'a>(mut blob: impl Read + 'a, prepare: impl FnOnce() -> Result<()>) -> Result<Box<dyn Read + 'a>> {
+    let mut head = Vec::new();
+    blob.by_ref().take(MAX_FRAME_HEADER).read_to_end(&mut head)?;
+    let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER, io::Cursor::new(head.clone()).chain(blob)));
+    Ok(match head[..] {
+        [0x1f, 0x8b, 0x08, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] if has_long_window(&head) => {
+            prepare()?;
+            Box::new(LongDecoder { _turn: LONG_WINDOW.lock(), decoder: zstd_decoder(whole, LONG_WINDOW_LOG)? })
+        }
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(zstd_decoder(whole, USUAL_WINDOW_LOG)?)
+        }
+        _ => Box::new(whole),
+    })
+}
+
+fn zstd_decoder<R: BufRead>(input: R, max_window_log: u8) -> io::Result<zstd::Decoder<'static, R>> {
+    let mut decoder = zstd::Decoder::with_buffer(input)?;
+    decoder.window_log_max(max_window_log.into())?;
+    Ok(decoder)
+}
+
+/// Whether the zstd frame that starts with `head` needs more than the usual window. See RFC 8878, 3.1.1.1.
+fn has_long_window(head: &[u8]) -> bool {
+    const SINGLE_SEGMENT: u8 = 1 << 5;
+    let [_, _, _, _, flags, window, ..] = *head else { return false };
+    if flags & SINGLE_SEGMENT != 0 {
+        // The window is as long as the content.
+        let size = zstd::zstd_safe::get_frame_content_size(head);
+        return matches!(size, Ok(Some(size)) if size > 1 << USUAL_WINDOW_LOG);
+    }
+    // The upper five bits are the window's logarithm less ten, and the others add eighths.
+    window > (USUAL_WINDOW_LOG - 10) << 3
+}
+
+struct LongDecoder<R> {
+    decoder: zstd::Decoder<'static, R>,
+    /// Last, so that it is given up after the decoder's memory.
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl<R: BufRead> Read for LongDecoder<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.decoder.read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A frame that holds "a".
+    fn frame(window_log: u8) -> Vec<u8> {
+        vec![0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3, 9, 0, 0, b'a']
+    }
+
+    #[test]
+    fn a_long_window_is_had_only_in_turn() {
+        for (blob, takes_turn, content) in [
+            (frame(27), false, Some("a")),
+            (frame(29), true, Some("a")),
+            (frame(30), true, None),
+            ([frame(27), frame(28)].concat(), false, None),
+        ] {
+            let mut is_prepared = false;
+            let prepare = || {
+                is_prepared = !LONG_WINDOW.is_locked();
+                Ok(())
+            };
+            let reader = decompress(blob.as_slice(), prepare).unwrap();
+            assert_eq!((is_prepared, LONG_WINDOW.is_locked()), (takes_turn, takes_turn));
+            assert_eq!(io::read_to_string(reader).ok().as_deref(), content);
+        }
+    }
+
+    #[test]
+    fn a_single_segments_window_is_its_size() {
+        let head = |size: u32| [[0x28, 0xb5, 0x2f, 0xfd, 0xa0].as_slice(), &size.to_le_bytes()].concat();
+        assert!(!has_long_window(&head(128 << 20)));
+        assert!(has_long_window(&head(129 << 20)));
+    }
+}
