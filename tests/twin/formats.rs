@@ -145,6 +145,16 @@ fn seccomp_profiles() {
         let rule = json!({"names": ["getsid"], "includes": {"caps": ["CAP_SYS_ADMIN"]}});
         side.expect("a denial with a condition", under(denying(rule), &two_calls), "EDOM passes");
         side.expect("an empty profile", under(json!({}), &two_calls), "passes passes");
+        let misspelt = json!({"default_action": "SCMP_ACT_ERRNO"});
+        side.expect("a profile of unknown keys", under(misspelt, &two_calls), "refused");
+        let tracing = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
+            {"names": ["getsid"], "action": "SCMP_ACT_TRACE", "includes": {"caps": ["CAP_SYS_ADMIN"]}},
+            {"names": ["no_call_to_trace"], "action": "SCMP_ACT_TRACE"},
+        ]});
+        side.expect("tracing with a condition", under(tracing, &two_calls), "ENOSYS passes");
+        if side.is_nacelle() {
+            assert!(side.journal().contains("the rule for no_call_to_trace is ignored"));
+        }
 
         // Every call that is older than rseq, but for the two.
         let listed =

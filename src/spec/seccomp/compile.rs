@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use stage1::sys::seccomp::{self as bpf, Instruction};
 
 use super::architectures::{self, X32_BIT};
-use super::profile::{Comparison, Profile, Rule, permits};
+use super::profile::{Comparison, Profile, Rule, may_permit, permits};
 use super::shrink::shrink;
 use crate::support::go::warn_once;
 
@@ -59,13 +59,13 @@ pub(super) fn as_libseccomp_does(profile: &Profile, file: &str) -> Result<Vec<u8
         for name in &rule.names {
             if let Ok(call) = ScmpSyscall::from_name(name) {
                 add(&mut context, action, call, rule).with_context(|| format!("add the rule for {name}"))?;
-            } else if permits(&profile.default_action) && !permits(&rule.action) {
+            } else if may_permit(&profile.default_action) && !permits(&rule.action) {
                 // In any other case the default action is safe for a call that libseccomp does not know.
                 prefix.extend(deny_by_number(name, action, rule, file));
             }
         }
     }
-    if !permits(&profile.default_action) {
+    if !may_permit(&profile.default_action) {
         for architecture in covered {
             prefix.extend(answer_enosys_to_newer_calls(profile, architecture));
         }
@@ -87,6 +87,7 @@ fn deny_by_number(name: &str, action: ScmpAction, rule: &Rule, file: &str) -> Ve
     };
     let answer = match action {
         ScmpAction::Errno(_) => libc::SECCOMP_RET_ERRNO | returned_data(rule.errno_ret),
+        ScmpAction::Trace(_) => libc::SECCOMP_RET_TRACE | returned_data(rule.errno_ret),
         ScmpAction::Trap => libc::SECCOMP_RET_TRAP,
         ScmpAction::KillThread => libc::SECCOMP_RET_KILL_THREAD,
         _ => libc::SECCOMP_RET_KILL_PROCESS,

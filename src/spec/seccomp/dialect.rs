@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::architectures;
-use super::profile::{Profile, Rule, permits};
+use super::profile::{Profile, Rule, may_permit, permits};
 use crate::image::Platform;
 use crate::support::go::warn_once;
 use crate::support::number::version;
@@ -27,7 +27,8 @@ pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], 
     let ignore = |key: &str| warn_once(&format!("{file}: {key} is ignored, as containerd does; see seccomp-dialect"));
     // The oldest profiles have `name` alone. containerd can start no app with one, so no app gains by our reading it.
     let names_execve = profile.syscalls.iter().any(|rule| rule.names.iter().any(|name| name == "execve"));
-    let needs_name = !permits(&profile.default_action) && !names_execve;
+    let denies_by_default = !may_permit(&profile.default_action);
+    let needs_name = denies_by_default && !names_execve;
 
     for family in std::mem::take(&mut profile.arch_map) {
         if dialect != Dialect::Docker {
@@ -40,6 +41,8 @@ pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], 
         let holds = conditions_hold(rule, capabilities);
         let (reads_name, reads_conditions) = match dialect {
             Dialect::Strictest if permits(&rule.action) => (needs_name, true),
+            // A tracer could let through what the default action denies.
+            Dialect::Strictest if may_permit(&rule.action) && denies_by_default => (needs_name, false),
             Dialect::Strictest => (holds, false),
             Dialect::Oci => (false, false),
             Dialect::Docker => (true, true),
@@ -103,6 +106,16 @@ mod tests {
         assert_eq!(names_left(rules.clone(), Dialect::Strictest), "execve kill acct");
         assert_eq!(names_left(rules.clone(), Dialect::Oci), "execve mount kill");
         assert_eq!(names_left(rules, Dialect::Docker), "execve bpf acct");
+    }
+
+    #[test]
+    fn a_rule_that_traces_is_no_permission() {
+        let rules = json!([
+            {"names": ["execve"], "action": "SCMP_ACT_ALLOW"},
+            {"names": ["mount"], "action": "SCMP_ACT_TRACE", "includes": {"caps": ["CAP_SYS_ADMIN"]}},
+            {"name": "bpf", "action": "SCMP_ACT_TRACE"},
+        ]);
+        assert_eq!(names_left(rules, Dialect::Strictest), "execve mount");
     }
 
     #[test]

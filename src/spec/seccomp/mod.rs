@@ -80,8 +80,12 @@ impl Cache {
     }
 
     fn compile_file(&self, File { path, content }: &File, capabilities: &[String]) -> Result<Option<Filter>> {
-        let mut profile: profile::Profile = go::Reader::new(path).warn_of_unknown_keys().json(content)?;
+        let reader = go::Reader::new(path).warn_of_unknown_keys();
+        let mut profile: profile::Profile = reader.json(content)?;
         if profile.default_action.is_empty() && profile.syscalls.is_empty() {
+            if let Some(key) = reader.unknown_keys().first() {
+                anyhow::bail!("it has neither defaultAction nor syscalls, and the key {key:?} is unknown");
+            }
             // runc takes this to mean that no filter is wanted.
             go::warn_once(&format!("{path}: it has neither defaultAction nor syscalls, so its apps get no filter"));
             return Ok(None);

@@ -62,7 +62,12 @@ pub struct Condition {
     pub min_kernel: Option<String>,
 }
 
-/// Whether a call that meets the action can go ahead.
+/// Whether a call that meets the action goes ahead. Under `SCMP_ACT_TRACE` it fails, unless the process has a tracer.
 pub fn permits(action: &str) -> bool {
-    matches!(action, "SCMP_ACT_ALLOW" | "SCMP_ACT_LOG" | "SCMP_ACT_TRACE")
+    matches!(action, "SCMP_ACT_ALLOW" | "SCMP_ACT_LOG")
+}
+
+/// Whether a call that meets the action could go ahead, if only with a tracer's consent.
+pub fn may_permit(action: &str) -> bool {
+    permits(action) || action == "SCMP_ACT_TRACE"
 }
