@@ -71,18 +71,18 @@ fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
 
     let key = |what: &str| format!("{name}: {what}");
     let run = |script: &str| side.exec(&app.id, script);
-    side.expect(&key("state"), run("systemctl is-system-running --wait || systemctl --failed"), "running");
-    side.expect(&key("its target"), run("systemctl is-active multi-user.target"), "active");
-    side.expect(&key("PID 1"), run("cat /proc/1/comm"), "systemd");
-    side.expect(&key("a unit's memory limit"), run("cat /run/limit"), (32 << 20).to_string());
+    side.expect(key("state"), run("systemctl is-system-running --wait || systemctl --failed"), "running");
+    side.expect(key("its target"), run("systemctl is-active multi-user.target"), "active");
+    side.expect(key("PID 1"), run("cat /proc/1/comm"), "systemd");
+    side.expect(key("a unit's memory limit"), run("cat /run/limit"), (32 << 20).to_string());
     // The app's own cgroup now hands controllers down, so it can hold no process.
-    side.expect(&key("an exec's cgroup"), run("basename $(cat /proc/self/cgroup)"), "init.scope");
+    side.expect(key("an exec's cgroup"), run("basename $(cat /proc/self/cgroup)"), "init.scope");
 
     // systemd ends with reboot(2) if it may, which the kernel reports as death by SIGINT.
-    side.note(&key("exit code"), kubelet.stop(&app));
+    side.note(key("exit code"), kubelet.stop(&app));
     let log = side.log(&app.id).stdout;
-    side.expect(&key("stopped its unit"), log.contains("the unit was stopped"), true);
-    side.expect(&key("halted"), log.contains("System Halt"), true);
+    side.expect(key("stopped its unit"), log.contains("the unit was stopped"), true);
+    side.expect(key("halted"), log.contains("System Halt"), true);
 }
 
 fn publish_podman(side: &Side) {

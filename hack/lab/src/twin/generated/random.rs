@@ -200,7 +200,9 @@ impl Chooser {
         for _ in 0..self.pick(&[0, 1, 1, 2, 3, 4]) {
             // In a user namespace each volume is idmapped, which the host's kernel filesystems cannot be.
             let volume = self.volume(!has_user_namespace, is_privileged && !has_user_namespace);
-            app.push(volume);
+            if !app.iter().any(|earlier| share_what_spreads(earlier, &volume)) {
+                app.push(volume);
+            }
         }
         keep_the_nodes_folders_uncovered(&mut app);
         app
@@ -315,5 +317,20 @@ fn keep_the_nodes_folders_uncovered(app: &mut Vec<AppChoice>) {
             }
             _ => true,
         });
+    }
+}
+
+/// Whether both are volumes of one directory, and one is bidirectional. containerd then copies the mounts inside the first
+/// once more for the second, in ways that no rule could follow.
+fn share_what_spreads(first: &AppChoice, second: &AppChoice) -> bool {
+    let describe = |choice: &AppChoice| match choice {
+        AppChoice::Volume { source, propagation, .. } => {
+            Some((source.replace("/link", "/full"), *propagation == Propagation::Bidirectional))
+        }
+        _ => None,
+    };
+    match (describe(first), describe(second)) {
+        (Some(first), Some(second)) => first.0 == second.0 && (first.1 || second.1),
+        _ => false,
     }
 }
