@@ -208,6 +208,9 @@ mod tests {
     #[test]
     fn the_manual_shows_the_list() {
         let (path, text) = List::load().in_manual();
+        if std::env::var_os("NACELLE_WRITE_MANUAL").is_some() {
+            std::fs::write(&path, &text).unwrap();
+        }
         assert!(std::fs::read_to_string(path).unwrap() == text, "the list has changed; run hack/twin docs");
     }
 

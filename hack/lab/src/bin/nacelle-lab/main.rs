@@ -13,7 +13,6 @@ mod power;
 use std::process::ExitCode;
 
 use clap::Parser;
-use lab::node::nacelle;
 use lab::runtime::Runtime;
 
 #[derive(Parser)]
@@ -42,21 +41,16 @@ enum Verb {
         #[arg(long)]
         chart: Option<std::path::PathBuf>,
     },
-    /// Copy the list of differences from containerd into the manual
-    Differences,
 }
 
 fn main() -> ExitCode {
+    let nacelle = lab::node::nacelle();
     match Verb::parse() {
-        Verb::Differences => {
-            let (path, text) = lab::twin::differences::List::load().in_manual();
-            std::fs::write(path, text).unwrap();
-        }
-        Verb::Conformance(arguments) => return conformance::run(&arguments, &nacelle()),
-        Verb::Demo { keep } => demo::run(&nacelle(), keep),
+        Verb::Conformance(arguments) => return conformance::run(&arguments, &nacelle),
+        Verb::Demo { keep } => demo::run(&nacelle, keep),
         Verb::Measure { part, runtime } => bench::measure(part, runtime),
         Verb::Install { packages, first } => install::run(&packages, first),
-        Verb::Kubeadm => kubeadm::run(&nacelle()),
+        Verb::Kubeadm => kubeadm::run(&nacelle),
         Verb::Chaos { seed, faults } => {
             println!("survived {:?}", lab::chaos::run(&mut lab::Node::start(), seed, faults))
         }
