@@ -203,3 +203,16 @@ fn each_app_has_its_huge_page_limit_unless_the_operator_says_otherwise() {
         side.expect("with the quirk", is_limited("quirky"), false);
     });
 }
+
+#[test]
+fn a_terminal_has_its_name_and_can_be_closed_and_opened_again() {
+    twin(|side| {
+        let pod = side.quick_pod();
+        let on_terminal = |script: &str| side.output_of(&pod, app("app", script).with(|app| app.tty = true));
+        side.expect("a terminal's name", on_terminal("readlink /proc/self/fd/0"), "/dev/pts/0");
+        side.expect("no input's name", side.output_of(&pod, app("app", "readlink /proc/self/fd/0")), "/dev/null");
+        // As systemd does with its console.
+        let reopening = "exec </dev/null >/dev/null 2>&1; sleep 1; echo later >/dev/console; sleep 1";
+        side.expect("output after a pause", on_terminal(reopening), "later");
+    });
+}

@@ -95,11 +95,12 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
             let keep = tree.descriptors().chain(cgroup_view.descriptors()).chain(to_the_end.iter().copied());
             forked.close_descriptors_except(&keep.collect::<Vec<_>>())?;
             users.map(UserNamespace::become_root).transpose()?;
-            furnish_root(job, spec, &tree, &cgroup_view)?;
+            let has_own_dev = furnish_root(job, spec, &tree, &cgroup_view)?;
             let hooked_pid = turn.as_ref().map(|turn| hooks.before_pivot(turn)).transpose()?;
             hooked_pid.map(|_| inheritance::set_labels(oci::process(spec)?)).transpose()?;
             masks::apply(spec, &tree.root)?;
             filesystems::enter_root(spec, &tree.root)?;
+            connect_stdio(job, spec, has_own_dev)?;
             let last_step = || hooked_pid.map_or(Ok(()), |pid| hooks.before_exec(pid));
             Program::of_app(job.app, spec)?.run(forked, &job.reporter, &to_the_end, last_step)
         })?;
@@ -163,22 +164,26 @@ pub fn exec(job: &Job<'_>, command: &Exec, pid: Pid, pidfd: &OwnedFd) -> Result<
     })
 }
 
-fn furnish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupView) -> Result<()> {
+/// Returns whether `/dev` is the app's own, rather than a volume.
+fn furnish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupView) -> Result<bool> {
     if oci::makes(spec, LinuxNamespaceType::Cgroup) {
         unshare(CloneFlags::CLONE_NEWCGROUP).context("create the cgroup namespace")?;
     }
     let own_dev = filesystems::mount_all(job.app, spec, tree, cgroup_view, &job.reporter)?;
     devices::create(&tree.root, oci::devices(spec), own_dev.as_ref())?;
-    let terminal = job.stdio.connect(&tree.root, oci::process(spec)?.user(), &job.reporter)?;
+    program::create_working_directory(&tree.root, oci::process(spec)?)?;
+    Ok(own_dev.is_some())
+}
+
+/// This comes after the pivot, so that the streams have their names in the final root, as `ttyname` needs.
+fn connect_stdio(job: &Job<'_>, spec: &Spec, has_own_dev: bool) -> Result<()> {
+    let root = paths::open_dir("/")?;
+    let Some(terminal) = job.stdio.connect(&root, oci::process(spec)?.user(), &job.reporter)? else { return Ok(()) };
     // Nothing is created in a /dev that is a volume, and nothing is mounted there that could spread to the host.
-    let may_cover_console =
-        || !oci::has_shared_root(spec) && paths::resolve(&tree.root, Path::new("/dev/console")).is_ok();
-    if let Some(terminal) = terminal
-        && (own_dev.is_some() || may_cover_console())
-    {
-        devices::make_console(&tree.root, &terminal)?;
+    if has_own_dev || (!oci::has_shared_root(spec) && paths::resolve(&root, Path::new("/dev/console")).is_ok()) {
+        devices::make_console(&root, &terminal)?;
     }
-    program::create_working_directory(&tree.root, oci::process(spec)?)
+    Ok(())
 }
 
 /// `body` runs with the app's spec and no descriptor but the job's and `handles`, and reports the real process.

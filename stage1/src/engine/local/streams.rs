@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 
 use super::{Context, Slot};
 use crate::engine::confine::ChildStdio;
@@ -27,6 +28,9 @@ pub struct Streams {
     outputs: [Option<Output>; 2],
     /// Kept to the end, even if the task closes its side for a while: closing ours would hang up on it.
     terminal: Option<OwnedFd>,
+    /// The task's side of the terminal, held until the task ends. A terminal reads as ended whenever nobody has that side
+    /// open, and systemd opens its console anew for each line.
+    terminal_peer: Option<OwnedFd>,
 }
 
 struct Output {
@@ -44,6 +48,7 @@ impl Streams {
             close_when_written: false,
             outputs: [None, None],
             terminal: None,
+            terminal_peer: None,
         }
     }
 
@@ -66,7 +71,14 @@ impl Streams {
 
     pub fn use_terminal(&mut self, master: OwnedFd) -> Result<()> {
         self.terminal = Some(master.try_clone()?);
+        self.terminal_peer =
+            Some(ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?);
         self.use_two_way(master)
+    }
+
+    /// Lets the terminal come to its end, once the task's processes have closed it too.
+    pub fn release_terminal(&mut self) {
+        self.terminal_peer = None;
     }
 
     pub fn use_two_way(&mut self, fd: OwnedFd) -> Result<()> {

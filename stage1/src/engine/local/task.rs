@@ -172,6 +172,7 @@ impl TaskState {
     }
 
     fn end(&mut self, event: Event) {
+        self.streams.release_terminal();
         let clearing = matches!(self.role, Role::App { .. }).then(Retry::new);
         let awaits_output = matches!(self.role, Role::Command { awaits_output: true, .. });
         let draining = (!awaits_output).then(|| Instant::now() + DRAIN);
