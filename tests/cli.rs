@@ -26,7 +26,7 @@ fn run_passes_on_streams_and_the_exit_code_and_pulls_if_needed() {
         assert_eq!((&app["millicpus"], &app["memory_limit"]), (&json!(500), &json!(64 << 20)));
 
         assert!(refusal("nacelle run busybox -- absent").contains("executable file not found"));
-        assert!(refusal("nacelle run lab/absent").contains("manifest unknown"));
+        assert!(refusal("nacelle run lab/absent").contains("404 Not Found"));
         assert_eq!(said("nacelle gc --dry-run"), "would remove cli/kept");
         assert_eq!((said("nacelle gc").as_str(), json("list")), ("removed cli/kept", json!([])));
     });

@@ -33,7 +33,7 @@ fn of_images() {
             "more than 1 MiB of headers",
         );
         refuses(Image::empty().archive(vec![0; 65 << 20], Compression::Zstd), "more than 64 MiB follow");
-        let holes = Layer::default().pax("GNU.sparse.major", b"1").pax("GNU.sparse.realsize", b"1");
+        let holes = Layer::default().pax_records(&[("GNU.sparse.major", b"1"), ("GNU.sparse.realsize", b"1")]);
         refuses(of(holes.file("holes", format!("{:511}", "99999999999\n") + "\n")), "more than 100000 holes");
         let heavy = Layer::default().pax("SCHILY.xattr.user.a", &vec![b'x'; 1_000_000]).entry(
             EntryType::Directory,

@@ -17,6 +17,7 @@ pub struct Options<'a> {
     set: Attr,
     clear: Attr,
     recursive_read_only: bool,
+    asks_to_write: bool,
     /// Its owners are to be those of the pod's user namespace.
     pub idmap: bool,
     pub propagation: Propagation,
@@ -41,6 +42,7 @@ impl<'a> Options<'a> {
             set: Attr::empty(),
             clear: Attr::empty(),
             recursive_read_only: false,
+            asks_to_write: false,
             idmap: false,
             propagation: Propagation::PRIVATE,
             data: Vec::new(),
@@ -51,6 +53,9 @@ impl<'a> Options<'a> {
                 options.set.set(flag, word == on);
                 // Asking for a writable mount of what the host has read-only does not make it writable.
                 options.clear.set(flag, word != on && word != "rw");
+                if on == "ro" {
+                    options.asks_to_write = word == "rw";
+                }
                 continue;
             }
             match word {
@@ -71,9 +76,9 @@ impl<'a> Options<'a> {
         Self { label, ..self }
     }
 
-    /// With `forced`, a mount that is not asked to be read-only becomes writable, whatever the original is.
+    /// With `forced`, a mount that asks for `rw` becomes writable, whatever the original is.
     pub fn writable_if(mut self, forced: bool) -> Self {
-        self.clear.set(Attr::MOUNT_ATTR_RDONLY, forced && !self.is_read_only());
+        self.clear.set(Attr::MOUNT_ATTR_RDONLY, forced && self.asks_to_write && !self.recursive_read_only);
         self
     }
 
@@ -138,4 +143,15 @@ pub fn pivot_into(root: impl AsFd) -> io::Result<()> {
     rustix::process::pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
     Ok(rustix::process::chdir("/")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_mount_that_asks_to_write_is_forced_to_be_writable() {
+        let is_forced = |words: &str| Options::parse(words.split(',')).writable_if(true).clear == Attr::MOUNT_ATTR_RDONLY;
+        assert_eq!(["rbind,rw", "rbind", "rw,ro", "rw,rro"].map(is_forced), [true, false, false, false]);
+    }
 }

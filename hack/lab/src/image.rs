@@ -66,9 +66,18 @@ impl Layer {
 
     /// A PAX record for the next entry.
     pub fn pax(self, key: &str, value: &[u8]) -> Self {
-        let rest = [b" ", key.as_bytes(), b"=", value, b"\n"].concat();
-        let length = (rest.len()..).find(|length| rest.len() + length.to_string().len() == *length).unwrap();
-        self.entry(EntryType::XHeader, "pax", 0, "", &[length.to_string().as_bytes(), &rest].concat())
+        self.pax_records(&[(key, value)])
+    }
+
+    /// Several in one header. Of two headers, a reader takes only the last.
+    pub fn pax_records(self, records: &[(&str, &[u8])]) -> Self {
+        let mut body = Vec::new();
+        for (key, value) in records {
+            let rest = [b" ", key.as_bytes(), b"=", value, b"\n"].concat();
+            let length = (rest.len()..).find(|length| rest.len() + length.to_string().len() == *length).unwrap();
+            body.extend([length.to_string().as_bytes(), &rest].concat());
+        }
+        self.entry(EntryType::XHeader, "pax", 0, "", &body)
     }
 
     pub fn entry(mut self, kind: EntryType, name: &str, mode: u32, link: &str, content: &[u8]) -> Self {
