@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use stage1::error::{Code, Failure};
+use protocol::error::{Code, Failure};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 

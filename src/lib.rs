@@ -1,6 +1,7 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
 
 mod admin;
+mod bundle;
 pub mod cli;
 mod cri;
 mod daemon;
@@ -12,7 +13,7 @@ mod image;
 mod launch;
 mod network;
 mod pod;
+mod request;
 mod rootless;
-mod spec;
 mod stream;
 mod support;

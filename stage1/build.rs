@@ -1,8 +1,12 @@
+//! Generates the messages of `guest.proto`.
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=../proto");
+    println!("cargo::rerun-if-changed=src/kvm/guest.proto");
+    println!("cargo::rerun-if-changed=../proto/stage1.proto");
+    let descriptors = protox::compile(["guest.proto"], ["src/kvm", "../proto"])?;
     prost_build::Config::new()
         .btree_map(["."])
-        .message_attribute("AppStatus", "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]")
-        .compile_fds(protox::compile(["stage1.proto", "guest.proto"], ["../proto"])?)?;
+        .extern_path(".nacelle.stage1", "::protocol")
+        .compile_fds(descriptors)?;
     Ok(())
 }

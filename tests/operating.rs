@@ -1,6 +1,7 @@
 //! Running the daemon: its settings, its health, its metrics, and who may speak to it.
 
-use lab::api::{SecurityProfile, security_profile::ProfileType};
+use lab::api::SecurityProfile;
+use lab::api::security_profile::ProfileType;
 use lab::cli::{self, json, refusal, said};
 use lab::request::{app, idle, pod};
 use lab::runtime::{CERTS_DIR, CNI_CONFIG};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use stage1::refuse;
+use protocol::refuse;
 
 use super::api;
 use crate::image::{Credentials, Listed, Progress};

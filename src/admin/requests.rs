@@ -1,13 +1,14 @@
 //! From the admin API's requests to our configurations. What is not asked for is as confined as it can be.
 
 use anyhow::Result;
-use stage1::{failure, refuse};
+use protocol::{failure, refuse};
 
 use super::api;
-use crate::network::{Port, Shape};
-use crate::spec::{
-    AppConfig, AppName, EnvValue, ImageName, Namespaces, PodConfig, PodName, Profile, Resources, Scope, Security,
-    Volume, capabilities,
+use crate::bundle::capabilities;
+use crate::network::Shape;
+use crate::request::{
+    AppConfig, AppName, EnvValue, ImageName, Namespaces, PodConfig, PodName, Port, Profile, Resources, Scope, Security,
+    Volume,
 };
 
 const NAMESPACE: &str = "cli";

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::stream;
-use stage1::refuse;
+use protocol::refuse;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 

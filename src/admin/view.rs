@@ -1,6 +1,6 @@
 //! Pods and apps, as the admin API describes them. The CLI makes the same from the records when the daemon is down.
 
-use stage1::protocol::Limit;
+use protocol::Limit;
 
 use super::api;
 use crate::pod::metrics::Totals;

@@ -13,7 +13,7 @@ fn main() -> ExitCode {
     } else if pod_dir == stage1::modprobe::PATH {
         stage1::modprobe::run(&std::env::args().next_back().unwrap_or_default())
     } else {
-        stage1::run(Path::new(&pod_dir))
+        stage1::run(Path::new(&pod_dir), stage1::builtin::create_engine)
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use stage1::protocol::AppStatus;
+use protocol::AppStatus;
 
 use super::requests::signal_number;
 use super::{api, sandboxes, selects};
 use crate::pod::{App, Pods};
-use crate::spec::{ImageName, Labels, Propagation, Resources, Volume};
+use crate::request::{ImageName, Labels, Propagation, Resources, Volume};
 use crate::support::disk;
 
 /// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.

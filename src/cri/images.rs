@@ -44,7 +44,7 @@ impl ImageService for Service {
     }
 
     async fn image_fs_info(&self, _: Request<api::ImageFsInfoRequest>) -> Answer<api::ImageFsInfoResponse> {
-        let usage = stats::filesystem(self.0.layer_dir(), self.0.usage(), stage1::protocol::now());
+        let usage = stats::filesystem(self.0.layer_dir(), self.0.usage(), protocol::now());
         answer(Ok(api::ImageFsInfoResponse { image_filesystems: vec![usage], container_filesystems: Vec::new() }))
     }
 }

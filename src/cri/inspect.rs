@@ -1,11 +1,11 @@
 //! The `info` of a verbose status, under containerd's keys, so that `crictl inspect` templates carry over.
 
+use protocol::bundle;
 use serde_json::{Value, json};
-use stage1::protocol::bundle;
 
 use super::{containers, sandboxes};
 use crate::pod::{App, Pod, Pods};
-use crate::spec::{AppConfig, EnvValue, Labels, PodConfig};
+use crate::request::{AppConfig, EnvValue, Labels, PodConfig};
 use crate::support::text;
 
 pub fn pod(pod: &Pod) -> Labels {

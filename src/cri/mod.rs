@@ -29,7 +29,7 @@ use self::api::image_service_server::ImageServiceServer;
 use self::api::runtime_service_server::RuntimeServiceServer;
 use crate::grpc::{Answer, Stream, answer, change, to_status};
 use crate::pod::Pods;
-use crate::spec::Labels;
+use crate::request::Labels;
 
 /// What kubelet may send, and will accept.
 const MAX_MESSAGE: usize = 16 << 20;

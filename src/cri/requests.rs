@@ -1,13 +1,13 @@
 //! From CRI's configurations to ours. What we cannot honour is refused, never dropped.
 
 use anyhow::{Context, Result};
-use stage1::{failure, refuse};
+use protocol::{failure, refuse};
 
 use super::api;
-use crate::network::Port;
-use crate::spec::{
-    AppConfig, AppName, Device, Dns, EnvValue, IdMap, IdRange, ImageName, Namespaces, PodConfig, PodName, Profile,
-    Propagation, Resources, Scope, Security, Volume, selinux, signal,
+use crate::bundle::signal;
+use crate::request::{
+    AppConfig, AppName, Device, Dns, EnvValue, IdMap, IdRange, ImageName, Namespaces, PodConfig, PodName, Port,
+    Profile, Propagation, Resources, Scope, SeLinuxOptions, Security, Volume,
 };
 
 pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
@@ -206,9 +206,9 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
     })
 }
 
-fn selinux_options(options: Option<api::SeLinuxOption>) -> selinux::Options {
+fn selinux_options(options: Option<api::SeLinuxOption>) -> SeLinuxOptions {
     let api::SeLinuxOption { user, role, r#type: kind, level } = options.unwrap_or_default();
-    selinux::Options { user, role, kind, level }
+    SeLinuxOptions { user, role, kind, level }
 }
 
 /// An absent profile differs from an empty one, which asks for the default.

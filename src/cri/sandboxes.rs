@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{api, selects};
 use crate::network::namespace;
 use crate::pod::{Pod, Pods};
-use crate::spec::{IdRange, Labels, PodName, Scope};
+use crate::request::{IdRange, Labels, PodName, Scope};
 
 /// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.
 pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {

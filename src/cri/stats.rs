@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use stage1::cgroup::usage::{Pressure, Stall};
+use linux::cgroup::usage::{Pressure, Stall};
 
 use super::{api, containers, sandboxes};
 use crate::pod::{self, App, AppUsage, Counters, Interface, Pod, Pods};

@@ -1,7 +1,7 @@
 //! Requests for a streaming URL.
 
 use anyhow::{Context, Result};
-use stage1::{failure, refuse};
+use protocol::{failure, refuse};
 
 use super::api;
 use crate::pod::Pods;

@@ -5,12 +5,12 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use protocol::error::OrAbsent;
 use serde::{Deserialize, Serialize};
-use stage1::error::OrAbsent;
 
+use crate::bundle::{Quirk, SeccompDialect, Ulimit};
 use crate::flavour::Flavours;
 use crate::launch;
-use crate::spec::{Quirk, SeccompDialect, Ulimit};
 use crate::support::text;
 
 const PULL_STALL_SECONDS: NonZeroU32 = NonZeroU32::new(60).unwrap();

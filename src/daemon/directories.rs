@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use stage1::error::OrAbsent;
+use protocol::error::OrAbsent;
 
 use crate::support::{disk, tree};
 

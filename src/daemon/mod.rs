@@ -26,7 +26,7 @@ use crate::network::Cni;
 use crate::pod::Pods;
 use crate::rootless::Rootless;
 use crate::support::disk;
-use crate::{admin, cri, spec, stream};
+use crate::{admin, bundle, cri, stream};
 
 /// The async threads only pass messages on; work is done by blocking threads and by the supervisors.
 const MAX_WORKER_THREADS: usize = 4;
@@ -61,7 +61,7 @@ async fn serve(config: Config, dirs: &Directories, flavours: Flavours, rootless:
         Cni::new(config.cni_conf_dir, config.cni_bin_dirs, dirs.sockets(), dirs.pod_cidr_file(), rootless.clone())
             .with_proxy(config.cni_proxy);
 
-    let specs = spec::Builder::new(spec::Policy {
+    let specs = bundle::Builder::new(bundle::Policy {
         cdi_dirs: config.cdi_spec_dirs,
         seccomp_dialect: config.seccomp_dialect,
         label_all: config.selinux,

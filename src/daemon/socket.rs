@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{Stream, stream};
+use protocol::error::OrAbsent;
 use rustix::fs::{Mode, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use stage1::error::OrAbsent;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::authority::AnyAuthority;

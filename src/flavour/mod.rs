@@ -3,19 +3,15 @@
 //! Manifests are read whenever they are needed, so a new one takes effect at once. The daemon knows a flavour by the
 //! features that it declares, never by its name.
 
-mod bootable;
-mod bzimage;
-mod compression;
-mod kernel;
-pub mod virtual_machine;
+pub mod kvm;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use protocol::error::{Blame, Code};
+use protocol::refuse;
 use serde::{Deserialize, Serialize};
-use stage1::error::{Blame, Code};
-use stage1::refuse;
 
 use crate::support::{disk, text};
 
@@ -94,7 +90,7 @@ impl Flavour {
         for path in self.traits.mounts.values().map(Path::new).chain(self.executable.as_deref()) {
             std::fs::metadata(path).with_context(|| format!("find {}", path.display()))?;
         }
-        if self.executable.is_some() { Ok(()) } else { stage1::check_options(&self.options) }
+        if self.executable.is_some() { Ok(()) } else { stage1::builtin::check_options(&self.options) }
     }
 }
 
@@ -140,7 +136,7 @@ impl Flavours {
         let load = || -> Result<Flavour> {
             let text = text::read(&path)?;
             let Manifest { executable, features, mounts, options } = text::parse_toml(&path, &text)?;
-            executable.is_none().then(|| virtual_machine::check_options(&path, &text, &options)).transpose()?;
+            executable.is_none().then(|| kvm::check_options(&path, &text, &options)).transpose()?;
             ensure!(
                 executable.as_ref().is_none_or(|path| path.is_absolute()),
                 "its executable is not an absolute path"

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use stage1::refuse;
+use protocol::refuse;
 
 use super::view::Merged;
 

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
+use protocol::refuse;
 use serde::{Deserialize, Serialize};
-use stage1::refuse;
 
 use crate::support::id;
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use protocol::{failure, refuse};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use stage1::{MAX_LAYERS, failure, refuse};
+use stage1::MAX_LAYERS;
 
 use super::Digest;
 use super::platform::Platform;

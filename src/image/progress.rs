@@ -1,6 +1,7 @@
 //! How far the pulls that are under way have come.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -47,7 +48,7 @@ impl Board {
     pub fn post(&self, name: String, registry: Arc<Registry>) -> Arc<Progress> {
         let progress = Arc::new(Progress {
             name,
-            started_at: stage1::protocol::now(),
+            started_at: protocol::now(),
             registry,
             layers: OnceLock::new(),
             all_bytes: self.bytes.clone(),

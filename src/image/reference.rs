@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use stage1::error::{Blame, Code};
+use protocol::error::{Blame, Code};
 
 use super::Digest;
 use crate::support::id;

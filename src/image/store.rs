@@ -202,7 +202,7 @@ impl Images {
     }
 
     pub fn get(&self, name: &str) -> Result<Listed> {
-        self.find(name)?.ok_or_else(|| stage1::failure!(NotFound, "image {name} not found; pull it first"))
+        self.find(name)?.ok_or_else(|| protocol::failure!(NotFound, "image {name} not found; pull it first"))
     }
 
     pub fn layer(&self, chain_id: &Digest) -> Option<Arc<Layer>> {
@@ -240,7 +240,7 @@ impl Images {
 
         let former =
             new_tag.as_ref().and_then(|tag| self.list().into_iter().find_map(|mut it| it.tags.remove(tag).map(|_| it)));
-        listed.tags.extend(new_tag.map(|tag| (tag, stage1::protocol::now())));
+        listed.tags.extend(new_tag.map(|tag| (tag, protocol::now())));
         listed.digests.extend(new_digest);
         self.save(&listed)?;
         self.by_id

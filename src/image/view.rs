@@ -9,15 +9,15 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 
+use linux::inode;
+use linux::paths::{MAX_SYMLINKS, open_subdir};
+use protocol::error::OrAbsent;
 use rustix::fs::{AtFlags, FileType, Stat, fgetxattr, readlinkat, statat};
 use rustix::io::Errno;
-use stage1::error::OrAbsent;
-use stage1::inode;
-use stage1::paths::{MAX_SYMLINKS, open_subdir};
 
 /// Set to `y` on a directory that hides its namesakes in lower layers.
 pub fn opaque_attribute() -> &'static str {
-    if stage1::users::is_rootless() { "user.overlay.opaque" } else { "trusted.overlay.opaque" }
+    if linux::users::is_rootless() { "user.overlay.opaque" } else { "trusted.overlay.opaque" }
 }
 
 /// One directory, as each layer that contributes to it has it, topmost first.

@@ -9,9 +9,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
+use protocol::{Hierarchy, refuse};
 use serde::{Deserialize, Serialize};
-use stage1::protocol::Hierarchy;
-use stage1::refuse;
 
 use self::systemd::Systemd;
 use crate::rootless::Rootless;
@@ -64,7 +63,7 @@ impl Launcher {
     pub fn hierarchies(&self) -> Result<Vec<Hierarchy>> {
         self.rootless
             .as_ref()
-            .map_or_else(stage1::cgroup::mounted_hierarchies, |it| Ok(vec![it.delegation.hierarchy.clone()]))
+            .map_or_else(linux::cgroup::mounted_hierarchies, |it| Ok(vec![it.delegation.hierarchy.clone()]))
     }
 
     pub fn uses_systemd(&self) -> bool {

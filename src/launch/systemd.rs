@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use protocol::refuse;
 use serde::Serialize;
-use stage1::refuse;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};

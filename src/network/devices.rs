@@ -6,10 +6,10 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::netlink::{Body, Link, Netlink, attributes, number_at};
 use nix::libc;
 use nix::sched::{CloneFlags, setns};
-use stage1::netlink::{Body, Link, Netlink, attributes, number_at};
-use stage1::refuse;
+use protocol::refuse;
 
 use crate::support::on_own_thread;
 

@@ -6,5 +6,5 @@ pub mod namespace;
 mod shape;
 mod slirp;
 
-pub use cni::{Attachment, Cni, PodFacts, Port};
+pub use cni::{Attachment, Cni, PodFacts};
 pub use shape::Shape;

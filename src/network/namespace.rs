@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use linux::sys::namespace::Placeholder;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
-use stage1::sys::namespace::Placeholder;
 
 use crate::support::{disk, on_own_thread};
 
@@ -28,7 +28,7 @@ pub fn create(pin: &Path, id_maps: Option<[String; 2]>) -> Result<()> {
             )?,
             None => unshare(CloneFlags::CLONE_NEWNET)?,
         }
-        stage1::sys::net::bring_up_loopback().context("bring up lo")?;
+        linux::sys::net::bring_up_loopback().context("bring up lo")?;
         Ok(mount_bind("/proc/thread-self/ns/net", pin)?)
     };
     on_own_thread(make).with_context(|| format!("create the network namespace {}", pin.display()))

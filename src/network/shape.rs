@@ -6,9 +6,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use linux::netlink::Netlink;
 use nix::sched::{CloneFlags, setns};
-use stage1::netlink::Netlink;
-use stage1::refuse;
+use protocol::refuse;
 
 use super::cni::INTERFACE;
 use crate::support::on_own_thread;

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use protocol::error::{Blame, Code};
+use protocol::refuse;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use stage1::error::{Blame, Code};
-use stage1::refuse;
 
-use super::Port;
+use crate::request::Port;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Forward {

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use oci_spec::runtime::Spec;
 use prost::Message;
-use stage1::protocol::{self, bundle};
-use stage1::{failure, refuse};
+use protocol::bundle::{CONFIG, STATUS};
+use protocol::{failure, refuse};
 
 use super::app::{RECORD, Record, START_MESSAGE};
 use super::{App, Change, Pod, Pods};
-use crate::network;
-use crate::spec::{self, AppConfig, Blueprint, Scope, pod_file, selinux};
+use crate::bundle::{Blueprint, pod_file, selinux};
+use crate::request::{AppConfig, Scope};
 use crate::support::{blocking, disk, id, tree};
+use crate::{bundle, network};
 
 impl Pods {
     /// Asking again for an app that has not started returns that app.
@@ -60,7 +61,7 @@ impl Pods {
         }
         let id = id::random()?;
         let bundle = pod.apps_dir().join(&id);
-        let blueprint = self.specs.build(&spec::Request {
+        let blueprint = self.specs.build(&bundle::Request {
             id: &id,
             app: &config,
             pod: &pod.config,
@@ -126,9 +127,9 @@ impl Pods {
 fn write_bundle(dir: &Path, Blueprint { spec, start, .. }: &Blueprint, record: &Record) -> Result<()> {
     let write = || -> std::io::Result<()> {
         fs::create_dir(dir)?;
-        fs::write(dir.join(bundle::CONFIG), serde_json::to_vec(spec)?)?;
+        fs::write(dir.join(CONFIG), serde_json::to_vec(spec)?)?;
         // It takes its block now, so that the app's start and exit can be recorded on a full disk.
-        fs::write(dir.join(bundle::STATUS), "\n")?;
+        fs::write(dir.join(STATUS), "\n")?;
         fs::write(dir.join(START_MESSAGE), start.encode_to_vec())
     };
     write().with_context(|| format!("write the bundle {}", dir.display()))?;

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use protocol::{bundle, refuse};
 use serde_json::{Value, json};
-use stage1::protocol::bundle;
-use stage1::refuse;
 
 use super::{App, Pod, Pods};
 use crate::image::Changes;

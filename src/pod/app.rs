@@ -7,18 +7,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
+use linux::cgroup::Cgroup;
 use parking_lot::Mutex;
+use protocol::{AppStatus, Hierarchy, refuse};
 use serde::{Deserialize, Serialize};
-use stage1::cgroup::Cgroup;
-use stage1::protocol::{AppStatus, Hierarchy};
-use stage1::refuse;
 use tokio::sync::watch;
 
 use super::Pod;
 use super::stats::{CpuRate, Measurement};
+use crate::bundle::Identity;
 use crate::flavour::Feature;
 use crate::image::{Digest, Layer};
-use crate::spec::{AppConfig, Identity, Resources};
+use crate::request::{AppConfig, Resources};
 use crate::support::disk;
 
 pub(super) const RECORD: &str = "app.json";

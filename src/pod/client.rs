@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use stage1::error::{Blame, Code};
-use stage1::protocol::{Reply, Request, frame, reply, request};
-use stage1::{failure, paths, refuse};
+use linux::paths;
+use protocol::error::{Blame, Code};
+use protocol::{Reply, Request, failure, frame, refuse, reply, request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};

@@ -10,15 +10,14 @@ use anyhow::{Context, Result};
 use nix::libc::SIGKILL;
 use oci_spec::runtime::{LinuxResources, Spec};
 use prost::Message;
-use stage1::error::{Code, Failure, code_of};
-use stage1::protocol::{self, AppStatus, Signal, Update, bundle, reply, request};
-use stage1::refuse;
+use protocol::error::{Code, Failure, code_of};
+use protocol::{AppStatus, Signal, Update, bundle, refuse, reply, request};
 use tokio::time::timeout;
 
 use super::app::{RECORD, Record, START_MESSAGE};
 use super::client::{Call, EVENTUALLY, PROMPTLY, unexpected};
 use super::{App, Pods, Session, TerminalSize, journal};
-use crate::spec::Resources;
+use crate::request::Resources;
 use crate::support::{blocking, disk, text};
 
 impl Pods {

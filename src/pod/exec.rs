@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use stage1::protocol::{Exec, reply, request};
-use stage1::refuse;
+use protocol::{Exec, refuse, reply, request};
 use tokio::time::timeout;
 
 use super::client::{Call, Replies};

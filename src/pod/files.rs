@@ -5,10 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use stage1::error::OrAbsent;
-use stage1::refuse;
+use protocol::error::OrAbsent;
+use protocol::refuse;
 
-use crate::spec::{Dns, PodConfig, pod_file};
+use crate::bundle::pod_file;
+use crate::request::{Dns, PodConfig};
 
 pub struct Files([(&'static str, Vec<u8>); 3]);
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stage1::protocol::Limit;
+use protocol::Limit;
 
 use super::{App, Change, Pod};
 use crate::support::text::printable;

@@ -35,19 +35,19 @@ pub use app::App;
 pub use events::{Change, Event};
 use parking_lot::RwLock;
 pub use pod::Pod;
+use protocol::{Hierarchy, failure};
 pub use session::{Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
-use stage1::failure;
-use stage1::protocol::Hierarchy;
 pub use stats::{AppUsage, Counters, usage_of};
 pub use traffic::Interface;
 pub use users::probe as probe_user_namespaces;
 
 use self::client::Sockets;
+use crate::bundle;
 use crate::flavour::Flavours;
 use crate::image::Images;
 use crate::launch::Launcher;
 use crate::network::Cni;
-use crate::spec::{self, AppName, PodName};
+use crate::request::{AppName, PodName};
 use crate::support::id;
 use crate::support::keyed_lock::KeyedLock;
 
@@ -66,7 +66,7 @@ pub struct Pods {
     /// Why pods cannot have them, if they cannot.
     pub user_namespaces: Result<()>,
     events: tokio::sync::broadcast::Sender<Event>,
-    specs: spec::Builder,
+    specs: bundle::Builder,
     boot_id: String,
     site: Site,
     index: RwLock<Index>,
@@ -97,7 +97,7 @@ impl Pods {
         cni: Cni,
         launcher: Launcher,
         flavours: Flavours,
-        specs: spec::Builder,
+        specs: bundle::Builder,
     ) -> Result<Arc<Self>> {
         let pods = Arc::new(Self {
             user_namespaces: users::probe(images.layer_dir()),

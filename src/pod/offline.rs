@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
-use stage1::protocol::{Empty, reply, request, status_file};
+use protocol::{Empty, reply, request, status_file};
 
 use super::client::Sockets;
 use super::{App, Directories, Pod, Site, app, pod};
@@ -16,12 +16,12 @@ pub async fn load(directories: Directories) -> Result<Vec<(Arc<Pod>, Vec<Arc<App
     let dirs = disk::list(&directories.pods)?;
     // After a reboot there are no sockets, and none are found among the records either.
     let sockets = Sockets::open(&directories.sockets).or_else(|_| Sockets::open(&directories.pods))?;
-    let site = Site { hierarchies: stage1::cgroup::mounted_hierarchies()?.into(), directories, sockets };
+    let site = Site { hierarchies: linux::cgroup::mounted_hierarchies()?.into(), directories, sockets };
     let read = async |dir: &std::path::PathBuf| {
         let pod = Arc::new(Pod::new(&site, disk::name(dir).into(), text::read_json(&dir.join(pod::RECORD)).ok()?));
         match pod.stage1.begin(request::Kind::Watch(Empty {}), Duration::from_secs(1)).await {
             Ok((reply::Kind::Hello(hello), _)) => pod.supervisor_pid.store(hello.pid, Ordering::Relaxed),
-            Err(error) if stage1::error::code_of(&error) == stage1::error::Code::FailedPrecondition => {
+            Err(error) if protocol::error::code_of(&error) == protocol::error::Code::FailedPrecondition => {
                 pod.supervisor_gone.send_replace(true);
             }
             _ => {}

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
+use linux::cgroup::Cgroup;
 use parking_lot::Mutex;
+use protocol::refuse;
 use serde::{Deserialize, Serialize};
-use stage1::cgroup::Cgroup;
-use stage1::refuse;
 use tokio::sync::{RwLock, watch};
 
 use super::client::Stage1;
@@ -18,7 +18,7 @@ use super::stats::CpuRate;
 use super::{App, Site};
 use crate::flavour::Traits;
 use crate::network::Attachment;
-use crate::spec::PodConfig;
+use crate::request::PodConfig;
 use crate::support::{blocking, disk};
 
 pub(super) const RECORD: &str = "pod.json";
@@ -147,7 +147,7 @@ impl Pod {
 
     /// Why its supervisor gave up, if it did and could say so. Reads the disk.
     pub fn last_words(&self) -> Option<String> {
-        std::fs::read_to_string(self.dir.join(stage1::protocol::LAST_WORDS)).ok()
+        std::fs::read_to_string(self.dir.join(protocol::LAST_WORDS)).ok()
     }
 
     pub fn running_apps(&self) -> Vec<Arc<App>> {

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use nix::libc::SIGKILL;
-use stage1::protocol::{Empty, Signal, request};
+use protocol::{Empty, Signal, request};
 
 use super::pod::{self, Phase, Progress};
 use super::{App, Pod, Pods, app};
-use crate::network::{Port, namespace};
-use crate::spec::PodConfig;
+use crate::network::namespace;
+use crate::request::{PodConfig, Port};
 use crate::support::{blocking, disk, id, text, tree};
 
 /// How long the daemon's start waits for any one pod.
@@ -176,7 +176,7 @@ impl Pods {
     async fn cgroup_of_stray(&self, id: &str) -> Result<String> {
         let hello = self.site.sockets.of(id).begin(request::Kind::Watch(Empty {}), PATIENCE).await;
         let membership = match hello {
-            Ok((stage1::protocol::reply::Kind::Hello(hello), _)) => {
+            Ok((protocol::reply::Kind::Hello(hello), _)) => {
                 std::fs::read_to_string(format!("/proc/{}/cgroup", hello.pid)).ok()
             }
             _ => None,

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow};
-use stage1::error::{Blame, Code};
-use stage1::protocol::{self, Empty, Sysctl, reply, request};
-use stage1::refuse;
+use protocol::error::{Blame, Code};
+use protocol::{Empty, Sysctl, refuse, reply, request};
 
 use super::client::{Call, EVENTUALLY};
 use super::files::Files;
 use super::pod::{Phase, Progress, RECORD, Record};
 use super::{Change, Pod, Pods, users};
+use crate::bundle::{fit, sysctl, unprivileged};
 use crate::flavour::Flavour;
 use crate::launch::Job;
 use crate::network::{Attachment, PodFacts, namespace};
-use crate::spec::{PodConfig, Scope, fit, sysctl, unprivileged};
+use crate::request::{PodConfig, Scope};
 use crate::support::{blocking, disk, id};
 
 impl Pods {
@@ -32,7 +32,7 @@ impl Pods {
         let namesake = self.index.read().pods.values().find(|pod| pod.config.name == config.name).cloned();
         match namesake {
             Some(pod) if pod.is_ready() && pod.config == config => Ok(pod),
-            Some(pod) => Err(stage1::failure!(AlreadyExists, "{action}: its name is reserved for {}", pod.id)),
+            Some(pod) => Err(protocol::failure!(AlreadyExists, "{action}: its name is reserved for {}", pod.id)),
             None => self.create(config, flavour).await.context(action),
         }
     }

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
-pub use stage1::protocol::TerminalSize;
-use stage1::protocol::{Attach, Empty, Exec, reply, request};
+pub use protocol::TerminalSize;
+use protocol::{Attach, Empty, Exec, reply, request};
 
 use super::client::{Call, EVENTUALLY, Replies, Requests};
 use super::{App, Pod};

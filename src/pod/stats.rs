@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use linux::cgroup::Cgroup;
+use linux::cgroup::usage::{Cpu, Memory, Pressure};
 use parking_lot::Mutex;
-use stage1::cgroup::Cgroup;
-use stage1::cgroup::usage::{Cpu, Memory, Pressure};
-use stage1::protocol::{self, bundle};
+use protocol::bundle;
 
 use super::{App, Interface, Pod};
 use crate::flavour::Feature;

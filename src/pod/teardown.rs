@@ -5,9 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use stage1::cgroup::Cgroup;
-use stage1::protocol::{Empty, request};
-use stage1::refuse;
+use linux::cgroup::Cgroup;
+use protocol::{Empty, refuse, request};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::pod::{self, Phase, Progress};

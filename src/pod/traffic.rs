@@ -22,7 +22,7 @@ impl Pod {
         let mut interfaces: Vec<_> = table.unwrap_or_default().lines().filter_map(parse).collect();
         interfaces.retain(|it| {
             it.name != "lo"
-                && !it.name.starts_with(stage1::protocol::TAP_PREFIX)
+                && !it.name.starts_with(protocol::TAP_PREFIX)
                 && (self.config.has_own_network() || !it.name.starts_with("veth"))
         });
         interfaces

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sched::CloneFlags;
 
 use crate::network::namespace;
-use crate::spec::{IdMap, IdRange};
+use crate::request::{IdMap, IdRange};
 use crate::support::number;
 
 /// For `uid_map` and `gid_map`.
@@ -17,7 +17,7 @@ pub fn id_maps(map: IdMap) -> [String; 2] {
 
 /// Tries what a pod will need: a namespace, and a mapped view of the layers.
 pub fn probe(layer_dir: &Path) -> Result<()> {
-    ensure!(!stage1::users::is_rootless(), "the daemon is in a user namespace itself, where mounts cannot be mapped");
+    ensure!(!linux::users::is_rootless(), "the daemon is in a user namespace itself, where mounts cannot be mapped");
     let kernel = rustix::system::uname();
     ensure!(
         number::version(&kernel.release().to_string_lossy())[..] >= [5, 19][..],
@@ -25,7 +25,7 @@ pub fn probe(layer_dir: &Path) -> Result<()> {
     );
     let range = IdRange { host: 1 << 16, length: 1 << 16 };
     let process = namespace::with_users(id_maps(IdMap { uids: range, gids: range }), CloneFlags::empty())?;
-    let mapped = stage1::mounts::copy_private(layer_dir)
-        .and_then(|view| stage1::users::idmap(&view, File::open(process.path("ns/user"))?));
+    let mapped = linux::mounts::copy_private(layer_dir)
+        .and_then(|view| linux::users::idmap(&view, File::open(process.path("ns/user"))?));
     mapped.with_context(|| format!("map the IDs of {}", layer_dir.display()))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Context;
-use stage1::protocol::{AppStatus, bundle, reply, status_file};
+use protocol::{AppStatus, bundle, reply, status_file};
 
 use super::client::Call;
 use super::{App, Change, Pod, Pods};

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use protocol::Hierarchy;
 use rustix::fs::{Access, access};
-use stage1::protocol::Hierarchy;
 
 use crate::support::disk;
 
@@ -28,7 +28,7 @@ pub struct Delegation {
 
 impl Delegation {
     pub(super) fn find(may_use_systemd: bool) -> Result<Self> {
-        let hierarchy = stage1::cgroup::mounted_hierarchies()?.into_iter().find(|hierarchy| hierarchy.v2);
+        let hierarchy = linux::cgroup::mounted_hierarchies()?.into_iter().find(|hierarchy| hierarchy.v2);
         let hierarchy = hierarchy.context("cgroup v2 is not mounted (boot with systemd.unified_cgroup_hierarchy=1)")?;
         let bus = PathBuf::from(std::env::var_os("XDG_RUNTIME_DIR").unwrap_or_default()).join("bus");
         let managers = (may_use_systemd && bus.exists()).then(cgroup_of_user_manager).flatten();

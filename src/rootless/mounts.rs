@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::mounts::{self, Options};
+use linux::paths::{self, Kind};
 use rustix::mount::{MountPropagationFlags as Propagation, mount_bind, mount_change};
-use stage1::mounts::{self, Options};
-use stage1::paths::{self, Kind};
 
 use crate::support::disk;
 

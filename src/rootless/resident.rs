@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SIGKILL, kill};
 use nix::unistd::Pid;
-use stage1::error::OrAbsent;
+use protocol::error::OrAbsent;
 
 use crate::support::disk;
 

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use stage1::failure;
+use protocol::failure;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use stage1::refuse;
+use protocol::refuse;
 
 use crate::support::id;
 

@@ -6,8 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use protocol::error::OrAbsent;
 use serde::Serialize;
-use stage1::error::OrAbsent;
 
 const PRIVATE: u32 = 0o700;
 
@@ -67,7 +67,7 @@ pub fn to_text(path: &Path) -> String {
 
 /// Moves what cannot be read to where an admin can look at it, and says so.
 pub fn set_aside(path: &Path, damaged_dir: &Path, why: &anyhow::Error) {
-    let target = damaged_dir.join(format!("{}-{}", stage1::protocol::now(), name(path)));
+    let target = damaged_dir.join(format!("{}-{}", protocol::now(), name(path)));
     match fs::rename(path, &target) {
         Ok(()) => tracing::error!("{why:#}; moved it to {}", target.display()),
         Err(cause) => tracing::error!("{why:#}; left it in place: {cause}"),

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
+use protocol::refuse;
 use rustix::rand::{GetRandomFlags, getrandom};
-use stage1::refuse;
 
 pub fn random() -> Result<String> {
     let mut bytes = [0; 32];

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use prost::Message;
+use protocol::{Reply, Request, frame};
 
-use crate::engine::{Event, Ledger, Task, Verdict};
-use crate::protocol::{News, Order, Reply, Request, frame};
+use crate::engine::{Event, Task};
+use crate::kvm::host::{Ledger, Verdict};
+use crate::kvm::messages::{News, Order};
 
 pub fn protocols(input: &[u8]) {
     arrives_the_same_in_pieces::<Request>(input);

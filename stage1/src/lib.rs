@@ -1,32 +1,23 @@
-//! The program that runs in a pod's unit, and the pieces of it that the daemon shares.
+//! The program that runs in a pod's unit.
 //!
-//! The supervisor answers the daemon and keeps the apps' status files. iottymux turns their output into logs. The
-//! engine confines their processes, on a root that `assemble` builds. All of it is one thread, so it may fork.
+//! The supervisor answers the daemon and keeps the apps' status files, and iottymux turns the apps' output into logs.
+//! An [`engine::Engine`] runs the processes: `ns` in namespaces on the host, and `kvm` in a virtual machine. Both run
+//! them on a root that `assemble` builds. The whole program is one thread, so it may fork.
+//!
+//! A flavour from outside this project can pass an engine of its own to [`run`], and so reuse the supervisor and
+//! iottymux. `examples/audit_flavour.rs` does that.
 
 mod assemble;
-pub mod cgroup;
-mod connection;
-pub mod cpio;
-mod engine;
-pub mod error;
+pub mod builtin;
+pub mod engine;
 #[doc(hidden)]
 pub mod fuzzing;
-pub mod inode;
 mod iottymux;
-mod mount_table;
-pub mod mounts;
-pub mod netlink;
-pub mod oci;
-pub mod paths;
-mod poller;
-pub mod protocol;
-pub mod resctrl;
+mod kvm;
+mod ns;
 mod supervisor;
-#[allow(unsafe_code)]
-pub mod sys;
-pub mod users;
 
 pub use assemble::MAX_LAYERS;
-pub use engine::guest::{MODULES as GUEST_MODULES, modprobe, run as run_guest};
-pub use engine::{Accelerator, MachineOptions, check_options};
+pub use kvm::guest::{MODULES as GUEST_MODULES, modprobe, run as run_guest};
+pub use kvm::host::{Accelerator, Options as MachineOptions};
 pub use supervisor::run;

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
-use stage1::error::OrAbsent;
+use protocol::error::OrAbsent;
 
 /// A line that never ends is passed on in pieces of this size.
 const MAX_LINE: usize = 1 << 20;

@@ -18,7 +18,7 @@ pub fn bytes_of(used: u64, limit: u64) -> String {
 
 /// The time since then, in its one largest unit that shows two or more.
 pub fn age(then: i64) -> String {
-    let seconds = (stage1::protocol::now() - then).max(0) / 1_000_000_000;
+    let seconds = (protocol::now() - then).max(0) / 1_000_000_000;
     let (unit, length) = [("d", 86_400), ("h", 3600), ("m", 60)]
         .into_iter()
         .find(|(_, length)| seconds >= 2 * length)

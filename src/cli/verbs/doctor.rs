@@ -142,7 +142,7 @@ fn kernel() -> Result<String> {
 }
 
 fn cgroups() -> Result<String> {
-    let hierarchies = stage1::cgroup::mounted_hierarchies()?;
+    let hierarchies = linux::cgroup::mounted_hierarchies()?;
     ensure!(
         hierarchies.iter().all(|it| it.v2),
         "they are v1, which works here, but which kubelet 1.35 and later refuses by default"

@@ -8,7 +8,7 @@ use stage1::{Accelerator, MachineOptions};
 use crate::cli::support::table::Table;
 use crate::cli::support::{Shell, note};
 use crate::daemon::Config;
-use crate::flavour::virtual_machine::{self, Built, Recipe};
+use crate::flavour::kvm::{self, Built, Recipe};
 use crate::support::disk;
 
 #[derive(clap::Subcommand)]
@@ -67,11 +67,8 @@ fn build(
         ..MachineOptions::default()
     };
     let (flavours, mounts) = (config.flavours()?, add.iter().map(mount).collect::<Result<_>>()?);
-    let Built { release, has_decompressor } = virtual_machine::build(
-        &flavours,
-        &config.root,
-        Recipe { name: name.clone(), modules, mounts, kaslr, options },
-    )?;
+    let Built { release, has_decompressor } =
+        kvm::build(&flavours, &config.root, Recipe { name: name.clone(), modules, mounts, kaslr, options })?;
     let how = if has_decompressor { "through its decompressor" } else { "directly, at a fixed address" };
     note(&format!("wrote {}, for Linux {release}, which boots {how}", flavours.manifest_path(&name).display()));
     if let Err(error) = flavours.find(&name)?.check() {

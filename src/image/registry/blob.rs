@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, Bytes};
+use protocol::error::{Code, code_of};
+use protocol::{failure, refuse};
 use reqwest::header::{ACCEPT, CONTENT_RANGE, HeaderMap, HeaderValue, RANGE};
 use reqwest::{Response, StatusCode, Url};
-use stage1::error::{Code, code_of};
-use stage1::{failure, refuse};
 
 use super::body::Body;
 use super::endpoint::Endpoint;

@@ -6,10 +6,10 @@ use std::mem::take;
 use anyhow::Result;
 use bytes::{Buf, Bytes};
 use flate2::write::{DeflateDecoder, MultiGzDecoder};
+use protocol::error::{Blame, Code};
+use protocol::refuse;
 use reqwest::Response;
 use reqwest::header::CONTENT_ENCODING;
-use stage1::error::{Blame, Code};
-use stage1::refuse;
 
 use super::transport;
 

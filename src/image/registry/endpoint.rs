@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use protocol::error::{Code, code_of};
+use protocol::{failure, refuse};
 use reqwest::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderValue, PROXY_AUTHORIZATION};
 use reqwest::{Method, Request, Response, StatusCode, Url};
-use stage1::error::{Code, code_of};
-use stage1::{failure, refuse};
 use tokio::sync::Mutex;
 
 use super::challenge::{self, BearerChallenge};

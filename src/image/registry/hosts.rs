@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use protocol::error::{Blame, Code, OrAbsent};
 use reqwest::Url;
 use reqwest::header::HeaderMap;
-use stage1::error::{Blame, Code, OrAbsent};
 
 use super::hosts_file::{self, Section};
 use crate::image::reference::DOCKER_HUB;

@@ -20,16 +20,17 @@ mod transport;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
 pub use blob::Blob;
 pub use credentials::Credentials;
 use parking_lot::Mutex;
+use protocol::error::{Code, Failure, code_of};
+use protocol::refuse;
 pub use resolve::Resolved;
-use stage1::error::{Code, Failure, code_of};
-use stage1::refuse;
 
 use self::endpoint::Endpoint;
 use self::retry::Turn;

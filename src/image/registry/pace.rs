@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
-use stage1::refuse;
+use protocol::refuse;
 
 use super::body::Body;
 

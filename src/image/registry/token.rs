@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use protocol::refuse;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Method, Request, Response, Url};
 use serde::Deserialize;
-use stage1::refuse;
 
 use super::body::Body;
 use super::challenge::BearerChallenge;

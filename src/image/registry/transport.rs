@@ -1,13 +1,14 @@
 //! Single HTTP requests with one host's settings: TLS, the proxy, timeouts and the fallback to plain HTTP.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use protocol::error::{Code, Failure};
+use protocol::failure;
 use reqwest::header::LOCATION;
 use reqwest::{Client, Proxy, Request, Response, StatusCode, Url, redirect};
-use stage1::error::{Code, Failure};
-use stage1::failure;
 use tokio::sync::OnceCell;
 
 use super::body::Body;

@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use linux::inode::{self, Attributes};
 use rustix::fs::{AtFlags, FileType, Stat, fstat, major, minor, readlinkat, statat};
 use serde_json::{Value, json};
-use stage1::inode::{self, Attributes};
 use tar::{Builder, EntryType, Header};
 
 use super::NAME_ANNOTATIONS;

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use protocol::error::{Blame, Code};
+use protocol::refuse;
 use serde::Deserialize;
-use stage1::error::{Blame, Code};
-use stage1::refuse;
 
 use super::NAME_ANNOTATIONS;
 use super::source::Source;

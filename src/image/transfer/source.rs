@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use stage1::paths::{self, clean};
+use linux::paths::{self, clean};
 
 use crate::image::document::MAX_SIZE;
 use crate::image::unpack::decompress;

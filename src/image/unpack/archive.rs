@@ -8,15 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use linux::inode::{self, Attributes};
 use rustix::fs::{Dev, FileType, Timespec, makedev};
-use stage1::inode::{self, Attributes};
 use tar::{EntryType, Header};
 
-use super::header::{self, CHECKSUM, DEVICE_MAJOR, DEVICE_MINOR, GID, MODE, MODIFIED, SIZE, UID};
+use super::header::{self, BLOCK, CHECKSUM, DEVICE_MAJOR, DEVICE_MINOR, GID, MODE, MODIFIED, SIZE, UID};
 use super::records::Records;
 use super::sparse::{self, Extent};
 
-pub const BLOCK: usize = 512;
 /// For the long names and PAX records of one entry.
 const MAX_HEADERS: u64 = 1 << 20;
 const MAX_PATH: usize = 4095;
@@ -214,7 +213,7 @@ fn parse_time(text: &[u8]) -> Option<Timespec> {
 }
 
 fn clean(name: &[u8]) -> PathBuf {
-    stage1::paths::clean(Path::new(OsStr::from_bytes(name)))
+    linux::paths::clean(Path::new(OsStr::from_bytes(name)))
 }
 
 #[cfg(test)]

@@ -5,6 +5,9 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use tar::Header;
 
+/// A tar archive is made of blocks of this size, and a header fills one.
+pub const BLOCK: usize = 512;
+
 pub const MODE: Range<usize> = 100..108;
 pub const UID: Range<usize> = 108..116;
 pub const GID: Range<usize> = 116..124;

@@ -56,7 +56,7 @@ pub fn unpack(
 fn is_local(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
     !matches!(kind, Some(io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof))
-        && stage1::error::code_of(error) != stage1::error::Code::DataLoss
+        && protocol::error::code_of(error) != protocol::error::Code::DataLoss
 }
 
 fn extract(blob: impl Read, diff_id: &Digest, tree: &mut LayerTree<'_>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::io::Read;
 use anyhow::{Context, Result, ensure};
 use tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use super::archive::BLOCK;
+use super::header::BLOCK;
 use super::records::{Records, decimal};
 
 const MAX_EXTENTS: usize = 100_000;

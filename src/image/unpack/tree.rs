@@ -14,11 +14,11 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
+use linux::inode::{self, Attributes};
+use linux::paths::open_subdir;
+use protocol::error::OrAbsent;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, XattrFlags};
 use rustix::io::Errno;
-use stage1::error::OrAbsent;
-use stage1::inode::{self, Attributes};
-use stage1::paths::open_subdir;
 
 use super::Stacking;
 use super::archive::{Content, Entry};
@@ -114,7 +114,7 @@ impl<'a> LayerTree<'a> {
             // This is overlayfs's own whiteout, as in an archive of somebody's upper directory.
             Content::Node(FileType::CharacterDevice, 0) => self.clear(&dir, &path)?,
             // Only real root can make a device node.
-            Content::Node(kind, _) if !kind.is_fifo() && stage1::users::is_rootless() => self.clear(&dir, &path)?,
+            Content::Node(kind, _) if !kind.is_fifo() && linux::users::is_rootless() => self.clear(&dir, &path)?,
             Content::Node(kind, device) => {
                 self.replace(&dir, &path, || fs::mknodat(&dir, name, kind, Mode::empty(), device))?;
                 attributes.apply_at(&dir, name, kind)?;
@@ -198,7 +198,7 @@ impl<'a> LayerTree<'a> {
         }
         // So that the disk works while we do, rather than at the end. It is only advice.
         if size >= self.buffer.len() as u64 {
-            let _ = stage1::sys::file::begin_write_back(file.as_fd());
+            let _ = linux::sys::file::begin_write_back(file.as_fd());
         }
         if extents == [(0, size)] { Ok(()) } else { file.set_len(size) }
     }

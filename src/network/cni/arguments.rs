@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use protocol::refuse;
 use serde_json::{Map, Value, json};
-use stage1::refuse;
 
 use super::quantity;
+use crate::request::Port;
 
 pub struct PodFacts<'a> {
     pub id: &'a str,
@@ -19,17 +19,6 @@ pub struct PodFacts<'a> {
     pub ports: &'a [Port],
     /// With the keys `servers`, `searches` and `options`.
     pub dns: Option<Value>,
-}
-
-/// A port of the host that leads to the pod.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Port {
-    pub host_port: u16,
-    pub container_port: u16,
-    pub protocol: String,
-    #[serde(rename = "hostIP")]
-    pub host_ip: String,
 }
 
 /// `CNI_ARGS`, which has no way to quote.

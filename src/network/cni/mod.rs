@@ -15,12 +15,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use arguments::{PodFacts, Port};
+pub use arguments::PodFacts;
 use parking_lot::RwLock;
+use protocol::error::{Blame, Code};
+use protocol::refuse;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use stage1::error::{Blame, Code};
-use stage1::refuse;
 
 use self::config::NetworkList;
 use self::plugin::Invocation;
@@ -28,6 +28,7 @@ use self::result::AddResult;
 use self::version::Version;
 use super::namespace;
 use super::slirp::Slirp;
+use crate::request::Port;
 use crate::rootless::{self, Rootless};
 use crate::support::{blocking, disk, text};
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use catalogue::{CATALOGUE, Series};
-use stage1::cgroup::SUPERVISOR;
+use linux::cgroup::SUPERVISOR;
 pub use totals::Totals;
 
 use self::subject::{Sample, Subject};

@@ -6,8 +6,8 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use linux::cgroup::Cgroup;
 use rustix::fs::StatVfs;
-use stage1::cgroup::Cgroup;
 
 use super::catalogue::{DISK_BYTES, Source};
 use crate::pod::traffic::Interface;
@@ -79,7 +79,7 @@ impl Subject<'_> {
             Source::Processes => self.cgroup.members().ok().map(|members| members.len() as u64),
             Source::Descriptors => self.is_on_host.then(|| self.open().0),
             Source::Sockets => self.is_on_host.then(|| self.open().1),
-            Source::Now => unix_seconds(stage1::protocol::now()),
+            Source::Now => unix_seconds(protocol::now()),
             Source::Created => unix_seconds(self.created_at),
             Source::Started => unix_seconds(self.started_at),
             Source::CpuTotal => {

@@ -1,6 +1,6 @@
 //! The few figures that a person watches.
 
-use stage1::cgroup::Cgroup;
+use linux::cgroup::Cgroup;
 
 use super::catalogue::{DISK_BYTES, Source};
 use super::subject::Subject;
@@ -40,7 +40,7 @@ fn read(cgroup: Cgroup, as_of: Option<i64>) -> Totals {
     let (memory, subject) = (cgroup.memory_usage().unwrap_or_default(), Subject::new(cgroup.clone(), 0));
     let sum = |source| subject.read(source).iter().map(|(_, value)| value).sum();
     Totals {
-        at: as_of.unwrap_or_else(stage1::protocol::now),
+        at: as_of.unwrap_or_else(protocol::now),
         cpu_nanoseconds: cgroup.cpu_usage().map_or(0, |cpu| cpu.total),
         cpu_periods: sum(Source::Figure("cpu.stat nr_periods", "cpu.stat nr_periods")),
         throttled_periods: sum(Source::Figure("cpu.stat nr_throttled", "cpu.stat nr_throttled")),

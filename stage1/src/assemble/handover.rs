@@ -7,12 +7,12 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::mounts::{self, Options};
+use linux::paths::{self, Kind, open_dir};
+use linux::users::UserNamespace;
 use nix::sched::{CloneFlags, unshare};
 
 use super::stage::{HANDOVER, ROOT};
-use crate::mounts::{self, Options};
-use crate::paths::{self, Kind, open_dir};
-use crate::users::UserNamespace;
 
 /// `root` is attached and `detached` are not, afterwards too. The caller ends up in the user namespace.
 pub fn enter<'a>(

@@ -11,17 +11,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::cgroup::devices::allows_everything;
+use linux::mounts::{self, Options};
+use linux::paths;
+use linux::users::UserNamespace;
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
 pub use overlay::MAX_LAYERS;
+use protocol::error::{Blame, Code};
+use protocol::{App, bundle, oci, source};
 pub use stage::{HANDOVER, SHARE, Stage};
 
 use self::overlay::Overlays;
-use crate::cgroup::devices::allows_everything;
-use crate::error::{Blame, Code};
-use crate::mounts::{self, Options};
-use crate::protocol::{App, bundle, source};
-use crate::users::UserNamespace;
-use crate::{oci, paths};
 
 pub struct Tree {
     /// Attached, with nothing mounted in it yet.

@@ -5,15 +5,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::paths::{open_dir, open_subdir};
+use linux::users::UserNamespace;
+use protocol::{bundle, refuse};
 use rustix::fs::{Mode, StatVfsMountFlags, fstatvfs, mkdirat};
 use rustix::mount::{MountFlags, mount};
 
 use super::RootDevices;
 use super::stage::{ROOT, Site};
-use crate::paths::{open_dir, open_subdir};
-use crate::protocol::bundle;
-use crate::refuse;
-use crate::users::UserNamespace;
 
 /// Whatever the kernel's default, the writable layer then has whole files and directories, and can be measured and exported.
 const PLAIN_FILES: &str = ",metacopy=off,redirect_dir=nofollow";
@@ -96,7 +95,7 @@ impl<'a> Overlays<'a> {
     /// Each overlay covers the one before it, of which the caller has taken a copy by then.
     fn mount(&self, lower: &[OwnedFd], flags: MountFlags, more_options: &str) -> Result<OwnedFd> {
         let lower: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
-        let attributes = if crate::users::is_rootless() { ",userxattr" } else { "" };
+        let attributes = if linux::users::is_rootless() { ",userxattr" } else { "" };
         let options =
             CString::new(format!("lowerdir={},index=off{attributes}{more_options}{}", lower.join(":"), self.label))?;
         rustix::process::fchdir(&self.descriptors)?;

@@ -6,14 +6,14 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use linux::inode::{self, Attributes};
+use linux::mounts;
+use linux::paths::{open_subdir, resolve};
+use linux::users::UserNamespace;
+use protocol::error::OrAbsent;
 use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, statat};
 
 use super::overlay::make_dir;
-use crate::error::OrAbsent;
-use crate::inode::{self, Attributes};
-use crate::mounts;
-use crate::paths::{open_subdir, resolve};
-use crate::users::UserNamespace;
 
 /// Makes `name` in the bundle from `path` in `root`, and returns it as a detached mount.
 pub fn directory(

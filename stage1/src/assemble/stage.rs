@@ -6,16 +6,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::mount_table;
+use linux::mounts::{self, Options};
+use linux::paths::{Kind, ensure, open_dir, open_subdir};
+use linux::sys::mount::Change;
+use linux::users::{UserNamespace, idmap, is_rootless};
 use nix::sched::{CloneFlags, setns, unshare};
+use protocol::App;
 use rustix::fs::{Mode, mkdirat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
-
-use crate::mount_table;
-use crate::mounts::{self, Options};
-use crate::paths::{Kind, ensure, open_dir, open_subdir};
-use crate::protocol::App;
-use crate::sys::mount::Change;
-use crate::users::{UserNamespace, idmap, is_rootless};
 
 pub(super) const SHM: &str = "/shm";
 pub(super) const ROOT: &str = "/root";

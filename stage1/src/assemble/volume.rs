@@ -4,15 +4,15 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::mount_table;
+use linux::mounts::{self, Options};
+use linux::users::{UserNamespace, idmap};
 use oci_spec::runtime::Mount;
+use protocol::error::{Blame, Code};
+use protocol::refuse;
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags as Propagation;
-
-use crate::error::{Blame, Code};
-use crate::mounts::{self, Options};
-use crate::users::{UserNamespace, idmap};
-use crate::{mount_table, refuse};
 
 pub fn is_bind(mount: &Mount) -> bool {
     mount.typ().as_deref() == Some("bind")

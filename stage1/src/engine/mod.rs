@@ -3,34 +3,23 @@
 //! Its interface is commands in and events out, all plain data. No descriptor crosses it and no command waits for an
 //! answer, so an engine can as well be at the far end of a serial port.
 
-mod alarm;
-mod children;
-mod confine;
-pub mod guest;
-mod local;
-mod machine;
-mod serial;
+pub(crate) mod alarm;
+pub(crate) mod children;
 
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-pub use machine::{Accelerator, Ledger, Options as MachineOptions, Verdict};
+use linux::cgroup::{Cgroup, SUPERVISOR};
 use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
-
-use self::local::Local;
-use self::machine::Machine;
-use crate::cgroup::{Cgroup, SUPERVISOR};
-use crate::error::{Blame, Code};
-
-use crate::protocol::{App, Exec, Failure, Limit, Pod, TerminalSize};
+use protocol::{App, Exec, Failure, Limit, Pod, TerminalSize};
 
 /// The supervisor must outlive its apps when the pod runs out of memory, and keep up with them when it is out of CPU.
 const OWN_OOM_SCORE: i32 = -998;
 const OWN_CPU_SHARES: u64 = 262_144;
 /// Less than kubelet's two minutes, so that it hears which step hung.
-const START_TIMEOUT: Duration = Duration::from_secs(100);
+pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(100);
 
 /// An app's process, a command run in an app, or a connection to a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,41 +84,17 @@ pub trait Engine: AsFd {
     fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>>;
 }
 
-/// The options of a flavour whose stage1 is ours.
-#[derive(serde::Deserialize)]
-#[serde(tag = "engine", rename_all = "lowercase", deny_unknown_fields)]
-enum Choice {
-    Ns {},
-    Kvm(MachineOptions),
-}
-
-fn choose(options: &str) -> Result<Choice> {
-    if matches!(options, "" | "{}") {
-        return Ok(Choice::Ns {});
-    }
-    serde_json::from_str(options).blame(Code::FailedPrecondition, || "read the flavour's options".into())
-}
-
-/// Why a pod with these options could not start here, as far as can be told beforehand.
-pub fn check_options(options: &str) -> Result<()> {
-    if let Choice::Kvm(options) = choose(options)? { options.check() } else { Ok(()) }
-}
-
-/// Moves the calling process into the pod's cgroup and namespaces.
-pub fn create(pod: Pod, pod_dir: &Path) -> Result<Box<dyn Engine>> {
-    Ok(match choose(&pod.options)? {
-        Choice::Ns {} => Box::new(Local::new(pod, pod_dir)?),
-        Choice::Kvm(options) => Box::new(Machine::boot(pod, pod_dir, &options)?),
-    })
-}
+/// Makes the engine for a pod, given the pod and its directory. The supervisor calls it once, when the daemon sends the
+/// pod. It may move the calling process into the pod's cgroup and namespaces.
+pub type EngineFactory = fn(Pod, &Path) -> Result<Box<dyn Engine>>;
 
 /// Takes the supervisor's place in the pod's cgroup, and returns the pod's.
-fn settle_in(pod: &Pod) -> Result<Cgroup> {
+pub fn settle_in(pod: &Pod) -> Result<Cgroup> {
     // Asked now, since helpers will have no /proc when they need to know.
-    crate::users::is_rootless();
+    linux::users::is_rootless();
     let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
     cgroup.delegate_from(SUPERVISOR)?;
-    confine::set_oom_score(OWN_OOM_SCORE)?;
+    linux::oom::set_score(OWN_OOM_SCORE)?;
     let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
     // Without the cpu controller, there is no weight to lose by.
     let _ = cgroup.child(SUPERVISOR).limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);

@@ -6,12 +6,11 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use linux::paths;
+use linux::sys::file::write_back;
+use protocol::Log;
+use protocol::error::warn;
 use rustix::fs::{Mode, OFlags, openat};
-
-use crate::error::warn;
-use crate::paths;
-use crate::protocol::Log;
-use crate::sys::file::write_back;
 
 /// The file's dirty pages count against the pod's memory, and cgroup v1 does not throttle them. So each window is
 /// written back while the next is filled.

@@ -4,15 +4,11 @@ mod log;
 mod records;
 
 use anyhow::Result;
+use protocol::{App, reply};
 
 use self::log::LogFile;
 use self::records::Records;
-use crate::connection::Connection;
 use crate::engine::Stream;
-use crate::protocol::{self, App, Code, Failure, reply};
-
-/// How far an attached client may fall behind. This memory counts against the pod's limit.
-const MAX_BACKLOG: usize = 1 << 20;
 
 pub struct Mux {
     log: Option<(Records, LogFile)>,
@@ -40,15 +36,6 @@ impl Mux {
             records.finish(protocol::now(), |batch| file.append(batch));
         }
     }
-}
-
-/// Passes output on to an attached client. One that is too slow is told so, rather than given a stream with a gap.
-pub fn forward(client: &mut Connection, stream: Stream, output: &[u8]) -> Result<(), Failure> {
-    if client.backlog() > MAX_BACKLOG {
-        return Err(Failure::new(Code::ResourceExhausted, "detached for reading more slowly than the app writes"));
-    }
-    client.send(reply_with(stream, output));
-    Ok(())
 }
 
 pub fn reply_with(stream: Stream, output: &[u8]) -> reply::Kind {

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use protocol::error::warn;
+use protocol::{App, AppStatus, failure, status_file};
 
 use crate::engine::Task;
-use crate::error::warn;
-use crate::failure;
 use crate::iottymux::Mux;
-use crate::protocol::{App, AppStatus, status_file};
 
 pub struct LiveApp {
     pub status: AppStatus,

@@ -6,11 +6,11 @@ use std::num::NonZeroU64;
 use std::os::unix::net::UnixListener;
 
 use anyhow::{Context, Result, ensure};
+use linux::poller::{Interest, Poller};
+use protocol::reply;
 
-use crate::connection::Connection;
+use super::connection::Connection;
 use crate::engine::Task;
-use crate::poller::{Interest, Poller};
-use crate::protocol::reply;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {

@@ -1,10 +1,16 @@
 //! What the supervisor does with the engine's events.
 
+use protocol::reply::Kind as Reply;
+use protocol::{AppStatus, Code, Empty, Failure};
+
 use super::Supervisor;
 use super::clients::Purpose;
+use super::connection::Connection;
 use crate::engine::{Event, Stream, Task};
 use crate::iottymux;
-use crate::protocol::{self, AppStatus, Empty, reply::Kind as Reply};
+
+/// How far an attached client may fall behind. This memory counts against the pod's limit.
+const MAX_BACKLOG: usize = 1 << 20;
 
 impl Supervisor {
     pub(super) fn handle(&mut self, event: Event, buffer: &[u8]) {
@@ -71,7 +77,7 @@ impl Supervisor {
                     engine.hold_output(task, true);
                     *held = true;
                 }
-            } else if let Err(too_slow) = iottymux::forward(&mut client.connection, stream, output) {
+            } else if let Err(too_slow) = forward(&mut client.connection, stream, output) {
                 client.answer(Reply::Failure(too_slow));
             }
         }
@@ -98,4 +104,13 @@ impl Supervisor {
             }
         }
     }
+}
+
+/// Passes output on to an attached client. One that is too slow is told so, rather than given a stream with a gap.
+fn forward(client: &mut Connection, stream: Stream, output: &[u8]) -> Result<(), Failure> {
+    if client.backlog() > MAX_BACKLOG {
+        return Err(Failure::new(Code::ResourceExhausted, "detached for reading more slowly than the app writes"));
+    }
+    client.send(iottymux::reply_with(stream, output));
+    Ok(())
 }

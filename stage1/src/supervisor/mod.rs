@@ -3,6 +3,7 @@
 
 mod apps;
 mod clients;
+mod connection;
 mod events;
 mod requests;
 
@@ -12,15 +13,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use linux::poller::{Interest, Poller};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use protocol::LAST_WORDS;
+use protocol::error::warn;
 
 use self::apps::Apps;
 use self::clients::{Clients, Purpose};
-use crate::engine::Engine;
-use crate::error::warn;
-use crate::poller::{Interest, Poller};
-use crate::protocol::LAST_WORDS;
+use crate::engine::{Engine, EngineFactory};
 
 /// Tokens below the first client's.
 const LISTENER: u64 = 0;
@@ -36,6 +37,7 @@ struct Supervisor {
     pod_dir: PathBuf,
     poller: Poller,
     clients: Clients,
+    create_engine: EngineFactory,
     /// Once the daemon has sent the pod.
     engine: Option<Box<dyn Engine>>,
     apps: Apps,
@@ -45,7 +47,7 @@ struct Supervisor {
 }
 
 /// Serves the listening socket on standard input until the pod has stopped.
-pub fn run(pod_dir: &Path) -> Result<()> {
+pub fn run(pod_dir: &Path, create_engine: EngineFactory) -> Result<()> {
     let listener = take_listener().context("take the listening socket from standard input")?;
     let signals = detach().context("detach from the launcher")?;
     let poller = Poller::new()?;
@@ -56,6 +58,7 @@ pub fn run(pod_dir: &Path) -> Result<()> {
         pod_dir: pod_dir.into(),
         poller,
         clients: Clients::after_token(ENGINE),
+        create_engine,
         engine: None,
         apps: Apps::default(),
         stopping: None,

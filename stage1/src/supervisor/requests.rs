@@ -3,15 +3,14 @@
 use std::num::NonZeroU64;
 
 use anyhow::{Context, Result};
+use linux::poller::Interest;
+use protocol::request::Kind as Request;
+use protocol::{App, AppStatus, Empty, Failure, Hello, Pod, failure, refuse, reply};
 
 use super::apps::LiveApp;
 use super::clients::Purpose;
 use super::{ENGINE, Supervisor};
-use crate::engine::{self, Engine, Task};
-use crate::poller::Interest;
-use crate::protocol::request::Kind as Request;
-use crate::protocol::{self, App, AppStatus, Empty, Failure, Hello, Pod, reply};
-use crate::{failure, refuse};
+use crate::engine::{Engine, Task};
 
 /// What to send now, and what the client waits for after that.
 type Outcome = (Option<reply::Kind>, Purpose);
@@ -30,7 +29,7 @@ impl Supervisor {
                 Ok(Some(Some(request))) => self.follow_up(token, purpose, request),
                 Err(error) => {
                     client.connection.broken = true;
-                    return crate::error::warn(&error);
+                    return protocol::error::warn(&error);
                 }
             };
             let failed = |error| (Some(reply::Kind::Failure(Failure::from_error(&error))), Purpose::Answered);
@@ -123,7 +122,7 @@ impl Supervisor {
         if self.engine.is_some() {
             refuse!(AlreadyExists, "the pod has been set up already");
         }
-        let engine = engine::create(pod, &self.pod_dir)?;
+        let engine = (self.create_engine)(pod, &self.pod_dir)?;
         self.poller.watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
         self.engine = Some(engine);
         Ok(())

@@ -1,6 +1,7 @@
 //! Which host is asked for what, and how often.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use lab::registry::{Registry, Response};
 use lab::twin::twin;

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use protocol::error::OrAbsent;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use stage1::error::OrAbsent;
 
 use crate::admin::api::PullRequest;
 use crate::image::{Credentials, Reference};

@@ -8,11 +8,10 @@ use lab::registry::Registry;
 use lab::request::{self, volume};
 use lab::{Cri, call, sh};
 
-use super::Rows;
 use super::large_image::large_image;
 use super::memory::{daemon_pid, figure, settled_pss_kib};
-use super::plugins;
 use super::work::*;
+use super::{Rows, plugins};
 
 const MANY: usize = 110;
 

@@ -1,0 +1,100 @@
+//! A pod's sysctls. Only those that live in a namespace of the pod's own are allowed.
+
+use anyhow::Result;
+use protocol::{Sysctl, refuse};
+
+use crate::request::PodConfig;
+
+/// In a network of its own, any user may ping and listen on low ports.
+const NETWORK_DEFAULTS: [(&str, &str); 2] =
+    [("net/ipv4/ip_unprivileged_port_start", "0"), ("net/ipv4/ping_group_range", "0 2147483647")];
+
+const IPC_KEYS: [&str; 11] = [
+    "msgmax",
+    "msgmnb",
+    "msgmni",
+    "msg_next_id",
+    "sem",
+    "sem_next_id",
+    "shmall",
+    "shmmax",
+    "shmmni",
+    "shm_next_id",
+    "shm_rmid_forced",
+];
+
+pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
+    // The range of groups would reach beyond a user namespace's.
+    let has_all_groups = pod.namespaces.users.is_none() && !linux::users::is_rootless();
+    let defaults = NETWORK_DEFAULTS
+        .iter()
+        .filter(|(path, _)| pod.has_own_network() && (has_all_groups || !path.ends_with("group_range")));
+    let mut sysctls: Vec<_> =
+        defaults.map(|&(path, value)| Sysctl { path: path.into(), value: value.into() }).collect();
+    for (key, value) in &pod.sysctls {
+        let path = to_path(key);
+        let parts: Vec<_> = path.split('/').collect();
+        if parts.iter().any(|part| matches!(*part, "" | "." | "..")) {
+            refuse!(InvalidArgument, "{key:?} is not the name of a sysctl");
+        }
+        let (namespace, is_own) = match parts[..] {
+            ["net", _, ..] => ("network", pod.has_own_network()),
+            ["kernel", "domainname" | "hostname"] => ("UTS", pod.has_own_network()),
+            ["kernel", name] if IPC_KEYS.contains(&name) => ("IPC", pod.has_own_ipc()),
+            ["fs", "mqueue", _] => ("IPC", pod.has_own_ipc()),
+            ["user", _] => ("user", pod.namespaces.users.is_some()),
+            _ => refuse!(InvalidArgument, "the sysctl {key} belongs to no namespace, so it would change the host"),
+        };
+        if !is_own {
+            refuse!(
+                InvalidArgument,
+                "the sysctl {key} would change the host, whose {namespace} namespace the pod uses"
+            );
+        }
+        sysctls.retain(|earlier| earlier.path != path);
+        sysctls.push(Sysctl { path, value: value.clone() });
+    }
+    Ok(sysctls)
+}
+
+/// As in sysctl.d: where the first separator is a dot, dots and slashes change places, so `eth0/100` is a VLAN.
+fn to_path(key: &str) -> String {
+    if key.find(['.', '/']).is_none_or(|first| key[first..].starts_with('/')) {
+        return key.into();
+    }
+    key.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::request::{Namespaces, Scope};
+
+    fn last_path(key: &str, network: Scope) -> Result<String> {
+        let namespaces = Namespaces { network, ..Namespaces::default() };
+        let pod = PodConfig { sysctls: [(key.into(), "1".into())].into(), namespaces, ..PodConfig::default() };
+        Ok(for_pod(&pod)?.pop().unwrap().path)
+    }
+
+    #[test]
+    fn both_separators() {
+        for key in ["net.ipv4.conf.eth0/100.rp_filter", "net/ipv4/conf/eth0.100/rp_filter"] {
+            assert_eq!(last_path(key, Scope::Pod).unwrap(), "net/ipv4/conf/eth0.100/rp_filter");
+        }
+    }
+
+    #[test]
+    fn nothing_reaches_the_host() {
+        for key in [
+            "kernel.core_pattern",
+            "net/../kernel/core_pattern",
+            "net.//.kernel.panic",
+            "vm.swappiness",
+            "net",
+            "user.x",
+        ] {
+            assert!(last_path(key, Scope::Pod).is_err(), "{key}");
+        }
+        assert!(last_path("net.ipv4.ip_forward", Scope::Node).is_err());
+    }
+}

@@ -1,0 +1,88 @@
+//! Who an app runs as. No failure here ever falls back to root.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use protocol::{failure, refuse};
+use serde::{Deserialize, Serialize};
+
+use crate::image::{Accounts, Principal};
+use crate::request::Security;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub uid: u32,
+    pub gid: u32,
+    /// Sorted, and with the primary group. Leaving that out would let a set-group-ID program shed it.
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Result<Identity> {
+    let (user, group) = match &security.user {
+        // The image's group goes with the image's user only. kubelet always names a user, and so leaves that group out.
+        Some(asked) => Principal::parse_pair(asked)?,
+        None if security.group.is_some() => refuse!(InvalidArgument, "a group was given without a user"),
+        None => Principal::parse_pair(image_user)?,
+    };
+    let user = user.unwrap_or(Principal::Id(0));
+    let account = accounts.user(&user);
+    let uid = match (&user, account) {
+        (_, Some(account)) => account.uid,
+        (Principal::Id(uid), None) => *uid,
+        (Principal::Name(name), None) => refuse!(InvalidArgument, "the image's /etc/passwd has no user {name:?}"),
+    };
+    let gid = match security.group.map(Principal::Id).or(group) {
+        Some(Principal::Id(gid)) => gid,
+        Some(Principal::Name(name)) => accounts
+            .gid_of(&name)
+            .ok_or_else(|| failure!(InvalidArgument, "the image's /etc/group has no group {name:?}"))?,
+        None => account.map_or(0, |account| account.gid),
+    };
+
+    let memberships =
+        account.filter(|_| !security.strict_groups).into_iter().flat_map(|account| accounts.memberships(account));
+    let groups: BTreeSet<_> = memberships.chain(security.groups.iter().copied()).chain([gid]).collect();
+    let home =
+        account.map(|account| account.home.clone()).filter(|home| !home.is_empty()).unwrap_or_else(|| "/".into());
+    Ok(Identity { uid, gid, groups: groups.into_iter().collect(), home })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids(security: Security, image_user: &str) -> Result<(u32, Vec<u32>)> {
+        let passwd =
+            "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
+        let accounts = Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
+        resolve(&security, image_user, &accounts).map(|identity| (identity.uid, identity.groups))
+    }
+
+    fn as_user(user: &str) -> Security {
+        Security { user: Some(user.into()), ..Security::default() }
+    }
+
+    #[test]
+    fn groups_come_from_the_request_and_the_image() {
+        assert_eq!(ids(Security::default(), "").unwrap(), (0, vec![0, 50]));
+        assert_eq!(ids(Security::default(), "web:staff").unwrap(), (33, vec![50, 60]));
+        assert_eq!(ids(Security { groups: vec![7, 34], ..as_user("33") }, "").unwrap(), (33, vec![7, 34, 50]));
+        assert_eq!(ids(Security { strict_groups: true, group: Some(9), ..as_user("web") }, "").unwrap(), (33, vec![9]));
+    }
+
+    #[test]
+    fn the_images_group_counts_only_if_the_request_names_no_user() {
+        assert_eq!(ids(Security::default(), "5:6").unwrap(), (5, vec![6]));
+        assert_eq!(ids(as_user("5"), "5:6").unwrap(), (5, vec![0]));
+        assert_eq!(ids(as_user("5"), "5:nosuch").unwrap(), (5, vec![0]));
+    }
+
+    #[test]
+    fn nothing_falls_back_to_root() {
+        assert_eq!(ids(as_user("1000"), "").unwrap().0, 1000);
+        for user in ["nobody", "bad", "4294967295", "4294967296", "-1", "web:nogroup"] {
+            assert!(ids(Security::default(), user).is_err(), "{user}");
+        }
+    }
+}

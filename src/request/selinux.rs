@@ -1,0 +1,13 @@
+//! The SELinux label that a pod or an app asks for.
+
+use serde::{Deserialize, Serialize};
+
+/// The parts of a label. Empty means the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SeLinuxOptions {
+    pub user: String,
+    pub role: String,
+    pub kind: String,
+    pub level: String,
+}

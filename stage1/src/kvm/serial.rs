@@ -1,0 +1,81 @@
+//! Either end of the channel between a supervisor and its guest. It is never waited for.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use linux::poller::{Interest, Poller};
+use prost::Message;
+use protocol::frame;
+
+/// The files that a guest reports of each app's cgroup.
+pub const COUNTER_FILES: [&str; 16] = [
+    "cpu.stat",
+    "cpu.max",
+    "cpu.pressure",
+    "memory.current",
+    "memory.peak",
+    "memory.max",
+    "memory.min",
+    "memory.stat",
+    "memory.events",
+    "memory.swap.current",
+    "memory.swap.max",
+    "memory.pressure",
+    "io.pressure",
+    "pids.current",
+    "pids.max",
+    "cgroup.procs",
+];
+
+pub struct Serial {
+    file: File,
+    token: u64,
+    received: Vec<u8>,
+    unsent: Vec<u8>,
+}
+
+impl Serial {
+    pub fn new(fd: OwnedFd, token: u64) -> Result<Self> {
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        Ok(Self { file: fd.into(), token, received: Vec::new(), unsent: Vec::new() })
+    }
+
+    pub fn send(&mut self, message: &impl Message) -> Result<()> {
+        frame::encode(message, &mut self.unsent)
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.unsent.len()
+    }
+
+    /// Writes what it can, and has the poller watch for the rest.
+    pub fn flush(&mut self, poller: &Poller) -> Result<()> {
+        while !self.unsent.is_empty() {
+            match self.file.write(&self.unsent) {
+                Ok(written) => drop(self.unsent.drain(..written)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                // The next read tells of it.
+                Err(_) => self.unsent.clear(),
+            }
+        }
+        let writing = if self.unsent.is_empty() { Interest::empty() } else { Interest::EPOLLOUT };
+        poller.watch(&self.file, self.token, Interest::EPOLLIN | writing)
+    }
+
+    /// False once the other end has gone.
+    pub fn fill(&mut self, scratch: &mut [u8]) -> bool {
+        match self.file.read(scratch) {
+            Ok(length) => {
+                self.received.extend_from_slice(&scratch[..length]);
+                length > 0
+            }
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
+        }
+    }
+
+    pub fn next<M: Message + Default>(&mut self) -> Result<Option<M>> {
+        frame::decode(&mut self.received).context("read from the serial port")
+    }
+}
