@@ -60,6 +60,26 @@ fn somebody_elses_flavour_needs_no_change_in_the_daemon() {
 }
 
 #[test]
+fn an_outside_flavour_can_reuse_the_supervisor_with_an_engine_of_its_own() {
+    in_node(Init::Systemd, |node| {
+        let example = nacelle().with_file_name("examples/audit_flavour");
+        write(
+            "/etc/nacelle/stage1.d/audit.toml",
+            format!("executable = {example:?}\nfeatures = ['host-kernel', 'own-namespaces']"),
+        );
+        let web = node.try_run_pod_as("audit", pod("web")).unwrap();
+        let id = node.add(&web, app("waiter", "echo up; exec sleep 1000"));
+        node.wait_for_output(&id, "up\n");
+
+        let answer = node.try_exec(&id, &["echo", "hello"], 0).unwrap();
+        assert_eq!(answer.stdout, b"hello\n");
+        let record = std::fs::read(format!("/var/lib/nacelle/pods/{}/audit.log", web.id)).unwrap();
+        let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
+        assert_eq!(record, json!({"app": id, "args": ["echo", "hello"]}));
+    });
+}
+
+#[test]
 fn a_broken_manifest_costs_its_own_flavour_and_no_annotation_selects_one() {
     in_node(Init::Systemd, |node| {
         write("/etc/nacelle/stage1.d/broken.toml", "\u{feff}\r\nfeatures = ['wings']\r\n");
