@@ -11,6 +11,8 @@ pub mod cluster;
 pub mod debian;
 pub mod flavour;
 pub mod image;
+#[cfg(test)]
+mod layout;
 pub mod leftovers;
 pub mod log;
 pub mod node;
