@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use super::api;
 use crate::image::{Credentials, Listed, Progress};
@@ -68,7 +68,7 @@ pub fn export(pods: &Pods, asked: &api::Transfer) -> Result<()> {
 
 fn path(asked: &api::Transfer) -> Result<&Path> {
     if !asked.path.starts_with('/') {
-        refuse!(InvalidArgument, "the path {:?} is not absolute", asked.path);
+        bail_with_code!(InvalidArgument, "the path {:?} is not absolute", asked.path);
     }
     Ok(Path::new(&asked.path))
 }

@@ -1,7 +1,7 @@
 //! From the admin API's requests to our configurations. What is not asked for is as confined as it can be.
 
 use anyhow::Result;
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 
 use super::api;
 use crate::bundle::capabilities;
@@ -23,8 +23,8 @@ pub fn pod(asked: api::NewPod) -> Result<PodConfig> {
     let network = match asked.network.as_str() {
         "" | "own" | "cluster" => Scope::Pod,
         "host" if asked.ports.is_empty() => Scope::Node,
-        "host" => refuse!(InvalidArgument, "a pod on the host's network has the host's ports already"),
-        other => refuse!(InvalidArgument, "there is no network {other:?}"),
+        "host" => bail_with_code!(InvalidArgument, "a pod on the host's network has the host's ports already"),
+        other => bail_with_code!(InvalidArgument, "there is no network {other:?}"),
     };
     Ok(PodConfig {
         hostname: name(asked.name.clone())?,
@@ -45,7 +45,7 @@ pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
     let variable = |entry: &String| {
         let (name, value) = entry
             .split_once('=')
-            .ok_or_else(|| failure!(InvalidArgument, "the variable {entry:?} is not NAME=VALUE"))?;
+            .ok_or_else(|| error_with_code!(InvalidArgument, "the variable {entry:?} is not NAME=VALUE"))?;
         Ok((name.to_owned(), EnvValue::Text(value.into())))
     };
     let users = pod.namespaces.users;
@@ -98,7 +98,7 @@ fn capability_names(asked: &[String]) -> Result<Vec<String>> {
     for given in asked {
         let name = capabilities::without_prefix(given);
         if capabilities::parse(name).is_none() && !given.eq_ignore_ascii_case("ALL") {
-            refuse!(InvalidArgument, "there is no capability {given:?}");
+            bail_with_code!(InvalidArgument, "there is no capability {given:?}");
         }
         names.push(name.into());
     }
@@ -108,7 +108,7 @@ fn capability_names(asked: &[String]) -> Result<Vec<String>> {
 pub fn shape(asked: &api::Shaping) -> Result<Shape> {
     let &api::Shaping { inward, outward, bits_per_second, delay_microseconds, loss_percent, .. } = asked;
     if !(0.0..=100.0).contains(&loss_percent) {
-        refuse!(InvalidArgument, "a loss of {loss_percent}% is out of range");
+        bail_with_code!(InvalidArgument, "a loss of {loss_percent}% is out of range");
     }
     Ok(Shape { inward, outward, bits_per_second, delay_microseconds, loss_percent })
 }
@@ -117,7 +117,10 @@ pub fn shape(asked: &api::Shaping) -> Result<Shape> {
 fn name(name: String) -> Result<String> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     if !is_plain || name.len() > 63 || !name.starts_with(|first: char| first.is_ascii_alphanumeric()) {
-        refuse!(InvalidArgument, "the name {name:?} must be up to 63 letters, digits, dots, dashes and underscores");
+        bail_with_code!(
+            InvalidArgument,
+            "the name {name:?} must be up to 63 letters, digits, dots, dashes and underscores"
+        );
     }
     Ok(name)
 }
@@ -127,14 +130,15 @@ fn port(api::Port { host_address, host_port, pod_port, protocol }: api::Port) ->
         u16::try_from(port)
             .ok()
             .filter(|port| *port != 0)
-            .ok_or_else(|| failure!(InvalidArgument, "{port} is not a port"))
+            .ok_or_else(|| error_with_code!(InvalidArgument, "{port} is not a port"))
     };
     Ok(Port { host_port: number(host_port)?, container_port: number(pod_port)?, protocol, host_ip: host_address })
 }
 
 fn resources(memory: u64, millicpus: u64) -> Result<Resources> {
-    let signed =
-        |number: u64| i64::try_from(number).map_err(|_| failure!(InvalidArgument, "the limit {number} is too large"));
+    let signed = |number: u64| {
+        i64::try_from(number).map_err(|_| error_with_code!(InvalidArgument, "the limit {number} is too large"))
+    };
     let cpu_quota = signed(millicpus)?.saturating_mul(CPU_PERIOD / 1000);
     Ok(Resources {
         memory: signed(memory)?,

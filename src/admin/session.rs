@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::stream;
-use protocol::refuse;
+use protocol::bail_with_code;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 
@@ -14,7 +14,7 @@ use crate::pod::{Chunk, Command, Input, Pods, Session, TerminalSize};
 
 pub async fn open(pods: Arc<Pods>, mut inputs: Streaming<api::Input>) -> Result<Stream<api::Output>> {
     let Some(api::Input { kind: Some(input::Kind::Open(asked)) }) = inputs.message().await? else {
-        refuse!(InvalidArgument, "a session begins with an opening");
+        bail_with_code!(InvalidArgument, "a session begins with an opening");
     };
     let (app, terminal) = (pods.app(&asked.app_id)?, asked.terminal.map(size));
     let Session { mut input, output } = match asked {

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use crate::request::{Profile, Security};
 
@@ -41,7 +41,7 @@ impl AppArmor {
             None if security.privileged || !self.is_usable => return Ok(None),
             Some(Profile::Default) if security.privileged => return Ok(None),
             Some(_) if !self.is_usable => {
-                refuse!(FailedPrecondition, "it asks for an AppArmor profile, and this node has no AppArmor")
+                bail_with_code!(FailedPrecondition, "it asks for an AppArmor profile, and this node has no AppArmor")
             }
             None | Some(Profile::Default) => DEFAULT,
             Some(Profile::Local(name)) => name,
@@ -54,7 +54,7 @@ impl AppArmor {
             load_default()?;
             *has_loaded_default = true;
         } else if !is_loaded {
-            refuse!(InvalidArgument, "the AppArmor profile {name:?} is not loaded");
+            bail_with_code!(InvalidArgument, "the AppArmor profile {name:?} is not loaded");
         }
         Ok(Some(name.into()))
     }

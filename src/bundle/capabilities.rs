@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{Capabilities, Capability, LinuxCapabilities, LinuxCapabilitiesBuilder};
-use protocol::refuse;
+use protocol::bail_with_code;
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
 use crate::request::Security;
@@ -96,7 +96,7 @@ impl Held {
         };
         let bounding = &(&(&base | &added) | &ambient) - &dropped;
         if let Some(missing) = bounding.difference(&self.0).next() {
-            refuse!(FailedPrecondition, "the daemon itself lacks the capability {missing}");
+            bail_with_code!(FailedPrecondition, "the daemon itself lacks the capability {missing}");
         }
         Ok(Granted { bounding, ambient, unknown })
     }

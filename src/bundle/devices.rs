@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType};
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 
 use super::Policy;
 use crate::request::{AppConfig, Device, Security};
@@ -37,8 +37,8 @@ pub fn build(app: &AppConfig, on_host: bool, policy: &Policy) -> Result<(Vec<Lin
 
     let mut nodes = Vec::new();
     for device in &app.devices {
-        let found =
-            requested(device).blame(Code::InvalidArgument, || format!("add the device {}", device.host_path))?;
+        let found = requested(device)
+            .context_with_code(Code::InvalidArgument, || format!("add the device {}", device.host_path))?;
         rules.extend(found.iter().map(|node| allow(node, &device.permissions)));
         nodes.extend(found);
     }
@@ -73,7 +73,7 @@ pub(super) fn allow_all() -> LinuxDeviceCgroup {
 
 fn requested(Device { destination, host_path, permissions }: &Device) -> Result<Vec<LinuxDevice>> {
     if !permissions.chars().all(|letter| "rwm".contains(letter)) {
-        refuse!(InvalidArgument, "its permissions {permissions:?} must be some of r, w and m");
+        bail_with_code!(InvalidArgument, "its permissions {permissions:?} must be some of r, w and m");
     }
     let destination = Path::new("/").join(if destination.is_empty() { host_path } else { destination });
     let metadata = fs::metadata(host_path)?;
@@ -82,7 +82,7 @@ fn requested(Device { destination, host_path, permissions }: &Device) -> Result<
     }
     match node(destination, &metadata) {
         Some(node) => Ok(vec![node]),
-        None => refuse!(InvalidArgument, "it is no device"),
+        None => bail_with_code!(InvalidArgument, "it is no device"),
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use crate::image::RunConfig;
 use crate::request::{AppConfig, EnvValue};
@@ -29,7 +29,7 @@ pub fn command(app: &AppConfig, image: &RunConfig) -> Result<Vec<String>> {
         (command, args) => [command, args].concat(),
     };
     if command.is_empty() {
-        refuse!(InvalidArgument, "no command was given, and the image has none");
+        bail_with_code!(InvalidArgument, "no command was given, and the image has none");
     }
     Ok(command)
 }
@@ -59,7 +59,10 @@ pub fn build(app: &AppConfig, image: &RunConfig, hostname: &str, home: &str) -> 
     let mut others = Vec::new();
     for (name, value) in from_image.filter(|(name, _)| !name.is_empty()).chain(asked) {
         if name.is_empty() || name.contains(['=', '\0']) || value.is_some_and(|value| value.contains(&0)) {
-            refuse!(InvalidArgument, "the environment variable {name:?} has a bad name, or a NUL byte in its value");
+            bail_with_code!(
+                InvalidArgument,
+                "the environment variable {name:?} has a bad name, or a NUL byte in its value"
+            );
         }
         match ours.iter_mut().find(|(own, _)| *own == name) {
             Some(own) => own.1 = value,

@@ -1,13 +1,13 @@
 //! Fitting a request to the pod's flavour. What the flavour cannot do is refused by name.
 
 use anyhow::Result;
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use super::cdi;
-use crate::flavour::{Feature, Traits};
+use crate::flavour::{Feature, FlavourInfo};
 use crate::request::{AppConfig, PodConfig, Profile, Propagation, Scope, SeLinuxOptions, Volume};
 
-pub fn pod(pod: &mut PodConfig, flavour: &Traits) -> Result<()> {
+pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
     let namespaces = &mut pod.namespaces;
     for (kind, scope) in [("network", &namespaces.network), ("PID", &namespaces.pid), ("IPC", &namespaces.ipc)] {
         flavour.require(Feature::HostNamespaces, *scope == Scope::Node, &format!("the host's {kind} namespace"))?;
@@ -16,14 +16,18 @@ pub fn pod(pod: &mut PodConfig, flavour: &Traits) -> Result<()> {
     if !flavour.has(Feature::OwnNamespaces) {
         // kubelet would wait for an address. It does not mind about the others, which the flavour's name has asked for.
         if namespaces.network != Scope::Node {
-            refuse!(InvalidArgument, "the flavour {} has only the host's network; set hostNetwork", flavour.name);
+            bail_with_code!(
+                InvalidArgument,
+                "the flavour {} has only the host's network; set hostNetwork",
+                flavour.name
+            );
         }
         (namespaces.pid, namespaces.ipc) = (Scope::Node, Scope::Node);
     }
     Ok(())
 }
 
-pub(super) fn app(asked: &AppConfig, flavour: &Traits) -> Result<AppConfig> {
+pub(super) fn app(asked: &AppConfig, flavour: &FlavourInfo) -> Result<AppConfig> {
     let security = &asked.security;
     flavour.require(Feature::HostNamespaces, security.pid == Scope::Node, "the host's PID namespace")?;
     for name in asked.devices.iter().map(|device| device.host_path.clone()).chain(cdi::names(asked)) {

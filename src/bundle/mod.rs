@@ -29,12 +29,12 @@ use oci_spec::runtime::{
     RootBuilder, Spec, SpecBuilder, UserBuilder,
 };
 pub use policy::{Policy, Quirk};
-use protocol::{bundle, refuse};
+use protocol::{bail_with_code, bundle};
 pub use seccomp::Dialect as SeccompDialect;
 pub use ulimits::Ulimit;
 pub use user::Identity;
 
-use crate::flavour::{Feature, Traits};
+use crate::flavour::{Feature, FlavourInfo};
 use crate::image::{Image, Layer};
 use crate::request::{AppConfig, PodConfig, Resources, Scope};
 use crate::support::{disk, text};
@@ -58,7 +58,7 @@ pub struct Request<'a> {
     pub id: &'a str,
     pub app: &'a AppConfig,
     pub pod: &'a PodConfig,
-    pub flavour: &'a Traits,
+    pub flavour: &'a FlavourInfo,
     pub image: &'a Image,
     /// The images that volumes name.
     pub volume_images: &'a BTreeMap<String, Arc<Image>>,
@@ -72,7 +72,7 @@ pub struct Request<'a> {
     pub layer_store: &'a Path,
 }
 
-pub struct Blueprint {
+pub struct PreparedBundle {
     pub spec: Spec,
     /// What the stage1 is sent to start the app.
     pub start: protocol::App,
@@ -100,7 +100,7 @@ impl Builder {
         let Some(delegated) = &self.policy.delegated else { return resources::to_oci(&asked) };
         let (enforceable, lacking) = resources::within(&asked, delegated);
         if let Some(controller) = lacking.filter(|_| !self.policy.ignore_limits) {
-            refuse!(
+            bail_with_code!(
                 FailedPrecondition,
                 "its limits need the {controller} controller, which is not delegated to this user; see --ignore-limits"
             );
@@ -108,13 +108,13 @@ impl Builder {
         resources::to_oci(&enforceable)
     }
 
-    pub fn build(&self, request: &Request<'_>) -> Result<Blueprint> {
+    pub fn build(&self, request: &Request<'_>) -> Result<PreparedBundle> {
         let request = &Request { app: &fit::app(request.app, request.flavour)?, ..*request };
         let Request { app, pod, image, flavour, .. } = *request;
         let on_host = flavour.has(Feature::HostKernel);
         let security = &app.security;
         if security.privileged && !pod.privileged && !app.pod_is_privileged {
-            refuse!(InvalidArgument, "a privileged app needs a privileged pod");
+            bail_with_code!(InvalidArgument, "a privileged app needs a privileged pod");
         }
         let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
         let available = if on_host { &self.capabilities } else { &capabilities::Held::all() };
@@ -193,7 +193,7 @@ impl Builder {
             grace_seconds: grace_seconds(app),
             pid_target: if let Scope::Target(id) = &security.pid { id.clone() } else { String::new() },
         };
-        Ok(Blueprint { spec, start, identity, files_label })
+        Ok(PreparedBundle { spec, start, identity, files_label })
     }
 }
 
@@ -276,7 +276,7 @@ fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {
     }
     let path = Path::new(&app.log_path);
     if path.file_name().is_none() || path.components().any(|part| part == Component::ParentDir) {
-        refuse!(InvalidArgument, "the log path {} is no file beneath the pod's log directory", app.log_path);
+        bail_with_code!(InvalidArgument, "the log path {} is no file beneath the pod's log directory", app.log_path);
     }
     Ok(Some(protocol::Log { directory: pod.log_directory.clone(), path: app.log_path.trim_start_matches('/').into() }))
 }

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::Mount;
-use protocol::{Empty, ImageVolume, Source, refuse, source};
+use protocol::{Empty, ImageVolume, Source, bail_with_code, source};
 
 use super::{Request, layer_names, pod_file};
 use crate::flavour::Feature;
@@ -123,29 +123,31 @@ fn bind_options(Request { app, pod, flavour, .. }: &Request<'_>, access: &'stati
 
 fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) -> Result<Mount> {
     if volume.recursive_read_only && (!volume.read_only || volume.propagation != Propagation::Private) {
-        refuse!(InvalidArgument, "a recursive read-only volume must be read-only, with private propagation");
+        bail_with_code!(InvalidArgument, "a recursive read-only volume must be read-only, with private propagation");
     }
     if let Some(option) = volume.options.iter().find(|option| !ALLOWED_OPTIONS.contains(&option.as_str())) {
-        refuse!(InvalidArgument, "the option {option:?} is not one of {}", ALLOWED_OPTIONS.join(", "));
+        bail_with_code!(InvalidArgument, "the option {option:?} is not one of {}", ALLOWED_OPTIONS.join(", "));
     }
     if clean(&volume.destination) == Path::new("/proc") && clean(&volume.host_path) != Path::new("/proc") {
-        refuse!(InvalidArgument, "nothing but the host's /proc may take the place of /proc");
+        bail_with_code!(InvalidArgument, "nothing but the host's /proc may take the place of /proc");
     }
     let source = match &volume.image {
-        Some(_) if !volume.host_path.is_empty() => refuse!(InvalidArgument, "it names both an image and a host path"),
-        Some(_) if !volume.read_only => refuse!(InvalidArgument, "an image volume must be read-only"),
+        Some(_) if !volume.host_path.is_empty() => {
+            bail_with_code!(InvalidArgument, "it names both an image and a host path")
+        }
+        Some(_) if !volume.read_only => bail_with_code!(InvalidArgument, "an image volume must be read-only"),
         Some(name) => {
             let image = request.volume_images.get(&name.reference).context("its image was not looked up")?;
             let sub_path = Path::new(&volume.image_sub_path);
             if sub_path.components().any(|part| matches!(part, Component::ParentDir | Component::RootDir)) {
-                refuse!(
+                bail_with_code!(
                     InvalidArgument,
                     "the image's sub-path {} must be relative, without \"..\"",
                     sub_path.display()
                 );
             }
             if !image.contains(sub_path)? {
-                refuse!(InvalidArgument, "the image {} has no {}", name.reference, sub_path.display());
+                bail_with_code!(InvalidArgument, "the image {} has no {}", name.reference, sub_path.display());
             }
             let (key, sub_path) = (format!("image-{}", sources.len()), volume.image_sub_path.clone());
             sources.insert(
@@ -155,7 +157,7 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
             key
         }
         None if volume.host_path.starts_with('/') => volume.host_path.clone(),
-        None => refuse!(InvalidArgument, "the host path {:?} is not absolute", volume.host_path),
+        None => bail_with_code!(InvalidArgument, "the host path {:?} is not absolute", volume.host_path),
     };
     let propagation = match volume.propagation {
         Propagation::Private => "rprivate",

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use oci_spec::runtime::{LinuxCpu, LinuxHugepageLimitBuilder, LinuxMemory, LinuxResources};
-use protocol::failure;
+use protocol::error_with_code;
 
 use crate::request::Resources;
 
@@ -31,7 +31,7 @@ pub(super) fn within(asked: &Resources, controllers: &[String]) -> (Resources, O
 pub(super) fn to_oci(asked: &Resources) -> Result<LinuxResources> {
     let said = |value: i64| (value != 0).then_some(value.max(-1));
     let positive = |name: &str, value: i64| {
-        let value = u64::try_from(value).map_err(|_| failure!(InvalidArgument, "the {name} cannot be {value}"));
+        let value = u64::try_from(value).map_err(|_| error_with_code!(InvalidArgument, "the {name} cannot be {value}"));
         value.map(|value| (value != 0).then_some(value))
     };
     let list = |list: &String| (!list.is_empty()).then(|| list.clone());
@@ -54,5 +54,7 @@ pub(super) fn to_oci(asked: &Resources) -> Result<LinuxResources> {
 
 pub(super) fn oom_score(asked: &Resources) -> Result<i32> {
     let score = i32::try_from(asked.oom_score_adj).ok().filter(|score| (-1000..=1000).contains(score));
-    score.ok_or_else(|| failure!(InvalidArgument, "the OOM score adjustment {} is out of range", asked.oom_score_adj))
+    score.ok_or_else(|| {
+        error_with_code!(InvalidArgument, "the OOM score adjustment {} is out of range", asked.oom_score_adj)
+    })
 }

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use rustix::io::Errno;
 
 use crate::request::{SeLinuxOptions, Security};
@@ -56,7 +56,7 @@ impl SeLinux {
         let is_plain =
             |text: &str, extra: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || extra.contains(it));
         if ![user, role, kind].iter().all(|part| is_plain(part, "_.-")) || !is_plain(level, ":,.-") {
-            refuse!(InvalidArgument, "{:?} is not an SELinux label", format!("{user}:{role}:{kind}:{level}"));
+            bail_with_code!(InvalidArgument, "{:?} is not an SELinux label", format!("{user}:{role}:{kind}:{level}"));
         }
         let level = if level.is_empty() { pod_level.unwrap_or_default() } else { level };
         Ok(Some(Contexts {
@@ -79,7 +79,7 @@ pub fn relabel(path: &Path, label: &str) -> Result<()> {
             outcome => outcome,
         }
     };
-    relabel().blame(Code::FailedPrecondition, || format!("relabel {}", path.display()))
+    relabel().context_with_code(Code::FailedPrecondition, || format!("relabel {}", path.display()))
 }
 
 fn is_unsupported(error: &anyhow::Error) -> bool {

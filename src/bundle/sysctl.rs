@@ -1,7 +1,7 @@
 //! A pod's sysctls. Only those that live in a namespace of the pod's own are allowed.
 
 use anyhow::Result;
-use protocol::{Sysctl, refuse};
+use protocol::{Sysctl, bail_with_code};
 
 use crate::request::PodConfig;
 
@@ -35,7 +35,7 @@ pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
         let path = to_path(key);
         let parts: Vec<_> = path.split('/').collect();
         if parts.iter().any(|part| matches!(*part, "" | "." | "..")) {
-            refuse!(InvalidArgument, "{key:?} is not the name of a sysctl");
+            bail_with_code!(InvalidArgument, "{key:?} is not the name of a sysctl");
         }
         let (namespace, is_own) = match parts[..] {
             ["net", _, ..] => ("network", pod.has_own_network()),
@@ -43,10 +43,13 @@ pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
             ["kernel", name] if IPC_KEYS.contains(&name) => ("IPC", pod.has_own_ipc()),
             ["fs", "mqueue", _] => ("IPC", pod.has_own_ipc()),
             ["user", _] => ("user", pod.namespaces.users.is_some()),
-            _ => refuse!(InvalidArgument, "the sysctl {key} belongs to no namespace, so it would change the host"),
+            _ => bail_with_code!(
+                InvalidArgument,
+                "the sysctl {key} belongs to no namespace, so it would change the host"
+            ),
         };
         if !is_own {
-            refuse!(
+            bail_with_code!(
                 InvalidArgument,
                 "the sysctl {key} would change the host, whose {namespace} namespace the pod uses"
             );

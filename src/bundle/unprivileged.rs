@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxIdMappingBuilder, LinuxNamespaceBuilder, LinuxNamespaceType, Spec};
-use protocol::{oci, refuse};
+use protocol::{bail_with_code, oci};
 
 use super::mounts::mount;
 use super::{Identity, Request, devices};
@@ -16,7 +16,7 @@ pub fn check_pod(pod: &PodConfig) -> Result<()> {
     let shared = [("network", &namespaces.network), ("PID", &namespaces.pid), ("IPC", &namespaces.ipc)];
     match shared.iter().find(|(_, scope)| **scope == Scope::Node && namespaces.users.is_some()) {
         Some((kind, _)) => {
-            refuse!(InvalidArgument, "a pod with a user namespace cannot use the host's {kind} namespace")
+            bail_with_code!(InvalidArgument, "a pod with a user namespace cannot use the host's {kind} namespace")
         }
         None => Ok(()),
     }
@@ -25,14 +25,18 @@ pub fn check_pod(pod: &PodConfig) -> Result<()> {
 pub(super) fn adapt(spec: &mut Spec, Request { app, pod, .. }: &Request<'_>, identity: &Identity) -> Result<()> {
     let users = pod.namespaces.users;
     if app.security.users != users {
-        refuse!(InvalidArgument, "its user namespace differs from its pod's");
+        bail_with_code!(InvalidArgument, "its user namespace differs from its pod's");
     }
     for volume in &app.volumes {
         if volume.id_map.is_some() && volume.id_map != users {
-            refuse!(InvalidArgument, "mount {}: its ID mappings differ from the pod's", volume.destination);
+            bail_with_code!(InvalidArgument, "mount {}: its ID mappings differ from the pod's", volume.destination);
         }
         if users.is_some() && volume.propagation == Propagation::Bidirectional {
-            refuse!(InvalidArgument, "mount {}: nothing propagates out of a user namespace", volume.destination);
+            bail_with_code!(
+                InvalidArgument,
+                "mount {}: nothing propagates out of a user namespace",
+                volume.destination
+            );
         }
     }
     if let Some(users) = users {
@@ -48,13 +52,17 @@ pub(super) fn adapt(spec: &mut Spec, Request { app, pod, .. }: &Request<'_>, ide
 fn enter_user_namespace(spec: &mut Spec, IdMap { uids, gids }: IdMap, identity: &Identity) -> Result<()> {
     let mut ids = identity.groups.iter().map(|gid| ("group", *gid, gids)).chain([("user", identity.uid, uids)]);
     if let Some((kind, id, range)) = ids.find(|(_, id, range)| *id >= range.length) {
-        refuse!(InvalidArgument, "the {kind} {id} is not among the {} IDs of the pod's user namespace", range.length);
+        bail_with_code!(
+            InvalidArgument,
+            "the {kind} {id} is not among the {} IDs of the pod's user namespace",
+            range.length
+        );
     }
     if spec.hooks().is_some() {
-        refuse!(Unimplemented, "a CDI device that has hooks cannot be used in a user namespace");
+        bail_with_code!(Unimplemented, "a CDI device that has hooks cannot be used in a user namespace");
     }
     if !oci::makes(spec, LinuxNamespaceType::Pid) && !oci::joins(spec, LinuxNamespaceType::Pid) {
-        refuse!(InvalidArgument, "an app in a user namespace cannot use the host's PID namespace");
+        bail_with_code!(InvalidArgument, "an app in a user namespace cannot use the host's PID namespace");
     }
     let mapping = |range: IdRange| {
         LinuxIdMappingBuilder::default().host_id(range.host).size(range.length).build().map(|it| Some(vec![it]))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 use serde::{Deserialize, Serialize};
 
 use crate::image::{Accounts, Principal};
@@ -22,7 +22,7 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
     let (user, group) = match &security.user {
         // The image's group goes with the image's user only. kubelet always names a user, and so leaves that group out.
         Some(asked) => Principal::parse_pair(asked)?,
-        None if security.group.is_some() => refuse!(InvalidArgument, "a group was given without a user"),
+        None if security.group.is_some() => bail_with_code!(InvalidArgument, "a group was given without a user"),
         None => Principal::parse_pair(image_user)?,
     };
     let user = user.unwrap_or(Principal::Id(0));
@@ -30,13 +30,15 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
     let uid = match (&user, account) {
         (_, Some(account)) => account.uid,
         (Principal::Id(uid), None) => *uid,
-        (Principal::Name(name), None) => refuse!(InvalidArgument, "the image's /etc/passwd has no user {name:?}"),
+        (Principal::Name(name), None) => {
+            bail_with_code!(InvalidArgument, "the image's /etc/passwd has no user {name:?}")
+        }
     };
     let gid = match security.group.map(Principal::Id).or(group) {
         Some(Principal::Id(gid)) => gid,
         Some(Principal::Name(name)) => accounts
             .gid_of(&name)
-            .ok_or_else(|| failure!(InvalidArgument, "the image's /etc/group has no group {name:?}"))?,
+            .ok_or_else(|| error_with_code!(InvalidArgument, "the image's /etc/group has no group {name:?}"))?,
         None => account.map_or(0, |account| account.gid),
     };
 

@@ -1,7 +1,7 @@
 //! From CRI's configurations to ours. What we cannot honour is refused, never dropped.
 
 use anyhow::{Context, Result};
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 
 use super::api;
 use crate::bundle::signal;
@@ -13,7 +13,7 @@ use crate::request::{
 pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     let config = request.config.unwrap_or_default();
     let Some(api::PodSandboxMetadata { name, uid, namespace, attempt }) = config.metadata else {
-        refuse!(InvalidArgument, "the sandbox has no metadata");
+        bail_with_code!(InvalidArgument, "the sandbox has no metadata");
     };
     let linux = config.linux.unwrap_or_default();
     let security = linux.security_context.unwrap_or_default();
@@ -44,7 +44,7 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
     let config = request.config.unwrap_or_default();
     let stop_signal = signal_number(known(config.stop_signal, "stop signal")?);
     let Some(api::ContainerMetadata { name, attempt }) = config.metadata else {
-        refuse!(InvalidArgument, "the container has no metadata");
+        bail_with_code!(InvalidArgument, "the container has no metadata");
     };
     let linux = config.linux.unwrap_or_default();
     let value =
@@ -100,11 +100,11 @@ pub fn signal_number(signal: api::Signal) -> Option<i32> {
 
 /// prost would read a value from a newer client as the default, which may be the more lenient.
 fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {
-    value.try_into().map_err(|_| failure!(InvalidArgument, "{value} is not a known {what}"))
+    value.try_into().map_err(|_| error_with_code!(InvalidArgument, "{value} is not a known {what}"))
 }
 
 fn port(mapping: api::PortMapping) -> Result<Port> {
-    let number = |port: i32| u16::try_from(port).map_err(|_| failure!(InvalidArgument, "{port} is not a port"));
+    let number = |port: i32| u16::try_from(port).map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"));
     Ok(Port {
         host_port: number(mapping.host_port)?,
         container_port: number(mapping.container_port)?,
@@ -125,7 +125,10 @@ fn namespaces(options: Option<api::NamespaceOption>) -> Result<Namespaces> {
         Some((api::NamespaceMode::Node, it)) if it.uids.is_empty() && it.gids.is_empty() => None,
         Some((api::NamespaceMode::Pod, it)) => Some(id_map(&it.uids, &it.gids)?),
         Some(_) => {
-            refuse!(InvalidArgument, "a user namespace is either the pod's, with mappings, or the node's, without")
+            bail_with_code!(
+                InvalidArgument,
+                "a user namespace is either the pod's, with mappings, or the node's, without"
+            )
         }
     };
     let scope = |mode| {
@@ -178,7 +181,7 @@ fn volume(mount: api::Mount) -> Result<Volume> {
 fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
     let id = |id: i64| {
         let valid = u32::try_from(id).ok().filter(|id| *id != u32::MAX);
-        valid.ok_or_else(|| failure!(InvalidArgument, "{id} is out of range for a user or group ID"))
+        valid.ok_or_else(|| error_with_code!(InvalidArgument, "{id} is out of range for a user or group ID"))
     };
     let by_number = context.run_as_user.map(|user| id(user.value)).transpose()?.map(|uid| uid.to_string());
     let capabilities = context.capabilities.unwrap_or_default();
@@ -226,6 +229,6 @@ fn profile(profile: Option<api::SecurityProfile>, legacy: &str) -> Result<Option
         (None, "unconfined") => Profile::Unconfined,
         (None, "runtime/default" | "docker/default") => Profile::Default,
         (None, name) if name.starts_with("localhost/") => local(name),
-        (None, name) => refuse!(InvalidArgument, "the profile {name:?} must begin with localhost/"),
+        (None, name) => bail_with_code!(InvalidArgument, "the profile {name:?} must begin with localhost/"),
     }))
 }

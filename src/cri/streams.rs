@@ -1,7 +1,7 @@
 //! Requests for a streaming URL.
 
 use anyhow::{Context, Result};
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 
 use super::api;
 use crate::pod::Pods;
@@ -28,17 +28,19 @@ pub fn forward(pods: &Pods, request: api::PortForwardRequest) -> Result<Purpose>
     let pod = pods.pod(&request.pod_sandbox_id)?;
     pod.expect_ready().with_context(|| format!("forward a port to {pod}"))?;
     if request.port.len() > MAX_PORTS {
-        refuse!(InvalidArgument, "a request may list at most {MAX_PORTS} ports");
+        bail_with_code!(InvalidArgument, "a request may list at most {MAX_PORTS} ports");
     }
-    let port = |port: i32| port.try_into().map_err(|_| failure!(InvalidArgument, "{port} is not a port"));
+    let port = |port: i32| port.try_into().map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"));
     Ok(Purpose::Forward(pod, request.port.into_iter().map(port).collect::<Result<_>>()?))
 }
 
 fn check(wanted: Wanted) -> Result<Wanted> {
     match wanted {
-        Wanted { terminal: true, stderr: true, .. } => refuse!(InvalidArgument, "a terminal has no separate stderr"),
+        Wanted { terminal: true, stderr: true, .. } => {
+            bail_with_code!(InvalidArgument, "a terminal has no separate stderr")
+        }
         Wanted { stdin: false, stdout: false, stderr: false, .. } => {
-            refuse!(InvalidArgument, "one of stdin, stdout and stderr must be asked for")
+            bail_with_code!(InvalidArgument, "one of stdin, stdout and stderr must be asked for")
         }
         _ => Ok(wanted),
     }

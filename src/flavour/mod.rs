@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use serde::{Deserialize, Serialize};
 
 use crate::support::{disk, text};
@@ -33,7 +33,7 @@ pub enum Feature {
 
 /// What a pod needs to know of its flavour for all of its life, whatever becomes of the manifest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Traits {
+pub struct FlavourInfo {
     pub name: String,
     pub features: BTreeSet<Feature>,
     pub mounts: BTreeMap<String, String>,
@@ -52,7 +52,7 @@ pub struct Manifest {
 }
 
 pub struct Flavour {
-    pub traits: Traits,
+    pub traits: FlavourInfo,
     pub executable: Option<PathBuf>,
     pub options: String,
 }
@@ -62,7 +62,7 @@ pub struct Flavours {
     aliases: BTreeMap<String, String>,
 }
 
-impl Default for Traits {
+impl Default for FlavourInfo {
     fn default() -> Self {
         use Feature::*;
         let features = [HostKernel, HostNamespaces, OwnNamespaces, UserNamespaces, MountPropagation, RecursiveReadOnly];
@@ -70,7 +70,7 @@ impl Default for Traits {
     }
 }
 
-impl Traits {
+impl FlavourInfo {
     pub fn has(&self, feature: Feature) -> bool {
         self.features.contains(&feature)
     }
@@ -78,7 +78,7 @@ impl Traits {
     /// `what` was asked for, if `is_asked`.
     pub fn require(&self, feature: Feature, is_asked: bool, what: &str) -> Result<()> {
         if is_asked && !self.has(feature) {
-            refuse!(InvalidArgument, "the flavour {} cannot give it {what}", self.name);
+            bail_with_code!(InvalidArgument, "the flavour {} cannot give it {what}", self.name);
         }
         Ok(())
     }
@@ -127,11 +127,11 @@ impl Flavours {
     pub fn find(&self, handler: &str) -> Result<Flavour> {
         let name = self.aliases.get(handler).map_or(handler, String::as_str);
         if name == DEFAULT {
-            return Ok(Flavour { traits: Traits::default(), executable: None, options: String::new() });
+            return Ok(Flavour { traits: FlavourInfo::default(), executable: None, options: String::new() });
         }
         let path = self.manifest_path(name);
         if !is_name(name) || !path.exists() {
-            refuse!(InvalidArgument, "there is no runtime handler {name:?}");
+            bail_with_code!(InvalidArgument, "there is no runtime handler {name:?}");
         }
         let load = || -> Result<Flavour> {
             let text = text::read(&path)?;
@@ -142,12 +142,12 @@ impl Flavours {
                 "its executable is not an absolute path"
             );
             Ok(Flavour {
-                traits: Traits { name: name.into(), features, mounts },
+                traits: FlavourInfo { name: name.into(), features, mounts },
                 executable,
                 options: serde_json::to_string(&options)?,
             })
         };
-        load().blame(Code::FailedPrecondition, || format!("read the flavour {name}"))
+        load().context_with_code(Code::FailedPrecondition, || format!("read the flavour {name}"))
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use super::view::Merged;
 
@@ -26,7 +26,7 @@ impl Principal {
         }
         match parse_id(text) {
             Some(id) => Ok(Self::Id(id)),
-            None => refuse!(InvalidArgument, "{text} is out of range for a user or group ID"),
+            None => bail_with_code!(InvalidArgument, "{text} is out of range for a user or group ID"),
         }
     }
 
@@ -72,7 +72,7 @@ impl Accounts {
                 file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
             }
             if bytes.len() as u64 > MAX_FILE_SIZE {
-                refuse!(InvalidArgument, "it is larger than {} MiB", MAX_FILE_SIZE >> 20);
+                bail_with_code!(InvalidArgument, "it is larger than {} MiB", MAX_FILE_SIZE >> 20);
             }
             Ok(String::from_utf8_lossy(&bytes).into())
         };

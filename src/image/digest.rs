@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
-use protocol::refuse;
+use protocol::bail_with_code;
 use serde::{Deserialize, Serialize};
 
 use crate::support::id;
@@ -48,7 +48,7 @@ impl Digest {
     fn expect(&self, hash: aws_lc_rs::digest::Digest) -> Result<()> {
         let actual = Self::from_hash(hash);
         if actual != *self {
-            refuse!(DataLoss, "the content has the digest {actual}, not {self}");
+            bail_with_code!(DataLoss, "the content has the digest {actual}, not {self}");
         }
         Ok(())
     }
@@ -65,7 +65,7 @@ impl FromStr for Digest {
     fn from_str(text: &str) -> Result<Self> {
         match text.split_once(':').map(|(algorithm, hex)| (algorithm, hex.len(), id::is_hex(hex))) {
             Some(("sha256", 64, true) | ("sha384", 96, true) | ("sha512", 128, true)) => Ok(Self(text.into())),
-            _ => refuse!(InvalidArgument, "{text:?} is not a sha256, sha384 or sha512 digest"),
+            _ => bail_with_code!(InvalidArgument, "{text:?} is not a sha256, sha384 or sha512 digest"),
         }
     }
 }

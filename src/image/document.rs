@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -75,7 +75,7 @@ impl Manifest {
         let has_layers = config.as_ref().is_ok_and(|config| !config.rootfs.diff_ids.is_empty());
         let kind = self.config.media_type.as_str();
         if !has_layers && !kind.is_empty() && !CONFIG_TYPES.contains(&kind) {
-            refuse!(
+            bail_with_code!(
                 FailedPrecondition,
                 "it is an artifact, not a container image: its configuration is of the type {kind}"
             );
@@ -110,16 +110,16 @@ impl Document {
         let either: Either = go::json(format_args!("the manifest {}", Digest::of(bytes)), bytes)?;
         let (document, contradicting) = match (either.manifests, either.config, either.layers) {
             (None, None, _) if either.schema_version == 1 => {
-                refuse!(FailedPrecondition, "it is a Docker schema 1 image; push it again with a current tool")
+                bail_with_code!(FailedPrecondition, "it is a Docker schema 1 image; push it again with a current tool")
             }
             (Some(manifests), None, None) => (Self::Index(manifests), MANIFEST_TYPES),
             (None, Some(config), layers) => {
                 (Self::Manifest(Manifest { config, layers: layers.unwrap_or_default() }), INDEX_TYPES)
             }
-            _ => refuse!(FailedPrecondition, "the manifest is not clearly either an image or an index"),
+            _ => bail_with_code!(FailedPrecondition, "the manifest is not clearly either an image or an index"),
         };
         if let Some(claimed) = [announced, &either.media_type].into_iter().find(|it| contradicting.contains(it)) {
-            refuse!(FailedPrecondition, "the manifest's content contradicts its type, {claimed}");
+            bail_with_code!(FailedPrecondition, "the manifest's content contradicts its type, {claimed}");
         }
         Ok(document)
     }
@@ -139,7 +139,7 @@ pub fn choose(entries: Vec<IndexEntry>) -> Result<Descriptor> {
     let Some((_, best)) = best else {
         let offered: Vec<_> =
             entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::to_string).collect();
-        return Err(failure!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", ")));
+        return Err(error_with_code!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", ")));
     };
     best.descriptor()
 }
@@ -193,10 +193,10 @@ impl Config {
     pub fn expect_layers(&self, count: usize) -> Result<()> {
         match self.rootfs.diff_ids.len() {
             own if own != count => {
-                refuse!(FailedPrecondition, "its manifest has {count} layers and its configuration {own}")
+                bail_with_code!(FailedPrecondition, "its manifest has {count} layers and its configuration {own}")
             }
             own if own > MAX_LAYERS => {
-                refuse!(FailedPrecondition, "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}")
+                bail_with_code!(FailedPrecondition, "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}")
             }
             _ => Ok(()),
         }

@@ -8,8 +8,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream};
+use protocol::bail_with_code;
 use protocol::error::{Code, Failure, code_of};
-use protocol::refuse;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -132,7 +132,7 @@ impl Pull {
             };
             document = self.registry.entry_document(entry).await?;
         }
-        refuse!(FailedPrecondition, "its indexes are nested more than {MAX_INDEX_DEPTH} deep")
+        bail_with_code!(FailedPrecondition, "its indexes are nested more than {MAX_INDEX_DEPTH} deep")
     }
 
     async fn layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 
 use super::Digest;
 use crate::support::id;
@@ -35,7 +35,7 @@ impl FromStr for Reference {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        parse(text).blame(Code::InvalidArgument, || format!("read the image name {text:?}"))
+        parse(text).context_with_code(Code::InvalidArgument, || format!("read the image name {text:?}"))
     }
 }
 

@@ -202,7 +202,7 @@ impl Images {
     }
 
     pub fn get(&self, name: &str) -> Result<Listed> {
-        self.find(name)?.ok_or_else(|| protocol::failure!(NotFound, "image {name} not found; pull it first"))
+        self.find(name)?.ok_or_else(|| protocol::error_with_code!(NotFound, "image {name} not found; pull it first"))
     }
 
     pub fn layer(&self, chain_id: &Digest) -> Option<Arc<Layer>> {

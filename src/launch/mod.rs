@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use protocol::{Hierarchy, refuse};
+use protocol::{Hierarchy, bail_with_code};
 use serde::{Deserialize, Serialize};
 
 use self::systemd::Systemd;
@@ -53,7 +53,7 @@ impl Launcher {
     pub fn new(choice: Choice, bin_dir: &Path, rootless: Option<Arc<Rootless>>) -> Result<Self> {
         let is_running = rootless.as_ref().map_or_else(systemd::is_running, |it| it.delegation.by_systemd);
         if choice == Choice::Systemd && !is_running {
-            refuse!(FailedPrecondition, "systemd is not running; use --launcher direct");
+            bail_with_code!(FailedPrecondition, "systemd is not running; use --launcher direct");
         }
         let systemd = (choice != Choice::Direct && is_running).then(|| Systemd::new(rootless.clone()));
         Ok(Self { program: binary::install(bin_dir)?, rootless, systemd })
@@ -74,7 +74,7 @@ impl Launcher {
     pub fn cgroup_for(&self, pod_id: &str, parent: &str) -> Result<String> {
         if Path::new(parent).components().any(|part| part == Component::ParentDir) || parent.contains(char::is_control)
         {
-            refuse!(InvalidArgument, "the cgroup parent {parent:?} is not a plain path");
+            bail_with_code!(InvalidArgument, "the cgroup parent {parent:?} is not a plain path");
         }
         let below =
             if self.uses_systemd() { systemd::cgroup_for(pod_id, parent)? } else { direct::cgroup_for(pod_id, parent) };

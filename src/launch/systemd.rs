@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use protocol::refuse;
+use protocol::bail_with_code;
 use serde::Serialize;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
@@ -53,7 +53,7 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
         !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":_.\\".contains(&byte))
     };
     let Some(name) = slice.strip_suffix(".slice").filter(|name| *name == "-" || name.split('-').all(is_word)) else {
-        refuse!(
+        bail_with_code!(
             InvalidArgument,
             "the cgroup parent {parent} is not a systemd slice; use kubelet's systemd cgroup driver, or --launcher direct"
         );
@@ -139,8 +139,8 @@ impl Systemd {
         match timeout(CALL_TIMEOUT, with_retry).await {
             Ok(Ok(_)) => Ok(true),
             Ok(Err(zbus::Error::MethodError(name, ..))) if name == NO_SUCH_UNIT => Ok(false),
-            Ok(Err(error)) => refuse!(Unknown, "call systemd: {error}"),
-            Err(_) => refuse!(DeadlineExceeded, "systemd gave no answer in {} seconds", CALL_TIMEOUT.as_secs()),
+            Ok(Err(error)) => bail_with_code!(Unknown, "call systemd: {error}"),
+            Err(_) => bail_with_code!(DeadlineExceeded, "systemd gave no answer in {} seconds", CALL_TIMEOUT.as_secs()),
         }
     }
 

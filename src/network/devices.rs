@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use linux::netlink::{Body, Link, Netlink, attributes, number_at};
 use nix::libc;
 use nix::sched::{CloneFlags, setns};
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use crate::support::on_own_thread;
 
@@ -29,8 +29,8 @@ pub fn move_into(pin: &Path, host_name: &str, name: &str) -> Result<()> {
         (Some(link), None) => link,
         // Another app of the pod, or an earlier run of this one, has brought it.
         (None, Some(_)) => return Ok(()),
-        (Some(_), Some(_)) => refuse!(FailedPrecondition, "the pod has an interface named {name} already"),
-        (None, None) => refuse!(FailedPrecondition, "the host has no such interface"),
+        (Some(_), Some(_)) => bail_with_code!(FailedPrecondition, "the pod has an interface named {name} already"),
+        (None, None) => bail_with_code!(FailedPrecondition, "the host has no such interface"),
     };
 
     // The kernel drops an interface's addresses when it moves.

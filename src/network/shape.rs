@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use linux::netlink::Netlink;
 use nix::sched::{CloneFlags, setns};
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use super::cni::INTERFACE;
 use crate::support::on_own_thread;
@@ -54,7 +54,7 @@ impl Shape {
         let discipline = match (rate, delay != 0 || loss != 0.0) {
             (0, false) => return Ok(()),
             _ if handle != HANDLE && handle != "0:" => {
-                refuse!(FailedPrecondition, "its network shapes {link} already: {}", current.trim())
+                bail_with_code!(FailedPrecondition, "its network shapes {link} already: {}", current.trim())
             }
             // Every kernel has tbf. The bucket holds 10 ms of traffic, and at least a few packets.
             (_, false) => format!("tbf rate {rate}bit burst {} latency 100ms", (rate / 800).max(16 << 10)),
@@ -62,7 +62,7 @@ impl Shape {
         };
         match tc(&format!("qdisc add dev {link} root handle {HANDLE} {discipline}")) {
             Err(error) if error.to_string().contains("kind is unknown") => {
-                refuse!(
+                bail_with_code!(
                     FailedPrecondition,
                     "this kernel has no netem (CONFIG_NET_SCH_NETEM), which delay and loss need; a rate alone works"
                 )

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -44,7 +44,7 @@ impl Slirp {
             if let Some(taken) =
                 others.find(|it| forwards.iter().any(|ours| (&ours.proto, ours.host_port) == (&it.proto, it.host_port)))
             {
-                refuse!(AlreadyExists, "another pod has the host port {}", taken.host_port);
+                bail_with_code!(AlreadyExists, "another pod has the host port {}", taken.host_port);
             }
             asked.extend(forwards.clone());
             wanted.extend((!forwards.is_empty()).then(|| (pod_id.to_owned(), forwards)));
@@ -66,7 +66,7 @@ impl Slirp {
             arguments["guest_port"] = forward.host_port.into();
             let action =
                 || format!("listen on {} port {}, which may be in use or below 1024", forward.proto, forward.host_port);
-            let added = self.call("add_hostfwd", arguments).blame(Code::FailedPrecondition, action);
+            let added = self.call("add_hostfwd", arguments).context_with_code(Code::FailedPrecondition, action);
             if asked.contains(forward) {
                 outcome = outcome.and(added.map(drop));
             }

@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use oci_spec::runtime::Spec;
 use prost::Message;
 use protocol::bundle::{CONFIG, STATUS};
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 
 use super::app::{RECORD, Record, START_MESSAGE};
 use super::{App, Change, Pod, Pods};
-use crate::bundle::{Blueprint, pod_file, selinux};
+use crate::bundle::{PreparedBundle, pod_file, selinux};
 use crate::request::{AppConfig, Scope};
 use crate::support::{blocking, disk, id, tree};
 use crate::{bundle, network};
@@ -31,7 +31,7 @@ impl Pods {
             }
             match pod.apps().into_iter().find(|app| app.record.config.name == config.name) {
                 Some(app) if app.record.config == config && !app.is_running() && !app.has_exited() => return Ok(app),
-                Some(app) => refuse!(AlreadyExists, "its name is reserved for {}", app.id),
+                Some(app) => bail_with_code!(AlreadyExists, "its name is reserved for {}", app.id),
                 None => {}
             }
             let (pods, pod) = (self.clone(), pod.clone());
@@ -47,7 +47,7 @@ impl Pods {
         let target = self.find_app(id)?.filter(|target| Arc::ptr_eq(&target.pod, pod) && target.is_running());
         target
             .map(|target| target.id.clone())
-            .ok_or_else(|| failure!(InvalidArgument, "its target {id:?} is no running app of the pod"))
+            .ok_or_else(|| error_with_code!(InvalidArgument, "its target {id:?} is no running app of the pod"))
     }
 
     fn prepare(&self, pod: Arc<Pod>, config: AppConfig) -> Result<App> {
@@ -124,7 +124,7 @@ impl Pods {
 }
 
 /// Only the record must survive a power cut: nothing is started from a bundle of an earlier boot.
-fn write_bundle(dir: &Path, Blueprint { spec, start, .. }: &Blueprint, record: &Record) -> Result<()> {
+fn write_bundle(dir: &Path, PreparedBundle { spec, start, .. }: &PreparedBundle, record: &Record) -> Result<()> {
     let write = || -> std::io::Result<()> {
         fs::create_dir(dir)?;
         fs::write(dir.join(CONFIG), serde_json::to_vec(spec)?)?;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use protocol::{bundle, refuse};
+use protocol::{bail_with_code, bundle};
 use serde_json::{Value, json};
 
 use super::{App, Pod, Pods};
@@ -48,7 +48,9 @@ impl Pods {
     pub fn shape(&self, pod: &Pod, shape: &Shape) -> Result<()> {
         let apply = || {
             pod.expect_ready()?;
-            let Some(attachment) = pod.network() else { refuse!(FailedPrecondition, "it is on the host's network") };
+            let Some(attachment) = pod.network() else {
+                bail_with_code!(FailedPrecondition, "it is on the host's network")
+            };
             self.cni.among_the_pods(|| shape.apply(&attachment.namespace()))
         };
         apply().with_context(|| format!("shape the network of {pod}"))
@@ -58,7 +60,7 @@ impl Pods {
     pub fn export_app(&self, app: &App, name: &str, path: &Path) -> Result<()> {
         let _stays = app.changing.blocking_lock();
         if !app.has_exited() || app.status().started_at == 0 {
-            refuse!(FailedPrecondition, "export {app}: it must have run, and exited");
+            bail_with_code!(FailedPrecondition, "export {app}: it must have run, and exited");
         }
         let image = self.images.get(app.record.image_id.hex())?.image;
         let first_ids = app.pod.config.namespaces.users.map_or((0, 0), |map| (map.uids.host, map.gids.host));

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use linux::cgroup::Cgroup;
 use parking_lot::Mutex;
-use protocol::{AppStatus, Hierarchy, refuse};
+use protocol::{AppStatus, Hierarchy, bail_with_code};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -89,7 +89,7 @@ impl App {
 
     pub fn expect_running(&self) -> Result<()> {
         if !self.is_running() {
-            refuse!(FailedPrecondition, "it is not running");
+            bail_with_code!(FailedPrecondition, "it is not running");
         }
         Ok(())
     }

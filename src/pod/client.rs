@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use linux::paths;
-use protocol::error::{Blame, Code};
-use protocol::{Reply, Request, failure, frame, refuse, reply, request};
+use protocol::error::{Code, ContextWithCode};
+use protocol::{Reply, Request, bail_with_code, error_with_code, frame, reply, request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -71,7 +71,7 @@ impl Stage1 {
     pub async fn connect(&self, request: request::Kind) -> Result<Option<Call>> {
         let socket = match UnixStream::connect(self.path()).await {
             Err(error) if is_death(&error) => return Ok(None),
-            connected => connected.blame(Code::Unavailable, || "connect to the pod's supervisor".into())?,
+            connected => connected.context_with_code(Code::Unavailable, || "connect to the pod's supervisor".into())?,
         };
         let (reading, writing) = socket.into_split();
         let mut call = Call { requests: Requests(writing), replies: Replies { socket: reading, received: Vec::new() } };
@@ -84,8 +84,9 @@ impl Stage1 {
             let mut call = self.connect(request).await?.ok_or_else(gone)?;
             Ok((call.replies.expect().await?, call))
         };
-        let late =
-            |_| failure!(DeadlineExceeded, "the pod's supervisor gave no answer in {} seconds", patience.as_secs());
+        let late = |_| {
+            error_with_code!(DeadlineExceeded, "the pod's supervisor gave no answer in {} seconds", patience.as_secs())
+        };
         tokio::time::timeout(patience, exchange).await.map_err(late)?
     }
 
@@ -137,9 +138,9 @@ fn is_death(error: &io::Error) -> bool {
 }
 
 fn gone() -> anyhow::Error {
-    failure!(FailedPrecondition, "the pod's supervisor is gone")
+    error_with_code!(FailedPrecondition, "the pod's supervisor is gone")
 }
 
 pub fn unexpected<T>() -> Result<T> {
-    refuse!(Unknown, "the pod's supervisor gave an answer of the wrong kind")
+    bail_with_code!(Unknown, "the pod's supervisor gave an answer of the wrong kind")
 }

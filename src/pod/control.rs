@@ -11,7 +11,7 @@ use nix::libc::SIGKILL;
 use oci_spec::runtime::{LinuxResources, Spec};
 use prost::Message;
 use protocol::error::{Code, Failure, code_of};
-use protocol::{AppStatus, Signal, Update, bundle, refuse, reply, request};
+use protocol::{AppStatus, Signal, Update, bail_with_code, bundle, reply, request};
 use tokio::time::timeout;
 
 use super::app::{RECORD, Record, START_MESSAGE};
@@ -29,7 +29,7 @@ impl Pods {
     /// No output is missed, and the app waits for the session to take it.
     pub async fn start_attached(&self, app: &Arc<App>, size: TerminalSize) -> Result<Session> {
         if app.is_running() {
-            refuse!(FailedPrecondition, "start {app}: it is running");
+            bail_with_code!(FailedPrecondition, "start {app}: it is running");
         }
         self.start(app, Some(size)).await?.map(Session::from).with_context(|| format!("attach to {app}"))
     }
@@ -37,7 +37,7 @@ impl Pods {
     async fn start(&self, app: &Arc<App>, attach: Option<TerminalSize>) -> Result<Option<Call>> {
         let _changing = app.changing.lock().await;
         if app.has_exited() {
-            refuse!(FailedPrecondition, "start {app}: it has exited");
+            bail_with_code!(FailedPrecondition, "start {app}: it has exited");
         }
         let mut call = None;
         match request_start(app, attach).await {
@@ -98,7 +98,7 @@ impl Pods {
             return signalled;
         }
         if app.is_running() && timeout(PROMPTLY, exit_of(app)).await.is_err() {
-            refuse!(DeadlineExceeded, "it is still there {} seconds after SIGKILL", PROMPTLY.as_secs());
+            bail_with_code!(DeadlineExceeded, "it is still there {} seconds after SIGKILL", PROMPTLY.as_secs());
         }
         Ok(())
     }

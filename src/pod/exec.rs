@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use protocol::{Exec, refuse, reply, request};
+use protocol::{Exec, bail_with_code, reply, request};
 use tokio::time::timeout;
 
 use super::client::{Call, Replies};
@@ -35,7 +35,7 @@ impl Pods {
             app.expect_running()?;
             let exec = Exec { app: app.id.clone(), args, track_descendants: true, await_output, ..Exec::default() };
             let Some(Call { requests, mut replies }) = app.pod.stage1.connect(request::Kind::Exec(exec)).await? else {
-                refuse!(FailedPrecondition, "it is not running");
+                bail_with_code!(FailedPrecondition, "it is not running");
             };
             let Some(limit) = limit else { return collect(&mut replies).await };
             if let Ok(finished) = timeout(limit, collect(&mut replies)).await {
@@ -43,7 +43,7 @@ impl Pods {
             }
             drop(requests);
             let _ = timeout(KILL_PATIENCE, collect(&mut replies)).await;
-            refuse!(DeadlineExceeded, "the command timed out after {}s", limit.as_secs())
+            bail_with_code!(DeadlineExceeded, "the command timed out after {}s", limit.as_secs())
         };
         run.await.with_context(|| format!("exec in {app}"))
     }

@@ -5,8 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use protocol::bail_with_code;
 use protocol::error::OrAbsent;
-use protocol::refuse;
 
 use crate::bundle::pod_file;
 use crate::request::{Dns, PodConfig};
@@ -60,7 +60,7 @@ fn resolv_conf(dns: &Dns) -> Result<String> {
 fn within_line<'a>(what: &str, text: &'a str) -> Result<&'a str> {
     let trimmed = text.trim_end_matches(['\r', '\n']);
     if trimmed.contains(['\r', '\n']) {
-        refuse!(InvalidArgument, "the {what} {text:?} contains a line break");
+        bail_with_code!(InvalidArgument, "the {what} {text:?} contains a line break");
     }
     Ok(trimmed)
 }

@@ -35,7 +35,7 @@ pub use app::App;
 pub use events::{Change, Event};
 use parking_lot::RwLock;
 pub use pod::Pod;
-use protocol::{Hierarchy, failure};
+use protocol::{Hierarchy, error_with_code};
 pub use session::{Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
 pub use stats::{AppUsage, Counters, usage_of};
 pub use traffic::Interface;
@@ -140,11 +140,11 @@ impl Pods {
     }
 
     pub fn pod(&self, id: &str) -> Result<Arc<Pod>> {
-        self.find_pod(id)?.ok_or_else(|| failure!(NotFound, "pod {id:?} not found"))
+        self.find_pod(id)?.ok_or_else(|| error_with_code!(NotFound, "pod {id:?} not found"))
     }
 
     pub fn app(&self, id: &str) -> Result<Arc<App>> {
-        self.find_app(id)?.ok_or_else(|| failure!(NotFound, "app {id:?} not found"))
+        self.find_app(id)?.ok_or_else(|| error_with_code!(NotFound, "app {id:?} not found"))
     }
 
     fn insert_app(&self, app: &Arc<App>) {

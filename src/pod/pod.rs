@@ -9,14 +9,14 @@ use std::sync::{Arc, Weak};
 use anyhow::Result;
 use linux::cgroup::Cgroup;
 use parking_lot::Mutex;
-use protocol::refuse;
+use protocol::bail_with_code;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, watch};
 
 use super::client::Stage1;
 use super::stats::CpuRate;
 use super::{App, Site};
-use crate::flavour::Traits;
+use crate::flavour::FlavourInfo;
 use crate::network::Attachment;
 use crate::request::PodConfig;
 use crate::support::{blocking, disk};
@@ -32,7 +32,7 @@ pub(super) struct Record {
     #[serde(default)]
     pub selinux_level: Option<String>,
     #[serde(default)]
-    pub flavour: Traits,
+    pub flavour: FlavourInfo,
     pub config: PodConfig,
     pub progress: Progress,
 }
@@ -59,7 +59,7 @@ pub struct Pod {
     pub created_at: i64,
     pub config: PodConfig,
     pub cgroup_path: String,
-    pub flavour: Traits,
+    pub flavour: FlavourInfo,
     pub(super) counters_dir: PathBuf,
     pub(super) boot_id: String,
     pub(super) selinux_level: Option<String>,
@@ -119,7 +119,7 @@ impl Pod {
 
     pub fn expect_ready(&self) -> Result<()> {
         if !self.is_ready() {
-            refuse!(FailedPrecondition, "the pod is not running");
+            bail_with_code!(FailedPrecondition, "the pod is not running");
         }
         Ok(())
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow};
-use protocol::error::{Blame, Code};
-use protocol::{Empty, Sysctl, refuse, reply, request};
+use protocol::error::{Code, ContextWithCode};
+use protocol::{Empty, Sysctl, bail_with_code, reply, request};
 
 use super::client::{Call, EVENTUALLY};
 use super::files::Files;
@@ -32,21 +32,23 @@ impl Pods {
         let namesake = self.index.read().pods.values().find(|pod| pod.config.name == config.name).cloned();
         match namesake {
             Some(pod) if pod.is_ready() && pod.config == config => Ok(pod),
-            Some(pod) => Err(protocol::failure!(AlreadyExists, "{action}: its name is reserved for {}", pod.id)),
+            Some(pod) => {
+                Err(protocol::error_with_code!(AlreadyExists, "{action}: its name is reserved for {}", pod.id))
+            }
             None => self.create(config, flavour).await.context(action),
         }
     }
 
     async fn create(self: &Arc<Self>, mut config: PodConfig, flavour: Flavour) -> Result<Arc<Pod>> {
-        flavour
-            .check()
-            .blame(Code::FailedPrecondition, || format!("the flavour {} cannot run here", flavour.traits.name))?;
+        flavour.check().context_with_code(Code::FailedPrecondition, || {
+            format!("the flavour {} cannot run here", flavour.traits.name)
+        })?;
         unprivileged::check_pod(&config)?;
         if let Some(Err(why)) = config.namespaces.users.map(|_| &self.user_namespaces) {
-            refuse!(FailedPrecondition, "this node cannot give it a user namespace: {why:#}");
+            bail_with_code!(FailedPrecondition, "this node cannot give it a user namespace: {why:#}");
         }
         if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
-            refuse!(InvalidArgument, "the log directory {:?} is not absolute", config.log_directory);
+            bail_with_code!(InvalidArgument, "the log directory {:?} is not absolute", config.log_directory);
         }
         let (id, sysctls, files) =
             (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config, self.cni.resolv_conf())?);
@@ -181,7 +183,11 @@ impl Pods {
             hello.ok_or_else(|| anyhow!("its supervisor did not start; see {}", self.launcher.log_hint(&pod.id)))?;
         // Later versions only add to the first, which is all that we ask for.
         if !matches!(&hello, reply::Kind::Hello(hello) if hello.version >= protocol::VERSION) {
-            refuse!(FailedPrecondition, "its stage1 does not speak version {} of the protocol", protocol::VERSION);
+            bail_with_code!(
+                FailedPrecondition,
+                "its stage1 does not speak version {} of the protocol",
+                protocol::VERSION
+            );
         }
         self.hear(pod, hello);
         tokio::spawn(self.clone().watch(pod.clone(), watch));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use linux::cgroup::Cgroup;
-use protocol::{Empty, refuse, request};
+use protocol::{Empty, bail_with_code, request};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::pod::{self, Phase, Progress};
@@ -131,5 +131,9 @@ async fn kill_until(pod: &Pod, is_done: fn(&Cgroup) -> Result<bool>) -> Result<(
         sleep(pause).await;
         pause = (pause * 2).min(Duration::from_millis(200));
     }
-    refuse!(DeadlineExceeded, "processes in {} survive SIGKILL, perhaps waiting for a dead volume", pod.cgroup_path)
+    bail_with_code!(
+        DeadlineExceeded,
+        "processes in {} survive SIGKILL, perhaps waiting for a dead volume",
+        pod.cgroup_path
+    )
 }

@@ -1,7 +1,7 @@
 //! The user and group IDs of a pod's user namespace.
 
 use anyhow::Result;
-use protocol::refuse;
+use protocol::bail_with_code;
 use serde::{Deserialize, Serialize};
 
 /// A user namespace: IDs from 0 inside, and from these on the host.
@@ -30,6 +30,6 @@ impl IdRange {
             _ => "must be exactly one range",
         };
         let shown: Vec<_> = mappings.iter().map(|[inside, host, length]| format!("{inside}:{host}:{length}")).collect();
-        refuse!(InvalidArgument, "the ID mapping [{}] {why}", shown.join(", "))
+        bail_with_code!(InvalidArgument, "the ID mapping [{}] {why}", shown.join(", "))
     }
 }

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use protocol::failure;
+use protocol::error_with_code;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -45,7 +45,7 @@ impl Stopping {
     pub async fn interrupt<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.begun.cancelled() => Err(failure!(Unavailable, "the container runtime is stopping")),
+            () = self.begun.cancelled() => Err(error_with_code!(Unavailable, "the container runtime is stopping")),
             outcome = work => outcome,
         }
     }

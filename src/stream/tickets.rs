@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use crate::support::id;
 
@@ -25,7 +25,7 @@ impl<T> Tickets<T> {
         let (mut pending, token) = (self.0.lock(), id::random()?);
         pending.retain(|_, (issued, _)| issued.elapsed() < LIFETIME);
         if pending.len() == MAX_PENDING {
-            refuse!(ResourceExhausted, "{MAX_PENDING} streams are waiting to be opened already");
+            bail_with_code!(ResourceExhausted, "{MAX_PENDING} streams are waiting to be opened already");
         }
         pending.insert(token.clone(), (Instant::now(), purpose));
         Ok(token)

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
-use protocol::refuse;
+use protocol::bail_with_code;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 pub fn random() -> Result<String> {
@@ -36,7 +36,7 @@ pub fn find<'a, T>(entries: &'a BTreeMap<String, T>, prefix: &str) -> Result<Opt
     let mut matches = onwards.take_while(|(id, _)| !prefix.is_empty() && id.starts_with(prefix));
     match (matches.next(), matches.next()) {
         (Some((first, _)), Some((second, _))) => {
-            refuse!(InvalidArgument, "the ID {prefix} could be {first} or {second}")
+            bail_with_code!(InvalidArgument, "the ID {prefix} could be {first} or {second}")
         }
         (found, _) => Ok(found.map(|(_, entry)| entry)),
     }

@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 
 use super::file::{Edits, File};
 use super::validation;
@@ -23,17 +23,17 @@ pub fn edits_for(names: &[String], dirs: &[PathBuf]) -> Result<Vec<Edits>> {
     let (mut edits, mut used) = (Vec::new(), Vec::new());
     for name in names {
         let Some((file, index)) = find(name, &candidates)? else {
-            refuse!(InvalidArgument, "no CDI spec has the device {name}{unreadable}");
+            bail_with_code!(InvalidArgument, "no CDI spec has the device {name}{unreadable}");
         };
         let path = file.path.display();
         // The device would not work without it.
         if let Some(key) = file.unknown_edit(index) {
-            refuse!(FailedPrecondition, "the CDI device {name} needs the unknown edit {key} of {path}");
+            bail_with_code!(FailedPrecondition, "the CDI device {name} needs the unknown edit {key} of {path}");
         }
         let of_file = (!used.contains(&&file.path)).then_some(&file.content.container_edits);
         for own in of_file.into_iter().chain([&file.content.devices[index].container_edits]) {
             validation::check_edits(own)
-                .blame(Code::FailedPrecondition, || format!("read the edits for {name} in {path}"))?;
+                .context_with_code(Code::FailedPrecondition, || format!("read the edits for {name} in {path}"))?;
             edits.push(own.clone());
         }
         used.push(&file.path);
@@ -70,7 +70,7 @@ fn read_all(dirs: &[PathBuf]) -> Result<(Vec<Candidate>, String)> {
 /// The device's file, and its place among that file's devices.
 fn find<'a>(name: &str, candidates: &'a [Candidate]) -> Result<Option<(&'a File, usize)>> {
     let Some((kind, wanted)) = name.split_once('=') else {
-        refuse!(InvalidArgument, "the CDI device {name:?} is not VENDOR/CLASS=NAME");
+        bail_with_code!(InvalidArgument, "the CDI device {name:?} is not VENDOR/CLASS=NAME");
     };
     let mut found = candidates.iter().filter(|it| it.file.content.kind == kind).filter_map(|candidate| {
         let index = candidate.file.content.devices.iter().position(|device| device.name == wanted)?;
@@ -82,7 +82,7 @@ fn find<'a>(name: &str, candidates: &'a [Candidate]) -> Result<Option<(&'a File,
         && rival.flaw.is_some() == best.flaw.is_some()
     {
         let (first, second) = (best.file.path.display(), rival.file.path.display());
-        refuse!(FailedPrecondition, "the CDI device {name} is in both {first} and {second}");
+        bail_with_code!(FailedPrecondition, "the CDI device {name} is in both {first} and {second}");
     }
     Ok(Some((&best.file, index)))
 }

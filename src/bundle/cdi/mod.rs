@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use oci_spec::runtime::{self as oci, Hooks, LinuxIntelRdt, LinuxNetDevice, Process, Spec};
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 
 use self::file::{Edits, Hook, IntelRdt};
 use super::Request;
@@ -42,7 +42,7 @@ pub fn inject(spec: &mut Spec, request: &Request<'_>, dirs: &[PathBuf]) -> Resul
     let all = lookup::edits_for(&names, dirs)?;
     let action = || format!("add the CDI devices {}", names.join(", "));
     for edits in &all {
-        apply(spec, edits, request).blame(Code::FailedPrecondition, action)?;
+        apply(spec, edits, request).context_with_code(Code::FailedPrecondition, action)?;
     }
     if all.iter().any(|edits| !edits.mounts.is_empty()) {
         mounts::sort(spec.mounts_mut().get_or_insert_default());

@@ -15,7 +15,7 @@ pub use compile::Filter;
 pub use dialect::Dialect;
 use oci_spec::runtime::Capabilities;
 use parking_lot::Mutex;
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 
 use crate::request::Profile;
 use crate::support::go;
@@ -53,7 +53,7 @@ impl Cache {
                     anyhow::ensure!(path.starts_with('/'), "its path is not absolute");
                     self.compiled(Some(File { path: path.clone(), content: std::fs::read(path)? }), capabilities)
                 };
-                load().blame(Code::InvalidArgument, || format!("load the seccomp profile {path}"))
+                load().context_with_code(Code::InvalidArgument, || format!("load the seccomp profile {path}"))
             }
         }
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, Bytes};
 use protocol::error::{Code, code_of};
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 use reqwest::header::{ACCEPT, CONTENT_RANGE, HeaderMap, HeaderValue, RANGE};
 use reqwest::{Response, StatusCode, Url};
 
@@ -75,7 +75,7 @@ impl Blob {
             let mut chunk = match self.pace.chunk(&mut connection.body).await {
                 Ok(Some(chunk)) => chunk,
                 Ok(None) => {
-                    let cause = failure!(DataLoss, "the blob ends after {} of {size} bytes", self.delivered);
+                    let cause = error_with_code!(DataLoss, "the blob ends after {} of {size} bytes", self.delivered);
                     self.recover(&connection, cause)?;
                     continue;
                 }
@@ -90,7 +90,7 @@ impl Blob {
             self.connection = Some(connection);
             self.delivered += chunk.len() as u64;
             if self.delivered > size {
-                refuse!(DataLoss, "the blob is longer than the {size} bytes that the manifest says");
+                bail_with_code!(DataLoss, "the blob is longer than the {size} bytes that the manifest says");
             }
             if !chunk.is_empty() {
                 return Ok(Some(chunk));
@@ -203,7 +203,7 @@ fn first_byte(response: &Response, asked: u64) -> Result<u64> {
         first.parse::<u64>().ok()
     });
     match stated {
-        Some(first) if first > asked => refuse!(Unavailable, "it sent from byte {first}, and not from {asked}"),
+        Some(first) if first > asked => bail_with_code!(Unavailable, "it sent from byte {first}, and not from {asked}"),
         Some(first) => Ok(first),
         None if response.status() == StatusCode::PARTIAL_CONTENT => Ok(asked),
         None => Ok(0),

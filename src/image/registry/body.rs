@@ -6,8 +6,8 @@ use std::mem::take;
 use anyhow::Result;
 use bytes::{Buf, Bytes};
 use flate2::write::{DeflateDecoder, MultiGzDecoder};
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use reqwest::Response;
 use reqwest::header::CONTENT_ENCODING;
 
@@ -57,7 +57,7 @@ impl Body {
                 _ => continue,
             };
             if stages.len() == MAX_ENCODINGS {
-                refuse!(FailedPrecondition, "the answer has more than {MAX_ENCODINGS} content encodings");
+                bail_with_code!(FailedPrecondition, "the answer has more than {MAX_ENCODINGS} content encodings");
             }
             stages.push(Stage { decoder, input: Bytes::new() });
         }
@@ -70,7 +70,8 @@ impl Body {
             // The stage nearest to the output goes first, so that little is held at a time.
             let (bytes, next_stage) = match self.stages.iter().rposition(|stage| !stage.input.is_empty()) {
                 Some(index) => {
-                    let decoded = self.stages[index].step().blame(Code::DataLoss, || "decode the answer".into())?;
+                    let decoded =
+                        self.stages[index].step().context_with_code(Code::DataLoss, || "decode the answer".into())?;
                     // Lets a timeout or a cancellation end an answer that decodes to nothing for ever.
                     tokio::task::yield_now().await;
                     (decoded, index + 1)

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use protocol::error::{Code, code_of};
-use protocol::{failure, refuse};
+use protocol::{bail_with_code, error_with_code};
 use reqwest::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderValue, PROXY_AUTHORIZATION};
 use reqwest::{Method, Request, Response, StatusCode, Url};
 use tokio::sync::Mutex;
@@ -155,7 +155,7 @@ impl Endpoint {
                 None => return Ok((response, authorization)),
             }
         }
-        refuse!(Unavailable, "more than {MAX_REDIRECTS} redirects")
+        bail_with_code!(Unavailable, "more than {MAX_REDIRECTS} redirects")
     }
 
     fn is_own(&self, url: &Url) -> bool {
@@ -234,7 +234,7 @@ impl Endpoint {
         }
         let credentials = self.credentials_for(url).cloned().unwrap_or_default();
         if credentials.is_unreadable {
-            refuse!(InvalidArgument, "it wants a login, and auth is not user:password in base64");
+            bail_with_code!(InvalidArgument, "it wants a login, and auth is not user:password in base64");
         }
         let lasting = |authorization| Login { authorization, renewal: None, hint: None };
         let login = match (&credentials.registry_token, &challenge, &credentials.login) {
@@ -289,8 +289,8 @@ fn origin(url: &Url) -> String {
 /// Adds the hint to an error that the lack of a login can explain.
 fn with_hint(error: anyhow::Error, hint: Option<&str>) -> anyhow::Error {
     match (code_of(&error), hint) {
-        (Code::Unauthenticated, Some(hint)) => failure!(Unauthenticated, "{error:#} ({hint})"),
-        (Code::PermissionDenied, Some(hint)) => failure!(PermissionDenied, "{error:#} ({hint})"),
+        (Code::Unauthenticated, Some(hint)) => error_with_code!(Unauthenticated, "{error:#} ({hint})"),
+        (Code::PermissionDenied, Some(hint)) => error_with_code!(PermissionDenied, "{error:#} ({hint})"),
         _ => error,
     }
 }

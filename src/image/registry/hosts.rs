@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use protocol::error::{Blame, Code, OrAbsent};
+use protocol::error::{Code, ContextWithCode, OrAbsent};
 use reqwest::Url;
 use reqwest::header::HeaderMap;
 
@@ -57,7 +57,7 @@ pub fn load(config_dir: &Path, registry: &str) -> Result<Config> {
         Some(dir) => load_directory(&dir, registry),
         None => Ok(Config { hosts: vec![own_host(Section::default(), registry, Path::new(""))?], error: None }),
     };
-    config().blame(Code::FailedPrecondition, || "read the registry configuration".into())
+    config().context_with_code(Code::FailedPrecondition, || "read the registry configuration".into())
 }
 
 fn find_directory(config_dir: &Path, registry: &str) -> Result<Option<PathBuf>> {

@@ -28,8 +28,8 @@ use anyhow::Result;
 pub use blob::Blob;
 pub use credentials::Credentials;
 use parking_lot::Mutex;
+use protocol::bail_with_code;
 use protocol::error::{Code, Failure, code_of};
-use protocol::refuse;
 pub use resolve::Resolved;
 
 use self::endpoint::Endpoint;
@@ -114,7 +114,7 @@ impl Registry {
     /// An image's configuration, verified.
     pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<Vec<u8>> {
         if descriptor.size > document::MAX_SIZE {
-            refuse!(FailedPrecondition, "it is larger than {} MiB", document::MAX_SIZE >> 20);
+            bail_with_code!(FailedPrecondition, "it is larger than {} MiB", document::MAX_SIZE >> 20);
         }
         let (mut blob, mut body) = (Blob::new(self.clone(), descriptor), Vec::new());
         while let Some(chunk) = blob.next().await? {
@@ -139,7 +139,7 @@ impl Registry {
     {
         let candidates = self.candidates(purpose);
         if candidates.is_empty() {
-            refuse!(FailedPrecondition, "no host in the registry's hosts.toml has the capability for it");
+            bail_with_code!(FailedPrecondition, "no host in the registry's hosts.toml has the capability for it");
         }
         // The registry itself is the last resort, even when a dead mirror has been put behind it.
         let last_resort = self.sources.iter().rfind(|source| source.serves(purpose));

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use super::body::Body;
 
@@ -40,7 +40,12 @@ impl Pace {
         let outcome = tokio::time::timeout(self.patience.saturating_sub(self.waited), body.chunk()).await;
         self.waited += start.elapsed();
         let Ok(chunk) = outcome else {
-            refuse!(Unavailable, "it has stalled: less than {} KiB came in {:?}", Self::STRIDE >> 10, self.patience);
+            bail_with_code!(
+                Unavailable,
+                "it has stalled: less than {} KiB came in {:?}",
+                Self::STRIDE >> 10,
+                self.patience
+            );
         };
         let chunk = chunk?;
         self.received += chunk.as_ref().map_or(0, Bytes::len) as u64;
@@ -55,7 +60,7 @@ impl Pace {
         while let Some(chunk) = self.chunk(&mut body).await? {
             content.extend_from_slice(&chunk);
             if content.len() as u64 > limit {
-                refuse!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
+                bail_with_code!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
             }
         }
         Ok(content)

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use protocol::refuse;
+use protocol::bail_with_code;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Method, Request, Response, Url};
 use serde::Deserialize;
@@ -127,7 +127,7 @@ impl TokenRequest<'_> {
                 return Ok(response);
             }
         }
-        refuse!(Unavailable, "more than {MAX_REDIRECTS} redirects")
+        bail_with_code!(Unavailable, "more than {MAX_REDIRECTS} redirects")
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use protocol::error::{Code, Failure};
-use protocol::failure;
+use protocol::error_with_code;
 use reqwest::header::LOCATION;
 use reqwest::{Client, Proxy, Request, Response, StatusCode, Url, redirect};
 use tokio::sync::OnceCell;
@@ -159,7 +159,7 @@ pub fn loses_tls(first: &Url, next: &Url) -> bool {
 /// Gives a network error its code. It leaves out the URL, which after a redirect may hold a signature.
 pub fn explain(failure: anyhow::Error) -> anyhow::Error {
     match failure.downcast::<reqwest::Error>() {
-        Ok(cause) => failure!(Unavailable, "{}", anyhow::Error::new(cause.without_url()).root_cause()),
+        Ok(cause) => error_with_code!(Unavailable, "{}", anyhow::Error::new(cause.without_url()).root_cause()),
         Err(other) => other,
     }
 }

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use serde::Deserialize;
 
 use super::NAME_ANNOTATIONS;
@@ -34,14 +34,18 @@ impl Images {
             let entries = match (source.file("index.json"), source.file("manifest.json")) {
                 (Ok(_), _) => read_layout(&source)?,
                 (_, Ok(_)) => read_docker_save(&source)?,
-                _ => refuse!(InvalidArgument, "it has neither index.json nor manifest.json"),
+                _ => bail_with_code!(InvalidArgument, "it has neither index.json nor manifest.json"),
             };
             if name.is_some() && entries.len() > 1 {
-                refuse!(InvalidArgument, "it has {} images, and one name cannot be for them all", entries.len());
+                bail_with_code!(
+                    InvalidArgument,
+                    "it has {} images, and one name cannot be for them all",
+                    entries.len()
+                );
             }
             entries.into_iter().map(|entry| self.import_one(&source, entry, name)).collect::<Result<Vec<_>>>()
         };
-        let imported = import().blame(Code::InvalidArgument, || format!("import {}", path.display()));
+        let imported = import().context_with_code(Code::InvalidArgument, || format!("import {}", path.display()));
         self.collect_garbage().and(imported)
     }
 
@@ -54,12 +58,12 @@ impl Images {
         names = name.map_or(names, |name| vec![name.into()]);
         let references = names.iter().map(|name| name.parse()).collect::<Result<Vec<Reference>>>()?;
         if references.is_empty() {
-            refuse!(InvalidArgument, "it does not name its image; give a name");
+            bail_with_code!(InvalidArgument, "it does not name its image; give a name");
         }
         if let Some(liar) =
             references.iter().find(|it| matches!(&it.version, Version::Digest(named) if Some(named) != digest.as_ref()))
         {
-            refuse!(InvalidArgument, "its image does not have the digest of {liar}");
+            bail_with_code!(InvalidArgument, "its image does not have the digest of {liar}");
         }
         let config = Config::parse(&config_json)?;
         config.expect_layers(layers.len())?;
@@ -117,7 +121,7 @@ fn read_layout(source: &Source) -> Result<Vec<Entry>> {
                 }
             }
         }
-        refuse!(InvalidArgument, "its indexes are nested more than {} deep", document::MAX_INDEX_DEPTH)
+        bail_with_code!(InvalidArgument, "its indexes are nested more than {} deep", document::MAX_INDEX_DEPTH)
     };
     let index: Index = go::json("index.json", &source.document("index.json")?)?;
     index.manifests.into_iter().map(entry).collect()

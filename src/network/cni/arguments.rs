@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use protocol::refuse;
+use protocol::bail_with_code;
 use serde_json::{Map, Value, json};
 
 use super::quantity;
@@ -28,7 +28,11 @@ pub fn args(pod: &PodFacts<'_>) -> Result<String> {
         [("NAMESPACE", pod.namespace), ("NAME", pod.name), ("INFRA_CONTAINER_ID", pod.id), ("UID", pod.uid)]
     {
         if value.contains([';', '=', '\0']) {
-            refuse!(InvalidArgument, "the pod's {} {value:?} cannot be passed to CNI plugins", key.to_lowercase());
+            bail_with_code!(
+                InvalidArgument,
+                "the pod's {} {value:?} cannot be passed to CNI plugins",
+                key.to_lowercase()
+            );
         }
         args += &format!(";K8S_POD_{key}={value}");
     }
@@ -83,6 +87,6 @@ fn rate(annotations: &BTreeMap<String, String>, direction: &str) -> Result<Optio
     let Some(text) = annotations.get(&key) else { return Ok(None) };
     match quantity::parse(text) {
         Some(rate) if (1_000..=10_u64.pow(15)).contains(&rate) => Ok(Some(rate)),
-        _ => refuse!(InvalidArgument, "the annotation {key} must be from 1k to 1P, not {text:?}"),
+        _ => bail_with_code!(InvalidArgument, "the annotation {key} must be from 1k to 1P, not {text:?}"),
     }
 }

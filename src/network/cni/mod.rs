@@ -17,8 +17,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 pub use arguments::PodFacts;
 use parking_lot::RwLock;
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -110,7 +110,7 @@ impl Cni {
     pub fn set_pod_cidrs(&self, comma_separated: &str) -> Result<()> {
         let cidrs: Vec<_> = comma_separated.split(',').map(|cidr| cidr.trim().to_owned()).collect();
         if let Some(bad) = cidrs.iter().find(|cidr| !is_address_range(cidr)) {
-            refuse!(InvalidArgument, "the pod CIDR {bad:?} is not an address range");
+            bail_with_code!(InvalidArgument, "the pod CIDR {bad:?} is not an address range");
         }
         let mut current = self.pod_cidrs.write();
         disk::save(&self.pod_cidr_file, &cidrs)?;
@@ -155,7 +155,8 @@ impl Cni {
     }
 
     pub fn plan(&self, for_cli: bool, pod: &PodFacts<'_>) -> Result<Attachment> {
-        let network = self.network(for_cli).blame(Code::FailedPrecondition, || "the network is not ready".into())?;
+        let network =
+            self.network(for_cli).context_with_code(Code::FailedPrecondition, || "the network is not ready".into())?;
         // The real host's addresses are slirp4netns's concern.
         let ports: Vec<_> =
             pod.ports
@@ -185,7 +186,7 @@ impl Cni {
         }
         attachment.result = result;
         if attachment.addresses().is_empty() {
-            refuse!(Unknown, "the network {} gave {INTERFACE} no address", attachment.network.name);
+            bail_with_code!(Unknown, "the network {} gave {INTERFACE} no address", attachment.network.name);
         }
         Ok(attachment)
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SIGKILL, killpg};
 use nix::unistd::Pid;
-use protocol::refuse;
+use protocol::bail_with_code;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -144,7 +144,7 @@ impl Invocation<'_> {
                 killpg(Pid::from_raw(group.cast_signed()), SIGKILL)?;
             }
             child.wait().await?;
-            refuse!(DeadlineExceeded, "no answer in {} seconds", self.timeout.as_secs());
+            bail_with_code!(DeadlineExceeded, "no answer in {} seconds", self.timeout.as_secs());
         };
         let (status, stdout, stderr) = finished?;
         let stderr = String::from_utf8_lossy(&stderr);

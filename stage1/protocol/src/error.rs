@@ -4,19 +4,19 @@ use std::fmt;
 
 pub use crate::{Code, Failure};
 
-/// An error with a code: `failure!(NotFound, "no app {id}")`.
+/// An error with a code: `error_with_code!(NotFound, "no app {id}")`.
 #[macro_export]
-macro_rules! failure {
+macro_rules! error_with_code {
     ($code:ident, $($message:tt)+) => {
         ::anyhow::Error::new($crate::error::Failure::new($crate::error::Code::$code, format!($($message)+)))
     };
 }
 
-/// Returns a [`failure!`].
+/// Returns a [`error_with_code!`].
 #[macro_export]
-macro_rules! refuse {
+macro_rules! bail_with_code {
     ($($failure:tt)+) => {
-        return Err($crate::failure!($($failure)+))
+        return Err($crate::error_with_code!($($failure)+))
     };
 }
 
@@ -48,12 +48,12 @@ impl fmt::Display for Failure {
 impl std::error::Error for Failure {}
 
 /// Like `anyhow::Context`, with a code.
-pub trait Blame<T> {
-    fn blame(self, code: Code, action: impl FnOnce() -> String) -> anyhow::Result<T>;
+pub trait ContextWithCode<T> {
+    fn context_with_code(self, code: Code, action: impl FnOnce() -> String) -> anyhow::Result<T>;
 }
 
-impl<T, E: Into<anyhow::Error>> Blame<T> for Result<T, E> {
-    fn blame(self, code: Code, action: impl FnOnce() -> String) -> anyhow::Result<T> {
+impl<T, E: Into<anyhow::Error>> ContextWithCode<T> for Result<T, E> {
+    fn context_with_code(self, code: Code, action: impl FnOnce() -> String) -> anyhow::Result<T> {
         self.map_err(|cause| cause.into().context(Failure::new(code, action())))
     }
 }
@@ -88,7 +88,10 @@ mod tests {
     #[test]
     fn code_survives_context_and_each_cause_is_said_once() {
         let cause: Result<(), _> = Err(std::io::Error::other("no such user"));
-        let error = cause.blame(Code::InvalidArgument, || "resolve bob".into()).context("create app web").unwrap_err();
+        let error = cause
+            .context_with_code(Code::InvalidArgument, || "resolve bob".into())
+            .context("create app web")
+            .unwrap_err();
         let expected = Failure::new(Code::InvalidArgument, "create app web: resolve bob: no such user");
         assert_eq!(Failure::from_error(&error), expected);
     }

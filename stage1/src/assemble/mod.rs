@@ -17,7 +17,7 @@ use linux::paths;
 use linux::users::UserNamespace;
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
 pub use overlay::MAX_LAYERS;
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 use protocol::{App, bundle, oci, source};
 pub use stage::{HANDOVER, SHARE, Stage};
 
@@ -89,7 +89,7 @@ pub fn assemble(
         source::Kind::Image(volume) => {
             let image = overlays.mount_read_only(&volume.layers)?;
             let part = paths::resolve(&image, Path::new(&volume.sub_path))
-                .blame(Code::InvalidArgument, || format!("find {} in the image", volume.sub_path))?;
+                .context_with_code(Code::InvalidArgument, || format!("find {} in the image", volume.sub_path))?;
             Ok(Some(mounts::copy_tree(part)?))
         }
         source::Kind::SeededDirectory(_) => Ok(None),

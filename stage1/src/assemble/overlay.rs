@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use linux::paths::{open_dir, open_subdir};
 use linux::users::UserNamespace;
-use protocol::{bundle, refuse};
+use protocol::{bail_with_code, bundle};
 use rustix::fs::{Mode, StatVfsMountFlags, fstatvfs, mkdirat};
 use rustix::mount::{MountFlags, mount};
 
@@ -55,7 +55,7 @@ impl<'a> Overlays<'a> {
         let root = self.mount(&lower, flags, &options)?;
         // It gives no error then, and tells only the kernel's log why.
         if fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
-            refuse!(Unknown, "overlayfs cannot set up the writable layer; the disk may be full");
+            bail_with_code!(Unknown, "overlayfs cannot set up the writable layer; the disk may be full");
         }
         Ok(root)
     }
@@ -81,7 +81,7 @@ impl<'a> Overlays<'a> {
 
     fn open_top_first(&self, layers: &[String]) -> Result<Vec<OwnedFd>> {
         if layers.len() > MAX_LAYERS {
-            refuse!(
+            bail_with_code!(
                 FailedPrecondition,
                 "the image has {} layers, and the kernel mounts at most {MAX_LAYERS}",
                 layers.len()

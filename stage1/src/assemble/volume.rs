@@ -8,8 +8,8 @@ use linux::mount_table;
 use linux::mounts::{self, Options};
 use linux::users::{UserNamespace, idmap};
 use oci_spec::runtime::Mount;
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags as Propagation;
@@ -28,10 +28,10 @@ pub fn open(path: &Path, options: &Options<'_>, users: Option<&UserNamespace>, s
         Err(Errno::NOENT) => std::fs::create_dir_all(path).and_then(|()| Ok(find()?)),
         found => found.map_err(Into::into),
     };
-    let source = source.blame(Code::InvalidArgument, || action.clone())?;
+    let source = source.context_with_code(Code::InvalidArgument, || action.clone())?;
     let tree = copy(&source, options).context(action)?;
     let mapped = users.filter(|_| options.idmap).map(|users| idmap(&tree, users)).transpose();
-    mapped.blame(Code::FailedPrecondition, || {
+    mapped.context_with_code(Code::FailedPrecondition, || {
         format!("map the IDs of the volume {}, whose filesystem may not support that", path.display())
     })?;
     Ok(tree)
@@ -39,7 +39,7 @@ pub fn open(path: &Path, options: &Options<'_>, users: Option<&UserNamespace>, s
 
 fn copy(source: &OwnedFd, options: &Options<'_>) -> Result<OwnedFd> {
     if let Some(word) = options.data.first() {
-        refuse!(InvalidArgument, "{word:?} is not an option of a bind mount");
+        bail_with_code!(InvalidArgument, "{word:?} is not an option of a bind mount");
     }
     check_propagation(source, options.propagation)?;
     let tree = mounts::copy_tree(source)?;
@@ -58,7 +58,7 @@ fn check_propagation(source: &OwnedFd, wanted: Propagation) -> Result<()> {
     let mut fields =
         mount_table::read()?.into_iter().filter(|mount| mount.id == id).flat_map(|mount| mount.propagation);
     if !fields.any(|field| tags.iter().any(|tag| field.starts_with(tag))) {
-        refuse!(FailedPrecondition, "its propagation needs it to be on {needed} mount");
+        bail_with_code!(FailedPrecondition, "its propagation needs it to be on {needed} mount");
     }
     Ok(())
 }

@@ -89,7 +89,7 @@ pub trait Engine: AsFd {
 pub type EngineFactory = fn(Pod, &Path) -> Result<Box<dyn Engine>>;
 
 /// Takes the supervisor's place in the pod's cgroup, and returns the pod's.
-pub fn settle_in(pod: &Pod) -> Result<Cgroup> {
+pub fn join_pod_cgroup(pod: &Pod) -> Result<Cgroup> {
     // Asked now, since helpers will have no /proc when they need to know.
     linux::users::is_rootless();
     let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);

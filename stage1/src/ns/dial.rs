@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::Result;
 use linux::poller::{Interest, Poller};
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, connect, socket_with, sockopt};
 
@@ -65,5 +65,5 @@ fn attempt(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
 }
 
 fn failed<T>(port: u16, cause: io::Error) -> Result<T> {
-    Err(cause).blame(Code::Unavailable, || format!("connect to localhost:{port} in the pod"))
+    Err(cause).context_with_code(Code::Unavailable, || format!("connect to localhost:{port} in the pod"))
 }

@@ -18,7 +18,7 @@ use linux::cgroup::Cgroup;
 use linux::poller::{Interest, Poller};
 use linux::sys::process;
 use nix::unistd::Pid;
-use protocol::{App, Exec, Failure, Pod, TerminalSize, failure, refuse};
+use protocol::{App, Exec, Failure, Pod, TerminalSize, bail_with_code, error_with_code};
 
 use self::confine::{Job, PodNamespaces, report};
 use self::dial::Dialing;
@@ -35,7 +35,7 @@ const CHILDREN: u64 = 0;
 const TIMER: u64 = 1;
 const NOTIFIERS: u64 = 2;
 
-pub struct Local {
+pub struct NsEngine {
     cgroup: Cgroup,
     tasks: BTreeMap<Task, TaskState>,
     last_task: u64,
@@ -73,9 +73,9 @@ impl Slot {
     }
 }
 
-impl Local {
+impl NsEngine {
     pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
-        let cgroup = crate::engine::settle_in(&pod)?;
+        let cgroup = crate::engine::join_pod_cgroup(&pod)?;
         let (poller, children) = (Poller::new()?, Children::new()?);
         let alarm = Alarm::new()?;
         poller.watch(&children, CHILDREN, Interest::EPOLLIN)?;
@@ -106,7 +106,7 @@ impl Local {
             Some((Role::App { app, cgroup, .. }, Phase::Running(pid))) => {
                 Ok((app, cgroup, *pid, process::open_pidfd(*pid)?))
             }
-            _ => refuse!(FailedPrecondition, "the app is not running"),
+            _ => bail_with_code!(FailedPrecondition, "the app is not running"),
         }
     }
 
@@ -138,7 +138,7 @@ impl Local {
     }
 }
 
-impl Engine for Local {
+impl Engine for NsEngine {
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
         let task = self.next_task();
         let target =
@@ -193,7 +193,7 @@ impl Engine for Local {
         let outcome = self.running_app(app).and_then(|(_, cgroup, ..)| {
             cgroup.limit(
                 &serde_json::from_str(resources)
-                    .map_err(|cause| failure!(InvalidArgument, "read the limits: {cause}"))?,
+                    .map_err(|cause| error_with_code!(InvalidArgument, "read the limits: {cause}"))?,
             )
         });
         self.context.events.push_back(Event::Updated(app, outcome.map_err(|error| Failure::from_error(&error))));
@@ -234,7 +234,7 @@ impl Engine for Local {
     }
 }
 
-impl AsFd for Local {
+impl AsFd for NsEngine {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.context.poller.as_fd()
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use linux::cgroup::Cgroup;
 use linux::sys::process;
 use nix::unistd::Pid;
-use protocol::error::{Blame, Code, warn};
+use protocol::error::{Code, ContextWithCode, warn};
 use protocol::{App, Failure};
 
 use super::dial::Dialing;
@@ -183,7 +183,8 @@ impl TaskState {
     pub fn signal(&mut self, signal: i32, context: &mut Context) -> Result<()> {
         match self.phase {
             Phase::Running(pid) if signal != libc::SIGKILL => {
-                process::signal(pid, signal).blame(Code::InvalidArgument, || format!("send signal {signal}"))?;
+                process::signal(pid, signal)
+                    .context_with_code(Code::InvalidArgument, || format!("send signal {signal}"))?;
             }
             _ => self.kill(context),
         }

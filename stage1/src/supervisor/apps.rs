@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use protocol::error::warn;
-use protocol::{App, AppStatus, failure, status_file};
+use protocol::{App, AppStatus, error_with_code, status_file};
 
 use crate::engine::Task;
 use crate::iottymux::Mux;
@@ -62,7 +62,7 @@ impl Apps {
 
     pub fn running(&mut self, id: &str) -> Result<(Task, &mut LiveApp)> {
         let found = self.find(id).filter(|(_, app)| app.status.is_running());
-        found.ok_or_else(|| failure!(FailedPrecondition, "the app is not running"))
+        found.ok_or_else(|| error_with_code!(FailedPrecondition, "the app is not running"))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Task, &LiveApp)> {

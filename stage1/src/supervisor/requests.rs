@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use anyhow::{Context, Result};
 use linux::poller::Interest;
 use protocol::request::Kind as Request;
-use protocol::{App, AppStatus, Empty, Failure, Hello, Pod, failure, refuse, reply};
+use protocol::{App, AppStatus, Empty, Failure, Hello, Pod, bail_with_code, error_with_code, reply};
 
 use super::apps::LiveApp;
 use super::clients::Purpose;
@@ -24,7 +24,9 @@ impl Supervisor {
             let outcome = match client.connection.next_request() {
                 Ok(None) => return,
                 Ok(Some(_)) if purpose == Purpose::Answered => continue,
-                Ok(Some(None)) => Err(failure!(Unimplemented, "this pod's supervisor is too old for the request")),
+                Ok(Some(None)) => {
+                    Err(error_with_code!(Unimplemented, "this pod's supervisor is too old for the request"))
+                }
                 Ok(Some(Some(request))) if purpose == Purpose::Unknown => self.begin(request),
                 Ok(Some(Some(request))) => self.follow_up(token, purpose, request),
                 Err(error) => {
@@ -71,7 +73,7 @@ impl Supervisor {
                 return Ok((Some(DONE), Purpose::Attach { task, stdin: attach.stdin && app.stdin, held: None }));
             }
             Request::Dial(port) => {
-                let port = port.try_into().map_err(|_| failure!(InvalidArgument, "{port} is not a port"))?;
+                let port = port.try_into().map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"))?;
                 return command(self.engine()?.dial(port)?, None);
             }
             Request::KillExec(handle) => {
@@ -84,7 +86,7 @@ impl Supervisor {
                 return Ok((None, Purpose::Watch));
             }
             Request::Input(_) | Request::CloseInput(_) | Request::Resize(_) => {
-                refuse!(InvalidArgument, "input must follow an exec, an attach or a dial")
+                bail_with_code!(InvalidArgument, "input must follow an exec, an attach or a dial")
             }
         }
         Ok((Some(DONE), Purpose::Answered))
@@ -96,7 +98,7 @@ impl Supervisor {
             Purpose::Attach { task, stdin, .. } => {
                 (task, stdin, stdin && self.apps.get(task).is_some_and(|app| app.stdin_once))
             }
-            _ => refuse!(InvalidArgument, "a connection carries one call"),
+            _ => bail_with_code!(InvalidArgument, "a connection carries one call"),
         };
         match request {
             Request::Input(input) if may_write => {
@@ -115,12 +117,12 @@ impl Supervisor {
     }
 
     fn engine(&mut self) -> Result<&mut Box<dyn Engine>> {
-        self.engine.as_mut().ok_or_else(|| failure!(FailedPrecondition, "the pod has not been set up"))
+        self.engine.as_mut().ok_or_else(|| error_with_code!(FailedPrecondition, "the pod has not been set up"))
     }
 
     fn init(&mut self, pod: Pod) -> Result<()> {
         if self.engine.is_some() {
-            refuse!(AlreadyExists, "the pod has been set up already");
+            bail_with_code!(AlreadyExists, "the pod has been set up already");
         }
         let engine = (self.create_engine)(pod, &self.pod_dir)?;
         self.poller.watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
@@ -151,7 +153,7 @@ impl Supervisor {
 
     fn launch(&mut self, app: App) -> Result<Task> {
         if self.stopping.is_some() {
-            refuse!(FailedPrecondition, "the pod is stopping");
+            bail_with_code!(FailedPrecondition, "the pod is stopping");
         }
         let target = (!app.pid_target.is_empty()).then(|| self.apps.running(&app.pid_target).map(|(task, _)| task));
         let target = target.transpose().with_context(|| format!("join the PID namespace of app {}", app.pid_target))?;

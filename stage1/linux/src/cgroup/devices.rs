@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxDeviceCgroup, LinuxDeviceType};
-use protocol::refuse;
+use protocol::bail_with_code;
 
 use super::{Cgroup, write};
 use crate::paths;
@@ -50,7 +50,7 @@ fn allowed_by(rules: &[LinuxDeviceCgroup]) -> Result<Option<Vec<Allowed>>> {
             return Ok(None);
         }
         if !rule.allow() {
-            refuse!(InvalidArgument, "a rule that denies a device may not follow one that allows any");
+            bail_with_code!(InvalidArgument, "a rule that denies a device may not follow one that allows any");
         }
         let number = |number: Option<i64>| number.filter(|number| *number >= 0).map(i32::try_from).transpose();
         allowed.push(Allowed {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxCpu, LinuxHugepageLimit, LinuxMemory, LinuxResources};
-use protocol::error::{Blame, Code};
-use protocol::refuse;
+use protocol::bail_with_code;
+use protocol::error::{Code, ContextWithCode};
 
 use super::{Cgroup, Controller, write};
 
@@ -24,7 +24,7 @@ impl Cgroup {
                 }
                 let code = if previous.is_ok() { Code::InvalidArgument } else { Code::FailedPrecondition };
                 let name = file.file_name().unwrap_or_default().display();
-                return Err(cause).blame(code, || format!("set the cgroup's {name} to {value}"));
+                return Err(cause).context_with_code(code, || format!("set the cgroup's {name} to {value}"));
             }
             undo.extend(previous.map(|previous| (file, previous)));
         }
@@ -109,7 +109,7 @@ impl Cgroup {
                     let swap = match limit {
                         _ if total < 0 => -1,
                         Some(limit) if (0..=total).contains(&limit) => total - limit,
-                        _ => refuse!(
+                        _ => bail_with_code!(
                             InvalidArgument,
                             "a memory and swap limit of {total} needs a memory limit within it"
                         ),
@@ -126,7 +126,7 @@ impl Cgroup {
     fn hugepages(&self, limit: &LinuxHugepageLimit, settings: &mut Vec<Setting>) -> Result<()> {
         let size = limit.page_size();
         if !size.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-            refuse!(InvalidArgument, "{size:?} is not a huge page size");
+            bail_with_code!(InvalidArgument, "{size:?} is not a huge page size");
         }
         let (dir, suffix) = match self.controller("hugetlb") {
             Ok(Controller::V1(dir)) => (dir, "limit_in_bytes"),
@@ -147,11 +147,13 @@ impl Cgroup {
         if name.contains('/')
             || !["cpu", "cpuset", "hugetlb", "io", "memory", "misc", "pids", "rdma"].contains(&controller)
         {
-            refuse!(InvalidArgument, "the unified setting {name:?} is not a controller's file");
+            bail_with_code!(InvalidArgument, "the unified setting {name:?} is not a controller's file");
         }
         match self.controller(controller).with_context(|| format!("set {name}"))? {
             Controller::V2(dir) => Ok(dir.join(name)),
-            Controller::V1(_) => refuse!(FailedPrecondition, "set {name}: the {controller} controller is on cgroup v1"),
+            Controller::V1(_) => {
+                bail_with_code!(FailedPrecondition, "set {name}: the {controller} controller is on cgroup v1")
+            }
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::engine::{Engine, Event, Stream, Task};
 use crate::kvm::messages::news::Kind as Said;
 use crate::kvm::messages::order::Kind as Ordered;
 use crate::kvm::messages::{Boot, Counters, Exit, News, Order};
-use crate::ns::Local;
+use crate::ns::NsEngine;
 
 /// Where the host's share is mounted. It has a bundle for each app, named by its ID.
 pub const SHARE: &str = "/share";
@@ -36,7 +36,7 @@ const MAX_BACKLOG: usize = 128 << 10;
 const COUNTERS_EVERY: Duration = Duration::from_secs(2);
 
 struct Guest {
-    engine: Local,
+    engine: NsEngine,
     cgroup: Cgroup,
     serial: Serial,
     /// By the supervisor's numbers: ours, and the ID of an app.
@@ -71,7 +71,7 @@ pub fn run() -> Result<Infallible> {
     Guest { engine, cgroup, serial, tasks: BTreeMap::new() }.serve(&poller, &mut buffer)
 }
 
-fn set_up(Boot { pod, time, interfaces, network }: Boot) -> Result<(Local, Cgroup)> {
+fn set_up(Boot { pod, time, interfaces, network }: Boot) -> Result<(NsEngine, Cgroup)> {
     let pod = pod.unwrap_or_default();
     boot::take_on(&pod.hostname, time)?;
     network::configure(&interfaces, network).context("set up the guest's network")?;
@@ -85,7 +85,7 @@ fn set_up(Boot { pod, time, interfaces, network }: Boot) -> Result<(Local, Cgrou
         sysctls: pod.sysctls,
         ..Pod::default()
     };
-    Ok((Local::new(pod, Path::new(SHARE))?, cgroup))
+    Ok((NsEngine::new(pod, Path::new(SHARE))?, cgroup))
 }
 
 fn outcome(error: Option<&anyhow::Error>) -> Said {
@@ -126,7 +126,7 @@ impl Guest {
     fn obey(&mut self, Order { task: number, other_task, kind }: Order) -> Result<()> {
         let (task, other) = [number, other_task].map(|number| self.tasks.get(&number).map(|(task, _)| *task)).into();
         let engine = &mut self.engine;
-        let not_running = || protocol::failure!(FailedPrecondition, "the app is not running");
+        let not_running = || protocol::error_with_code!(FailedPrecondition, "the app is not running");
         let begun = match (kind, task) {
             (Some(Ordered::Start(app)), _) if other_task != 0 && other.is_none() => {
                 Err(not_running()).with_context(|| format!("join the PID namespace of app {}", app.pid_target))

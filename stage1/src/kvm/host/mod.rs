@@ -22,7 +22,7 @@ use linux::poller::{Interest, Poller};
 use nix::unistd::Pid;
 pub use options::{Accelerator, Options};
 use protocol::error::{Code, warn};
-use protocol::{App, Empty, Exec, Failure, Pod, TerminalSize, refuse};
+use protocol::{App, Empty, Exec, Failure, Pod, TerminalSize, bail_with_code};
 
 use self::console::Console;
 use self::jail::Jail;
@@ -46,7 +46,7 @@ const FILE_SERVER: &str = "the file server";
 /// Input is sent a piece at a time, so only a guest that lies about having read it can let this much pile up.
 const MAX_UNSENT: usize = 32 << 20;
 
-pub struct Machine {
+pub struct KvmEngine {
     /// QEMU and the file server, with what to call them.
     programs: Vec<(Pid, &'static str)>,
     serial: Serial,
@@ -71,13 +71,16 @@ struct Assembly {
     deadline: Instant,
 }
 
-impl Machine {
+impl KvmEngine {
     /// Returns once the guest is ready. The supervisor has nothing else to do until then.
     pub fn boot(pod: Pod, pod_dir: &Path, options: &Options) -> Result<Self> {
         if pod.network_namespace.is_empty() || pod.host_ipc || pod.users.is_some() {
-            refuse!(InvalidArgument, "a virtual machine has neither the host's namespaces nor a user namespace");
+            bail_with_code!(
+                InvalidArgument,
+                "a virtual machine has neither the host's namespaces nor a user namespace"
+            );
         }
-        let cgroup = crate::engine::settle_in(&pod)?.child("machine");
+        let cgroup = crate::engine::join_pod_cgroup(&pod)?.child("machine");
         join_network(&pod.network_namespace)?;
         let network = network::hand_over()?;
         let transcript = options
@@ -130,7 +133,7 @@ impl Machine {
                 (Some(_), Some(boot)) => self.order(Task(0), Ordered::Boot(Boot { time: protocol::now(), ..boot })),
                 (Some(Some(news::Kind::Outcome(failure))), None) if failure.message.is_empty() => return Ok(()),
                 (Some(Some(news::Kind::Outcome(failure))), None) => return Err(ledger::bounded(failure).into()),
-                (Some(_), None) => refuse!(Unknown, "the guest's answer makes no sense"),
+                (Some(_), None) => bail_with_code!(Unknown, "the guest's answer makes no sense"),
             }
         }
         let hint = if options.accel == Accelerator::Kvm {
@@ -138,7 +141,7 @@ impl Machine {
         } else {
             ""
         };
-        refuse!(
+        bail_with_code!(
             DeadlineExceeded,
             "it is not up after {} seconds{hint}; {}",
             options.boot_timeout_seconds,
@@ -251,7 +254,7 @@ impl Machine {
     }
 }
 
-impl Engine for Machine {
+impl Engine for KvmEngine {
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
         self.last_task += 1;
         let (task, (reporter, reports)) = (Task(self.last_task), report::channel()?);
@@ -341,13 +344,13 @@ impl Engine for Machine {
     }
 }
 
-impl AsFd for Machine {
+impl AsFd for KvmEngine {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
 }
 
-impl Drop for Machine {
+impl Drop for KvmEngine {
     /// All that the guest has written is on the host already.
     fn drop(&mut self) {
         for (pid, _) in self.programs.iter().rev() {

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, Result};
 use linux::netlink::{Body, Link, Netlink, number_at};
 use linux::sys::net::open_tap;
-use protocol::{TAP_PREFIX, refuse};
+use protocol::{TAP_PREFIX, bail_with_code};
 
 use crate::kvm::messages::{Interface, NetlinkMessage};
 
@@ -29,7 +29,7 @@ pub fn hand_over() -> Result<Network> {
         links.iter().find(|link| !KINDS.contains(&link.kind.as_str()) || link.mac.len() != 6)
     {
         let kind = if kind.is_empty() { "hardware" } else { kind };
-        refuse!(
+        bail_with_code!(
             FailedPrecondition,
             "the pod's link {name} is of the type {kind}, and a virtual machine takes only {}",
             KINDS.join(", ")

@@ -11,8 +11,8 @@ use linux::mounts::{self, Options};
 use linux::paths::{self, Kind};
 use linux::sys::mount::Change;
 use oci_spec::runtime::{Mount, Spec};
-use protocol::error::{Blame, Code};
-use protocol::{App, oci, refuse};
+use protocol::error::{Code, ContextWithCode};
+use protocol::{App, bail_with_code, oci};
 use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags as Propagation;
@@ -123,7 +123,7 @@ fn place_for(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<Own
     let kind = Kind::of(volume)?;
     let target = mount_point(root, destination, kind)?;
     if Kind::of(&target)? != kind {
-        refuse!(InvalidArgument, "the volume and its destination must both be directories, or neither");
+        bail_with_code!(InvalidArgument, "the volume and its destination must both be directories, or neither");
     }
     check_proc(root, &target, is_in_procfs(volume)?)?;
     Ok(target)
@@ -160,7 +160,7 @@ fn is_on_shared_mount(root: &OwnedFd, file: &OwnedFd) -> Result<bool> {
 /// A volume may be a folder of the host. If it came to be `/dev`, we would go on to put mounts and devices in it.
 fn check_dev(root: &OwnedFd, own_dev: &OwnedFd) -> Result<()> {
     if Location::find(root, "/dev") != Some(Location::of(own_dev)?) {
-        refuse!(InvalidArgument, "a link in the image leads it to /dev");
+        bail_with_code!(InvalidArgument, "a link in the image leads it to /dev");
     }
     Ok(())
 }
@@ -194,14 +194,14 @@ fn real_directory(root: &OwnedFd, name: &str) -> Result<OwnedFd> {
         }
         opened => opened,
     };
-    opened.blame(Code::InvalidArgument, || "in the image, it must be a directory and no link".into())
+    opened.context_with_code(Code::InvalidArgument, || "in the image, it must be a directory and no link".into())
 }
 
 fn mount_point(root: &OwnedFd, destination: &Path, kind: Kind) -> Result<OwnedFd> {
-    let target =
-        paths::ensure(root, destination, kind).blame(Code::InvalidArgument, || "create the mount point".into())?;
+    let target = paths::ensure(root, destination, kind)
+        .context_with_code(Code::InvalidArgument, || "create the mount point".into())?;
     if Location::of(&target)? == Location::of(root)? {
-        refuse!(InvalidArgument, "nothing may be mounted over the root");
+        bail_with_code!(InvalidArgument, "nothing may be mounted over the root");
     }
     Ok(target)
 }
@@ -213,12 +213,15 @@ fn check_proc(root: &OwnedFd, target: &OwnedFd, mounts_procfs: bool) -> Result<(
     let (place, top) = (Location::of(target)?, Location::of(&proc)?);
     if place == top {
         if !mounts_procfs {
-            refuse!(InvalidArgument, "nothing but a procfs, such as the host's /proc, may take the place of /proc");
+            bail_with_code!(
+                InvalidArgument,
+                "nothing but a procfs, such as the host's /proc, may take the place of /proc"
+            );
         }
     } else if place.mount == top.mount && is_in_procfs(target)? {
         let is_replaceable = REPLACEABLE_IN_PROC.iter().any(|file| Location::find(&proc, file) == Some(place));
         if !is_replaceable {
-            refuse!(InvalidArgument, "nothing may be mounted inside /proc");
+            bail_with_code!(InvalidArgument, "nothing may be mounted inside /proc");
         }
     }
     Ok(())

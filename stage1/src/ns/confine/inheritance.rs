@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use oci_spec::runtime::{PosixRlimit, PosixRlimitType, Process};
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 
 pub const UMASK: Mode = Mode::S_IWGRP.union(Mode::S_IWOTH);
 
@@ -27,11 +27,11 @@ pub fn set(process: &Process) -> Result<()> {
 pub fn set_labels(process: &Process) -> Result<()> {
     if let Some(profile) = process.apparmor_profile() {
         let set = fs::write("/proc/thread-self/attr/apparmor/exec", format!("exec {profile}"));
-        set.blame(Code::FailedPrecondition, || format!("apply the AppArmor profile {profile}"))?;
+        set.context_with_code(Code::FailedPrecondition, || format!("apply the AppArmor profile {profile}"))?;
     }
     if let Some(label) = process.selinux_label() {
         let set = fs::write("/proc/thread-self/attr/exec", label);
-        set.blame(Code::FailedPrecondition, || format!("apply the SELinux label {label}"))?;
+        set.context_with_code(Code::FailedPrecondition, || format!("apply the SELinux label {label}"))?;
     }
     Ok(())
 }

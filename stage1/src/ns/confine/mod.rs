@@ -35,7 +35,7 @@ pub use namespaces::{PodNamespaces, join_network};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxNamespaceType, Spec};
-use protocol::{App, Exec, failure, oci};
+use protocol::{App, Exec, error_with_code, oci};
 pub use stdio::{ChildStdio, set_terminal_size};
 
 use self::cgroup_view::CgroupView;
@@ -77,7 +77,8 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
             host.as_ref().map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns())).transpose()?.unzip();
         let hooks = hooks::Runner::new(job.app, spec, &job.reporter);
         if oci::joins(spec, LinuxNamespaceType::Pid) {
-            let source = pid_source.ok_or_else(|| failure!(FailedPrecondition, "the pod shares no PID namespace"))?;
+            let source =
+                pid_source.ok_or_else(|| error_with_code!(FailedPrecondition, "the pod shares no PID namespace"))?;
             setns(source, CloneFlags::CLONE_NEWPID).context("join the PID namespace")?;
         }
         if let Some(users) = users {

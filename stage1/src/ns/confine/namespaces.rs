@@ -13,7 +13,7 @@ use linux::users::UserNamespace;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Pid, sethostname};
 use oci_spec::runtime::{LinuxNamespaceType, Spec};
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 use protocol::{Pod, oci};
 use rustix::fs::{Mode, OFlags, openat};
 
@@ -60,7 +60,8 @@ impl PodNamespaces {
         ensure!(users.is_some() == pod.users.is_some(), "a user namespace needs a network namespace");
         users.as_ref().map_or_else(|| Ok(unshare(own)?), create_for).context("create the UTS and IPC namespaces")?;
         if own.contains(CloneFlags::CLONE_NEWUTS) && !pod.hostname.is_empty() {
-            sethostname(&pod.hostname).blame(Code::InvalidArgument, || format!("set the hostname {}", pod.hostname))?;
+            sethostname(&pod.hostname)
+                .context_with_code(Code::InvalidArgument, || format!("set the hostname {}", pod.hostname))?;
         }
         sysctl::set_all(&pod.sysctls, users.as_ref())?;
         let stage =

@@ -11,8 +11,8 @@ use linux::paths::{self, Kind};
 use linux::sys::process::{self, Forked};
 use linux::sys::seccomp;
 use oci_spec::runtime::{Process, Spec};
-use protocol::error::{Blame, Code};
-use protocol::{App, Exec, failure, oci, refuse};
+use protocol::error::{Code, ContextWithCode};
+use protocol::{App, Exec, bail_with_code, error_with_code, oci};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
@@ -47,7 +47,7 @@ impl<'a> Program<'a> {
         keep: &[BorrowedFd<'_>],
         last_step: impl FnOnce() -> Result<()>,
     ) -> Result<Infallible> {
-        let Some(name) = self.args.first() else { refuse!(InvalidArgument, "there is no command to run") };
+        let Some(name) = self.args.first() else { bail_with_code!(InvalidArgument, "there is no command to run") };
         let action = || format!("run {name:?}");
         reporter.step(&action());
         let args = c_strings(self.args.iter().map(String::as_bytes)).with_context(action)?;
@@ -70,8 +70,9 @@ impl<'a> Program<'a> {
             Err(Errno::ACCESS | Errno::PERM) => self.enter_working_directory(&root),
             entered => entered,
         };
-        entered
-            .blame(Code::InvalidArgument, || format!("enter the working directory {}", self.process.cwd().display()))?;
+        entered.context_with_code(Code::InvalidArgument, || {
+            format!("enter the working directory {}", self.process.cwd().display())
+        })?;
         drop(root);
         last_step()?;
         let path = CString::new(find(name, &environment).with_context(action)?.into_os_string().into_vec())?;
@@ -86,7 +87,7 @@ impl<'a> Program<'a> {
 
         let Err(cause) = nix::unistd::execve(&path, &args, &environment);
         super::unrunnable::exit_if_executable(forked, &path, cause);
-        Err(cause).blame(Code::InvalidArgument, action)
+        Err(cause).context_with_code(Code::InvalidArgument, action)
     }
 
     fn enter_working_directory(&self, root: &OwnedFd) -> rustix::io::Result<()> {
@@ -129,7 +130,9 @@ pub fn create_working_directory(root: &OwnedFd, process: &Process) -> Result<()>
         Err(Errno::ACCESS) => Ok(()),
         made => made.map(drop),
     };
-    made.blame(Code::InvalidArgument, || format!("create the working directory {}", process.cwd().display()))
+    made.context_with_code(Code::InvalidArgument, || {
+        format!("create the working directory {}", process.cwd().display())
+    })
 }
 
 /// As a shell would, but with the app's PATH.
@@ -141,10 +144,10 @@ fn find(name: &str, environment: &[&[u8]]) -> Result<PathBuf> {
         OsStr::from_bytes(environment.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or_default());
     let runnable = |path: &PathBuf| path.is_file() && accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok();
     let found = std::env::split_paths(search).map(|dir| dir.join(name)).find(runnable);
-    found.ok_or_else(|| failure!(InvalidArgument, "executable file not found in $PATH ({})", search.display()))
+    found.ok_or_else(|| error_with_code!(InvalidArgument, "executable file not found in $PATH ({})", search.display()))
 }
 
 fn c_strings<'a>(strings: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<CString>> {
     let converted: Result<_, _> = strings.into_iter().map(CString::new).collect();
-    converted.map_err(|_| failure!(InvalidArgument, "an argument or environment variable contains a NUL byte"))
+    converted.map_err(|_| error_with_code!(InvalidArgument, "an argument or environment variable contains a NUL byte"))
 }

@@ -9,7 +9,7 @@ use linux::mounts::Options;
 use linux::paths;
 use linux::users::{UserNamespace, is_rootless};
 use protocol::Sysctl;
-use protocol::error::{Blame, Code};
+use protocol::error::{Code, ContextWithCode};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::errand;
@@ -39,5 +39,5 @@ fn set(sys: &OwnedFd, Sysctl { path, value }: &Sysctl) -> Result<()> {
     let strictly = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
     let file = openat2(sys, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty(), strictly);
     let set = file.map_err(Into::into).and_then(|file| File::from(file).write_all(value.as_bytes()));
-    set.blame(Code::InvalidArgument, || format!("set the sysctl {} to {value:?}", path.replace('/', ".")))
+    set.context_with_code(Code::InvalidArgument, || format!("set the sysctl {} to {value:?}", path.replace('/', ".")))
 }
