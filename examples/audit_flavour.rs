@@ -13,7 +13,9 @@ use protocol::{App, Exec, Pod, TerminalSize};
 use stage1::engine::{Engine, Event, Task};
 
 fn main() -> Result<()> {
-    let pod_dir = std::env::args_os().nth(1).context("the daemon passes the pod's directory")?;
+    let pod_dir = std::env::args_os()
+        .nth(1)
+        .context("the daemon passes the pod's directory")?;
     stage1::run(Path::new(&pod_dir), create_engine)
 }
 

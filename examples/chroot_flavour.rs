@@ -81,68 +81,162 @@ fn serve(mut socket: UnixStream, pod: &Mutex<Pod>) -> Result<()> {
     socket.read_exact(&mut length)?;
     let mut bytes = vec![0; u32::from_le_bytes(length).try_into()?];
     socket.read_exact(&mut bytes)?;
-    let done = Reply { done: Some(Empty {}), ..Reply::default() };
+    let done = Reply {
+        done: Some(Empty {}),
+        ..Reply::default()
+    };
     match Request::decode(bytes.as_slice())? {
         Request { watch: Some(_), .. } => {
             let mut locked = pod.lock();
-            send(&socket, &Reply { hello: Some(Hello { version: 1, pid: Pid::this().as_raw() }), ..Reply::default() })?;
+            send(
+                &socket,
+                &Reply {
+                    hello: Some(Hello {
+                        version: 1,
+                        pid: Pid::this().as_raw(),
+                    }),
+                    ..Reply::default()
+                },
+            )?;
             locked.watchers.push(socket.try_clone()?);
             drop(locked);
             // This returns when the daemon has gone.
             let _ = socket.read(&mut [0]);
-            if pod.lock().exists { Ok(()) } else { std::process::exit(0) }
+            if pod.lock().exists {
+                Ok(())
+            } else {
+                std::process::exit(0)
+            }
         }
         Request { init: Some(_), .. } => {
             pod.lock().exists = true;
             send(&socket, &done)
         }
-        Request { start: Some(app), .. } => run(app, socket, pod),
-        Request { signal: Some(asked), .. } => {
-            pod.lock().running.get(&asked.app).map(|pid| kill(*pid, Signal::try_from(asked.signal)?)).transpose()?;
+        Request {
+            start: Some(app), ..
+        } => run(app, socket, pod),
+        Request {
+            signal: Some(asked),
+            ..
+        } => {
+            pod.lock()
+                .running
+                .get(&asked.app)
+                .map(|pid| kill(*pid, Signal::try_from(asked.signal)?))
+                .transpose()?;
             send(&socket, &done)
         }
         // The daemon kills what is left in the pod's cgroup, and reports those apps' exits as unknown.
-        Request { kill_pod: Some(_), .. } => std::process::exit(0),
+        Request {
+            kill_pod: Some(_), ..
+        } => std::process::exit(0),
         _ => {
-            let failure =
-                Failure { code: UNIMPLEMENTED, message: "the chroot flavour only starts and stops apps".into() };
-            send(&socket, &Reply { failure: Some(failure), ..Reply::default() })
+            let failure = Failure {
+                code: UNIMPLEMENTED,
+                message: "the chroot flavour only starts and stops apps".into(),
+            };
+            send(
+                &socket,
+                &Reply {
+                    failure: Some(failure),
+                    ..Reply::default()
+                },
+            )
         }
     }
 }
 
 fn run(app: App, caller: UnixStream, pod: &Mutex<Pod>) -> Result<()> {
     let spec: Value = serde_json::from_reader(File::open(format!("{}/config.json", app.bundle))?)?;
-    let args = spec["process"]["args"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    let layers: Vec<_> = app.layers.iter().rev().map(|layer| format!("{}/{layer}", app.layer_store)).collect();
+    let args = spec["process"]["args"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
+    let layers: Vec<_> = app
+        .layers
+        .iter()
+        .rev()
+        .map(|layer| format!("{}/{layer}", app.layer_store))
+        .collect();
     let location = app.log.as_ref().context("the app has no log")?;
     std::fs::create_dir_all(&location.directory)?;
     let mut log = File::create(format!("{}/{}", location.directory, location.path))?;
     let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", ENTER, "-", &app.bundle, &layers.join(":")]).args(args);
-    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
-    pod.lock().running.insert(app.id.clone(), Pid::from_raw(child.id().try_into()?));
+    command
+        .args([
+            "--mount",
+            "sh",
+            "-ec",
+            ENTER,
+            "-",
+            &app.bundle,
+            &layers.join(":"),
+        ])
+        .args(args);
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    pod.lock()
+        .running
+        .insert(app.id.clone(), Pid::from_raw(child.id().try_into()?));
 
     // On disk first: a daemon that is away learns of it from there.
     let announce = |status: &Status| -> Result<Reply> {
-        let Status { id, started_at, finished_at, exit_code } = status;
+        let Status {
+            id,
+            started_at,
+            finished_at,
+            exit_code,
+        } = status;
         let line = json!({"id": id, "started_at": started_at, "finished_at": finished_at, "exit_code": exit_code});
-        write!(File::options().append(true).create(true).open(format!("{}/status", app.bundle))?, "\n{line}")?;
-        let reply = Reply { status: Some(status.clone()), ..Reply::default() };
-        pod.lock().watchers.retain(|watcher| send(watcher, &reply).is_ok());
+        write!(
+            File::options()
+                .append(true)
+                .create(true)
+                .open(format!("{}/status", app.bundle))?,
+            "\n{line}"
+        )?;
+        let reply = Reply {
+            status: Some(status.clone()),
+            ..Reply::default()
+        };
+        pod.lock()
+            .watchers
+            .retain(|watcher| send(watcher, &reply).is_ok());
         Ok(reply)
     };
-    let status = Status { id: app.id.clone(), started_at: now()?, ..Status::default() };
+    let status = Status {
+        id: app.id.clone(),
+        started_at: now()?,
+        ..Status::default()
+    };
     send(&caller, &announce(&status)?)?;
     drop(caller);
     for line in BufReader::new(child.stdout.take().context("there is no pipe")?).lines() {
-        let time = Command::new("date").args(["--utc", "+%FT%T.%NZ"]).output()?.stdout;
-        writeln!(log, "{} stdout F {}", String::from_utf8_lossy(&time).trim(), line?)?;
+        let time = Command::new("date")
+            .args(["--utc", "+%FT%T.%NZ"])
+            .output()?
+            .stdout;
+        writeln!(
+            log,
+            "{} stdout F {}",
+            String::from_utf8_lossy(&time).trim(),
+            line?
+        )?;
     }
     let exit = child.wait()?;
     pod.lock().running.remove(&app.id);
-    let exit_code = exit.code().unwrap_or_else(|| 128 + exit.signal().unwrap_or(0));
-    announce(&Status { finished_at: now()?, exit_code, ..status }).map(drop)
+    let exit_code = exit
+        .code()
+        .unwrap_or_else(|| 128 + exit.signal().unwrap_or(0));
+    announce(&Status {
+        finished_at: now()?,
+        exit_code,
+        ..status
+    })
+    .map(drop)
 }
 
 fn send(mut socket: &UnixStream, reply: &Reply) -> Result<()> {

@@ -26,9 +26,14 @@ pub fn to_status(error: anyhow::Error) -> Status {
 
 /// The process that made the call, for the log: `kubelet[812]`.
 pub fn caller<T>(request: &Request<T>) -> String {
-    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
+    let peer = request
+        .extensions()
+        .get::<UdsConnectInfo>()
+        .and_then(|connection| connection.peer_cred);
     // A process outside our PID namespace has the number 0.
-    let Some(pid) = peer.and_then(|peer| peer.pid()).filter(|pid| *pid != 0) else { return "unknown".into() };
+    let Some(pid) = peer.and_then(|peer| peer.pid()).filter(|pid| *pid != 0) else {
+        return "unknown".into();
+    };
     let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
     format!("{}[{pid}]", text::printable(name.trim_end()))
 }
@@ -38,14 +43,23 @@ pub fn answer<T>(outcome: Result<T>) -> Answer<T> {
 }
 
 /// A call is dropped at the caller's deadline. A change must still finish or roll back, and its error be logged.
-pub async fn change<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Answer<T> {
-    detached(async move { Ok(answer(work.await)) }).await.unwrap_or_else(|error| Err(to_status(error)))
+pub async fn change<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Answer<T> {
+    detached(async move { Ok(answer(work.await)) })
+        .await
+        .unwrap_or_else(|error| Err(to_status(error)))
 }
 
 /// Those from now on that `describe` has words for. An error ends the stream, so no gap goes unnoticed.
 pub fn events<T: Send + 'static>(pods: &Pods, describe: fn(Event) -> Option<T>) -> Stream<T> {
-    let all = stream::unfold(pods.subscribe(), |mut events| async { Some((events.recv().await, events)) });
+    let all = stream::unfold(pods.subscribe(), |mut events| async {
+        Some((events.recv().await, events))
+    });
     Box::pin(all.filter_map(move |event| async move {
-        event.map(describe).map_err(|_| Status::data_loss("events came faster than they were read")).transpose()
+        event
+            .map(describe)
+            .map_err(|_| Status::data_loss("events came faster than they were read"))
+            .transpose()
     }))
 }

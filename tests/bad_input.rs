@@ -12,27 +12,52 @@ use serde_json::json;
 #[test]
 fn a_bad_pod_is_refused() {
     in_node(Init::Systemd, |node| {
-        let request = RunPodSandboxRequest { config: Some(pod("web")), runtime_handler: "gvisor".into() };
+        let request = RunPodSandboxRequest {
+            config: Some(pod("web")),
+            runtime_handler: "gvisor".into(),
+        };
         assert_refused(
             call!(node.runtime.run_pod_sandbox(request)),
             Code::InvalidArgument,
             &["run pod lab/web", "no runtime handler \"gvisor\""],
         );
 
-        let sysctl =
-            |key: &str, value: &str| pod("web").with(|pod| pod.linux().sysctls = [(key.into(), value.into())].into());
-        let dns = DnsConfig { searches: vec!["a\nnameserver 192.0.2.9".into()], ..Default::default() };
+        let sysctl = |key: &str, value: &str| {
+            pod("web").with(|pod| pod.linux().sysctls = [(key.into(), value.into())].into())
+        };
+        let dns = DnsConfig {
+            searches: vec!["a\nnameserver 192.0.2.9".into()],
+            ..Default::default()
+        };
         for (config, phrases) in [
-            (sysctl("net.ipv4.nonsense", "1"), ["sysctl net.ipv4.nonsense", "No such file"]),
-            (sysctl("net.ipv4.ip_forward", "maybe"), ["sysctl net.ipv4.ip_forward", "Invalid argument"]),
-            (sysctl("vm.swappiness", "1"), ["sysctl vm.swappiness", "change the host"]),
-            (sysctl("net.ipv4.ip_forward", "1").on_host_network(), ["sysctl net.ipv4.ip_forward", "change the host"]),
+            (
+                sysctl("net.ipv4.nonsense", "1"),
+                ["sysctl net.ipv4.nonsense", "No such file"],
+            ),
+            (
+                sysctl("net.ipv4.ip_forward", "maybe"),
+                ["sysctl net.ipv4.ip_forward", "Invalid argument"],
+            ),
+            (
+                sysctl("vm.swappiness", "1"),
+                ["sysctl vm.swappiness", "change the host"],
+            ),
+            (
+                sysctl("net.ipv4.ip_forward", "1").on_host_network(),
+                ["sysctl net.ipv4.ip_forward", "change the host"],
+            ),
             (
                 pod("web").with(|pod| pod.linux().cgroup_parent = "/kubepods/pod1".into()),
                 ["/kubepods/pod1", "not a systemd slice"],
             ),
-            (pod("web").with(|pod| pod.hostname = "x".repeat(65)), ["set the hostname", "Invalid argument"]),
-            (pod("web").with(|pod| pod.dns_config = Some(dns)), ["DNS setting", "line break"]),
+            (
+                pod("web").with(|pod| pod.hostname = "x".repeat(65)),
+                ["set the hostname", "Invalid argument"],
+            ),
+            (
+                pod("web").with(|pod| pod.dns_config = Some(dns)),
+                ["DNS setting", "line break"],
+            ),
         ] {
             assert_refused(
                 node.try_run_pod(config),
@@ -48,10 +73,17 @@ fn a_bad_pod_is_refused() {
 #[test]
 fn a_failing_plugin_is_named_and_the_plugins_before_it_are_undone() {
     in_node(Init::Systemd, |node| {
-        program("/var/cni/sulky", r#"echo '{"code": 11, "msg": "no tunnel", "details": "the peer is down"}'; exit 1"#);
+        program(
+            "/var/cni/sulky",
+            r#"echo '{"code": 11, "msg": "no tunnel", "details": "the peer is down"}'; exit 1"#,
+        );
         node.restart_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
         set_network(&[bridge(), json!({"type": "sulky"})]);
-        let phrases = ["run pod lab/web", "CNI plugin sulky ADD", "no tunnel: the peer is down"];
+        let phrases = [
+            "run pod lab/web",
+            "CNI plugin sulky ADD",
+            "no tunnel: the peer is down",
+        ];
         assert_refused(node.try_run_pod(pod("web")), Code::Unknown, &phrases);
         leftovers::assert_none();
 
@@ -62,9 +94,17 @@ fn a_failing_plugin_is_named_and_the_plugins_before_it_are_undone() {
             &["absent is not in /var/cni or /usr/lib/cni"],
         );
         set_network(&[json!({"type": "../../bin/true"})]);
-        assert_refused(node.try_run_pod(pod("web")), Code::FailedPrecondition, &["not a bare file name"]);
+        assert_refused(
+            node.try_run_pod(pod("web")),
+            Code::FailedPrecondition,
+            &["not a bare file name"],
+        );
         write(CNI_CONFIG, "{");
-        assert_refused(node.try_run_pod(pod("web")), Code::FailedPrecondition, &[CNI_CONFIG, "line 1"]);
+        assert_refused(
+            node.try_run_pod(pod("web")),
+            Code::FailedPrecondition,
+            &[CNI_CONFIG, "line 1"],
+        );
     });
 }
 
@@ -83,23 +123,39 @@ fn a_bad_app_is_not_created() {
             localhost_ref: "/var/absent.json".into(),
         };
         for (config, cause) in [
-            (idle("web").with(|app| app.security().run_as_username = "mallory".into()), "no user \"mallory\""),
-            (idle("web").with(|app| app.security().run_as_group = number(5)), "without a user"),
+            (
+                idle("web").with(|app| app.security().run_as_username = "mallory".into()),
+                "no user \"mallory\"",
+            ),
+            (
+                idle("web").with(|app| app.security().run_as_group = number(5)),
+                "without a user",
+            ),
             (
                 idle("web").with(|app| app.security().seccomp = Some(missing)),
                 "seccomp profile /var/absent.json: No such file",
             ),
-            (idle("web").with(|app| app.log_path = "../../escape.log".into()), "beneath the pod's log directory"),
+            (
+                idle("web").with(|app| app.log_path = "../../escape.log".into()),
+                "beneath the pod's log directory",
+            ),
             (idle("web").privileged(), "needs a privileged pod"),
             (
                 idle("web").mounting(volume("relative", "/data")),
                 "mount /data: the host path \"relative\" is not absolute",
             ),
         ] {
-            assert_refused(node.try_create(&web, config), Code::InvalidArgument, &[step, cause]);
+            assert_refused(
+                node.try_create(&web, config),
+                Code::InvalidArgument,
+                &[step, cause],
+            );
         }
         assert_refused(
-            node.try_create(&web, idle("web").with(|app| app.security().run_as_user = number(1 << 32))),
+            node.try_create(
+                &web,
+                idle("web").with(|app| app.security().run_as_user = number(1 << 32)),
+            ),
             Code::InvalidArgument,
             &["4294967296 is out of range"],
         );
@@ -115,14 +171,26 @@ fn an_app_that_cannot_start_has_exited_and_says_why() {
         let command = |word: &str| idle("web").with(|app| app.command = vec![word.into()]);
         for (config, phrases) in [
             (command("absent"), ["run \"absent\"", "not found in $PATH"]),
-            (command("/etc/passwd"), ["run \"/etc/passwd\"", "Permission denied"]),
+            (
+                command("/etc/passwd"),
+                ["run \"/etc/passwd\"", "Permission denied"],
+            ),
             (
                 idle("web").with(|app| app.working_dir = "/etc/passwd/x".into()),
                 ["working directory /etc/passwd/x", "Not a directory"],
             ),
-            (idle("web").mounting(volume("/var/data", "/proc/sys")), ["mount /proc/sys", "inside /proc"]),
-            (idle("web").mounting(volume("/var/data", "/etc/passwd")), ["mount /etc/passwd", "both be directories"]),
-            (idle("web").with(|app| app.resources().cpuset_cpus = "9999".into()), ["cpuset.cpus to 9999", "os error"]),
+            (
+                idle("web").mounting(volume("/var/data", "/proc/sys")),
+                ["mount /proc/sys", "inside /proc"],
+            ),
+            (
+                idle("web").mounting(volume("/var/data", "/etc/passwd")),
+                ["mount /etc/passwd", "both be directories"],
+            ),
+            (
+                idle("web").with(|app| app.resources().cpuset_cpus = "9999".into()),
+                ["cpuset.cpus to 9999", "os error"],
+            ),
         ] {
             let id = node.try_create(&web, config).unwrap();
             assert_refused(
@@ -135,8 +203,16 @@ fn an_app_that_cannot_start_has_exited_and_says_why() {
                 (status.state(), status.exit_code, status.reason.as_str()),
                 (ContainerState::ContainerExited, 128, "StartError")
             );
-            assert!(status.message.contains(phrases[1]) && status.finished_at > 0, "{status:?}");
-            assert_eq!(sh(&format!("find /sys/fs/cgroup -name {id} 2>/dev/null || true")), "");
+            assert!(
+                status.message.contains(phrases[1]) && status.finished_at > 0,
+                "{status:?}"
+            );
+            assert_eq!(
+                sh(&format!(
+                    "find /sys/fs/cgroup -name {id} 2>/dev/null || true"
+                )),
+                ""
+            );
             node.remove(&id);
         }
         assert_eq!(node.output_of(&web, app("web", "echo fine")), "fine");
@@ -146,12 +222,22 @@ fn an_app_that_cannot_start_has_exited_and_says_why() {
 #[test]
 fn a_bad_setting_stops_the_daemon_with_one_line() {
     in_node(Init::None, |node| {
-        let complaint =
-            |flags: &str| try_sh(&format!("'{}' daemon {flags}", lab::node::nacelle().display())).unwrap_err();
-        assert_eq!(complaint(""), "exit status: 1: nacelle: another daemon is using /var/lib/nacelle\n");
+        let complaint = |flags: &str| {
+            try_sh(&format!(
+                "'{}' daemon {flags}",
+                lab::node::nacelle().display()
+            ))
+            .unwrap_err()
+        };
+        assert_eq!(
+            complaint(""),
+            "exit status: 1: nacelle: another daemon is using /var/lib/nacelle\n"
+        );
         node.kill_daemon();
         assert!(complaint("--launcher systemd").contains("systemd is not running"));
-        assert!(complaint("--config /var/absent.toml").contains("read /var/absent.toml: No such file"));
+        assert!(
+            complaint("--config /var/absent.toml").contains("read /var/absent.toml: No such file")
+        );
         write("/var/future/format", "99");
         assert!(complaint("--root /var/future").contains("has the format \"99\""));
         assert_eq!(sh("ls /var/future"), "format");
@@ -159,10 +245,15 @@ fn a_bad_setting_stops_the_daemon_with_one_line() {
         assert!(complaint("").contains("/etc/nacelle/config.toml:2: lisen: unknown field"));
 
         // A flag wins over the file, which may come from any editor.
-        write("/etc/nacelle/config.toml", "\u{feff}listen = '/run/a.sock'\r\nroot = '/var/elsewhere'\r\n");
+        write(
+            "/etc/nacelle/config.toml",
+            "\u{feff}listen = '/run/a.sock'\r\nroot = '/var/elsewhere'\r\n",
+        );
         node.start_daemon(&["--listen", lab::runtime::SOCKET]);
         assert_eq!(
-            sh("cat /var/elsewhere/format; stat -c %a /run/nacelle/nacelle.sock /var/elsewhere/layers"),
+            sh(
+                "cat /var/elsewhere/format; stat -c %a /run/nacelle/nacelle.sock /var/elsewhere/layers"
+            ),
             "1600\n700"
         );
     });

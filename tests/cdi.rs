@@ -12,8 +12,7 @@ fn using(config: ContainerConfig, name: &str) -> ContainerConfig {
 }
 
 fn write_spec(edits: Value) {
-    let spec =
-        json!({"cdiVersion": "0.7.0", "kind": "lab.example/gpu", "devices": [{"name": "0", "containerEdits": edits}]});
+    let spec = json!({"cdiVersion": "0.7.0", "kind": "lab.example/gpu", "devices": [{"name": "0", "containerEdits": edits}]});
     write("/etc/cdi/gpu.json", spec.to_string());
 }
 
@@ -21,14 +20,16 @@ fn write_spec(edits: Value) {
 fn specs_written_after_the_start_add_devices_mounts_variables_and_groups() {
     in_node(Init::Systemd, |node| {
         let web = node.quick_pod();
-        let script =
-            "echo $DRIVER $VISIBLE $(id -G) $(cat /usr/lib/libgpu.so) $(stat -c %t:%T:%u /dev/gpu0); true >/dev/gpu0";
+        let script = "echo $DRIVER $VISIBLE $(id -G) $(cat /usr/lib/libgpu.so) $(stat -c %t:%T:%u /dev/gpu0); true >/dev/gpu0";
         let user = || app("app", script).with(|app| app.security().run_as_user = number(33));
         write("/etc/cdi/broken.json", "{");
         assert_refused(
             node.try_create(&web, using(user(), "lab.example/gpu=0")),
             Code::InvalidArgument,
-            &["no CDI spec has the device lab.example/gpu=0", "broken.json"],
+            &[
+                "no CDI spec has the device lab.example/gpu=0",
+                "broken.json",
+            ],
         );
 
         write("/var/driver/libgpu.so", "library");
@@ -49,9 +50,13 @@ devices:
 ";
         write("/var/run/cdi/gpu.yaml", yaml);
         let expected = "1.0 0 33 44 library 1:b:33";
-        assert_eq!(node.output_of(&web, using(user(), "lab.example/gpu=0")), expected);
-        let annotated =
-            user().with(|app| app.annotations = [("cdi.k8s.io/plugin".into(), "lab.example/gpu=0".into())].into());
+        assert_eq!(
+            node.output_of(&web, using(user(), "lab.example/gpu=0")),
+            expected
+        );
+        let annotated = user().with(|app| {
+            app.annotations = [("cdi.k8s.io/plugin".into(), "lab.example/gpu=0".into())].into()
+        });
         assert_eq!(node.output_of(&web, annotated), expected);
 
         write("/var/run/cdi/twin.yaml", yaml);
@@ -74,19 +79,38 @@ fn hooks_get_the_state_and_a_bundle_and_run_where_the_specification_says() {
             [ $1 != createContainer ] || { cat "$root/data/file" >"$root/etc/made-by-hook"; field 'annotations["io.kubernetes.cri.sandbox-name"]' >>"$root/etc/made-by-hook"; }"#,
         );
         let hook = |name: &str| json!({"hookName": name, "path": "/var/hook", "args": ["hook", name], "env": ["GREETING=hello", "PATH=/usr/bin:/bin"]});
-        let mut hooks = Vec::from(["poststop", "poststart", "createContainer", "createRuntime", "prestart"].map(hook));
+        let mut hooks = Vec::from(
+            [
+                "poststop",
+                "poststart",
+                "createContainer",
+                "createRuntime",
+                "prestart",
+            ]
+            .map(hook),
+        );
         hooks.push(json!({"hookName": "startContainer", "path": "/bin/sh", "args": ["sh", "-c", "echo inside >/dev/shm/started"]}));
         write_spec(json!({"hooks": hooks}));
         write("/var/data/file", "from a volume\n");
 
-        let config = using(idle("app"), "lab.example/gpu=0").mounting(lab::request::volume("/var/data", "/data"));
-        let id = node.add(&node.run_pod(pod("web")), config.with(|app| app.security().readonly_rootfs = true));
+        let config = using(idle("app"), "lab.example/gpu=0")
+            .mounting(lab::request::volume("/var/data", "/data"));
+        let id = node.add(
+            &node.run_pod(pod("web")),
+            config.with(|app| app.security().readonly_rootfs = true),
+        );
         assert_eq!(
-            node.exec(&id, "cat /etc/made-by-hook /dev/shm/started; test ! -e /var/hook"),
+            node.exec(
+                &id,
+                "cat /etc/made-by-hook /dev/shm/started; test ! -e /var/hook"
+            ),
             "from a volume\nweb\ninside"
         );
         let pid = node.pid(&id);
-        let (host, apps) = (sh("readlink /proc/1/ns/mnt"), sh(&format!("readlink /proc/{pid}/ns/mnt")));
+        let (host, apps) = (
+            sh("readlink /proc/1/ns/mnt"),
+            sh(&format!("readlink /proc/{pid}/ns/mnt")),
+        );
         assert!(!sh("cat /proc/1/mountinfo").contains(&id));
         node.stop(&id, 0);
         let expected = [
@@ -105,7 +129,11 @@ fn a_hook_that_fails_or_hangs_fails_the_start() {
     in_node(Init::Systemd, |node| {
         let web = node.quick_pod();
         for (name, script, cause) in [
-            ("createContainer", "echo no driver >&2; exit 3", "exit status: 3: no driver"),
+            (
+                "createContainer",
+                "echo no driver >&2; exit 3",
+                "exit status: 3: no driver",
+            ),
             ("createRuntime", "exec sleep 1000", "timed out after 1s"),
         ] {
             write_spec(
@@ -130,8 +158,16 @@ fn an_edit_that_cannot_be_made_is_named() {
                 Code::FailedPrecondition,
                 "devices[0].containerEdits.gadgets of /etc/cdi/gpu.json",
             ),
-            (json!({"deviceNodes": [{"path": "/dev/a", "type": "a"}]}), Code::FailedPrecondition, "unknown type \"a\""),
-            (json!({"additionalGids": ["video"]}), Code::InvalidArgument, "additionalGids[0]: expected an integer"),
+            (
+                json!({"deviceNodes": [{"path": "/dev/a", "type": "a"}]}),
+                Code::FailedPrecondition,
+                "unknown type \"a\"",
+            ),
+            (
+                json!({"additionalGids": ["video"]}),
+                Code::InvalidArgument,
+                "additionalGids[0]: expected an integer",
+            ),
             (
                 json!({"netDevices": [{"hostInterfaceName": "a", "name": "b"}]}),
                 Code::FailedPrecondition,
@@ -139,7 +175,11 @@ fn an_edit_that_cannot_be_made_is_named() {
             ),
         ] {
             write_spec(edits);
-            assert_refused(node.try_create(&web, using(idle("app"), "lab.example/gpu=0")), code, &[cause]);
+            assert_refused(
+                node.try_create(&web, using(idle("app"), "lab.example/gpu=0")),
+                code,
+                &[cause],
+            );
         }
     });
 }
@@ -148,12 +188,20 @@ fn an_edit_that_cannot_be_made_is_named() {
 fn a_handler_can_have_aliases() {
     in_node(Init::Systemd, |node| {
         node.restart_daemon(&["--handler-alias", "nvidia=ns", "--handler-alias", "runc=ns"]);
-        let handlers = call!(node.runtime.status(StatusRequest::default())).unwrap().runtime_handlers;
-        assert_eq!(handlers.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["", "ns", "nvidia", "runc"]);
-        call!(
-            node.runtime
-                .run_pod_sandbox(RunPodSandboxRequest { config: Some(pod("web")), runtime_handler: "nvidia".into() })
-        )
+        let handlers = call!(node.runtime.status(StatusRequest::default()))
+            .unwrap()
+            .runtime_handlers;
+        assert_eq!(
+            handlers
+                .iter()
+                .map(|it| it.name.as_str())
+                .collect::<Vec<_>>(),
+            ["", "ns", "nvidia", "runc"]
+        );
+        call!(node.runtime.run_pod_sandbox(RunPodSandboxRequest {
+            config: Some(pod("web")),
+            runtime_handler: "nvidia".into()
+        }))
         .unwrap();
         assert_eq!(node.pods()[0].runtime_handler, "nvidia");
     });

@@ -35,26 +35,51 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             cpu_period: 100_000,
             cpu_shares: 512,
             cpuset_cpus: "0".into(),
-            hugepage_limits: vec![HugepageLimit { page_size: "2MB".into(), limit: 0 }],
+            hugepage_limits: vec![HugepageLimit {
+                page_size: "2MB".into(),
+                limit: 0,
+            }],
             ..Default::default()
         };
         let (limited, plain) = (
-            node.add(&web, with_kmsg("w").with(|app| *app.resources() = asked.clone())),
+            node.add(
+                &web,
+                with_kmsg("w").with(|app| *app.resources() = asked.clone()),
+            ),
             node.add(&web, idle("plain")),
         );
         let shares = if has_cgroup_v2() { 59 } else { 512 };
-        assert_eq!(limits(node, &limited), format!("{} 90000 100000 {shares} 0", 64 << 20));
-        assert_eq!([&limited, &plain].map(|id| node.exec(id, OPEN_KMSG)), [">", ""]);
-        assert_eq!(node.exec(&limited, "stat -c %t:%T /dev/granted; head -c 3 /dev/zero | wc -c"), "1:b\n3");
+        assert_eq!(
+            limits(node, &limited),
+            format!("{} 90000 100000 {shares} 0", 64 << 20)
+        );
+        assert_eq!(
+            [&limited, &plain].map(|id| node.exec(id, OPEN_KMSG)),
+            [">", ""]
+        );
+        assert_eq!(
+            node.exec(
+                &limited,
+                "stat -c %t:%T /dev/granted; head -c 3 /dev/zero | wc -c"
+            ),
+            "1:b\n3"
+        );
 
         let resize = |id: &str, linux| {
-            let request =
-                UpdateContainerResourcesRequest { container_id: id.into(), linux: Some(linux), ..Default::default() };
+            let request = UpdateContainerResourcesRequest {
+                container_id: id.into(),
+                linux: Some(linux),
+                ..Default::default()
+            };
             call!(node.runtime.update_container_resources(request))
         };
         resize(
             &limited,
-            LinuxContainerResources { memory_limit_in_bytes: 96 << 20, cpu_quota: 80_000, ..Default::default() },
+            LinuxContainerResources {
+                memory_limit_in_bytes: 96 << 20,
+                cpu_quota: 80_000,
+                ..Default::default()
+            },
         )
         .unwrap();
         let bad = LinuxContainerResources {
@@ -63,16 +88,42 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             cpu_quota: 1,
             ..Default::default()
         };
-        assert_refused(resize(&limited, bad), Code::InvalidArgument, &["change the limits of app w"]);
+        assert_refused(
+            resize(&limited, bad),
+            Code::InvalidArgument,
+            &["change the limits of app w"],
+        );
         sh("systemctl daemon-reload; systemctl daemon-reexec");
 
-        assert_eq!(limits(node, &limited), format!("{} 80000 100000 {shares} 0", 96 << 20));
-        assert_eq!([&limited, &plain].map(|id| node.exec(id, OPEN_KMSG)), [">", ""]);
+        assert_eq!(
+            limits(node, &limited),
+            format!("{} 80000 100000 {shares} 0", 96 << 20)
+        );
+        assert_eq!(
+            [&limited, &plain].map(|id| node.exec(id, OPEN_KMSG)),
+            [">", ""]
+        );
         let reported = node.status(&limited).resources.unwrap().linux.unwrap();
-        assert_eq!(reported, LinuxContainerResources { memory_limit_in_bytes: 96 << 20, cpu_quota: 80_000, ..asked });
+        assert_eq!(
+            reported,
+            LinuxContainerResources {
+                memory_limit_in_bytes: 96 << 20,
+                cpu_quota: 80_000,
+                ..asked
+            }
+        );
 
-        let unstarted = node.try_create(&web, idle("unstarted").limited_to_mib(64)).unwrap();
-        resize(&unstarted, LinuxContainerResources { memory_limit_in_bytes: 32 << 20, ..Default::default() }).unwrap();
+        let unstarted = node
+            .try_create(&web, idle("unstarted").limited_to_mib(64))
+            .unwrap();
+        resize(
+            &unstarted,
+            LinuxContainerResources {
+                memory_limit_in_bytes: 32 << 20,
+                ..Default::default()
+            },
+        )
+        .unwrap();
         node.try_start(&unstarted).unwrap();
         assert!(limits(node, &unstarted).starts_with(&format!("{} ", 32 << 20)));
     });
@@ -91,7 +142,10 @@ fn unified_settings_apply_on_v2_and_are_refused_on_v1() {
                     resources.hugepage_limits = vec![HugepageLimit { page_size: "2MB".into(), limit: 4 << 20 }];
                 });
         if has_cgroup_v2() {
-            assert_eq!(node.output_of(&node.quick_pod(), config), "41943040 1 1048576 4194304");
+            assert_eq!(
+                node.output_of(&node.quick_pod(), config),
+                "41943040 1 1048576 4194304"
+            );
         } else {
             assert_refused(
                 node.try_add(&node.quick_pod(), config),
@@ -108,15 +162,23 @@ fn an_app_that_runs_out_of_memory_is_oom_killed_every_time() {
         let web = node.quick_pod();
         let glutton = "dd if=/dev/zero of=/dev/null bs=20M count=1";
         for _ in 0..if lab::node::is_emulated() { 5 } else { 100 } {
-            let id = node.add(&web, app("app", &format!("exec {glutton}")).limited_to_mib(15));
+            let id = node.add(
+                &web,
+                app("app", &format!("exec {glutton}")).limited_to_mib(15),
+            );
             let status = node.wait_for_exit(&id);
-            assert_eq!((status.exit_code, status.reason.as_str()), (137, "OOMKilled"));
+            assert_eq!(
+                (status.exit_code, status.reason.as_str()),
+                (137, "OOMKilled")
+            );
             node.remove(&id);
         }
 
         // The death of a child does not taint a later stop.
-        let survivor =
-            node.add(&web, app("survivor", &format!("{glutton}; echo $?; exec sleep 1000")).limited_to_mib(15));
+        let survivor = node.add(
+            &web,
+            app("survivor", &format!("{glutton}; echo $?; exec sleep 1000")).limited_to_mib(15),
+        );
         node.wait_for_output(&survivor, "137\n");
         node.stop(&survivor, 0);
         assert_eq!(node.status(&survivor).reason, "Error");
@@ -126,11 +188,23 @@ fn an_app_that_runs_out_of_memory_is_oom_killed_every_time() {
 #[test]
 fn an_app_is_killed_before_its_supervisor_at_the_pods_limit() {
     in_node(Init::Systemd, |node| {
-        lab::shell::write("/run/systemd/system/small.slice", "[Slice]\nMemoryMax=24M\nMemorySwapMax=0\n");
-        let web =
-            node.run_pod(pod("web").on_host_network().with(|pod| pod.linux().cgroup_parent = "small.slice".into()));
-        let id = node.add(&web, app("app", "exec dd if=/dev/zero of=/dev/null bs=40M count=1"));
-        assert_eq!((node.wait_for_exit(&id).reason.as_str(), node.is_ready(&web)), ("OOMKilled", true));
+        lab::shell::write(
+            "/run/systemd/system/small.slice",
+            "[Slice]\nMemoryMax=24M\nMemorySwapMax=0\n",
+        );
+        let web = node.run_pod(
+            pod("web")
+                .on_host_network()
+                .with(|pod| pod.linux().cgroup_parent = "small.slice".into()),
+        );
+        let id = node.add(
+            &web,
+            app("app", "exec dd if=/dev/zero of=/dev/null bs=40M count=1"),
+        );
+        assert_eq!(
+            (node.wait_for_exit(&id).reason.as_str(), node.is_ready(&web)),
+            ("OOMKilled", true)
+        );
     });
 }
 
@@ -140,13 +214,27 @@ fn statistics_count_what_the_app_did() {
         let script = "dd if=/dev/zero of=/file bs=1M count=3; dd if=/dev/zero of=/dev/shm/held bs=1M count=8; echo ready; while :; do :; done";
         let id = node.add(&node.quick_pod(), app("app", script).limited_to_mib(64));
         node.wait_for_output(&id, "ready\n");
-        let read =
-            || call!(node.runtime.list_container_stats(ListContainerStatsRequest::default())).unwrap().stats.remove(0);
-        let cpu = |stats: &ContainerStats| stats.cpu.unwrap().usage_core_nano_seconds.unwrap().value;
+        let read = || {
+            call!(
+                node.runtime
+                    .list_container_stats(ListContainerStatsRequest::default())
+            )
+            .unwrap()
+            .stats
+            .remove(0)
+        };
+        let cpu =
+            |stats: &ContainerStats| stats.cpu.unwrap().usage_core_nano_seconds.unwrap().value;
         let first = read();
         let later = until("the layer is measured and time is spent", || {
             let stats = read();
-            let layer = stats.writable_layer.clone().unwrap().used_bytes.unwrap().value;
+            let layer = stats
+                .writable_layer
+                .clone()
+                .unwrap()
+                .used_bytes
+                .unwrap()
+                .value;
             if (3 << 20..4 << 20).contains(&layer) && cpu(&stats) > cpu(&first) + 100_000_000 {
                 Ok(stats)
             } else {
@@ -156,8 +244,14 @@ fn statistics_count_what_the_app_did() {
         let memory = later.memory.unwrap();
         let working_set = memory.working_set_bytes.unwrap().value;
         assert!((8 << 20..20 << 20).contains(&working_set), "{memory:?}");
-        assert_eq!(working_set + memory.available_bytes.unwrap().value, 64 << 20);
+        assert_eq!(
+            working_set + memory.available_bytes.unwrap().value,
+            64 << 20
+        );
         assert_eq!(later.attributes.unwrap().id, id);
-        assert_eq!(memory.psi.is_some(), has_cgroup_v2() && std::fs::read("/proc/pressure/memory").is_ok());
+        assert_eq!(
+            memory.psi.is_some(),
+            has_cgroup_v2() && std::fs::read("/proc/pressure/memory").is_ok()
+        );
     });
 }

@@ -14,7 +14,10 @@ use serde_json::json;
 const COPY: &str = "skopeo copy --quiet --insecure-policy --src-tls-verify=false";
 
 fn marked(mark: &str) -> Image {
-    Image::busybox().archive(Layer::default().file("mark", mark).finish(), Compression::Gzip)
+    Image::busybox().archive(
+        Layer::default().file("mark", mark).finish(),
+        Compression::Gzip,
+    )
 }
 
 #[test]
@@ -22,26 +25,39 @@ fn pull_uses_dockers_logins_and_gc_spares_what_is_pinned_or_used() {
     in_node(Init::Systemd, |node| {
         let basic = format!("Basic {}", sh("printf ada:secret | base64"));
         let private = format!("{}/team/app:1", node.registry.host);
-        node.registry.push("team/app:1", &marked("private").with("User", "33"));
+        node.registry
+            .push("team/app:1", &marked("private").with("User", "33"));
         node.publish("lab/pinned:latest", &marked("pinned"));
-        node.registry.meddle(move |request, response| match request.headers.get("authorization") {
-            Some(given) if *given == basic => response,
-            _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
-        });
+        node.registry.meddle(
+            move |request, response| match request.headers.get("authorization") {
+                Some(given) if *given == basic => response,
+                _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
+            },
+        );
         let pull = format!("DOCKER_CONFIG=/var/docker nacelle image pull {private}");
         assert!(refusal(&pull).contains("401"));
-        let logins = json!({"auths": {&node.registry.host: {"auth": sh("printf ada:secret | base64")}}});
+        let logins =
+            json!({"auths": {&node.registry.host: {"auth": sh("printf ada:secret | base64")}}});
         write("/var/docker/config.json", logins.to_string());
         assert_eq!(cli::run(&pull).2, "", "no bars without a terminal");
-        assert_eq!(json(&format!("image inspect {private}"))["config"]["config"]["User"], "33");
+        assert_eq!(
+            json(&format!("image inspect {private}"))["config"]["config"]["User"],
+            "33"
+        );
 
         said("nacelle image pin lab/pinned");
         node.restart_daemon(&[]);
         assert!(node.image("lab/pinned").unwrap().pinned);
         node.add(&node.quick_pod(), idle("user"));
-        assert_eq!(said("nacelle image gc --dry-run"), format!("would remove {private}"));
+        assert_eq!(
+            said("nacelle image gc --dry-run"),
+            format!("would remove {private}")
+        );
         said("nacelle image gc; nacelle image rm lab/pinned");
-        assert_eq!(said("nacelle image list -o json | jq -r '.[].tags[]'"), "docker.io/library/busybox:latest");
+        assert_eq!(
+            said("nacelle image list -o json | jq -r '.[].tags[]'"),
+            "docker.io/library/busybox:latest"
+        );
         assert!(refusal("nacelle image rm lab/pinned").contains("not found"));
     });
 }
@@ -51,14 +67,22 @@ fn dockers_file_is_read_as_docker_reads_it() {
     in_node(Init::Systemd, |node| {
         let (host, encoded) = (&node.registry.host, sh("printf ada:secret | base64"));
         write(format!("{}/{host}/hosts.toml", lab::runtime::CERTS_DIR), "");
-        node.registry.push("team/app:1", &Image::empty().layer(Layer::default()));
+        node.registry
+            .push("team/app:1", &Image::empty().layer(Layer::default()));
         let right = [format!("Basic {encoded}"), "Bearer t".into()];
-        node.registry.meddle(move |request, response| match request.headers.get("authorization") {
-            Some(given) if right.contains(given) => response,
-            _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
-        });
-        lab::shell::program("/var/docker/docker-credential-lab", r#"echo '{"Username": "ada", "Secret": "secret"}'"#);
-        let pull = format!("PATH=$PATH:/var/docker DOCKER_CONFIG=/var/docker nacelle image pull {host}/team/app:1");
+        node.registry.meddle(
+            move |request, response| match request.headers.get("authorization") {
+                Some(given) if right.contains(given) => response,
+                _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
+            },
+        );
+        lab::shell::program(
+            "/var/docker/docker-credential-lab",
+            r#"echo '{"Username": "ada", "Secret": "secret"}'"#,
+        );
+        let pull = format!(
+            "PATH=$PATH:/var/docker DOCKER_CONFIG=/var/docker nacelle image pull {host}/team/app:1"
+        );
         let warnings_for = |file: serde_json::Value| {
             write("/var/docker/config.json", file.to_string());
             said(&format!("{pull} 2>&1 >/dev/null"))
@@ -72,8 +96,12 @@ fn dockers_file_is_read_as_docker_reads_it() {
         ] {
             assert_eq!(warnings_for(file.clone()), "", "{file}");
         }
-        let warnings = warnings_for(json!({"auths": {host: {"auth": encoded}}, "credStore": "lab"}));
-        assert!(warnings.contains("/var/docker/config.json: the key credStore is unknown"), "{warnings}");
+        let warnings =
+            warnings_for(json!({"auths": {host: {"auth": encoded}}, "credStore": "lab"}));
+        assert!(
+            warnings.contains("/var/docker/config.json: the key credStore is unknown"),
+            "{warnings}"
+        );
         write("/var/docker/config.json", "");
         assert!(refusal(&pull).contains("401"));
     });
@@ -90,12 +118,17 @@ fn pulls_shows_one_that_kubelet_began_and_a_terminal_gets_bars() {
             if request.headers.contains_key("range") {
                 eventually("the pull may finish", || gate.load(Ordering::Relaxed));
             }
-            Response { cut_at: (response.body.len() > 4 << 20).then_some(1 << 20), ..response }
+            Response {
+                cut_at: (response.body.len() > 4 << 20).then_some(1 << 20),
+                ..response
+            }
         });
 
         std::thread::scope(|scope| {
             scope.spawn(|| node.pull("lab/slow"));
-            eventually("it shows", || json("image pulls")[0]["layers"][0]["fetched"] == 1 << 20);
+            eventually("it shows", || {
+                json("image pulls")[0]["layers"][0]["fetched"] == 1 << 20
+            });
             assert!(said("nacelle image pulls").contains("fetching  1.0 MiB of 4.0 MiB"));
             let terminal = cli::Terminal::open();
             for verb in ["pulls", "pull lab/slow"] {
@@ -114,7 +147,10 @@ fn pulls_shows_one_that_kubelet_began_and_a_terminal_gets_bars() {
 #[test]
 fn import_keeps_digests_so_a_node_needs_no_registry() {
     in_node(Init::Systemd, |node| {
-        let digest = node.registry.push("lab/app:1", &marked("imported"))["digest"].as_str().unwrap().to_owned();
+        let digest = node.registry.push("lab/app:1", &marked("imported"))["digest"]
+            .as_str()
+            .unwrap()
+            .to_owned();
         let source = format!("docker://{}/lab/app:1", node.registry.host);
         sh(&format!(
             "cd /var; {COPY} --preserve-digests {source} oci:layout:far.example/app:1
@@ -125,11 +161,17 @@ fn import_keeps_digests_so_a_node_needs_no_registry() {
         let quick = node.quick_pod();
         for (arguments, name) in [
             ("layout", format!("far.example/app@{digest}")),
-            ("nameless.tar --name far.example/named:2", format!("far.example/named@{digest}")),
+            (
+                "nameless.tar --name far.example/named:2",
+                format!("far.example/named@{digest}"),
+            ),
             ("saved.tar.gz", "far.example/saved:1".into()),
         ] {
             said(&format!("cd /var; nacelle image import {arguments}"));
-            assert_eq!(node.output_of(&quick, app("app", "cat /mark").of_image(&name)), "imported");
+            assert_eq!(
+                node.output_of(&quick, app("app", "cat /mark").of_image(&name)),
+                "imported"
+            );
             node.remove_image(&name);
         }
         assert!(refusal("nacelle image import /var/nameless.tar").contains("give a name"));
@@ -140,10 +182,15 @@ fn import_keeps_digests_so_a_node_needs_no_registry() {
 #[test]
 fn skopeo_reads_an_exported_image_and_an_exited_apps_files() {
     in_node(Init::Systemd, |node| {
-        node.publish("lab/app:latest", &marked("original").with("Env", json!(["PATH=/bin", "KEPT=yes"])));
+        node.publish(
+            "lab/app:latest",
+            &marked("original").with("Env", json!(["PATH=/bin", "KEPT=yes"])),
+        );
         let (code, _, remark) = cli::run("nacelle image export lab/app /var/image.tar");
         assert!(code == 0 && remark.contains("digests differ"), "{remark}");
-        said("nacelle run --name builder --network host lab/app -- sh -c 'rm /mark; echo made >/new; chown 5:6 /new'");
+        said(
+            "nacelle run --name builder --network host lab/app -- sh -c 'rm /mark; echo made >/new; chown 5:6 /new'",
+        );
         said("nacelle image export --app builder lab/built:1 /var/app.tar; nacelle rm builder");
         assert!(refusal("nacelle image export lab/app /var/app.tar").contains("File exists"));
 
@@ -153,7 +200,12 @@ fn skopeo_reads_an_exported_image_and_an_exited_apps_files() {
             ));
             said(&format!("nacelle image import /var/{file}-copy.tar"));
             let look = "sh -c 'echo $KEPT $(cat /mark /new; stat -c %u:%g /new)' 2>/dev/null";
-            assert_eq!(said(&format!("nacelle run --rm --network host lab/{file}-copy -- {look}")), expected);
+            assert_eq!(
+                said(&format!(
+                    "nacelle run --rm --network host lab/{file}-copy -- {look}"
+                )),
+                expected
+            );
         }
     });
 }
@@ -164,13 +216,24 @@ fn verify_drops_only_the_image_with_a_damaged_layer_and_a_pull_repairs_it() {
         node.publish("lab/sound:latest", &marked("sound"));
         node.publish("lab/rotten:latest", &marked("rotten"));
         assert_eq!(said("nacelle image verify"), "");
-        sh("printf R | dd conv=notrunc status=none of=$(grep -l rotten /var/lib/nacelle/layers/*/fs/mark)");
+        sh(
+            "printf R | dd conv=notrunc status=none of=$(grep -l rotten /var/lib/nacelle/layers/*/fs/mark)",
+        );
 
         let (code, dropped, _) = cli::run("nacelle image verify");
-        assert_eq!((code, dropped.as_str()), (1, "docker.io/lab/rotten:latest\n"));
+        assert_eq!(
+            (code, dropped.as_str()),
+            (1, "docker.io/lab/rotten:latest\n")
+        );
         assert!(node.image("lab/rotten").is_none() && node.image("lab/sound").is_some());
         assert!(said("nacelle doctor").contains("1 damaged"));
         node.pull("lab/rotten");
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "cat /mark").of_image("lab/rotten")), "rotten");
+        assert_eq!(
+            node.output_of(
+                &node.quick_pod(),
+                app("app", "cat /mark").of_image("lab/rotten")
+            ),
+            "rotten"
+        );
     });
 }

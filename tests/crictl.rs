@@ -11,7 +11,8 @@ fn lifecycle(node: &mut Node, driver: &str) {
     let metadata = json!({"name": "web", "namespace": "lab", "uid": "1"});
     write(
         "/run/pod.json",
-        json!({"metadata": metadata, "log_directory": "/var/log/pods/web", "linux": own_pids}).to_string(),
+        json!({"metadata": metadata, "log_directory": "/var/log/pods/web", "linux": own_pids})
+            .to_string(),
     );
     let pod = sh("crictl runp /run/pod.json");
     let start = |name: &str, attempt: u32, script: &str| {
@@ -26,35 +27,66 @@ fn lifecycle(node: &mut Node, driver: &str) {
             "linux": linux,
         });
         write("/run/app.json", app.to_string());
-        sh(&format!("crictl start \"$(crictl create {pod} /run/app.json /run/pod.json)\""))
+        sh(&format!(
+            "crictl start \"$(crictl create {pod} /run/app.json /run/pod.json)\""
+        ))
     };
-    let inspect = |command: &str| serde_json::from_str::<Value>(&sh(&format!("crictl {command}"))).unwrap();
+    let inspect =
+        |command: &str| serde_json::from_str::<Value>(&sh(&format!("crictl {command}"))).unwrap();
     let exit_code = |id: &str| {
-        until("the app exits", || match inspect(&format!("inspect {id}"))["status"].clone() {
-            status if status["state"] == "CONTAINER_EXITED" => Ok(status["exitCode"].clone()),
-            status => Err(status),
+        until("the app exits", || {
+            match inspect(&format!("inspect {id}"))["status"].clone() {
+                status if status["state"] == "CONTAINER_EXITED" => Ok(status["exitCode"].clone()),
+                status => Err(status),
+            }
         })
     };
 
-    assert_eq!(exit_code(&start("setup", 0, "echo prepared >/shared/index.html")), 0);
+    assert_eq!(
+        exit_code(&start("setup", 0, "echo prepared >/shared/index.html")),
+        0
+    );
     let serve = "echo server started; exec httpd -f -h /shared";
     let server = start("server", 0, serve);
-    let writer =
-        start("writer", 0, "trap 'exit 3' TERM; echo written >>/shared/index.html; while :; do sleep 0.1; done");
-    until("the probe passes", || try_sh(&format!("crictl exec --sync {server} grep written /shared/index.html")));
+    let writer = start(
+        "writer",
+        0,
+        "trap 'exit 3' TERM; echo written >>/shared/index.html; while :; do sleep 0.1; done",
+    );
+    until("the probe passes", || {
+        try_sh(&format!(
+            "crictl exec --sync {server} grep written /shared/index.html"
+        ))
+    });
     let address = inspect(&format!("inspectp {pod}"))["status"]["network"]["ip"].clone();
-    let fetch = || until("the pod answers", || try_sh(&format!("curl --silent --fail {address}")));
+    let fetch = || {
+        until("the pod answers", || {
+            try_sh(&format!("curl --silent --fail {address}"))
+        })
+    };
     assert_eq!(fetch(), "prepared\nwritten");
-    assert_eq!(sh(&format!("crictl logs {}", &server[..12])), "server started");
+    assert_eq!(
+        sh(&format!("crictl logs {}", &server[..12])),
+        "server started"
+    );
     let memory = &inspect(&format!("stats --output json {server}"))["stats"][0]["memory"];
-    let bytes = |field: &str| memory[field]["value"].as_str().unwrap().parse::<u64>().unwrap();
+    let bytes = |field: &str| {
+        memory[field]["value"]
+            .as_str()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
     assert_eq!(bytes("workingSetBytes") + bytes("availableBytes"), 48 << 20);
 
     sh(&format!("kill -KILL {}", node.pid(&server)));
     assert_eq!(exit_code(&server), 137);
     start("server", 1, serve);
     assert_eq!(fetch(), "prepared\nwritten");
-    assert_eq!(sh("crictl ps --quiet | wc -l; crictl ps --all --quiet | wc -l"), "2\n4");
+    assert_eq!(
+        sh("crictl ps --quiet | wc -l; crictl ps --all --quiet | wc -l"),
+        "2\n4"
+    );
     sh(&format!("crictl stop --timeout 100 {writer}"));
     assert_eq!(exit_code(&writer), 3);
 

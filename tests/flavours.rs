@@ -16,15 +16,25 @@ fn fly_is_off_until_it_has_a_manifest_and_then_runs_under_kubelet() {
             Code::InvalidArgument,
             &["no runtime handler \"fly\""],
         );
-        write("/etc/nacelle/stage1.d/fly.toml", std::fs::read(repository().join("dist/stage1.d/fly.toml")).unwrap());
-        assert_refused(node.try_run_pod_as("fly", pod("agent")), Code::InvalidArgument, &["set hostNetwork"]);
+        write(
+            "/etc/nacelle/stage1.d/fly.toml",
+            std::fs::read(repository().join("dist/stage1.d/fly.toml")).unwrap(),
+        );
+        assert_refused(
+            node.try_run_pod_as("fly", pod("agent")),
+            Code::InvalidArgument,
+            &["set hostNetwork"],
+        );
 
         let cluster = Cluster::start(json!({}));
         cluster.add_runtime_class("fly");
         cluster.run("agent", json!({"runtimeClassName": "fly", "hostNetwork": true, "containers": [container("app", "exec sleep 1000")]}));
-        let namespaces = "for kind in cgroup ipc net pid uts; do readlink /proc/self/ns/$kind; done";
+        let namespaces =
+            "for kind in cgroup ipc net pid uts; do readlink /proc/self/ns/$kind; done";
         assert_eq!(
-            cluster.kubectl(&format!("exec agent -- sh -c '{namespaces}; test ! -e /etc/os-release'")),
+            cluster.kubectl(&format!(
+                "exec agent -- sh -c '{namespaces}; test ! -e /etc/os-release'"
+            )),
             sh(namespaces)
         );
         cluster.kubectl("delete pod agent");
@@ -39,15 +49,27 @@ fn somebody_elses_flavour_needs_no_change_in_the_daemon() {
             "/etc/nacelle/stage1.d/chroot.toml",
             format!("executable = {example:?}\nfeatures = ['host-kernel', 'host-namespaces']"),
         );
-        let web = node.try_run_pod_as("chroot", pod("web").on_host_network()).unwrap();
-        assert_eq!(node.output_of(&web, app("app", "cat /etc/group | head -n 1; test ! -e /proc/1")), "root:x:0:");
+        let web = node
+            .try_run_pod_as("chroot", pod("web").on_host_network())
+            .unwrap();
+        assert_eq!(
+            node.output_of(
+                &web,
+                app("app", "cat /etc/group | head -n 1; test ! -e /proc/1")
+            ),
+            "root:x:0:"
+        );
         let id = node.add(&web, app("waiter", "echo up; exec sleep 1000"));
         node.wait_for_output(&id, "up\n");
 
         std::fs::remove_dir_all("/etc/nacelle/stage1.d").unwrap();
         node.restart_daemon(&[]);
         assert_eq!(node.status(&id).state(), ContainerState::ContainerRunning);
-        assert_refused(node.try_exec(&id, &["true"], 0), Code::Unimplemented, &["only starts and stops apps"]);
+        assert_refused(
+            node.try_exec(&id, &["true"], 0),
+            Code::Unimplemented,
+            &["only starts and stops apps"],
+        );
         node.stop(&id, 100);
         assert_eq!(node.status(&id).exit_code, 143);
 
@@ -82,22 +104,48 @@ fn an_outside_flavour_can_reuse_the_supervisor_with_an_engine_of_its_own() {
 #[test]
 fn a_broken_manifest_costs_its_own_flavour_and_no_annotation_selects_one() {
     in_node(Init::Systemd, |node| {
-        write("/etc/nacelle/stage1.d/broken.toml", "\u{feff}\r\nfeatures = ['wings']\r\n");
-        write("/etc/nacelle/stage1.d/absent.toml", "executable = '/var/absent'\nfeatures = ['own-namespaces']");
+        write(
+            "/etc/nacelle/stage1.d/broken.toml",
+            "\u{feff}\r\nfeatures = ['wings']\r\n",
+        );
+        write(
+            "/etc/nacelle/stage1.d/absent.toml",
+            "executable = '/var/absent'\nfeatures = ['own-namespaces']",
+        );
         assert_refused(
             node.try_run_pod_as("broken", pod("web")),
             Code::FailedPrecondition,
             &["broken.toml:2: features: unknown variant `wings`"],
         );
-        assert_refused(node.try_run_pod_as("absent", pod("web")), Code::FailedPrecondition, &["find /var/absent"]);
-        assert_refused(node.try_run_pod_as("../config", pod("web")), Code::InvalidArgument, &["no runtime handler"]);
-        let handlers = call!(node.runtime.status(StatusRequest::default())).unwrap().runtime_handlers;
-        let names: Vec<_> =
-            handlers.iter().map(|it| (it.name.as_str(), it.features.unwrap().recursive_read_only_mounts)).collect();
+        assert_refused(
+            node.try_run_pod_as("absent", pod("web")),
+            Code::FailedPrecondition,
+            &["find /var/absent"],
+        );
+        assert_refused(
+            node.try_run_pod_as("../config", pod("web")),
+            Code::InvalidArgument,
+            &["no runtime handler"],
+        );
+        let handlers = call!(node.runtime.status(StatusRequest::default()))
+            .unwrap()
+            .runtime_handlers;
+        let names: Vec<_> = handlers
+            .iter()
+            .map(|it| {
+                (
+                    it.name.as_str(),
+                    it.features.unwrap().recursive_read_only_mounts,
+                )
+            })
+            .collect();
         assert_eq!(names, [("", true), ("absent", false), ("ns", true)]);
 
-        let hints =
-            ["io.kubernetes.cri.runtime-handler", "nacelle/stage1"].map(|key| (key.to_owned(), "absent".to_owned()));
-        node.add(&node.run_pod(pod("web").with(|pod| pod.annotations = hints.into())), idle("app"));
+        let hints = ["io.kubernetes.cri.runtime-handler", "nacelle/stage1"]
+            .map(|key| (key.to_owned(), "absent".to_owned()));
+        node.add(
+            &node.run_pod(pod("web").with(|pod| pod.annotations = hints.into())),
+            idle("app"),
+        );
     });
 }

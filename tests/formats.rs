@@ -34,13 +34,30 @@ fn a_store_of_format_1_opens_whole() {
             .map(|it| (it.metadata.unwrap().name, it.exit_code))
             .collect();
         exits.sort();
-        assert_eq!(exits, [("done".into(), 7), ("running".into(), 255), ("waiting".into(), 255)]);
+        assert_eq!(
+            exits,
+            [
+                ("done".into(), 7),
+                ("running".into(), 255),
+                ("waiting".into(), 255)
+            ]
+        );
 
         assert!(node.image("lab/kept:1").unwrap().pinned);
-        assert_eq!(cli::said("nacelle image verify; ls /var/lib/nacelle/damaged"), "");
+        assert_eq!(
+            cli::said("nacelle image verify; ls /var/lib/nacelle/damaged"),
+            ""
+        );
         node.pull(request::BUSYBOX);
-        let kept = Mount { image: request::image("lab/kept:1"), readonly: true, ..volume("", "/kept") };
-        let files = node.output_of(&node.quick_pod(), app("app", "cd /kept; grep -r . * | sort").mounting(kept));
+        let kept = Mount {
+            image: request::image("lab/kept:1"),
+            readonly: true,
+            ..volume("", "/kept")
+        };
+        let files = node.output_of(
+            &node.quick_pod(),
+            app("app", "cd /kept; grep -r . * | sort").mounting(kept),
+        );
         assert_eq!(files, "dir/new:second\nfile:first");
     });
 }
@@ -52,15 +69,24 @@ fn a_stored_image_is_read_anew_and_opens_even_if_go_would_refuse_it() {
         let store = |tag: &str, image: Image| {
             let tags = json!({format!("docker.io/lab/stored:{tag}"): 1});
             let record = json!({"tags": tags, "digests": [], "pinned": false, "config": image.config.to_string()});
-            write(format!("/var/lib/nacelle/images/{}.json", &image.id()[7..]), record.to_string());
+            write(
+                format!("/var/lib/nacelle/images/{}.json", &image.id()[7..]),
+                record.to_string(),
+            );
         };
         store("lower-case", Image::busybox().with("user", "1000"));
-        store("wrong-type", Image::busybox().with("User", "5").with("env", 7));
+        store(
+            "wrong-type",
+            Image::busybox().with("User", "5").with("env", 7),
+        );
         node.start_daemon(&[]);
 
         let quick = node.quick_pod();
         let user_of = |name| node.output_of(&quick, app("app", "id -u").of_image(name));
-        assert_eq!(["lab/stored:lower-case", "lab/stored:wrong-type"].map(user_of), ["1000", "5"]);
+        assert_eq!(
+            ["lab/stored:lower-case", "lab/stored:wrong-type"].map(user_of),
+            ["1000", "5"]
+        );
     });
 }
 
@@ -70,7 +96,10 @@ fn a_store_of_a_newer_format_is_refused_untouched() {
         sh("mkdir -p /var/newer/drafts/unknown; echo 2 >/var/newer/format");
         let state = || sh("find /var/newer -printf '%p %m %C@\\n'");
         let before = state();
-        assert!(cli::refusal("nacelle daemon --root /var/newer --state /run/newer").contains("has the format \"2\""));
+        assert!(
+            cli::refusal("nacelle daemon --root /var/newer --state /run/newer")
+                .contains("has the format \"2\"")
+        );
         assert_eq!(state(), before);
     });
 }
@@ -80,8 +109,17 @@ fn a_layer_that_cannot_be_read_is_set_aside_and_the_next_pull_repairs_it() {
     in_node(Init::Systemd, |node| {
         sh("truncate --size 0 /var/lib/nacelle/layers/*/summary.json");
         node.restart_daemon(&[]);
-        assert_eq!((node.image(request::BUSYBOX), sh("ls /var/lib/nacelle/damaged | wc -l")), (None, "2".into()));
+        assert_eq!(
+            (
+                node.image(request::BUSYBOX),
+                sh("ls /var/lib/nacelle/damaged | wc -l")
+            ),
+            (None, "2".into())
+        );
         node.pull(request::BUSYBOX);
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "echo whole")), "whole");
+        assert_eq!(
+            node.output_of(&node.quick_pod(), app("app", "echo whole")),
+            "whole"
+        );
     });
 }

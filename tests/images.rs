@@ -43,20 +43,29 @@ fn layers_apply_in_order_however_they_are_compressed() {
             .layer(again)
             .layer(Layer::default());
         node.publish("lab/layers:latest", &image);
-        let script =
-            "cd /t; echo $(find . -mindepth 1 | cut -c 3- | sort); echo $(cat linked) $(cat twice) $(stat -c %a real)";
+        let script = "cd /t; echo $(find . -mindepth 1 | cut -c 3- | sort); echo $(cat linked) $(cat twice) $(stat -c %a real)";
         let expected = "contained emptied emptied/new kept lib linked real real/through replaced twice\nfirst a 750";
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", script).of_image("lab/layers")), expected);
+        assert_eq!(
+            node.output_of(&node.quick_pod(), app("app", script).of_image("lab/layers")),
+            expected
+        );
     });
 }
 
 #[test]
 fn an_image_may_have_hundreds_of_layers() {
     in_node(Init::Systemd, |node| {
-        let image = (0..200)
-            .fold(Image::busybox(), |image, index| image.layer(Layer::default().file(&format!("t/{index}"), "")));
+        let image = (0..200).fold(Image::busybox(), |image, index| {
+            image.layer(Layer::default().file(&format!("t/{index}"), ""))
+        });
         node.publish("lab/tall:latest", &image);
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "ls /t | wc -l").of_image("lab/tall")), "200");
+        assert_eq!(
+            node.output_of(
+                &node.quick_pod(),
+                app("app", "ls /t | wc -l").of_image("lab/tall")
+            ),
+            "200"
+        );
     });
 }
 
@@ -64,11 +73,16 @@ fn an_image_may_have_hundreds_of_layers() {
 fn an_index_yields_this_machines_image_by_tag_or_digest() {
     in_node(Init::Systemd, |node| {
         let entry = |mark: &str, os: &str, architecture: &str| {
-            let mut descriptor = node.registry.push(&format!("lab/multi:{mark}"), &marked(mark));
+            let mut descriptor = node
+                .registry
+                .push(&format!("lab/multi:{mark}"), &marked(mark));
             descriptor["platform"] = json!({"os": os, "architecture": architecture});
             descriptor
         };
-        let native = Image::empty().config["architecture"].as_str().unwrap().to_owned();
+        let native = Image::empty().config["architecture"]
+            .as_str()
+            .unwrap()
+            .to_owned();
         let entries = [
             entry("attestation", "unknown", "unknown"),
             entry("foreign", "linux", "mips"),
@@ -78,9 +92,18 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
         let by_digest = format!("docker.io/lab/multi@{}", index["digest"].as_str().unwrap());
         assert_eq!(node.pull(&by_digest), marked("native").id());
         let image = node.image(&by_digest).unwrap();
-        assert_eq!((image.repo_tags, image.repo_digests), (vec![], vec![by_digest]));
+        assert_eq!(
+            (image.repo_tags, image.repo_digests),
+            (vec![], vec![by_digest])
+        );
         assert_eq!(node.pull("lab/multi"), image.id);
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "cat /mark").of_image(&image.id)), "native");
+        assert_eq!(
+            node.output_of(
+                &node.quick_pod(),
+                app("app", "cat /mark").of_image(&image.id)
+            ),
+            "native"
+        );
 
         node.registry.push_index("lab/multi:others", &entries[..2]);
         assert_refused(
@@ -88,8 +111,16 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
             Code::NotFound,
             &["only for: unknown/unknown, linux/mips"],
         );
-        assert_refused(node.try_pull("lab/absent", None), Code::NotFound, &["pull docker.io/lab/absent:latest", "404"]);
-        assert_refused(node.try_pull("Lab/../x", None), Code::InvalidArgument, &["image name \"Lab/../x\""]);
+        assert_refused(
+            node.try_pull("lab/absent", None),
+            Code::NotFound,
+            &["pull docker.io/lab/absent:latest", "404"],
+        );
+        assert_refused(
+            node.try_pull("Lab/../x", None),
+            Code::InvalidArgument,
+            &["image name \"Lab/../x\""],
+        );
     });
 }
 
@@ -97,8 +128,15 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
 fn every_digest_is_verified() {
     in_node(Init::Systemd, |node| {
         let image = Image::empty().layer(Layer::default().file("file", "genuine"));
-        let manifest = node.registry.push("lab/app:latest", &image)["digest"].as_str().unwrap().to_owned();
-        for victim in [manifest.clone(), image.id(), lab::image::digest(&image.layers[0].1)] {
+        let manifest = node.registry.push("lab/app:latest", &image)["digest"]
+            .as_str()
+            .unwrap()
+            .to_owned();
+        for victim in [
+            manifest.clone(),
+            image.id(),
+            lab::image::digest(&image.layers[0].1),
+        ] {
             let target = victim.clone();
             node.registry.meddle(move |request, response| {
                 let mut body = response.body.to_vec();
@@ -106,7 +144,10 @@ fn every_digest_is_verified() {
                     let middle = body.len() / 4;
                     body[middle] ^= 1;
                 }
-                Response { body: body.into(), ..response }
+                Response {
+                    body: body.into(),
+                    ..response
+                }
             });
             let refusal = node.try_pull(&format!("lab/app@{manifest}"), None);
             assert_refused(refusal, Code::DataLoss, &[&format!("not {victim}")]);
@@ -116,8 +157,15 @@ fn every_digest_is_verified() {
         let mut lying = image.clone();
         lying.config["rootfs"]["diff_ids"][0] = lab::image::digest(b"other").into();
         node.registry.push("lab/app:lying", &lying);
-        assert_refused(node.try_pull("lab/app:lying", None), Code::DataLoss, &["verify the unpacked content"]);
-        assert_eq!((node.image("lab/app"), layers_on_disk()), (None, "1".into()));
+        assert_refused(
+            node.try_pull("lab/app:lying", None),
+            Code::DataLoss,
+            &["verify the unpacked content"],
+        );
+        assert_eq!(
+            (node.image("lab/app"), layers_on_disk()),
+            (None, "1".into())
+        );
     });
 }
 
@@ -125,30 +173,44 @@ fn every_digest_is_verified() {
 fn a_tag_moves_and_layers_stay_while_an_app_needs_them() {
     in_node(Init::Systemd, |node| {
         let used = || {
-            call!(node.images.image_fs_info(ImageFsInfoRequest {})).unwrap().image_filesystems[0]
+            call!(node.images.image_fs_info(ImageFsInfoRequest {}))
+                .unwrap()
+                .image_filesystems[0]
                 .used_bytes
                 .unwrap()
                 .value
         };
         let at_first = used();
         let old = node.publish("lab/app:latest", &marked("old").with("User", "33:34"));
-        let id = node.try_create(&node.quick_pod(), idle("app").of_image("lab/app")).unwrap();
+        let id = node
+            .try_create(&node.quick_pod(), idle("app").of_image("lab/app"))
+            .unwrap();
         let new = node.publish("lab/app:latest", &marked("new").with("User", "www-data"));
         node.restart_daemon(&[]);
         let (former, current) = (node.image(&old).unwrap(), node.image("lab/app").unwrap());
         assert_eq!(
-            (former.repo_tags.len(), former.uid.unwrap().value, &current.id, current.username.as_str()),
+            (
+                former.repo_tags.len(),
+                former.uid.unwrap().value,
+                &current.id,
+                current.username.as_str()
+            ),
             (0, 33, &new, "www-data")
         );
 
         [old, new].iter().for_each(|image| node.remove_image(image));
         node.restart_daemon(&[]);
         node.try_start(&id).unwrap();
-        assert_eq!((node.exec(&id, "cat /mark"), layers_on_disk()), ("old".into(), "2".into()));
+        assert_eq!(
+            (node.exec(&id, "cat /mark"), layers_on_disk()),
+            ("old".into(), "2".into())
+        );
         node.remove(&id);
         assert_eq!(layers_on_disk(), "1");
         assert_eq!(
-            call!(node.images.image_fs_info(ImageFsInfoRequest {})).unwrap().image_filesystems[0]
+            call!(node.images.image_fs_info(ImageFsInfoRequest {}))
+                .unwrap()
+                .image_filesystems[0]
                 .used_bytes
                 .unwrap()
                 .value,
@@ -160,8 +222,9 @@ fn a_tag_moves_and_layers_stay_while_an_app_needs_them() {
 #[test]
 fn simultaneous_pulls_fetch_each_layer_once() {
     in_node(Init::Systemd, |node| {
-        let image = (0..8)
-            .fold(Image::empty(), |image, index| image.layer(Layer::default().file("file", vec![index; 1 << 20])));
+        let image = (0..8).fold(Image::empty(), |image, index| {
+            image.layer(Layer::default().file("file", vec![index; 1 << 20]))
+        });
         node.registry.push("lab/app:latest", &image);
         node.registry.take_requests();
         std::thread::scope(|scope| {
@@ -169,7 +232,10 @@ fn simultaneous_pulls_fetch_each_layer_once() {
         });
         let requests = node.registry.take_requests();
         assert_eq!(
-            requests.iter().filter(|it| it.path.contains("/blobs/") && !it.path.contains(&image.id())).count(),
+            requests
+                .iter()
+                .filter(|it| it.path.contains("/blobs/") && !it.path.contains(&image.id()))
+                .count(),
             8
         );
     });
@@ -180,11 +246,19 @@ fn an_artifact_is_refused_by_its_type() {
     in_node(Init::Systemd, |node| {
         let kind = "application/vnd.cncf.helm.config.v1+json";
         let config = node.registry.add_blob(kind, br#"{"name": "chart"}"#);
-        let chart = node.registry.add_blob("application/vnd.cncf.helm.chart.content.v1.tar+gzip", b"chart");
+        let chart = node.registry.add_blob(
+            "application/vnd.cncf.helm.chart.content.v1.tar+gzip",
+            b"chart",
+        );
         let manifest_type = "application/vnd.oci.image.manifest.v1+json";
-        let manifest = serde_json::json!({"mediaType": manifest_type, "config": config, "layers": [chart]});
+        let manifest =
+            serde_json::json!({"mediaType": manifest_type, "config": config, "layers": [chart]});
         node.registry.push_document("lab/chart:latest", manifest);
         let pulled = node.try_pull("lab/chart", None);
-        lab::node::assert_refused(pulled, lab::Code::FailedPrecondition, &["not a container image", kind]);
+        lab::node::assert_refused(
+            pulled,
+            lab::Code::FailedPrecondition,
+            &["not a container image", kind],
+        );
     });
 }

@@ -11,10 +11,19 @@ const KUBECTL: &str = Cluster::KUBECTL;
 fn logs_exec_attach_cp_port_forward_and_debug() {
     in_node(Init::Systemd, |_| {
         let cluster = Cluster::start(json!({}));
-        let mut shell = container("shell", "while read line; do echo \"got $line\"; [ $line != bye ] || exit; done");
+        let mut shell = container(
+            "shell",
+            "while read line; do echo \"got $line\"; [ $line != bye ] || exit; done",
+        );
         (shell["stdin"], shell["stdinOnce"]) = (true.into(), true.into());
-        let server = container("server", "echo page >/var/www/index.html; exec httpd -f -h /var/www");
-        cluster.run("web", json!({"containers": [server, shell], "restartPolicy": "Never"}));
+        let server = container(
+            "server",
+            "echo page >/var/www/index.html; exec httpd -f -h /var/www",
+        );
+        cluster.run(
+            "web",
+            json!({"containers": [server, shell], "restartPolicy": "Never"}),
+        );
 
         // The API server turns WebSocket into SPDY; without it, SPDY goes all the way.
         for websockets in [true, false] {
@@ -27,7 +36,10 @@ fn logs_exec_attach_cp_port_forward_and_debug() {
             let output = sh(&format!(
                 "sleep 3 | script --quiet --return --command \"{in_terminal}\" /dev/null || echo \"status $?\""
             ));
-            assert!(output.contains("/dev/pts/0\r\n30 100\r\n") && output.ends_with("status 9"), "{output:?}");
+            assert!(
+                output.contains("/dev/pts/0\r\n30 100\r\n") && output.ends_with("status 9"),
+                "{output:?}"
+            );
 
             sh(&format!(
                 "head -c 20000000 /dev/urandom >/run/sent; rm -f /run/back
@@ -36,7 +48,12 @@ fn logs_exec_attach_cp_port_forward_and_debug() {
             sh(&format!(
                 "systemd-run --quiet --unit forward-{websockets} --setenv PATH {kubectl} port-forward web 8080:80"
             ));
-            assert_eq!(until("it forwards", || try_sh("curl --silent --fail 127.0.0.1:8080")), "page");
+            assert_eq!(
+                until("it forwards", || try_sh(
+                    "curl --silent --fail 127.0.0.1:8080"
+                )),
+                "page"
+            );
             sh(&format!("systemctl stop forward-{websockets}"));
         }
 
@@ -49,7 +66,9 @@ fn logs_exec_attach_cp_port_forward_and_debug() {
         std::thread::scope(|scope| {
             let follower = scope.spawn(|| cluster.kubectl("logs -f web -c shell"));
             assert_eq!(
-                sh(&format!("(echo hello; sleep 2; echo bye) | {KUBECTL} attach --quiet -i web -c shell")),
+                sh(&format!(
+                    "(echo hello; sleep 2; echo bye) | {KUBECTL} attach --quiet -i web -c shell"
+                )),
                 "got hello\ngot bye"
             );
             assert_eq!(follower.join().unwrap(), "got hello\ngot bye");
@@ -66,11 +85,15 @@ fn kubelet_rotates_logs_without_losing_a_line() {
         let script = "i=0; until [ -e /enough ]; do echo $((i += 1)); usleep 2000; done; echo end; exec sleep 1000";
         cluster.run("chatty", json!({"containers": [container("app", script)]}));
         let dir = "cd /var/log/pods/default_chatty_*/app";
-        eventually("it has been rotated thrice", || sh(&format!("{dir}; ls")).lines().count() > 3);
+        eventually("it has been rotated thrice", || {
+            sh(&format!("{dir}; ls")).lines().count() > 3
+        });
         cluster.kubectl("exec chatty -- touch /enough");
         // kubelet may be compressing a file as it is read.
         until("the files hold every line", || {
-            let lines = try_sh(&format!("{dir}; zcat --force 0.log.* 0.log | cut -d ' ' -f 4"))?;
+            let lines = try_sh(&format!(
+                "{dir}; zcat --force 0.log.* 0.log | cut -d ' ' -f 4"
+            ))?;
             let numbers = lines.strip_suffix("\nend").ok_or("no end")?;
             numbers
                 .lines()

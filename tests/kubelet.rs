@@ -11,51 +11,93 @@ fn a_pod_lives_and_leaves_nothing() {
         node.remove_image("busybox");
         let cluster = Cluster::start(json!({}));
         let mut apps = [
-            container("setup", "echo prepared >/shared/index.html; echo setup done"),
+            container(
+                "setup",
+                "echo prepared >/shared/index.html; echo setup done",
+            ),
             container(
                 "writer",
                 "echo writer started; echo written >>/shared/index.html; touch /shared/ready; exec sleep 1000",
             ),
-            container("server", "echo server started >&2; exec httpd -f -h /shared"),
+            container(
+                "server",
+                "echo server started >&2; exec httpd -f -h /shared",
+            ),
         ];
-        apps.iter_mut().for_each(|app| app["volumeMounts"] = json!([{"name": "shared", "mountPath": "/shared"}]));
+        apps.iter_mut().for_each(|app| {
+            app["volumeMounts"] = json!([{"name": "shared", "mountPath": "/shared"}])
+        });
         let [setup, writer, mut server] = apps;
-        server["readinessProbe"] = json!({"exec": {"command": ["test", "-e", "/shared/ready"]}, "periodSeconds": 1});
+        server["readinessProbe"] =
+            json!({"exec": {"command": ["test", "-e", "/shared/ready"]}, "periodSeconds": 1});
         server["resources"] = json!({"limits": {"memory": "48Mi"}});
         let volumes = json!([{"name": "shared", "emptyDir": {}}]);
-        cluster.run("web", json!({"initContainers": [setup], "containers": [server, writer], "volumes": volumes}));
+        cluster.run(
+            "web",
+            json!({"initContainers": [setup], "containers": [server, writer], "volumes": volumes}),
+        );
 
         let address = cluster.get("pod web", ".status.podIP");
-        let fetch = || until("the pod answers", || try_sh(&format!("curl --silent --fail http://{address}")));
+        let fetch = || {
+            until("the pod answers", || {
+                try_sh(&format!("curl --silent --fail http://{address}"))
+            })
+        };
         assert_eq!(fetch(), "prepared\nwritten");
         for (app, record) in [
             ("setup", "stdout F setup done"),
             ("writer", "stdout F writer started"),
             ("server", "stderr F server started"),
         ] {
-            assert_eq!(sh(&format!("cut -d ' ' -f 2- /var/log/pods/default_web_*/{app}/0.log")), record);
+            assert_eq!(
+                sh(&format!(
+                    "cut -d ' ' -f 2- /var/log/pods/default_web_*/{app}/0.log"
+                )),
+                record
+            );
         }
         let status = ".status.containerStatuses[?(@.name==\"server\")]";
         let id = cluster.get("pod web", &format!("{status}.containerID"));
         let id = id.strip_prefix("nacelle://").unwrap();
         let limit = "cat /sys/fs/cgroup/memory.max 2>/dev/null || cat /sys/fs/cgroup/memory/memory.limit_in_bytes";
         assert_eq!(node.exec(id, limit), (48 << 20).to_string());
-        let [pod] = &node.pods()[..] else { panic!("{:?}", node.pods()) };
-        let slice = sh(&format!("systemctl show --value --property Slice nacelle-{}", pod.id));
+        let [pod] = &node.pods()[..] else {
+            panic!("{:?}", node.pods())
+        };
+        let slice = sh(&format!(
+            "systemctl show --value --property Slice nacelle-{}",
+            pod.id
+        ));
         assert_eq!(
             slice,
-            format!("kubepods-burstable-pod{}.slice", cluster.get("pod web", ".metadata.uid").replace('-', "_"))
+            format!(
+                "kubepods-burstable-pod{}.slice",
+                cluster.get("pod web", ".metadata.uid").replace('-', "_")
+            )
         );
 
         sh(&format!("kill -KILL {}", node.pid(id)));
         cluster.wait_for("pod web", &format!("{status}.restartCount"), "1");
         cluster.wait_for("pod web", &format!("{status}.ready"), "true");
-        assert_eq!(cluster.get("pod web", &format!("{status}.lastState.terminated.exitCode")), "137");
-        assert_eq!(node.pods().iter().map(|it| &it.id).collect::<Vec<_>>(), [&pod.id]);
+        assert_eq!(
+            cluster.get(
+                "pod web",
+                &format!("{status}.lastState.terminated.exitCode")
+            ),
+            "137"
+        );
+        assert_eq!(
+            node.pods().iter().map(|it| &it.id).collect::<Vec<_>>(),
+            [&pod.id]
+        );
         assert_eq!(fetch(), "prepared\nwritten");
 
         // kubelet removes the stopped pod at its next garbage collection.
         cluster.kubectl("delete pod web");
-        until("nothing is left", || Some(leftovers::find()).filter(|left| !left.is_empty()).map_or(Ok(()), Err));
+        until("nothing is left", || {
+            Some(leftovers::find())
+                .filter(|left| !left.is_empty())
+                .map_or(Ok(()), Err)
+        });
     });
 }

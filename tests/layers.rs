@@ -19,16 +19,32 @@ fn through_an_app(node: &Node, images: &[String], mut look: impl FnMut(usize, &P
         ..volume("", &format!("/{place}"))
     };
     let quick = node.quick_pod();
-    let pid = node
-        .pid(&node.add(&quick, images.iter().enumerate().map(mount).fold(idle("viewer"), |app, it| app.mounting(it))));
-    (0..images.len()).for_each(|place| look(place, Path::new(&format!("/proc/{pid}/root/{place}"))));
+    let pid = node.pid(
+        &node.add(
+            &quick,
+            images
+                .iter()
+                .enumerate()
+                .map(mount)
+                .fold(idle("viewer"), |app, it| app.mounting(it)),
+        ),
+    );
+    (0..images.len())
+        .for_each(|place| look(place, Path::new(&format!("/proc/{pid}/root/{place}"))));
     node.remove_pod(&quick.id);
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Item {
-    Directory { mode: u32, owner: u64 },
-    File { content: String, mode: u32, owner: u64 },
+    Directory {
+        mode: u32,
+        owner: u64,
+    },
+    File {
+        content: String,
+        mode: u32,
+        owner: u64,
+    },
     Symlink(PathBuf),
 }
 
@@ -40,27 +56,44 @@ struct Model(BTreeMap<PathBuf, (Item, usize)>);
 impl Model {
     /// `None` if it leads through a file, or in circles.
     fn resolve(&self, from: PathBuf, path: &Path, links: &mut u32) -> Option<PathBuf> {
-        path.components().try_fold(from, |at, step| match (step, self.0.get(&at.join(step))) {
-            (Component::RootDir, _) => Some(PathBuf::new()),
-            (Component::ParentDir, _) => Some(at.parent().unwrap_or(&at).into()),
-            (Component::CurDir, _) => Some(at),
-            (_, Some((Item::File { .. }, _))) => None,
-            (_, Some((Item::Symlink(target), _))) => {
-                *links = links.checked_sub(1)?;
-                self.resolve(at, target, links)
-            }
-            _ => Some(at.join(step)),
-        })
+        path.components()
+            .try_fold(from, |at, step| match (step, self.0.get(&at.join(step))) {
+                (Component::RootDir, _) => Some(PathBuf::new()),
+                (Component::ParentDir, _) => Some(at.parent().unwrap_or(&at).into()),
+                (Component::CurDir, _) => Some(at),
+                (_, Some((Item::File { .. }, _))) => None,
+                (_, Some((Item::Symlink(target), _))) => {
+                    *links = links.checked_sub(1)?;
+                    self.resolve(at, target, links)
+                }
+                _ => Some(at.join(step)),
+            })
     }
 
     fn place_of(&self, path: &str) -> Option<PathBuf> {
         let path = Path::new(path);
-        Some(self.resolve(PathBuf::new(), path.parent()?, &mut 20)?.join(path.file_name()?))
+        Some(
+            self.resolve(PathBuf::new(), path.parent()?, &mut 20)?
+                .join(path.file_name()?),
+        )
     }
 
     fn make_parents(&mut self, place: &Path, layer: usize) {
-        for dir in place.ancestors().skip(1).filter(|dir| *dir != Path::new("")) {
-            self.0.entry(dir.into()).or_insert((Item::Directory { mode: 0o755, owner: 0 }, layer)).1 = layer;
+        for dir in place
+            .ancestors()
+            .skip(1)
+            .filter(|dir| *dir != Path::new(""))
+        {
+            self.0
+                .entry(dir.into())
+                .or_insert((
+                    Item::Directory {
+                        mode: 0o755,
+                        owner: 0,
+                    },
+                    layer,
+                ))
+                .1 = layer;
         }
     }
 
@@ -74,34 +107,79 @@ impl Model {
 
     fn white_out(&mut self, marker: &Path, victim: &Path, layer: usize) {
         self.make_parents(marker, layer);
-        self.0.retain(|path, (_, its_layer)| *its_layer == layer || !path.starts_with(victim));
+        self.0
+            .retain(|path, (_, its_layer)| *its_layer == layer || !path.starts_with(victim));
     }
 
     /// Adds a random entry to both, unless no program could extract it.
-    fn add_random(&mut self, tar: &mut Layer, layer: usize, random: &mut Rng, story: &mut String) -> Option<()> {
+    fn add_random(
+        &mut self,
+        tar: &mut Layer,
+        layer: usize,
+        random: &mut Rng,
+        story: &mut String,
+    ) -> Option<()> {
         let (mut mode, mut owner) = (random.choice([0o755, 0o700, 0o2750])?, random.u64(..3));
         let mut names = |choices: &[&str]| {
-            (0..random.usize(1..4)).map(|_| *random.choice(choices).unwrap()).collect::<Vec<_>>().join("/")
+            (0..random.usize(1..4))
+                .map(|_| *random.choice(choices).unwrap())
+                .collect::<Vec<_>>()
+                .join("/")
         };
-        let (mut name, other, target) =
-            (names(&["a", "b", "c"]), names(&["a", "b", "c"]), names(&["a", "b", "c", "..", "/a", "."]));
+        let (mut name, other, target) = (
+            names(&["a", "b", "c"]),
+            names(&["a", "b", "c"]),
+            names(&["a", "b", "c", "..", "/a", "."]),
+        );
         let (place, content) = (self.place_of(&name)?, story.len().to_string());
         let (kind, link, data) = match random.usize(..12) {
             0..=2 => (EntryType::Directory, "", Item::Directory { mode, owner }),
-            3..=5 => (EntryType::Regular, "", Item::File { content: content.clone(), mode, owner }),
-            6..=7 => (EntryType::Symlink, target.as_str(), Item::Symlink(target.clone().into())),
+            3..=5 => (
+                EntryType::Regular,
+                "",
+                Item::File {
+                    content: content.clone(),
+                    mode,
+                    owner,
+                },
+            ),
+            6..=7 => (
+                EntryType::Symlink,
+                target.as_str(),
+                Item::Symlink(target.clone().into()),
+            ),
             8 => {
-                let source = self.place_of(&other).filter(|source| !source.starts_with(&place))?;
-                let item = self.0.get(&source).filter(|(item, _)| !matches!(item, Item::Directory { .. }))?.0.clone();
-                if let Item::File { mode: its_mode, owner: its_owner, .. } = item {
+                let source = self
+                    .place_of(&other)
+                    .filter(|source| !source.starts_with(&place))?;
+                let item = self
+                    .0
+                    .get(&source)
+                    .filter(|(item, _)| !matches!(item, Item::Directory { .. }))?
+                    .0
+                    .clone();
+                if let Item::File {
+                    mode: its_mode,
+                    owner: its_owner,
+                    ..
+                } = item
+                {
                     (mode, owner) = (its_mode, its_owner);
                 }
                 (EntryType::Link, other.as_str(), item)
             }
             choice => {
                 let last = name.split_off(name.len() - 1);
-                name += &if choice == 9 { ".wh..wh..opq".into() } else { format!(".wh.{last}") };
-                self.white_out(&place, if choice == 9 { place.parent()? } else { &place }, layer);
+                name += &if choice == 9 {
+                    ".wh..wh..opq".into()
+                } else {
+                    format!(".wh.{last}")
+                };
+                self.white_out(
+                    &place,
+                    if choice == 9 { place.parent()? } else { &place },
+                    layer,
+                );
                 *tar = std::mem::take(tar).file(&name, "");
                 *story += &format!("{layer}: {name}\n");
                 return Some(());
@@ -113,7 +191,11 @@ impl Model {
             &name,
             mode,
             link,
-            if kind.is_file() { content.as_bytes() } else { &[] },
+            if kind.is_file() {
+                content.as_bytes()
+            } else {
+                &[]
+            },
         );
         self.put(place, data, layer);
         Some(())
@@ -121,14 +203,21 @@ impl Model {
 }
 
 fn read_tree(root: &Path, dir: &Path, found: &mut BTreeMap<PathBuf, Item>) {
-    for entry in std::fs::read_dir(root.join(dir)).unwrap().map(Result::unwrap) {
+    for entry in std::fs::read_dir(root.join(dir))
+        .unwrap()
+        .map(Result::unwrap)
+    {
         let (path, about) = (dir.join(entry.file_name()), entry.metadata().unwrap());
         let (mode, owner) = (about.mode() & 0o7777, about.uid().into());
         let item = if about.is_dir() {
             read_tree(root, &path, found);
             Item::Directory { mode, owner }
         } else {
-            let file = |_| Item::File { content: std::fs::read_to_string(entry.path()).unwrap(), mode, owner };
+            let file = |_| Item::File {
+                content: std::fs::read_to_string(entry.path()).unwrap(),
+                mode,
+                owner,
+            };
             entry.path().read_link().map_or_else(file, Item::Symlink)
         };
         found.insert(path, item);
@@ -144,8 +233,12 @@ fn random_stacks_equal_a_model_that_applies_them_in_order() {
         node.start_daemon(&[]);
         node.pull(request::BUSYBOX);
         let stack = |seed: u64| {
-            let (mut random, mut model, mut story, mut image) =
-                (Rng::with_seed(seed), Model::default(), String::new(), Image::empty());
+            let (mut random, mut model, mut story, mut image) = (
+                Rng::with_seed(seed),
+                Model::default(),
+                String::new(),
+                Image::empty(),
+            );
             for layer in 0..random.usize(1..5) {
                 let mut tar = Layer::default();
                 for _ in 0..random.usize(..14) {
@@ -153,15 +246,22 @@ fn random_stacks_equal_a_model_that_applies_them_in_order() {
                 }
                 image = image.layer(tar);
             }
-            (node.publish(&format!("lab/random:{seed}"), &image), (seed, model, story))
+            (
+                node.publish(&format!("lab/random:{seed}"), &image),
+                (seed, model, story),
+            )
         };
         for batch in 0..if lab::node::is_emulated() { 1 } else { 8 } {
-            let (images, cases): (Vec<_>, Vec<_>) = (batch * 50..batch * 50 + 50).map(stack).unzip();
+            let (images, cases): (Vec<_>, Vec<_>) =
+                (batch * 50..batch * 50 + 50).map(stack).unzip();
             through_an_app(node, &images, |place, root| {
                 let ((seed, model, story), mut found) = (&cases[place], BTreeMap::new());
                 read_tree(root, Path::new(""), &mut found);
-                let expected: BTreeMap<_, _> =
-                    model.0.iter().map(|(path, (item, _))| (path.clone(), item.clone())).collect();
+                let expected: BTreeMap<_, _> = model
+                    .0
+                    .iter()
+                    .map(|(path, (item, _))| (path.clone(), item.clone()))
+                    .collect();
                 assert_eq!(found, expected, "seed {seed}:\n{story}");
             });
         }
@@ -201,13 +301,26 @@ fn every_format_of_gnu_tar_unpacks_as_tar_itself_does() {
                  tar -C /var/{place} -xf /var/{place}.tar --xattrs --xattrs-include '*' --numeric-owner --delay-directory-restore"
             ));
             let archive = std::fs::read(format!("/var/{place}.tar")).unwrap();
-            node.publish(&format!("lab/tar:{place}"), &Image::empty().archive(archive, Compression::Gzip))
+            node.publish(
+                &format!("lab/tar:{place}"),
+                &Image::empty().archive(archive, Compression::Gzip),
+            )
         };
         let images: Vec<_> = formats.iter().enumerate().map(pack).collect();
         through_an_app(node, &images, |place, root| {
-            assert_eq!(describe(root), describe(Path::new(&format!("/var/{place}"))), "{}", formats[place]);
+            assert_eq!(
+                describe(root),
+                describe(Path::new(&format!("/var/{place}"))),
+                "{}",
+                formats[place]
+            );
         });
-        assert!(images.iter().all(|id| node.image(id).unwrap().size < 1 << 20), "holes stay holes");
+        assert!(
+            images
+                .iter()
+                .all(|id| node.image(id).unwrap().size < 1 << 20),
+            "holes stay holes"
+        );
     });
 }
 
@@ -220,13 +333,19 @@ fn an_image_from_buildah_has_the_files_that_buildah_sees() {
             "cd /t; mv real moved; ln file same; chmod 700 dir; rm -r to-dir; ln -s /t/file to-dir",
         ];
         let runs: String = steps.iter().map(|step| format!("RUN {step}\n")).collect();
-        write("/var/build/Containerfile", format!("FROM {}/library/busybox\n{runs}", node.registry.host));
+        write(
+            "/var/build/Containerfile",
+            format!("FROM {}/library/busybox\n{runs}", node.registry.host),
+        );
         let theirs = sh("export STORAGE_DRIVER=overlay BUILDAH_ISOLATION=chroot
             buildah build --quiet --layers --tls-verify=false --tag lab/built /var/build >/dev/null
             buildah push --quiet lab/built oci-archive:/var/built.tar:lab/built:latest; buildah mount $(buildah from lab/built)");
         lab::cli::said("nacelle image import /var/built.tar");
         through_an_app(node, &["lab/built".into()], |_, root| {
-            assert_eq!(describe(&root.join("t")), describe(&Path::new(&theirs).join("t")));
+            assert_eq!(
+                describe(&root.join("t")),
+                describe(&Path::new(&theirs).join("t"))
+            );
         });
     });
 }
@@ -241,8 +360,17 @@ fn an_archive_may_end_without_padding_and_a_link_may_claim_a_size() {
             .file("file", "text and more")
             .finish();
         tar.truncate(tar.len() - 1024 - 508);
-        node.publish("lab/terse:latest", &Image::busybox().archive(tar, Compression::Gzip));
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "cat /link").of_image("lab/terse")), "text");
+        node.publish(
+            "lab/terse:latest",
+            &Image::busybox().archive(tar, Compression::Gzip),
+        );
+        assert_eq!(
+            node.output_of(
+                &node.quick_pod(),
+                app("app", "cat /link").of_image("lab/terse")
+            ),
+            "text"
+        );
     });
 }
 
@@ -255,8 +383,13 @@ fn no_entry_reaches_outside_or_gives_orders_to_overlayfs() {
             .symlink("absolute", "/var/outside")
             .symlink("relative", &format!("{}var/outside", "../".repeat(20)));
         let attacks = [
-            Layer::default().file("absolute/file", "x").file("relative/new", "x").file("/var/outside/third", "x"),
-            Layer::default().file("absolute/.wh.file", "").file("relative/.wh..wh..opq", ""),
+            Layer::default()
+                .file("absolute/file", "x")
+                .file("relative/new", "x")
+                .file("/var/outside/third", "x"),
+            Layer::default()
+                .file("absolute/.wh.file", "")
+                .file("relative/.wh..wh..opq", ""),
             Layer::default().hard_link("stolen", "absolute/file"),
             Layer::default().hard_link("stolen", "../../../../../../var/outside/file"),
             Layer::default()
@@ -268,22 +401,36 @@ fn no_entry_reaches_outside_or_gives_orders_to_overlayfs() {
             Layer::default().file(".wh..", ""),
         ];
         for (place, attack) in attacks.into_iter().enumerate() {
-            node.registry.push("lab/attack:latest", &Image::empty().layer(links.clone()).layer(attack));
-            assert_eq!(node.try_pull("lab/attack", None).is_ok(), [0, 1, 4].contains(&place), "{place}");
+            node.registry.push(
+                "lab/attack:latest",
+                &Image::empty().layer(links.clone()).layer(attack),
+            );
+            assert_eq!(
+                node.try_pull("lab/attack", None).is_ok(),
+                [0, 1, 4].contains(&place),
+                "{place}"
+            );
             assert_eq!(describe(Path::new("/var/outside")), before);
         }
 
-        let orders = Layer::default().pax("SCHILY.xattr.trusted.overlay.opaque", b"y").dir("etc", 0o755);
+        let orders = Layer::default()
+            .pax("SCHILY.xattr.trusted.overlay.opaque", b"y")
+            .dir("etc", 0o755);
         node.publish("lab/orders:latest", &Image::busybox().layer(orders));
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "ls /etc/group").of_image("lab/orders")), "/etc/group");
+        assert_eq!(
+            node.output_of(
+                &node.quick_pod(),
+                app("app", "ls /etc/group").of_image("lab/orders")
+            ),
+            "/etc/group"
+        );
     });
 }
 
 #[test]
 fn accounts_are_those_that_the_images_own_programs_find() {
     in_node(Init::Systemd, |node| {
-        let passwd =
-            "# comment\n\nbroken\nweb:x:70:71::/srv:/bin/sh\nweb:x:80:81::/other:/bin/sh\nlast:x:90:91::/:/bin/sh";
+        let passwd = "# comment\n\nbroken\nweb:x:70:71::/srv:/bin/sh\nweb:x:80:81::/other:/bin/sh\nlast:x:90:91::/:/bin/sh";
         let moved = Layer::default()
             .file("usr/share/accounts/passwd", passwd)
             .symlink("accounts", "/usr/share/accounts")
@@ -291,11 +438,19 @@ fn accounts_are_those_that_the_images_own_programs_find() {
             .file("etc/group", "logs:x:50:last,web\nwebs:x:51:webber\n");
         let quick = node.quick_pod();
         for user in ["web", "last", "70"] {
-            node.publish("lab/users:latest", &Image::busybox().layer(moved.clone()).with("User", user));
-            let ids = node
-                .output_of(&quick, app("app", "id -u; id -G; id -u $(id -un); id -G $(id -un)").of_image("lab/users"));
+            node.publish(
+                "lab/users:latest",
+                &Image::busybox().layer(moved.clone()).with("User", user),
+            );
+            let ids = node.output_of(
+                &quick,
+                app("app", "id -u; id -G; id -u $(id -un); id -G $(id -un)").of_image("lab/users"),
+            );
             let lines: Vec<_> = ids.lines().collect();
-            assert!(lines[..2] == lines[2..] && lines[1].ends_with(" 50"), "{ids}");
+            assert!(
+                lines[..2] == lines[2..] && lines[1].ends_with(" 50"),
+                "{ids}"
+            );
         }
 
         let fifo = Layer::default().entry(EntryType::Fifo, "etc/passwd", 0o644, "", &[]);
@@ -311,28 +466,54 @@ fn accounts_are_those_that_the_images_own_programs_find() {
 fn an_image_cannot_open_a_device_or_move_the_kernels_filesystems() {
     in_node(Init::Systemd, |node| {
         let quick = node.quick_pod();
-        sh("mkdir /var/nodes; cd /var/nodes; mknod -m 666 kmsg c 1 11; tar -cf /var/nodes.tar kmsg");
+        sh(
+            "mkdir /var/nodes; cd /var/nodes; mknod -m 666 kmsg c 1 11; tar -cf /var/nodes.tar kmsg",
+        );
         node.publish(
             "lab/odd:latest",
             &Image::busybox().archive(std::fs::read("/var/nodes.tar").unwrap(), Compression::None),
         );
         assert_eq!(
-            node.output_of(&quick, app("app", "test -c /kmsg && ! head -c 1 /kmsg 2>&1").of_image("lab/odd")),
+            node.output_of(
+                &quick,
+                app("app", "test -c /kmsg && ! head -c 1 /kmsg 2>&1").of_image("lab/odd")
+            ),
             "head: /kmsg: Operation not permitted"
         );
-        node.publish("lab/odd:latest", &Image::busybox().layer(Layer::default().symlink("data", "/dev")));
-        for (destination, why) in [("/data", "leads it to /dev"), ("/proc", "nothing but the host's /proc")] {
+        node.publish(
+            "lab/odd:latest",
+            &Image::busybox().layer(Layer::default().symlink("data", "/dev")),
+        );
+        for (destination, why) in [
+            ("/data", "leads it to /dev"),
+            ("/proc", "nothing but the host's /proc"),
+        ] {
             let refusal = node
-                .try_add(&quick, idle(&destination[2..]).of_image("lab/odd").mounting(volume("/var/data", destination)))
+                .try_add(
+                    &quick,
+                    idle(&destination[2..])
+                        .of_image("lab/odd")
+                        .mounting(volume("/var/data", destination)),
+                )
                 .unwrap_err();
-            assert!(refusal.message().contains(why) && sh("ls /var/data").is_empty(), "{refusal}");
+            assert!(
+                refusal.message().contains(why) && sh("ls /var/data").is_empty(),
+                "{refusal}"
+            );
         }
         for dir in ["proc", "sys"] {
             let image = Image::busybox().layer(Layer::default().symlink(dir, "tmp"));
-            node.publish("lab/odd:latest", &image.with("Volumes", serde_json::json!({"/proc": {}})));
-            let refusal = node.try_add(&quick, idle(dir).of_image("lab/odd")).unwrap_err();
+            node.publish(
+                "lab/odd:latest",
+                &image.with("Volumes", serde_json::json!({"/proc": {}})),
+            );
+            let refusal = node
+                .try_add(&quick, idle(dir).of_image("lab/odd"))
+                .unwrap_err();
             assert!(
-                refusal.message().contains(&format!("mount /{dir}: in the image, it must be a directory")),
+                refusal.message().contains(&format!(
+                    "mount /{dir}: in the image, it must be a directory"
+                )),
                 "{refusal}"
             );
         }

@@ -16,18 +16,43 @@ fn what_is_gone_is_not_found_and_can_be_stopped_and_removed() {
         let web = node.run_pod(pod("web"));
         let id = node.add(&web, idle("app"));
         node.try_stop_pod(&web.id).unwrap();
-        assert_eq!((node.is_ready(&web), node.address(&web), node.status(&id).exit_code), (false, String::new(), 137));
-        assert_refused(node.try_create(&web, idle("late")), Code::FailedPrecondition, &["the pod is not running"]);
+        assert_eq!(
+            (
+                node.is_ready(&web),
+                node.address(&web),
+                node.status(&id).exit_code
+            ),
+            (false, String::new(), 137)
+        );
+        assert_refused(
+            node.try_create(&web, idle("late")),
+            Code::FailedPrecondition,
+            &["the pod is not running"],
+        );
         for _ in 0..2 {
             node.remove_pod(&web.id);
             node.stop(&id, 0);
             node.remove(&id);
             node.remove_image("busybox");
         }
-        let of_app = ContainerStatusRequest { container_id: id, verbose: false };
-        assert_refused(call!(node.runtime.container_status(of_app)), Code::NotFound, &["not found"]);
-        let of_pod = PodSandboxStatusRequest { pod_sandbox_id: web.id, verbose: false };
-        assert_refused(call!(node.runtime.pod_sandbox_status(of_pod)), Code::NotFound, &["not found"]);
+        let of_app = ContainerStatusRequest {
+            container_id: id,
+            verbose: false,
+        };
+        assert_refused(
+            call!(node.runtime.container_status(of_app)),
+            Code::NotFound,
+            &["not found"],
+        );
+        let of_pod = PodSandboxStatusRequest {
+            pod_sandbox_id: web.id,
+            verbose: false,
+        };
+        assert_refused(
+            call!(node.runtime.pod_sandbox_status(of_pod)),
+            Code::NotFound,
+            &["not found"],
+        );
         assert_eq!(node.image("busybox"), None);
     });
 }
@@ -41,26 +66,47 @@ fn a_retry_after_a_deadline_joins_the_first_attempt() {
         );
         node.restart_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
         set_network(&[bridge(), json!({"type": "slow"})]);
-        let mut impatient = lab::Request::new(RunPodSandboxRequest { config: Some(pod("web")), ..Default::default() });
+        let mut impatient = lab::Request::new(RunPodSandboxRequest {
+            config: Some(pod("web")),
+            ..Default::default()
+        });
         impatient.set_timeout(Duration::from_millis(500));
         call!(node.runtime.run_pod_sandbox(impatient)).unwrap_err();
         sh("(sleep 0.3; touch /run/go) >/dev/null 2>&1 &");
         let web = node.run_pod(pod("web"));
         assert_eq!((node.pods().len(), sh("wc -l </run/adds")), (1, "1".into()));
 
-        assert_refused(node.try_run_pod(pod("web").on_host_network()), Code::AlreadyExists, &[&web.id]);
+        assert_refused(
+            node.try_run_pod(pod("web").on_host_network()),
+            Code::AlreadyExists,
+            &[&web.id],
+        );
         let id = node.try_create(&web, idle("app")).unwrap();
         assert_eq!(node.try_create(&web, idle("app")).unwrap(), id);
         node.try_start(&id).unwrap();
-        assert_refused(node.try_create(&web, idle("app")), Code::AlreadyExists, &[&id]);
+        assert_refused(
+            node.try_create(&web, idle("app")),
+            Code::AlreadyExists,
+            &[&id],
+        );
     });
 }
 
 #[test]
 fn statuses_echo_the_request_and_filters_combine() {
     in_node(Init::Systemd, |node| {
-        let labels = |tier: &str| [("tier".to_owned(), tier.to_owned()), ("odd".into(), "a\n\"b\" ü".into())].into();
-        let front = node.run_pod(pod("front").on_host_network().with(|pod| pod.labels = labels("front")));
+        let labels = |tier: &str| {
+            [
+                ("tier".to_owned(), tier.to_owned()),
+                ("odd".into(), "a\n\"b\" ü".into()),
+            ]
+            .into()
+        };
+        let front = node.run_pod(
+            pod("front")
+                .on_host_network()
+                .with(|pod| pod.labels = labels("front")),
+        );
         let back = node.run_pod(pod("back").with(|pod| pod.annotations = labels("back")));
         let config = idle("app")
             .mounting(volume("/var/data", "/data"))
@@ -71,7 +117,14 @@ fn statuses_echo_the_request_and_filters_combine() {
 
         assert_eq!(node.pod_status(&back).annotations, labels("back"));
         assert_eq!(
-            node.pod_status(&front).linux.unwrap().namespaces.unwrap().options.unwrap().network(),
+            node.pod_status(&front)
+                .linux
+                .unwrap()
+                .namespaces
+                .unwrap()
+                .options
+                .unwrap()
+                .network(),
             NamespaceMode::Node
         );
         let (status, image) = (node.status(&running[..12]), node.image("busybox").unwrap());
@@ -79,30 +132,57 @@ fn statuses_echo_the_request_and_filters_combine() {
             (&status.labels, &status.annotations, &status.mounts),
             (&config.labels, &config.annotations, &config.mounts)
         );
-        assert_eq!((&status.image_id, &status.image_ref), (&image.id, &image.repo_digests[0]));
-        assert_eq!(status.image.unwrap().image, "docker.io/library/busybox:latest");
+        assert_eq!(
+            (&status.image_id, &status.image_ref),
+            (&image.id, &image.repo_digests[0])
+        );
+        assert_eq!(
+            status.image.unwrap().image,
+            "docker.io/library/busybox:latest"
+        );
         assert_eq!(node.status(&created).log_path, "/var/log/pods/back/app.log");
 
         let apps = |pod_id: &str, state: Option<ContainerState>, tier: &str| {
-            let state = state.map(|state| ContainerStateValue { state: state.into() });
+            let state = state.map(|state| ContainerStateValue {
+                state: state.into(),
+            });
             let filter = Some(ContainerFilter {
                 pod_sandbox_id: pod_id.into(),
                 state,
                 label_selector: labels(tier),
                 id: String::new(),
             });
-            let found = call!(node.runtime.list_containers(ListContainersRequest { filter })).unwrap().containers;
+            let found = call!(
+                node.runtime
+                    .list_containers(ListContainersRequest { filter })
+            )
+            .unwrap()
+            .containers;
             found.into_iter().map(|app| app.id).collect::<Vec<_>>()
         };
-        assert_eq!(apps("", Some(ContainerState::ContainerCreated), "a"), [created]);
+        assert_eq!(
+            apps("", Some(ContainerState::ContainerCreated), "a"),
+            [created]
+        );
         assert_eq!(apps(&front.id, None, "a"), [running]);
         assert!(
             apps(&front.id, None, "b").is_empty()
                 && apps(&back.id, Some(ContainerState::ContainerRunning), "a").is_empty()
         );
-        let filter = Some(PodSandboxFilter { label_selector: labels("front"), ..Default::default() });
-        let found = call!(node.runtime.list_pod_sandbox(ListPodSandboxRequest { filter })).unwrap().items;
-        assert_eq!(found.iter().map(|it| &it.id).collect::<Vec<_>>(), [&front.id]);
+        let filter = Some(PodSandboxFilter {
+            label_selector: labels("front"),
+            ..Default::default()
+        });
+        let found = call!(
+            node.runtime
+                .list_pod_sandbox(ListPodSandboxRequest { filter })
+        )
+        .unwrap()
+        .items;
+        assert_eq!(
+            found.iter().map(|it| &it.id).collect::<Vec<_>>(),
+            [&front.id]
+        );
     });
 }
 
@@ -110,7 +190,10 @@ fn statuses_echo_the_request_and_filters_combine() {
 fn a_stop_signals_once_and_the_shortest_deadline_kills() {
     in_node(Init::Systemd, |node| {
         let script = "trap 'echo signalled' USR2; echo up; while :; do sleep 0.05; done";
-        let id = node.add(&node.quick_pod(), app("app", script).with(|app| app.stop_signal = Signal::Sigusr2.into()));
+        let id = node.add(
+            &node.quick_pod(),
+            app("app", script).with(|app| app.stop_signal = Signal::Sigusr2.into()),
+        );
         node.wait_for_output(&id, "up\n");
         std::thread::scope(|scope| {
             scope.spawn(|| node.stop(&id, 1000));
@@ -118,7 +201,14 @@ fn a_stop_signals_once_and_the_shortest_deadline_kills() {
             node.stop(&id, 1);
         });
         let status = node.status(&id);
-        assert_eq!((status.exit_code, status.stop_signal(), status.reason.as_str()), (137, Signal::Sigusr2, "Error"));
+        assert_eq!(
+            (
+                status.exit_code,
+                status.stop_signal(),
+                status.reason.as_str()
+            ),
+            (137, Signal::Sigusr2, "Error")
+        );
         assert_eq!(node.log(&id).stdout, "up\nsignalled\n");
     });
 }
@@ -135,17 +225,26 @@ fn command_and_environment_are_layered_on_the_images() {
         let web = node.run_pod(pod("web"));
         let run = |command: &[&str], args: &[&str]| {
             let strings = |words: &[&str]| words.iter().map(|word| word.to_string()).collect();
-            let envs = [("B", &b"asked"[..]), ("RAW", b"\xff\xfe")]
-                .map(|(key, value)| KeyValue { key: key.into(), value: value.into() });
-            let config =
-                ContainerConfig { command: strings(command), args: strings(args), envs: envs.into(), ..idle("app") };
+            let envs = [("B", &b"asked"[..]), ("RAW", b"\xff\xfe")].map(|(key, value)| KeyValue {
+                key: key.into(),
+                value: value.into(),
+            });
+            let config = ContainerConfig {
+                command: strings(command),
+                args: strings(args),
+                envs: envs.into(),
+                ..idle("app")
+            };
             node.output_of(&web, config.of_image("lab/layered"))
         };
         assert_eq!(run(&[], &[]), "entry cmd");
         assert_eq!(run(&[], &["arg"]), "entry arg");
         assert_eq!(run(&["pwd"], &[]), "/made/here");
         assert_eq!(
-            run(&["sh", "-c"], &["echo $A $B $HOME $HOSTNAME $(printf %s $RAW | xxd -p)"]),
+            run(
+                &["sh", "-c"],
+                &["echo $A $B $HOME $HOSTNAME $(printf %s $RAW | xxd -p)"]
+            ),
             "image asked /root web fffe"
         );
     });
@@ -165,9 +264,17 @@ fn pods_come_and_go_in_parallel() {
             node.remove_pod(&web.id);
         };
         churn(0);
-        let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", node.daemon_pid())).unwrap().count();
+        let descriptors = || {
+            std::fs::read_dir(format!("/proc/{}/fd", node.daemon_pid()))
+                .unwrap()
+                .count()
+        };
         let before = descriptors();
-        std::thread::scope(|scope| (1..=16).for_each(|worker| drop(scope.spawn(move || churn(worker)))));
-        eventually("the daemon has closed what it opened", || descriptors() <= before);
+        std::thread::scope(|scope| {
+            (1..=16).for_each(|worker| drop(scope.spawn(move || churn(worker))))
+        });
+        eventually("the daemon has closed what it opened", || {
+            descriptors() <= before
+        });
     });
 }

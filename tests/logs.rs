@@ -12,7 +12,12 @@ fn records_have_streams_tags_and_parts() {
     in_node(Init::Systemd, |node| {
         let script = "printf 'one\\r\\n\\n'; head -c 20000 /dev/zero | tr '\\0' x; printf '\\ntail'; echo oops >&2";
         let id = node.add(&node.quick_pod(), app("app", script));
-        let records = |stream| sh(&format!("cut -d ' ' -f 2- {} | grep ^{stream}", node.wait_for_exit(&id).log_path));
+        let records = |stream| {
+            sh(&format!(
+                "cut -d ' ' -f 2- {} | grep ^{stream}",
+                node.wait_for_exit(&id).log_path
+            ))
+        };
         let (part, rest) = ("x".repeat(16384), "x".repeat(20000 - 16384));
         assert_eq!(
             records("stdout"),
@@ -27,10 +32,21 @@ fn all_output_is_in_the_file_before_the_exit_shows() {
     in_node(Init::Systemd, |node| {
         let web = node.quick_pod();
         let ids: Vec<_> = (0..20)
-            .map(|index| node.add(&web, app(&format!("app-{index}"), "head -c 2097152 /dev/zero | tr '\\0' x")))
+            .map(|index| {
+                node.add(
+                    &web,
+                    app(
+                        &format!("app-{index}"),
+                        "head -c 2097152 /dev/zero | tr '\\0' x",
+                    ),
+                )
+            })
             .collect();
         for id in ids {
-            assert_eq!(Log::read(&node.wait_for_exit(&id).log_path).stdout.len(), 2 << 20);
+            assert_eq!(
+                Log::read(&node.wait_for_exit(&id).log_path).stdout.len(),
+                2 << 20
+            );
         }
     });
 }
@@ -39,13 +55,24 @@ fn all_output_is_in_the_file_before_the_exit_shows() {
 fn rotation_loses_no_line() {
     in_node(Init::Systemd, |node| {
         let script = "i=0; until [ -e /cues/enough ]; do echo $((i += 1)); done";
-        let id = node.add(&node.quick_pod(), app("app", script).mounting(volume("/var/cues", "/cues")));
+        let id = node.add(
+            &node.quick_pod(),
+            app("app", script).mounting(volume("/var/cues", "/cues")),
+        );
         let path = node.status(&id).log_path;
-        let reopen =
-            || call!(node.runtime.reopen_container_log(ReopenContainerLogRequest { container_id: id.clone() }));
+        let reopen = || {
+            call!(
+                node.runtime
+                    .reopen_container_log(ReopenContainerLogRequest {
+                        container_id: id.clone()
+                    })
+            )
+        };
         let mut files: Vec<_> = (0..10).map(|index| format!("{path}.{index}")).collect();
         for rotated in &files {
-            eventually("the new file is written to", || std::fs::metadata(&path).unwrap().len() > 0);
+            eventually("the new file is written to", || {
+                std::fs::metadata(&path).unwrap().len() > 0
+            });
             std::fs::rename(&path, rotated).unwrap();
             reopen().unwrap();
         }
@@ -53,7 +80,11 @@ fn rotation_loses_no_line() {
         node.wait_for_exit(&id);
         files.push(path.clone());
         let text: String = files.iter().map(|file| Log::read(file).stdout).collect();
-        assert!(text.lines().zip(1..).all(|(line, number)| line == number.to_string()));
+        assert!(
+            text.lines()
+                .zip(1..)
+                .all(|(line, number)| line == number.to_string())
+        );
 
         std::fs::remove_file(&path).unwrap();
         assert_refused(reopen(), Code::FailedPrecondition, &["not running"]);
@@ -66,19 +97,34 @@ fn a_full_disk_costs_whole_records_and_never_blocks_the_app() {
     in_node(Init::Systemd, |node| {
         sh("mkdir -p /var/log/pods/web; mount -t tmpfs -o size=64k tmpfs /var/log/pods/web");
         let script = "seq 100000; touch /cues/flooded; while :; do echo later; sleep 0.05; done";
-        let id = node.add(&node.run_pod(pod("web")), app("app", script).mounting(volume("/var/cues", "/cues")));
-        eventually("the app has written it all", || std::fs::exists("/var/cues/flooded").unwrap());
+        let id = node.add(
+            &node.run_pod(pod("web")),
+            app("app", script).mounting(volume("/var/cues", "/cues")),
+        );
+        eventually("the app has written it all", || {
+            std::fs::exists("/var/cues/flooded").unwrap()
+        });
         sh("mount -o remount,size=16m /var/log/pods/web");
         node.wait_for_output(&id, "later\n");
-        assert!(node.log(&id).stdout.lines().all(|line| line == "later" || line.parse::<u32>().is_ok()));
-        eventually("the loss is reported", || sh("journalctl --no-pager").contains("the log app.log has lost"));
+        assert!(
+            node.log(&id)
+                .stdout
+                .lines()
+                .all(|line| line == "later" || line.parse::<u32>().is_ok())
+        );
+        eventually("the loss is reported", || {
+            sh("journalctl --no-pager").contains("the log app.log has lost")
+        });
     });
 }
 
 #[test]
 fn without_a_log_output_is_drained() {
     in_node(Init::Systemd, |node| {
-        let id = node.add(&node.quick_pod(), app("app", "seq 200000").with(|app| app.log_path.clear()));
+        let id = node.add(
+            &node.quick_pod(),
+            app("app", "seq 200000").with(|app| app.log_path.clear()),
+        );
         assert_eq!(node.wait_for_exit(&id).exit_code, 0);
     });
 }

@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 const SERVER: &str = "hostname >/var/www/index.html; exec httpd -f -h /var/www";
 
 fn fetch(address: &str) -> String {
-    until("the pod answers", || try_sh(&format!("curl --silent --fail --max-time 2 'http://{address}'")))
+    until("the pod answers", || {
+        try_sh(&format!(
+            "curl --silent --fail --max-time 2 'http://{address}'"
+        ))
+    })
 }
 
 fn pods_reach_each_other_and_host_ports_reach_them(node: &Node) {
@@ -23,18 +27,29 @@ fn pods_reach_each_other_and_host_ports_reach_them(node: &Node) {
     node.add(&server, app("app", SERVER));
     let address = node.address(&server);
     assert_eq!([fetch(&address), fetch("192.0.2.2:8080")], ["server"; 2]);
-    assert_eq!(node.output_of(&node.run_pod(pod("client")), app("app", &format!("wget -qO- {address}"))), "server");
+    assert_eq!(
+        node.output_of(
+            &node.run_pod(pod("client")),
+            app("app", &format!("wget -qO- {address}"))
+        ),
+        "server"
+    );
 }
 
 #[test]
 fn bridge_and_portmap() {
-    in_node(Init::Systemd, |node| pods_reach_each_other_and_host_ports_reach_them(node));
+    in_node(Init::Systemd, |node| {
+        pods_reach_each_other_and_host_ports_reach_them(node)
+    });
 }
 
 #[test]
 fn ptp_and_portmap() {
     in_node(Init::Systemd, |node| {
-        set_network(&[json!({"type": "ptp", "ipam": host_local(&["10.89.0.0/24"])}), portmap()]);
+        set_network(&[
+            json!({"type": "ptp", "ipam": host_local(&["10.89.0.0/24"])}),
+            portmap(),
+        ]);
         pods_reach_each_other_and_host_ports_reach_them(node);
     });
 }
@@ -42,13 +57,20 @@ fn ptp_and_portmap() {
 #[test]
 fn dual_stack_reports_ipv4_first() {
     in_node(Init::Systemd, |node| {
-        set_network(&[json!({"type": "ptp", "ipam": host_local(&["fd00:88::/64", "10.89.0.0/24"])})]);
+        set_network(&[
+            json!({"type": "ptp", "ipam": host_local(&["fd00:88::/64", "10.89.0.0/24"])}),
+        ]);
         let web = node.run_pod(pod("web"));
         node.add(&web, app("app", SERVER));
         let network = node.pod_status(&web).network.unwrap();
         assert_eq!(
             (network.ip.as_str(), &network.additional_ips[..]),
-            ("10.89.0.2", &[PodIp { ip: "fd00:88::2".into() }][..])
+            (
+                "10.89.0.2",
+                &[PodIp {
+                    ip: "fd00:88::2".into()
+                }][..]
+            )
         );
         assert_eq!([fetch("10.89.0.2"), fetch("[fd00:88::2]")], ["web"; 2]);
     });
@@ -63,19 +85,31 @@ fn files_and_sysctls() {
             searches: strings(&["a.lab", "lab"]),
             options: strings(&["ndots:5"]),
         };
-        let sysctls = [("net.ipv4.conf.eth0.arp_ignore", "2"), ("kernel.shmmni", "1234"), ("fs/mqueue/msg_max", "20")];
+        let sysctls = [
+            ("net.ipv4.conf.eth0.arp_ignore", "2"),
+            ("kernel.shmmni", "1234"),
+            ("fs/mqueue/msg_max", "20"),
+        ];
         let read = "cd /proc/sys; cat net/ipv4/conf/eth0/arp_ignore kernel/shmmni fs/mqueue/msg_max net/ipv4/ip_unprivileged_port_start";
         let before = sh(read);
         let web = node.run_pod(pod("web").with(|pod| {
             pod.dns_config = Some(dns);
-            pod.linux().sysctls = sysctls.map(|(key, value)| (key.into(), value.into())).into();
+            pod.linux().sysctls = sysctls
+                .map(|(key, value)| (key.into(), value.into()))
+                .into();
         }));
         let id = node.add(&web, idle("app"));
-        assert_eq!((node.exec(&id, read), sh(read)), ("2\n1234\n20\n0".into(), before));
+        assert_eq!(
+            (node.exec(&id, read), sh(read)),
+            ("2\n1234\n20\n0".into(), before)
+        );
         let expected = "web\nweb\nsearch a.lab lab\nnameserver 192.0.2.53\nnameserver 192.0.2.54\noptions ndots:5";
         let files = "hostname; cat /etc/hostname /etc/resolv.conf";
         assert_eq!(node.exec(&id, files), expected);
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", files)), sh(files));
+        assert_eq!(
+            node.output_of(&node.quick_pod(), app("app", files)),
+            sh(files)
+        );
     });
 }
 
@@ -85,8 +119,15 @@ fn the_network_turns_ready_when_a_configuration_appears() {
         std::fs::remove_file(CNI_CONFIG).unwrap();
         node.restart_daemon(&[]);
         let conditions = || {
-            let conditions = call!(node.runtime.status(StatusRequest::default())).unwrap().status.unwrap().conditions;
-            conditions.iter().map(|it| format!("{}={}", it.r#type, it.status)).collect::<Vec<_>>()
+            let conditions = call!(node.runtime.status(StatusRequest::default()))
+                .unwrap()
+                .status
+                .unwrap()
+                .conditions;
+            conditions
+                .iter()
+                .map(|it| format!("{}={}", it.r#type, it.status))
+                .collect::<Vec<_>>()
         };
         assert_eq!(conditions(), ["RuntimeReady=true", "NetworkReady=false"]);
         assert!(node.is_ready(&node.quick_pod()));
@@ -99,19 +140,24 @@ fn the_network_turns_ready_when_a_configuration_appears() {
 #[test]
 fn the_pod_cidr_and_bandwidth_reach_the_plugins_that_ask() {
     in_node(Init::Systemd, |node| {
-        let network_config = Some(NetworkConfig { pod_cidr: "10.90.3.0/24".into() });
-        call!(node.runtime.update_runtime_config(UpdateRuntimeConfigRequest {
-            runtime_config: Some(RuntimeConfig { network_config })
-        }))
+        let network_config = Some(NetworkConfig {
+            pod_cidr: "10.90.3.0/24".into(),
+        });
+        call!(
+            node.runtime
+                .update_runtime_config(UpdateRuntimeConfigRequest {
+                    runtime_config: Some(RuntimeConfig { network_config })
+                })
+        )
         .unwrap();
         node.restart_daemon(&[]);
         set_network(&[
             json!({"type": "ptp", "ipam": {"type": "host-local"}, "capabilities": {"ipRanges": true}}),
             json!({"type": "bandwidth", "capabilities": {"bandwidth": true}}),
         ]);
-        let web = node.run_pod(
-            pod("web").with(|pod| pod.annotations = [("kubernetes.io/ingress-bandwidth".into(), "10M".into())].into()),
-        );
+        let web = node.run_pod(pod("web").with(|pod| {
+            pod.annotations = [("kubernetes.io/ingress-bandwidth".into(), "10M".into())].into()
+        }));
         assert_eq!(node.address(&web), "10.90.3.2");
         assert!(sh("tc qdisc show").contains("rate 10Mbit"));
     });
@@ -141,13 +187,19 @@ fn a_failed_del_is_retried_with_what_add_was_given() {
             lab::Code::Unknown,
             &["stop pod lab/web", "CNI plugin spy DEL: busy"],
         );
-        assert_eq!((node.is_ready(&web), node.status(&id).exit_code), (false, 137));
+        assert_eq!(
+            (node.is_ready(&web), node.status(&id).exit_code),
+            (false, 137)
+        );
 
         sh(&format!("rm /run/sulk; ip netns delete nacelle-{}", web.id));
         node.restart_daemon(&flags);
         node.try_stop_pod(&web.id).unwrap();
-        let [add, del] =
-            ["ADD", "DEL"].map(|command| sh(&format!("cat /run/{command}.json")).parse::<Value>().unwrap());
+        let [add, del] = ["ADD", "DEL"].map(|command| {
+            sh(&format!("cat /run/{command}.json"))
+                .parse::<Value>()
+                .unwrap()
+        });
         assert_eq!(
             add["runtimeConfig"],
             json!({"cgroupPath": "/web.slice", "io.kubernetes.cri.pod-annotations": {"a": "b"}})
@@ -172,9 +224,18 @@ fn from_cni_1_1_a_plugin_says_whether_the_network_is_ready() {
         let config = json!({"cniVersion": "1.1.0", "name": "lab", "plugins": [{"type": "agent"}]});
         lab::shell::write(lab::runtime::CNI_CONFIG, config.to_string());
         let network = || {
-            call!(node.runtime.status(lab::api::StatusRequest::default())).unwrap().status.unwrap().conditions.remove(1)
+            call!(node.runtime.status(lab::api::StatusRequest::default()))
+                .unwrap()
+                .status
+                .unwrap()
+                .conditions
+                .remove(1)
         };
-        assert!(!network().status && network().message.contains("STATUS: no agent"), "{:?}", network());
+        assert!(
+            !network().status && network().message.contains("STATUS: no agent"),
+            "{:?}",
+            network()
+        );
         sh("touch /run/agent");
         assert!(network().status);
     });

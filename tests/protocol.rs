@@ -20,13 +20,21 @@ fn facts(path: &Path) -> BTreeSet<String> {
         }));
     }
     for list in pool.all_enums() {
-        facts.extend(list.values().map(|value| format!("{} {} = {}", list.full_name(), value.name(), value.number())));
+        facts
+            .extend(list.values().map(|value| {
+                format!("{} {} = {}", list.full_name(), value.name(), value.number())
+            }));
     }
     for service in pool.services() {
         facts.extend(service.methods().map(|method| {
             let proto = method.method_descriptor_proto();
             let streams = (proto.client_streaming(), proto.server_streaming());
-            format!("{} {} {} {streams:?}", method.full_name(), proto.input_type(), proto.output_type())
+            format!(
+                "{} {} {} {streams:?}",
+                method.full_name(),
+                proto.input_type(),
+                proto.output_type()
+            )
         }));
     }
     facts
@@ -37,5 +45,8 @@ fn the_descriptors_agree() {
     let theirs = facts(&tool("cri-api.proto").canonicalize().unwrap());
     let ours = facts(&repository().join("proto/cri.proto"));
     assert!(theirs.len() > 500);
-    assert_eq!(ours.symmetric_difference(&theirs).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(
+        ours.symmetric_difference(&theirs).collect::<Vec<_>>(),
+        [""; 0]
+    );
 }

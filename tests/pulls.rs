@@ -16,7 +16,10 @@ fn image() -> Image {
 }
 
 fn trickling(response: Response, pause: Duration) -> Response {
-    Response { trickle: (response.body.len() > 100_000).then_some(pause), ..response }
+    Response {
+        trickle: (response.body.len() > 100_000).then_some(pause),
+        ..response
+    }
 }
 
 #[test]
@@ -24,11 +27,13 @@ fn a_busy_registry_is_asked_again_when_it_says_and_not_for_ever() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
         let count = AtomicUsize::new(0);
-        node.registry.meddle(move |_, response| match count.fetch_add(1, Ordering::Relaxed) {
-            0 => Response::new(429, "").header("Retry-After", "2"),
-            2 | 4 => Response::new(503, ""),
-            _ => response,
-        });
+        node.registry.meddle(
+            move |_, response| match count.fetch_add(1, Ordering::Relaxed) {
+                0 => Response::new(429, "").header("Retry-After", "2"),
+                2 | 4 => Response::new(503, ""),
+                _ => response,
+            },
+        );
         let start = Instant::now();
         assert_eq!(node.pull("lab/app"), image().id());
         assert!(start.elapsed() >= Duration::from_secs(2));
@@ -46,18 +51,31 @@ fn a_stall_or_a_trickle_fails_the_pull_or_sends_it_to_the_next_mirror() {
         node.restart_daemon(&["--pull-stall-seconds", "1"]);
         node.registry.push("lab/app:latest", &image());
         for pause in [Duration::from_secs(1000), Duration::from_millis(10)] {
-            node.registry.meddle(move |_, response| trickling(response, pause));
-            assert_refused(node.try_pull("lab/app", None), Code::Unavailable, &[&node.registry.host]);
+            node.registry
+                .meddle(move |_, response| trickling(response, pause));
+            assert_refused(
+                node.try_pull("lab/app", None),
+                Code::Unavailable,
+                &[&node.registry.host],
+            );
         }
         let sound = Registry::start();
         sound.push("lab/app:latest", &image());
         write(
             format!("{CERTS_DIR}/_default/hosts.toml"),
-            format!("server = 'http://{}'\n[host.'http://{}']", sound.host, node.registry.host),
+            format!(
+                "server = 'http://{}'\n[host.'http://{}']",
+                sound.host, node.registry.host
+            ),
         );
         assert_eq!(node.pull("lab/app"), image().id());
         let requests = sound.take_requests();
-        assert!(!requests.is_empty() && requests.iter().all(|request| request.headers.contains_key("range")));
+        assert!(
+            !requests.is_empty()
+                && requests
+                    .iter()
+                    .all(|request| request.headers.contains_key("range"))
+        );
     });
 }
 
@@ -65,8 +83,10 @@ fn a_stall_or_a_trickle_fails_the_pull_or_sends_it_to_the_next_mirror() {
 fn a_token_that_has_expired_is_renewed() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
-        let (challenge, answered) =
-            (format!("Bearer realm=\"http://{}/moved\"", node.registry.host), AtomicUsize::new(0));
+        let (challenge, answered) = (
+            format!("Bearer realm=\"http://{}/moved\"", node.registry.host),
+            AtomicUsize::new(0),
+        );
         let asked = AtomicUsize::new(0);
         // Each token is good for one request.
         node.registry.meddle(move |request, response| {
@@ -94,17 +114,30 @@ fn a_token_that_has_expired_is_renewed() {
 fn a_pull_goes_on_while_any_caller_waits_and_stops_with_the_last() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
-        node.registry.meddle(|_, response| trickling(response, Duration::from_millis(10)));
+        node.registry
+            .meddle(|_, response| trickling(response, Duration::from_millis(10)));
         let under_way = || cli::json("image pulls").as_array().unwrap().len();
-        node.within(Duration::from_secs(1)).try_pull("lab/app", None).unwrap_err();
-        eventually("it has stopped", || under_way() == 0 && sh("ls /var/lib/nacelle/drafts").is_empty());
+        node.within(Duration::from_secs(1))
+            .try_pull("lab/app", None)
+            .unwrap_err();
+        eventually("it has stopped", || {
+            under_way() == 0 && sh("ls /var/lib/nacelle/drafts").is_empty()
+        });
 
         std::thread::scope(|scope| {
-            scope.spawn(|| node.within(Duration::from_secs(3)).try_pull("lab/app", None).unwrap_err());
-            eventually("the first is fetching", || cli::json("image pulls")[0]["layers"][0]["phase"] == "fetching");
+            scope.spawn(|| {
+                node.within(Duration::from_secs(3))
+                    .try_pull("lab/app", None)
+                    .unwrap_err()
+            });
+            eventually("the first is fetching", || {
+                cli::json("image pulls")[0]["layers"][0]["phase"] == "fetching"
+            });
             node.registry.meddle(|_, response| response);
             (0..60).for_each(|_| {
-                drop(scope.spawn(|| assert_refused(node.try_pull("lab/absent", None), Code::NotFound, &[])))
+                drop(scope.spawn(|| {
+                    assert_refused(node.try_pull("lab/absent", None), Code::NotFound, &[])
+                }))
             });
             assert_eq!(node.pull("lab/app"), image().id());
         });
@@ -121,11 +154,17 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
             let path = request.path.strip_prefix("http://far.example").unwrap();
             Response::new(307, "").header("Location", format!("http://{origin}{path}"))
         });
-        write(format!("{CERTS_DIR}/far.example/hosts.toml"), "server = 'http://far.example'\nheader.X-Lab = 'yes'");
+        write(
+            format!("{CERTS_DIR}/far.example/hosts.toml"),
+            "server = 'http://far.example'\nheader.X-Lab = 'yes'",
+        );
         lab::shell::program("/var/cni/spy", "env >/run/plugin-env");
         lab::runtime::set_network(&[lab::runtime::bridge(), json!({"type": "spy"})]);
         node.kill_daemon();
-        node.environment = vec![("HTTP_PROXY", format!("http://{}", proxy.host)), ("NO_PROXY", "127.0.0.1".into())];
+        node.environment = vec![
+            ("HTTP_PROXY", format!("http://{}", proxy.host)),
+            ("NO_PROXY", "127.0.0.1".into()),
+        ];
         node.start_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
 
         node.pull("far.example/library/busybox");
@@ -133,7 +172,10 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
         node.pull("busybox");
         assert_eq!(proxy.take_requests().len(), 0);
         node.run_pod(lab::request::pod("web"));
-        assert_eq!(sh("grep -c CNI_COMMAND /run/plugin-env; ! grep -i _proxy= /run/plugin-env"), "1");
+        assert_eq!(
+            sh("grep -c CNI_COMMAND /run/plugin-env; ! grep -i _proxy= /run/plugin-env"),
+            "1"
+        );
     });
 }
 
@@ -141,14 +183,22 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
 fn a_mirror_that_sends_rubbish_is_passed_over() {
     in_node(Init::Systemd, |node| {
         let mirror = Registry::start();
-        [&mirror, &node.registry].iter().for_each(|registry| drop(registry.push("lab/app:latest", &image())));
+        [&mirror, &node.registry]
+            .iter()
+            .for_each(|registry| drop(registry.push("lab/app:latest", &image())));
         write(
             format!("{CERTS_DIR}/_default/hosts.toml"),
-            format!("server = 'http://{}'\n[host.'http://{}']", node.registry.host, mirror.host),
+            format!(
+                "server = 'http://{}'\n[host.'http://{}']",
+                node.registry.host, mirror.host
+            ),
         );
         for least in [0, 100_000] {
             mirror.meddle(move |_, response| match response.body.len() {
-                length if length > least => Response { body: vec![b'<'; length].into(), ..response },
+                length if length > least => Response {
+                    body: vec![b'<'; length].into(),
+                    ..response
+                },
                 _ => response,
             });
             node.remove_image(&node.pull("lab/app"));
@@ -160,14 +210,22 @@ fn a_mirror_that_sends_rubbish_is_passed_over() {
 fn a_slow_registry_does_not_hold_up_the_same_layer_from_another() {
     in_node(Init::Systemd, |node| {
         let slow = Registry::start();
-        [&slow, &node.registry].iter().for_each(|registry| drop(registry.push("lab/app:latest", &image())));
+        [&slow, &node.registry]
+            .iter()
+            .for_each(|registry| drop(registry.push("lab/app:latest", &image())));
         slow.meddle(|_, response| trickling(response, Duration::from_millis(10)));
-        write(format!("{CERTS_DIR}/slow.example/hosts.toml"), format!("server = 'http://{}'", slow.host));
+        write(
+            format!("{CERTS_DIR}/slow.example/hosts.toml"),
+            format!("server = 'http://{}'", slow.host),
+        );
         let cri = (**node).clone();
         std::thread::spawn(move || cri.try_pull("slow.example/lab/app", None));
         let phase = || cli::json("image pulls")[0]["layers"][0]["phase"].clone();
         eventually("it is fetching", || phase() == "fetching");
-        assert_eq!((node.pull("lab/app"), phase()), (image().id(), json!("fetching")));
+        assert_eq!(
+            (node.pull("lab/app"), phase()),
+            (image().id(), json!("fetching"))
+        );
         node.restart_daemon(&[]);
     });
 }
@@ -176,22 +234,26 @@ fn a_slow_registry_does_not_hold_up_the_same_layer_from_another() {
 fn a_token_is_renewed_when_its_time_is_up() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
-        let (challenge, issued) =
-            (format!("Bearer realm=\"http://{}/token\"", node.registry.host), AtomicUsize::new(0));
+        let (challenge, issued) = (
+            format!("Bearer realm=\"http://{}/token\"", node.registry.host),
+            AtomicUsize::new(0),
+        );
         // The first token runs out during the HEAD, and this registry makes no challenge for one that has.
-        node.registry.meddle(move |request, response| match request.headers.get("authorization") {
-            None if request.path.starts_with("/token") => {
-                let token = issued.fetch_add(1, Ordering::Relaxed).to_string();
-                Response::new(200, json!({"token": token, "expires_in": 1}).to_string())
-            }
-            None => Response::new(401, "").header("WWW-Authenticate", &challenge),
-            Some(_) if request.method == "HEAD" => {
-                std::thread::sleep(Duration::from_secs(1));
-                response
-            }
-            Some(token) if token == "Bearer 0" => Response::new(403, ""),
-            Some(_) => response,
-        });
+        node.registry.meddle(
+            move |request, response| match request.headers.get("authorization") {
+                None if request.path.starts_with("/token") => {
+                    let token = issued.fetch_add(1, Ordering::Relaxed).to_string();
+                    Response::new(200, json!({"token": token, "expires_in": 1}).to_string())
+                }
+                None => Response::new(401, "").header("WWW-Authenticate", &challenge),
+                Some(_) if request.method == "HEAD" => {
+                    std::thread::sleep(Duration::from_secs(1));
+                    response
+                }
+                Some(token) if token == "Bearer 0" => Response::new(403, ""),
+                Some(_) => response,
+            },
+        );
         assert_eq!(node.pull("lab/app"), image().id());
     });
 }
@@ -199,11 +261,15 @@ fn a_token_is_renewed_when_its_time_is_up() {
 #[test]
 fn a_gzip_layer_may_be_labelled_as_encoded() {
     in_node(Init::Systemd, |node| {
-        let image = Image::empty().archive(Layer::default().file("file", "").finish(), Compression::Gzip);
-        node.registry.meddle(|_, response| match response.body.first() {
-            Some(0x1f) => response.header("Content-Encoding", "gzip"),
-            _ => response,
-        });
+        let image = Image::empty().archive(
+            Layer::default().file("file", "").finish(),
+            Compression::Gzip,
+        );
+        node.registry
+            .meddle(|_, response| match response.body.first() {
+                Some(0x1f) => response.header("Content-Encoding", "gzip"),
+                _ => response,
+            });
         assert_eq!(node.publish("lab/app:latest", &image), image.id());
     });
 }

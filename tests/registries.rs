@@ -14,7 +14,11 @@ const HOST: &str = "192.0.2.2:5443";
 const IMAGE: &str = "192.0.2.2:5443/team/app:1";
 
 fn login(password: &str) -> Option<AuthConfig> {
-    Some(AuthConfig { username: "ada".into(), password: password.into(), ..Default::default() })
+    Some(AuthConfig {
+        username: "ada".into(),
+        password: password.into(),
+        ..Default::default()
+    })
 }
 
 /// Makes `/run/tls/{ca,server,client}.{crt,key}`.
@@ -35,7 +39,10 @@ fn start_real_registry(node: &Node, auth: serde_json::Value, tls: serde_json::Va
         mkdir /run/skopeo; cd /run/tls; cp ca.crt client.key /run/skopeo; cp client.crt /run/skopeo/client.cert");
     let copy = "skopeo copy --quiet --insecure-policy --format v2s2 --src-tls-verify=false --dest-cert-dir /run/skopeo --dest-creds ada:secret";
     until("the image is pushed", || {
-        try_sh(&format!("{copy} docker://{}/library/busybox docker://{IMAGE}", node.registry.host))
+        try_sh(&format!(
+            "{copy} docker://{}/library/busybox docker://{IMAGE}",
+            node.registry.host
+        ))
     });
     node.remove_image("busybox");
     std::fs::remove_dir_all(CERTS_DIR).unwrap();
@@ -50,15 +57,39 @@ fn tls_and_basic_auth() {
     in_node(Init::Systemd, |node| {
         make_certificates();
         sh("htpasswd -Bbc /run/htpasswd ada secret");
-        start_real_registry(node, json!({"htpasswd": {"realm": "lab", "path": "/run/htpasswd"}}), server_tls());
+        start_real_registry(
+            node,
+            json!({"htpasswd": {"realm": "lab", "path": "/run/htpasswd"}}),
+            server_tls(),
+        );
 
-        assert_refused(node.try_pull(IMAGE, login("secret")), Code::Unavailable, &["invalid peer certificate"]);
-        write(format!("{CERTS_DIR}/{HOST}/hosts.toml"), "ca = '/run/tls/ca.crt'");
-        assert_refused(node.try_pull(IMAGE, login("wrong")), Code::Unauthenticated, &["401"]);
+        assert_refused(
+            node.try_pull(IMAGE, login("secret")),
+            Code::Unavailable,
+            &["invalid peer certificate"],
+        );
+        write(
+            format!("{CERTS_DIR}/{HOST}/hosts.toml"),
+            "ca = '/run/tls/ca.crt'",
+        );
+        assert_refused(
+            node.try_pull(IMAGE, login("wrong")),
+            Code::Unauthenticated,
+            &["401"],
+        );
         node.try_pull(IMAGE, login("secret")).unwrap();
-        assert_eq!(node.output_of(&node.quick_pod(), app("app", "echo pulled").of_image(IMAGE)), "pulled");
-        node.try_pull(IMAGE, Some(AuthConfig { auth: sh("printf ada:secret | base64"), ..Default::default() }))
-            .unwrap();
+        assert_eq!(
+            node.output_of(&node.quick_pod(), app("app", "echo pulled").of_image(IMAGE)),
+            "pulled"
+        );
+        node.try_pull(
+            IMAGE,
+            Some(AuthConfig {
+                auth: sh("printf ada:secret | base64"),
+                ..Default::default()
+            }),
+        )
+        .unwrap();
         // Having the image is no proof that this caller may use it.
         assert_refused(node.try_pull(IMAGE, None), Code::Unauthenticated, &["401"]);
     });
@@ -68,7 +99,8 @@ fn tls_and_basic_auth() {
 fn tokens_and_client_certificates() {
     in_node(Init::Systemd, |node| {
         make_certificates();
-        let access = json!([{"type": "repository", "name": "team/app", "actions": ["pull", "push"]}]);
+        let access =
+            json!([{"type": "repository", "name": "team/app", "actions": ["pull", "push"]}]);
         let claims = json!({"iss": "lab", "aud": "registry", "sub": "ada", "exp": 4_000_000_000_u64, "access": access});
         let token = sh(&format!(
             r#"cd /run/tls; encode() {{ basenc --base64url -w 0 | tr -d =; }}
@@ -78,25 +110,41 @@ fn tokens_and_client_certificates() {
         let (issuer, granted) = (Registry::start(), json!({"token": token}).to_string());
         let basic = format!("Basic {}", sh("printf ada:secret | base64"));
         issuer.meddle(move |request, _| {
-            let is_ada =
-                request.headers.get("authorization") == Some(&basic) || request.body.contains("refresh_token=adas");
-            if is_ada { Response::new(200, granted.clone()) } else { Response::new(401, "") }
+            let is_ada = request.headers.get("authorization") == Some(&basic)
+                || request.body.contains("refresh_token=adas");
+            if is_ada {
+                Response::new(200, granted.clone())
+            } else {
+                Response::new(401, "")
+            }
         });
-        let listen = "OPENSSL-LISTEN:5444,fork,verify=0,cert=/run/tls/server.crt,key=/run/tls/server.key";
-        sh(&format!("systemd-run --quiet socat {listen} TCP:{}", issuer.host));
+        let listen =
+            "OPENSSL-LISTEN:5444,fork,verify=0,cert=/run/tls/server.crt,key=/run/tls/server.key";
+        sh(&format!(
+            "systemd-run --quiet socat {listen} TCP:{}",
+            issuer.host
+        ));
         let auth = json!({"token": {"realm": "https://192.0.2.2:5444/token", "service": "registry", "issuer": "lab", "rootcertbundle": "/run/tls/ca.crt"}});
         let mut tls = server_tls();
         tls["clientcas"] = json!(["/run/tls/ca.crt"]);
         start_real_registry(node, auth, tls);
 
-        sh(&format!("mkdir -p {CERTS_DIR}; cp -r /run/skopeo {CERTS_DIR}/{HOST}"));
+        sh(&format!(
+            "mkdir -p {CERTS_DIR}; cp -r /run/skopeo {CERTS_DIR}/{HOST}"
+        ));
         assert_refused(
             node.try_pull(IMAGE, None),
             Code::Unauthenticated,
             &["get a token from https://192.0.2.2:5444/token"],
         );
-        let refresh = Some(AuthConfig { identity_token: "adas".into(), ..Default::default() });
-        let bearer = Some(AuthConfig { registry_token: token, ..Default::default() });
+        let refresh = Some(AuthConfig {
+            identity_token: "adas".into(),
+            ..Default::default()
+        });
+        let bearer = Some(AuthConfig {
+            registry_token: token,
+            ..Default::default()
+        });
         for auth in [login("secret"), refresh, bearer] {
             node.remove_image(&node.try_pull(IMAGE, auth).unwrap());
         }
@@ -115,14 +163,19 @@ fn mirrors_are_tried_in_order_and_never_see_the_registrys_login() {
         empty.meddle(|_, _| Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"));
         let image = Image::empty().layer(Layer::default().file("file", ""));
         mirror.push("team/app:1", &image);
-        assert_eq!(node.try_pull("registry.example/team/app:1", login("secret")).unwrap(), image.id());
+        assert_eq!(
+            node.try_pull("registry.example/team/app:1", login("secret"))
+                .unwrap(),
+            image.id()
+        );
         let requests = [empty.take_requests(), mirror.take_requests()];
         assert_eq!(requests.each_ref().map(Vec::len), [4, 4]);
         assert!(
             requests
                 .iter()
                 .flatten()
-                .all(|it| it.path.ends_with("?ns=registry.example") && !it.headers.contains_key("authorization"))
+                .all(|it| it.path.ends_with("?ns=registry.example")
+                    && !it.headers.contains_key("authorization"))
         );
 
         let everyone = [
@@ -131,7 +184,11 @@ fn mirrors_are_tried_in_order_and_never_see_the_registrys_login() {
             &format!("{}: 404", mirror.host),
             "127.0.0.1:2: Connection refused",
         ];
-        assert_refused(node.try_pull("registry.example/team/app:2", None), Code::NotFound, &everyone);
+        assert_refused(
+            node.try_pull("registry.example/team/app:2", None),
+            Code::NotFound,
+            &everyone,
+        );
     });
 }
 
@@ -140,23 +197,39 @@ fn a_login_is_not_carried_across_a_redirect_and_a_broken_download_resumes() {
     in_node(Init::Systemd, |node| {
         let (front, storage) = (Registry::start(), Registry::start());
         let image = Image::empty().layer(Layer::default().file("file", vec![7; 300_000]));
-        [&front, &storage].iter().for_each(|registry| drop(registry.push("team/app:1", &image)));
+        [&front, &storage]
+            .iter()
+            .for_each(|registry| drop(registry.push("team/app:1", &image)));
         let elsewhere = storage.host.clone();
-        front.meddle(move |request, response| match request.headers.get("authorization") {
-            None => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
-            Some(_) if request.path.contains("/blobs/") => {
-                Response::new(307, "").header("Location", format!("http://{elsewhere}{}", request.path))
-            }
-            Some(_) => response,
+        front.meddle(
+            move |request, response| match request.headers.get("authorization") {
+                None => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
+                Some(_) if request.path.contains("/blobs/") => Response::new(307, "")
+                    .header("Location", format!("http://{elsewhere}{}", request.path)),
+                Some(_) => response,
+            },
+        );
+        storage.meddle(|_, response| Response {
+            cut_at: (response.body.len() > 100_000).then_some(100_000),
+            ..response
         });
-        storage
-            .meddle(|_, response| Response { cut_at: (response.body.len() > 100_000).then_some(100_000), ..response });
         std::fs::remove_dir_all(CERTS_DIR).unwrap();
 
-        assert_eq!(node.try_pull(&format!("{}/team/app:1", front.host), login("secret")).unwrap(), image.id());
+        assert_eq!(
+            node.try_pull(&format!("{}/team/app:1", front.host), login("secret"))
+                .unwrap(),
+            image.id()
+        );
         let requests = storage.take_requests();
-        assert!(requests.iter().all(|it| !it.headers.contains_key("authorization")));
-        let ranges: Vec<_> = requests.iter().filter_map(|it| it.headers.get("range")).collect();
+        assert!(
+            requests
+                .iter()
+                .all(|it| !it.headers.contains_key("authorization"))
+        );
+        let ranges: Vec<_> = requests
+            .iter()
+            .filter_map(|it| it.headers.get("range"))
+            .collect();
         assert_eq!(ranges, ["bytes=100000-", "bytes=200000-", "bytes=300000-"]);
     });
 }

@@ -8,7 +8,12 @@ use lab::{Init, Node, call, eventually, in_node, leftovers, sh};
 use serde_json::json;
 
 fn now() -> i64 {
-    std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos().try_into().unwrap()
+    std::time::UNIX_EPOCH
+        .elapsed()
+        .unwrap()
+        .as_nanos()
+        .try_into()
+        .unwrap()
 }
 
 fn numbers(last: usize) -> String {
@@ -18,22 +23,29 @@ fn numbers(last: usize) -> String {
 fn survives_sigkill(node: &mut Node) {
     let (web, host) = (node.run_pod(pod("web")), node.quick_pod());
     let cues = || volume("/var/cues", "/cues");
-    let count =
-        "i=0; until [ -e /cues/enough ]; do echo $((i += 1)); [ $((i % 50)) != 0 ] || usleep 1000; done; echo $i >&2";
+    let count = "i=0; until [ -e /cues/enough ]; do echo $((i += 1)); [ $((i % 50)) != 0 ] || usleep 1000; done; echo $i >&2";
     let counter = node.add(&web, app("counter", count).mounting(cues()));
     let quit = "until [ -e /cues/quit ]; do usleep 5000; done; seq 50000; printf tail; exit 7";
     let quitter = node.add(&host, app("quitter", quit).mounting(cues()));
     let waiting = node.try_create(&web, app("waiting", "echo late")).unwrap();
     let (pods, apps) = (node.pods(), node.apps());
-    let (status, pid, address) = (node.status(&counter), node.pid(&counter), node.address(&web));
+    let (status, pid, address) = (
+        node.status(&counter),
+        node.pid(&counter),
+        node.address(&web),
+    );
     let quitters_pid = node.pid(&quitter);
 
     node.kill_daemon();
     let (died_at, size) = (now(), || std::fs::metadata(&status.log_path).unwrap().len());
     let size_at_death = size();
     write("/var/cues/quit", "");
-    eventually("the quitter is gone", || !std::fs::exists(format!("/proc/{quitters_pid}")).unwrap());
-    eventually("more than a pipe holds is logged", || size() > size_at_death + (2 << 20));
+    eventually("the quitter is gone", || {
+        !std::fs::exists(format!("/proc/{quitters_pid}")).unwrap()
+    });
+    eventually("more than a pipe holds is logged", || {
+        size() > size_at_death + (2 << 20)
+    });
     let back_at = now();
     node.start_daemon(&[]);
 
@@ -42,7 +54,14 @@ fn survives_sigkill(node: &mut Node) {
         node.apps().iter().map(|it| &it.id).collect::<Vec<_>>(),
         apps.iter().map(|it| &it.id).collect::<Vec<_>>()
     );
-    assert_eq!((node.status(&counter), node.pid(&counter), node.address(&web)), (status.clone(), pid, address));
+    assert_eq!(
+        (
+            node.status(&counter),
+            node.pid(&counter),
+            node.address(&web)
+        ),
+        (status.clone(), pid, address)
+    );
     let exited = node.status(&quitter);
     assert_eq!(
         (exited.state(), exited.exit_code, exited.reason.as_str()),
@@ -57,7 +76,10 @@ fn survives_sigkill(node: &mut Node) {
     write("/var/cues/enough", "");
     assert_eq!(node.wait_for_exit(&counter).exit_code, 0);
     let log = node.log(&counter);
-    assert!(log.stdout == numbers(log.stderr.trim().parse().unwrap()), "a line is missing or doubled");
+    assert!(
+        log.stdout == numbers(log.stderr.trim().parse().unwrap()),
+        "a line is missing or doubled"
+    );
     node.restart_daemon(&[]);
     assert_eq!(node.status(&quitter), exited);
 }
@@ -75,12 +97,17 @@ fn detached_supervisors_survive_sigkill_of_the_daemon() {
 #[test]
 fn a_pod_that_was_half_made_is_undone() {
     in_node(Init::Systemd, |node| {
-        program("/var/cni/stall", "[ $CNI_COMMAND = DEL ] || { touch /run/stalled; sleep 1; }");
+        program(
+            "/var/cni/stall",
+            "[ $CNI_COMMAND = DEL ] || { touch /run/stalled; sleep 1; }",
+        );
         node.restart_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
         set_network(&[bridge(), json!({"type": "stall"})]);
         let cri = (*node).clone();
         let caller = std::thread::spawn(move || cri.try_run_pod(pod("half")));
-        eventually("the plugin runs", || std::fs::exists("/run/stalled").unwrap());
+        eventually("the plugin runs", || {
+            std::fs::exists("/run/stalled").unwrap()
+        });
         node.restart_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
         caller.join().unwrap().unwrap_err();
         eventually("it is undone", || node.pods().is_empty());
@@ -91,21 +118,40 @@ fn a_pod_that_was_half_made_is_undone() {
 #[test]
 fn a_damaged_record_costs_its_own_pod_alone() {
     in_node(Init::Systemd, |node| {
-        let port = PortMapping { host_port: 8080, container_port: 80, ..Default::default() };
-        let (sound, damaged) =
-            (node.run_pod(pod("sound")), node.run_pod(pod("damaged").with(|it| it.port_mappings = vec![port])));
-        let (kept, _) = (node.add(&sound, idle("app")), node.add(&damaged, idle("app")));
-        let (of_cli, forgotten) = (lab::cli::said("nacelle run --empty"), node.add(&sound, idle("forgotten")));
+        let port = PortMapping {
+            host_port: 8080,
+            container_port: 80,
+            ..Default::default()
+        };
+        let (sound, damaged) = (
+            node.run_pod(pod("sound")),
+            node.run_pod(pod("damaged").with(|it| it.port_mappings = vec![port])),
+        );
+        let (kept, _) = (
+            node.add(&sound, idle("app")),
+            node.add(&damaged, idle("app")),
+        );
+        let (of_cli, forgotten) = (
+            lab::cli::said("nacelle run --empty"),
+            node.add(&sound, idle("forgotten")),
+        );
         let pid = node.pid(&forgotten);
         sh(&format!(
             "cd /var/lib/nacelle/pods; truncate --size 40 {{{},{of_cli}}}/pod.json */apps/{forgotten}/app.json",
             damaged.id
         ));
         node.restart_daemon(&[]);
-        assert_eq!(node.pods().iter().map(|it| &it.id).collect::<Vec<_>>(), [&sound.id]);
+        assert_eq!(
+            node.pods().iter().map(|it| &it.id).collect::<Vec<_>>(),
+            [&sound.id]
+        );
         assert_eq!(node.exec(&kept, "hostname"), "sound");
-        eventually("they are set aside", || sh("ls /var/lib/nacelle/damaged | wc -l") == "3");
-        eventually("the forgotten app is gone", || !std::fs::exists(format!("/proc/{pid}")).unwrap());
+        eventually("they are set aside", || {
+            sh("ls /var/lib/nacelle/damaged | wc -l") == "3"
+        });
+        eventually("the forgotten app is gone", || {
+            !std::fs::exists(format!("/proc/{pid}")).unwrap()
+        });
     });
 }
 
@@ -115,8 +161,17 @@ fn supervisor_dies(node: &mut Node) {
     let pid = node.pid(&id);
     sh(&format!("kill -KILL {}", node.supervisor_pid(&doomed)));
     let status = node.wait_for_exit(&id);
-    assert_eq!((status.exit_code, status.reason.as_str(), node.is_ready(&doomed)), (255, "Unknown", false));
-    eventually("the app is gone", || !std::fs::exists(format!("/proc/{pid}")).unwrap());
+    assert_eq!(
+        (
+            status.exit_code,
+            status.reason.as_str(),
+            node.is_ready(&doomed)
+        ),
+        (255, "Unknown", false)
+    );
+    eventually("the app is gone", || {
+        !std::fs::exists(format!("/proc/{pid}")).unwrap()
+    });
 }
 
 #[test]
@@ -139,10 +194,19 @@ fn a_frozen_supervisor_holds_up_nothing() {
         assert!(node.is_ready(&frozen));
         assert_eq!(node.status(&id).state(), ContainerState::ContainerRunning);
         assert_eq!(
-            call!(node.runtime.list_container_stats(ListContainerStatsRequest::default())).unwrap().stats.len(),
+            call!(
+                node.runtime
+                    .list_container_stats(ListContainerStatsRequest::default())
+            )
+            .unwrap()
+            .stats
+            .len(),
             1
         );
-        assert_eq!(node.output_of(&node.quick_pod(), app("other", "echo fine")), "fine");
+        assert_eq!(
+            node.output_of(&node.quick_pod(), app("other", "echo fine")),
+            "fine"
+        );
     });
 }
 

@@ -7,15 +7,22 @@ use lab::{Init, eventually, in_node, sh};
 #[test]
 fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
     in_node(Init::Systemd, |node| {
-        let web = node.run_pod(pod("web").with(|pod| pod.linux().cgroup_parent = "/a.slice/a-b.slice".into()));
+        let web = node.run_pod(
+            pod("web").with(|pod| pod.linux().cgroup_parent = "/a.slice/a-b.slice".into()),
+        );
         let id = node.add(&web, app("app", "echo up; exec sleep 12345"));
         eventually("it shows the app", || {
             let status = sh(&format!("systemctl status --full nacelle-{}", web.id));
             let cgroup = format!("/a.slice/a-b.slice/nacelle-{}.service", web.id);
-            ["Pod lab/web", "Transient: yes", &cgroup, &id, "sleep 12345"].iter().all(|it| status.contains(it))
+            ["Pod lab/web", "Transient: yes", &cgroup, &id, "sleep 12345"]
+                .iter()
+                .all(|it| status.contains(it))
         });
         assert_eq!(
-            sh(&format!("systemctl daemon-reload; systemctl show --value --property LoadState nacelle-{}", web.id)),
+            sh(&format!(
+                "systemctl daemon-reload; systemctl show --value --property LoadState nacelle-{}",
+                web.id
+            )),
             "loaded"
         );
         assert_eq!(sh(&format!("grep -c {} /proc/1/mountinfo", web.id)), "1");
@@ -25,30 +32,53 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
 #[test]
 fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_ends() {
     in_node(Init::Systemd, |node| {
-        node.publish("lab/quits:latest", &Image::busybox().with("StopSignal", "SIGUSR1"));
+        node.publish(
+            "lab/quits:latest",
+            &Image::busybox().with("StopSignal", "SIGUSR1"),
+        );
         let web = node.run_pod(pod("web"));
         let until_signal = |signal, code| {
-            format!("trap 'sleep 0.2; echo bye; exit {code}' {signal}; echo up; while :; do sleep 0.1; done")
+            format!(
+                "trap 'sleep 0.2; echo bye; exit {code}' {signal}; echo up; while :; do sleep 0.1; done"
+            )
         };
         let plain = node.add(&web, app("plain", &until_signal("TERM", 3)));
-        let own_signal = node.add(&web, app("own", &until_signal("USR1", 4)).of_image("lab/quits"));
-        let grace = [("io.kubernetes.pod.terminationGracePeriod".into(), "1".into())];
-        let stubborn = node.add(&web, idle("stubborn").with(|app| app.annotations = grace.into()));
-        [&plain, &own_signal].iter().for_each(|id| node.wait_for_output(id, "up\n"));
+        let own_signal = node.add(
+            &web,
+            app("own", &until_signal("USR1", 4)).of_image("lab/quits"),
+        );
+        let grace = [(
+            "io.kubernetes.pod.terminationGracePeriod".into(),
+            "1".into(),
+        )];
+        let stubborn = node.add(
+            &web,
+            idle("stubborn").with(|app| app.annotations = grace.into()),
+        );
+        [&plain, &own_signal]
+            .iter()
+            .for_each(|id| node.wait_for_output(id, "up\n"));
 
         node.kill_daemon();
         sh(&format!("systemctl stop nacelle-{}", web.id));
         node.start_daemon(&[]);
         assert!(!node.is_ready(&web));
-        assert_eq!([&plain, &own_signal, &stubborn].map(|id| node.status(id).exit_code), [3, 4, 137]);
-        assert_eq!([&plain, &own_signal].map(|id| node.log(id).stdout), ["up\nbye\n"; 2]);
+        assert_eq!(
+            [&plain, &own_signal, &stubborn].map(|id| node.status(id).exit_code),
+            [3, 4, 137]
+        );
+        assert_eq!(
+            [&plain, &own_signal].map(|id| node.log(id).stdout),
+            ["up\nbye\n"; 2]
+        );
     });
 }
 
 #[test]
 fn a_pod_whose_slice_was_destroyed_can_be_removed() {
     in_node(Init::Systemd, |node| {
-        let web = node.run_pod(pod("web").with(|pod| pod.linux().cgroup_parent = "doomed.slice".into()));
+        let web =
+            node.run_pod(pod("web").with(|pod| pod.linux().cgroup_parent = "doomed.slice".into()));
         let id = node.add(&web, app("app", "exit 5"));
         node.wait_for_exit(&id);
         sh("systemctl stop doomed.slice");
@@ -62,7 +92,10 @@ fn pods_start_after_the_bus_has_been_restarted() {
     in_node(Init::Systemd, |node| {
         let before = node.add(&node.run_pod(pod("before")), idle("app"));
         sh("systemctl restart dbus.service");
-        assert_eq!(node.output_of(&node.run_pod(pod("after")), app("app", "hostname")), "after");
+        assert_eq!(
+            node.output_of(&node.run_pod(pod("after")), app("app", "hostname")),
+            "after"
+        );
         assert_eq!(node.exec(&before, "hostname"), "before");
     });
 }

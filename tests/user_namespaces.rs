@@ -13,11 +13,19 @@ use serde_json::json;
 const FIRST: u32 = 1 << 20;
 
 fn range(host_id: u32) -> Vec<IdMapping> {
-    vec![IdMapping { container_id: 0, host_id, length: 65536 }]
+    vec![IdMapping {
+        container_id: 0,
+        host_id,
+        length: 65536,
+    }]
 }
 
 fn mapped(name: &str, mappings: Vec<IdMapping>) -> PodSandboxConfig {
-    let users = UserNamespace { mode: NamespaceMode::Pod.into(), uids: mappings.clone(), gids: mappings };
+    let users = UserNamespace {
+        mode: NamespaceMode::Pod.into(),
+        uids: mappings.clone(),
+        gids: mappings,
+    };
     pod(name).with(|pod| pod.namespaces().userns_options = Some(users))
 }
 
@@ -27,9 +35,9 @@ fn inside(pod: &Pod, config: ContainerConfig) -> ContainerConfig {
     let users = namespaces.userns_options.clone().unwrap();
     config.with(|app| {
         *app.namespaces() = namespaces;
-        app.mounts
-            .iter_mut()
-            .for_each(|mount| (mount.uid_mappings, mount.gid_mappings) = (users.uids.clone(), users.gids.clone()));
+        app.mounts.iter_mut().for_each(|mount| {
+            (mount.uid_mappings, mount.gid_mappings) = (users.uids.clone(), users.gids.clone())
+        });
     })
 }
 
@@ -38,7 +46,13 @@ fn output(node: &Node, pod: &Pod, config: ContainerConfig) -> String {
 }
 
 fn adding(config: ContainerConfig, capability: &str) -> ContainerConfig {
-    config.with(|app| app.security().capabilities.get_or_insert_default().add_capabilities.push(capability.into()))
+    config.with(|app| {
+        app.security()
+            .capabilities
+            .get_or_insert_default()
+            .add_capabilities
+            .push(capability.into())
+    })
 }
 
 #[test]
@@ -48,7 +62,8 @@ fn under_kubelet_two_pods_share_an_image_and_a_volume() {
             "library/busybox:latest",
             &Image::busybox().layer(Layer::default().owned_by(33).file("owned", "")),
         );
-        let store = || sh("find /var/lib/nacelle/layers -printf '%p %U %G %b %C@\\n' | sort | sha256sum");
+        let store =
+            || sh("find /var/lib/nacelle/layers -printf '%p %U %G %b %C@\\n' | sort | sha256sum");
         let (before, cluster) = (store(), Cluster::start(json!({})));
         sh("install -d -o 33 -g 34 /var/data");
         let mut host_ids = Vec::new();
@@ -63,12 +78,27 @@ fn under_kubelet_two_pods_share_an_image_and_a_volume() {
                 cluster.kubectl(&format!("exec {name} -- sh -c '{script}' | xargs")),
                 "0:0 0:0 33:33 0:0 33:34 0:0 0:0 0:0 0:0"
             );
-            let id = cluster.get(&format!("pod {name}"), ".status.containerStatuses[0].containerID");
-            host_ids
-                .push(sh(&format!("stat -c %u /proc/{}", node.pid(&id["nacelle://".len()..]))).parse::<u32>().unwrap());
+            let id = cluster.get(
+                &format!("pod {name}"),
+                ".status.containerStatuses[0].containerID",
+            );
+            host_ids.push(
+                sh(&format!(
+                    "stat -c %u /proc/{}",
+                    node.pid(&id["nacelle://".len()..])
+                ))
+                .parse::<u32>()
+                .unwrap(),
+            );
         }
-        assert!(host_ids[0] != host_ids[1] && host_ids.iter().all(|id| *id >= 65536), "{host_ids:?}");
-        assert_eq!((sh("stat -c %u /var/data/{one,two}"), store()), ("0\n0".into(), before));
+        assert!(
+            host_ids[0] != host_ids[1] && host_ids.iter().all(|id| *id >= 65536),
+            "{host_ids:?}"
+        );
+        assert_eq!(
+            (sh("stat -c %u /var/data/{one,two}"), store()),
+            ("0\n0".into(), before)
+        );
         cluster.kubectl("delete pods one two");
     });
 }
@@ -87,19 +117,44 @@ fn the_user_namespace_owns_all_of_the_pods_others() {
             let before = sh(read);
             let web = node.run_pod(mapped(mode.as_str_name(), range(FIRST)).with(|pod| {
                 pod.namespaces().pid = mode.into();
-                pod.linux().sysctls = sysctls.map(|(key, value)| (key.into(), value.into())).into();
+                pod.linux().sysctls = sysctls
+                    .map(|(key, value)| (key.into(), value.into()))
+                    .into();
             }));
-            let id = node.add(&web, inside(&web, adding(adding(idle("app"), "NET_ADMIN"), "SYS_ADMIN")));
-            let owners = sh(&format!("lsns --task {} --noheadings --output TYPE,NS,ONS", node.pid(&id)));
-            let rows: Vec<Vec<_>> = owners.lines().map(|line| line.split_whitespace().collect()).collect();
+            let id = node.add(
+                &web,
+                inside(&web, adding(adding(idle("app"), "NET_ADMIN"), "SYS_ADMIN")),
+            );
+            let owners = sh(&format!(
+                "lsns --task {} --noheadings --output TYPE,NS,ONS",
+                node.pid(&id)
+            ));
+            let rows: Vec<Vec<_>> = owners
+                .lines()
+                .map(|line| line.split_whitespace().collect())
+                .collect();
             let users = rows.iter().find(|row| row[0] == "user").unwrap()[1];
-            let mut owned: Vec<_> = rows.iter().filter(|row| row[2] == users).map(|row| row[0]).collect();
+            let mut owned: Vec<_> = rows
+                .iter()
+                .filter(|row| row[2] == users)
+                .map(|row| row[0])
+                .collect();
             owned.sort_unstable();
-            let kinds = if has_cgroup_v2() { "cgroup ipc mnt net pid uts" } else { "ipc mnt net pid uts" };
+            let kinds = if has_cgroup_v2() {
+                "cgroup ipc mnt net pid uts"
+            } else {
+                "ipc mnt net pid uts"
+            };
             assert_eq!(owned.join(" "), kinds);
-            assert_eq!((node.exec(&id, read), sh(read)), ("0 100 1234 lab 7".into(), before));
             assert_eq!(
-                node.exec(&id, "hostname renamed; ip link set eth0 mtu 1300; echo $(cat /proc/self/uid_map)"),
+                (node.exec(&id, read), sh(read)),
+                ("0 100 1234 lab 7".into(), before)
+            );
+            assert_eq!(
+                node.exec(
+                    &id,
+                    "hostname renamed; ip link set eth0 mtu 1300; echo $(cat /proc/self/uid_map)"
+                ),
                 format!("0 {FIRST} 65536")
             );
         }
@@ -109,8 +164,12 @@ fn the_user_namespace_owns_all_of_the_pods_others() {
 #[test]
 fn setuid_file_capabilities_image_volumes_and_terminals_work_inside() {
     in_node(Init::Systemd, |node| {
-        let euid = compile("#include <stdio.h>\n#include <unistd.h>\nint main(void) { printf(\"%d\\n\", geteuid()); }");
-        let net_raw = [0x0200_0001_u32, 1 << 13, 0, 0, 0].map(u32::to_le_bytes).concat();
+        let euid = compile(
+            "#include <stdio.h>\n#include <unistd.h>\nint main(void) { printf(\"%d\\n\", geteuid()); }",
+        );
+        let net_raw = [0x0200_0001_u32, 1 << 13, 0, 0, 0]
+            .map(u32::to_le_bytes)
+            .concat();
         let layer = Layer::default()
             .entry(EntryType::Regular, "bin/euid", 0o4755, "", &euid)
             .pax("SCHILY.xattr.security.capability", &net_raw)
@@ -119,27 +178,50 @@ fn setuid_file_capabilities_image_volumes_and_terminals_work_inside() {
             .dir("db", 0o700);
         let id = node.publish(
             "library/busybox:latest",
-            &Image::busybox().layer(layer).with("Volumes", json!({"/db": {}, "/fresh": {}})),
+            &Image::busybox()
+                .layer(layer)
+                .with("Volumes", json!({"/db": {}, "/fresh": {}})),
         );
         let web = node.run_pod(mapped("web", range(FIRST)));
-        let script =
-            "euid; /capable/grep CapEff /proc/self/status; stat -c %u /db /fresh /image/db; echo reopened >/dev/stdout";
+        let script = "euid; /capable/grep CapEff /proc/self/status; stat -c %u /db /fresh /image/db; echo reopened >/dev/stdout";
         let user = |config: ContainerConfig| {
-            let image = Mount { image: request::image(&id), readonly: true, ..volume("", "/image") };
-            config.mounting(image).with(|app| app.security().run_as_user = number(33))
+            let image = Mount {
+                image: request::image(&id),
+                readonly: true,
+                ..volume("", "/image")
+            };
+            config
+                .mounting(image)
+                .with(|app| app.security().run_as_user = number(33))
         };
         let expected = "0\nCapEff:\t0000000000002000\n33\n0\n33\nreopened";
         assert_eq!(output(node, &web, user(app("app", script))), expected);
-        assert_eq!(output(node, &web, user(app("app", script)).with(|app| app.tty = true)), expected);
-
-        let server = node.add(&web, inside(&web, user(app("server", "exec httpd -f -h /etc"))));
-        assert_eq!(node.exec(&server, script), expected);
-        let in_terminal =
-            sh(&format!("sleep 1 | script -qec \"crictl exec -it {server} sh -c 'tty >/dev/stdout'\" /dev/null"));
-        assert!(in_terminal.ends_with("/dev/pts/0"), "{in_terminal:?}");
-        sh(&format!("systemd-run --quiet \"$(command -v crictl)\" port-forward {} 8080:80", web.id));
         assert_eq!(
-            lab::shell::until("it forwards", || lab::shell::try_sh("curl --silent --fail 127.0.0.1:8080/hostname")),
+            output(
+                node,
+                &web,
+                user(app("app", script)).with(|app| app.tty = true)
+            ),
+            expected
+        );
+
+        let server = node.add(
+            &web,
+            inside(&web, user(app("server", "exec httpd -f -h /etc"))),
+        );
+        assert_eq!(node.exec(&server, script), expected);
+        let in_terminal = sh(&format!(
+            "sleep 1 | script -qec \"crictl exec -it {server} sh -c 'tty >/dev/stdout'\" /dev/null"
+        ));
+        assert!(in_terminal.ends_with("/dev/pts/0"), "{in_terminal:?}");
+        sh(&format!(
+            "systemd-run --quiet \"$(command -v crictl)\" port-forward {} 8080:80",
+            web.id
+        ));
+        assert_eq!(
+            lab::shell::until("it forwards", || lab::shell::try_sh(
+                "curl --silent --fail 127.0.0.1:8080/hostname"
+            )),
             "web"
         );
     });
@@ -151,21 +233,47 @@ fn not_even_its_root_makes_a_read_only_volume_or_its_limits_writable() {
         let web = node.run_pod(mapped("web", range(FIRST)).privileged());
         let script = "mount -t tmpfs tmpfs /tmp && echo mounts; mount -o remount,bind,rw /data 2>/dev/null; touch /data/file 2>&1; \
                       cd /sys/fs/cgroup; cd memory 2>/dev/null; mount -o remount,bind,rw . 2>/dev/null; mkdir child 2>&1; true";
-        let config = app("app", script).privileged().mounting(Mount { readonly: true, ..volume("/var/data", "/data") });
-        assert_eq!(output(node, &web, config).matches("Read-only file system").count(), 2);
+        let config = app("app", script).privileged().mounting(Mount {
+            readonly: true,
+            ..volume("/var/data", "/data")
+        });
+        assert_eq!(
+            output(node, &web, config)
+                .matches("Read-only file system")
+                .count(),
+            2
+        );
     });
 }
 
 #[test]
 fn bad_mappings_and_volumes_are_refused_by_name() {
     in_node(Init::Systemd, |node| {
-        let one = |container_id, host_id, length| vec![IdMapping { container_id, host_id, length }];
+        let one = |container_id, host_id, length| {
+            vec![IdMapping {
+                container_id,
+                host_id,
+                length,
+            }]
+        };
         for (config, phrase) in [
-            (mapped("web", range(0)), "[0:0:65536] includes the host's root"),
-            (mapped("web", one(1, FIRST, 9)), "[1:1048576:9] leaves out the pod's root"),
-            (mapped("web", one(0, u32::MAX, 9)), "runs past the highest ID"),
+            (
+                mapped("web", range(0)),
+                "[0:0:65536] includes the host's root",
+            ),
+            (
+                mapped("web", one(1, FIRST, 9)),
+                "[1:1048576:9] leaves out the pod's root",
+            ),
+            (
+                mapped("web", one(0, u32::MAX, 9)),
+                "runs past the highest ID",
+            ),
             (mapped("web", Vec::new()), "[] must be exactly one range"),
-            (mapped("web", range(FIRST)).on_host_network(), "cannot use the host's network namespace"),
+            (
+                mapped("web", range(FIRST)).on_host_network(),
+                "cannot use the host's network namespace",
+            ),
         ] {
             assert_refused(node.try_run_pod(config), Code::InvalidArgument, &[phrase]);
         }
@@ -175,7 +283,8 @@ fn bad_mappings_and_volumes_are_refused_by_name() {
             Code::InvalidArgument,
             &["user namespace differs from its pod's"],
         );
-        let stranger = inside(&web, idle("app")).with(|app| app.security().run_as_user = number(70000));
+        let stranger =
+            inside(&web, idle("app")).with(|app| app.security().run_as_user = number(70000));
         assert_refused(
             node.try_create(&web, stranger),
             Code::InvalidArgument,
@@ -194,7 +303,10 @@ fn bad_mappings_and_volumes_are_refused_by_name() {
 fn harmless_devices_can_be_made_where_the_operator_allows_it() {
     in_node(Init::Systemd, |node| {
         let web = node.run_pod(mapped("web", range(FIRST)));
-        assert!(output(node, &web, app("app", "mknod /null c 1 3 2>&1; true")).ends_with("Operation not permitted"));
+        assert!(
+            output(node, &web, app("app", "mknod /null c 1 3 2>&1; true"))
+                .ends_with("Operation not permitted")
+        );
 
         node.restart_daemon(&["--emulate-mknod"]);
         let script = "mkdir /d; cd /d; ln -s /var/../../.. out; mknod zero c 1 5; mknod /d/out/null c 1 3; mknod full c 1 7; mknod pipe p; \
@@ -203,14 +315,20 @@ fn harmless_devices_can_be_made_where_the_operator_allows_it() {
         assert!(!std::fs::exists("/null").unwrap());
 
         sh("install -d -o 70000 /var/data");
-        let id = node.add(&web, inside(&web, idle("app").mounting(volume("/var/data", "/foreign"))));
+        let id = node.add(
+            &web,
+            inside(&web, idle("app").mounting(volume("/var/data", "/foreign"))),
+        );
         assert_eq!(node.exec(&id, script), "000000\n0");
         for (command, why) in [
             ("mknod /mem c 1 1", "Operation not permitted"),
             ("mknod /disk b 1 3", "Operation not permitted"),
             ("mknod /etc/passwd c 1 3", "File exists"),
             ("mknod /foreign/null c 1 3", "Permission denied"),
-            ("su nobody -s /bin/sh -c 'mknod /tmp/null c 1 3'", "Operation not permitted"),
+            (
+                "su nobody -s /bin/sh -c 'mknod /tmp/null c 1 3'",
+                "Operation not permitted",
+            ),
         ] {
             let said = node.exec(&id, &format!("! {command} 2>&1"));
             assert!(said.ends_with(why), "{command}: {said}");
@@ -238,10 +356,15 @@ fn an_unprivileged_pod_with_an_unmasked_proc_builds_an_image() {
 
         let web = node.run_pod(mapped("web", range(FIRST)));
         let builder = |script: &str| {
-            let config = app("app", script).of_image("lab/builder").mounting(volume("/var/work", "/work"));
+            let config = app("app", script)
+                .of_image("lab/builder")
+                .mounting(volume("/var/work", "/work"));
             config.with(|app| {
-                (app.security().masked_paths, app.security().readonly_paths, app.security().seccomp) =
-                    Default::default()
+                (
+                    app.security().masked_paths,
+                    app.security().readonly_paths,
+                    app.security().seccomp,
+                ) = Default::default()
             })
         };
         let nested = "cd /work; mkdir -p upper work root; unshare -Urmpf sh -ec '
@@ -258,8 +381,13 @@ fn an_unprivileged_pod_with_an_unmasked_proc_builds_an_image() {
 fn attach_reaches_an_app_inside() {
     in_node(Init::Systemd, |node| {
         let web = node.run_pod(mapped("web", range(FIRST)));
-        let id =
-            node.add(&web, inside(&web, app("app", "wc -l").with(|app| (app.stdin, app.stdin_once) = (true, true))));
+        let id = node.add(
+            &web,
+            inside(
+                &web,
+                app("app", "wc -l").with(|app| (app.stdin, app.stdin_once) = (true, true)),
+            ),
+        );
         assert_eq!(sh(&format!("seq 1000 | crictl attach -i {id}")), "1000");
     });
 }

@@ -17,11 +17,23 @@ fn writable(dirs: &str) -> String {
 fn each_app_has_its_own_root_and_the_pod_one_shm() {
     in_node(Init::Systemd, |node| {
         let web = node.run_pod(pod("web"));
-        node.output_of(&web, app("first", "rm /etc/group; touch /mine /dev/shm/ours"));
-        let look = || app("second", "ls /etc/group /mine /dev/shm/ours 2>/dev/null; stat -c %a /");
-        assert_eq!(node.output_of(&web, look()), "/dev/shm/ours\n/etc/group\n755");
+        node.output_of(
+            &web,
+            app("first", "rm /etc/group; touch /mine /dev/shm/ours"),
+        );
+        let look = || {
+            app(
+                "second",
+                "ls /etc/group /mine /dev/shm/ours 2>/dev/null; stat -c %a /",
+            )
+        };
+        assert_eq!(
+            node.output_of(&web, look()),
+            "/dev/shm/ours\n/etc/group\n755"
+        );
         assert_eq!(node.output_of(&node.quick_pod(), look()), "/etc/group\n755");
-        let host_ipc = node.run_pod(pod("host").with(|pod| pod.namespaces().ipc = NamespaceMode::Node.into()));
+        let host_ipc =
+            node.run_pod(pod("host").with(|pod| pod.namespaces().ipc = NamespaceMode::Node.into()));
         node.output_of(&host_ipc, app("app", "echo shared >/dev/shm/hosts"));
         assert_eq!(sh("cat /dev/shm/hosts"), "shared");
     });
@@ -36,27 +48,53 @@ fn volumes_nest_follow_links_and_stay_inside_the_root() {
         );
         write("/var/data/file", "from the host\n");
         sh("ln -s /var/data /var/link");
-        let config = app("app", "cat /a/b/file /etc/hosts /var/escaped/file; echo from the app >/a/note")
-            .mounting(volume("/var/link", "/a/b"))
-            .mounting(volume("/var/made/here", "/a"))
-            .mounting(volume("/var/data/file", "/etc/hosts"))
-            .mounting(volume("/var/data", "/out"));
-        assert_eq!(node.output_of(&node.quick_pod(), config), ["from the host"; 3].join("\n"));
-        assert_eq!(sh("cat /var/made/here/note; test ! -e /var/escaped"), "from the app");
+        let config = app(
+            "app",
+            "cat /a/b/file /etc/hosts /var/escaped/file; echo from the app >/a/note",
+        )
+        .mounting(volume("/var/link", "/a/b"))
+        .mounting(volume("/var/made/here", "/a"))
+        .mounting(volume("/var/data/file", "/etc/hosts"))
+        .mounting(volume("/var/data", "/out"));
+        assert_eq!(
+            node.output_of(&node.quick_pod(), config),
+            ["from the host"; 3].join("\n")
+        );
+        assert_eq!(
+            sh("cat /var/made/here/note; test ! -e /var/escaped"),
+            "from the app"
+        );
     });
 }
 
 #[test]
 fn read_only_is_recursive_only_when_asked_and_options_hold() {
     in_node(Init::Systemd, |node| {
-        sh("mkdir -p /var/data/sub; mount -t tmpfs tmpfs /var/data/sub; install /bin/busybox /var/data/true");
-        let config =
-            app("app", &format!("{}; /rw/true && ! /noexec/true", writable("/ /rw /ro /ro/sub /rro /rro/sub")))
-                .with(|app| app.security().readonly_rootfs = true)
-                .mounting(volume("/var/data", "/rw"))
-                .mounting(Mount { readonly: true, ..volume("/var/data", "/ro") })
-                .mounting(Mount { readonly: true, recursive_read_only: true, ..volume("/var/data", "/rro") })
-                .mounting(Mount { mount_options: vec!["noexec".into()], ..volume("/var/data", "/noexec") });
+        sh(
+            "mkdir -p /var/data/sub; mount -t tmpfs tmpfs /var/data/sub; install /bin/busybox /var/data/true",
+        );
+        let config = app(
+            "app",
+            &format!(
+                "{}; /rw/true && ! /noexec/true",
+                writable("/ /rw /ro /ro/sub /rro /rro/sub")
+            ),
+        )
+        .with(|app| app.security().readonly_rootfs = true)
+        .mounting(volume("/var/data", "/rw"))
+        .mounting(Mount {
+            readonly: true,
+            ..volume("/var/data", "/ro")
+        })
+        .mounting(Mount {
+            readonly: true,
+            recursive_read_only: true,
+            ..volume("/var/data", "/rro")
+        })
+        .mounting(Mount {
+            mount_options: vec!["noexec".into()],
+            ..volume("/var/data", "/noexec")
+        });
         assert_eq!(node.output_of(&node.quick_pod(), config), "/rw\n/ro/sub");
     });
 }
@@ -66,7 +104,10 @@ fn mounts_propagate_as_far_as_asked() {
     in_node(Init::Systemd, |node| {
         let web = node.run_pod(pod("web").privileged());
         let with = |propagation: MountPropagation, path: &str| {
-            let mount = Mount { propagation: propagation.into(), ..volume(path, "/data") };
+            let mount = Mount {
+                propagation: propagation.into(),
+                ..volume(path, "/data")
+            };
             idle(propagation.as_str_name()).privileged().mounting(mount)
         };
         let kinds = [
@@ -75,13 +116,23 @@ fn mounts_propagate_as_far_as_asked() {
             MountPropagation::PropagationBidirectional,
         ];
         let ids = kinds.map(|propagation| node.add(&web, with(propagation, "/var/data")));
-        let mount = |dir: &str| format!("mkdir {dir}; mount -t tmpfs tmpfs {dir}; touch {dir}/mark");
+        let mount =
+            |dir: &str| format!("mkdir {dir}; mount -t tmpfs tmpfs {dir}; touch {dir}/mark");
         sh(&mount("/var/data/host"));
         ids.iter()
             .zip(["private", "slave", "shared"])
             .for_each(|(id, name)| drop(node.exec(id, &mount(&format!("/data/{name}")))));
-        let marks = ids.each_ref().map(|id| node.exec(id, "cd /data; echo */mark"));
-        assert_eq!(marks, ["private/mark", "host/mark shared/mark slave/mark", "host/mark shared/mark"]);
+        let marks = ids
+            .each_ref()
+            .map(|id| node.exec(id, "cd /data; echo */mark"));
+        assert_eq!(
+            marks,
+            [
+                "private/mark",
+                "host/mark shared/mark slave/mark",
+                "host/mark shared/mark"
+            ]
+        );
         assert_eq!(sh("cd /var/data; echo */mark"), "host/mark shared/mark");
 
         sh("mkdir /var/private; mount -t tmpfs --make-private tmpfs /var/private");
@@ -98,12 +149,20 @@ fn mounts_propagate_as_far_as_asked() {
 fn a_csi_driver_can_detach_a_volume_as_soon_as_its_user_has_exited() {
     in_node(Init::Systemd, |node| {
         sh("truncate --size 8M /var/disk.img; mkfs.ext4 -q /var/disk.img");
-        let shared =
-            Mount { propagation: MountPropagation::PropagationBidirectional.into(), ..volume("/var/csi", "/csi") };
-        let driver = idle("driver").privileged().mounting(shared).mounting(volume("/var/disk.img", "/disk.img"));
+        let shared = Mount {
+            propagation: MountPropagation::PropagationBidirectional.into(),
+            ..volume("/var/csi", "/csi")
+        };
+        let driver = idle("driver")
+            .privileged()
+            .mounting(shared)
+            .mounting(volume("/var/disk.img", "/disk.img"));
         let driver = node.add(&node.run_pod(pod("driver").privileged()), driver);
         // Should the test fail, the device still goes with the node's last mount of it.
-        node.exec(&driver, "mkdir /csi/volume; mount -t ext4 -o loop /disk.img /csi/volume");
+        node.exec(
+            &driver,
+            "mkdir /csi/volume; mount -t ext4 -o loop /disk.img /csi/volume",
+        );
         let device = sh("findmnt --noheadings --output SOURCE /var/csi/volume");
 
         let user = node.add(
@@ -111,9 +170,15 @@ fn a_csi_driver_can_detach_a_volume_as_soon_as_its_user_has_exited() {
             app("app", "echo data >/data/file").mounting(volume("/var/csi/volume", "/data")),
         );
         assert_eq!(node.wait_for_exit(&user).exit_code, 0);
-        assert_eq!(node.exec(&driver, "cat /csi/volume/file; umount /csi/volume"), "data");
         assert_eq!(
-            sh(&format!("test ! -e /sys/fs/ext4/{}; losetup --associated /var/disk.img", &device["/dev/".len()..])),
+            node.exec(&driver, "cat /csi/volume/file; umount /csi/volume"),
+            "data"
+        );
+        assert_eq!(
+            sh(&format!(
+                "test ! -e /sys/fs/ext4/{}; losetup --associated /var/disk.img",
+                &device["/dev/".len()..]
+            )),
             ""
         );
     });
@@ -126,16 +191,24 @@ fn an_agent_enters_a_pods_network_through_the_netns_directory() {
             propagation: MountPropagation::PropagationHostToContainer.into(),
             ..volume("/var/run/netns", "/netns")
         };
-        let agent = node
-            .add(&node.run_pod(pod("agent").on_host_network().privileged()), idle("app").privileged().mounting(pins));
+        let agent = node.add(
+            &node.run_pod(pod("agent").on_host_network().privileged()),
+            idle("app").privileged().mounting(pins),
+        );
         let web = node.run_pod(pod("web"));
         assert!(
-            node.exec(&agent, &format!("nsenter -n/netns/nacelle-{} ip -4 addr show eth0", web.id))
-                .contains(&node.address(&web))
+            node.exec(
+                &agent,
+                &format!("nsenter -n/netns/nacelle-{} ip -4 addr show eth0", web.id)
+            )
+            .contains(&node.address(&web))
         );
 
         // Nor does a private copy of the pin keep the pod from going.
-        node.add(&node.quick_pod(), idle("holder").mounting(volume("/var/run", "/host")));
+        node.add(
+            &node.quick_pod(),
+            idle("holder").mounting(volume("/var/run", "/host")),
+        );
         node.remove_pod(&web.id);
         assert_eq!(node.exec(&agent, "ls /netns"), "");
     });
@@ -144,11 +217,21 @@ fn an_agent_enters_a_pods_network_through_the_netns_directory() {
 #[test]
 fn image_volumes_and_an_images_own_volumes() {
     in_node(Init::Systemd, |node| {
-        let content =
-            Layer::default().dir("models", 0o755).file("models/weights", "heavy\n").symlink("link", "/models");
+        let content = Layer::default()
+            .dir("models", 0o755)
+            .file("models/weights", "heavy\n")
+            .symlink("link", "/models");
         let id = node.publish("lab/data:latest", &Image::empty().layer(content));
-        let seeded = Layer::default().owned_by(33).dir("db", 0o700).file("db/seed", "seeded\n");
-        node.publish("library/busybox:latest", &Image::busybox().layer(seeded).with("Volumes", json!({"/db": {}})));
+        let seeded = Layer::default()
+            .owned_by(33)
+            .dir("db", 0o700)
+            .file("db/seed", "seeded\n");
+        node.publish(
+            "library/busybox:latest",
+            &Image::busybox()
+                .layer(seeded)
+                .with("Volumes", json!({"/db": {}})),
+        );
         let image = |sub_path: &str, to| Mount {
             image: request::image(&id),
             image_sub_path: sub_path.into(),
@@ -167,8 +250,14 @@ fn image_volumes_and_an_images_own_volumes() {
             "cat /whole/models/weights /part/weights /db/seed; stat -c %u:%a /db; {}",
             writable("/whole /part /db")
         );
-        assert_eq!(node.exec(&user, &script), "heavy\nheavy\nseeded\n33:700\n/db");
-        assert_eq!(node.status(&user).mounts[0].image.as_ref().unwrap().image, id);
+        assert_eq!(
+            node.exec(&user, &script),
+            "heavy\nheavy\nseeded\n33:700\n/db"
+        );
+        assert_eq!(
+            node.status(&user).mounts[0].image.as_ref().unwrap().image,
+            id
+        );
 
         node.pull("lab/data");
         assert_refused(

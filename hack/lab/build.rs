@@ -1,16 +1,24 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto/cri.proto");
     let descriptors = protox::compile(["cri.proto"], ["../../proto"])?;
-    tonic_prost_build::configure().build_server(false).build_transport(false).compile_fds(descriptors)?;
+    tonic_prost_build::configure()
+        .build_server(false)
+        .build_transport(false)
+        .compile_fds(descriptors)?;
     compile_probe()
 }
 
 /// Here rather than in each test, because a compiler takes minutes in the emulated test VM.
 fn compile_probe() -> Result<(), Box<dyn std::error::Error>> {
-    let (source, program) = ("src/twin/probe.c", format!("{}/probe", std::env::var("OUT_DIR")?));
+    let (source, program) = (
+        "src/twin/probe.c",
+        format!("{}/probe", std::env::var("OUT_DIR")?),
+    );
     println!("cargo::rerun-if-changed={source}");
     let mut compiler = std::process::Command::new("cc");
-    compiler.args(["-static", "-pthread", "-Os", "-s", "-Wall", "-Wextra", "-o", &program, source]);
+    compiler.args([
+        "-static", "-pthread", "-Os", "-s", "-Wall", "-Wextra", "-o", &program, source,
+    ]);
     if !compiler.status()?.success() {
         return Err(format!("cannot compile {source}").into());
     }

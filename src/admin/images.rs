@@ -11,7 +11,14 @@ use crate::pod::Pods;
 
 pub fn list(pods: &Pods, name: &str) -> Result<api::ImageList> {
     if name.is_empty() {
-        return Ok(api::ImageList { images: pods.images.list().iter().map(|listed| describe(pods, listed)).collect() });
+        return Ok(api::ImageList {
+            images: pods
+                .images
+                .list()
+                .iter()
+                .map(|listed| describe(pods, listed))
+                .collect(),
+        });
     }
     let listed = pods.images.get(name)?;
     Ok(api::ImageList {
@@ -24,7 +31,12 @@ pub fn list(pods: &Pods, name: &str) -> Result<api::ImageList> {
 
 pub async fn pull(
     pods: &Pods,
-    api::PullRequest { name, login, identity_token, registry_token }: api::PullRequest,
+    api::PullRequest {
+        name,
+        login,
+        identity_token,
+        registry_token,
+    }: api::PullRequest,
 ) -> Result<api::Image> {
     let present = |text: String| (!text.is_empty()).then_some(text);
     let credentials = Credentials {
@@ -40,7 +52,12 @@ pub async fn pull(
 pub fn progress(pull: &Progress) -> api::Pull {
     let layer = |layer: &std::sync::Arc<crate::image::LayerProgress>| {
         let (fetched, phase) = layer.state();
-        api::LayerProgress { digest: layer.digest.to_string(), size: layer.size, fetched, phase: phase.into() }
+        api::LayerProgress {
+            digest: layer.digest.to_string(),
+            size: layer.size,
+            fetched,
+            phase: phase.into(),
+        }
     };
     api::Pull {
         name: pull.name.clone(),
@@ -51,9 +68,15 @@ pub fn progress(pull: &Progress) -> api::Pull {
 }
 
 pub fn import(pods: &Pods, asked: &api::Transfer) -> Result<api::ImageList> {
-    let ids = pods.images.import(path(asked)?, Some(asked.name.as_str()).filter(|name| !name.is_empty()))?;
+    let ids = pods.images.import(
+        path(asked)?,
+        Some(asked.name.as_str()).filter(|name| !name.is_empty()),
+    )?;
     Ok(api::ImageList {
-        images: ids.iter().map(|id| Ok(describe(pods, &pods.images.get(id.hex())?))).collect::<Result<_>>()?,
+        images: ids
+            .iter()
+            .map(|id| Ok(describe(pods, &pods.images.get(id.hex())?)))
+            .collect::<Result<_>>()?,
     })
 }
 
@@ -62,7 +85,11 @@ pub fn export(pods: &Pods, asked: &api::Transfer) -> Result<()> {
         return pods.export_app(&*pods.app(&asked.app_id)?, &asked.name, path(asked)?);
     }
     let listed = pods.images.get(&asked.name)?;
-    let name = listed.best_names(&asked.name).0.cloned().unwrap_or_default();
+    let name = listed
+        .best_names(&asked.name)
+        .0
+        .cloned()
+        .unwrap_or_default();
     pods.images.export(&listed.image, None, &name, path(asked)?)
 }
 
@@ -75,10 +102,9 @@ fn path(asked: &api::Transfer) -> Result<&Path> {
 
 fn describe(pods: &Pods, listed: &Listed) -> api::Image {
     let id = &listed.image.id;
-    let users = pods
-        .apps()
-        .into_iter()
-        .filter(|app| app.record.image_id == *id || app.record.volume_images.values().any(|it| it == id));
+    let users = pods.apps().into_iter().filter(|app| {
+        app.record.image_id == *id || app.record.volume_images.values().any(|it| it == id)
+    });
     api::Image {
         id: id.to_string(),
         tags: listed.tags().cloned().collect(),

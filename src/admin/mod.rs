@@ -21,5 +21,7 @@ use crate::pod::Pods;
 pub const SOCKET: &str = "admin.sock";
 
 pub fn routes(pods: Arc<Pods>) -> Routes {
-    Routes::new(api::admin_server::AdminServer::new(service::Service { pods }))
+    Routes::new(api::admin_server::AdminServer::new(service::Service {
+        pods,
+    }))
 }

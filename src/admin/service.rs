@@ -40,7 +40,11 @@ impl Admin for Service {
         self.change(request, |pods, asked| {
             blocking(move || {
                 Ok(PodList {
-                    pods: pods.pods().iter().map(|pod| view::live_pod(&pods, pod, asked.with_usage)).collect(),
+                    pods: pods
+                        .pods()
+                        .iter()
+                        .map(|pod| view::live_pod(&pods, pod, asked.with_usage))
+                        .collect(),
                 })
             })
         })
@@ -48,19 +52,28 @@ impl Admin for Service {
     }
 
     async fn inspect(&self, request: Request<Id>) -> Answer<Json> {
-        self.change(request, |pods, Id { id }| blocking(move || Ok(Json { text: pods.inspect(&id)?.to_string() })))
-            .await
+        self.change(request, |pods, Id { id }| {
+            blocking(move || {
+                Ok(Json {
+                    text: pods.inspect(&id)?.to_string(),
+                })
+            })
+        })
+        .await
     }
 
     async fn watch(&self, _: Request<Empty>) -> Answer<Self::WatchStream> {
-        answer(Ok(grpc::events(&self.pods, |event| Some(view::event(event)))))
+        answer(Ok(grpc::events(&self.pods, |event| {
+            Some(view::event(event))
+        })))
     }
 
     async fn run_pod(&self, request: Request<NewPod>) -> Answer<Id> {
-        self.change(
-            request,
-            |pods, asked| async move { Ok(Id { id: pods.run(requests::pod(asked)?).await?.id.clone() }) },
-        )
+        self.change(request, |pods, asked| async move {
+            Ok(Id {
+                id: pods.run(requests::pod(asked)?).await?.id.clone(),
+            })
+        })
         .await
     }
 
@@ -78,18 +91,32 @@ impl Admin for Service {
 
     async fn remove_pod(&self, request: Request<Removal>) -> Answer<Lines> {
         let caller = grpc::caller(&request);
-        self.change(request, |pods, Removal { id, abandon_network }| async move {
-            let pod = pods.pod(&id)?;
-            pod.log_stop_request(&caller, Duration::ZERO);
-            let lines = if abandon_network { pods.stop_pod_regardless(&pod).await? } else { Vec::new() };
-            pods.remove_pod(&pod).await.map(|()| Lines { lines })
-        })
+        self.change(
+            request,
+            |pods,
+             Removal {
+                 id,
+                 abandon_network,
+             }| async move {
+                let pod = pods.pod(&id)?;
+                pod.log_stop_request(&caller, Duration::ZERO);
+                let lines = if abandon_network {
+                    pods.stop_pod_regardless(&pod).await?
+                } else {
+                    Vec::new()
+                };
+                pods.remove_pod(&pod).await.map(|()| Lines { lines })
+            },
+        )
         .await
     }
 
     async fn shape(&self, request: Request<Shaping>) -> Answer<Empty> {
         self.change(request, |pods, asked| {
-            blocking(move || pods.shape(&*pods.pod(&asked.id)?, &requests::shape(&asked)?).map(|()| Empty {}))
+            blocking(move || {
+                pods.shape(&*pods.pod(&asked.id)?, &requests::shape(&asked)?)
+                    .map(|()| Empty {})
+            })
         })
         .await
     }
@@ -98,14 +125,18 @@ impl Admin for Service {
         self.change(request, |pods, asked| async move {
             let pod = pods.pod(&asked.pod_id)?;
             let config = requests::app(asked, &pod.config)?;
-            Ok(Id { id: pods.add_app(pod, config).await?.id.clone() })
+            Ok(Id {
+                id: pods.add_app(pod, config).await?.id.clone(),
+            })
         })
         .await
     }
 
     async fn start_app(&self, request: Request<Id>) -> Answer<Empty> {
-        self.change(request, |pods, Id { id }| async move { pods.start_app(&pods.app(&id)?).await.map(|()| Empty {}) })
-            .await
+        self.change(request, |pods, Id { id }| async move {
+            pods.start_app(&pods.app(&id)?).await.map(|()| Empty {})
+        })
+        .await
     }
 
     async fn stop_app(&self, request: Request<Stop>) -> Answer<Empty> {
@@ -142,7 +173,15 @@ impl Admin for Service {
     }
 
     async fn list_pulls(&self, _: Request<Empty>) -> Answer<PullList> {
-        answer(Ok(PullList { pulls: self.pods.images.pulls().iter().map(|pull| images::progress(pull)).collect() }))
+        answer(Ok(PullList {
+            pulls: self
+                .pods
+                .images
+                .pulls()
+                .iter()
+                .map(|pull| images::progress(pull))
+                .collect(),
+        }))
     }
 
     async fn remove_image(&self, request: Request<ImageName>) -> Answer<Empty> {
@@ -161,14 +200,23 @@ impl Admin for Service {
     }
 
     async fn verify(&self, request: Request<Empty>) -> Answer<Lines> {
-        self.change(request, |pods, _| blocking(move || pods.images.verify().map(|lines| Lines { lines }))).await
+        self.change(request, |pods, _| {
+            blocking(move || pods.images.verify().map(|lines| Lines { lines }))
+        })
+        .await
     }
 
     async fn import(&self, request: Request<Transfer>) -> Answer<ImageList> {
-        self.change(request, |pods, asked| blocking(move || images::import(&pods, &asked))).await
+        self.change(request, |pods, asked| {
+            blocking(move || images::import(&pods, &asked))
+        })
+        .await
     }
 
     async fn export(&self, request: Request<Transfer>) -> Answer<Empty> {
-        self.change(request, |pods, asked| blocking(move || images::export(&pods, &asked).map(|()| Empty {}))).await
+        self.change(request, |pods, asked| {
+            blocking(move || images::export(&pods, &asked).map(|()| Empty {}))
+        })
+        .await
     }
 }

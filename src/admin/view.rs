@@ -10,7 +10,9 @@ use crate::support::disk;
 /// Reads files, so it blocks.
 pub fn live_pod(pods: &Pods, pod: &Pod, with_usage: bool) -> api::Pod {
     api::Pod {
-        older_supervisor: pod.supervisor_pid().is_some_and(|pid| pods.launcher.is_older(pid)),
+        older_supervisor: pod
+            .supervisor_pid()
+            .is_some_and(|pid| pods.launcher.is_older(pid)),
         ..self::pod(pod, with_usage)
     }
 }
@@ -25,8 +27,10 @@ pub fn pod(pod: &Pod, with_usage: bool) -> api::Pod {
     } else {
         "failed"
     };
-    let with_usage_of =
-        |it: &App| api::App { usage: (with_usage && it.is_running()).then(|| usage(it.totals())), ..app(it) };
+    let with_usage_of = |it: &App| api::App {
+        usage: (with_usage && it.is_running()).then(|| usage(it.totals())),
+        ..app(it)
+    };
     api::Pod {
         id: pod.id.clone(),
         namespace: config.name.namespace.clone(),
@@ -40,19 +44,41 @@ pub fn pod(pod: &Pod, with_usage: bool) -> api::Pod {
         ports: config
             .ports
             .iter()
-            .map(|port| format!("{}:{}/{}", port.host_port, port.container_port, port.protocol))
+            .map(|port| {
+                format!(
+                    "{}:{}/{}",
+                    port.host_port, port.container_port, port.protocol
+                )
+            })
             .collect(),
-        unit: pod.cgroup_path.rsplit('/').next().filter(|name| name.ends_with(".service")).unwrap_or_default().into(),
+        unit: pod
+            .cgroup_path
+            .rsplit('/')
+            .next()
+            .filter(|name| name.ends_with(".service"))
+            .unwrap_or_default()
+            .into(),
         cgroup: pod.cgroup_path.clone(),
         supervisor_pid: pod.supervisor_pid().unwrap_or(0),
         older_supervisor: false,
-        failure: if pod.is_ready() { String::new() } else { pod.last_words().unwrap_or_default() },
+        failure: if pod.is_ready() {
+            String::new()
+        } else {
+            pod.last_words().unwrap_or_default()
+        },
         apps: apps.iter().map(|it| with_usage_of(it)).collect(),
         usage: (with_usage && pod.is_ready()).then(|| usage(pod.totals())),
     }
 }
 
-pub fn event(Event { change, at, pod, app }: Event) -> api::Event {
+pub fn event(
+    Event {
+        change,
+        at,
+        pod,
+        app,
+    }: Event,
+) -> api::Event {
     let change = match change {
         Change::Created => "created",
         Change::Started => "started",
@@ -98,7 +124,10 @@ fn app(app: &App) -> api::App {
         exit_code: status.exit_code,
         out_of_memory: out_of_memory.into(),
         failure: status.failure().into(),
-        log_path: app.log_path().map(|path| disk::to_text(&path)).unwrap_or_default(),
+        log_path: app
+            .log_path()
+            .map(|path| disk::to_text(&path))
+            .unwrap_or_default(),
         terminal: config.terminal,
         stdin: config.stdin,
         memory_limit: limits.memory.try_into().unwrap_or(0),

@@ -38,7 +38,12 @@ pub struct Granted {
 impl Held {
     /// As on a kernel of the pod's own.
     pub fn all() -> Self {
-        Self(CapabilitySet::all().iter_names().filter_map(|(name, _)| parse(name)).collect())
+        Self(
+            CapabilitySet::all()
+                .iter_names()
+                .filter_map(|(name, _)| parse(name))
+                .collect(),
+        )
     }
 
     pub fn probe() -> Result<Self> {
@@ -74,8 +79,15 @@ impl Held {
         let mut unknown = Vec::new();
         let mut named = |names: &[String], takes_prefix: bool| {
             let mut found = Capabilities::new();
-            for name in names.iter().filter(|name| !name.eq_ignore_ascii_case("ALL")) {
-                match parse(if takes_prefix { without_prefix(name) } else { name }) {
+            for name in names
+                .iter()
+                .filter(|name| !name.eq_ignore_ascii_case("ALL"))
+            {
+                match parse(if takes_prefix {
+                    without_prefix(name)
+                } else {
+                    name
+                }) {
                     Some(capability) => drop(found.insert(capability)),
                     None => unknown.push(name.clone()),
                 }
@@ -87,7 +99,11 @@ impl Held {
         let dropped = named(drop, !ignore_prefixed_drops);
         let ambient = &named(&security.ambient_capabilities, true) - &dropped;
         if security.privileged {
-            return Ok(Granted { bounding: self.0.clone(), ambient, unknown });
+            return Ok(Granted {
+                bounding: self.0.clone(),
+                ambient,
+                unknown,
+            });
         }
         let base = match (has_all(add), has_all(drop)) {
             (_, true) => Capabilities::new(),
@@ -96,24 +112,40 @@ impl Held {
         };
         let bounding = &(&(&base | &added) | &ambient) - &dropped;
         if let Some(missing) = bounding.difference(&self.0).next() {
-            bail_with_code!(FailedPrecondition, "the daemon itself lacks the capability {missing}");
+            bail_with_code!(
+                FailedPrecondition,
+                "the daemon itself lacks the capability {missing}"
+            );
         }
-        Ok(Granted { bounding, ambient, unknown })
+        Ok(Granted {
+            bounding,
+            ambient,
+            unknown,
+        })
     }
 }
 
 impl Granted {
     pub fn to_oci(&self) -> Result<LinuxCapabilities> {
-        let sets = LinuxCapabilitiesBuilder::default().inheritable(self.ambient.clone()).ambient(self.ambient.clone());
+        let sets = LinuxCapabilitiesBuilder::default()
+            .inheritable(self.ambient.clone())
+            .ambient(self.ambient.clone());
         let all = || self.bounding.clone();
-        sets.bounding(all()).permitted(all()).effective(all()).build().context("build the capability sets")
+        sets.bounding(all())
+            .permitted(all())
+            .effective(all())
+            .build()
+            .context("build the capability sets")
     }
 }
 
 /// In any case, and without `CAP_`.
 pub fn parse(name: &str) -> Option<Capability> {
     let upper = name.to_ascii_uppercase();
-    upper.parse().ok().filter(|capability: &Capability| capability.to_string() == upper)
+    upper
+        .parse()
+        .ok()
+        .filter(|capability: &Capability| capability.to_string() == upper)
 }
 
 /// The name without the `CAP_` that the kernel's spelling has in front, in any case.
@@ -133,7 +165,11 @@ mod tests {
         let list = |names: &[&str]| names.iter().map(|name| name.to_string()).collect();
         Ok(held
             .grant(
-                &Security { add_capabilities: list(add), drop_capabilities: list(drop), ..Security::default() },
+                &Security {
+                    add_capabilities: list(add),
+                    drop_capabilities: list(drop),
+                    ..Security::default()
+                },
                 false,
             )?
             .bounding)
@@ -141,9 +177,15 @@ mod tests {
 
     #[test]
     fn names_outrank_all_and_drops_outrank_adds() {
-        assert_eq!(grant(&["net_admin"], &["ALL"]).unwrap(), [Capability::NetAdmin].into());
+        assert_eq!(
+            grant(&["net_admin"], &["ALL"]).unwrap(),
+            [Capability::NetAdmin].into()
+        );
         assert_eq!(grant(&["all"], &["CAP_NET_ADMIN"]).unwrap(), DEFAULT.into());
-        assert_eq!(grant(&["ALL", "KILL"], &["ALL", "KILL"]).unwrap(), [].into());
+        assert_eq!(
+            grant(&["ALL", "KILL"], &["ALL", "KILL"]).unwrap(),
+            [].into()
+        );
     }
 
     #[test]
@@ -156,7 +198,10 @@ mod tests {
 
     #[test]
     fn a_name_that_is_unknown_or_prefixed_grants_nothing() {
-        assert_eq!(grant(&["NET_RWA", "CAP_NET_ADMIN"], &["ALL", "NET_RWA"]).unwrap(), [].into());
+        assert_eq!(
+            grant(&["NET_RWA", "CAP_NET_ADMIN"], &["ALL", "NET_RWA"]).unwrap(),
+            [].into()
+        );
     }
 
     #[test]

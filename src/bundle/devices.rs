@@ -27,23 +27,46 @@ const HARMLESS: [(i64, Option<i64>); 9] = [
 ];
 
 /// Each app has its own of the first six. The rest are other programs' private copies.
-const NOT_THE_HOSTS: [&str; 9] = ["pts", "shm", "mqueue", "fd", "ptmx", "console", ".lxc", ".lxd-mounts", ".udev"];
+const NOT_THE_HOSTS: [&str; 9] = [
+    "pts",
+    "shm",
+    "mqueue",
+    "fd",
+    "ptmx",
+    "console",
+    ".lxc",
+    ".lxd-mounts",
+    ".udev",
+];
 
-pub fn build(app: &AppConfig, on_host: bool, policy: &Policy) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
+pub fn build(
+    app: &AppConfig,
+    on_host: bool,
+    policy: &Policy,
+) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
     let mut rules = vec![rule(false, None, None, None, "rwm")];
     // Making a node is harmless, as opening it is what is checked; package managers do it.
-    rules.extend([LinuxDeviceType::C, LinuxDeviceType::B].map(|kind| rule(true, Some(kind), None, None, "m")));
-    rules.extend(HARMLESS.map(|(major, minor)| rule(true, Some(LinuxDeviceType::C), Some(major), minor, "rwm")));
+    rules.extend(
+        [LinuxDeviceType::C, LinuxDeviceType::B]
+            .map(|kind| rule(true, Some(kind), None, None, "m")),
+    );
+    rules.extend(
+        HARMLESS
+            .map(|(major, minor)| rule(true, Some(LinuxDeviceType::C), Some(major), minor, "rwm")),
+    );
 
     let mut nodes = Vec::new();
     for device in &app.devices {
-        let found = requested(device)
-            .context_with_code(Code::InvalidArgument, || format!("add the device {}", device.host_path))?;
+        let found = requested(device).context_with_code(Code::InvalidArgument, || {
+            format!("add the device {}", device.host_path)
+        })?;
         rules.extend(found.iter().map(|node| allow(node, &device.permissions)));
         nodes.extend(found);
     }
     if policy.devices_belong_to_app {
-        nodes.iter_mut().for_each(|node| give_to_app(node, &app.security));
+        nodes
+            .iter_mut()
+            .for_each(|node| give_to_app(node, &app.security));
     }
     if app.security.privileged {
         nodes.extend(on_host.then(of_host).into_iter().flatten());
@@ -54,7 +77,10 @@ pub fn build(app: &AppConfig, on_host: bool, policy: &Policy) -> Result<(Vec<Lin
 
 /// Only numbers in the request count, and not root's: the host's group may be what lets the app in.
 fn give_to_app(node: &mut LinuxDevice, security: &Security) {
-    let uid = security.user.as_ref().and_then(|user| user.parse::<u32>().ok());
+    let uid = security
+        .user
+        .as_ref()
+        .and_then(|user| user.parse::<u32>().ok());
     if let Some(uid @ 1..) = uid {
         node.set_uid(Some(uid));
     }
@@ -71,11 +97,24 @@ pub(super) fn allow_all() -> LinuxDeviceCgroup {
     rule(true, None, None, None, "rwm")
 }
 
-fn requested(Device { destination, host_path, permissions }: &Device) -> Result<Vec<LinuxDevice>> {
+fn requested(
+    Device {
+        destination,
+        host_path,
+        permissions,
+    }: &Device,
+) -> Result<Vec<LinuxDevice>> {
     if !permissions.chars().all(|letter| "rwm".contains(letter)) {
-        bail_with_code!(InvalidArgument, "its permissions {permissions:?} must be some of r, w and m");
+        bail_with_code!(
+            InvalidArgument,
+            "its permissions {permissions:?} must be some of r, w and m"
+        );
     }
-    let destination = Path::new("/").join(if destination.is_empty() { host_path } else { destination });
+    let destination = Path::new("/").join(if destination.is_empty() {
+        host_path
+    } else {
+        destination
+    });
     let metadata = fs::metadata(host_path)?;
     if metadata.is_dir() {
         return Ok(below(Path::new(host_path), &destination));
@@ -90,7 +129,9 @@ fn requested(Device { destination, host_path, permissions }: &Device) -> Result<
 fn below(host_dir: &Path, destination: &Path) -> Vec<LinuxDevice> {
     let mut found = Vec::new();
     for entry in fs::read_dir(host_dir).into_iter().flatten().flatten() {
-        let (name, Ok(metadata)) = (entry.file_name(), entry.metadata()) else { continue };
+        let (name, Ok(metadata)) = (entry.file_name(), entry.metadata()) else {
+            continue;
+        };
         if host_dir == Path::new("/dev") && NOT_THE_HOSTS.iter().any(|skipped| name == *skipped) {
             continue;
         }
@@ -110,15 +151,29 @@ pub(super) fn node(path: PathBuf, metadata: &Metadata) -> Option<LinuxDevice> {
         _ => return None,
     };
     let mut node = LinuxDevice::default();
-    node.set_path(path).set_typ(kind).set_file_mode(Some(metadata.mode() & 0o777));
-    node.set_major(rustix::fs::major(metadata.rdev()).into()).set_minor(rustix::fs::minor(metadata.rdev()).into());
-    node.set_uid(Some(metadata.uid())).set_gid(Some(metadata.gid()));
+    node.set_path(path)
+        .set_typ(kind)
+        .set_file_mode(Some(metadata.mode() & 0o777));
+    node.set_major(rustix::fs::major(metadata.rdev()).into())
+        .set_minor(rustix::fs::minor(metadata.rdev()).into());
+    node.set_uid(Some(metadata.uid()))
+        .set_gid(Some(metadata.gid()));
     Some(node)
 }
 
 pub(super) fn allow(node: &LinuxDevice, permissions: &str) -> LinuxDeviceCgroup {
-    let access = if permissions.is_empty() { "rwm" } else { permissions };
-    rule(true, Some(node.typ()), Some(node.major()), Some(node.minor()), access)
+    let access = if permissions.is_empty() {
+        "rwm"
+    } else {
+        permissions
+    };
+    rule(
+        true,
+        Some(node.typ()),
+        Some(node.major()),
+        Some(node.minor()),
+        access,
+    )
 }
 
 fn rule(
@@ -129,6 +184,10 @@ fn rule(
     access: &str,
 ) -> LinuxDeviceCgroup {
     let mut rule = LinuxDeviceCgroup::default();
-    rule.set_allow(allow).set_typ(kind).set_major(major).set_minor(minor).set_access(Some(access.into()));
+    rule.set_allow(allow)
+        .set_typ(kind)
+        .set_major(major)
+        .set_minor(minor)
+        .set_access(Some(access.into()));
     rule
 }

@@ -9,10 +9,22 @@ use crate::request::{AppConfig, PodConfig, Profile, Propagation, Scope, SeLinuxO
 
 pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
     let namespaces = &mut pod.namespaces;
-    for (kind, scope) in [("network", &namespaces.network), ("PID", &namespaces.pid), ("IPC", &namespaces.ipc)] {
-        flavour.require(Feature::HostNamespaces, *scope == Scope::Node, &format!("the host's {kind} namespace"))?;
+    for (kind, scope) in [
+        ("network", &namespaces.network),
+        ("PID", &namespaces.pid),
+        ("IPC", &namespaces.ipc),
+    ] {
+        flavour.require(
+            Feature::HostNamespaces,
+            *scope == Scope::Node,
+            &format!("the host's {kind} namespace"),
+        )?;
     }
-    flavour.require(Feature::UserNamespaces, namespaces.users.is_some(), "a user namespace")?;
+    flavour.require(
+        Feature::UserNamespaces,
+        namespaces.users.is_some(),
+        "a user namespace",
+    )?;
     if !flavour.has(Feature::OwnNamespaces) {
         // kubelet would wait for an address. It does not mind about the others, which the flavour's name has asked for.
         if namespaces.network != Scope::Node {
@@ -29,17 +41,43 @@ pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
 
 pub(super) fn app(asked: &AppConfig, flavour: &FlavourInfo) -> Result<AppConfig> {
     let security = &asked.security;
-    flavour.require(Feature::HostNamespaces, security.pid == Scope::Node, "the host's PID namespace")?;
-    for name in asked.devices.iter().map(|device| device.host_path.clone()).chain(cdi::names(asked)) {
-        flavour.require(Feature::HostKernel, true, &format!("the host's device {name}"))?;
+    flavour.require(
+        Feature::HostNamespaces,
+        security.pid == Scope::Node,
+        "the host's PID namespace",
+    )?;
+    for name in asked
+        .devices
+        .iter()
+        .map(|device| device.host_path.clone())
+        .chain(cdi::names(asked))
+    {
+        flavour.require(
+            Feature::HostKernel,
+            true,
+            &format!("the host's device {name}"),
+        )?;
     }
     flavour.require(
         Feature::HostKernel,
-        security.apparmor.as_ref().is_some_and(|it| *it != Profile::Unconfined),
+        security
+            .apparmor
+            .as_ref()
+            .is_some_and(|it| *it != Profile::Unconfined),
         "an AppArmor profile",
     )?;
-    flavour.require(Feature::HostKernel, security.selinux != SeLinuxOptions::default(), "an SELinux label")?;
-    for Volume { destination, propagation, recursive_read_only, .. } in &asked.volumes {
+    flavour.require(
+        Feature::HostKernel,
+        security.selinux != SeLinuxOptions::default(),
+        "an SELinux label",
+    )?;
+    for Volume {
+        destination,
+        propagation,
+        recursive_read_only,
+        ..
+    } in &asked.volumes
+    {
         flavour.require(
             Feature::MountPropagation,
             *propagation != Propagation::Private,
@@ -56,15 +94,18 @@ pub(super) fn app(asked: &AppConfig, flavour: &FlavourInfo) -> Result<AppConfig>
     if !flavour.has(Feature::OwnNamespaces) {
         app.security.pid = Scope::Node;
     }
-    let free = flavour
-        .mounts
-        .iter()
-        .filter(|(destination, _)| asked.volumes.iter().all(|volume| volume.destination != **destination));
-    app.volumes.extend(free.map(|(destination, host_path)| Volume {
-        destination: destination.clone(),
-        host_path: host_path.clone(),
-        read_only: true,
-        ..Volume::default()
-    }));
+    let free = flavour.mounts.iter().filter(|(destination, _)| {
+        asked
+            .volumes
+            .iter()
+            .all(|volume| volume.destination != **destination)
+    });
+    app.volumes
+        .extend(free.map(|(destination, host_path)| Volume {
+            destination: destination.clone(),
+            host_path: host_path.clone(),
+            read_only: true,
+            ..Volume::default()
+        }));
     Ok(app)
 }

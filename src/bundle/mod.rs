@@ -25,8 +25,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use oci_spec::runtime::{
-    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, LinuxResources, ProcessBuilder,
-    RootBuilder, Spec, SpecBuilder, UserBuilder,
+    LinuxBuilder, LinuxNamespace, LinuxNamespaceBuilder, LinuxNamespaceType, LinuxResources,
+    ProcessBuilder, RootBuilder, Spec, SpecBuilder, UserBuilder,
 };
 pub use policy::{Policy, Quirk};
 use protocol::{bail_with_code, bundle};
@@ -97,7 +97,9 @@ impl Builder {
         if self.policy.has(Quirk::IgnoreHugepageLimits) {
             asked.hugepages.clear();
         }
-        let Some(delegated) = &self.policy.delegated else { return resources::to_oci(&asked) };
+        let Some(delegated) = &self.policy.delegated else {
+            return resources::to_oci(&asked);
+        };
         let (enforceable, lacking) = resources::within(&asked, delegated);
         if let Some(controller) = lacking.filter(|_| !self.policy.ignore_limits) {
             bail_with_code!(
@@ -109,29 +111,59 @@ impl Builder {
     }
 
     pub fn build(&self, request: &Request<'_>) -> Result<PreparedBundle> {
-        let request = &Request { app: &fit::app(request.app, request.flavour)?, ..*request };
-        let Request { app, pod, image, flavour, .. } = *request;
+        let request = &Request {
+            app: &fit::app(request.app, request.flavour)?,
+            ..*request
+        };
+        let Request {
+            app,
+            pod,
+            image,
+            flavour,
+            ..
+        } = *request;
         let on_host = flavour.has(Feature::HostKernel);
         let security = &app.security;
         if security.privileged && !pod.privileged && !app.pod_is_privileged {
             bail_with_code!(InvalidArgument, "a privileged app needs a privileged pod");
         }
         let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
-        let available = if on_host { &self.capabilities } else { &capabilities::Held::all() };
-        let capabilities = available.grant(security, self.policy.has(Quirk::IgnorePrefixedDrops))?;
+        let available = if on_host {
+            &self.capabilities
+        } else {
+            &capabilities::Held::all()
+        };
+        let capabilities =
+            available.grant(security, self.policy.has(Quirk::IgnorePrefixedDrops))?;
         for name in &capabilities.unknown {
-            request.warn(&format!("there is no capability {name:?}, so it is ignored; names have no CAP_ in front"));
+            request.warn(&format!(
+                "there is no capability {name:?}, so it is ignored; names have no CAP_ in front"
+            ));
         }
-        let filter =
-            if security.privileged { None } else { self.seccomp.filter(&security.seccomp, &capabilities.bounding)? };
-        let environment = environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
+        let filter = if security.privileged {
+            None
+        } else {
+            self.seccomp
+                .filter(&security.seccomp, &capabilities.bounding)?
+        };
+        let environment =
+            environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
         let mounts = mounts::build(request)?;
         let (devices, device_rules) = devices::build(app, on_host, &self.policy)?;
         let mut resources = self.limits(&app.resources)?;
         resources.set_devices(Some(device_rules));
-        let unless_privileged = |paths: &[String]| if security.privileged { Vec::new() } else { paths.to_vec() };
+        let unless_privileged = |paths: &[String]| {
+            if security.privileged {
+                Vec::new()
+            } else {
+                paths.to_vec()
+            }
+        };
 
-        let user = UserBuilder::default().uid(identity.uid).gid(identity.gid).additional_gids(identity.groups.clone());
+        let user = UserBuilder::default()
+            .uid(identity.uid)
+            .gid(identity.gid)
+            .additional_gids(identity.groups.clone());
         let process = ProcessBuilder::default()
             .args(environment::command(app, &image.run)?)
             .env(environment.text)
@@ -149,12 +181,21 @@ impl Builder {
             .devices(devices)
             .masked_paths(unless_privileged(&security.masked_paths))
             .readonly_paths(unless_privileged(&security.readonly_paths));
-        let root = RootBuilder::default().path(request.bundle.join(bundle::ROOTFS)).readonly(security.readonly_root);
-        let contexts = self.selinux.contexts_for(security, request.pod_selinux_level)?.filter(|_| on_host);
+        let root = RootBuilder::default()
+            .path(request.bundle.join(bundle::ROOTFS))
+            .readonly(security.readonly_root);
+        let contexts = self
+            .selinux
+            .contexts_for(security, request.pod_selinux_level)?
+            .filter(|_| on_host);
         let (process_label, files_label) = contexts.map(|it| (it.process, it.files)).unzip();
         let (mut process, mut linux) = (process.build()?, linux.build()?);
         process
-            .set_apparmor_profile(if on_host { self.apparmor.profile_for(security)? } else { None })
+            .set_apparmor_profile(if on_host {
+                self.apparmor.profile_for(security)?
+            } else {
+                None
+            })
             .set_selinux_label(process_label);
         linux.set_rootfs_propagation(mounts::root_propagation(app));
         linux.set_mount_label(files_label.clone());
@@ -177,9 +218,14 @@ impl Builder {
             sources: mounts.sources,
             implied_mounts: mounts.implied,
             remounts_volumes: self.policy.has(Quirk::RemountReadOnlyVolumes),
-            seccomp: filter.as_ref().map(|filter| filter.program.clone()).unwrap_or_default(),
+            seccomp: filter
+                .as_ref()
+                .map(|filter| filter.program.clone())
+                .unwrap_or_default(),
             seccomp_flags: filter.map_or(0, |filter| filter.flags),
-            finds_home: environment.home_entry.is_some_and(|entry| has_variable(&spec, &entry)),
+            finds_home: environment
+                .home_entry
+                .is_some_and(|entry| has_variable(&spec, &entry)),
             raw_env: environment.raw,
             log: log(pod, app)?,
             emulate_mknod: self.policy.emulate_mknod && pod.namespaces.users.is_some(),
@@ -191,23 +237,38 @@ impl Builder {
             terminal: app.terminal,
             stop_signal: stop_signal(request),
             grace_seconds: grace_seconds(app),
-            pid_target: if let Scope::Target(id) = &security.pid { id.clone() } else { String::new() },
+            pid_target: if let Scope::Target(id) = &security.pid {
+                id.clone()
+            } else {
+                String::new()
+            },
         };
-        Ok(PreparedBundle { spec, start, identity, files_label })
+        Ok(PreparedBundle {
+            spec,
+            start,
+            identity,
+            files_label,
+        })
     }
 }
 
 impl Request<'_> {
     /// For a mistake in a pod or an image that does not keep the app from running.
     fn warn(&self, mistake: &str) {
-        let line = format!("create app {} in pod {}: {mistake}", self.app.name.name, self.pod.name);
+        let line = format!(
+            "create app {} in pod {}: {mistake}",
+            self.app.name.name, self.pod.name
+        );
         tracing::warn!("{}", text::printable(&line));
     }
 }
 
 /// False if a CDI device has replaced it.
 fn has_variable(spec: &Spec, entry: &String) -> bool {
-    spec.process().iter().flat_map(|process| process.env()).any(|entries| entries.contains(entry))
+    spec.process()
+        .iter()
+        .flat_map(|process| process.env())
+        .any(|entries| entries.contains(entry))
 }
 
 fn stop_signal(request: &Request<'_>) -> i32 {
@@ -217,13 +278,19 @@ fn stop_signal(request: &Request<'_>) -> i32 {
     let from_image = &request.image.run.stop_signal;
     let parsed = signal::parse(from_image);
     if parsed.is_none() && !from_image.is_empty() {
-        request.warn(&format!("the image's stop signal {from_image:?} is not a signal, so SIGTERM is used"));
+        request.warn(&format!(
+            "the image's stop signal {from_image:?} is not a signal, so SIGTERM is used"
+        ));
     }
     parsed.unwrap_or(nix::libc::SIGTERM)
 }
 
 /// What hooks know an app by, under containerd's keys. Nothing that a pod or an image says can add one.
-fn annotations(Request { app, pod, pod_id, .. }: &Request<'_>) -> HashMap<String, String> {
+fn annotations(
+    Request {
+        app, pod, pod_id, ..
+    }: &Request<'_>,
+) -> HashMap<String, String> {
     let facts = [
         ("container-type", "container"),
         ("container-name", &app.name.name),
@@ -233,15 +300,29 @@ fn annotations(Request { app, pod, pod_id, .. }: &Request<'_>) -> HashMap<String
         ("sandbox-namespace", &pod.name.namespace),
         ("sandbox-uid", &pod.name.uid),
     ];
-    facts.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value.to_owned())).into()
+    facts
+        .map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value.to_owned()))
+        .into()
 }
 
 fn layer_names(image: &Image) -> Vec<String> {
-    image.layers.iter().map(|layer| Layer::name(&layer.chain_id)).collect()
+    image
+        .layers
+        .iter()
+        .map(|layer| Layer::name(&layer.chain_id))
+        .collect()
 }
 
 /// A path stands for a namespace that the stage1 holds; it needs none to find it.
-fn namespaces(Request { app, pod, flavour, has_unified_cgroups, .. }: &Request<'_>) -> Result<Vec<LinuxNamespace>> {
+fn namespaces(
+    Request {
+        app,
+        pod,
+        flavour,
+        has_unified_cgroups,
+        ..
+    }: &Request<'_>,
+) -> Result<Vec<LinuxNamespace>> {
     let (own, pods) = (Some(None), Some(Some("pod")));
     let pid = match (&app.security.pid, &pod.namespaces.pid) {
         (Scope::Target(_), _) => Some(Some("target")),
@@ -252,7 +333,8 @@ fn namespaces(Request { app, pod, flavour, has_unified_cgroups, .. }: &Request<'
     };
     // On cgroup v1, programs find their app's ID and their limits by the full paths in /proc/self/cgroup.
     let is_on_v2 = *has_unified_cgroups || !flavour.has(Feature::HostKernel);
-    let has_own_cgroups = is_on_v2 && !app.security.privileged && flavour.has(Feature::OwnNamespaces);
+    let has_own_cgroups =
+        is_on_v2 && !app.security.privileged && flavour.has(Feature::OwnNamespaces);
     let network = pods.filter(|_| pod.has_own_network());
     let wanted = [
         (LinuxNamespaceType::Mount, own),
@@ -267,7 +349,10 @@ fn namespaces(Request { app, pod, flavour, has_unified_cgroups, .. }: &Request<'
         namespace.set_path(path.map(Into::into));
         Ok(namespace)
     };
-    wanted.into_iter().filter_map(|(kind, path)| Some(build(kind, path?))).collect()
+    wanted
+        .into_iter()
+        .filter_map(|(kind, path)| Some(build(kind, path?)))
+        .collect()
 }
 
 fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {
@@ -276,12 +361,24 @@ fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {
     }
     let path = Path::new(&app.log_path);
     if path.file_name().is_none() || path.components().any(|part| part == Component::ParentDir) {
-        bail_with_code!(InvalidArgument, "the log path {} is no file beneath the pod's log directory", app.log_path);
+        bail_with_code!(
+            InvalidArgument,
+            "the log path {} is no file beneath the pod's log directory",
+            app.log_path
+        );
     }
-    Ok(Some(protocol::Log { directory: pod.log_directory.clone(), path: app.log_path.trim_start_matches('/').into() }))
+    Ok(Some(protocol::Log {
+        directory: pod.log_directory.clone(),
+        path: app.log_path.trim_start_matches('/').into(),
+    }))
 }
 
 fn grace_seconds(app: &AppConfig) -> u32 {
-    let asked = app.annotations.get(GRACE_ANNOTATION).and_then(|seconds| seconds.parse().ok());
-    asked.unwrap_or(DEFAULT_GRACE_SECONDS).min(MAX_GRACE_SECONDS)
+    let asked = app
+        .annotations
+        .get(GRACE_ANNOTATION)
+        .and_then(|seconds| seconds.parse().ok());
+    asked
+        .unwrap_or(DEFAULT_GRACE_SECONDS)
+        .min(MAX_GRACE_SECONDS)
 }

@@ -6,8 +6,10 @@ use protocol::{Sysctl, bail_with_code};
 use crate::request::PodConfig;
 
 /// In a network of its own, any user may ping and listen on low ports.
-const NETWORK_DEFAULTS: [(&str, &str); 2] =
-    [("net/ipv4/ip_unprivileged_port_start", "0"), ("net/ipv4/ping_group_range", "0 2147483647")];
+const NETWORK_DEFAULTS: [(&str, &str); 2] = [
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+];
 
 const IPC_KEYS: [&str; 11] = [
     "msgmax",
@@ -26,11 +28,15 @@ const IPC_KEYS: [&str; 11] = [
 pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
     // The range of groups would reach beyond a user namespace's.
     let has_all_groups = pod.namespaces.users.is_none() && !linux::users::is_rootless();
-    let defaults = NETWORK_DEFAULTS
-        .iter()
-        .filter(|(path, _)| pod.has_own_network() && (has_all_groups || !path.ends_with("group_range")));
-    let mut sysctls: Vec<_> =
-        defaults.map(|&(path, value)| Sysctl { path: path.into(), value: value.into() }).collect();
+    let defaults = NETWORK_DEFAULTS.iter().filter(|(path, _)| {
+        pod.has_own_network() && (has_all_groups || !path.ends_with("group_range"))
+    });
+    let mut sysctls: Vec<_> = defaults
+        .map(|&(path, value)| Sysctl {
+            path: path.into(),
+            value: value.into(),
+        })
+        .collect();
     for (key, value) in &pod.sysctls {
         let path = to_path(key);
         let parts: Vec<_> = path.split('/').collect();
@@ -55,17 +61,26 @@ pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
             );
         }
         sysctls.retain(|earlier| earlier.path != path);
-        sysctls.push(Sysctl { path, value: value.clone() });
+        sysctls.push(Sysctl {
+            path,
+            value: value.clone(),
+        });
     }
     Ok(sysctls)
 }
 
 /// As in sysctl.d: where the first separator is a dot, dots and slashes change places, so `eth0/100` is a VLAN.
 fn to_path(key: &str) -> String {
-    if key.find(['.', '/']).is_none_or(|first| key[first..].starts_with('/')) {
+    if key
+        .find(['.', '/'])
+        .is_none_or(|first| key[first..].starts_with('/'))
+    {
         return key.into();
     }
-    key.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")
+    key.split('/')
+        .map(|part| part.replace('.', "/"))
+        .collect::<Vec<_>>()
+        .join(".")
 }
 
 #[cfg(test)]
@@ -74,15 +89,28 @@ mod tests {
     use crate::request::{Namespaces, Scope};
 
     fn last_path(key: &str, network: Scope) -> Result<String> {
-        let namespaces = Namespaces { network, ..Namespaces::default() };
-        let pod = PodConfig { sysctls: [(key.into(), "1".into())].into(), namespaces, ..PodConfig::default() };
+        let namespaces = Namespaces {
+            network,
+            ..Namespaces::default()
+        };
+        let pod = PodConfig {
+            sysctls: [(key.into(), "1".into())].into(),
+            namespaces,
+            ..PodConfig::default()
+        };
         Ok(for_pod(&pod)?.pop().unwrap().path)
     }
 
     #[test]
     fn both_separators() {
-        for key in ["net.ipv4.conf.eth0/100.rp_filter", "net/ipv4/conf/eth0.100/rp_filter"] {
-            assert_eq!(last_path(key, Scope::Pod).unwrap(), "net/ipv4/conf/eth0.100/rp_filter");
+        for key in [
+            "net.ipv4.conf.eth0/100.rp_filter",
+            "net/ipv4/conf/eth0.100/rp_filter",
+        ] {
+            assert_eq!(
+                last_path(key, Scope::Pod).unwrap(),
+                "net/ipv4/conf/eth0.100/rp_filter"
+            );
         }
     }
 

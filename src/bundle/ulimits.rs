@@ -10,15 +10,51 @@ use serde::{Deserialize, Serialize};
 const UNLIMITED: u64 = u64::MAX;
 
 const DEFAULTS: [Ulimit; 9] = [
-    Ulimit { kind: Kind::RlimitNofile, soft: 1 << 20, hard: 1 << 20 },
-    Ulimit { kind: Kind::RlimitStack, soft: 8 << 20, hard: UNLIMITED },
-    Ulimit { kind: Kind::RlimitMemlock, soft: 8 << 20, hard: 8 << 20 },
-    Ulimit { kind: Kind::RlimitCore, soft: 0, hard: UNLIMITED },
-    Ulimit { kind: Kind::RlimitNproc, soft: UNLIMITED, hard: UNLIMITED },
-    Ulimit { kind: Kind::RlimitAs, soft: UNLIMITED, hard: UNLIMITED },
-    Ulimit { kind: Kind::RlimitCpu, soft: UNLIMITED, hard: UNLIMITED },
-    Ulimit { kind: Kind::RlimitData, soft: UNLIMITED, hard: UNLIMITED },
-    Ulimit { kind: Kind::RlimitFsize, soft: UNLIMITED, hard: UNLIMITED },
+    Ulimit {
+        kind: Kind::RlimitNofile,
+        soft: 1 << 20,
+        hard: 1 << 20,
+    },
+    Ulimit {
+        kind: Kind::RlimitStack,
+        soft: 8 << 20,
+        hard: UNLIMITED,
+    },
+    Ulimit {
+        kind: Kind::RlimitMemlock,
+        soft: 8 << 20,
+        hard: 8 << 20,
+    },
+    Ulimit {
+        kind: Kind::RlimitCore,
+        soft: 0,
+        hard: UNLIMITED,
+    },
+    Ulimit {
+        kind: Kind::RlimitNproc,
+        soft: UNLIMITED,
+        hard: UNLIMITED,
+    },
+    Ulimit {
+        kind: Kind::RlimitAs,
+        soft: UNLIMITED,
+        hard: UNLIMITED,
+    },
+    Ulimit {
+        kind: Kind::RlimitCpu,
+        soft: UNLIMITED,
+        hard: UNLIMITED,
+    },
+    Ulimit {
+        kind: Kind::RlimitData,
+        soft: UNLIMITED,
+        hard: UNLIMITED,
+    },
+    Ulimit {
+        kind: Kind::RlimitFsize,
+        soft: UNLIMITED,
+        hard: UNLIMITED,
+    },
 ];
 
 /// One limit, written as `NAME=SOFT:HARD` or `NAME=BOTH`, such as `memlock=unlimited`.
@@ -35,7 +71,13 @@ pub(super) fn for_app(configured: &[Ulimit]) -> Result<Vec<PosixRlimit>> {
     let mut limits = Vec::<PosixRlimit>::new();
     for Ulimit { kind, soft, hard } in DEFAULTS.iter().chain(configured) {
         limits.retain(|earlier| earlier.typ() != *kind);
-        limits.push(PosixRlimitBuilder::default().typ(*kind).soft(*soft).hard(*hard).build()?);
+        limits.push(
+            PosixRlimitBuilder::default()
+                .typ(*kind)
+                .soft(*soft)
+                .hard(*hard)
+                .build()?,
+        );
     }
     Ok(limits)
 }
@@ -49,10 +91,14 @@ impl FromStr for Ulimit {
 }
 
 fn parse(text: &str) -> Result<Ulimit> {
-    let (name, values) = text.split_once('=').context("it must be NAME=SOFT:HARD, or NAME=BOTH")?;
+    let (name, values) = text
+        .split_once('=')
+        .context("it must be NAME=SOFT:HARD, or NAME=BOTH")?;
     let name = name.trim().to_ascii_uppercase();
     let kind = format!("RLIMIT_{}", name.trim_start_matches("RLIMIT_")).parse();
-    let kind = kind.ok().context("there is no such limit; the names are nofile, memlock, core and so on")?;
+    let kind = kind
+        .ok()
+        .context("there is no such limit; the names are nofile, memlock, core and so on")?;
     let (soft, hard) = values.split_once(':').unwrap_or((values, values));
     let (soft, hard) = (parse_value(soft)?, parse_value(hard)?);
     ensure!(soft <= hard, "the soft limit is above the hard one");
@@ -63,16 +109,27 @@ fn parse(text: &str) -> Result<Ulimit> {
 fn parse_value(text: &str) -> Result<u64> {
     match text.trim() {
         "unlimited" | "infinity" | "-1" => Ok(UNLIMITED),
-        number => {
-            number.parse().ok().with_context(|| format!("{number:?} is neither a plain number nor \"unlimited\""))
-        }
+        number => number
+            .parse()
+            .ok()
+            .with_context(|| format!("{number:?} is neither a plain number nor \"unlimited\"")),
     }
 }
 
 impl fmt::Display for Ulimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.kind.to_string().trim_start_matches("RLIMIT_").to_ascii_lowercase();
-        let value = |value: u64| if value == UNLIMITED { "unlimited".into() } else { value.to_string() };
+        let name = self
+            .kind
+            .to_string()
+            .trim_start_matches("RLIMIT_")
+            .to_ascii_lowercase();
+        let value = |value: u64| {
+            if value == UNLIMITED {
+                "unlimited".into()
+            } else {
+                value.to_string()
+            }
+        };
         write!(f, "{name}={}:{}", value(self.soft), value(self.hard))
     }
 }
@@ -97,16 +154,33 @@ mod tests {
 
     #[test]
     fn the_usual_spellings_are_taken() {
-        for text in ["memlock=unlimited", "MEMLOCK = -1:-1", "RLIMIT_MEMLOCK=infinity"] {
-            assert_eq!(text.parse::<Ulimit>().unwrap().to_string(), "memlock=unlimited:unlimited");
+        for text in [
+            "memlock=unlimited",
+            "MEMLOCK = -1:-1",
+            "RLIMIT_MEMLOCK=infinity",
+        ] {
+            assert_eq!(
+                text.parse::<Ulimit>().unwrap().to_string(),
+                "memlock=unlimited:unlimited"
+            );
         }
-        assert_eq!("nofile=1024:4096".parse::<Ulimit>().unwrap().to_string(), "nofile=1024:4096");
+        assert_eq!(
+            "nofile=1024:4096".parse::<Ulimit>().unwrap().to_string(),
+            "nofile=1024:4096"
+        );
     }
 
     #[test]
     fn a_mistake_is_named() {
-        for (text, cause) in [("files=1", "no such limit"), ("core=2:1", "above the hard"), ("stack=8M", "\"8M\" is")] {
-            assert!(text.parse::<Ulimit>().unwrap_err().contains(cause), "{text}");
+        for (text, cause) in [
+            ("files=1", "no such limit"),
+            ("core=2:1", "above the hard"),
+            ("stack=8M", "\"8M\" is"),
+        ] {
+            assert!(
+                text.parse::<Ulimit>().unwrap_err().contains(cause),
+                "{text}"
+            );
         }
     }
 }

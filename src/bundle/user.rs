@@ -22,7 +22,9 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
     let (user, group) = match &security.user {
         // The image's group goes with the image's user only. kubelet always names a user, and so leaves that group out.
         Some(asked) => Principal::parse_pair(asked)?,
-        None if security.group.is_some() => bail_with_code!(InvalidArgument, "a group was given without a user"),
+        None if security.group.is_some() => {
+            bail_with_code!(InvalidArgument, "a group was given without a user")
+        }
         None => Principal::parse_pair(image_user)?,
     };
     let user = user.unwrap_or(Principal::Id(0));
@@ -31,23 +33,41 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
         (_, Some(account)) => account.uid,
         (Principal::Id(uid), None) => *uid,
         (Principal::Name(name), None) => {
-            bail_with_code!(InvalidArgument, "the image's /etc/passwd has no user {name:?}")
+            bail_with_code!(
+                InvalidArgument,
+                "the image's /etc/passwd has no user {name:?}"
+            )
         }
     };
     let gid = match security.group.map(Principal::Id).or(group) {
         Some(Principal::Id(gid)) => gid,
-        Some(Principal::Name(name)) => accounts
-            .gid_of(&name)
-            .ok_or_else(|| error_with_code!(InvalidArgument, "the image's /etc/group has no group {name:?}"))?,
+        Some(Principal::Name(name)) => accounts.gid_of(&name).ok_or_else(|| {
+            error_with_code!(
+                InvalidArgument,
+                "the image's /etc/group has no group {name:?}"
+            )
+        })?,
         None => account.map_or(0, |account| account.gid),
     };
 
-    let memberships =
-        account.filter(|_| !security.strict_groups).into_iter().flat_map(|account| accounts.memberships(account));
-    let groups: BTreeSet<_> = memberships.chain(security.groups.iter().copied()).chain([gid]).collect();
-    let home =
-        account.map(|account| account.home.clone()).filter(|home| !home.is_empty()).unwrap_or_else(|| "/".into());
-    Ok(Identity { uid, gid, groups: groups.into_iter().collect(), home })
+    let memberships = account
+        .filter(|_| !security.strict_groups)
+        .into_iter()
+        .flat_map(|account| accounts.memberships(account));
+    let groups: BTreeSet<_> = memberships
+        .chain(security.groups.iter().copied())
+        .chain([gid])
+        .collect();
+    let home = account
+        .map(|account| account.home.clone())
+        .filter(|home| !home.is_empty())
+        .unwrap_or_else(|| "/".into());
+    Ok(Identity {
+        uid,
+        gid,
+        groups: groups.into_iter().collect(),
+        home,
+    })
 }
 
 #[cfg(test)]
@@ -55,22 +75,49 @@ mod tests {
     use super::*;
 
     fn ids(security: Security, image_user: &str) -> Result<(u32, Vec<u32>)> {
-        let passwd =
-            "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
-        let accounts = Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
+        let passwd = "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
+        let accounts =
+            Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
         resolve(&security, image_user, &accounts).map(|identity| (identity.uid, identity.groups))
     }
 
     fn as_user(user: &str) -> Security {
-        Security { user: Some(user.into()), ..Security::default() }
+        Security {
+            user: Some(user.into()),
+            ..Security::default()
+        }
     }
 
     #[test]
     fn groups_come_from_the_request_and_the_image() {
         assert_eq!(ids(Security::default(), "").unwrap(), (0, vec![0, 50]));
-        assert_eq!(ids(Security::default(), "web:staff").unwrap(), (33, vec![50, 60]));
-        assert_eq!(ids(Security { groups: vec![7, 34], ..as_user("33") }, "").unwrap(), (33, vec![7, 34, 50]));
-        assert_eq!(ids(Security { strict_groups: true, group: Some(9), ..as_user("web") }, "").unwrap(), (33, vec![9]));
+        assert_eq!(
+            ids(Security::default(), "web:staff").unwrap(),
+            (33, vec![50, 60])
+        );
+        assert_eq!(
+            ids(
+                Security {
+                    groups: vec![7, 34],
+                    ..as_user("33")
+                },
+                ""
+            )
+            .unwrap(),
+            (33, vec![7, 34, 50])
+        );
+        assert_eq!(
+            ids(
+                Security {
+                    strict_groups: true,
+                    group: Some(9),
+                    ..as_user("web")
+                },
+                ""
+            )
+            .unwrap(),
+            (33, vec![9])
+        );
     }
 
     #[test]
@@ -83,7 +130,14 @@ mod tests {
     #[test]
     fn nothing_falls_back_to_root() {
         assert_eq!(ids(as_user("1000"), "").unwrap().0, 1000);
-        for user in ["nobody", "bad", "4294967295", "4294967296", "-1", "web:nogroup"] {
+        for user in [
+            "nobody",
+            "bad",
+            "4294967295",
+            "4294967296",
+            "-1",
+            "web:nogroup",
+        ] {
             assert!(ids(Security::default(), user).is_err(), "{user}");
         }
     }

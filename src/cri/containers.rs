@@ -18,14 +18,21 @@ pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Vec<Arc
         _ => Vec::from_iter(pods.app(id)),
     };
     found.retain(|app| {
-        !app.record.config.by_cli && app.pod.id.starts_with(pod_id) && selects(selector, &app.record.config.labels)
+        !app.record.config.by_cli
+            && app.pod.id.starts_with(pod_id)
+            && selects(selector, &app.record.config.labels)
     });
     found
 }
 
 pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Container> {
     let filter = filter.unwrap_or_default();
-    let selected = select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector);
+    let selected = select(
+        pods,
+        &filter.id,
+        &filter.pod_sandbox_id,
+        &filter.label_selector,
+    );
     let listed = selected.iter().map(|app| api::Container {
         id: app.id.clone(),
         pod_sandbox_id: app.pod.id.clone(),
@@ -38,7 +45,9 @@ pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Conta
         labels: app.record.config.labels.clone(),
         annotations: app.record.config.annotations.clone(),
     });
-    listed.filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state)).collect()
+    listed
+        .filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state))
+        .collect()
 }
 
 pub fn status(app: &App) -> api::ContainerStatus {
@@ -48,7 +57,12 @@ pub fn status(app: &App) -> api::ContainerStatus {
     let user = api::LinuxContainerUser {
         uid: record.identity.uid.into(),
         gid: record.identity.gid.into(),
-        supplemental_groups: record.identity.groups.iter().map(|gid| i64::from(*gid)).collect(),
+        supplemental_groups: record
+            .identity
+            .groups
+            .iter()
+            .map(|gid| i64::from(*gid))
+            .collect(),
     };
     api::ContainerStatus {
         id: app.id.clone(),
@@ -60,14 +74,30 @@ pub fn status(app: &App) -> api::ContainerStatus {
         exit_code: status.exit_code,
         reason: status.reason().into(),
         message: status.failure().into(),
-        image: Some(api::ImageSpec { image: app.image_name(), ..image_spec(&config.image) }),
-        image_ref: record.image_digest.clone().unwrap_or_else(|| image_id.clone()),
+        image: Some(api::ImageSpec {
+            image: app.image_name(),
+            ..image_spec(&config.image)
+        }),
+        image_ref: record
+            .image_digest
+            .clone()
+            .unwrap_or_else(|| image_id.clone()),
         image_id,
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),
-        mounts: config.volumes.iter().map(|volume| mount(app, volume)).collect(),
-        log_path: app.log_path().map(|path| disk::to_text(&path)).unwrap_or_default(),
-        resources: Some(api::ContainerResources { linux: Some(resources(app.resources())), windows: None }),
+        mounts: config
+            .volumes
+            .iter()
+            .map(|volume| mount(app, volume))
+            .collect(),
+        log_path: app
+            .log_path()
+            .map(|path| disk::to_text(&path))
+            .unwrap_or_default(),
+        resources: Some(api::ContainerResources {
+            linux: Some(resources(app.resources())),
+            windows: None,
+        }),
         user: Some(api::ContainerUser { linux: Some(user) }),
         stop_signal: signal(record.stop_signal).into(),
     }
@@ -75,7 +105,10 @@ pub fn status(app: &App) -> api::ContainerStatus {
 
 pub fn metadata(app: &App) -> api::ContainerMetadata {
     let name = &app.record.config.name;
-    api::ContainerMetadata { name: name.name.clone(), attempt: name.attempt }
+    api::ContainerMetadata {
+        name: name.name.clone(),
+        attempt: name.attempt,
+    }
 }
 
 fn state(status: &AppStatus) -> api::ContainerState {
@@ -88,7 +121,8 @@ fn state(status: &AppStatus) -> api::ContainerState {
 
 pub fn signal(number: i32) -> api::Signal {
     let mut all = (1..).map_while(|value| api::Signal::try_from(value).ok());
-    all.find(|signal| signal_number(*signal) == Some(number)).unwrap_or_default()
+    all.find(|signal| signal_number(*signal) == Some(number))
+        .unwrap_or_default()
 }
 
 pub fn image_spec(name: &ImageName) -> api::ImageSpec {
@@ -102,7 +136,10 @@ pub fn image_spec(name: &ImageName) -> api::ImageSpec {
 pub fn mount(app: &App, volume: &Volume) -> api::Mount {
     let image = |name: &ImageName| {
         let id = app.record.volume_images.get(&name.reference);
-        api::ImageSpec { image_ref: id.map(ToString::to_string).unwrap_or_default(), ..image_spec(name) }
+        api::ImageSpec {
+            image_ref: id.map(ToString::to_string).unwrap_or_default(),
+            ..image_spec(name)
+        }
     };
     let propagation = match volume.propagation {
         Propagation::Private => api::MountPropagation::PropagationPrivate,
@@ -119,8 +156,16 @@ pub fn mount(app: &App, volume: &Volume) -> api::Mount {
         image: volume.image.as_ref().map(image),
         image_sub_path: volume.image_sub_path.clone(),
         mount_options: volume.options.clone(),
-        uid_mappings: volume.id_map.iter().map(|map| sandboxes::mapping(map.uids)).collect(),
-        gid_mappings: volume.id_map.iter().map(|map| sandboxes::mapping(map.gids)).collect(),
+        uid_mappings: volume
+            .id_map
+            .iter()
+            .map(|map| sandboxes::mapping(map.uids))
+            .collect(),
+        gid_mappings: volume
+            .id_map
+            .iter()
+            .map(|map| sandboxes::mapping(map.gids))
+            .collect(),
     }
 }
 

@@ -5,12 +5,23 @@ use crate::pod::{Change, Event, Pods};
 
 pub fn stream(pods: &Pods) -> Stream<api::ContainerEventResponse> {
     crate::grpc::events(pods, |event| {
-        (!event.pod.config.by_cli && event.app.as_ref().is_none_or(|app| !app.record.config.by_cli))
-            .then(|| describe(event))
+        (!event.pod.config.by_cli
+            && event
+                .app
+                .as_ref()
+                .is_none_or(|app| !app.record.config.by_cli))
+        .then(|| describe(event))
     })
 }
 
-fn describe(Event { change, at, pod, app }: Event) -> api::ContainerEventResponse {
+fn describe(
+    Event {
+        change,
+        at,
+        pod,
+        app,
+    }: Event,
+) -> api::ContainerEventResponse {
     let kind = match change {
         Change::Created => api::ContainerEventType::ContainerCreatedEvent,
         Change::Started => api::ContainerEventType::ContainerStartedEvent,

@@ -16,36 +16,79 @@ pub struct Service(pub Arc<Images>);
 impl ImageService for Service {
     type StreamImagesStream = Stream<api::StreamImagesResponse>;
 
-    async fn list_images(&self, request: Request<api::ListImagesRequest>) -> Answer<api::ListImagesResponse> {
-        answer(self.list(request.into_inner().filter).map(|images| api::ListImagesResponse { images }))
+    async fn list_images(
+        &self,
+        request: Request<api::ListImagesRequest>,
+    ) -> Answer<api::ListImagesResponse> {
+        answer(
+            self.list(request.into_inner().filter)
+                .map(|images| api::ListImagesResponse { images }),
+        )
     }
 
-    async fn stream_images(&self, request: Request<api::StreamImagesRequest>) -> Answer<Self::StreamImagesStream> {
-        in_batches(self.list(request.into_inner().filter), |images| api::StreamImagesResponse { images })
+    async fn stream_images(
+        &self,
+        request: Request<api::StreamImagesRequest>,
+    ) -> Answer<Self::StreamImagesStream> {
+        in_batches(self.list(request.into_inner().filter), |images| {
+            api::StreamImagesResponse { images }
+        })
     }
 
-    async fn image_status(&self, request: Request<api::ImageStatusRequest>) -> Answer<api::ImageStatusResponse> {
+    async fn image_status(
+        &self,
+        request: Request<api::ImageStatusRequest>,
+    ) -> Answer<api::ImageStatusResponse> {
         let request = request.into_inner();
-        answer(self.0.find(&name(request.image)).map(|found| api::ImageStatusResponse {
-            image: found.as_ref().map(|listed| describe(listed, &self.0.shares())),
-            info: found.iter().filter(|_| request.verbose).map(|listed| ("info".into(), info(listed))).collect(),
+        answer(self.0.find(&name(request.image)).map(|found| {
+            api::ImageStatusResponse {
+                image: found
+                    .as_ref()
+                    .map(|listed| describe(listed, &self.0.shares())),
+                info: found
+                    .iter()
+                    .filter(|_| request.verbose)
+                    .map(|listed| ("info".into(), info(listed)))
+                    .collect(),
+            }
         }))
     }
 
-    async fn pull_image(&self, request: Request<api::PullImageRequest>) -> Answer<api::PullImageResponse> {
+    async fn pull_image(
+        &self,
+        request: Request<api::PullImageRequest>,
+    ) -> Answer<api::PullImageResponse> {
         let request = request.into_inner();
-        let pulled = self.0.clone().pull(&name(request.image), credentials(request.auth.unwrap_or_default())).await;
-        answer(pulled.map(|image| api::PullImageResponse { image_ref: image.id.to_string() }))
+        let pulled = self
+            .0
+            .clone()
+            .pull(
+                &name(request.image),
+                credentials(request.auth.unwrap_or_default()),
+            )
+            .await;
+        answer(pulled.map(|image| api::PullImageResponse {
+            image_ref: image.id.to_string(),
+        }))
     }
 
-    async fn remove_image(&self, request: Request<api::RemoveImageRequest>) -> Answer<api::RemoveImageResponse> {
+    async fn remove_image(
+        &self,
+        request: Request<api::RemoveImageRequest>,
+    ) -> Answer<api::RemoveImageResponse> {
         let remove = self.0.clone().remove(name(request.into_inner().image));
         change(async { remove.await.map(|()| api::RemoveImageResponse {}) }).await
     }
 
-    async fn image_fs_info(&self, _: Request<api::ImageFsInfoRequest>) -> Answer<api::ImageFsInfoResponse> {
+    async fn image_fs_info(
+        &self,
+        _: Request<api::ImageFsInfoRequest>,
+    ) -> Answer<api::ImageFsInfoResponse> {
         let usage = stats::filesystem(self.0.layer_dir(), self.0.usage(), protocol::now());
-        answer(Ok(api::ImageFsInfoResponse { image_filesystems: vec![usage], container_filesystems: Vec::new() }))
+        answer(Ok(api::ImageFsInfoResponse {
+            image_filesystems: vec![usage],
+            container_filesystems: Vec::new(),
+        }))
     }
 }
 
@@ -56,7 +99,10 @@ impl Service {
             name => Vec::from_iter(self.0.find(name)?),
         };
         let shares = self.0.shares();
-        Ok(found.iter().map(|listed| describe(listed, &shares)).collect())
+        Ok(found
+            .iter()
+            .map(|listed| describe(listed, &shares))
+            .collect())
     }
 }
 
@@ -87,7 +133,8 @@ fn describe(listed: &Listed, shares: &Shares) -> api::Image {
 
 fn info(listed: &Listed) -> String {
     let config: Value = listed.image.raw_config().unwrap_or_default();
-    json!({"chainID": listed.image.layers.last().map(|layer| &layer.chain_id), "imageSpec": config}).to_string()
+    json!({"chainID": listed.image.layers.last().map(|layer| &layer.chain_id), "imageSpec": config})
+        .to_string()
 }
 
 /// Where a request has several kinds, a user with a password comes first, then the identity token, then `auth`.

@@ -14,8 +14,13 @@ pub fn pod(pod: &Pod) -> Labels {
         pid.filter(|_| pod.config.has_own_network() || kind == "ipc")
             .map(|pid| json!({"type": kind, "path": format!("/proc/{pid}/ns/{kind}")}))
     };
-    let pinned = network.as_ref().map(|network| json!({"type": "network", "path": network.namespace()}));
-    let namespaces: Vec<_> = [pinned, held("uts"), held("ipc")].into_iter().flatten().collect();
+    let pinned = network
+        .as_ref()
+        .map(|network| json!({"type": "network", "path": network.namespace()}));
+    let namespaces: Vec<_> = [pinned, held("uts"), held("ipc")]
+        .into_iter()
+        .flatten()
+        .collect();
     wrap(json!({
         "pid": pid.unwrap_or(0),
         "processStatus": if pid.is_some() { "running" } else { "deleted" },
@@ -29,13 +34,21 @@ pub fn pod(pod: &Pod) -> Labels {
 }
 
 pub fn app(pods: &Pods, app: &App) -> Labels {
-    let (mut spec, pid) =
-        (text::read_json::<Value>(&app.bundle().join(bundle::CONFIG)).unwrap_or_default(), app.status().pid);
+    let (mut spec, pid) = (
+        text::read_json::<Value>(&app.bundle().join(bundle::CONFIG)).unwrap_or_default(),
+        app.status().pid,
+    );
     // The stage1 needs no path to find the namespaces that it holds. Others do.
-    for namespace in
-        spec["linux"]["namespaces"].as_array_mut().into_iter().flatten().filter(|it| it["path"].is_string())
+    for namespace in spec["linux"]["namespaces"]
+        .as_array_mut()
+        .into_iter()
+        .flatten()
+        .filter(|it| it["path"].is_string())
     {
-        let kind = namespace["type"].as_str().unwrap_or_default().replace("network", "net");
+        let kind = namespace["type"]
+            .as_str()
+            .unwrap_or_default()
+            .replace("network", "net");
         namespace["path"] = format!("/proc/{pid}/ns/{kind}").into();
     }
     let image = pods.images.find(app.record.image_id.hex()).ok().flatten();
@@ -53,13 +66,23 @@ fn cni_result(result: &Value) -> Value {
     let mut by_name = json!({});
     for interface in result["interfaces"].as_array().into_iter().flatten() {
         let name = interface["name"].as_str().unwrap_or_default();
-        by_name[name] = json!({"Mac": interface["mac"], "Sandbox": interface["sandbox"], "IPConfigs": []});
+        by_name[name] =
+            json!({"Mac": interface["mac"], "Sandbox": interface["sandbox"], "IPConfigs": []});
     }
     for entry in result["ips"].as_array().into_iter().flatten() {
-        let index = entry["interface"].as_u64().and_then(|index| usize::try_from(index).ok());
-        let name = index.and_then(|index| result["interfaces"][index]["name"].as_str()).unwrap_or("eth0");
-        let address = entry["address"].as_str().and_then(|cidr| cidr.split('/').next());
-        let mut configs = by_name[name]["IPConfigs"].as_array().cloned().unwrap_or_default();
+        let index = entry["interface"]
+            .as_u64()
+            .and_then(|index| usize::try_from(index).ok());
+        let name = index
+            .and_then(|index| result["interfaces"][index]["name"].as_str())
+            .unwrap_or("eth0");
+        let address = entry["address"]
+            .as_str()
+            .and_then(|cidr| cidr.split('/').next());
+        let mut configs = by_name[name]["IPConfigs"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default();
         configs.push(json!({"IP": address, "Gateway": entry["gateway"]}));
         by_name[name]["IPConfigs"] = configs.into();
     }
@@ -87,8 +110,7 @@ fn pod_config(pod: &Pod) -> Value {
         ..
     } = &pod.config;
     let mode = |scope| i32::from(sandboxes::mode(scope));
-    let options =
-        json!({"network": mode(&namespaces.network), "pid": mode(&namespaces.pid), "ipc": mode(&namespaces.ipc)});
+    let options = json!({"network": mode(&namespaces.network), "pid": mode(&namespaces.pid), "ipc": mode(&namespaces.ipc)});
     let ports: Vec<_> = ports
         .iter()
         .map(|it| json!({"container_port": it.container_port, "host_port": it.host_port, "host_ip": it.host_ip}))

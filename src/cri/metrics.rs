@@ -16,7 +16,11 @@ pub fn descriptors() -> Vec<api::MetricDescriptor> {
     let describe = |series: &metrics::Series| api::MetricDescriptor {
         name: format!("container_{}", series.name),
         help: series.help.into(),
-        label_keys: LABELS.iter().chain(series.labels()).map(|key| (*key).to_owned()).collect(),
+        label_keys: LABELS
+            .iter()
+            .chain(series.labels())
+            .map(|key| (*key).to_owned())
+            .collect(),
     };
     CATALOGUE.iter().map(describe).collect()
 }
@@ -34,26 +38,53 @@ pub async fn list(pods: &Pods) -> Result<Vec<api::PodSandboxMetrics>> {
 }
 
 fn of_pod(pod: &Pod, readings: Vec<Readings>) -> api::PodSandboxMetrics {
-    let mut of_pod = api::PodSandboxMetrics { pod_sandbox_id: pod.id.clone(), ..Default::default() };
-    for Readings { part, cgroup, samples } in readings {
+    let mut of_pod = api::PodSandboxMetrics {
+        pod_sandbox_id: pod.id.clone(),
+        ..Default::default()
+    };
+    for Readings {
+        part,
+        cgroup,
+        samples,
+    } in readings
+    {
         let (container, image, name) = match &part {
             Part::Whole => ("", String::new(), ""),
             Part::Supervisor => ("", SUPERVISORS_IMAGE.into(), pod.id.as_str()),
-            Part::App(app) => (app.record.config.name.name.as_str(), app.image_name(), app.id.as_str()),
+            Part::App(app) => (
+                app.record.config.name.name.as_str(),
+                app.image_name(),
+                app.id.as_str(),
+            ),
         };
-        let whose = [container, &cgroup, &image, name, &pod.config.name.namespace, &pod.config.name.name];
-        let metrics = samples.into_iter().map(|(series, (labels, value))| api::Metric {
-            name: format!("container_{}", series.name),
-            // It was read just now.
-            timestamp: 0,
-            metric_type: if series.is_counter() { api::MetricType::Counter } else { api::MetricType::Gauge }.into(),
-            label_values: whose.into_iter().map(String::from).chain(labels).collect(),
-            value: Some(api::UInt64Value { value }),
-        });
+        let whose = [
+            container,
+            &cgroup,
+            &image,
+            name,
+            &pod.config.name.namespace,
+            &pod.config.name.name,
+        ];
+        let metrics = samples
+            .into_iter()
+            .map(|(series, (labels, value))| api::Metric {
+                name: format!("container_{}", series.name),
+                // It was read just now.
+                timestamp: 0,
+                metric_type: if series.is_counter() {
+                    api::MetricType::Counter
+                } else {
+                    api::MetricType::Gauge
+                }
+                .into(),
+                label_values: whose.into_iter().map(String::from).chain(labels).collect(),
+                value: Some(api::UInt64Value { value }),
+            });
         match &part {
-            Part::App(app) => of_pod
-                .container_metrics
-                .push(api::ContainerMetrics { container_id: app.id.clone(), metrics: metrics.collect() }),
+            Part::App(app) => of_pod.container_metrics.push(api::ContainerMetrics {
+                container_id: app.id.clone(),
+                metrics: metrics.collect(),
+            }),
             _ => of_pod.metrics.extend(metrics),
         }
     }

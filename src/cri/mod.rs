@@ -36,10 +36,20 @@ const MAX_MESSAGE: usize = 16 << 20;
 /// Far below that, however large the last item of a batch is.
 const BATCH_BYTES: usize = 1 << 20;
 
-pub fn routes(pods: Arc<Pods>, streams: Arc<crate::stream::Server>, exec_sync_awaits_output: bool) -> Routes {
-    let images = ImageServiceServer::new(images::Service(pods.images.clone())).max_decoding_message_size(MAX_MESSAGE);
-    let runtime = runtime::Service { pods, streams, exec_sync_awaits_output };
-    Routes::new(RuntimeServiceServer::new(runtime).max_decoding_message_size(MAX_MESSAGE)).add_service(images)
+pub fn routes(
+    pods: Arc<Pods>,
+    streams: Arc<crate::stream::Server>,
+    exec_sync_awaits_output: bool,
+) -> Routes {
+    let images = ImageServiceServer::new(images::Service(pods.images.clone()))
+        .max_decoding_message_size(MAX_MESSAGE);
+    let runtime = runtime::Service {
+        pods,
+        streams,
+        exec_sync_awaits_output,
+    };
+    Routes::new(RuntimeServiceServer::new(runtime).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(images)
 }
 
 /// A list as a stream of batches, none of them empty.
@@ -61,5 +71,7 @@ fn in_batches<T: prost::Message, B: Send + 'static>(
 }
 
 fn selects(selector: &Labels, labels: &Labels) -> bool {
-    selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    selector
+        .iter()
+        .all(|(key, value)| labels.get(key) == Some(value))
 }

@@ -18,7 +18,11 @@ pub fn version() -> api::VersionResponse {
 }
 
 pub async fn status(pods: &Pods) -> api::StatusResponse {
-    let ready = |kind: &str| api::RuntimeCondition { r#type: kind.into(), status: true, ..Default::default() };
+    let ready = |kind: &str| api::RuntimeCondition {
+        r#type: kind.into(),
+        status: true,
+        ..Default::default()
+    };
     let network = match pods.cni.check().await {
         Ok(()) => ready("NetworkReady"),
         Err(error) => api::RuntimeCondition {
@@ -34,11 +38,21 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
             recursive_read_only_mounts: traits.has(Feature::RecursiveReadOnly),
             user_namespaces: traits.has(Feature::UserNamespaces) && pods.user_namespaces.is_ok(),
         };
-        Some(api::RuntimeHandler { name, features: Some(features) })
+        Some(api::RuntimeHandler {
+            name,
+            features: Some(features),
+        })
     };
     api::StatusResponse {
-        status: Some(api::RuntimeStatus { conditions: vec![ready("RuntimeReady"), network] }),
-        runtime_handlers: pods.flavours.handlers().into_iter().filter_map(handler).collect(),
+        status: Some(api::RuntimeStatus {
+            conditions: vec![ready("RuntimeReady"), network],
+        }),
+        runtime_handlers: pods
+            .flavours
+            .handlers()
+            .into_iter()
+            .filter_map(handler)
+            .collect(),
         features: Some(api::RuntimeFeatures {
             supplemental_groups_policy: true,
             mount_options: true,
@@ -49,6 +63,14 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
 }
 
 pub fn config(pods: &Pods) -> api::RuntimeConfigResponse {
-    let driver = if pods.launcher.uses_systemd() { api::CgroupDriver::Systemd } else { api::CgroupDriver::Cgroupfs };
-    api::RuntimeConfigResponse { linux: Some(api::LinuxRuntimeConfiguration { cgroup_driver: driver.into() }) }
+    let driver = if pods.launcher.uses_systemd() {
+        api::CgroupDriver::Systemd
+    } else {
+        api::CgroupDriver::Cgroupfs
+    };
+    api::RuntimeConfigResponse {
+        linux: Some(api::LinuxRuntimeConfiguration {
+            cgroup_driver: driver.into(),
+        }),
+    }
 }

@@ -9,23 +9,31 @@ use crate::request::{IdRange, Labels, PodName, Scope};
 
 /// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.
 pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {
-    let mut found = if id.is_empty() { pods.pods() } else { Vec::from_iter(pods.pod(id)) };
+    let mut found = if id.is_empty() {
+        pods.pods()
+    } else {
+        Vec::from_iter(pods.pod(id))
+    };
     found.retain(|pod| !pod.config.by_cli && selects(selector, &pod.config.labels));
     found
 }
 
 pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Vec<api::PodSandbox> {
     let filter = filter.unwrap_or_default();
-    let listed = select(pods, &filter.id, &filter.label_selector).into_iter().map(|pod| api::PodSandbox {
-        id: pod.id.clone(),
-        metadata: Some(metadata(&pod)),
-        state: state(&pod).into(),
-        created_at: pod.created_at,
-        labels: pod.config.labels.clone(),
-        annotations: pod.config.annotations.clone(),
-        runtime_handler: pod.config.handler.clone(),
-    });
-    listed.filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state)).collect()
+    let listed = select(pods, &filter.id, &filter.label_selector)
+        .into_iter()
+        .map(|pod| api::PodSandbox {
+            id: pod.id.clone(),
+            metadata: Some(metadata(&pod)),
+            state: state(&pod).into(),
+            created_at: pod.created_at,
+            labels: pod.config.labels.clone(),
+            annotations: pod.config.annotations.clone(),
+            runtime_handler: pod.config.handler.clone(),
+        });
+    listed
+        .filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state))
+        .collect()
 }
 
 pub fn status(pod: &Pod) -> api::PodSandboxStatus {
@@ -57,7 +65,11 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
         state: state(pod).into(),
         created_at: pod.created_at,
         network: Some(network),
-        linux: Some(api::LinuxPodSandboxStatus { namespaces: Some(api::Namespace { options: Some(options) }) }),
+        linux: Some(api::LinuxPodSandboxStatus {
+            namespaces: Some(api::Namespace {
+                options: Some(options),
+            }),
+        }),
         labels: pod.config.labels.clone(),
         annotations: pod.config.annotations.clone(),
         runtime_handler: pod.config.handler.clone(),
@@ -65,16 +77,34 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
 }
 
 pub fn metadata(pod: &Pod) -> api::PodSandboxMetadata {
-    let PodName { namespace, name, uid, attempt } = pod.config.name.clone();
-    api::PodSandboxMetadata { name, uid, namespace, attempt }
+    let PodName {
+        namespace,
+        name,
+        uid,
+        attempt,
+    } = pod.config.name.clone();
+    api::PodSandboxMetadata {
+        name,
+        uid,
+        namespace,
+        attempt,
+    }
 }
 
 fn state(pod: &Pod) -> api::PodSandboxState {
-    if pod.is_ready() { api::PodSandboxState::SandboxReady } else { api::PodSandboxState::SandboxNotready }
+    if pod.is_ready() {
+        api::PodSandboxState::SandboxReady
+    } else {
+        api::PodSandboxState::SandboxNotready
+    }
 }
 
 pub fn mapping(range: IdRange) -> api::IdMapping {
-    api::IdMapping { container_id: 0, host_id: range.host, length: range.length }
+    api::IdMapping {
+        container_id: 0,
+        host_id: range.host,
+        length: range.length,
+    }
 }
 
 pub fn mode(scope: &Scope) -> api::NamespaceMode {

@@ -12,9 +12,17 @@ use crate::support::tree::Usage;
 use crate::support::{blocking, disk};
 
 /// Of the running apps that the filter selects.
-pub async fn list(pods: &Pods, filter: Option<api::ContainerStatsFilter>) -> Result<Vec<api::ContainerStats>> {
+pub async fn list(
+    pods: &Pods,
+    filter: Option<api::ContainerStatsFilter>,
+) -> Result<Vec<api::ContainerStats>> {
     let filter = filter.unwrap_or_default();
-    let mut apps = containers::select(pods, &filter.id, &filter.pod_sandbox_id, &filter.label_selector);
+    let mut apps = containers::select(
+        pods,
+        &filter.id,
+        &filter.pod_sandbox_id,
+        &filter.label_selector,
+    );
     apps.retain(|app| app.is_running());
     of_apps(pods, apps).await
 }
@@ -25,7 +33,10 @@ pub async fn of_apps(pods: &Pods, apps: Vec<Arc<App>>) -> Result<Vec<api::Contai
 }
 
 /// Of the ready pods that the filter selects.
-pub async fn list_pods(pods: &Pods, filter: Option<api::PodSandboxStatsFilter>) -> Result<Vec<api::PodSandboxStats>> {
+pub async fn list_pods(
+    pods: &Pods,
+    filter: Option<api::PodSandboxStatsFilter>,
+) -> Result<Vec<api::PodSandboxStats>> {
     let filter = filter.unwrap_or_default();
     let mut selected = sandboxes::select(pods, &filter.id, &filter.label_selector);
     selected.retain(|pod| pod.is_ready());
@@ -41,17 +52,32 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
     let usage = pod.usage();
     let (counters, timestamp) = (&usage.counters, usage.counters.at);
     let (default_interface, interfaces) = (
-        usage.interfaces.iter().find(|it| it.name == "eth0").map(interface),
+        usage
+            .interfaces
+            .iter()
+            .find(|it| it.name == "eth0")
+            .map(interface),
         usage.interfaces.iter().map(interface).collect(),
     );
     let linux = api::LinuxPodSandboxStats {
         cpu: cpu(counters),
         memory: memory(counters),
         io: io(counters),
-        network: Some(api::NetworkUsage { timestamp, default_interface, interfaces }),
-        process: Some(api::ProcessUsage { timestamp, process_count: usage.processes.and_then(value) }),
+        network: Some(api::NetworkUsage {
+            timestamp,
+            default_interface,
+            interfaces,
+        }),
+        process: Some(api::ProcessUsage {
+            timestamp,
+            process_count: usage.processes.and_then(value),
+        }),
         containers: of_each(
-            &Vec::from_iter(pod.running_apps().into_iter().filter(|app| !app.record.config.by_cli)),
+            &Vec::from_iter(
+                pod.running_apps()
+                    .into_iter()
+                    .filter(|app| !app.record.config.by_cli),
+            ),
             store,
         ),
     };
@@ -61,10 +87,20 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
         labels: pod.config.labels.clone(),
         annotations: pod.config.annotations.clone(),
     };
-    api::PodSandboxStats { attributes: Some(attributes), linux: Some(linux), windows: None }
+    api::PodSandboxStats {
+        attributes: Some(attributes),
+        linux: Some(linux),
+        windows: None,
+    }
 }
 
-fn interface(Interface { name, received, sent }: &Interface) -> api::NetworkInterfaceUsage {
+fn interface(
+    Interface {
+        name,
+        received,
+        sent,
+    }: &Interface,
+) -> api::NetworkInterfaceUsage {
     api::NetworkInterfaceUsage {
         name: name.clone(),
         rx_bytes: value(received.bytes),
@@ -75,16 +111,25 @@ fn interface(Interface { name, received, sent }: &Interface) -> api::NetworkInte
 }
 
 fn of_each(apps: &[Arc<App>], store: &Path) -> Vec<api::ContainerStats> {
-    apps.iter().zip(pod::usage_of(apps)).map(|(app, usage)| of_app(app, &usage, store)).collect()
+    apps.iter()
+        .zip(pod::usage_of(apps))
+        .map(|(app, usage)| of_app(app, &usage, store))
+        .collect()
 }
 
 fn of_app(app: &App, usage: &AppUsage, store: &Path) -> api::ContainerStats {
     let (config, counters, timestamp) = (&app.record.config, &usage.counters, usage.counters.at);
-    let swap = counters.memory.as_ref().and_then(|memory| memory.swap.as_ref()).map(|swap| api::SwapUsage {
-        timestamp,
-        swap_usage_bytes: value(swap.usage),
-        swap_available_bytes: swap.limit.and_then(|limit| value(limit.saturating_sub(swap.usage))),
-    });
+    let swap = counters
+        .memory
+        .as_ref()
+        .and_then(|memory| memory.swap.as_ref())
+        .map(|swap| api::SwapUsage {
+            timestamp,
+            swap_usage_bytes: value(swap.usage),
+            swap_available_bytes: swap
+                .limit
+                .and_then(|limit| value(limit.saturating_sub(swap.usage))),
+        });
     api::ContainerStats {
         attributes: Some(api::ContainerAttributes {
             id: app.id.clone(),
@@ -110,14 +155,19 @@ fn cpu(counters: &Counters) -> Option<api::CpuUsage> {
 }
 
 fn io(counters: &Counters) -> Option<api::IoUsage> {
-    counters.io_pressure.as_ref().map(|stalls| api::IoUsage { timestamp: counters.at, psi: Some(pressure(stalls)) })
+    counters.io_pressure.as_ref().map(|stalls| api::IoUsage {
+        timestamp: counters.at,
+        psi: Some(pressure(stalls)),
+    })
 }
 
 fn memory(counters: &Counters) -> Option<api::MemoryUsage> {
     counters.memory.as_ref().map(|memory| api::MemoryUsage {
         timestamp: counters.at,
         working_set_bytes: value(memory.working_set),
-        available_bytes: memory.limit.and_then(|limit| value(limit.saturating_sub(memory.working_set))),
+        available_bytes: memory
+            .limit
+            .and_then(|limit| value(limit.saturating_sub(memory.working_set))),
         usage_bytes: value(memory.usage),
         rss_bytes: value(memory.rss),
         page_faults: value(memory.page_faults),
@@ -127,13 +177,33 @@ fn memory(counters: &Counters) -> Option<api::MemoryUsage> {
 }
 
 fn pressure(pressure: &Pressure) -> api::PsiStats {
-    let data = |&Stall { total, averages: [avg10, avg60, avg300] }| Some(api::PsiData { total, avg10, avg60, avg300 });
-    api::PsiStats { full: data(&pressure.full), some: data(&pressure.some) }
+    let data = |&Stall {
+                    total,
+                    averages: [avg10, avg60, avg300],
+                }| {
+        Some(api::PsiData {
+            total,
+            avg10,
+            avg60,
+            avg300,
+        })
+    };
+    api::PsiStats {
+        full: data(&pressure.full),
+        some: data(&pressure.some),
+    }
 }
 
 pub fn filesystem(dir: &Path, usage: Usage, timestamp: i64) -> api::FilesystemUsage {
-    let fs_id = Some(api::FilesystemIdentifier { mountpoint: disk::to_text(dir) });
-    api::FilesystemUsage { timestamp, fs_id, used_bytes: value(usage.bytes), inodes_used: value(usage.inodes) }
+    let fs_id = Some(api::FilesystemIdentifier {
+        mountpoint: disk::to_text(dir),
+    });
+    api::FilesystemUsage {
+        timestamp,
+        fs_id,
+        used_bytes: value(usage.bytes),
+        inodes_used: value(usage.inodes),
+    }
 }
 
 fn value(value: u64) -> Option<api::UInt64Value> {

@@ -25,12 +25,24 @@ struct Bases {
 impl Bases {
     fn of_this_user() -> Result<Self> {
         if nix::unistd::geteuid().is_root() {
-            return Ok(Self { config: "/etc".into(), data: "/var/lib".into(), runtime: "/run".into() });
+            return Ok(Self {
+                config: "/etc".into(),
+                data: "/var/lib".into(),
+                runtime: "/run".into(),
+            });
         }
-        let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let or_home =
-            |name, below| variable(name).or_else(|| Some(variable("HOME")?.join(below))).context("HOME is not set");
-        let runtime = variable("XDG_RUNTIME_DIR").context("XDG_RUNTIME_DIR is not set; log in rather than use su")?;
+        let variable = |name: &str| {
+            std::env::var_os(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+        };
+        let or_home = |name, below| {
+            variable(name)
+                .or_else(|| Some(variable("HOME")?.join(below)))
+                .context("HOME is not set")
+        };
+        let runtime = variable("XDG_RUNTIME_DIR")
+            .context("XDG_RUNTIME_DIR is not set; log in rather than use su")?;
         Ok(Self {
             config: or_home("XDG_CONFIG_HOME", ".config")?,
             data: or_home("XDG_DATA_HOME", ".local/share")?,
@@ -166,8 +178,17 @@ const IN_EFFECT: &str = "config.json";
 impl Config {
     /// For other verbs: the daemon's if one has run since the boot, and else what one would get without flags.
     pub fn in_effect(state: Option<PathBuf>, file: Option<&Path>) -> Result<Self> {
-        let own = Self::load(Settings { state, ..Settings::default() }, file)?;
-        Ok(text::read_json(&own.state.join(IN_EFFECT)).ok().filter(|_| file.is_none()).unwrap_or(own))
+        let own = Self::load(
+            Settings {
+                state,
+                ..Settings::default()
+            },
+            file,
+        )?;
+        Ok(text::read_json(&own.state.join(IN_EFFECT))
+            .ok()
+            .filter(|_| file.is_none())
+            .unwrap_or(own))
     }
 
     /// A mistake in the file must not keep anyone from a daemon that is running.
@@ -177,7 +198,11 @@ impl Config {
                 .filter(|dir| file.is_none() && dir.join(IN_EFFECT).exists())
         };
         state.map_or_else(
-            || Self::load(Settings::default(), file).map(|config| config.state).or_else(|error| usual().ok_or(error)),
+            || {
+                Self::load(Settings::default(), file)
+                    .map(|config| config.state)
+                    .or_else(|error| usual().ok_or(error))
+            },
             Ok,
         )
     }
@@ -192,41 +217,95 @@ impl Config {
 
     /// A file that was named must exist; the default one need not.
     pub fn load(flags: Settings, file: Option<&Path>) -> Result<Self> {
-        let Bases { config, data, runtime } = Bases::of_this_user()?;
+        let Bases {
+            config,
+            data,
+            runtime,
+        } = Bases::of_this_user()?;
         let default_file = config.join("nacelle/config.toml");
         let path = file.unwrap_or(&default_file);
-        let text = if file.is_some() { text::read(path).map(Some) } else { text::read(path).or_absent() };
-        let text = text.with_context(|| format!("read {}", path.display()))?.unwrap_or_default();
+        let text = if file.is_some() {
+            text::read(path).map(Some)
+        } else {
+            text::read(path).or_absent()
+        };
+        let text = text
+            .with_context(|| format!("read {}", path.display()))?
+            .unwrap_or_default();
         let file: Settings = text::parse_toml(path, &text)?;
 
-        let pick =
-            |flag: Option<PathBuf>, key: Option<PathBuf>, default: PathBuf| absolute(flag.or(key).unwrap_or(default));
+        let pick = |flag: Option<PathBuf>, key: Option<PathBuf>, default: PathBuf| {
+            absolute(flag.or(key).unwrap_or(default))
+        };
         let pick_all = |flag: Vec<PathBuf>, key: Vec<PathBuf>, default: [&str; 2]| {
             let given = [flag, key].into_iter().find(|dirs| !dirs.is_empty());
-            given.unwrap_or_else(|| default.map(PathBuf::from).into()).into_iter().map(absolute).collect::<Result<_>>()
+            given
+                .unwrap_or_else(|| default.map(PathBuf::from).into())
+                .into_iter()
+                .map(absolute)
+                .collect::<Result<_>>()
         };
         // kubelet's and crictl's spelling of the same socket is welcome too.
         let socket = |path: PathBuf| {
-            path.to_str().and_then(|text| text.strip_prefix("unix://")).map_or(path.clone(), PathBuf::from)
+            path.to_str()
+                .and_then(|text| text.strip_prefix("unix://"))
+                .map_or(path.clone(), PathBuf::from)
         };
         Ok(Self {
-            listen: pick(flags.listen.map(socket), file.listen.map(socket), runtime.join("nacelle/nacelle.sock"))?,
+            listen: pick(
+                flags.listen.map(socket),
+                file.listen.map(socket),
+                runtime.join("nacelle/nacelle.sock"),
+            )?,
             root: pick(flags.root, file.root, data.join("nacelle"))?,
             state: pick(flags.state, file.state, runtime.join("nacelle"))?,
             launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
-            cni_conf_dir: pick(flags.cni_conf_dir, file.cni_conf_dir, config.join("cni/net.d"))?,
-            cni_bin_dirs: pick_all(flags.cni_bin_dir, file.cni_bin_dir, ["/opt/cni/bin", "/usr/lib/cni"])?,
+            cni_conf_dir: pick(
+                flags.cni_conf_dir,
+                file.cni_conf_dir,
+                config.join("cni/net.d"),
+            )?,
+            cni_bin_dirs: pick_all(
+                flags.cni_bin_dir,
+                file.cni_bin_dir,
+                ["/opt/cni/bin", "/usr/lib/cni"],
+            )?,
             cni_proxy: flags.cni_proxy || file.cni_proxy,
-            stream_address: flags.stream_address.or(file.stream_address).unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
-            pull_stall_seconds: flags.pull_stall_seconds.or(file.pull_stall_seconds).unwrap_or(PULL_STALL_SECONDS),
+            stream_address: flags
+                .stream_address
+                .or(file.stream_address)
+                .unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
+            pull_stall_seconds: flags
+                .pull_stall_seconds
+                .or(file.pull_stall_seconds)
+                .unwrap_or(PULL_STALL_SECONDS),
             exec_sync_awaits_output: flags.exec_sync_awaits_output || file.exec_sync_awaits_output,
             unpack_like_containerd: flags.unpack_like_containerd || file.unpack_like_containerd,
             metrics_address: flags.metrics_address.or(file.metrics_address),
-            stage1_dir: pick(flags.stage1_dir, file.stage1_dir, config.join("nacelle/stage1.d"))?,
-            handler_aliases: if flags.handler_alias.is_empty() { file.handler_alias } else { flags.handler_alias },
-            cdi_spec_dirs: pick_all(flags.cdi_spec_dir, file.cdi_spec_dir, ["/etc/cdi", "/var/run/cdi"])?,
-            seccomp_dialect: flags.seccomp_dialect.or(file.seccomp_dialect).unwrap_or_default(),
-            default_ulimits: if flags.default_ulimit.is_empty() { file.default_ulimit } else { flags.default_ulimit },
+            stage1_dir: pick(
+                flags.stage1_dir,
+                file.stage1_dir,
+                config.join("nacelle/stage1.d"),
+            )?,
+            handler_aliases: if flags.handler_alias.is_empty() {
+                file.handler_alias
+            } else {
+                flags.handler_alias
+            },
+            cdi_spec_dirs: pick_all(
+                flags.cdi_spec_dir,
+                file.cdi_spec_dir,
+                ["/etc/cdi", "/var/run/cdi"],
+            )?,
+            seccomp_dialect: flags
+                .seccomp_dialect
+                .or(file.seccomp_dialect)
+                .unwrap_or_default(),
+            default_ulimits: if flags.default_ulimit.is_empty() {
+                file.default_ulimit
+            } else {
+                flags.default_ulimit
+            },
             device_ownership_from_security_context: flags.device_ownership_from_security_context
                 || file.device_ownership_from_security_context,
             containerd_quirks: if flags.containerd_quirk.is_empty() {
@@ -249,6 +328,10 @@ impl Config {
 /// Supervisors and plugins have other working directories, and get paths as text.
 fn absolute(path: PathBuf) -> Result<PathBuf> {
     let absolute = std::path::absolute(&path).with_context(|| format!("make {path:?} absolute"))?;
-    ensure!(absolute.to_str().is_some(), "the path {} is not UTF-8", absolute.display());
+    ensure!(
+        absolute.to_str().is_some(),
+        "the path {} is not UTF-8",
+        absolute.display()
+    );
     Ok(absolute)
 }

@@ -12,8 +12,8 @@ use tonic::codegen::{Service, http};
 #[derive(Clone)]
 pub struct Deadlines<S>(pub S);
 
-impl<S: Service<http::Request<B>, Response = http::Response<Body>, Future: Send + 'static>, B> Service<http::Request<B>>
-    for Deadlines<S>
+impl<S: Service<http::Request<B>, Response = http::Response<Body>, Future: Send + 'static>, B>
+    Service<http::Request<B>> for Deadlines<S>
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -24,15 +24,20 @@ impl<S: Service<http::Request<B>, Response = http::Response<Body>, Future: Send 
     }
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let limit = request.headers().get("grpc-timeout").and_then(|value| parse(value.to_str().ok()?));
+        let limit = request
+            .headers()
+            .get("grpc-timeout")
+            .and_then(|value| parse(value.to_str().ok()?));
         let answer = self.0.call(request);
-        let Some(limit) = limit else { return Box::pin(answer) };
+        let Some(limit) = limit else {
+            return Box::pin(answer);
+        };
         // Set here and not when first polled, so that it is due before tonic's timer.
         let answer = tokio::time::timeout(limit, answer);
         Box::pin(async {
-            answer
-                .await
-                .unwrap_or_else(|_| Ok(Status::deadline_exceeded("the caller's deadline has passed").into_http()))
+            answer.await.unwrap_or_else(|_| {
+                Ok(Status::deadline_exceeded("the caller's deadline has passed").into_http())
+            })
         })
     }
 }
@@ -57,10 +62,20 @@ mod tests {
 
     #[tokio::test]
     async fn a_call_that_is_too_slow_has_exceeded_its_deadline() {
-        let never = tower::service_fn(|_| std::future::pending::<Result<http::Response<Body>, ()>>());
-        let request = http::Request::builder().header("grpc-timeout", "900u").body(()).unwrap();
+        let never =
+            tower::service_fn(|_| std::future::pending::<Result<http::Response<Body>, ()>>());
+        let request = http::Request::builder()
+            .header("grpc-timeout", "900u")
+            .body(())
+            .unwrap();
         let response = Deadlines(never).call(request).await.unwrap();
-        assert_eq!(Status::from_header_map(response.headers()).unwrap().code(), tonic::Code::DeadlineExceeded);
-        assert_eq!(["2M", "", "5", "-1S"].map(parse), [Some(Duration::from_secs(120)), None, None, None]);
+        assert_eq!(
+            Status::from_header_map(response.headers()).unwrap().code(),
+            tonic::Code::DeadlineExceeded
+        );
+        assert_eq!(
+            ["2M", "", "5", "-1S"].map(parse),
+            [Some(Duration::from_secs(120)), None, None, None]
+        );
     }
 }

@@ -23,8 +23,9 @@ impl Directories {
     pub fn claim(root: &Path, state: &Path) -> Result<Self> {
         // Before anything is touched.
         let format_file = root.join("format");
-        let format =
-            fs::read_to_string(&format_file).or_absent().with_context(|| format!("read {}", format_file.display()))?;
+        let format = fs::read_to_string(&format_file)
+            .or_absent()
+            .with_context(|| format!("read {}", format_file.display()))?;
         if let Some(format) = format.as_deref().map(str::trim) {
             ensure!(
                 format == FORMAT.to_string(),
@@ -36,12 +37,19 @@ impl Directories {
         let earlier = fs::read_link(root.join(STATE_LINK))
             .ok()
             .filter(|earlier| fs::canonicalize(earlier).ok() != fs::canonicalize(state).ok());
-        if let Some(earlier) = earlier
-            .filter(|earlier| disk::list(&Self::unclaimed(root, earlier).sockets()).is_ok_and(|it| !it.is_empty()))
-        {
-            bail!("pods are running with the state directory {}; remove them before you change it", earlier.display());
+        if let Some(earlier) = earlier.filter(|earlier| {
+            disk::list(&Self::unclaimed(root, earlier).sockets()).is_ok_and(|it| !it.is_empty())
+        }) {
+            bail!(
+                "pods are running with the state directory {}; remove them before you change it",
+                earlier.display()
+            );
         }
-        let distinct = if root == state { vec![root] } else { vec![root, state] };
+        let distinct = if root == state {
+            vec![root]
+        } else {
+            vec![root, state]
+        };
         Ok(Self {
             root: root.into(),
             state: state.into(),
@@ -52,26 +60,47 @@ impl Directories {
     /// Without root, this must wait for the user namespace: litter may belong to subordinate IDs.
     pub fn prepare(&self) -> Result<()> {
         // Emptied rather than made anew, which a full disk would not allow.
-        disk::list(&self.tmp())?.iter().try_for_each(|draft| tree::remove(draft))?;
-        for dir in [self.tmp(), self.damaged(), self.pods(), self.sockets(), self.binaries()] {
+        disk::list(&self.tmp())?
+            .iter()
+            .try_for_each(|draft| tree::remove(draft))?;
+        for dir in [
+            self.tmp(),
+            self.damaged(),
+            self.pods(),
+            self.sockets(),
+            self.binaries(),
+        ] {
             disk::private_dir(&dir)?;
         }
         let link = self.root.join(STATE_LINK);
         if fs::read_link(&link).ok().as_ref() != Some(&self.state) {
             disk::remove_file(&link)?;
-            std::os::unix::fs::symlink(&self.state, &link).with_context(|| format!("create {}", link.display()))?;
+            std::os::unix::fs::symlink(&self.state, &link)
+                .with_context(|| format!("create {}", link.display()))?;
         }
         let format_file = self.root.join("format");
-        if format_file.exists() { Ok(()) } else { disk::save(&format_file, &FORMAT) }
+        if format_file.exists() {
+            Ok(())
+        } else {
+            disk::save(&format_file, &FORMAT)
+        }
     }
 
     /// For reading alone, beside a daemon or without one.
     pub fn unclaimed(root: &Path, state: &Path) -> Self {
-        Self { root: root.into(), state: state.into(), _locks: Vec::new() }
+        Self {
+            root: root.into(),
+            state: state.into(),
+            _locks: Vec::new(),
+        }
     }
 
     pub fn for_pods(&self) -> crate::pod::Directories {
-        crate::pod::Directories { pods: self.pods(), sockets: self.sockets(), damaged: self.damaged() }
+        crate::pod::Directories {
+            pods: self.pods(),
+            sockets: self.sockets(),
+            damaged: self.damaged(),
+        }
     }
 
     pub fn pods(&self) -> PathBuf {
@@ -110,8 +139,12 @@ fn lock(dir: &Path) -> Result<File> {
     for _ in 0..100 {
         match handle.try_lock() {
             Ok(()) => return Ok(handle),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(std::time::Duration::from_millis(20)),
-            Err(TryLockError::Error(cause)) => return Err(cause).with_context(|| format!("lock {}", dir.display())),
+            Err(TryLockError::WouldBlock) => {
+                std::thread::sleep(std::time::Duration::from_millis(20))
+            }
+            Err(TryLockError::Error(cause)) => {
+                return Err(cause).with_context(|| format!("lock {}", dir.display()));
+            }
         }
     }
     bail!("another daemon is using {}", dir.display())

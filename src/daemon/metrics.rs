@@ -29,7 +29,9 @@ pub struct Calls {
 impl Default for Calls {
     fn default() -> Self {
         Self {
-            seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 4.0, 10))),
+            seconds: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.0005, 4.0, 10))
+            }),
             errors: Family::default(),
         }
     }
@@ -39,8 +41,8 @@ impl Default for Calls {
 #[derive(Clone)]
 pub struct Measured<S>(pub S, pub Calls);
 
-impl<S: Service<http::Request<B>, Response = http::Response<R>, Future: Send + 'static>, B, R> Service<http::Request<B>>
-    for Measured<S>
+impl<S: Service<http::Request<B>, Response = http::Response<R>, Future: Send + 'static>, B, R>
+    Service<http::Request<B>> for Measured<S>
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -64,11 +66,17 @@ impl<S: Service<http::Request<B>, Response = http::Response<R>, Future: Send + '
         let (start, calls, answer) = (Instant::now(), self.1.clone(), self.0.call(request));
         Box::pin(async move {
             let response = answer.await?;
-            calls.seconds.get_or_create(&vec![call.clone()]).observe(start.elapsed().as_secs_f64());
-            if let Some(status) =
-                tonic::Status::from_header_map(response.headers()).filter(|status| status.code() != tonic::Code::Ok)
+            calls
+                .seconds
+                .get_or_create(&vec![call.clone()])
+                .observe(start.elapsed().as_secs_f64());
+            if let Some(status) = tonic::Status::from_header_map(response.headers())
+                .filter(|status| status.code() != tonic::Code::Ok)
             {
-                calls.errors.get_or_create(&vec![call, ("code", format!("{:?}", status.code()))]).inc();
+                calls
+                    .errors
+                    .get_or_create(&vec![call, ("code", format!("{:?}", status.code()))])
+                    .inc();
             }
             Ok(response)
         })
@@ -76,14 +84,17 @@ impl<S: Service<http::Request<B>, Response = http::Response<R>, Future: Send + '
 }
 
 pub async fn start(address: SocketAddr, calls: Calls, pods: Arc<Pods>) -> Result<()> {
-    let listener = TcpListener::bind(address).await.with_context(|| format!("listen for metrics on {address}"))?;
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("listen for metrics on {address}"))?;
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
                 // One at a time, so that strangers cannot make us hold many. A scraper that fails tries again.
-                Ok((socket, _)) => {
-                    drop(tokio::time::timeout(Duration::from_secs(2), respond(socket, &calls, &pods)).await)
-                }
+                Ok((socket, _)) => drop(
+                    tokio::time::timeout(Duration::from_secs(2), respond(socket, &calls, &pods))
+                        .await,
+                ),
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
@@ -104,11 +115,18 @@ async fn respond(mut socket: TcpStream, calls: &Calls, pods: &Pods) -> Result<()
 }
 
 fn page(calls: &Calls, pods: &Pods) -> Result<String> {
-    let (by_state, apps, pulls, bytes) =
-        (Family::<Labels, Gauge>::default(), <Gauge>::default(), <Gauge>::default(), <Counter>::default());
+    let (by_state, apps, pulls, bytes) = (
+        Family::<Labels, Gauge>::default(),
+        <Gauge>::default(),
+        <Gauge>::default(),
+        <Counter>::default(),
+    );
     for pod in pods.pods() {
         by_state
-            .get_or_create(&vec![("flavour", pod.flavour.name.clone()), ("ready", pod.is_ready().to_string())])
+            .get_or_create(&vec![
+                ("flavour", pod.flavour.name.clone()),
+                ("ready", pod.is_ready().to_string()),
+            ])
             .inc();
         apps.inc_by(pod.running_apps().len().try_into()?);
     }
@@ -116,7 +134,11 @@ fn page(calls: &Calls, pods: &Pods) -> Result<String> {
     bytes.inc_by(pods.images.bytes_pulled());
 
     let (mut registry, mut page) = (Registry::with_prefix("nacelle"), String::new());
-    registry.register("call_duration_seconds", "How long CRI calls took, pulls among them", calls.seconds.clone());
+    registry.register(
+        "call_duration_seconds",
+        "How long CRI calls took, pulls among them",
+        calls.seconds.clone(),
+    );
     registry.register("call_errors", "CRI calls that failed", calls.errors.clone());
     registry.register("pods", "Pods", by_state);
     registry.register("running_apps", "Apps that are running", apps);

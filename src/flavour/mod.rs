@@ -65,8 +65,19 @@ pub struct Flavours {
 impl Default for FlavourInfo {
     fn default() -> Self {
         use Feature::*;
-        let features = [HostKernel, HostNamespaces, OwnNamespaces, UserNamespaces, MountPropagation, RecursiveReadOnly];
-        Self { name: DEFAULT.into(), features: features.into(), mounts: BTreeMap::new() }
+        let features = [
+            HostKernel,
+            HostNamespaces,
+            OwnNamespaces,
+            UserNamespaces,
+            MountPropagation,
+            RecursiveReadOnly,
+        ];
+        Self {
+            name: DEFAULT.into(),
+            features: features.into(),
+            mounts: BTreeMap::new(),
+        }
     }
 }
 
@@ -78,7 +89,11 @@ impl FlavourInfo {
     /// `what` was asked for, if `is_asked`.
     pub fn require(&self, feature: Feature, is_asked: bool, what: &str) -> Result<()> {
         if is_asked && !self.has(feature) {
-            bail_with_code!(InvalidArgument, "the flavour {} cannot give it {what}", self.name);
+            bail_with_code!(
+                InvalidArgument,
+                "the flavour {} cannot give it {what}",
+                self.name
+            );
         }
         Ok(())
     }
@@ -87,21 +102,41 @@ impl FlavourInfo {
 impl Flavour {
     /// Why it cannot run here, as far as can be told without starting a pod.
     pub fn check(&self) -> Result<()> {
-        for path in self.traits.mounts.values().map(Path::new).chain(self.executable.as_deref()) {
+        for path in self
+            .traits
+            .mounts
+            .values()
+            .map(Path::new)
+            .chain(self.executable.as_deref())
+        {
             std::fs::metadata(path).with_context(|| format!("find {}", path.display()))?;
         }
-        if self.executable.is_some() { Ok(()) } else { stage1::builtin::check_options(&self.options) }
+        if self.executable.is_some() {
+            Ok(())
+        } else {
+            stage1::builtin::check_options(&self.options)
+        }
     }
 }
 
 impl Flavours {
     /// Each alias is `ALIAS=HANDLER`.
     pub fn new(dir: PathBuf, aliases: &[String]) -> Result<Self> {
-        let mut flavours = Self { dir, aliases: [(String::new(), DEFAULT.into())].into() };
+        let mut flavours = Self {
+            dir,
+            aliases: [(String::new(), DEFAULT.into())].into(),
+        };
         for text in aliases {
             let (alias, handler) = text.split_once('=').unwrap_or_default();
-            ensure!(is_name(alias) && is_name(handler), "the handler alias {text:?} is not ALIAS=HANDLER");
-            let is_new = alias != DEFAULT && flavours.aliases.insert(alias.into(), handler.into()).is_none();
+            ensure!(
+                is_name(alias) && is_name(handler),
+                "the handler alias {text:?} is not ALIAS=HANDLER"
+            );
+            let is_new = alias != DEFAULT
+                && flavours
+                    .aliases
+                    .insert(alias.into(), handler.into())
+                    .is_none();
             ensure!(is_new, "the handler alias {text} is a name that is taken");
         }
         Ok(flavours)
@@ -110,14 +145,19 @@ impl Flavours {
     /// Of the flavours themselves, including those whose manifest is broken.
     pub fn names(&self) -> BTreeSet<String> {
         let manifests = disk::list(&self.dir).unwrap_or_default();
-        let names =
-            manifests.iter().filter_map(|path| disk::name(path).strip_suffix(".toml")).filter(|name| is_name(name));
+        let names = manifests
+            .iter()
+            .filter_map(|path| disk::name(path).strip_suffix(".toml"))
+            .filter(|name| is_name(name));
         names.chain([DEFAULT]).map(String::from).collect()
     }
 
     /// Every name that a pod can ask for.
     pub fn handlers(&self) -> BTreeSet<String> {
-        self.names().into_iter().chain(self.aliases.keys().cloned()).collect()
+        self.names()
+            .into_iter()
+            .chain(self.aliases.keys().cloned())
+            .collect()
     }
 
     pub fn manifest_path(&self, name: &str) -> PathBuf {
@@ -127,7 +167,11 @@ impl Flavours {
     pub fn find(&self, handler: &str) -> Result<Flavour> {
         let name = self.aliases.get(handler).map_or(handler, String::as_str);
         if name == DEFAULT {
-            return Ok(Flavour { traits: FlavourInfo::default(), executable: None, options: String::new() });
+            return Ok(Flavour {
+                traits: FlavourInfo::default(),
+                executable: None,
+                options: String::new(),
+            });
         }
         let path = self.manifest_path(name);
         if !is_name(name) || !path.exists() {
@@ -135,23 +179,40 @@ impl Flavours {
         }
         let load = || -> Result<Flavour> {
             let text = text::read(&path)?;
-            let Manifest { executable, features, mounts, options } = text::parse_toml(&path, &text)?;
-            executable.is_none().then(|| kvm::check_options(&path, &text, &options)).transpose()?;
+            let Manifest {
+                executable,
+                features,
+                mounts,
+                options,
+            } = text::parse_toml(&path, &text)?;
+            executable
+                .is_none()
+                .then(|| kvm::check_options(&path, &text, &options))
+                .transpose()?;
             ensure!(
                 executable.as_ref().is_none_or(|path| path.is_absolute()),
                 "its executable is not an absolute path"
             );
             Ok(Flavour {
-                traits: FlavourInfo { name: name.into(), features, mounts },
+                traits: FlavourInfo {
+                    name: name.into(),
+                    features,
+                    mounts,
+                },
                 executable,
                 options: serde_json::to_string(&options)?,
             })
         };
-        load().context_with_code(Code::FailedPrecondition, || format!("read the flavour {name}"))
+        load().context_with_code(Code::FailedPrecondition, || {
+            format!("read the flavour {name}")
+        })
     }
 }
 
 /// Kubernetes allows a handler no other characters.
 pub fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }

@@ -26,7 +26,10 @@ impl Principal {
         }
         match parse_id(text) {
             Some(id) => Ok(Self::Id(id)),
-            None => bail_with_code!(InvalidArgument, "{text} is out of range for a user or group ID"),
+            None => bail_with_code!(
+                InvalidArgument,
+                "{text} is out of range for a user or group ID"
+            ),
         }
     }
 
@@ -72,7 +75,11 @@ impl Accounts {
                 file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
             }
             if bytes.len() as u64 > MAX_FILE_SIZE {
-                bail_with_code!(InvalidArgument, "it is larger than {} MiB", MAX_FILE_SIZE >> 20);
+                bail_with_code!(
+                    InvalidArgument,
+                    "it is larger than {} MiB",
+                    MAX_FILE_SIZE >> 20
+                );
             }
             Ok(String::from_utf8_lossy(&bytes).into())
         };
@@ -83,7 +90,10 @@ impl Accounts {
     /// As the C library does, it skips lines that make no sense.
     pub fn parse(passwd: &str, group: &str) -> Self {
         fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
-            text.lines().map(str::trim).filter(|line| !line.starts_with('#')).map(|line| line.splitn(7, ':').collect())
+            text.lines()
+                .map(str::trim)
+                .filter(|line| !line.starts_with('#'))
+                .map(|line| line.splitn(7, ':').collect())
         }
         let user = |row: Vec<&str>| {
             // A line without a user ID makes no account, least of all root's. One without a group ID has group 0.
@@ -92,13 +102,25 @@ impl Accounts {
                 None | Some(&"") => 0,
                 Some(text) => parse_id(text)?,
             };
-            Some(User { name: row[0].into(), uid, gid, home: row.get(5).copied().unwrap_or_default().into() })
+            Some(User {
+                name: row[0].into(),
+                uid,
+                gid,
+                home: row.get(5).copied().unwrap_or_default().into(),
+            })
         };
         let to_group = |row: Vec<&str>| {
             let gid = parse_id(row.get(2)?)?;
-            Some(Group { name: row[0].into(), gid, members: row.get(3).copied().unwrap_or_default().into() })
+            Some(Group {
+                name: row[0].into(),
+                gid,
+                members: row.get(3).copied().unwrap_or_default().into(),
+            })
         };
-        Self { users: rows(passwd).filter_map(user).collect(), groups: rows(group).filter_map(to_group).collect() }
+        Self {
+            users: rows(passwd).filter_map(user).collect(),
+            groups: rows(group).filter_map(to_group).collect(),
+        }
     }
 
     pub fn user(&self, principal: &Principal) -> Option<&User> {
@@ -109,13 +131,23 @@ impl Accounts {
     }
 
     pub fn gid_of(&self, name: &str) -> Option<u32> {
-        self.groups.iter().find(|group| group.name == name).map(|group| group.gid)
+        self.groups
+            .iter()
+            .find(|group| group.name == name)
+            .map(|group| group.gid)
     }
 
     /// The groups that list the user. One that has the user's own name is meant as its primary group, and is left out.
     pub fn memberships(&self, user: &User) -> impl Iterator<Item = u32> {
-        let lists_user =
-            |group: &Group| group.members.split(',').any(|member| !member.is_empty() && member == user.name);
-        self.groups.iter().filter(move |group| group.name != user.name && lists_user(group)).map(|group| group.gid)
+        let lists_user = |group: &Group| {
+            group
+                .members
+                .split(',')
+                .any(|member| !member.is_empty() && member == user.name)
+        };
+        self.groups
+            .iter()
+            .filter(move |group| group.name != user.name && lists_user(group))
+            .map(|group| group.gid)
     }
 }

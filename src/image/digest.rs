@@ -26,7 +26,11 @@ impl Digest {
     }
 
     fn from_hash(hash: aws_lc_rs::digest::Digest) -> Self {
-        Self(format!("sha{}:{}", hash.as_ref().len() * 8, id::hex(hash.as_ref())))
+        Self(format!(
+            "sha{}:{}",
+            hash.as_ref().len() * 8,
+            id::hex(hash.as_ref())
+        ))
     }
 
     pub fn hex(&self) -> &str {
@@ -55,7 +59,10 @@ impl Digest {
 
     /// A layer's chain ID, which names it together with all below it.
     pub fn on_top_of(&self, below: Option<&Self>) -> Self {
-        below.map_or_else(|| self.clone(), |below| Self::of(format!("{below} {self}").as_bytes()))
+        below.map_or_else(
+            || self.clone(),
+            |below| Self::of(format!("{below} {self}").as_bytes()),
+        )
     }
 }
 
@@ -63,9 +70,17 @@ impl FromStr for Digest {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.split_once(':').map(|(algorithm, hex)| (algorithm, hex.len(), id::is_hex(hex))) {
-            Some(("sha256", 64, true) | ("sha384", 96, true) | ("sha512", 128, true)) => Ok(Self(text.into())),
-            _ => bail_with_code!(InvalidArgument, "{text:?} is not a sha256, sha384 or sha512 digest"),
+        match text
+            .split_once(':')
+            .map(|(algorithm, hex)| (algorithm, hex.len(), id::is_hex(hex)))
+        {
+            Some(("sha256", 64, true) | ("sha384", 96, true) | ("sha512", 128, true)) => {
+                Ok(Self(text.into()))
+            }
+            _ => bail_with_code!(
+                InvalidArgument,
+                "{text:?} is not a sha256, sha384 or sha512 digest"
+            ),
         }
     }
 }
@@ -93,7 +108,11 @@ pub struct Verifying<R> {
 
 impl<R: Read> Verifying<R> {
     pub fn new(inner: R, expected: &Digest) -> Self {
-        Self { inner, hash: Context::new(expected.algorithm()), expected: expected.clone() }
+        Self {
+            inner,
+            hash: Context::new(expected.algorithm()),
+            expected: expected.clone(),
+        }
     }
 
     /// Reads the rest, and compares.

@@ -17,13 +17,22 @@ use crate::support::go;
 pub const MAX_SIZE: u64 = 8 << 20;
 
 pub const MAX_INDEX_DEPTH: usize = 4;
-pub const MANIFEST_TYPES: [&str; 2] =
-    ["application/vnd.oci.image.manifest.v1+json", "application/vnd.docker.distribution.manifest.v2+json"];
-pub const INDEX_TYPES: [&str; 2] =
-    ["application/vnd.oci.image.index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json"];
-const CONFIG_TYPES: [&str; 2] =
-    ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
-const LAYER_TYPE_PREFIXES: [&str; 2] = ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
+pub const MANIFEST_TYPES: [&str; 2] = [
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
+pub const INDEX_TYPES: [&str; 2] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+];
+const CONFIG_TYPES: [&str; 2] = [
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+];
+const LAYER_TYPE_PREFIXES: [&str; 2] = [
+    "application/vnd.oci.image.layer.",
+    "application/vnd.docker.image.rootfs.",
+];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -72,7 +81,9 @@ impl Manifest {
     pub fn with_config(self, json: &[u8]) -> Result<(Config, Vec<Descriptor>)> {
         let config = Config::parse(json);
         // Old registries give a real configuration a vague type, so the type alone decides nothing.
-        let has_layers = config.as_ref().is_ok_and(|config| !config.rootfs.diff_ids.is_empty());
+        let has_layers = config
+            .as_ref()
+            .is_ok_and(|config| !config.rootfs.diff_ids.is_empty());
         let kind = self.config.media_type.as_str();
         if !has_layers && !kind.is_empty() && !CONFIG_TYPES.contains(&kind) {
             bail_with_code!(
@@ -83,7 +94,11 @@ impl Manifest {
         let (config, mut layers) = (config?, self.layers);
         if layers.len() != config.rootfs.diff_ids.len() {
             // Such as an attestation among the layers, which containerd passes over.
-            layers.retain(|blob| LAYER_TYPE_PREFIXES.iter().any(|prefix| blob.media_type.starts_with(prefix)));
+            layers.retain(|blob| {
+                LAYER_TYPE_PREFIXES
+                    .iter()
+                    .any(|prefix| blob.media_type.starts_with(prefix))
+            });
         }
         Ok((config, layers))
     }
@@ -110,16 +125,32 @@ impl Document {
         let either: Either = go::json(format_args!("the manifest {}", Digest::of(bytes)), bytes)?;
         let (document, contradicting) = match (either.manifests, either.config, either.layers) {
             (None, None, _) if either.schema_version == 1 => {
-                bail_with_code!(FailedPrecondition, "it is a Docker schema 1 image; push it again with a current tool")
+                bail_with_code!(
+                    FailedPrecondition,
+                    "it is a Docker schema 1 image; push it again with a current tool"
+                )
             }
             (Some(manifests), None, None) => (Self::Index(manifests), MANIFEST_TYPES),
-            (None, Some(config), layers) => {
-                (Self::Manifest(Manifest { config, layers: layers.unwrap_or_default() }), INDEX_TYPES)
-            }
-            _ => bail_with_code!(FailedPrecondition, "the manifest is not clearly either an image or an index"),
+            (None, Some(config), layers) => (
+                Self::Manifest(Manifest {
+                    config,
+                    layers: layers.unwrap_or_default(),
+                }),
+                INDEX_TYPES,
+            ),
+            _ => bail_with_code!(
+                FailedPrecondition,
+                "the manifest is not clearly either an image or an index"
+            ),
         };
-        if let Some(claimed) = [announced, &either.media_type].into_iter().find(|it| contradicting.contains(it)) {
-            bail_with_code!(FailedPrecondition, "the manifest's content contradicts its type, {claimed}");
+        if let Some(claimed) = [announced, &either.media_type]
+            .into_iter()
+            .find(|it| contradicting.contains(it))
+        {
+            bail_with_code!(
+                FailedPrecondition,
+                "the manifest's content contradicts its type, {claimed}"
+            );
         }
         Ok(document)
     }
@@ -135,11 +166,22 @@ pub fn choose(entries: Vec<IndexEntry>) -> Result<Descriptor> {
         // It needs something more of the host, such as EROFS, and is the last resort.
         Some(platform) => platform.rank(&native).map(|rank| native.len() + 1 + rank),
     };
-    let best = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
+    let best = entries
+        .iter()
+        .filter_map(|entry| Some((rank(entry)?, entry)))
+        .min_by_key(|(rank, _)| *rank);
     let Some((_, best)) = best else {
-        let offered: Vec<_> =
-            entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::to_string).collect();
-        return Err(error_with_code!(NotFound, "it has nothing for {}, only for: {}", native[0], offered.join(", ")));
+        let offered: Vec<_> = entries
+            .iter()
+            .filter_map(|entry| entry.platform.as_ref())
+            .map(Platform::to_string)
+            .collect();
+        return Err(error_with_code!(
+            NotFound,
+            "it has nothing for {}, only for: {}",
+            native[0],
+            offered.join(", ")
+        ));
     };
     best.descriptor()
 }
@@ -180,23 +222,41 @@ impl Config {
     /// that can be read in no other way.
     pub fn parse_exact_keys(json: &[u8]) -> Result<Self> {
         let all: Value = Self::reader(json).json(json)?;
-        let keys = ["User", "Env", "Entrypoint", "Cmd", "WorkingDir", "StopSignal", "Volumes"];
+        let keys = [
+            "User",
+            "Env",
+            "Entrypoint",
+            "Cmd",
+            "WorkingDir",
+            "StopSignal",
+            "Volumes",
+        ];
         let run = BTreeMap::from(keys.map(|key| (key, &all["config"][key])));
-        Self::reader(json).json_value(&json!({"config": run, "rootfs": {"diff_ids": all["rootfs"]["diff_ids"]}}))
+        Self::reader(json)
+            .json_value(&json!({"config": run, "rootfs": {"diff_ids": all["rootfs"]["diff_ids"]}}))
     }
 
     fn reader(json: &[u8]) -> go::Reader {
-        go::Reader::new(format_args!("the image's configuration {}", Digest::of(json)))
+        go::Reader::new(format_args!(
+            "the image's configuration {}",
+            Digest::of(json)
+        ))
     }
 
     /// `count` is how many its manifest has.
     pub fn expect_layers(&self, count: usize) -> Result<()> {
         match self.rootfs.diff_ids.len() {
             own if own != count => {
-                bail_with_code!(FailedPrecondition, "its manifest has {count} layers and its configuration {own}")
+                bail_with_code!(
+                    FailedPrecondition,
+                    "its manifest has {count} layers and its configuration {own}"
+                )
             }
             own if own > MAX_LAYERS => {
-                bail_with_code!(FailedPrecondition, "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}")
+                bail_with_code!(
+                    FailedPrecondition,
+                    "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}"
+                )
             }
             _ => Ok(()),
         }
@@ -204,10 +264,13 @@ impl Config {
 
     /// Lowest first.
     pub fn chain_ids(&self) -> Vec<Digest> {
-        self.rootfs.diff_ids.iter().fold(Vec::new(), |mut chain, diff_id| {
-            chain.push(diff_id.on_top_of(chain.last()));
-            chain
-        })
+        self.rootfs
+            .diff_ids
+            .iter()
+            .fold(Vec::new(), |mut chain, diff_id| {
+                chain.push(diff_id.on_top_of(chain.last()));
+                chain
+            })
     }
 }
 
@@ -221,12 +284,18 @@ mod tests {
         let parse = |document: serde_json::Value, announced| {
             Document::parse(document.to_string().as_bytes(), announced).is_ok()
         };
-        assert!(parse(json!({"config": descriptor, "layers": null}), "application/json"));
+        assert!(parse(
+            json!({"config": descriptor, "layers": null}),
+            "application/json"
+        ));
         assert!(parse(json!({"manifests": []}), INDEX_TYPES[1]));
         assert!(!parse(json!({"config": descriptor, "manifests": []}), ""));
         assert!(!parse(json!({"layers": [], "manifests": []}), ""));
         assert!(!parse(json!({"config": descriptor}), INDEX_TYPES[0]));
-        assert!(!parse(json!({"manifests": [], "mediaType": MANIFEST_TYPES[0]}), ""));
+        assert!(!parse(
+            json!({"manifests": [], "mediaType": MANIFEST_TYPES[0]}),
+            ""
+        ));
     }
 
     #[test]
@@ -237,14 +306,25 @@ mod tests {
             {"digest": Digest::of(b""), "platform": {"architecture": architecture, "os.features": ["erofs"]}},
             {"DIGEST": ours, "platform": {"os": "Linux", "architecture": architecture.to_uppercase(), "variant": null}},
         ]});
-        let Ok(Document::Index(entries)) = Document::parse(index.to_string().as_bytes(), "") else { panic!() };
+        let Ok(Document::Index(entries)) = Document::parse(index.to_string().as_bytes(), "") else {
+            panic!()
+        };
         assert_eq!(choose(entries).unwrap().digest, ours);
     }
 
     #[test]
     fn null_reads_as_empty() {
-        let config =
-            Config::parse(br#"{"config":{"Cmd":null,"Volumes":null,"User":"a"},"rootfs":{"diff_ids":null}}"#).unwrap();
-        assert_eq!((config.run.user.as_str(), config.run.cmd.len(), config.chain_ids().len()), ("a", 0, 0));
+        let config = Config::parse(
+            br#"{"config":{"Cmd":null,"Volumes":null,"User":"a"},"rootfs":{"diff_ids":null}}"#,
+        )
+        .unwrap();
+        assert_eq!(
+            (
+                config.run.user.as_str(),
+                config.run.cmd.len(),
+                config.chain_ids().len()
+            ),
+            ("a", 0, 0)
+        );
     }
 }

@@ -9,23 +9,45 @@ use crate::support::{disk, id, tree};
 
 /// A name that we accept reads the same once completed, and can bend no URL.
 pub fn references(input: &[u8]) {
-    let Ok(reference) = String::from_utf8_lossy(input).parse::<Reference>() else { return };
+    let Ok(reference) = String::from_utf8_lossy(input).parse::<Reference>() else {
+        return;
+    };
     let full = reference.to_string();
     assert_eq!(full.parse::<Reference>().ok(), Some(reference));
-    assert!(!full.contains(['?', '#', '%', '\\', ' ']) && !full.split(['/', ':']).any(|part| part == ".."), "{full}");
+    assert!(
+        !full.contains(['?', '#', '%', '\\', ' '])
+            && !full.split(['/', ':']).any(|part| part == ".."),
+        "{full}"
+    );
 }
 
 /// `user:group`, the passwd file and the group file, with NULs between them.
 pub fn accounts(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    let [asked, passwd, group] = text.splitn(3, '\0').collect::<Vec<_>>()[..] else { return };
-    let (accounts, Ok((Some(principal), _))) = (Accounts::parse(passwd, group), Principal::parse_pair(asked)) else {
+    let [asked, passwd, group] = text.splitn(3, '\0').collect::<Vec<_>>()[..] else {
         return;
     };
-    let Some(user) = accounts.user(&principal) else { return };
-    assert!(accounts.memberships(user).chain([user.uid, user.gid]).all(|id| id != u32::MAX));
-    assert!(user.uid != 0 || passwd.contains('0'), "it has fallen back to root");
-    assert!(principal == Principal::Id(user.uid) || principal == Principal::Name(user.name.clone()));
+    let (accounts, Ok((Some(principal), _))) =
+        (Accounts::parse(passwd, group), Principal::parse_pair(asked))
+    else {
+        return;
+    };
+    let Some(user) = accounts.user(&principal) else {
+        return;
+    };
+    assert!(
+        accounts
+            .memberships(user)
+            .chain([user.uid, user.gid])
+            .all(|id| id != u32::MAX)
+    );
+    assert!(
+        user.uid != 0 || passwd.contains('0'),
+        "it has fallen back to root"
+    );
+    assert!(
+        principal == Principal::Id(user.uid) || principal == Principal::Name(user.name.clone())
+    );
 }
 
 /// Two archives, parted by an empty block. The second goes on top of the first, and nothing else may change.
@@ -36,13 +58,31 @@ pub fn layers(input: &[u8]) {
         let (outside, mut stack) = (scratch.join("outside"), Vec::new());
         std::fs::create_dir_all(outside.join("dir"))?;
         std::fs::write(outside.join("file"), "untouched")?;
-        for archive in blocks.splitn(2, |block| block.iter().all(|byte| *byte == 0)).map(<[_]>::concat) {
-            let state =
-                || stack.iter().chain([&outside]).map(|dir| tree::fingerprint(dir)).collect::<Result<Vec<_>, _>>();
+        for archive in blocks
+            .splitn(2, |block| block.iter().all(|byte| *byte == 0))
+            .map(<[_]>::concat)
+        {
+            let state = || {
+                stack
+                    .iter()
+                    .chain([&outside])
+                    .map(|dir| tree::fingerprint(dir))
+                    .collect::<Result<Vec<_>, _>>()
+            };
             let (before, target) = (state()?, scratch.join(stack.len().to_string()));
             let lower = || Ok(Merged::root(stack.iter().cloned())?);
-            let unpacked = unpack(archive.as_slice(), None, &Digest::of(&archive), &target, Stacking::InOrder, lower);
-            assert_eq!((state()?, disk::list(&scratch)?.len()), (before, stack.len() + 2));
+            let unpacked = unpack(
+                archive.as_slice(),
+                None,
+                &Digest::of(&archive),
+                &target,
+                Stacking::InOrder,
+                lower,
+            );
+            assert_eq!(
+                (state()?, disk::list(&scratch)?.len()),
+                (before, stack.len() + 2)
+            );
             if unpacked.is_err() {
                 break;
             }

@@ -80,7 +80,11 @@ impl Layers {
                 Err(error) => disk::set_aside(&dir, damaged, &error),
             }
         }
-        Ok(Self { dir, tmp, by_chain_id: Mutex::new(by_chain_id) })
+        Ok(Self {
+            dir,
+            tmp,
+            by_chain_id: Mutex::new(by_chain_id),
+        })
     }
 
     pub fn dir(&self) -> &Path {
@@ -92,7 +96,11 @@ impl Layers {
     }
 
     pub fn usage(&self) -> Usage {
-        self.by_chain_id.lock().values().map(|layer| layer.usage).sum()
+        self.by_chain_id
+            .lock()
+            .values()
+            .map(|layer| layer.usage)
+            .sum()
     }
 
     pub fn draft(&self) -> Result<Draft> {
@@ -103,18 +111,24 @@ impl Layers {
 
     /// If somebody else has been quicker, theirs is returned.
     pub fn publish(&self, draft: Draft, chain_id: Digest) -> Result<Arc<Layer>> {
-        let summary @ Summary { usage, fingerprint } =
-            Summary { usage: tree::measure(&draft.files())?, fingerprint: tree::fingerprint(&draft.files())? };
-        let layer = Arc::new(Layer { usage, fingerprint, dir: self.dir.join(chain_id.hex()), chain_id });
+        let summary @ Summary { usage, fingerprint } = Summary {
+            usage: tree::measure(&draft.files())?,
+            fingerprint: tree::fingerprint(&draft.files())?,
+        };
+        let layer = Arc::new(Layer {
+            usage,
+            fingerprint,
+            dir: self.dir.join(chain_id.hex()),
+            chain_id,
+        });
         let publish = || -> std::io::Result<_> {
             fs::write(draft.0.join(SUMMARY), serde_json::to_vec(&summary)?)?;
             // The contents must reach the disk before the name does.
             rustix::fs::syncfs(File::open(&draft.0)?)?;
             let published = match self.by_chain_id.lock().entry(layer.chain_id.clone()) {
                 Entry::Occupied(theirs) => theirs.get().clone(),
-                Entry::Vacant(place) => {
-                    fs::rename(&draft.0, &layer.dir).map(|()| place.insert(layer.clone()).clone())?
-                }
+                Entry::Vacant(place) => fs::rename(&draft.0, &layer.dir)
+                    .map(|()| place.insert(layer.clone()).clone())?,
             };
             disk::sync_parent(&layer.dir).map(|()| published)
         };
@@ -131,7 +145,10 @@ impl Layers {
             disk::set_aside(
                 &layer.dir,
                 damaged_dir,
-                &anyhow::anyhow!("the layer {} has changed since it was unpacked", layer.chain_id),
+                &anyhow::anyhow!(
+                    "the layer {} has changed since it was unpacked",
+                    layer.chain_id
+                ),
             );
         }
         layers.iter().map(|layer| layer.chain_id.clone()).collect()
@@ -163,7 +180,13 @@ impl Layers {
 fn load(dir: &Path) -> Result<Layer> {
     let hex = disk::name(dir);
     let chain_id = format!("sha{}:{hex}", hex.len() * 4).parse()?;
-    fs::metadata(dir.join(FILES)).with_context(|| format!("find the files of {}", dir.display()))?;
+    fs::metadata(dir.join(FILES))
+        .with_context(|| format!("find the files of {}", dir.display()))?;
     let Summary { usage, fingerprint } = text::read_json(&dir.join(SUMMARY))?;
-    Ok(Layer { chain_id, usage, fingerprint, dir: dir.into() })
+    Ok(Layer {
+        chain_id,
+        usage,
+        fingerprint,
+        dir: dir.into(),
+    })
 }

@@ -49,7 +49,10 @@ impl Platform {
         if !self.os.is_empty() && !self.os.eq_ignore_ascii_case("linux") {
             return None;
         }
-        let (architecture, variant) = (self.architecture.to_lowercase(), self.variant.to_lowercase());
+        let (architecture, variant) = (
+            self.architecture.to_lowercase(),
+            self.variant.to_lowercase(),
+        );
         let (architecture, variant) = match (architecture.as_str(), variant.as_str()) {
             ("amd64" | "x86_64" | "x86-64", "" | "v1") => ("amd64", ""),
             ("i386", _) => ("386", ""),
@@ -60,14 +63,20 @@ impl Platform {
             ("arm", "5") => ("arm", "v5"),
             other => other,
         };
-        runnable.iter().position(|it| it.architecture == architecture && it.variant == variant)
+        runnable
+            .iter()
+            .position(|it| it.architecture == architecture && it.variant == variant)
     }
 }
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let slash = if self.variant.is_empty() { "" } else { "/" };
-        write!(f, "{}/{}{slash}{}", self.os, self.architecture, self.variant)
+        write!(
+            f,
+            "{}/{}{slash}{}",
+            self.os, self.architecture, self.variant
+        )
     }
 }
 
@@ -78,8 +87,13 @@ mod tests {
     fn rank(target: &str, machine: &str, offered: &str) -> Option<usize> {
         let mut parts = offered.split('/').map(String::from);
         let mut next = || parts.next().unwrap_or_default();
-        Platform { os: next(), architecture: next(), variant: next(), ..Platform::default() }
-            .rank(&Platform::runnable_on(target, machine))
+        Platform {
+            os: next(),
+            architecture: next(),
+            variant: next(),
+            ..Platform::default()
+        }
+        .rank(&Platform::runnable_on(target, machine))
     }
 
     #[test]

@@ -35,7 +35,12 @@ pub struct LayerProgress {
 
 impl Images {
     pub fn pulls(&self) -> Vec<Arc<Progress>> {
-        self.board.pulls.lock().iter().filter_map(Weak::upgrade).collect()
+        self.board
+            .pulls
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
     }
 
     /// Since the daemon started.
@@ -78,7 +83,8 @@ impl Progress {
             is_done: false.into(),
             all_bytes: self.all_bytes.clone(),
         };
-        self.layers.get_or_init(|| blobs.iter().map(begin).map(Arc::new).collect())
+        self.layers
+            .get_or_init(|| blobs.iter().map(begin).map(Arc::new).collect())
     }
 }
 
@@ -88,7 +94,14 @@ impl LayerProgress {
         match self.fetched.load(Relaxed) {
             _ if self.is_done.load(Relaxed) => (self.size, "done"),
             0 => (0, "waiting"),
-            fetched => (fetched, if fetched < self.size { "fetching" } else { "finishing" }),
+            fetched => (
+                fetched,
+                if fetched < self.size {
+                    "fetching"
+                } else {
+                    "finishing"
+                },
+            ),
         }
     }
 

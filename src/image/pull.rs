@@ -88,7 +88,9 @@ impl Images {
                 Err(error) if code_of(&error) == Code::DataLoss => error,
                 outcome => return outcome,
             };
-            let Some(suspect) = registry.drop_suspect() else { return Err(error) };
+            let Some(suspect) = registry.drop_suspect() else {
+                return Err(error);
+            };
             tracing::warn!("pull {reference} from {suspect}: {error:#}; trying elsewhere");
         }
     }
@@ -96,10 +98,15 @@ impl Images {
 
 impl Pull {
     async fn run(&self) -> Result<Arc<Image>> {
-        let resolved = self.unless_cancelled(self.registry.resolve(&self.reference.version)).await?;
+        let resolved = self
+            .unless_cancelled(self.registry.resolve(&self.reference.version))
+            .await?;
         let digest = resolved.digest.clone();
         // Any registry can state any digest. So only an image that came from this very repository is taken on its word.
-        let image = match self.images.find(&self.reference.at(digest.clone()).to_string())? {
+        let image = match self
+            .images
+            .find(&self.reference.at(digest.clone()).to_string())?
+        {
             Some(listed) => listed.image,
             None => Arc::new(self.fetch(resolved).await?),
         };
@@ -109,14 +116,23 @@ impl Pull {
 
     async fn fetch(&self, resolved: Resolved) -> Result<Image> {
         let manifest = self.unless_cancelled(self.manifest(resolved)).await?;
-        let config_json =
-            self.unless_cancelled(self.registry.config(&manifest.config)).await.context("fetch the configuration")?;
+        let config_json = self
+            .unless_cancelled(self.registry.config(&manifest.config))
+            .await
+            .context("fetch the configuration")?;
         let (config, blobs) = manifest.with_config(&config_json)?;
-        let platform =
-            Platform { os: config.os.clone(), architecture: config.architecture.clone(), ..Platform::default() };
+        let platform = Platform {
+            os: config.os.clone(),
+            architecture: config.architecture.clone(),
+            ..Platform::default()
+        };
         if platform.rank(&Platform::native()).is_none() {
             // Cross-built images are often mislabelled, and work.
-            tracing::warn!("{} says that it is for {:?}", self.reference, platform.to_string());
+            tracing::warn!(
+                "{} says that it is for {:?}",
+                self.reference,
+                platform.to_string()
+            );
         }
         let stack = self.layers(blobs, &config).await?;
         Ok(Image::new(config_json, config, stack))
@@ -132,7 +148,10 @@ impl Pull {
             };
             document = self.registry.entry_document(entry).await?;
         }
-        bail_with_code!(FailedPrecondition, "its indexes are nested more than {MAX_INDEX_DEPTH} deep")
+        bail_with_code!(
+            FailedPrecondition,
+            "its indexes are nested more than {MAX_INDEX_DEPTH} deep"
+        )
     }
 
     async fn layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {
@@ -142,15 +161,27 @@ impl Pull {
         let (ground, mut top) = oneshot::channel();
         let _ = ground.send(Stack::new());
         let mut jobs = Vec::new();
-        for (((blob, diff_id), chain_id), progress) in
-            blobs.into_iter().zip(diff_ids.clone()).zip(config.chain_ids()).zip(progress)
+        for (((blob, diff_id), chain_id), progress) in blobs
+            .into_iter()
+            .zip(diff_ids.clone())
+            .zip(config.chain_ids())
+            .zip(progress)
         {
             let (above, next) = oneshot::channel();
-            jobs.push(LayerJob { blob, diff_id, chain_id, progress, below: std::mem::replace(&mut top, next), above });
+            jobs.push(LayerJob {
+                blob,
+                diff_id,
+                chain_id,
+                progress,
+                below: std::mem::replace(&mut top, next),
+                above,
+            });
         }
 
         // After a failure the others are stopped, and waited for, so that nothing of them is left.
-        let mut outcomes = stream::iter(jobs).map(|job| self.layer(job)).buffered(LAYERS_AT_ONCE);
+        let mut outcomes = stream::iter(jobs)
+            .map(|job| self.layer(job))
+            .buffered(LAYERS_AT_ONCE);
         let mut first_error = None;
         while let Some(outcome) = outcomes.next().await {
             if let Err(error) = outcome {
@@ -161,27 +192,54 @@ impl Pull {
         first_error.map_or(Ok(top.try_recv().unwrap_or_default()), Err)
     }
 
-    async fn layer(&self, LayerJob { blob, diff_id, chain_id, progress, below, above }: LayerJob) -> Result<()> {
+    async fn layer(
+        &self,
+        LayerJob {
+            blob,
+            diff_id,
+            chain_id,
+            progress,
+            below,
+            above,
+        }: LayerJob,
+    ) -> Result<()> {
         let action = format!("layer {}", blob.digest);
         let lower_failed = |_| anyhow!("a layer below it failed");
-        let key = (self.reference.registry.clone(), blob.digest.clone(), chain_id.clone());
-        let fetching = self.unless_cancelled(async { Ok(self.images.fetching.lock(key).await) }).await?;
+        let key = (
+            self.reference.registry.clone(),
+            blob.digest.clone(),
+            chain_id.clone(),
+        );
+        let fetching = self
+            .unless_cancelled(async { Ok(self.images.fetching.lock(key).await) })
+            .await?;
         let (mut stack, layer) = if let Some(layer) = self.images.layer(&chain_id) {
             drop(fetching);
             (below.await.map_err(lower_failed)?, layer)
         } else {
             let images = self.images.clone();
-            let mut download =
-                Download::new(Blob::new(self.registry.clone(), &blob), self.cancel.clone(), progress.clone());
+            let mut download = Download::new(
+                Blob::new(self.registry.clone(), &blob),
+                self.cancel.clone(),
+                progress.clone(),
+            );
             let fetch = move || {
                 let (draft, mut stack) = (images.layers.draft()?, Stack::new());
-                let unpacked =
-                    unpack(&mut download, Some(&blob.digest), &diff_id, &draft.files(), images.stacking, || {
+                let unpacked = unpack(
+                    &mut download,
+                    Some(&blob.digest),
+                    &diff_id,
+                    &draft.files(),
+                    images.stacking,
+                    || {
                         stack = below.blocking_recv().map_err(lower_failed)?;
                         Layer::view(&stack)
-                    });
+                    },
+                );
                 // Whatever the decompressor made of it, a failed download is the cause.
-                download.failure.map_or(unpacked, |failure| Err(failure.into()))?;
+                download
+                    .failure
+                    .map_or(unpacked, |failure| Err(failure.into()))?;
                 Ok((stack, images.layers.publish(draft, chain_id)?))
             };
             blocking(fetch).await.context(action)?
@@ -194,7 +252,10 @@ impl Pull {
     }
 
     async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.cancel.run_until_cancelled(work).await.context("the pull was cancelled")?
+        self.cancel
+            .run_until_cancelled(work)
+            .await
+            .context("the pull was cancelled")?
     }
 }
 
@@ -210,14 +271,23 @@ struct Download {
 
 impl Download {
     fn new(blob: Blob, cancel: CancellationToken, progress: Arc<LayerProgress>) -> Self {
-        Self { blob, cancel, progress, runtime: Handle::current(), chunk: Bytes::new(), failure: None }
+        Self {
+            blob,
+            cancel,
+            progress,
+            runtime: Handle::current(),
+            chunk: Bytes::new(),
+            failure: None,
+        }
     }
 }
 
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.chunk.is_empty() && self.failure.is_none() {
-            let next = self.runtime.block_on(self.cancel.run_until_cancelled(self.blob.next()));
+            let next = self
+                .runtime
+                .block_on(self.cancel.run_until_cancelled(self.blob.next()));
             match next.context("the pull was cancelled").flatten() {
                 Ok(chunk) => self.chunk = chunk.unwrap_or_default(),
                 Err(error) => self.failure = Some(Failure::from_error(&error)),

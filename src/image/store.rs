@@ -31,17 +31,30 @@ pub struct Image {
 
 impl Image {
     pub(super) fn new(config_json: Vec<u8>, config: Config, layers: Vec<Arc<Layer>>) -> Self {
-        Self { id: Digest::of(&config_json), run: config.run, layers, config_json, accounts: OnceLock::new() }
+        Self {
+            id: Digest::of(&config_json),
+            run: config.run,
+            layers,
+            config_json,
+            accounts: OnceLock::new(),
+        }
     }
 
     /// On disk, layers that other images share included.
     pub fn size(&self) -> u64 {
-        self.layers.iter().map(|layer| layer.usage.bytes).sum::<u64>() + self.config_json.len() as u64
+        self.layers
+            .iter()
+            .map(|layer| layer.usage.bytes)
+            .sum::<u64>()
+            + self.config_json.len() as u64
     }
 
     /// The whole configuration, with its keys as they are written.
     pub fn raw_config(&self) -> Result<serde_json::Value> {
-        go::json(format_args!("the image's configuration {}", self.id), &self.config_json)
+        go::json(
+            format_args!("the image's configuration {}", self.id),
+            &self.config_json,
+        )
     }
 
     /// Reads the disk.
@@ -66,7 +79,8 @@ impl Shares {
     /// The image's size with each layer divided among the images that have it, so that all sizes add up to the space
     /// on disk. kubelet deletes images until their sizes reach what it wants to free.
     pub fn size_of(&self, image: &Image) -> u64 {
-        let share = |layer: &Arc<Layer>| layer.usage.bytes / self.0.get(&layer.chain_id).unwrap_or(&1);
+        let share =
+            |layer: &Arc<Layer>| layer.usage.bytes / self.0.get(&layer.chain_id).unwrap_or(&1);
         image.layers.iter().map(share).sum::<u64>() + image.config_json.len() as u64
     }
 }
@@ -94,10 +108,18 @@ impl Listed {
         let exact = wanted.as_ref().map(Reference::to_string);
         let repository = wanted.map(|it| format!("{}/{}", it.registry, it.repository));
         let distance = |name: &&String| {
-            let rest = repository.as_ref().and_then(|repository| name.strip_prefix(repository));
-            (Some(*name) != exact.as_ref(), !rest.is_some_and(|rest| rest.starts_with([':', '@'])))
+            let rest = repository
+                .as_ref()
+                .and_then(|repository| name.strip_prefix(repository));
+            (
+                Some(*name) != exact.as_ref(),
+                !rest.is_some_and(|rest| rest.starts_with([':', '@'])),
+            )
         };
-        (self.tags().min_by_key(distance), self.digests.iter().min_by_key(distance))
+        (
+            self.tags().min_by_key(distance),
+            self.digests.iter().min_by_key(distance),
+        )
     }
 }
 
@@ -180,7 +202,9 @@ impl Images {
         }
         if let Ok(reference) = name.parse::<Reference>() {
             let full = reference.to_string();
-            let has_name = |listed: &&Listed| listed.tags.contains_key(&full) || listed.digests.contains(&full);
+            let has_name = |listed: &&Listed| {
+                listed.tags.contains_key(&full) || listed.digests.contains(&full)
+            };
             if let Some(listed) = images.values().find(has_name) {
                 return Ok(Some(listed.clone()));
             }
@@ -195,14 +219,21 @@ impl Images {
     /// How the layers are shared at the moment.
     pub fn shares(&self) -> Shares {
         let mut users = HashMap::new();
-        for layer in self.by_id.read().values().flat_map(|listed| &listed.image.layers) {
+        for layer in self
+            .by_id
+            .read()
+            .values()
+            .flat_map(|listed| &listed.image.layers)
+        {
             *users.entry(layer.chain_id.clone()).or_default() += 1;
         }
         Shares(users)
     }
 
     pub fn get(&self, name: &str) -> Result<Listed> {
-        self.find(name)?.ok_or_else(|| protocol::error_with_code!(NotFound, "image {name} not found; pull it first"))
+        self.find(name)?.ok_or_else(|| {
+            protocol::error_with_code!(NotFound, "image {name} not found; pull it first")
+        })
     }
 
     pub fn layer(&self, chain_id: &Digest) -> Option<Arc<Layer>> {
@@ -227,25 +258,38 @@ impl Images {
         let image = image.into();
         let _writer = self.writer.lock();
         let known = self.by_id.read().get(image.id.hex()).cloned();
-        let mut listed =
-            known.unwrap_or_else(|| Listed { image, tags: BTreeMap::new(), digests: Vec::new(), pinned: false });
+        let mut listed = known.unwrap_or_else(|| Listed {
+            image,
+            tags: BTreeMap::new(),
+            digests: Vec::new(),
+            pinned: false,
+        });
         let tag = matches!(reference.version, Version::Tag(_)).then(|| reference.to_string());
         let new_tag = tag.filter(|tag| !listed.tags.contains_key(tag));
-        let new_digest =
-            digest.map(|digest| reference.at(digest).to_string()).filter(|digest| !listed.digests.contains(digest));
+        let new_digest = digest
+            .map(|digest| reference.at(digest).to_string())
+            .filter(|digest| !listed.digests.contains(digest));
         let image = listed.image.clone();
         if new_tag.is_none() && new_digest.is_none() {
             return Ok(image);
         }
 
-        let former =
-            new_tag.as_ref().and_then(|tag| self.list().into_iter().find_map(|mut it| it.tags.remove(tag).map(|_| it)));
-        listed.tags.extend(new_tag.map(|tag| (tag, protocol::now())));
+        let former = new_tag.as_ref().and_then(|tag| {
+            self.list()
+                .into_iter()
+                .find_map(|mut it| it.tags.remove(tag).map(|_| it))
+        });
+        listed
+            .tags
+            .extend(new_tag.map(|tag| (tag, protocol::now())));
         listed.digests.extend(new_digest);
         self.save(&listed)?;
-        self.by_id
-            .write()
-            .extend([listed].into_iter().chain(former.clone()).map(|it| (it.image.id.hex().to_owned(), it)));
+        self.by_id.write().extend(
+            [listed]
+                .into_iter()
+                .chain(former.clone())
+                .map(|it| (it.image.id.hex().to_owned(), it)),
+        );
         former.map(|former| self.save(&former)).transpose()?;
         Ok(image)
     }
@@ -266,9 +310,14 @@ impl Images {
 
     pub fn pin(&self, name: &str, pinned: bool) -> Result<()> {
         let _writer = self.writer.lock();
-        let listed = Listed { pinned, ..self.get(name)? };
+        let listed = Listed {
+            pinned,
+            ..self.get(name)?
+        };
         self.save(&listed)?;
-        self.by_id.write().insert(listed.image.id.hex().into(), listed);
+        self.by_id
+            .write()
+            .insert(listed.image.id.hex().into(), listed);
         Ok(())
     }
 
@@ -277,13 +326,21 @@ impl Images {
     pub fn verify(&self) -> Result<Vec<String>> {
         let (damaged, mut dropped) = (self.layers.set_aside_damaged(&self.damaged), Vec::new());
         let _writer = self.writer.lock();
-        for listed in
-            self.list().iter().filter(|it| it.image.layers.iter().any(|layer| damaged.contains(&layer.chain_id)))
-        {
+        for listed in self.list().iter().filter(|it| {
+            it.image
+                .layers
+                .iter()
+                .any(|layer| damaged.contains(&layer.chain_id))
+        }) {
             disk::remove_file(&self.record_path(&listed.image))?;
             self.by_id.write().remove(listed.image.id.hex());
             dropped.push(
-                listed.tags().chain(&listed.digests).next().cloned().unwrap_or_else(|| listed.image.id.to_string()),
+                listed
+                    .tags()
+                    .chain(&listed.digests)
+                    .next()
+                    .cloned()
+                    .unwrap_or_else(|| listed.image.id.to_string()),
             );
         }
         Ok(dropped)
@@ -297,7 +354,10 @@ impl Images {
     fn save(&self, listed: &Listed) -> Result<()> {
         let (config, config_base64) = match str::from_utf8(&listed.image.config_json) {
             Ok(text) => (text.to_owned(), None),
-            Err(_) => (String::new(), Some(BASE64_STANDARD.encode(&listed.image.config_json))),
+            Err(_) => (
+                String::new(),
+                Some(BASE64_STANDARD.encode(&listed.image.config_json)),
+            ),
         };
         let record = Record {
             tags: listed.tags.clone(),
@@ -315,16 +375,37 @@ impl Images {
 }
 
 fn load(path: &Path, layers: &Layers) -> Result<Listed> {
-    let Record { tags, digests, pinned, config, config_base64 } = text::read_json(path)?;
+    let Record {
+        tags,
+        digests,
+        pinned,
+        config,
+        config_base64,
+    } = text::read_json(path)?;
     let config_json = match config_base64 {
-        Some(encoded) => BASE64_STANDARD.decode(encoded).with_context(|| format!("load {}", path.display()))?,
+        Some(encoded) => BASE64_STANDARD
+            .decode(encoded)
+            .with_context(|| format!("load {}", path.display()))?,
         None => config.into_bytes(),
     };
     let check = || -> Result<_> {
-        format!("sha256:{}", disk::name(&path.with_extension(""))).parse::<Digest>()?.verify(&config_json)?;
-        let layer = |chain_id| layers.get(&chain_id).with_context(|| format!("the layer {chain_id} is missing"));
+        format!("sha256:{}", disk::name(&path.with_extension("")))
+            .parse::<Digest>()?
+            .verify(&config_json)?;
+        let layer = |chain_id| {
+            layers
+                .get(&chain_id)
+                .with_context(|| format!("the layer {chain_id} is missing"))
+        };
         let with_layers = |config: Config| -> Result<_> {
-            Ok((config.chain_ids().into_iter().map(layer).collect::<Result<_>>()?, config))
+            Ok((
+                config
+                    .chain_ids()
+                    .into_iter()
+                    .map(layer)
+                    .collect::<Result<_>>()?,
+                config,
+            ))
         };
         let loaded = Config::parse(&config_json).and_then(with_layers);
         loaded.or_else(|error| {
@@ -334,14 +415,26 @@ fn load(path: &Path, layers: &Layers) -> Result<Listed> {
         })
     };
     let (stack, config) = check().with_context(|| format!("load {}", path.display()))?;
-    Ok(Listed { image: Arc::new(Image::new(config_json, config, stack)), tags, digests, pinned })
+    Ok(Listed {
+        image: Arc::new(Image::new(config_json, config, stack)),
+        tags,
+        digests,
+        pinned,
+    })
 }
 
 /// A crash while a tag moves leaves it in two records.
 fn drop_outdated_tags(images: &mut BTreeMap<String, Listed>) {
     let mut newest = BTreeMap::new();
     for (tag, &time) in images.values().flat_map(|listed| &listed.tags) {
-        newest.entry(tag.clone()).and_modify(|newest: &mut i64| *newest = time.max(*newest)).or_insert(time);
+        newest
+            .entry(tag.clone())
+            .and_modify(|newest: &mut i64| *newest = time.max(*newest))
+            .or_insert(time);
     }
-    images.values_mut().for_each(|listed| listed.tags.retain(|tag, time| newest.get(tag) == Some(time)));
+    images.values_mut().for_each(|listed| {
+        listed
+            .tags
+            .retain(|tag, time| newest.get(tag) == Some(time))
+    });
 }

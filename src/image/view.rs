@@ -17,7 +17,11 @@ use rustix::io::Errno;
 
 /// Set to `y` on a directory that hides its namesakes in lower layers.
 pub fn opaque_attribute() -> &'static str {
-    if linux::users::is_rootless() { "user.overlay.opaque" } else { "trusted.overlay.opaque" }
+    if linux::users::is_rootless() {
+        "user.overlay.opaque"
+    } else {
+        "trusted.overlay.opaque"
+    }
 }
 
 /// One directory, as each layer that contributes to it has it, topmost first.
@@ -36,7 +40,11 @@ pub enum Node {
 impl Merged {
     /// `layers` are lowest first.
     pub fn root(layers: impl DoubleEndedIterator<Item = PathBuf>) -> io::Result<Self> {
-        layers.rev().map(|layer| Ok(Rc::new(open_subdir(rustix::fs::CWD, layer)?))).collect::<io::Result<_>>().map(Self)
+        layers
+            .rev()
+            .map(|layer| Ok(Rc::new(open_subdir(rustix::fs::CWD, layer)?)))
+            .collect::<io::Result<_>>()
+            .map(Self)
     }
 
     /// The one that gives the directory its attributes. `None` for the root of no layers.
@@ -47,11 +55,16 @@ impl Merged {
     pub fn child(&self, name: &OsStr) -> io::Result<Option<Node>> {
         let mut merged = Vec::new();
         for parent in &self.0 {
-            let Some(stat) = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).or_absent()? else { continue };
+            let Some(stat) = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).or_absent()? else {
+                continue;
+            };
             let kind = FileType::from_raw_mode(stat.st_mode);
             if !kind.is_dir() {
                 if merged.is_empty() && !is_whiteout(&stat) {
-                    return Ok(Some(Node::Leaf { parent: parent.clone(), kind }));
+                    return Ok(Some(Node::Leaf {
+                        parent: parent.clone(),
+                        kind,
+                    }));
                 }
                 break;
             }
@@ -67,12 +80,26 @@ impl Merged {
 
     /// The names in any of the layers, hidden ones too.
     pub fn names(&self) -> io::Result<BTreeSet<OsString>> {
-        Ok(self.0.iter().map(inode::list).collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect())
+        Ok(self
+            .0
+            .iter()
+            .map(inode::list)
+            .collect::<io::Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect())
     }
 
     /// `None` unless `path` leads to a regular file.
     pub fn open_file(&self, path: &Path) -> io::Result<Option<File>> {
-        let Some((Node::Leaf { parent, kind: FileType::RegularFile }, name)) = self.resolve(path)? else {
+        let Some((
+            Node::Leaf {
+                parent,
+                kind: FileType::RegularFile,
+            },
+            name,
+        )) = self.resolve(path)?
+        else {
             return Ok(None);
         };
         Ok(Some(inode::open_file(parent, &name)?))
@@ -83,16 +110,26 @@ impl Merged {
         let (mut trail, mut walk) = (Vec::<Self>::new(), Walk::new(path));
         while let Some(step) = walk.next() {
             let Step::Down(name) = step else {
-                trail.truncate(if step == Step::Root { 0 } else { trail.len().saturating_sub(1) });
+                trail.truncate(if step == Step::Root {
+                    0
+                } else {
+                    trail.len().saturating_sub(1)
+                });
                 continue;
             };
             match trail.last().unwrap_or(self).child(&name)? {
                 Some(Node::Directory(dir)) => trail.push(dir),
-                Some(Node::Leaf { parent, kind: FileType::Symlink }) => walk.follow(&parent, &name)?,
+                Some(Node::Leaf {
+                    parent,
+                    kind: FileType::Symlink,
+                }) => walk.follow(&parent, &name)?,
                 leaf => return Ok(leaf.filter(|_| walk.is_done()).map(|leaf| (leaf, name))),
             }
         }
-        Ok(Some((Node::Directory(trail.pop().unwrap_or_else(|| self.clone())), OsString::new())))
+        Ok(Some((
+            Node::Directory(trail.pop().unwrap_or_else(|| self.clone())),
+            OsString::new(),
+        )))
     }
 }
 
@@ -116,7 +153,10 @@ enum Step {
 
 impl Walk {
     pub fn new(path: &Path) -> Self {
-        let mut walk = Self { steps: Vec::new(), symlinks: 0 };
+        let mut walk = Self {
+            steps: Vec::new(),
+            symlinks: 0,
+        };
         walk.prepend(path);
         walk
     }
@@ -127,17 +167,23 @@ impl Walk {
         if self.symlinks > MAX_SYMLINKS {
             return Err(Errno::LOOP.into());
         }
-        self.prepend(Path::new(&OsString::from_vec(readlinkat(dir, name, Vec::new())?.into_bytes())));
+        self.prepend(Path::new(&OsString::from_vec(
+            readlinkat(dir, name, Vec::new())?.into_bytes(),
+        )));
         Ok(())
     }
 
     fn prepend(&mut self, path: &Path) {
-        self.steps.extend(path.components().rev().filter_map(|component| match component {
-            Component::RootDir => Some(Step::Root),
-            Component::ParentDir => Some(Step::Up),
-            Component::Normal(name) => Some(Step::Down(name.into())),
-            Component::CurDir | Component::Prefix(_) => None,
-        }));
+        self.steps.extend(
+            path.components()
+                .rev()
+                .filter_map(|component| match component {
+                    Component::RootDir => Some(Step::Root),
+                    Component::ParentDir => Some(Step::Up),
+                    Component::Normal(name) => Some(Step::Down(name.into())),
+                    Component::CurDir | Component::Prefix(_) => None,
+                }),
+        );
     }
 
     /// The next name to look up in the directory `at`, which is first moved by any `/` and `..` before that name.

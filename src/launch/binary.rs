@@ -17,13 +17,19 @@ const NAME: &str = "nacelle-stage1";
 
 /// Copies the stage1 that is beside this program, unless `bin_dir` has that very one.
 pub fn install(bin_dir: &Path) -> Result<PathBuf> {
-    let original = std::env::current_exe().context("find this program")?.with_file_name(NAME);
+    let original = std::env::current_exe()
+        .context("find this program")?
+        .with_file_name(NAME);
     let content = fs::read(&original).with_context(|| format!("read {}", original.display()))?;
     let home = bin_dir.join(id::hex(&digest(&SHA256, &content).as_ref()[..8]));
     let program = home.join(NAME);
 
-    let sealed = program.exists() && statvfs(&home).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
-    for old in disk::list(bin_dir)?.into_iter().filter(|dir| !sealed || *dir != home) {
+    let sealed = program.exists()
+        && statvfs(&home).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
+    for old in disk::list(bin_dir)?
+        .into_iter()
+        .filter(|dir| !sealed || *dir != home)
+    {
         // Supervisors that run an older copy keep it alive, out of sight.
         while unmount(&old, UnmountFlags::DETACH).is_ok() {}
         fs::remove_dir(&old).with_context(|| format!("remove {}", old.display()))?;
@@ -38,6 +44,11 @@ fn seal(home: &Path, content: &[u8]) -> std::io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     fs::create_dir_all(home)?;
     mount("nacelle", home, "tmpfs", flags, c"mode=700")?;
-    fs::File::options().write(true).create_new(true).mode(0o500).open(home.join(NAME))?.write_all(content)?;
+    fs::File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o500)
+        .open(home.join(NAME))?
+        .write_all(content)?;
     Ok(mount_remount(home, flags | MountFlags::RDONLY, "")?)
 }

@@ -13,7 +13,11 @@ use crate::support::text;
 
 pub fn cgroup_for(pod_id: &str, parent: &str) -> String {
     let parent = if parent.is_empty() { "nacelle" } else { parent };
-    crate::support::disk::to_text(&Path::new("/").join(parent).join(format!("nacelle-{pod_id}")))
+    crate::support::disk::to_text(
+        &Path::new("/")
+            .join(parent)
+            .join(format!("nacelle-{pod_id}")),
+    )
 }
 
 pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
@@ -24,7 +28,9 @@ pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
         .stdin(OwnedFd::from(job.listener))
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("run {}", argv[0]))?;
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("run {}", argv[0]))?;
 
     // There is no journal, so its rare words go to our log for as long as we live. It does not mind when we are gone.
     let (pod, stderr) = (job.pod_id.to_owned(), child.stderr.take());

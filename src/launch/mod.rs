@@ -51,19 +51,31 @@ pub struct Job<'a> {
 impl Launcher {
     /// `bin_dir` is where the copy of the stage1 is mounted.
     pub fn new(choice: Choice, bin_dir: &Path, rootless: Option<Arc<Rootless>>) -> Result<Self> {
-        let is_running = rootless.as_ref().map_or_else(systemd::is_running, |it| it.delegation.by_systemd);
+        let is_running = rootless
+            .as_ref()
+            .map_or_else(systemd::is_running, |it| it.delegation.by_systemd);
         if choice == Choice::Systemd && !is_running {
-            bail_with_code!(FailedPrecondition, "systemd is not running; use --launcher direct");
+            bail_with_code!(
+                FailedPrecondition,
+                "systemd is not running; use --launcher direct"
+            );
         }
-        let systemd = (choice != Choice::Direct && is_running).then(|| Systemd::new(rootless.clone()));
-        Ok(Self { program: binary::install(bin_dir)?, rootless, systemd })
+        let systemd =
+            (choice != Choice::Direct && is_running).then(|| Systemd::new(rootless.clone()));
+        Ok(Self {
+            program: binary::install(bin_dir)?,
+            rootless,
+            systemd,
+        })
     }
 
     /// Those in which pods get cgroups.
     pub fn hierarchies(&self) -> Result<Vec<Hierarchy>> {
         self.rootless
             .as_ref()
-            .map_or_else(linux::cgroup::mounted_hierarchies, |it| Ok(vec![it.delegation.hierarchy.clone()]))
+            .map_or_else(linux::cgroup::mounted_hierarchies, |it| {
+                Ok(vec![it.delegation.hierarchy.clone()])
+            })
     }
 
     pub fn uses_systemd(&self) -> bool {
@@ -72,25 +84,50 @@ impl Launcher {
 
     /// The pod's cgroup, below the one that kubelet has made for it.
     pub fn cgroup_for(&self, pod_id: &str, parent: &str) -> Result<String> {
-        if Path::new(parent).components().any(|part| part == Component::ParentDir) || parent.contains(char::is_control)
+        if Path::new(parent)
+            .components()
+            .any(|part| part == Component::ParentDir)
+            || parent.contains(char::is_control)
         {
-            bail_with_code!(InvalidArgument, "the cgroup parent {parent:?} is not a plain path");
+            bail_with_code!(
+                InvalidArgument,
+                "the cgroup parent {parent:?} is not a plain path"
+            );
         }
-        let below =
-            if self.uses_systemd() { systemd::cgroup_for(pod_id, parent)? } else { direct::cgroup_for(pod_id, parent) };
+        let below = if self.uses_systemd() {
+            systemd::cgroup_for(pod_id, parent)?
+        } else {
+            direct::cgroup_for(pod_id, parent)
+        };
         Ok(format!("{}{below}", self.top()))
     }
 
     /// The cgroup that kubelet's paths start from.
     fn top(&self) -> &str {
-        self.rootless.as_ref().map_or("", |it| it.delegation.cgroup.trim_end_matches('/'))
+        self.rootless
+            .as_ref()
+            .map_or("", |it| it.delegation.cgroup.trim_end_matches('/'))
     }
 
     pub async fn launch(&self, job: Job<'_>) -> Result<()> {
-        let mut argv = self.rootless.as_ref().map(|it| it.command_prefix()).unwrap_or_default();
+        let mut argv = self
+            .rootless
+            .as_ref()
+            .map(|it| it.command_prefix())
+            .unwrap_or_default();
         argv.extend([job.executable.unwrap_or(&self.program), job.pod_dir].map(disk::to_text));
         match &self.systemd {
-            Some(systemd) => systemd.start(&argv, Job { cgroup: &job.cgroup[self.top().len()..], ..job }).await,
+            Some(systemd) => {
+                systemd
+                    .start(
+                        &argv,
+                        Job {
+                            cgroup: &job.cgroup[self.top().len()..],
+                            ..job
+                        },
+                    )
+                    .await
+            }
             None => direct::start(&argv, job),
         }
     }
@@ -107,7 +144,9 @@ impl Launcher {
     pub fn is_older(&self, pid: i32) -> bool {
         let device = |path: &Path| rustix::fs::stat(path).ok().map(|stat| stat.st_dev);
         let running = PathBuf::from(format!("/proc/{pid}/exe"));
-        running.read_link().is_ok_and(|it| it.file_name() == self.program.file_name())
+        running
+            .read_link()
+            .is_ok_and(|it| it.file_name() == self.program.file_name())
             && device(&running) != device(&self.program)
     }
 
@@ -116,7 +155,11 @@ impl Launcher {
         if self.uses_systemd() {
             format!(
                 "journalctl {} {}",
-                if self.rootless.is_some() { "--user-unit" } else { "-u" },
+                if self.rootless.is_some() {
+                    "--user-unit"
+                } else {
+                    "-u"
+                },
                 systemd::unit_name(pod_id)
             )
         } else {

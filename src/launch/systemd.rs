@@ -47,38 +47,63 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
     let slice = if parent.is_empty() {
         DEFAULT_SLICE
     } else {
-        parent.rsplit('/').find(|part| !part.is_empty()).unwrap_or("-.slice")
+        parent
+            .rsplit('/')
+            .find(|part| !part.is_empty())
+            .unwrap_or("-.slice")
     };
     let is_word = |word: &str| {
-        !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":_.\\".contains(&byte))
+        !word.is_empty()
+            && word
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b":_.\\".contains(&byte))
     };
-    let Some(name) = slice.strip_suffix(".slice").filter(|name| *name == "-" || name.split('-').all(is_word)) else {
+    let Some(name) = slice
+        .strip_suffix(".slice")
+        .filter(|name| *name == "-" || name.split('-').all(is_word))
+    else {
         bail_with_code!(
             InvalidArgument,
             "the cgroup parent {parent} is not a systemd slice; use kubelet's systemd cgroup driver, or --launcher direct"
         );
     };
-    let ends = name.match_indices('-').map(|(end, _)| end).chain([name.len()]).filter(|_| name != "-");
+    let ends = name
+        .match_indices('-')
+        .map(|(end, _)| end)
+        .chain([name.len()])
+        .filter(|_| name != "-");
     let ancestry: String = ends.map(|end| format!("/{}.slice", &name[..end])).collect();
     Ok(format!("{ancestry}/{}", unit_name(pod_id)))
 }
 
 impl Systemd {
     pub fn new(rootless: Option<Arc<Rootless>>) -> Self {
-        Self { bus: Mutex::default(), calls: Semaphore::new(CALLS_AT_ONCE), rootless }
+        Self {
+            bus: Mutex::default(),
+            calls: Semaphore::new(CALLS_AT_ONCE),
+            rootless,
+        }
     }
 
     /// Returns once the job is queued. Nothing that a pod says can add to or change these properties.
     pub async fn start(&self, argv: &[String], job: Job<'_>) -> Result<()> {
         let unit = unit_name(job.pod_id);
-        let slice = job.cgroup.rsplit('/').nth(1).filter(|slice| !slice.is_empty()).unwrap_or("-.slice");
+        let slice = job
+            .cgroup
+            .rsplit('/')
+            .nth(1)
+            .filter(|slice| !slice.is_empty())
+            .unwrap_or("-.slice");
         // ExecStartEx could turn expansion off, but systemd 252 writes it to a file that it cannot read after a reload.
         let escaped: Vec<_> = argv.iter().map(|word| word.replace('$', "$$")).collect();
         let properties: [(&str, Value<'_>); 16] = [
             ("Description", text::printable(&job.description).into()),
             ("Slice", slice.into()),
             ("ExecStart", vec![(argv[0].clone(), escaped, false)].into()),
-            ("StandardInputFileDescriptor", Fd::from(job.listener.as_fd()).into()),
+            (
+                "StandardInputFileDescriptor",
+                Fd::from(job.listener.as_fd()).into(),
+            ),
             ("StandardOutput", "null".into()),
             ("StandardError", "journal".into()),
             ("Type", "exec".into()),
@@ -95,8 +120,15 @@ impl Systemd {
             ("After", vec!["network.target", "remote-fs.target"].into()),
         ];
         let auxiliary: &[(&str, &[(&str, Value<'_>)])] = &[];
-        let started = self.call("StartTransientUnit", &(&unit, "fail", &properties[..], auxiliary)).await;
-        started.map(drop).with_context(|| format!("start the unit {unit}"))
+        let started = self
+            .call(
+                "StartTransientUnit",
+                &(&unit, "fail", &properties[..], auxiliary),
+            )
+            .await;
+        started
+            .map(drop)
+            .with_context(|| format!("start the unit {unit}"))
     }
 
     /// Returns once systemd has forgotten the unit.
@@ -105,7 +137,9 @@ impl Systemd {
         // Mostly it is gone already. Subscribing to signals would have systemd tell us of every unit's every change.
         let gone = async {
             let mut pause = Duration::from_millis(1);
-            while self.call("GetUnit", &(&unit,)).await? && self.call("StopUnit", &(&unit, "replace")).await? {
+            while self.call("GetUnit", &(&unit,)).await?
+                && self.call("StopUnit", &(&unit, "replace")).await?
+            {
                 sleep(pause).await;
                 pause = (pause * 2).min(Duration::from_millis(500));
             }
@@ -123,8 +157,18 @@ impl Systemd {
         let _turn = self.calls.acquire().await?;
         let attempt = || async {
             let bus = self.connect().await?;
-            let (service, manager) = ("org.freedesktop.systemd1", "org.freedesktop.systemd1.Manager");
-            bus.call_method(Some(service), "/org/freedesktop/systemd1", Some(manager), method, arguments).await
+            let (service, manager) = (
+                "org.freedesktop.systemd1",
+                "org.freedesktop.systemd1.Manager",
+            );
+            bus.call_method(
+                Some(service),
+                "/org/freedesktop/systemd1",
+                Some(manager),
+                method,
+                arguments,
+            )
+            .await
         };
         let with_retry = async {
             match attempt().await {
@@ -140,7 +184,11 @@ impl Systemd {
             Ok(Ok(_)) => Ok(true),
             Ok(Err(zbus::Error::MethodError(name, ..))) if name == NO_SUCH_UNIT => Ok(false),
             Ok(Err(error)) => bail_with_code!(Unknown, "call systemd: {error}"),
-            Err(_) => bail_with_code!(DeadlineExceeded, "systemd gave no answer in {} seconds", CALL_TIMEOUT.as_secs()),
+            Err(_) => bail_with_code!(
+                DeadlineExceeded,
+                "systemd gave no answer in {} seconds",
+                CALL_TIMEOUT.as_secs()
+            ),
         }
     }
 
@@ -149,7 +197,9 @@ impl Systemd {
         let builder = match (&*bus, &self.rootless) {
             (Some(connection), _) => return Ok(connection.clone()),
             // The bus knows us by our ID outside the user namespace.
-            (None, Some(it)) => Builder::unix_stream(UnixStream::connect(&it.delegation.bus).await?).user_id(it.uid),
+            (None, Some(it)) => {
+                Builder::unix_stream(UnixStream::connect(&it.delegation.bus).await?).user_id(it.uid)
+            }
             (None, None) => Builder::system()?,
         };
         Ok(bus.insert(builder.build().await?).clone())
@@ -164,11 +214,22 @@ mod tests {
     fn the_slice_decides_the_cgroup() {
         let path = "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1_2.slice";
         for parent in [path, "kubepods-burstable-pod1_2.slice"] {
-            assert_eq!(cgroup_for("x", parent).unwrap(), format!("{path}/nacelle-x.service"));
+            assert_eq!(
+                cgroup_for("x", parent).unwrap(),
+                format!("{path}/nacelle-x.service")
+            );
         }
-        assert_eq!(cgroup_for("x", "").unwrap(), "/nacelle.slice/nacelle-x.service");
+        assert_eq!(
+            cgroup_for("x", "").unwrap(),
+            "/nacelle.slice/nacelle-x.service"
+        );
         assert_eq!(cgroup_for("x", "/").unwrap(), "/nacelle-x.service");
-        for bad in ["/kubepods/burstable/pod1", "a--b.slice", "a b.slice", ".slice"] {
+        for bad in [
+            "/kubepods/burstable/pod1",
+            "a--b.slice",
+            "a b.slice",
+            ".slice",
+        ] {
             assert!(cgroup_for("x", bad).is_err(), "{bad}");
         }
     }

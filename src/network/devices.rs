@@ -29,30 +29,45 @@ pub fn move_into(pin: &Path, host_name: &str, name: &str) -> Result<()> {
         (Some(link), None) => link,
         // Another app of the pod, or an earlier run of this one, has brought it.
         (None, Some(_)) => return Ok(()),
-        (Some(_), Some(_)) => bail_with_code!(FailedPrecondition, "the pod has an interface named {name} already"),
+        (Some(_), Some(_)) => bail_with_code!(
+            FailedPrecondition,
+            "the pod has an interface named {name} already"
+        ),
         (None, None) => bail_with_code!(FailedPrecondition, "the host has no such interface"),
     };
 
     // The kernel drops an interface's addresses when it moves.
     let mut addresses = host.dump(libc::RTM_GETADDR).context("list its addresses")?;
     addresses.retain(|address| is_lasting(address, link.index));
-    let request = Body::of_link(link.index, false).with(libc::IFLA_NET_NS_FD, namespace.as_raw_fd().to_ne_bytes());
-    host.change(libc::RTM_NEWLINK, request.with_text(libc::IFLA_IFNAME, name))?;
+    let request = Body::of_link(link.index, false)
+        .with(libc::IFLA_NET_NS_FD, namespace.as_raw_fd().to_ne_bytes());
+    host.change(
+        libc::RTM_NEWLINK,
+        request.with_text(libc::IFLA_IFNAME, name),
+    )?;
 
     let moved = find(&pod, name)?.context("it has not arrived in the pod")?;
     for address in &addresses {
-        pod.create(libc::RTM_NEWADDR, for_link(address, moved.index)).context("give it its address")?;
+        pod.create(libc::RTM_NEWADDR, for_link(address, moved.index))
+            .context("give it its address")?;
     }
-    pod.change(libc::RTM_NEWLINK, Body::of_link(moved.index, true)).context("bring it up")
+    pod.change(libc::RTM_NEWLINK, Body::of_link(moved.index, true))
+        .context("bring it up")
 }
 
 fn find(namespace: &Netlink, name: &str) -> Result<Option<Link>> {
-    Ok(namespace.links().context("list the interfaces")?.into_iter().find(|link| link.name == name))
+    Ok(namespace
+        .links()
+        .context("list the interfaces")?
+        .into_iter()
+        .find(|link| link.name == name))
 }
 
 /// Whether the address is the link's, is global, and has no lease that would run out.
 fn is_lasting(address: &[u8], index: u32) -> bool {
-    let &[_family, _prefix_length, flags, scope, ..] = address else { return false };
+    let &[_family, _prefix_length, flags, scope, ..] = address else {
+        return false;
+    };
     number_at(address, 4) == Some(index)
         && u32::from(flags) & libc::IFA_F_PERMANENT != 0
         && scope == libc::RT_SCOPE_UNIVERSE

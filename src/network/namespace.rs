@@ -36,16 +36,19 @@ pub fn create(pin: &Path, id_maps: Option<[String; 2]>) -> Result<()> {
 
 /// A process in a new user namespace, and in the `others` that it owns.
 pub fn with_users(id_maps: [String; 2], others: CloneFlags) -> Result<Placeholder> {
-    let process = Placeholder::spawn(CloneFlags::CLONE_NEWUSER | others).context("create a user namespace")?;
+    let process = Placeholder::spawn(CloneFlags::CLONE_NEWUSER | others)
+        .context("create a user namespace")?;
     for (file, map) in ["uid_map", "gid_map"].into_iter().zip(id_maps) {
-        fs::write(process.path(file), &map).with_context(|| format!("set its {file} to {map:?}"))?;
+        fs::write(process.path(file), &map)
+            .with_context(|| format!("set its {file} to {map:?}"))?;
     }
     Ok(process)
 }
 
 /// False after a reboot, and if only the file under the pin is left.
 pub fn exists(pin: &Path) -> bool {
-    nix::sys::statfs::statfs(pin).is_ok_and(|found| found.filesystem_type() == nix::sys::statfs::NSFS_MAGIC)
+    nix::sys::statfs::statfs(pin)
+        .is_ok_and(|found| found.filesystem_type() == nix::sys::statfs::NSFS_MAGIC)
 }
 
 /// Unlinking the file also detaches the copies of the pin that other mount namespaces have.

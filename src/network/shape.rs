@@ -40,7 +40,10 @@ impl Shape {
         if !self.inward {
             return Ok(());
         }
-        let peer = Netlink::open()?.links()?.into_iter().find(|link| Some(link.index) == peer);
+        let peer = Netlink::open()?
+            .links()?
+            .into_iter()
+            .find(|link| Some(link.index) == peer);
         self.apply_to(&peer.context("only a veth pair can be shaped inward")?.name)
     }
 
@@ -50,17 +53,31 @@ impl Shape {
         if handle == HANDLE {
             tc(&format!("qdisc delete dev {link} root"))?;
         }
-        let Self { bits_per_second: rate, delay_microseconds: delay, loss_percent: loss, .. } = *self;
+        let Self {
+            bits_per_second: rate,
+            delay_microseconds: delay,
+            loss_percent: loss,
+            ..
+        } = *self;
         let discipline = match (rate, delay != 0 || loss != 0.0) {
             (0, false) => return Ok(()),
             _ if handle != HANDLE && handle != "0:" => {
-                bail_with_code!(FailedPrecondition, "its network shapes {link} already: {}", current.trim())
+                bail_with_code!(
+                    FailedPrecondition,
+                    "its network shapes {link} already: {}",
+                    current.trim()
+                )
             }
             // Every kernel has tbf. The bucket holds 10 ms of traffic, and at least a few packets.
-            (_, false) => format!("tbf rate {rate}bit burst {} latency 100ms", (rate / 800).max(16 << 10)),
+            (_, false) => format!(
+                "tbf rate {rate}bit burst {} latency 100ms",
+                (rate / 800).max(16 << 10)
+            ),
             (_, true) => format!("netem delay {delay}us loss {loss}% rate {rate}bit limit 100000"),
         };
-        match tc(&format!("qdisc add dev {link} root handle {HANDLE} {discipline}")) {
+        match tc(&format!(
+            "qdisc add dev {link} root handle {HANDLE} {discipline}"
+        )) {
             Err(error) if error.to_string().contains("kind is unknown") => {
                 bail_with_code!(
                     FailedPrecondition,
@@ -78,6 +95,10 @@ fn tc(words: &str) -> Result<String> {
         .args(words.split(' '))
         .output()
         .context("run tc, from iproute2")?;
-    ensure!(output.status.success(), "tc {words}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(
+        output.status.success(),
+        "tc {words}: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }

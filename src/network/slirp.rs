@@ -31,7 +31,10 @@ pub struct Slirp {
 
 impl Slirp {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket, wanted: Mutex::default() }
+        Self {
+            socket,
+            wanted: Mutex::default(),
+        }
     }
 
     /// Gives each of these pods exactly these ports.
@@ -41,10 +44,16 @@ impl Slirp {
             wanted.remove(pod_id);
             let forwards: BTreeSet<_> = ports.iter().map(Forward::of).collect();
             let mut others = wanted.values().flatten();
-            if let Some(taken) =
-                others.find(|it| forwards.iter().any(|ours| (&ours.proto, ours.host_port) == (&it.proto, it.host_port)))
-            {
-                bail_with_code!(AlreadyExists, "another pod has the host port {}", taken.host_port);
+            if let Some(taken) = others.find(|it| {
+                forwards
+                    .iter()
+                    .any(|ours| (&ours.proto, ours.host_port) == (&it.proto, it.host_port))
+            }) {
+                bail_with_code!(
+                    AlreadyExists,
+                    "another pod has the host port {}",
+                    taken.host_port
+                );
             }
             asked.extend(forwards.clone());
             wanted.extend((!forwards.is_empty()).then(|| (pod_id.to_owned(), forwards)));
@@ -64,9 +73,15 @@ impl Slirp {
         for forward in missing {
             let mut arguments = json!(forward);
             arguments["guest_port"] = forward.host_port.into();
-            let action =
-                || format!("listen on {} port {}, which may be in use or below 1024", forward.proto, forward.host_port);
-            let added = self.call("add_hostfwd", arguments).context_with_code(Code::FailedPrecondition, action);
+            let action = || {
+                format!(
+                    "listen on {} port {}, which may be in use or below 1024",
+                    forward.proto, forward.host_port
+                )
+            };
+            let added = self
+                .call("add_hostfwd", arguments)
+                .context_with_code(Code::FailedPrecondition, action);
             if asked.contains(forward) {
                 outcome = outcome.and(added.map(drop));
             }
@@ -78,11 +93,19 @@ impl Slirp {
         let exchange = || -> Result<Value> {
             let (mut socket, mut reply) = (UnixStream::connect(&self.socket)?, Vec::new());
             socket.set_read_timeout(Some(Duration::from_secs(10)))?;
-            socket.write_all(json!({"execute": command, "arguments": arguments}).to_string().as_bytes())?;
+            socket.write_all(
+                json!({"execute": command, "arguments": arguments})
+                    .to_string()
+                    .as_bytes(),
+            )?;
             socket.shutdown(std::net::Shutdown::Write)?;
             socket.read_to_end(&mut reply)?;
             let reply: Value = serde_json::from_slice(&reply)?;
-            ensure!(reply["error"].is_null(), "{}", reply["error"]["desc"].as_str().unwrap_or_default());
+            ensure!(
+                reply["error"].is_null(),
+                "{}",
+                reply["error"]["desc"].as_str().unwrap_or_default()
+            );
             Ok(reply.get("return").unwrap_or(&reply).clone())
         };
         exchange().context("ask slirp4netns")
@@ -91,7 +114,15 @@ impl Slirp {
 
 impl Forward {
     fn of(port: &Port) -> Self {
-        let host_addr = if port.host_ip.is_empty() { "0.0.0.0".into() } else { port.host_ip.clone() };
-        Self { proto: port.protocol.clone(), host_addr, host_port: port.host_port }
+        let host_addr = if port.host_ip.is_empty() {
+            "0.0.0.0".into()
+        } else {
+            port.host_ip.clone()
+        };
+        Self {
+            proto: port.protocol.clone(),
+            host_addr,
+            host_port: port.host_port,
+        }
     }
 }

@@ -20,17 +20,32 @@ use crate::{bundle, network};
 
 impl Pods {
     /// Asking again for an app that has not started returns that app.
-    pub async fn add_app(self: &Arc<Self>, pod: Arc<Pod>, mut config: AppConfig) -> Result<Arc<App>> {
+    pub async fn add_app(
+        self: &Arc<Self>,
+        pod: Arc<Pod>,
+        mut config: AppConfig,
+    ) -> Result<Arc<App>> {
         let action = format!("create app {} in {pod}", config.name.name);
         let add = async {
-            let _naming = self.app_names.lock((pod.id.clone(), config.name.clone())).await;
+            let _naming = self
+                .app_names
+                .lock((pod.id.clone(), config.name.clone()))
+                .await;
             let _pod_stays = pod.changing.read().await;
             pod.expect_ready()?;
             if let Scope::Target(target) = &mut config.security.pid {
                 *target = self.pid_target(&pod, target)?;
             }
-            match pod.apps().into_iter().find(|app| app.record.config.name == config.name) {
-                Some(app) if app.record.config == config && !app.is_running() && !app.has_exited() => return Ok(app),
+            match pod
+                .apps()
+                .into_iter()
+                .find(|app| app.record.config.name == config.name)
+            {
+                Some(app)
+                    if app.record.config == config && !app.is_running() && !app.has_exited() =>
+                {
+                    return Ok(app);
+                }
                 Some(app) => bail_with_code!(AlreadyExists, "its name is reserved for {}", app.id),
                 None => {}
             }
@@ -44,19 +59,31 @@ impl Pods {
     }
 
     fn pid_target(&self, pod: &Arc<Pod>, id: &str) -> Result<String> {
-        let target = self.find_app(id)?.filter(|target| Arc::ptr_eq(&target.pod, pod) && target.is_running());
-        target
-            .map(|target| target.id.clone())
-            .ok_or_else(|| error_with_code!(InvalidArgument, "its target {id:?} is no running app of the pod"))
+        let target = self
+            .find_app(id)?
+            .filter(|target| Arc::ptr_eq(&target.pod, pod) && target.is_running());
+        target.map(|target| target.id.clone()).ok_or_else(|| {
+            error_with_code!(
+                InvalidArgument,
+                "its target {id:?} is no running app of the pod"
+            )
+        })
     }
 
     fn prepare(&self, pod: Arc<Pod>, config: AppConfig) -> Result<App> {
         let listed = self.images.get(&config.image.reference)?;
         let mut volume_images = BTreeMap::new();
-        for name in config.volumes.iter().filter_map(|volume| volume.image.as_ref()) {
+        for name in config
+            .volumes
+            .iter()
+            .filter_map(|volume| volume.image.as_ref())
+        {
             volume_images.insert(
                 name.reference.clone(),
-                self.images.get(&name.reference).context("mount an image volume")?.image,
+                self.images
+                    .get(&name.reference)
+                    .context("mount an image volume")?
+                    .image,
             );
         }
         let id = id::random()?;
@@ -84,21 +111,32 @@ impl Pods {
                 .filter(|volume| volume.relabel && volume.image.is_none())
                 .map(|volume| volume.host_path.clone().into());
             let ours = pod_file::ALL.map(|name| pod.dir.join(name));
-            asked.chain(ours).try_for_each(|path| selinux::relabel(&path, label))?;
+            asked
+                .chain(ours)
+                .try_for_each(|path| selinux::relabel(&path, label))?;
         }
         self.move_net_devices(&pod, &blueprint.spec)?;
-        let layers: Vec<_> =
-            volume_images.values().chain([&listed.image]).flat_map(|image| image.layers.clone()).collect();
+        let layers: Vec<_> = volume_images
+            .values()
+            .chain([&listed.image])
+            .flat_map(|image| image.layers.clone())
+            .collect();
         let name = &config.image;
-        let (tag, digest) =
-            listed.best_names(if name.as_written.is_empty() { &name.reference } else { &name.as_written });
+        let (tag, digest) = listed.best_names(if name.as_written.is_empty() {
+            &name.reference
+        } else {
+            &name.as_written
+        });
         let record = Record {
             created_at: protocol::now(),
             image_id: listed.image.id.clone(),
             image_tag: tag.cloned(),
             image_digest: digest.cloned(),
             layers: layers.iter().map(|layer| layer.chain_id.clone()).collect(),
-            volume_images: volume_images.iter().map(|(name, image)| (name.clone(), image.id.clone())).collect(),
+            volume_images: volume_images
+                .iter()
+                .map(|(name, image)| (name.clone(), image.id.clone()))
+                .collect(),
             identity: blueprint.identity.clone(),
             stop_signal: blueprint.start.stop_signal,
             resized: None,
@@ -113,18 +151,32 @@ impl Pods {
 
     /// The host's network interfaces that the app's CDI devices bring. They are the pod's from now on.
     fn move_net_devices(&self, pod: &Pod, spec: &Spec) -> Result<()> {
-        for (host_name, device) in spec.linux().iter().flat_map(|linux| linux.net_devices().iter().flatten()) {
-            let pin = pod.network().context("the pod has no network of its own")?.namespace();
+        for (host_name, device) in spec
+            .linux()
+            .iter()
+            .flat_map(|linux| linux.net_devices().iter().flatten())
+        {
+            let pin = pod
+                .network()
+                .context("the pod has no network of its own")?
+                .namespace();
             let name = device.name().as_ref().unwrap_or(host_name);
-            let moved = self.cni.among_the_pods(|| network::devices::move_into(&pin, host_name, name));
-            moved.with_context(|| format!("move the network interface {host_name} into the pod"))?;
+            let moved = self
+                .cni
+                .among_the_pods(|| network::devices::move_into(&pin, host_name, name));
+            moved
+                .with_context(|| format!("move the network interface {host_name} into the pod"))?;
         }
         Ok(())
     }
 }
 
 /// Only the record must survive a power cut: nothing is started from a bundle of an earlier boot.
-fn write_bundle(dir: &Path, PreparedBundle { spec, start, .. }: &PreparedBundle, record: &Record) -> Result<()> {
+fn write_bundle(
+    dir: &Path,
+    PreparedBundle { spec, start, .. }: &PreparedBundle,
+    record: &Record,
+) -> Result<()> {
     let write = || -> std::io::Result<()> {
         fs::create_dir(dir)?;
         fs::write(dir.join(CONFIG), serde_json::to_vec(spec)?)?;

@@ -62,8 +62,16 @@ pub struct App {
 impl App {
     pub(super) fn new(id: String, pod: Arc<Pod>, record: Record, layers: Vec<Arc<Layer>>) -> Self {
         Self {
-            status: watch::Sender::new(AppStatus { id: id.clone(), ..AppStatus::default() }),
-            resources: Mutex::new(record.resized.clone().unwrap_or_else(|| record.config.resources.clone())),
+            status: watch::Sender::new(AppStatus {
+                id: id.clone(),
+                ..AppStatus::default()
+            }),
+            resources: Mutex::new(
+                record
+                    .resized
+                    .clone()
+                    .unwrap_or_else(|| record.config.resources.clone()),
+            ),
             id,
             pod,
             record,
@@ -107,15 +115,27 @@ impl App {
         if self.pod.flavour.has(Feature::HostKernel) {
             return self.cgroup();
         }
-        let copies =
-            Hierarchy { mount_point: disk::to_text(&self.pod.counters_dir), v2: true, controllers: Vec::new() };
+        let copies = Hierarchy {
+            mount_point: disk::to_text(&self.pod.counters_dir),
+            v2: true,
+            controllers: Vec::new(),
+        };
         Cgroup::new([copies].into(), &self.id)
     }
 
     /// The most readable of the names that its image had.
     pub fn image_name(&self) -> String {
-        let Record { image_tag, image_digest, image_id, .. } = &self.record;
-        image_tag.as_ref().or(image_digest.as_ref()).cloned().unwrap_or_else(|| image_id.to_string())
+        let Record {
+            image_tag,
+            image_digest,
+            image_id,
+            ..
+        } = &self.record;
+        image_tag
+            .as_ref()
+            .or(image_digest.as_ref())
+            .cloned()
+            .unwrap_or_else(|| image_id.to_string())
     }
 
     pub fn bundle(&self) -> PathBuf {
@@ -124,8 +144,12 @@ impl App {
 
     /// Absolute, if there is one.
     pub fn log_path(&self) -> Option<PathBuf> {
-        let (directory, path) = (&self.pod.config.log_directory, self.record.config.log_path.trim_start_matches('/'));
-        (!directory.is_empty() && !path.is_empty()).then(|| Path::new(directory).join(path).components().collect())
+        let (directory, path) = (
+            &self.pod.config.log_directory,
+            self.record.config.log_path.trim_start_matches('/'),
+        );
+        (!directory.is_empty() && !path.is_empty())
+            .then(|| Path::new(directory).join(path).components().collect())
     }
 }
 

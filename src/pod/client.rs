@@ -46,11 +46,16 @@ pub struct Replies {
 
 impl Sockets {
     pub fn open(dir: &Path) -> Result<Self> {
-        Ok(Self(Arc::new(paths::open_dir(dir).with_context(|| format!("open {}", dir.display()))?)))
+        Ok(Self(Arc::new(
+            paths::open_dir(dir).with_context(|| format!("open {}", dir.display()))?,
+        )))
     }
 
     pub fn of(&self, pod_id: &str) -> Stage1 {
-        Stage1 { dir: self.0.clone(), name: format!("{pod_id}.sock") }
+        Stage1 {
+            dir: self.0.clone(),
+            name: format!("{pod_id}.sock"),
+        }
     }
 }
 
@@ -71,23 +76,41 @@ impl Stage1 {
     pub async fn connect(&self, request: request::Kind) -> Result<Option<Call>> {
         let socket = match UnixStream::connect(self.path()).await {
             Err(error) if is_death(&error) => return Ok(None),
-            connected => connected.context_with_code(Code::Unavailable, || "connect to the pod's supervisor".into())?,
+            connected => connected.context_with_code(Code::Unavailable, || {
+                "connect to the pod's supervisor".into()
+            })?,
         };
         let (reading, writing) = socket.into_split();
-        let mut call = Call { requests: Requests(writing), replies: Replies { socket: reading, received: Vec::new() } };
+        let mut call = Call {
+            requests: Requests(writing),
+            replies: Replies {
+                socket: reading,
+                received: Vec::new(),
+            },
+        };
         Ok(call.requests.send(request).await?.then_some(call))
     }
 
     /// Sends a request and waits for its first reply.
-    pub async fn begin(&self, request: request::Kind, patience: Duration) -> Result<(reply::Kind, Call)> {
+    pub async fn begin(
+        &self,
+        request: request::Kind,
+        patience: Duration,
+    ) -> Result<(reply::Kind, Call)> {
         let exchange = async {
             let mut call = self.connect(request).await?.ok_or_else(gone)?;
             Ok((call.replies.expect().await?, call))
         };
         let late = |_| {
-            error_with_code!(DeadlineExceeded, "the pod's supervisor gave no answer in {} seconds", patience.as_secs())
+            error_with_code!(
+                DeadlineExceeded,
+                "the pod's supervisor gave no answer in {} seconds",
+                patience.as_secs()
+            )
         };
-        tokio::time::timeout(patience, exchange).await.map_err(late)?
+        tokio::time::timeout(patience, exchange)
+            .await
+            .map_err(late)?
     }
 
     pub async fn ask(&self, request: request::Kind) -> Result<()> {
@@ -133,7 +156,10 @@ impl Replies {
 fn is_death(error: &io::Error) -> bool {
     matches!(
         error.kind(),
-        ErrorKind::NotFound | ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+        ErrorKind::NotFound
+            | ErrorKind::ConnectionRefused
+            | ErrorKind::ConnectionReset
+            | ErrorKind::BrokenPipe
     )
 }
 
@@ -142,5 +168,8 @@ fn gone() -> anyhow::Error {
 }
 
 pub fn unexpected<T>() -> Result<T> {
-    bail_with_code!(Unknown, "the pod's supervisor gave an answer of the wrong kind")
+    bail_with_code!(
+        Unknown,
+        "the pod's supervisor gave an answer of the wrong kind"
+    )
 }

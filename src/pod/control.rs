@@ -31,7 +31,10 @@ impl Pods {
         if app.is_running() {
             bail_with_code!(FailedPrecondition, "start {app}: it is running");
         }
-        self.start(app, Some(size)).await?.map(Session::from).with_context(|| format!("attach to {app}"))
+        self.start(app, Some(size))
+            .await?
+            .map(Session::from)
+            .with_context(|| format!("attach to {app}"))
     }
 
     async fn start(&self, app: &Arc<App>, attach: Option<TerminalSize>) -> Result<Option<Call>> {
@@ -52,14 +55,21 @@ impl Pods {
             Err(error) => {
                 self.read_status_file(app);
                 if app.status().started_at == 0 && !app.has_exited() {
-                    self.conclude(app, AppStatus::start_failed(app.id.clone(), Failure::from_error(&error))).await;
+                    self.conclude(
+                        app,
+                        AppStatus::start_failed(app.id.clone(), Failure::from_error(&error)),
+                    )
+                    .await;
                 }
             }
         }
         match app.status() {
             status if status.start_error.is_empty() => Ok(call),
-            status => Err(Failure { code: status.start_error_code, message: status.start_error })
-                .with_context(|| format!("start {app}")),
+            status => Err(Failure {
+                code: status.start_error_code,
+                message: status.start_error,
+            })
+            .with_context(|| format!("start {app}")),
         }
     }
 
@@ -92,13 +102,20 @@ impl Pods {
         }
         // Even one that has not started as far as we know: an earlier daemon may have asked for that.
         let signalled = signal(app, SIGKILL).await;
-        if signalled.as_ref().is_err_and(|error| code_of(error) != Code::FailedPrecondition) {
+        if signalled
+            .as_ref()
+            .is_err_and(|error| code_of(error) != Code::FailedPrecondition)
+        {
             let cgroup = app.cgroup();
             blocking(move || cgroup.kill()).await?;
             return signalled;
         }
         if app.is_running() && timeout(PROMPTLY, exit_of(app)).await.is_err() {
-            bail_with_code!(DeadlineExceeded, "it is still there {} seconds after SIGKILL", PROMPTLY.as_secs());
+            bail_with_code!(
+                DeadlineExceeded,
+                "it is still there {} seconds after SIGKILL",
+                PROMPTLY.as_secs()
+            );
         }
         Ok(())
     }
@@ -109,22 +126,35 @@ impl Pods {
         let (old, bundle) = (app.resources(), app.bundle());
         let new = old.patched(patch);
         let save = |resources: &Resources| {
-            let (bundle, record) = (bundle.clone(), Record { resized: Some(resources.clone()), ..app.record.clone() });
+            let (bundle, record) = (
+                bundle.clone(),
+                Record {
+                    resized: Some(resources.clone()),
+                    ..app.record.clone()
+                },
+            );
             let limits = self.specs.limits(resources);
             blocking(move || save_resized(&bundle, &record, limits?))
         };
         let resize = async {
-            let update = Update { app: app.id.clone(), resources: serde_json::to_string(&self.specs.limits(&new)?)? };
+            let update = Update {
+                app: app.id.clone(),
+                resources: serde_json::to_string(&self.specs.limits(&new)?)?,
+            };
             save(&new).await?;
             if app.is_running()
                 && let Err(error) = app.pod.stage1.ask(request::Kind::Update(update)).await
             {
-                save(&old).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                save(&old)
+                    .await
+                    .unwrap_or_else(|error| tracing::warn!("{error:#}"));
                 return Err(error);
             }
             Ok(())
         };
-        resize.await.with_context(|| format!("change the limits of {app}"))?;
+        resize
+            .await
+            .with_context(|| format!("change the limits of {app}"))?;
         *app.resources.lock() = new;
         Ok(())
     }
@@ -132,9 +162,14 @@ impl Pods {
     pub async fn reopen_log(&self, app: &App) -> Result<()> {
         let reopen = async {
             app.expect_running()?;
-            app.pod.stage1.ask(request::Kind::ReopenLog(app.id.clone())).await
+            app.pod
+                .stage1
+                .ask(request::Kind::ReopenLog(app.id.clone()))
+                .await
         };
-        reopen.await.with_context(|| format!("reopen the log of {app}"))
+        reopen
+            .await
+            .with_context(|| format!("reopen the log of {app}"))
     }
 }
 
@@ -143,15 +178,30 @@ async fn request_start(app: &App, attach: Option<TerminalSize>) -> Result<(AppSt
     // It was written moments ago, and is in the page cache.
     let path = app.bundle().join(START_MESSAGE);
     let message = fs::read(&path).with_context(|| format!("read {}", path.display()))?;
-    let message = protocol::App::decode(message.as_slice()).with_context(|| format!("read {}", path.display()))?;
-    match app.pod.stage1.begin(request::Kind::Start(protocol::App { attach, ..message }), EVENTUALLY).await? {
+    let message = protocol::App::decode(message.as_slice())
+        .with_context(|| format!("read {}", path.display()))?;
+    match app
+        .pod
+        .stage1
+        .begin(
+            request::Kind::Start(protocol::App { attach, ..message }),
+            EVENTUALLY,
+        )
+        .await?
+    {
         (reply::Kind::Status(status), call) => Ok((status, call)),
         _ => unexpected(),
     }
 }
 
 async fn signal(app: &App, signal: i32) -> Result<()> {
-    app.pod.stage1.ask(request::Kind::Signal(Signal { app: app.id.clone(), signal })).await
+    app.pod
+        .stage1
+        .ask(request::Kind::Signal(Signal {
+            app: app.id.clone(),
+            signal,
+        }))
+        .await
 }
 
 async fn exit_of(app: &App) {
@@ -164,7 +214,12 @@ fn save_resized(bundle: &Path, record: &Record, mut resources: LinuxResources) -
     let path = bundle.join(bundle::CONFIG);
     let mut spec: Spec = text::read_json(&path)?;
     if let Some(linux) = spec.linux_mut() {
-        resources.set_devices(linux.resources().as_ref().and_then(|old| old.devices().clone()));
+        resources.set_devices(
+            linux
+                .resources()
+                .as_ref()
+                .and_then(|old| old.devices().clone()),
+        );
         linux.set_resources(Some(resources));
     }
     disk::save(&path, &spec)?;

@@ -39,6 +39,11 @@ impl Pods {
     pub(super) fn announce(&self, change: Change, pod: &Arc<Pod>, app: Option<&Arc<App>>) {
         journal::change(change, pod, app.map(Arc::as_ref));
         // It fails if nobody listens.
-        let _ = self.events.send(Event { change, at: protocol::now(), pod: pod.clone(), app: app.cloned() });
+        let _ = self.events.send(Event {
+            change,
+            at: protocol::now(),
+            pod: pod.clone(),
+            app: app.cloned(),
+        });
     }
 }

@@ -33,17 +33,33 @@ impl Pods {
     ) -> Result<Finished> {
         let run = async {
             app.expect_running()?;
-            let exec = Exec { app: app.id.clone(), args, track_descendants: true, await_output, ..Exec::default() };
-            let Some(Call { requests, mut replies }) = app.pod.stage1.connect(request::Kind::Exec(exec)).await? else {
+            let exec = Exec {
+                app: app.id.clone(),
+                args,
+                track_descendants: true,
+                await_output,
+                ..Exec::default()
+            };
+            let Some(Call {
+                requests,
+                mut replies,
+            }) = app.pod.stage1.connect(request::Kind::Exec(exec)).await?
+            else {
                 bail_with_code!(FailedPrecondition, "it is not running");
             };
-            let Some(limit) = limit else { return collect(&mut replies).await };
+            let Some(limit) = limit else {
+                return collect(&mut replies).await;
+            };
             if let Ok(finished) = timeout(limit, collect(&mut replies)).await {
                 return finished;
             }
             drop(requests);
             let _ = timeout(KILL_PATIENCE, collect(&mut replies)).await;
-            bail_with_code!(DeadlineExceeded, "the command timed out after {}s", limit.as_secs())
+            bail_with_code!(
+                DeadlineExceeded,
+                "the command timed out after {}s",
+                limit.as_secs()
+            )
         };
         run.await.with_context(|| format!("exec in {app}"))
     }
@@ -56,7 +72,12 @@ async fn collect(replies: &mut Replies) -> Result<Finished> {
         let (stream, bytes) = match replies.expect().await? {
             reply::Kind::Stdout(bytes) => (&mut finished.stdout, bytes),
             reply::Kind::Stderr(bytes) => (&mut finished.stderr, bytes),
-            reply::Kind::Exit(exit_code) => return Ok(Finished { exit_code, ..finished }),
+            reply::Kind::Exit(exit_code) => {
+                return Ok(Finished {
+                    exit_code,
+                    ..finished
+                });
+            }
             _ => continue,
         };
         stream.extend_from_slice(&bytes[..bytes.len().min(room)]);

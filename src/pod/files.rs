@@ -18,9 +18,13 @@ impl Files {
     pub fn for_pod(config: &PodConfig, default_resolv_conf: Option<&str>) -> Result<Self> {
         let resolv_conf = match &config.dns {
             Some(dns) => resolv_conf(dns)?.into(),
-            None => default_resolv_conf.map_or_else(|| hosts_own(pod_file::RESOLV_CONF), |text| Ok(text.into()))?,
+            None => default_resolv_conf
+                .map_or_else(|| hosts_own(pod_file::RESOLV_CONF), |text| Ok(text.into()))?,
         };
-        let hostname = format!("{}\n", within_line("hostname", &config.effective_hostname())?);
+        let hostname = format!(
+            "{}\n",
+            within_line("hostname", &config.effective_hostname())?
+        );
         // kubelet mounts its own over this one.
         let hosts = hosts_own(pod_file::HOSTS)?;
         Ok(Self([
@@ -33,8 +37,8 @@ impl Files {
     pub fn write(&self, dir: &Path) -> Result<()> {
         self.0.iter().try_for_each(|(name, content)| {
             let path = dir.join(name);
-            let written =
-                fs::write(&path, content).and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)));
+            let written = fs::write(&path, content)
+                .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)));
             written.with_context(|| format!("write {}", path.display()))
         })
     }
@@ -49,11 +53,25 @@ fn hosts_own(name: &str) -> Result<Vec<u8>> {
 
 fn resolv_conf(dns: &Dns) -> Result<String> {
     let line = |keyword: &str, words: &[String]| -> Result<String> {
-        let words = words.iter().map(|text| within_line("DNS setting", text)).collect::<Result<Vec<_>>>()?;
-        Ok(if words.is_empty() { String::new() } else { format!("{keyword} {}\n", words.join(" ")) })
+        let words = words
+            .iter()
+            .map(|text| within_line("DNS setting", text))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(if words.is_empty() {
+            String::new()
+        } else {
+            format!("{keyword} {}\n", words.join(" "))
+        })
     };
-    let servers = dns.servers.chunks(1).map(|server| line("nameserver", server));
-    [line("search", &dns.searches)].into_iter().chain(servers).chain([line("options", &dns.options)]).collect()
+    let servers = dns
+        .servers
+        .chunks(1)
+        .map(|server| line("nameserver", server));
+    [line("search", &dns.searches)]
+        .into_iter()
+        .chain(servers)
+        .chain([line("options", &dns.options)])
+        .collect()
 }
 
 /// A line break inside a value would start a line of the value's own choosing. One at its end is dropped.

@@ -36,14 +36,23 @@ pub(super) fn change(change: Change, pod: &Pod, app: Option<&App>) {
 }
 
 pub(super) fn grace_is_over(app: &App, grace: Duration) {
-    log!(&app.pod, Some(app), grace_seconds = grace.as_secs(), "Killing, as the grace period is over");
+    log!(
+        &app.pod,
+        Some(app),
+        grace_seconds = grace.as_secs(),
+        "Killing, as the grace period is over"
+    );
 }
 
 impl App {
     /// Logs who wants the app to end, if it is running.
     pub fn log_stop_request(&self, caller: &str, grace: Duration) {
         if self.is_running() {
-            let signal = if grace.is_zero() { nix::libc::SIGKILL } else { self.record.stop_signal };
+            let signal = if grace.is_zero() {
+                nix::libc::SIGKILL
+            } else {
+                self.record.stop_signal
+            };
             log!(&self.pod, Some(self), by = %caller, grace_seconds = grace.as_secs(), signal, "Stop requested");
         }
     }

@@ -15,7 +15,10 @@ mod files;
 mod journal;
 pub mod metrics;
 pub mod offline;
-#[allow(clippy::module_inception, reason = "it is the type that the module is about")]
+#[allow(
+    clippy::module_inception,
+    reason = "it is the type that the module is about"
+)]
 mod pod;
 mod recovery;
 mod run;
@@ -140,11 +143,13 @@ impl Pods {
     }
 
     pub fn pod(&self, id: &str) -> Result<Arc<Pod>> {
-        self.find_pod(id)?.ok_or_else(|| error_with_code!(NotFound, "pod {id:?} not found"))
+        self.find_pod(id)?
+            .ok_or_else(|| error_with_code!(NotFound, "pod {id:?} not found"))
     }
 
     pub fn app(&self, id: &str) -> Result<Arc<App>> {
-        self.find_app(id)?.ok_or_else(|| error_with_code!(NotFound, "app {id:?} not found"))
+        self.find_app(id)?
+            .ok_or_else(|| error_with_code!(NotFound, "app {id:?} not found"))
     }
 
     fn insert_app(&self, app: &Arc<App>) {

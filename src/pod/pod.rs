@@ -83,7 +83,15 @@ impl Pod {
     pub(super) fn new(
         site: &Site,
         id: String,
-        Record { created_at, boot_id, cgroup, selinux_level, flavour, config, progress }: Record,
+        Record {
+            created_at,
+            boot_id,
+            cgroup,
+            selinux_level,
+            flavour,
+            config,
+            progress,
+        }: Record,
     ) -> Self {
         Self {
             dir: site.directories.pods.join(&id),
@@ -109,7 +117,9 @@ impl Pod {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.phase() == Phase::Created && !*self.supervisor_gone.borrow() && !self.stopping.load(Ordering::Relaxed)
+        self.phase() == Phase::Created
+            && !*self.supervisor_gone.borrow()
+            && !self.stopping.load(Ordering::Relaxed)
     }
 
     /// Somebody has asked for that, as against its supervisor having gone by itself.
@@ -133,16 +143,26 @@ impl Pod {
     }
 
     pub fn addresses(&self) -> Vec<IpAddr> {
-        self.progress.lock().network.as_ref().map(Attachment::addresses).unwrap_or_default()
+        self.progress
+            .lock()
+            .network
+            .as_ref()
+            .map(Attachment::addresses)
+            .unwrap_or_default()
     }
 
     /// It is in the pod's network, UTS and IPC namespaces.
     pub fn supervisor_pid(&self) -> Option<i32> {
-        Some(self.supervisor_pid.load(Ordering::Relaxed)).filter(|pid| *pid != 0 && !*self.supervisor_gone.borrow())
+        Some(self.supervisor_pid.load(Ordering::Relaxed))
+            .filter(|pid| *pid != 0 && !*self.supervisor_gone.borrow())
     }
 
     pub fn apps(&self) -> Vec<Arc<App>> {
-        self.members.lock().iter().filter_map(Weak::upgrade).collect()
+        self.members
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
     }
 
     /// Why its supervisor gave up, if it did and could say so. Reads the disk.
@@ -151,12 +171,19 @@ impl Pod {
     }
 
     pub fn running_apps(&self) -> Vec<Arc<App>> {
-        self.apps().into_iter().filter(|app| app.is_running()).collect()
+        self.apps()
+            .into_iter()
+            .filter(|app| app.is_running())
+            .collect()
     }
 
     /// The one that has the pod's limits, and is charged for its volumes in memory: kubelet's, if there is one.
     pub(super) fn outer_cgroup(&self) -> Cgroup {
-        if self.config.cgroup_parent.trim_matches('/').is_empty() { self.cgroup.clone() } else { self.cgroup.parent() }
+        if self.config.cgroup_parent.trim_matches('/').is_empty() {
+            self.cgroup.clone()
+        } else {
+            self.cgroup.parent()
+        }
     }
 
     pub(super) fn apps_dir(&self) -> PathBuf {
@@ -164,7 +191,11 @@ impl Pod {
     }
 
     pub(super) fn record(&self) -> Record {
-        let (boot_id, cgroup, config) = (self.boot_id.clone(), self.cgroup_path.clone(), self.config.clone());
+        let (boot_id, cgroup, config) = (
+            self.boot_id.clone(),
+            self.cgroup_path.clone(),
+            self.config.clone(),
+        );
         Record {
             created_at: self.created_at,
             boot_id,

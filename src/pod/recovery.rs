@@ -19,7 +19,10 @@ use crate::support::{blocking, disk, id, text, tree};
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn boot_id() -> Result<String> {
-    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("read the boot ID")?.trim().into())
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .context("read the boot ID")?
+        .trim()
+        .into())
 }
 
 impl Pods {
@@ -44,11 +47,18 @@ impl Pods {
             found.push((id, record));
         }
         // First, and all at once: any later change takes this list for the whole truth.
-        self.cni.open_host_ports(ports).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        self.cni
+            .open_host_ports(ports)
+            .await
+            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
 
         let mut tasks = Vec::new();
         for socket in disk::list(&self.site.directories.sockets)? {
-            let id = disk::name(&socket).split('.').next().unwrap_or_default().to_owned();
+            let id = disk::name(&socket)
+                .split('.')
+                .next()
+                .unwrap_or_default()
+                .to_owned();
             if !self.site.directories.pods.join(&id).exists() {
                 tasks.push(tokio::spawn(self.clone().forget_unrecorded(id, socket)));
             }
@@ -70,14 +80,24 @@ impl Pods {
         // What is slow to die or to leave its network goes on doing so while we serve.
         let _ = tokio::time::timeout(PATIENCE, join_all(tasks)).await;
         let images = self.images.clone();
-        tokio::spawn(blocking(move || images.collect_garbage().inspect_err(|error| tracing::warn!("{error:#}"))));
+        tokio::spawn(blocking(move || {
+            images
+                .collect_garbage()
+                .inspect_err(|error| tracing::warn!("{error:#}"))
+        }));
         Ok(())
     }
 
     /// A pod has its socket, and perhaps its unit, before its directory.
     async fn forget_unrecorded(self: Arc<Self>, id: String, socket: PathBuf) {
-        let released = if id::is_valid(&id) { self.launcher.release(&id).await } else { Ok(()) };
-        released.and_then(|()| tree::remove(&socket)).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        let released = if id::is_valid(&id) {
+            self.launcher.release(&id).await
+        } else {
+            Ok(())
+        };
+        released
+            .and_then(|()| tree::remove(&socket))
+            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
     fn load_apps(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {
@@ -85,18 +105,33 @@ impl Pods {
             let (id, path) = (disk::name(&bundle).to_owned(), bundle.join(app::RECORD));
             match text::read_json::<app::Record>(&path) {
                 Ok(record) => {
-                    let layers = record.layers.iter().filter_map(|chain_id| self.images.layer(chain_id)).collect();
+                    let layers = record
+                        .layers
+                        .iter()
+                        .filter_map(|chain_id| self.images.layer(chain_id))
+                        .collect();
                     let app = Arc::new(App::new(id, pod.clone(), record, layers));
                     self.read_status_file(&app);
                     self.insert_app(&app);
                 }
                 Err(error) => {
                     // Nobody could ever stop an app that nobody knows of.
-                    let (supervisor, signal) =
-                        (self.site.sockets.of(&pod.id), Signal { app: id.clone(), signal: SIGKILL });
+                    let (supervisor, signal) = (
+                        self.site.sockets.of(&pod.id),
+                        Signal {
+                            app: id.clone(),
+                            signal: SIGKILL,
+                        },
+                    );
                     // One in a guest has no cgroup here. If the supervisor is dead, so is it.
-                    tokio::spawn(async move { supervisor.ask(request::Kind::Signal(signal)).await });
-                    let swept = pod.cgroup.child(&id).kill().and_then(|()| self.sweep(&bundle, &path, &error));
+                    tokio::spawn(
+                        async move { supervisor.ask(request::Kind::Signal(signal)).await },
+                    );
+                    let swept = pod
+                        .cgroup
+                        .child(&id)
+                        .kill()
+                        .and_then(|()| self.sweep(&bundle, &path, &error));
                     swept.unwrap_or_else(|error| tracing::warn!("{error:#}"));
                 }
             }
@@ -142,8 +177,16 @@ impl Pods {
     /// Stops a pod that has no readable record, as far as its ID alone allows.
     async fn discard(&self, id: String, why: anyhow::Error) {
         // portmap removes all of a pod's rules, but only if it is told of some port.
-        let port = Port { host_port: 1, container_port: 1, protocol: "tcp".into(), host_ip: String::new() };
-        let config = PodConfig { ports: vec![port], ..PodConfig::default() };
+        let port = Port {
+            host_port: 1,
+            container_port: 1,
+            protocol: "tcp".into(),
+            host_ip: String::new(),
+        };
+        let config = PodConfig {
+            ports: vec![port],
+            ..PodConfig::default()
+        };
         let dir = self.site.directories.pods.join(&id);
         let record_path = dir.join(pod::RECORD);
         let may_have_network = record_path.exists() || namespace::pin_path(&id).exists();
@@ -156,35 +199,63 @@ impl Pods {
                 cgroup: self.cgroup_of_stray(&id).await?,
                 progress: Progress {
                     phase: Phase::Creating,
-                    network: self.plan_network(&id, &config).ok().filter(|_| may_have_network),
+                    network: self
+                        .plan_network(&id, &config)
+                        .ok()
+                        .filter(|_| may_have_network),
                 },
                 config: config.clone(),
             };
-            self.stop(&Arc::new(Pod::new(&self.site, id.clone(), record))).await?;
+            self.stop(&Arc::new(Pod::new(&self.site, id.clone(), record)))
+                .await?;
             // There is no telling which of the two networks it was on.
-            let on_cli_network = self.plan_network(&id, &PodConfig { on_cli_network: true, ..config.clone() });
+            let on_cli_network = self.plan_network(
+                &id,
+                &PodConfig {
+                    on_cli_network: true,
+                    ..config.clone()
+                },
+            );
             if let Some(attachment) = on_cli_network.ok().filter(|_| may_have_network) {
                 self.cni.detach(&attachment).await?;
             }
             namespace::remove(&namespace::pin_path(&id))?;
             self.sweep(&dir, &record_path, &why)
         };
-        discard.await.unwrap_or_else(|error| tracing::warn!("discard the pod {id}: {error:#}"));
+        discard
+            .await
+            .unwrap_or_else(|error| tracing::warn!("discard the pod {id}: {error:#}"));
     }
 
     /// Its supervisor is in it, if it lives.
     async fn cgroup_of_stray(&self, id: &str) -> Result<String> {
-        let hello = self.site.sockets.of(id).begin(request::Kind::Watch(Empty {}), PATIENCE).await;
+        let hello = self
+            .site
+            .sockets
+            .of(id)
+            .begin(request::Kind::Watch(Empty {}), PATIENCE)
+            .await;
         let membership = match hello {
             Ok((protocol::reply::Kind::Hello(hello), _)) => {
                 std::fs::read_to_string(format!("/proc/{}/cgroup", hello.pid)).ok()
             }
             _ => None,
         };
-        let paths = membership.iter().flat_map(|text| text.lines()).filter_map(|line| line.splitn(3, ':').nth(2));
-        let found =
-            paths.filter_map(|path| Path::new(path).ancestors().find(|dir| disk::name(dir).contains(id))).next();
-        found.map_or_else(|| self.launcher.cgroup_for(id, ""), |dir| Ok(disk::to_text(dir)))
+        let paths = membership
+            .iter()
+            .flat_map(|text| text.lines())
+            .filter_map(|line| line.splitn(3, ':').nth(2));
+        let found = paths
+            .filter_map(|path| {
+                Path::new(path)
+                    .ancestors()
+                    .find(|dir| disk::name(dir).contains(id))
+            })
+            .next();
+        found.map_or_else(
+            || self.launcher.cgroup_for(id, ""),
+            |dir| Ok(disk::to_text(dir)),
+        )
     }
 
     /// A directory without a record was being created or removed. One with a damaged record is kept for the admin.

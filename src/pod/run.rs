@@ -29,35 +29,64 @@ impl Pods {
             .and_then(|it| fit::pod(&mut config, &it.traits).map(|()| it))
             .with_context(|| action.clone())?;
         let _naming = self.pod_names.lock(config.name.clone()).await;
-        let namesake = self.index.read().pods.values().find(|pod| pod.config.name == config.name).cloned();
+        let namesake = self
+            .index
+            .read()
+            .pods
+            .values()
+            .find(|pod| pod.config.name == config.name)
+            .cloned();
         match namesake {
             Some(pod) if pod.is_ready() && pod.config == config => Ok(pod),
-            Some(pod) => {
-                Err(protocol::error_with_code!(AlreadyExists, "{action}: its name is reserved for {}", pod.id))
-            }
+            Some(pod) => Err(protocol::error_with_code!(
+                AlreadyExists,
+                "{action}: its name is reserved for {}",
+                pod.id
+            )),
             None => self.create(config, flavour).await.context(action),
         }
     }
 
     async fn create(self: &Arc<Self>, mut config: PodConfig, flavour: Flavour) -> Result<Arc<Pod>> {
-        flavour.check().context_with_code(Code::FailedPrecondition, || {
-            format!("the flavour {} cannot run here", flavour.traits.name)
-        })?;
+        flavour
+            .check()
+            .context_with_code(Code::FailedPrecondition, || {
+                format!("the flavour {} cannot run here", flavour.traits.name)
+            })?;
         unprivileged::check_pod(&config)?;
         if let Some(Err(why)) = config.namespaces.users.map(|_| &self.user_namespaces) {
-            bail_with_code!(FailedPrecondition, "this node cannot give it a user namespace: {why:#}");
+            bail_with_code!(
+                FailedPrecondition,
+                "this node cannot give it a user namespace: {why:#}"
+            );
         }
         if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
-            bail_with_code!(InvalidArgument, "the log directory {:?} is not absolute", config.log_directory);
+            bail_with_code!(
+                InvalidArgument,
+                "the log directory {:?} is not absolute",
+                config.log_directory
+            );
         }
-        let (id, sysctls, files) =
-            (id::random()?, sysctl::for_pod(&config)?, Files::for_pod(&config, self.cni.resolv_conf())?);
+        let (id, sysctls, files) = (
+            id::random()?,
+            sysctl::for_pod(&config)?,
+            Files::for_pod(&config, self.cni.resolv_conf())?,
+        );
         if config.by_cli {
-            config.log_directory = disk::to_text(&self.site.directories.pods.join(&id).join("logs"));
+            config.log_directory =
+                disk::to_text(&self.site.directories.pods.join(&id).join("logs"));
         }
-        let network = config.has_own_network().then(|| self.plan_network(&id, &config)).transpose()?;
-        let is_taken =
-            |level: &str| self.index.read().pods.values().any(|pod| pod.selinux_level.as_deref() == Some(level));
+        let network = config
+            .has_own_network()
+            .then(|| self.plan_network(&id, &config))
+            .transpose()?;
+        let is_taken = |level: &str| {
+            self.index
+                .read()
+                .pods
+                .values()
+                .any(|pod| pod.selinux_level.as_deref() == Some(level))
+        };
         let record = Record {
             flavour: flavour.traits.clone(),
             selinux_level: self.specs.selinux.level_for(&config.selinux, &id, is_taken),
@@ -65,13 +94,18 @@ impl Pods {
             boot_id: self.boot_id.clone(),
             cgroup: self.launcher.cgroup_for(&id, &config.cgroup_parent)?,
             config,
-            progress: Progress { phase: Phase::Creating, network },
+            progress: Progress {
+                phase: Phase::Creating,
+                network,
+            },
         };
         let pod = Arc::new(Pod::new(&self.site, id, record));
 
         let outcome = self.bring_up(&pod, flavour, files, sysctls).await;
         if outcome.is_err() {
-            let Err(error) = self.remove_pod(&pod).await else { return outcome.map(|()| pod) };
+            let Err(error) = self.remove_pod(&pod).await else {
+                return outcome.map(|()| pod);
+            };
             // It is listed, not ready, so that kubelet has another go.
             tracing::warn!("{error:#}");
         }
@@ -113,7 +147,8 @@ impl Pods {
             self.connect_network(pod).await
         };
         // Neither is cut short when the other fails: the undo must not overtake them.
-        let (connected, launched) = tokio::join!(connect, self.launch(pod, flavour.executable.as_deref()));
+        let (connected, launched) =
+            tokio::join!(connect, self.launch(pod, flavour.executable.as_deref()));
         launched.inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
         connected?;
 
@@ -121,9 +156,15 @@ impl Pods {
         let init = protocol::Pod {
             hierarchies: self.site.hierarchies.to_vec(),
             cgroup: pod.cgroup_path.clone(),
-            network_namespace: pod.network().map(|network| disk::to_text(&network.namespace())).unwrap_or_default(),
+            network_namespace: pod
+                .network()
+                .map(|network| disk::to_text(&network.namespace()))
+                .unwrap_or_default(),
             hostname: config.hostname.clone(),
-            users: config.namespaces.users.map(|map| protocol::IdMap { uid: map.uids.host, gid: map.gids.host }),
+            users: config.namespaces.users.map(|map| protocol::IdMap {
+                uid: map.uids.host,
+                gid: map.gids.host,
+            }),
             options: flavour.options,
             memory_limit: config.resources.memory.try_into().unwrap_or(0),
             millicpus: config.resources.millicpus(),
@@ -131,9 +172,15 @@ impl Pods {
             host_ipc: !config.has_own_ipc(),
             share_pid: config.namespaces.pid == Scope::Pod,
             sysctls,
-            mount_label: self.specs.selinux.files_label(pod.selinux_level.as_deref()).unwrap_or_default(),
+            mount_label: self
+                .specs
+                .selinux
+                .files_label(pod.selinux_level.as_deref())
+                .unwrap_or_default(),
         };
-        pod.stage1.begin(request::Kind::Init(init), EVENTUALLY).await?;
+        pod.stage1
+            .begin(request::Kind::Init(init), EVENTUALLY)
+            .await?;
         pod.progress.lock().phase = Phase::Created;
         pod.save().await
     }
@@ -141,25 +188,39 @@ impl Pods {
     async fn record(&self, pod: &Pod, files: Files) -> Result<()> {
         let (dir, apps_dir, record) = (pod.dir.clone(), pod.apps_dir(), pod.record());
         let written = blocking(move || {
-            std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
+            std::fs::create_dir_all(&apps_dir)
+                .with_context(|| format!("create {}", dir.display()))?;
             files.write(&dir)?;
             disk::save(&dir.join(RECORD), &record)?;
             disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
         });
         // There is no ADD to undo then, and no record from which another daemon would finish a DEL.
-        written.await.inspect_err(|_| pod.progress.lock().network = None)
+        written
+            .await
+            .inspect_err(|_| pod.progress.lock().network = None)
     }
 
     async fn connect_network(&self, pod: &Pod) -> Result<()> {
-        let Some(planned) = pod.network() else { return Ok(()) };
-        let (pin, id_maps) = (planned.namespace(), pod.config.namespaces.users.map(users::id_maps));
+        let Some(planned) = pod.network() else {
+            return Ok(());
+        };
+        let (pin, id_maps) = (
+            planned.namespace(),
+            pod.config.namespaces.users.map(users::id_maps),
+        );
         blocking(move || namespace::create(&pin, id_maps)).await?;
-        let attached = self.cni.attach(planned).await.context("set up the network")?;
+        let attached = self
+            .cni
+            .attach(planned)
+            .await
+            .context("set up the network")?;
         pod.progress.lock().network = Some(attached);
         if pod.config.ports.is_empty() {
             return Ok(());
         }
-        self.cni.open_host_ports(vec![(pod.id.clone(), pod.config.ports.clone())]).await
+        self.cni
+            .open_host_ports(vec![(pod.id.clone(), pod.config.ports.clone())])
+            .await
     }
 
     async fn launch(self: &Arc<Self>, pod: &Arc<Pod>, executable: Option<&Path>) -> Result<()> {
@@ -178,9 +239,15 @@ impl Pods {
             })
             .await?;
 
-        let hello = tokio::time::timeout(EVENTUALLY, watch.replies.next()).await.unwrap_or(Ok(None))?;
-        let hello =
-            hello.ok_or_else(|| anyhow!("its supervisor did not start; see {}", self.launcher.log_hint(&pod.id)))?;
+        let hello = tokio::time::timeout(EVENTUALLY, watch.replies.next())
+            .await
+            .unwrap_or(Ok(None))?;
+        let hello = hello.ok_or_else(|| {
+            anyhow!(
+                "its supervisor did not start; see {}",
+                self.launcher.log_hint(&pod.id)
+            )
+        })?;
         // Later versions only add to the first, which is all that we ask for.
         if !matches!(&hello, reply::Kind::Hello(hello) if hello.version >= protocol::VERSION) {
             bail_with_code!(

@@ -49,7 +49,15 @@ impl CommandHandle {
 }
 
 impl App {
-    pub async fn exec(&self, Command { args, stdin, terminal, handle }: Command) -> Result<Session> {
+    pub async fn exec(
+        &self,
+        Command {
+            args,
+            stdin,
+            terminal,
+            handle,
+        }: Command,
+    ) -> Result<Session> {
         let exec = Exec {
             app: self.id.clone(),
             args,
@@ -77,7 +85,12 @@ impl App {
     pub async fn attach(&self, stdin: bool) -> Result<Session> {
         let open = async {
             self.expect_running()?;
-            self.pod.open(request::Kind::Attach(Attach { app: self.id.clone(), stdin })).await
+            self.pod
+                .open(request::Kind::Attach(Attach {
+                    app: self.id.clone(),
+                    stdin,
+                }))
+                .await
         };
         open.await.with_context(|| format!("attach to {self}"))
     }
@@ -90,7 +103,8 @@ impl Pod {
             self.expect_ready()?;
             self.open(request::Kind::Dial(port.into())).await
         };
-        open.await.with_context(|| format!("forward port {port} to {self}"))
+        open.await
+            .with_context(|| format!("forward port {port} to {self}"))
     }
 
     async fn open(&self, request: request::Kind) -> Result<Session> {
@@ -100,7 +114,10 @@ impl Pod {
 
 impl From<Call> for Session {
     fn from(Call { requests, replies }: Call) -> Self {
-        Self { input: Input(requests), output: Output(replies) }
+        Self {
+            input: Input(requests),
+            output: Output(replies),
+        }
     }
 }
 

@@ -50,7 +50,10 @@ impl CpuRate {
         if at - newer.0 >= RATE_WINDOW {
             *older = std::mem::replace(newer, (at, total));
         }
-        let (used, elapsed) = (u128::from(total.checked_sub(older.1)?), u128::try_from(at - older.0).ok()?);
+        let (used, elapsed) = (
+            u128::from(total.checked_sub(older.1)?),
+            u128::try_from(at - older.0).ok()?,
+        );
         (used * 1_000_000_000).checked_div(elapsed)?.try_into().ok()
     }
 }
@@ -58,15 +61,27 @@ impl CpuRate {
 impl Counters {
     fn read(cgroup: &Cgroup, as_of: Option<i64>, rate: &Mutex<CpuRate>) -> Self {
         let (at, cpu) = (as_of.unwrap_or_else(protocol::now), cgroup.cpu_usage().ok());
-        let cpu_rate = cpu.as_ref().and_then(|cpu| rate.lock().update(at, cpu.total));
-        Self { at, cpu, cpu_rate, memory: cgroup.memory_usage().ok(), io_pressure: cgroup.pressure("io") }
+        let cpu_rate = cpu
+            .as_ref()
+            .and_then(|cpu| rate.lock().update(at, cpu.total));
+        Self {
+            at,
+            cpu,
+            cpu_rate,
+            memory: cgroup.memory_usage().ok(),
+            io_pressure: cgroup.pressure("io"),
+        }
     }
 }
 
 impl Pod {
     /// Reads files, so it blocks.
     pub fn usage(&self) -> PodUsage {
-        let processes = self.cgroup.members().ok().map(|members| members.len() as u64);
+        let processes = self
+            .cgroup
+            .members()
+            .ok()
+            .map(|members| members.len() as u64);
         PodUsage {
             counters: Counters::read(&self.outer_cgroup(), None, &self.cpu_rate),
             interfaces: self.interfaces(),
@@ -90,7 +105,11 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
     let usage = |app: &Arc<App>| {
         let counters = Counters::read(&app.counters(), app.counted_at(), &app.cpu_rate);
         let mut layer = app.writable_layer.lock();
-        if !layer.under_way && layer.taken.is_none_or(|taken| taken.elapsed() >= MEASURE_EVERY) {
+        if !layer.under_way
+            && layer
+                .taken
+                .is_none_or(|taken| taken.elapsed() >= MEASURE_EVERY)
+        {
             layer.under_way = true;
             stale.push(app.clone());
         }
@@ -114,9 +133,16 @@ impl App {
         if self.pod.flavour.has(Feature::HostKernel) {
             return None;
         }
-        let modified =
-            std::fs::metadata(self.pod.counters_dir.join(&self.id).join("cpu.stat")).ok()?.modified().ok()?;
-        modified.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos().try_into().ok()
+        let modified = std::fs::metadata(self.pod.counters_dir.join(&self.id).join("cpu.stat"))
+            .ok()?
+            .modified()
+            .ok()?;
+        modified
+            .duration_since(std::time::UNIX_EPOCH)
+            .ok()?
+            .as_nanos()
+            .try_into()
+            .ok()
     }
 }
 
@@ -139,7 +165,17 @@ mod tests {
     fn a_rate_covers_the_last_ten_to_twenty_seconds() {
         let mut rate = CpuRate::default();
         let readings = [(0, 7), (5, 12), (10, 17), (15, 17), (20, 17)];
-        let rates = readings.map(|(at, total)| rate.update(at * 1_000_000_000, total * 1_000_000_000));
-        assert_eq!(rates, [None, Some(1_000_000_000), Some(1_000_000_000), Some(666_666_666), Some(0)]);
+        let rates =
+            readings.map(|(at, total)| rate.update(at * 1_000_000_000, total * 1_000_000_000));
+        assert_eq!(
+            rates,
+            [
+                None,
+                Some(1_000_000_000),
+                Some(1_000_000_000),
+                Some(666_666_666),
+                Some(0)
+            ]
+        );
     }
 }

@@ -33,7 +33,10 @@ impl Pods {
             }
             let dir = pod.dir.clone();
             // Without its record, the rest is litter that the next daemon sweeps up.
-            blocking(move || disk::remove_file(&dir.join(pod::RECORD)).and_then(|()| tree::remove(&dir))).await
+            blocking(move || {
+                disk::remove_file(&dir.join(pod::RECORD)).and_then(|()| tree::remove(&dir))
+            })
+            .await
         };
         remove.await.with_context(|| format!("remove {pod}"))?;
         if self.index.write().pods.remove(&pod.id).is_some() {
@@ -48,16 +51,22 @@ impl Pods {
         }
         pod.stopping.store(true, Ordering::Relaxed);
         let ask_supervisor = async {
-            let Ok(Some(mut call)) = pod.stage1.connect(request::Kind::KillPod(Empty {})).await else { return };
+            let Ok(Some(mut call)) = pod.stage1.connect(request::Kind::KillPod(Empty {})).await
+            else {
+                return;
+            };
             while let Ok(Some(reply)) = call.replies.next().await {
                 self.hear(pod, reply);
             }
         };
-        if !*pod.supervisor_gone.borrow() && timeout(SUPERVISOR_GRACE, ask_supervisor).await.is_err() {
+        if !*pod.supervisor_gone.borrow()
+            && timeout(SUPERVISOR_GRACE, ask_supervisor).await.is_err()
+        {
             tracing::warn!("the supervisor of {pod} does not answer; killing it");
         }
         self.bury(pod).await?;
-        let (disconnected, released) = tokio::join!(self.disconnect_network(pod), self.launcher.release(&pod.id));
+        let (disconnected, released) =
+            tokio::join!(self.disconnect_network(pod), self.launcher.release(&pod.id));
         disconnected?;
         // With its processes gone, systemd drops the unit whether or not we can reach it.
         released.unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
@@ -66,17 +75,30 @@ impl Pods {
         tree::remove(&pod.counters_dir)?;
 
         let was_announced = pod.phase() != Phase::Creating;
-        *pod.progress.lock() = Progress { phase: Phase::Stopped, network: None };
+        *pod.progress.lock() = Progress {
+            phase: Phase::Stopped,
+            network: None,
+        };
         if was_announced {
             // If this fails, the next daemon only repeats the steps above.
-            pod.save().await.unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
+            pod.save()
+                .await
+                .unwrap_or_else(|error| tracing::warn!("stop {pod}: {error:#}"));
         }
         Ok(())
     }
 
     /// Kills what is left of a pod, empties its cgroup, and settles its apps' statuses.
     pub(super) async fn bury(&self, pod: &Arc<Pod>) -> Result<()> {
-        let emptied = kill_until(pod, if self.launcher.uses_systemd() { Cgroup::empty } else { Cgroup::remove }).await;
+        let emptied = kill_until(
+            pod,
+            if self.launcher.uses_systemd() {
+                Cgroup::empty
+            } else {
+                Cgroup::remove
+            },
+        )
+        .await;
         pod.supervisor_gone.send_replace(true);
         self.settle_apps(pod).await;
         if pod.is_announced.swap(false, Ordering::Relaxed) {
@@ -86,7 +108,9 @@ impl Pods {
     }
 
     async fn disconnect_network(&self, pod: &Arc<Pod>) -> Result<()> {
-        let Some(attachment) = pod.network() else { return Ok(()) };
+        let Some(attachment) = pod.network() else {
+            return Ok(());
+        };
         if !pod.config.ports.is_empty() {
             // A forwarder that is dead has closed them.
             self.cni
@@ -103,7 +127,11 @@ impl Pods {
         let _changing = app.changing.lock().await;
         let remove = async {
             self.kill(app).await?;
-            let (bundle, layers, images) = (app.bundle(), std::mem::take(&mut *app.layers.lock()), self.images.clone());
+            let (bundle, layers, images) = (
+                app.bundle(),
+                std::mem::take(&mut *app.layers.lock()),
+                self.images.clone(),
+            );
             blocking(move || {
                 disk::remove_file(&bundle.join(app::RECORD))?;
                 tree::remove(&bundle)?;
@@ -113,7 +141,10 @@ impl Pods {
             .await
         };
         remove.await.with_context(|| format!("remove {app}"))?;
-        app.pod.members.lock().retain(|member| !std::ptr::eq(member.as_ptr(), Arc::as_ptr(app)));
+        app.pod
+            .members
+            .lock()
+            .retain(|member| !std::ptr::eq(member.as_ptr(), Arc::as_ptr(app)));
         if self.index.write().apps.remove(&app.id).is_some() {
             self.announce(Change::Removed, &app.pod, Some(app));
         }

@@ -17,14 +17,26 @@ pub fn id_maps(map: IdMap) -> [String; 2] {
 
 /// Tries what a pod will need: a namespace, and a mapped view of the layers.
 pub fn probe(layer_dir: &Path) -> Result<()> {
-    ensure!(!linux::users::is_rootless(), "the daemon is in a user namespace itself, where mounts cannot be mapped");
+    ensure!(
+        !linux::users::is_rootless(),
+        "the daemon is in a user namespace itself, where mounts cannot be mapped"
+    );
     let kernel = rustix::system::uname();
     ensure!(
         number::version(&kernel.release().to_string_lossy())[..] >= [5, 19][..],
         "overlayfs takes mapped layers from Linux 5.19"
     );
-    let range = IdRange { host: 1 << 16, length: 1 << 16 };
-    let process = namespace::with_users(id_maps(IdMap { uids: range, gids: range }), CloneFlags::empty())?;
+    let range = IdRange {
+        host: 1 << 16,
+        length: 1 << 16,
+    };
+    let process = namespace::with_users(
+        id_maps(IdMap {
+            uids: range,
+            gids: range,
+        }),
+        CloneFlags::empty(),
+    )?;
     let mapped = linux::mounts::copy_private(layer_dir)
         .and_then(|view| linux::users::idmap(&view, File::open(process.path("ns/user"))?));
     mapped.with_context(|| format!("map the IDs of {}", layer_dir.display()))

@@ -22,13 +22,20 @@ impl Pods {
             }
         }
         if pod.is_ready() {
-            let why = pod.last_words().unwrap_or_else(|| format!("see {}", self.launcher.log_hint(&pod.id)));
-            tracing::warn!("the supervisor of {pod} has ended: {}", text::printable(&why));
+            let why = pod
+                .last_words()
+                .unwrap_or_else(|| format!("see {}", self.launcher.log_hint(&pod.id)));
+            tracing::warn!(
+                "the supervisor of {pod} has ended: {}",
+                text::printable(&why)
+            );
         }
         pod.supervisor_gone.send_replace(true);
         // A pod that is being stopped is cleared by whoever stops it.
         if !pod.stopping.load(Ordering::Relaxed) {
-            self.bury(&pod).await.unwrap_or_else(|error| tracing::warn!("clear up after {pod}: {error:#}"));
+            self.bury(&pod)
+                .await
+                .unwrap_or_else(|error| tracing::warn!("clear up after {pod}: {error:#}"));
         }
     }
 
@@ -38,13 +45,18 @@ impl Pods {
             reply::Kind::Hello(hello) => {
                 pod.supervisor_pid.store(hello.pid, Ordering::Relaxed);
                 // Apps may have exited between our reading their files and the supervisor's taking our call.
-                pod.apps().iter().filter(|app| !app.has_exited()).for_each(|app| self.read_status_file(app));
+                pod.apps()
+                    .iter()
+                    .filter(|app| !app.has_exited())
+                    .for_each(|app| self.read_status_file(app));
                 hello.apps
             }
             _ => return,
         };
         for status in statuses {
-            let Some(app) = pod.apps().into_iter().find(|app| app.id == status.id) else { continue };
+            let Some(app) = pod.apps().into_iter().find(|app| app.id == status.id) else {
+                continue;
+            };
             if status.has_exited() {
                 // The supervisor may not wait for the disk, and the report need not.
                 let path = app.bundle().join(bundle::STATUS);
@@ -69,12 +81,17 @@ impl Pods {
             }
             is_news
         });
-        changes.into_iter().flatten().for_each(|change| self.announce(change, &app.pod, Some(app)));
+        changes
+            .into_iter()
+            .flatten()
+            .for_each(|change| self.announce(change, &app.pod, Some(app)));
     }
 
     pub(super) fn read_status_file(&self, app: &Arc<App>) {
         match status_file::read(&app.bundle()) {
-            Ok(status) => status.into_iter().for_each(|status| self.advance(app, status)),
+            Ok(status) => status
+                .into_iter()
+                .for_each(|status| self.advance(app, status)),
             Err(cause) => tracing::warn!("read the status of {app}: {cause}"),
         }
     }
@@ -85,7 +102,8 @@ impl Pods {
             self.read_status_file(app);
             // After a power cut, an app may have run although its file says nothing.
             if app.is_running() || (!app.has_exited() && pod.boot_id != self.boot_id) {
-                self.conclude(app, app.status().lost(pod.last_words())).await;
+                self.conclude(app, app.status().lost(pod.last_words()))
+                    .await;
             }
         }
     }
@@ -94,7 +112,9 @@ impl Pods {
     pub(super) async fn conclude(&self, app: &Arc<App>, status: AppStatus) {
         let (bundle, line) = (app.bundle(), status.clone());
         let written = blocking(move || Ok(status_file::append(&bundle, &line)?)).await;
-        written.with_context(|| format!("record the end of {app}")).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        written
+            .with_context(|| format!("record the end of {app}"))
+            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
         self.advance(app, status);
     }
 }

@@ -29,7 +29,14 @@ impl IdRange {
             [_] => "leaves out the pod's root",
             _ => "must be exactly one range",
         };
-        let shown: Vec<_> = mappings.iter().map(|[inside, host, length]| format!("{inside}:{host}:{length}")).collect();
-        bail_with_code!(InvalidArgument, "the ID mapping [{}] {why}", shown.join(", "))
+        let shown: Vec<_> = mappings
+            .iter()
+            .map(|[inside, host, length]| format!("{inside}:{host}:{length}"))
+            .collect();
+        bail_with_code!(
+            InvalidArgument,
+            "the ID mapping [{}] {why}",
+            shown.join(", ")
+        )
     }
 }

@@ -10,7 +10,9 @@ mod selinux;
 
 use std::collections::BTreeMap;
 
-pub use app::{AppConfig, AppName, Device, EnvValue, ImageName, Profile, Propagation, Security, Volume};
+pub use app::{
+    AppConfig, AppName, Device, EnvValue, ImageName, Profile, Propagation, Security, Volume,
+};
 pub use id_map::{IdMap, IdRange};
 pub use pod::{Dns, Namespaces, PodConfig, PodName, Port, Scope};
 pub use resources::Resources;

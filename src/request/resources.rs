@@ -27,10 +27,17 @@ impl Resources {
     /// With what `patch` says in place of what was said before. A running process's OOM score does not change.
     pub fn patched(&self, patch: &Self) -> Self {
         fn pick<T: Clone + Default + PartialEq>(new: &T, old: &T) -> T {
-            if *new == T::default() { old.clone() } else { new.clone() }
+            if *new == T::default() {
+                old.clone()
+            } else {
+                new.clone()
+            }
         }
-        let memory_and_swap =
-            if patch.memory == 0 { pick(&patch.memory_and_swap, &self.memory_and_swap) } else { patch.memory_and_swap };
+        let memory_and_swap = if patch.memory == 0 {
+            pick(&patch.memory_and_swap, &self.memory_and_swap)
+        } else {
+            patch.memory_and_swap
+        };
         Self {
             cpu_shares: pick(&patch.cpu_shares, &self.cpu_shares),
             cpu_quota: pick(&patch.cpu_quota, &self.cpu_quota),
@@ -40,13 +47,28 @@ impl Resources {
             memory: pick(&patch.memory, &self.memory),
             memory_and_swap,
             oom_score_adj: self.oom_score_adj,
-            hugepages: self.hugepages.clone().into_iter().chain(patch.hugepages.clone()).collect(),
-            unified: self.unified.clone().into_iter().chain(patch.unified.clone()).collect(),
+            hugepages: self
+                .hugepages
+                .clone()
+                .into_iter()
+                .chain(patch.hugepages.clone())
+                .collect(),
+            unified: self
+                .unified
+                .clone()
+                .into_iter()
+                .chain(patch.unified.clone())
+                .collect(),
         }
     }
 
     /// 0 without a quota.
     pub fn millicpus(&self) -> u64 {
-        self.cpu_quota.saturating_mul(1000).checked_div(self.cpu_period).unwrap_or(0).try_into().unwrap_or(0)
+        self.cpu_quota
+            .saturating_mul(1000)
+            .checked_div(self.cpu_period)
+            .unwrap_or(0)
+            .try_into()
+            .unwrap_or(0)
     }
 }

@@ -28,10 +28,16 @@ pub struct Delegation {
 
 impl Delegation {
     pub(super) fn find(may_use_systemd: bool) -> Result<Self> {
-        let hierarchy = linux::cgroup::mounted_hierarchies()?.into_iter().find(|hierarchy| hierarchy.v2);
-        let hierarchy = hierarchy.context("cgroup v2 is not mounted (boot with systemd.unified_cgroup_hierarchy=1)")?;
-        let bus = PathBuf::from(std::env::var_os("XDG_RUNTIME_DIR").unwrap_or_default()).join("bus");
-        let managers = (may_use_systemd && bus.exists()).then(cgroup_of_user_manager).flatten();
+        let hierarchy = linux::cgroup::mounted_hierarchies()?
+            .into_iter()
+            .find(|hierarchy| hierarchy.v2);
+        let hierarchy = hierarchy
+            .context("cgroup v2 is not mounted (boot with systemd.unified_cgroup_hierarchy=1)")?;
+        let bus =
+            PathBuf::from(std::env::var_os("XDG_RUNTIME_DIR").unwrap_or_default()).join("bus");
+        let managers = (may_use_systemd && bus.exists())
+            .then(cgroup_of_user_manager)
+            .flatten();
         let by_systemd = managers.is_some();
         let cgroup = managers.map_or_else(own_cgroup, Ok)?;
 
@@ -41,8 +47,8 @@ impl Delegation {
             "no cgroup is delegated to this user ({REMEDY})"
         );
         if !by_systemd {
-            let moved =
-                fs::create_dir_all(dir.join(OWN)).and_then(|()| fs::write(dir.join(OWN).join("cgroup.procs"), "0"));
+            let moved = fs::create_dir_all(dir.join(OWN))
+                .and_then(|()| fs::write(dir.join(OWN).join("cgroup.procs"), "0"));
             moved.with_context(|| format!("move into the cgroup {cgroup}/{OWN}"))?;
         }
         let controllers = fs::read_to_string(dir.join("cgroup.controllers"))
@@ -62,7 +68,10 @@ impl Delegation {
             .filter(|name| !self.controllers.iter().any(|it| it == name))
             .collect();
         if !missing.is_empty() {
-            let (missing, fate) = (missing.join(" "), if ignore_limits { "ignored" } else { "refused" });
+            let (missing, fate) = (
+                missing.join(" "),
+                if ignore_limits { "ignored" } else { "refused" },
+            );
             tracing::warn!(
                 "limits that need these controllers are {fate}: {missing}; on cgroup v2, add Delegate={missing} to user@.service"
             );
@@ -71,13 +80,23 @@ impl Delegation {
 }
 
 fn cgroup_of_user_manager() -> Option<String> {
-    let output =
-        Command::new("systemctl").args(["--user", "show", "--value", "--property=ControlGroup"]).output().ok()?;
-    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned()).filter(|path| path.starts_with('/'))
+    let output = Command::new("systemctl")
+        .args(["--user", "show", "--value", "--property=ControlGroup"])
+        .output()
+        .ok()?;
+    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+        .filter(|path| path.starts_with('/'))
 }
 
 fn own_cgroup() -> Result<String> {
     let membership = fs::read_to_string("/proc/self/cgroup").context("read /proc/self/cgroup")?;
-    let own = Path::new(membership.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/"));
-    Ok(disk::to_text(own.parent().filter(|_| own.ends_with(OWN)).unwrap_or(own)))
+    let own = Path::new(
+        membership
+            .lines()
+            .find_map(|line| line.strip_prefix("0::"))
+            .unwrap_or("/"),
+    );
+    Ok(disk::to_text(
+        own.parent().filter(|_| own.ends_with(OWN)).unwrap_or(own),
+    ))
 }

@@ -39,7 +39,9 @@ fn make_writable(dir: &str, ours: &[&str]) -> Result<()> {
         entries.retain(|path| !ours.contains(&disk::name(path)));
         let take = |path: &Path| {
             fs::read_link(path).map_err(|_| {
-                paths::resolve(paths::open_dir("/")?, path).map_err(Into::into).and_then(mounts::copy_tree)
+                paths::resolve(paths::open_dir("/")?, path)
+                    .map_err(Into::into)
+                    .and_then(mounts::copy_tree)
             })
         };
         let taken: Vec<_> = entries.iter().map(|path| take(path)).collect();
@@ -48,9 +50,10 @@ fn make_writable(dir: &str, ours: &[&str]) -> Result<()> {
         for (path, taken) in entries.iter().zip(taken) {
             match taken {
                 Ok(target) => std::os::unix::fs::symlink(target, path)?,
-                Err(Ok(tree)) => {
-                    mounts::attach(&tree, paths::ensure(&tmpfs, path.strip_prefix(dir)?, Kind::of(&tree)?)?)?
-                }
+                Err(Ok(tree)) => mounts::attach(
+                    &tree,
+                    paths::ensure(&tmpfs, path.strip_prefix(dir)?, Kind::of(&tree)?)?,
+                )?,
                 // It has just gone, or is closed to this user.
                 Err(Err(_)) => {}
             }

@@ -23,12 +23,16 @@ pub struct Resident {
 
 impl Resident {
     pub fn new(state: &Path, name: &str, in_scope: bool) -> Self {
-        Self { pid_file: state.join(format!("{name}.pid")), in_scope }
+        Self {
+            pid_file: state.join(format!("{name}.pid")),
+            in_scope,
+        }
     }
 
     pub fn pid(&self) -> Result<Option<u32>> {
-        let file =
-            File::open(&self.pid_file).or_absent().with_context(|| format!("open {}", self.pid_file.display()))?;
+        let file = File::open(&self.pid_file)
+            .or_absent()
+            .with_context(|| format!("open {}", self.pid_file.display()))?;
         let locked = file.filter(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
         Ok(locked.and_then(|file| std::io::read_to_string(file).ok()?.trim().parse().ok()))
     }
@@ -37,7 +41,8 @@ impl Resident {
     pub fn start(&self, command: &[&str]) -> Result<u32> {
         let log = self.pid_file.with_extension("log");
         disk::remove_file(&self.pid_file)?;
-        let lock = File::create_new(&self.pid_file).with_context(|| format!("create {}", self.pid_file.display()))?;
+        let lock = File::create_new(&self.pid_file)
+            .with_context(|| format!("create {}", self.pid_file.display()))?;
         lock.lock()?;
         let scope = [
             "systemd-run",
@@ -49,11 +54,27 @@ impl Resident {
         ];
         let words = [if self.in_scope { &scope[..] } else { &[] }, command].concat();
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).current_dir("/").process_group(0).env_remove("NOTIFY_SOCKET");
-        let spawned = command.stdin(lock).stdout(Stdio::piped()).stderr(File::create(&log)?).spawn();
+        command
+            .args(&words[1..])
+            .current_dir("/")
+            .process_group(0)
+            .env_remove("NOTIFY_SOCKET");
+        let spawned = command
+            .stdin(lock)
+            .stdout(Stdio::piped())
+            .stderr(File::create(&log)?)
+            .spawn();
         let mut child = spawned.with_context(|| format!("run {}", words[0]))?;
-        if child.stdout.take().is_none_or(|mut stdout| stdout.read_exact(&mut [0]).is_err()) {
-            bail!("{}: {}", child.wait()?, fs::read_to_string(log).unwrap_or_default().trim());
+        if child
+            .stdout
+            .take()
+            .is_none_or(|mut stdout| stdout.read_exact(&mut [0]).is_err())
+        {
+            bail!(
+                "{}: {}",
+                child.wait()?,
+                fs::read_to_string(log).unwrap_or_default().trim()
+            );
         }
         fs::write(&self.pid_file, format!("{}\n", child.id()))?;
         Ok(child.id())

@@ -82,7 +82,9 @@ pub struct Inlet {
 impl Inlet {
     /// Waits until there is room, or nobody reads any more.
     pub async fn deliver(&self, bytes: Bytes) {
-        let Some(input) = self.input.as_ref().filter(|_| !bytes.is_empty()) else { return };
+        let Some(input) = self.input.as_ref().filter(|_| !bytes.is_empty()) else {
+            return;
+        };
         let mut sending = std::pin::pin!(input.send(bytes));
         // Meanwhile the client's pings go unread, and only a write would show that it has gone.
         while tokio::time::timeout(HEARTBEAT, &mut sending).await.is_err() {
@@ -115,7 +117,13 @@ pub struct Wire {
 
 pub fn link() -> (Link, Wire) {
     let (queue, outgoing) = mpsc::channel(QUEUE);
-    (Link(queue.clone()), Wire { outgoing, link: Link(queue) })
+    (
+        Link(queue.clone()),
+        Wire {
+            outgoing,
+            link: Link(queue),
+        },
+    )
 }
 
 impl Link {
@@ -131,8 +139,19 @@ impl Link {
     pub fn stream(&self, id: u32) -> (Stream, Inlet) {
         let (sender, input) = mpsc::channel(QUEUE);
         let reset = watch::Sender::new(false);
-        let output = Outlet { id, queue: self.0.clone(), reset: reset.subscribe() };
-        (Stream { input, output }, Inlet { input: Some(sender), queue: self.0.clone(), reset })
+        let output = Outlet {
+            id,
+            queue: self.0.clone(),
+            reset: reset.subscribe(),
+        };
+        (
+            Stream { input, output },
+            Inlet {
+                input: Some(sender),
+                queue: self.0.clone(),
+                reset,
+            },
+        )
     }
 
     pub fn numbered(&self, count: usize) -> (Vec<Stream>, Vec<Inlet>) {

@@ -37,12 +37,29 @@ struct Streams {
 
 impl Streams {
     /// `None` if the client goes away first.
-    async fn await_named(mut arrivals: mpsc::Receiver<Arrival>, wanted: Wanted, version: u8) -> Option<Self> {
-        let needed = [wanted.stdin, wanted.stdout, wanted.stderr, true, wanted.terminal && version >= 3];
+    async fn await_named(
+        mut arrivals: mpsc::Receiver<Arrival>,
+        wanted: Wanted,
+        version: u8,
+    ) -> Option<Self> {
+        let needed = [
+            wanted.stdin,
+            wanted.stdout,
+            wanted.stderr,
+            true,
+            wanted.terminal && version >= 3,
+        ];
         let mut streams = [const { None }; CHANNELS];
-        while needed.iter().zip(&streams).any(|(needed, stream)| *needed && stream.is_none()) {
+        while needed
+            .iter()
+            .zip(&streams)
+            .any(|(needed, stream)| *needed && stream.is_none())
+        {
             let Arrival { headers, stream } = arrivals.recv().await?;
-            if let Some(place) = NAMES.iter().position(|name| headers.get("streamtype").is_some_and(|it| it == name)) {
+            if let Some(place) = NAMES
+                .iter()
+                .position(|name| headers.get("streamtype").is_some_and(|it| it == name))
+            {
                 streams[place] = Some(stream);
             }
         }
@@ -50,13 +67,25 @@ impl Streams {
     }
 
     async fn from_numbered(channels: Vec<Stream>, wanted: Wanted) -> Option<Self> {
-        let streams = Self::new(<[Stream; CHANNELS]>::try_from(channels).ok()?.map(Some), wanted)?;
+        let streams = Self::new(
+            <[Stream; CHANNELS]>::try_from(channels).ok()?.map(Some),
+            wanted,
+        )?;
         // This tells the client that the session has begun.
-        streams.stdout.as_ref().or(streams.stderr.as_ref()).unwrap_or(&streams.status).send(Bytes::new()).await;
+        streams
+            .stdout
+            .as_ref()
+            .or(streams.stderr.as_ref())
+            .unwrap_or(&streams.status)
+            .send(Bytes::new())
+            .await;
         Some(streams)
     }
 
-    fn new([stdin, stdout, stderr, status, resize]: [Option<Stream>; CHANNELS], wanted: Wanted) -> Option<Self> {
+    fn new(
+        [stdin, stdout, stderr, status, resize]: [Option<Stream>; CHANNELS],
+        wanted: Wanted,
+    ) -> Option<Self> {
         Some(Self {
             stdin: stdin.filter(|_| wanted.stdin),
             stdout: stdout.filter(|_| wanted.stdout).map(|stream| stream.output),
@@ -80,26 +109,55 @@ pub async fn run(
 ) {
     let streams = match opened {
         Opened::Numbered(channels) => Streams::from_numbered(channels, wanted).await,
-        Opened::Named(arrivals) => {
-            timeout(super::SETUP_TIMEOUT, Streams::await_named(arrivals, wanted, version)).await.ok().flatten()
-        }
+        Opened::Named(arrivals) => timeout(
+            super::SETUP_TIMEOUT,
+            Streams::await_named(arrivals, wanted, version),
+        )
+        .await
+        .ok()
+        .flatten(),
     };
-    let Some(Streams { stdin, stdout, stderr, status, resize }) = streams else {
-        return super::report(&anyhow::anyhow!("a client of {app} did not open its streams"));
+    let Some(Streams {
+        stdin,
+        stdout,
+        stderr,
+        status,
+        resize,
+    }) = streams
+    else {
+        return super::report(&anyhow::anyhow!(
+            "a client of {app} did not open its streams"
+        ));
     };
     let (stdin, stdin_outlet) = stdin.map(|stream| (stream.input, stream.output)).unzip();
     // An app that takes no input stays attached when its client's input ends.
     let stdin = stdin.filter(|_| args.is_some() || app.record.config.stdin);
-    let mut sizes = Sizes { input: resize.map(|stream| stream.input), received: Vec::new() };
+    let mut sizes = Sizes {
+        input: resize.map(|stream| stream.input),
+        received: Vec::new(),
+    };
     let converse = async {
         let handle = args.is_some().then(CommandHandle::unique);
-        let Session { mut input, mut output } = match args {
+        let Session {
+            mut input,
+            mut output,
+        } = match args {
             Some(args) => {
                 let mut terminal = None;
                 if wanted.terminal {
-                    terminal = Some(timeout(FIRST_SIZE_PATIENCE, sizes.next()).await.unwrap_or_default());
+                    terminal = Some(
+                        timeout(FIRST_SIZE_PATIENCE, sizes.next())
+                            .await
+                            .unwrap_or_default(),
+                    );
                 }
-                app.exec(Command { args, stdin: stdin.is_some(), terminal, handle }).await?
+                app.exec(Command {
+                    args,
+                    stdin: stdin.is_some(),
+                    terminal,
+                    handle,
+                })
+                .await?
             }
             None => app.attach(stdin.is_some()).await?,
         };
@@ -115,7 +173,10 @@ pub async fn run(
             code = drain(&mut output, stdout.as_ref(), stderr.as_ref()) => code.map(|code| if handle.is_some() { code } else { 0 }),
         }
     };
-    let outcome = stopping.interrupt(converse).await.inspect_err(super::report);
+    let outcome = stopping
+        .interrupt(converse)
+        .await
+        .inspect_err(super::report);
     for outlet in [stdout, stderr, stdin_outlet].iter().flatten() {
         outlet.finish().await;
     }
@@ -141,7 +202,11 @@ async fn feed(
     }
 }
 
-async fn drain(output: &mut Output, stdout: Option<&Outlet>, stderr: Option<&Outlet>) -> Result<i32> {
+async fn drain(
+    output: &mut Output,
+    stdout: Option<&Outlet>,
+    stderr: Option<&Outlet>,
+) -> Result<i32> {
     loop {
         let (outlet, bytes) = match output.next().await? {
             Chunk::Stdout(bytes) => (stdout, bytes),
@@ -157,7 +222,9 @@ async fn drain(output: &mut Output, stdout: Option<&Outlet>, stderr: Option<&Out
 
 /// Reports the end once, and waits for ever after that.
 async fn receive(input: &mut Option<mpsc::Receiver<Bytes>>) -> Option<Bytes> {
-    let Some(open) = input else { return std::future::pending().await };
+    let Some(open) = input else {
+        return std::future::pending().await;
+    };
     let bytes = open.recv().await;
     input.take_if(|_| bytes.is_none());
     bytes
@@ -167,15 +234,27 @@ async fn receive(input: &mut Option<mpsc::Receiver<Bytes>>) -> Option<Bytes> {
 fn describe(outcome: Result<i32>, version: u8) -> Option<String> {
     let failure = |reason: &str, message: String, cause| {
         let status = json!({"metadata": {}, "status": "Failure", "reason": reason, "message": message, "details": {"causes": [cause]}});
-        Some(if version >= 4 { status.to_string() } else { message })
+        Some(if version >= 4 {
+            status.to_string()
+        } else {
+            message
+        })
     };
     match outcome {
         Ok(0) => (version >= 4).then(|| json!({"metadata": {}, "status": "Success"}).to_string()),
         Ok(code) => {
             let message = format!("command terminated with non-zero exit code: {code}");
-            failure("NonZeroExitCode", message, json!({"reason": "ExitCode", "message": code.to_string()}))
+            failure(
+                "NonZeroExitCode",
+                message,
+                json!({"reason": "ExitCode", "message": code.to_string()}),
+            )
         }
-        Err(error) => failure("InternalError", format!("{error:#}"), json!({"message": format!("{error:#}")})),
+        Err(error) => failure(
+            "InternalError",
+            format!("{error:#}"),
+            json!({"message": format!("{error:#}")}),
+        ),
     }
 }
 
@@ -196,7 +275,8 @@ impl Sizes {
             height: u32,
         }
         loop {
-            let mut objects = serde_json::Deserializer::from_slice(&self.received).into_iter::<Size>();
+            let mut objects =
+                serde_json::Deserializer::from_slice(&self.received).into_iter::<Size>();
             match objects.next() {
                 Some(Ok(Size { width, height })) => {
                     self.received.drain(..objects.byte_offset());
@@ -204,12 +284,16 @@ impl Sizes {
                     if width == 0 || height == 0 {
                         continue;
                     }
-                    return TerminalSize { columns: width, rows: height };
+                    return TerminalSize {
+                        columns: width,
+                        rows: height,
+                    };
                 }
                 Some(Err(error)) if error.is_eof() && self.received.len() < 1024 => {}
                 _ => self.received.clear(),
             }
-            self.received.extend(receive(&mut self.input).await.unwrap_or_default());
+            self.received
+                .extend(receive(&mut self.input).await.unwrap_or_default());
         }
     }
 }
@@ -221,12 +305,20 @@ mod tests {
     #[tokio::test]
     async fn sizes_need_not_be_aligned_with_messages() {
         let (sender, input) = mpsc::channel(8);
-        for piece in
-            ["nonsense", "{\"Width\":80,\"He", "ight\":24}\n{\"Width\":0,\"Height\":0}{\"Width\":1,\"Height\":2}"]
-        {
+        for piece in [
+            "nonsense",
+            "{\"Width\":80,\"He",
+            "ight\":24}\n{\"Width\":0,\"Height\":0}{\"Width\":1,\"Height\":2}",
+        ] {
             sender.send(piece.into()).await.unwrap();
         }
-        let mut sizes = Sizes { input: Some(input), received: Vec::new() };
-        assert_eq!([sizes.next().await, sizes.next().await].map(|size| (size.columns, size.rows)), [(80, 24), (1, 2)]);
+        let mut sizes = Sizes {
+            input: Some(input),
+            received: Vec::new(),
+        };
+        assert_eq!(
+            [sizes.next().await, sizes.next().await].map(|size| (size.columns, size.rows)),
+            [(80, 24), (1, 2)]
+        );
     }
 }

@@ -19,7 +19,10 @@ const MAX_UNPAIRED: usize = 1024;
 pub async fn on_demand(pod: &Pod, mut arrivals: mpsc::Receiver<Arrival>, stopping: &Stopping) {
     let (mut unpaired, mut connections) = (HashMap::new(), FuturesUnordered::new());
     while unpaired.len() < MAX_UNPAIRED {
-        let Arrival { mut headers, stream } = tokio::select! {
+        let Arrival {
+            mut headers,
+            stream,
+        } = tokio::select! {
             Ok(Some(arrival)) = stopping.interrupt(arrivals.recv().map(Ok)) => arrival,
             Some(()) = connections.next() => continue,
             else => return,
@@ -30,11 +33,16 @@ pub async fn on_demand(pod: &Pod, mut arrivals: mpsc::Receiver<Arrival>, stoppin
             continue;
         };
         let is_data = headers.get("streamtype").is_some_and(|kind| kind == "data");
-        let (data, error) = if is_data { (stream, partner) } else { (partner, stream) };
+        let (data, error) = if is_data {
+            (stream, partner)
+        } else {
+            (partner, stream)
+        };
         let port = headers.remove("port").unwrap_or_default();
         connections.push(connect(
             pod,
-            port.parse().with_context(|| format!("read the port {port:?}")),
+            port.parse()
+                .with_context(|| format!("read the port {port:?}")),
             data,
             error.output,
             stopping,
@@ -46,7 +54,9 @@ pub async fn on_demand(pod: &Pod, mut arrivals: mpsc::Receiver<Arrival>, stoppin
 pub async fn listed_ports(pod: &Pod, ports: &[u16], channels: Vec<Stream>, stopping: &Stopping) {
     let (mut channels, mut connections) = (channels.into_iter(), Vec::new());
     for &port in ports {
-        let Some((data, error)) = channels.next().zip(channels.next()) else { break };
+        let Some((data, error)) = channels.next().zip(channels.next()) else {
+            break;
+        };
         data.output.send(port.to_le_bytes().to_vec()).await;
         error.output.send(port.to_le_bytes().to_vec()).await;
         connections.push(connect(pod, Ok(port), data, error.output, stopping));
@@ -58,12 +68,18 @@ pub async fn listed_ports(pod: &Pod, ports: &[u16], channels: Vec<Stream>, stopp
 async fn connect(
     pod: &Pod,
     port: Result<u16>,
-    Stream { input: mut from_client, output: to_client }: Stream,
+    Stream {
+        input: mut from_client,
+        output: to_client,
+    }: Stream,
     error: Outlet,
     stopping: &Stopping,
 ) {
     let relay = async {
-        let Session { mut input, mut output } = pod.dial(port?).await?;
+        let Session {
+            mut input,
+            mut output,
+        } = pod.dial(port?).await?;
         let inward = async {
             while let Some(bytes) = from_client.recv().await {
                 input.write(&bytes).await;

@@ -55,7 +55,9 @@ pub struct Server {
 impl Server {
     /// Without root, a client may be on the real network or in the pods' own, so both get the same address.
     pub async fn start(address: SocketAddr, rootless: Option<&Rootless>) -> Result<Arc<Self>> {
-        let listener = TcpListener::bind(address).await.with_context(|| format!("listen for streams on {address}"))?;
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("listen for streams on {address}"))?;
         let server = Arc::new(Self {
             address: listener.local_addr()?,
             tickets: Tickets::default(),
@@ -79,7 +81,11 @@ impl Server {
             Purpose::Attach(..) => "attach",
             Purpose::Forward(..) => "portforward",
         };
-        Ok(format!("http://{}/{verb}/{}", self.address, self.tickets.issue(purpose)?))
+        Ok(format!(
+            "http://{}/{verb}/{}",
+            self.address,
+            self.tickets.issue(purpose)?
+        ))
     }
 
     /// Ends every session with an error. The commands run on.
@@ -92,7 +98,12 @@ impl Server {
             match listener.accept().await {
                 Ok((socket, _)) => {
                     let server = self.clone();
-                    tokio::spawn(async move { server.serve(socket).await.unwrap_or_else(|error| report(&error)) });
+                    tokio::spawn(async move {
+                        server
+                            .serve(socket)
+                            .await
+                            .unwrap_or_else(|error| report(&error))
+                    });
                 }
                 Err(cause) => {
                     tracing::warn!("accept a stream: {cause}");
@@ -106,7 +117,9 @@ impl Server {
         socket.set_nodelay(true)?;
         rustix::net::sockopt::set_socket_keepalive(&socket, true)?;
         // Anyone on the node can connect, so those without a ticket are not worth a line in the log.
-        let Ok(Some(request)) = timeout(SETUP_TIMEOUT, Request::read(&mut socket)).await else { return Ok(()) };
+        let Ok(Some(request)) = timeout(SETUP_TIMEOUT, Request::read(&mut socket)).await else {
+            return Ok(());
+        };
         let ((purpose, transport, response), request) =
             match request.and_then(|request| Ok((self.admit(&request)?, request))) {
                 Ok(admitted) => admitted,
@@ -116,12 +129,24 @@ impl Server {
                 }
             };
         let _session = self.stopping.hold_up();
-        socket.write_all(response.as_bytes()).await.context("accept a stream")?;
-        converse(request.into_connection(socket), transport, purpose, &self.stopping).await
+        socket
+            .write_all(response.as_bytes())
+            .await
+            .context("accept a stream")?;
+        converse(
+            request.into_connection(socket),
+            transport,
+            purpose,
+            &self.stopping,
+        )
+        .await
     }
 
     fn admit(&self, request: &Request) -> Result<(Purpose, Transport, String), Refusal> {
-        let purpose = request.token().and_then(|token| self.tickets.redeem(token)).ok_or(Refusal::NotFound)?;
+        let purpose = request
+            .token()
+            .and_then(|token| self.tickets.redeem(token))
+            .ok_or(Refusal::NotFound)?;
         let (transport, response) = request.negotiate(matches!(purpose, Purpose::Forward(..)))?;
         Ok((purpose, transport, response))
     }
@@ -135,9 +160,16 @@ async fn converse(
 ) -> Result<()> {
     let (link, wire) = channel::link();
     let (opened, carry) = if let Transport::WebSocket { base64, version } = transport {
-        let count = if let Purpose::Forward(_, ports) = &purpose { 2 * ports.len() } else { command::CHANNELS };
+        let count = if let Purpose::Forward(_, ports) = &purpose {
+            2 * ports.len()
+        } else {
+            command::CHANNELS
+        };
         let (streams, inlets) = link.numbered(count);
-        (Opened::Numbered(streams), Either::Left(websocket::carry(connection, wire, inlets, base64, version)))
+        (
+            Opened::Numbered(streams),
+            Either::Left(websocket::carry(connection, wire, inlets, base64, version)),
+        )
     } else {
         let (listener, arrivals) = mpsc::channel(1);
         let carry = async {
@@ -155,14 +187,20 @@ async fn converse(
             (Purpose::Forward(pod, ports), Opened::Numbered(streams)) => {
                 forward::listed_ports(&pod, &ports, streams, stopping).await
             }
-            (Purpose::Forward(pod, _), Opened::Named(arrivals)) => forward::on_demand(&pod, arrivals, stopping).await,
+            (Purpose::Forward(pod, _), Opened::Named(arrivals)) => {
+                forward::on_demand(&pod, arrivals, stopping).await
+            }
             (Purpose::Exec(app, args, wanted), opened) => {
                 // In a task of its own, which is still there to kill the command once its client has gone.
                 let stopping = stopping.clone();
-                tokio::spawn(async move { command::run(&app, Some(args), wanted, opened, version, &stopping).await })
-                    .await?
+                tokio::spawn(async move {
+                    command::run(&app, Some(args), wanted, opened, version, &stopping).await
+                })
+                .await?
             }
-            (Purpose::Attach(app, wanted), opened) => command::run(&app, None, wanted, opened, version, stopping).await,
+            (Purpose::Attach(app, wanted), opened) => {
+                command::run(&app, None, wanted, opened, version, stopping).await
+            }
         }
         link.send(Outgoing::Close).await;
         if is_forward && stopping.has_begun() {

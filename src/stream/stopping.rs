@@ -24,7 +24,10 @@ impl Stopping {
     pub async fn stop(&self) {
         self.begun.cancel();
         self.sessions.close();
-        if tokio::time::timeout(PATIENCE, self.sessions.wait()).await.is_err() {
+        if tokio::time::timeout(PATIENCE, self.sessions.wait())
+            .await
+            .is_err()
+        {
             tracing::warn!(
                 "{} clients of streams have not hung up, and may have missed their error",
                 self.sessions.len()

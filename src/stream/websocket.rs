@@ -40,9 +40,14 @@ pub async fn carry(
     let read = async {
         while let Some(message) = next(&mut source).await? {
             heard.notify_one();
-            let Some((channel, bytes)) = decode(message, base64)? else { continue };
+            let Some((channel, bytes)) = decode(message, base64)? else {
+                continue;
+            };
             if let (CLOSE, &[ended], 5..) = (channel, &bytes[..], version) {
-                inlets.get_mut(usize::from(ended)).into_iter().for_each(Inlet::end_input);
+                inlets
+                    .get_mut(usize::from(ended))
+                    .into_iter()
+                    .for_each(Inlet::end_input);
             } else if let Some(inlet) = inlets.get(usize::from(channel)) {
                 inlet.deliver(bytes).await;
             }
@@ -57,9 +62,16 @@ pub async fn carry(
                 Outgoing::Close => break,
                 _ => continue,
             };
-            let Ok(()) = sink.send(message).await else { return Ok(()) };
+            let Ok(()) = sink.send(message).await else {
+                return Ok(());
+            };
         }
-        let _ = sink.send(Message::Close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() }))).await;
+        let _ = sink
+            .send(Message::Close(Some(CloseFrame {
+                code: CloseCode::Normal,
+                reason: "".into(),
+            })))
+            .await;
         while tokio::time::timeout(LINGER, heard.notified()).await.is_ok() {}
         Ok(())
     };
@@ -74,10 +86,14 @@ pub async fn tunnel<F: Future<Output = Result<()>>>(
     connection: impl AsyncRead + AsyncWrite + Unpin,
     inner: impl FnOnce(DuplexStream) -> F,
 ) -> Result<()> {
-    let ((mut sink, mut source), (ours, theirs)) = (open(connection).await.split(), tokio::io::duplex(BUFFER));
+    let ((mut sink, mut source), (ours, theirs)) =
+        (open(connection).await.split(), tokio::io::duplex(BUFFER));
     let (mut from_inner, mut to_inner) = tokio::io::split(ours);
     let inward = async {
-        while let Some(message) = next(&mut source).await.context("read a WebSocket message")? {
+        while let Some(message) = next(&mut source)
+            .await
+            .context("read a WebSocket message")?
+        {
             if let Message::Binary(bytes) = message {
                 to_inner.write_all(&bytes).await?;
             }
@@ -87,7 +103,9 @@ pub async fn tunnel<F: Future<Output = Result<()>>>(
     let outward = async {
         let mut buffer = vec![0; BUFFER];
         while let length @ 1.. = from_inner.read(&mut buffer).await? {
-            let Ok(()) = sink.send(Message::binary(buffer[..length].to_vec())).await else { break };
+            let Ok(()) = sink.send(Message::binary(buffer[..length].to_vec())).await else {
+                break;
+            };
         }
         Ok(())
     };
@@ -109,17 +127,28 @@ async fn next<C: AsyncRead + AsyncWrite + Unpin>(
 }
 
 fn decode(message: Message, base64: bool) -> Result<Option<(u8, Bytes)>> {
-    let data = if message.is_binary() || message.is_text() { message.into_data() } else { Bytes::new() };
+    let data = if message.is_binary() || message.is_text() {
+        message.into_data()
+    } else {
+        Bytes::new()
+    };
     Ok(match data.first() {
         None => None,
-        Some(digit) if base64 => Some((digit.wrapping_sub(b'0'), BASE64_STANDARD.decode(&data[1..])?.into())),
+        Some(digit) if base64 => Some((
+            digit.wrapping_sub(b'0'),
+            BASE64_STANDARD.decode(&data[1..])?.into(),
+        )),
         Some(channel) => Some((*channel, data.slice(1..))),
     })
 }
 
 fn encode(channel: u8, bytes: &[u8], base64: bool) -> Message {
     if base64 {
-        return Message::text(format!("{}{}", char::from(channel.wrapping_add(b'0')), BASE64_STANDARD.encode(bytes)));
+        return Message::text(format!(
+            "{}{}",
+            char::from(channel.wrapping_add(b'0')),
+            BASE64_STANDARD.encode(bytes)
+        ));
     }
     Message::binary([&[channel], bytes].concat())
 }

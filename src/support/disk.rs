@@ -19,22 +19,33 @@ pub fn save(path: &Path, record: &impl Serialize) -> Result<()> {
 pub fn save_bytes(path: &Path, content: &[u8]) -> Result<()> {
     let draft = path.with_extension("new");
     let write = || -> io::Result<()> {
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&draft)?;
         file.write_all(content)?;
         file.sync_data()?;
         fs::rename(&draft, path)?;
         sync_parent(path)
     };
-    write().inspect_err(|_| drop(fs::remove_file(&draft))).with_context(|| format!("write {}", path.display()))
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .with_context(|| format!("write {}", path.display()))
 }
 
 /// Makes the name `path` durable.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+    path.parent()
+        .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
 pub fn remove_file(path: &Path) -> Result<()> {
-    fs::remove_file(path).or_absent().map(drop).with_context(|| format!("remove {}", path.display()))
+    fs::remove_file(path)
+        .or_absent()
+        .map(drop)
+        .with_context(|| format!("remove {}", path.display()))
 }
 
 /// Creates the directory, or corrects its mode: the host's users must not reach set-ID files or pods' data.
@@ -48,7 +59,12 @@ pub fn private_dir(path: &Path) -> Result<()> {
 /// Sorted, and empty if the directory does not exist.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     let read = || -> io::Result<Vec<_>> {
-        fs::read_dir(dir).or_absent()?.into_iter().flatten().map(|it| Ok(it?.path())).collect()
+        fs::read_dir(dir)
+            .or_absent()?
+            .into_iter()
+            .flatten()
+            .map(|it| Ok(it?.path()))
+            .collect()
     };
     let mut paths = read().with_context(|| format!("list {}", dir.display()))?;
     paths.sort();
@@ -57,7 +73,9 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
 
 /// The last part of a path that we named, and so is text.
 pub fn name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
 }
 
 /// For the stage1 protocol and JSON, which carry paths as text. The daemon's directories are checked at its start.

@@ -23,7 +23,8 @@ pub fn hex(bytes: &[u8]) -> String {
 }
 
 pub fn is_hex(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.bytes()
+        .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 pub fn is_valid(text: &str) -> bool {
@@ -36,7 +37,10 @@ pub fn find<'a, T>(entries: &'a BTreeMap<String, T>, prefix: &str) -> Result<Opt
     let mut matches = onwards.take_while(|(id, _)| !prefix.is_empty() && id.starts_with(prefix));
     match (matches.next(), matches.next()) {
         (Some((first, _)), Some((second, _))) => {
-            bail_with_code!(InvalidArgument, "the ID {prefix} could be {first} or {second}")
+            bail_with_code!(
+                InvalidArgument,
+                "the ID {prefix} could be {first} or {second}"
+            )
         }
         (found, _) => Ok(found.map(|(_, entry)| entry)),
     }
@@ -48,10 +52,17 @@ mod tests {
 
     #[test]
     fn a_prefix_must_be_unique_and_not_empty() {
-        let entries = BTreeMap::from([("ab1".to_owned(), 1), ("ab2".to_owned(), 2), ("c".to_owned(), 3)]);
+        let entries = BTreeMap::from([
+            ("ab1".to_owned(), 1),
+            ("ab2".to_owned(), 2),
+            ("c".to_owned(), 3),
+        ]);
         assert_eq!(find(&entries, "ab2").unwrap(), Some(&2));
         assert_eq!(find(&entries, "b").unwrap(), None);
         assert_eq!(find(&entries, "").unwrap(), None);
-        assert_eq!(find(&entries, "a").unwrap_err().to_string(), "the ID a could be ab1 or ab2");
+        assert_eq!(
+            find(&entries, "a").unwrap_err().to_string(),
+            "the ID a could be ab1 or ab2"
+        );
     }
 }

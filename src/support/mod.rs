@@ -11,18 +11,28 @@ pub mod tree;
 use anyhow::{Context, Result};
 
 /// Runs file work off the async threads.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.context("a worker thread panicked")?
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .context("a worker thread panicked")?
 }
 
 /// For work that leaves its thread in another namespace, so that the thread must not be one that is used again.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, work)?.join().ok().context("a thread panicked")?
+        std::thread::Builder::new()
+            .spawn_scoped(scope, work)?
+            .join()
+            .ok()
+            .context("a thread panicked")?
     })
 }
 
 /// Runs `work` to its end, even if the caller is dropped first.
-pub async fn detached<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+pub async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
     tokio::spawn(work).await.context("a task panicked")?
 }

@@ -8,18 +8,32 @@ use serde::de::DeserializeOwned;
 /// Without the byte order mark that some editors add.
 pub fn read(path: &Path) -> std::io::Result<String> {
     let text = std::fs::read_to_string(path)?;
-    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
+    Ok(text
+        .strip_prefix('\u{feff}')
+        .map(String::from)
+        .unwrap_or(text))
 }
 
 /// An error is one line, with the file and the line's number.
 pub fn parse_toml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     toml::from_str(text).map_err(|error| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        let before = error
+            .span()
+            .and_then(|span| text.get(..span.start))
+            .unwrap_or_default();
         let number = before.matches('\n').count();
         let line = text.lines().nth(number).unwrap_or_default();
         // The key, and not the value, which may be a secret.
-        let key = line.split_once('=').map(|(key, _)| format!(" {}:", key.trim())).unwrap_or_default();
-        anyhow!("{}:{}:{key} {}", path.display(), number + 1, error.message())
+        let key = line
+            .split_once('=')
+            .map(|(key, _)| format!(" {}:", key.trim()))
+            .unwrap_or_default();
+        anyhow!(
+            "{}:{}:{key} {}",
+            path.display(),
+            number + 1,
+            error.message()
+        )
     })
 }
 

@@ -14,8 +14,8 @@ use anyhow::{Context, Result};
 use linux::{inode, paths};
 use protocol::error::OrAbsent;
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat, XattrFlags, fstat, lsetxattr, openat2, readlinkat,
-    seek, statat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat, XattrFlags, fstat, lsetxattr,
+    openat2, readlinkat, seek, statat, unlinkat,
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -28,18 +28,26 @@ pub struct Usage {
 
 impl std::iter::Sum for Usage {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, it| Self { bytes: sum.bytes + it.bytes, inodes: sum.inodes + it.inodes })
+        all.fold(Self::default(), |sum, it| Self {
+            bytes: sum.bytes + it.bytes,
+            inodes: sum.inodes + it.inodes,
+        })
     }
 }
 
 /// Removes `path` and all below it. It may be gone already.
 pub fn remove(path: &Path) -> Result<()> {
-    in_parent(path, |parent, name| remove_at(parent, name)).with_context(|| format!("remove {}", path.display()))
+    in_parent(path, |parent, name| remove_at(parent, name))
+        .with_context(|| format!("remove {}", path.display()))
 }
 
 pub fn remove_at(parent: impl AsFd, name: &OsStr) -> io::Result<()> {
     walk(parent, name, |dir, name, stat| {
-        let flags = if is_dir(stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        let flags = if is_dir(stat) {
+            AtFlags::REMOVEDIR
+        } else {
+            AtFlags::empty()
+        };
         unlinkat(dir, name, flags).or_absent().map(drop)
     })
 }
@@ -65,7 +73,11 @@ pub fn fingerprint(path: &Path) -> Result<u64> {
     let mut add = |dir: &OwnedFd, name: &OsStr, stat: &Stat| {
         let (mut about, mut content) = (flate2::Crc::new(), flate2::Crc::new());
         about.update(name.as_bytes());
-        about.update([stat.st_mode, stat.st_uid, stat.st_gid].map(u32::to_le_bytes).as_flattened());
+        about.update(
+            [stat.st_mode, stat.st_uid, stat.st_gid]
+                .map(u32::to_le_bytes)
+                .as_flattened(),
+        );
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => about.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
             FileType::RegularFile if stat.st_nlink < 2 || linked.insert(stat.st_ino) => {
@@ -77,7 +89,8 @@ pub fn fingerprint(path: &Path) -> Result<u64> {
         sum = sum.wrapping_add(u64::from(about.sum()) << 32 | u64::from(content.sum()));
         Ok(())
     };
-    in_parent(path, |parent, name| walk(parent, name, &mut add)).with_context(|| format!("read {}", path.display()))?;
+    in_parent(path, |parent, name| walk(parent, name, &mut add))
+        .with_context(|| format!("read {}", path.display()))?;
     Ok(sum)
 }
 
@@ -90,7 +103,8 @@ fn checksum(file: &File, buffer: &mut [u8], sum: &mut flate2::Crc) -> io::Result
             sum.update(&offset.to_le_bytes());
             sum.update(&buffer[..length]);
         }
-        offset = match (length == buffer.len()).then(|| seek(file, SeekFrom::Data(offset + window))) {
+        offset = match (length == buffer.len()).then(|| seek(file, SeekFrom::Data(offset + window)))
+        {
             None | Some(Err(Errno::NXIO)) => return Ok(()),
             Some(data) => data? / window * window,
         };
@@ -100,14 +114,29 @@ fn checksum(file: &File, buffer: &mut [u8], sum: &mut flate2::Crc) -> io::Result
 /// Sets an extended attribute on `path` and all below it, links included.
 pub fn set_attribute(path: &Path, key: &str, value: &[u8]) -> Result<()> {
     let set = |dir: &OwnedFd, name: &OsStr, _: &Stat| {
-        lsetxattr(paths::through_proc(dir).join(name), key, value, XattrFlags::empty()).or_absent().map(drop)
+        lsetxattr(
+            paths::through_proc(dir).join(name),
+            key,
+            value,
+            XattrFlags::empty(),
+        )
+        .or_absent()
+        .map(drop)
     };
     Ok(in_parent(path, |parent, name| walk(parent, name, set))?)
 }
 
-fn in_parent(path: &Path, action: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    paths::open_dir(parent).or_absent()?.map_or(Ok(()), |parent| action(&parent, name))
+fn in_parent(
+    path: &Path,
+    action: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>,
+) -> io::Result<()> {
+    let (parent, name) = path
+        .parent()
+        .zip(path.file_name())
+        .ok_or(io::ErrorKind::InvalidInput)?;
+    paths::open_dir(parent)
+        .or_absent()?
+        .map_or(Ok(()), |parent| action(&parent, name))
 }
 
 fn is_dir(stat: &Stat) -> bool {
@@ -128,24 +157,38 @@ fn walk(
     }
     let open = |dir: &OwnedFd, name: &OsStr| {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        openat2(dir, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV)
+        openat2(
+            dir,
+            name,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV,
+        )
     };
 
     let mut dir = parent.as_fd().try_clone_to_owned()?;
     let (mut remaining, mut above) = (vec![name.to_owned()], Vec::new());
     loop {
         while let Some(name) = remaining.pop() {
-            let Some(stat) = statat(&dir, &name, AtFlags::SYMLINK_NOFOLLOW).or_absent()? else { continue };
+            let Some(stat) = statat(&dir, &name, AtFlags::SYMLINK_NOFOLLOW).or_absent()? else {
+                continue;
+            };
             if !is_dir(&stat) {
                 visit(&dir, &name, &stat)?;
             } else if let Some(subdir) = open(&dir, &name).or_absent()? {
                 let contents = inode::list(&subdir).or_absent()?.unwrap_or_default();
                 let remaining = std::mem::replace(&mut remaining, contents);
-                above.push(Level { identity: fstat(&dir)?, entered: (name, stat), remaining });
+                above.push(Level {
+                    identity: fstat(&dir)?,
+                    entered: (name, stat),
+                    remaining,
+                });
                 dir = subdir;
             }
         }
-        let Some(level) = above.pop() else { return Ok(()) };
+        let Some(level) = above.pop() else {
+            return Ok(());
+        };
         dir = open(&dir, OsStr::new(".."))?;
         if fstat(&dir)?.st_ino != level.identity.st_ino {
             return Err(io::Error::other("a directory was moved meanwhile"));

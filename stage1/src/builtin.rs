@@ -22,12 +22,18 @@ fn choose(options: &str) -> Result<Choice> {
     if matches!(options, "" | "{}") {
         return Ok(Choice::Ns {});
     }
-    serde_json::from_str(options).context_with_code(Code::FailedPrecondition, || "read the flavour's options".into())
+    serde_json::from_str(options).context_with_code(Code::FailedPrecondition, || {
+        "read the flavour's options".into()
+    })
 }
 
 /// Fails if a pod with these options could not start here, as far as can be told without starting one.
 pub fn check_options(options: &str) -> Result<()> {
-    if let Choice::Kvm(options) = choose(options)? { options.check() } else { Ok(()) }
+    if let Choice::Kvm(options) = choose(options)? {
+        options.check()
+    } else {
+        Ok(())
+    }
 }
 
 /// Makes the engine that the pod's options name. This moves the calling process into the pod's cgroup and namespaces.

@@ -21,7 +21,9 @@ fn arrives_the_same_in_pieces<M: Message + Default + PartialEq>(input: &[u8]) ->
         let (mut received, mut messages) = (Vec::new(), Vec::new());
         for piece in input.chunks(piece_size) {
             received.extend_from_slice(piece);
-            messages.extend(std::iter::from_fn(|| frame::decode::<M>(&mut received).ok()?));
+            messages.extend(std::iter::from_fn(|| {
+                frame::decode::<M>(&mut received).ok()?
+            }));
         }
         messages
     };
@@ -43,10 +45,14 @@ fn guest(said: Vec<News>) {
                 assert!(id == "app" && counters.files.keys().all(|name| !name.contains('/')))
             }
             Ok(Verdict::Event(event, _)) => assert!(match event {
-                Event::Started { task, pid } => pid == 0 && waiting.remove(&task) && running.insert(task),
-                Event::Failed(task, failure) => waiting.remove(&task) && !failure.message.is_empty(),
-                Event::Output { task, length, .. } => running.contains(&task) && length <= buffer.len(),
-                Event::Exited { task, code, .. } => running.remove(&task) && (0..=255).contains(&code),
+                Event::Started { task, pid } =>
+                    pid == 0 && waiting.remove(&task) && running.insert(task),
+                Event::Failed(task, failure) =>
+                    waiting.remove(&task) && !failure.message.is_empty(),
+                Event::Output { task, length, .. } =>
+                    running.contains(&task) && length <= buffer.len(),
+                Event::Exited { task, code, .. } =>
+                    running.remove(&task) && (0..=255).contains(&code),
                 Event::InputTaken(_) | Event::Updated(..) => true,
                 Event::PodBroken => false,
             }),

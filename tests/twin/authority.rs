@@ -26,14 +26,26 @@ struct Connection {
 
 impl Connection {
     fn open() -> Self {
-        let mut connection = Self { socket: UnixStream::connect(SOCKET).unwrap(), next_stream: 1 };
-        connection.socket.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
+        let mut connection = Self {
+            socket: UnixStream::connect(SOCKET).unwrap(),
+            next_stream: 1,
+        };
+        connection
+            .socket
+            .write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            .unwrap();
         connection.send(SETTINGS, 0, 0, &[]);
         connection
     }
 
     fn send(&mut self, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
-        let frame = [&payload.len().to_be_bytes()[5..], &[kind, flags], &stream.to_be_bytes(), payload].concat();
+        let frame = [
+            &payload.len().to_be_bytes()[5..],
+            &[kind, flags],
+            &stream.to_be_bytes(),
+            payload,
+        ]
+        .concat();
         self.socket.write_all(&frame).unwrap();
     }
 
@@ -44,7 +56,12 @@ impl Connection {
         // POST and http are entries of the fixed table, and 4 and 31 are the names of the path and the content type.
         let path = [&[4][..], &string(VERSION_CALL)].concat();
         let content_type = [&[15, 31 - 15][..], &string("application/grpc")].concat();
-        self.send(HEADERS, END_HEADERS, stream, &[b"\x83\x86", &path[..], authority, &content_type].concat());
+        self.send(
+            HEADERS,
+            END_HEADERS,
+            stream,
+            &[b"\x83\x86", &path[..], authority, &content_type].concat(),
+        );
         self.send(DATA, END_STREAM, stream, &EMPTY_MESSAGE);
 
         let mut has_message = false;
@@ -71,14 +88,24 @@ fn string(text: &str) -> Vec<u8> {
 #[test]
 fn any_authority_is_answered() {
     twin(|side| {
-        let authorities = ["%2Frun%2Fcri.sock", "/run/cri.sock", "unix:///run/cri.sock", "localhost", "a b"];
+        let authorities = [
+            "%2Frun%2Fcri.sock",
+            "/run/cri.sock",
+            "unix:///run/cri.sock",
+            "localhost",
+            "a b",
+        ];
         write("/run/empty-message", EMPTY_MESSAGE);
         for authority in authorities {
             let answer = try_sh(&format!(
                 "curl --silent --http2-prior-knowledge --unix-socket {SOCKET} --header 'Host: {authority}' \
                  --header 'content-type: application/grpc' --data-binary @/run/empty-message http://localhost{VERSION_CALL}"
             ));
-            side.expect(format!("curl as {authority}"), answer.is_ok_and(|answer| answer.contains("0.1.0")), true);
+            side.expect(
+                format!("curl as {authority}"),
+                answer.is_ok_and(|answer| answer.contains("0.1.0")),
+                true,
+            );
         }
 
         // Enough entries to fill the table several times. Each call also names an old one, at the place 62 + 50.
@@ -91,7 +118,11 @@ fn any_authority_is_answered() {
             }
         }
         side.expect("unanswered on one connection", unanswered, 0);
-        side.expect("empty, from the fixed table", connection.is_answered(&[0x81]), true);
+        side.expect(
+            "empty, from the fixed table",
+            connection.is_answered(&[0x81]),
+            true,
+        );
         side.expect("empty, spelt out", connection.is_answered(&[0x41, 0]), true);
     });
 }

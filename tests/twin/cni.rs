@@ -17,7 +17,10 @@ printf '%s %s\t%s\t%s\n' $name $CNI_COMMAND "$(env | grep -iE '^CNI_|_proxy=' | 
 fn install_spies(side: &Side) {
     for name in ["first", "second", "third"] {
         program(&format!("/var/cni/{name}"), SPY);
-        answer(name, json!({"ips": [{"version": "4", "address": "10.1.0.2/24"}]}));
+        answer(
+            name,
+            json!({"ips": [{"version": "4", "address": "10.1.0.2/24"}]}),
+        );
     }
     if !side.is_nacelle() {
         sh("sed -i s,/usr/lib/cni,/var/cni, /etc/containerd/config.toml");
@@ -43,14 +46,22 @@ fn use_file(side: &Side, path: &str, name: &str, text: &str) {
     sh("find /etc/cni/net.d -maxdepth 1 -type f -delete");
     write(path, text);
     eventually("the runtime has read it", || {
-        let info = call!(side.runtime.status(StatusRequest { verbose: true })).unwrap().info;
-        info.get("cniconfig").is_none_or(|config| config.contains(&format!("\"Name\":\"{name}\"")))
+        let info = call!(side.runtime.status(StatusRequest { verbose: true }))
+            .unwrap()
+            .info;
+        info.get("cniconfig")
+            .is_none_or(|config| config.contains(&format!("\"Name\":\"{name}\"")))
     });
     write("/run/spy/calls", "");
 }
 
 fn use_list(side: &Side, list: &Value) {
-    use_file(side, CNI_CONFIG, list["name"].as_str().unwrap(), &list.to_string());
+    use_file(
+        side,
+        CNI_CONFIG,
+        list["name"].as_str().unwrap(),
+        &list.to_string(),
+    );
 }
 
 struct Call {
@@ -62,26 +73,41 @@ struct Call {
 
 /// The calls since the last time, without what differs from pod to pod.
 fn take_calls() -> Vec<Call> {
-    let text = sh(r"sed -E 's,/var/run/netns/[a-z0-9-]+,PIN,; s/[0-9a-f]{64}/ID/g' /run/spy/calls; : >/run/spy/calls");
+    let text = sh(
+        r"sed -E 's,/var/run/netns/[a-z0-9-]+,PIN,; s/[0-9a-f]{64}/ID/g' /run/spy/calls; : >/run/spy/calls",
+    );
     let parse = |line: &str| {
-        let [name, environment, input] = line.split('\t').collect::<Vec<_>>()[..] else { panic!("bad call {line}") };
+        let [name, environment, input] = line.split('\t').collect::<Vec<_>>()[..] else {
+            panic!("bad call {line}")
+        };
         // containerd's CNI_ARGS come in a random order.
         let environment = environment.replace("CNI_ARGS=", "CNI_ARGS ");
         let mut words: Vec<_> = environment.split([' ', ';']).collect();
         words.sort_unstable();
-        Call { name: name.into(), environment: words.join(" "), input: input.parse().unwrap() }
+        Call {
+            name: name.into(),
+            environment: words.join(" "),
+            input: input.parse().unwrap(),
+        }
     };
     text.lines().map(parse).collect()
 }
 
 fn names(calls: &[Call]) -> String {
-    calls.iter().map(|call| call.name.as_str()).collect::<Vec<_>>().join(", ")
+    calls
+        .iter()
+        .map(|call| call.name.as_str())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn note_calls(side: &Side, key: &str, calls: &[Call]) {
     side.note(format!("{key}: calls"), names(calls));
     for call in calls {
-        side.note(format!("{key}: environment of {}", call.name), &call.environment);
+        side.note(
+            format!("{key}: environment of {}", call.name),
+            &call.environment,
+        );
         side.note(format!("{key}: input of {}", call.name), &call.input);
     }
 }
@@ -90,8 +116,15 @@ fn note_calls(side: &Side, key: &str, calls: &[Call]) {
 fn run_and_remove(side: &Side, key: &str, config: PodSandboxConfig) -> Vec<Call> {
     let web = side.run_pod(config);
     let network = side.pod_status(&web).network.unwrap();
-    let others: Vec<_> = network.additional_ips.iter().map(|other| &other.ip).collect();
-    side.note(format!("{key}: addresses"), format!("{} {others:?}", network.ip));
+    let others: Vec<_> = network
+        .additional_ips
+        .iter()
+        .map(|other| &other.ip)
+        .collect();
+    side.note(
+        format!("{key}: addresses"),
+        format!("{} {others:?}", network.ip),
+    );
     side.try_stop_pod(&web.id).unwrap();
     let calls = take_calls();
     note_calls(side, key, &calls);
@@ -101,8 +134,14 @@ fn run_and_remove(side: &Side, key: &str, config: PodSandboxConfig) -> Vec<Call>
 }
 
 fn is_network_ready(side: &Side) -> bool {
-    let conditions = call!(side.runtime.status(StatusRequest::default())).unwrap().status.unwrap().conditions;
-    conditions.iter().any(|condition| condition.r#type == "NetworkReady" && condition.status)
+    let conditions = call!(side.runtime.status(StatusRequest::default()))
+        .unwrap()
+        .status
+        .unwrap()
+        .conditions;
+    conditions
+        .iter()
+        .any(|condition| condition.r#type == "NetworkReady" && condition.status)
 }
 
 #[test]
@@ -117,7 +156,10 @@ fn plugins_get_the_same_arguments_and_results() {
             {"type": "first", "capabilities": capabilities, "name": "own", "runtimeConfig": {"stale": 1}},
             {"Type": "second", "Capabilities": {"dns": true, "bandwidth": false}},
         ]);
-        use_list(side, &json!({"name": "able", "cniVersion": "1.0.0", "plugins": plugins}));
+        use_list(
+            side,
+            &json!({"name": "able", "cniVersion": "1.0.0", "plugins": plugins}),
+        );
         run_and_remove(side, "plain pod", pod("plain"));
         let port = |host_port, protocol: Protocol, host_ip: &str| PortMapping {
             host_port,
@@ -132,7 +174,10 @@ fn plugins_get_the_same_arguments_and_results() {
                 port(0, Protocol::Sctp, ""),
                 port(-1, Protocol::Tcp, ""),
             ];
-            pod.dns_config = Some(DnsConfig { servers: vec!["192.0.2.53".into()], ..Default::default() });
+            pod.dns_config = Some(DnsConfig {
+                servers: vec!["192.0.2.53".into()],
+                ..Default::default()
+            });
             pod.annotations = [("kubernetes.io/egress-bandwidth".into(), "1.001Ki".into())].into();
         });
         run_and_remove(side, "full pod", full);
@@ -178,9 +223,18 @@ fn the_same_files_make_the_network() {
         install_spies(side);
         write("/etc/cni/net.d/00-directory.conf/file", "");
         for network in ["extended", "inlined", "bare", "single"] {
-            write(format!("/etc/cni/net.d/{network}/20-b.conf"), r#"{"type": "third"}"#);
-            write(format!("/etc/cni/net.d/{network}/10-a.conf"), r#"{"type": "second", "mtu": 1.5e3}"#);
-            write(format!("/etc/cni/net.d/{network}/15-ignored.json"), r#"{"type": "absent"}"#);
+            write(
+                format!("/etc/cni/net.d/{network}/20-b.conf"),
+                r#"{"type": "third"}"#,
+            );
+            write(
+                format!("/etc/cni/net.d/{network}/10-a.conf"),
+                r#"{"type": "second", "mtu": 1.5e3}"#,
+            );
+            write(
+                format!("/etc/cni/net.d/{network}/15-ignored.json"),
+                r#"{"type": "absent"}"#,
+            );
         }
         let added = |key: &str| {
             let mut calls = run_and_remove(side, key, pod("web"));
@@ -188,30 +242,55 @@ fn the_same_files_make_the_network() {
             calls
         };
         use_list(side, &list("extended", "1.0.0", &["first"]));
-        side.expect("a directory adds plugins", names(&added("extended")), "first ADD, second ADD, third ADD");
+        side.expect(
+            "a directory adds plugins",
+            names(&added("extended")),
+            "first ADD, second ADD, third ADD",
+        );
 
         let mut inlined = list("inlined", "1.0.0", &["first"]);
         inlined["loadOnlyInlinedPlugins"] = "True".into();
         inlined["disableCheck"] = "true".into();
         use_list(side, &inlined);
-        side.expect("unless the list forbids it", names(&added("inlined")), "first ADD");
+        side.expect(
+            "unless the list forbids it",
+            names(&added("inlined")),
+            "first ADD",
+        );
 
         use_list(side, &json!({"name": "bare", "cniVersion": "1.0.0"}));
-        side.expect("a list needs none of its own", names(&added("bare")), "second ADD, third ADD");
+        side.expect(
+            "a list needs none of its own",
+            names(&added("bare")),
+            "second ADD, third ADD",
+        );
 
         let single = r#"{"Name": "single", "CNIVersion": "0.4.0", "type": "first", "plugins": [{"type": "third"}]}"#;
         use_file(side, "/etc/cni/net.d/10-single.json", "single", single);
-        side.expect("a single plugin stays alone", names(&added("single")), "first ADD");
+        side.expect(
+            "a single plugin stays alone",
+            names(&added("single")),
+            "first ADD",
+        );
 
         for (name, single, several, right) in [
-            ("highest", "", json!(["0.4.0", "1.0.0", "9.0.0", "0.3.1"]), "1.0.0"),
+            (
+                "highest",
+                "",
+                json!(["0.4.0", "1.0.0", "9.0.0", "0.3.1"]),
+                "1.0.0",
+            ),
             ("both", "1.0.0", json!(["0.4.0"]), "1.0.0"),
             ("too-new", "2.0.0", json!(["0.4.0"]), "0.4.0"),
         ] {
             let mut offering = list(name, single, &["first"]);
             offering["cniVersions"] = several;
             use_list(side, &offering);
-            side.expect(format!("{name}: version"), added(name)[0].input["cniVersion"].as_str().unwrap(), right);
+            side.expect(
+                format!("{name}: version"),
+                added(name)[0].input["cniVersion"].as_str().unwrap(),
+                right,
+            );
         }
     });
 }
@@ -221,12 +300,22 @@ fn a_pod_stops_although_its_plugins_have_changed_or_complain() {
     twin(|side| {
         install_spies(side);
         let both = |name: &str| list(name, "1.0.0", &["first", "second"]);
-        let stops = |key: &str, id: &str, right: bool| side.expect(key, side.try_stop_pod(id).is_ok(), right);
+        let stops = |key: &str, id: &str, right: bool| {
+            side.expect(key, side.try_stop_pod(id).is_ok(), right)
+        };
 
         use_list(side, &both("complaining"));
         for (name, script, right) in [
-            ("specified", r#"echo '{"code": 999, "msg": "no", "details": "endpoint not found"}'; exit 1"#, true),
-            ("on-stderr", "echo 'endpoint not found' >&2; echo giving up >&2; exit 1", true),
+            (
+                "specified",
+                r#"echo '{"code": 999, "msg": "no", "details": "endpoint not found"}'; exit 1"#,
+                true,
+            ),
+            (
+                "on-stderr",
+                "echo 'endpoint not found' >&2; echo giving up >&2; exit 1",
+                true,
+            ),
             ("busy", "echo busy >&2; exit 1", false),
         ] {
             let web = side.run_pod(pod(name));
@@ -236,21 +325,37 @@ fn a_pod_stops_although_its_plugins_have_changed_or_complain() {
         }
 
         let web = side.run_pod(pod("unpinned"));
-        on("first", "DEL", "echo $CNI_NETNS >/run/spy/pin; echo 'open x: no such file or directory' >&2; exit 1");
+        on(
+            "first",
+            "DEL",
+            "echo $CNI_NETNS >/run/spy/pin; echo 'open x: no such file or directory' >&2; exit 1",
+        );
         stops("stops when a file is missing", &web.id, false);
         sh("umount $(cat /run/spy/pin); rm $(cat /run/spy/pin)");
         side.expect("address without a namespace", side.address(&web), "");
-        stops("stops when a file and the namespace are missing", &web.id, true);
+        stops(
+            "stops when a file and the namespace are missing",
+            &web.id,
+            true,
+        );
         on("first", "DEL", "");
 
         let [stale, dropped, upgrading, uninstalled] =
             ["stale", "dropped", "upgrading", "uninstalled"].map(|name| side.run_pod(pod(name)));
-        on("second", "DEL", "tail -n 1 /run/spy/calls | grep -q reconfigured || { echo unauthorized >&2; exit 1; }");
+        on(
+            "second",
+            "DEL",
+            "tail -n 1 /run/spy/calls | grep -q reconfigured || { echo unauthorized >&2; exit 1; }",
+        );
         use_list(side, &both("reconfigured"));
         stops("stops when only today's entry works", &stale.id, true);
 
         sh("mv /var/cni/second /var/cni/away");
-        stops("stops when a listed plugin is missing", &upgrading.id, false);
+        stops(
+            "stops when a listed plugin is missing",
+            &upgrading.id,
+            false,
+        );
         use_list(side, &list("alone", "1.0.0", &["first"]));
         stops("stops when a plugin is uninstalled", &uninstalled.id, true);
         let calls = take_calls();
@@ -258,7 +363,11 @@ fn a_pod_stops_although_its_plugins_have_changed_or_complain() {
         side.note("network that DEL is told of", &calls[0].input["name"]);
 
         sh("mv /var/cni/away /var/cni/second");
-        stops("stops when a plugin that is no longer listed fails", &dropped.id, true);
+        stops(
+            "stops when a plugin that is no longer listed fails",
+            &dropped.id,
+            true,
+        );
 
         take_calls();
         side.remove_pod(&dropped.id);
@@ -278,24 +387,46 @@ fn plugins_may_be_slow_busy_or_talkative() {
         side.expect("ready after a failed STATUS", is_network_ready(side), false);
 
         use_list(side, &list("plain", "1.0.0", &["first"]));
-        let installer = std::fs::File::options().append(true).open("/var/cni/first").unwrap();
+        let installer = std::fs::File::options()
+            .append(true)
+            .open("/var/cni/first")
+            .unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 std::thread::sleep(std::time::Duration::from_millis(700));
                 drop(installer);
             });
-            side.expect("runs while a plugin is being written", side.try_run_pod(pod("early")).is_ok(), true);
+            side.expect(
+                "runs while a plugin is being written",
+                side.try_run_pod(pod("early")).is_ok(),
+                true,
+            );
         });
 
-        let flood = "echo a word for the log >&2; head -c 2000000 /dev/zero | tr '\\0' ' ' >&2 || exit 1";
+        let flood =
+            "echo a word for the log >&2; head -c 2000000 /dev/zero | tr '\\0' ' ' >&2 || exit 1";
         on("first", "ADD", &format!("{flood}; . /run/spy/second.ADD"));
-        side.expect("runs when a plugin says much", side.try_run_pod(pod("talkative")).is_ok(), true);
-        eventually("its words are logged", || side.journal().contains("a word for the log"));
+        side.expect(
+            "runs when a plugin says much",
+            side.try_run_pod(pod("talkative")).is_ok(),
+            true,
+        );
+        eventually("its words are logged", || {
+            side.journal().contains("a word for the log")
+        });
 
-        for (name, script) in [("failing", "exit 1"), ("addressless", "echo {}"), ("garbled", "echo nonsense")] {
+        for (name, script) in [
+            ("failing", "exit 1"),
+            ("addressless", "echo {}"),
+            ("garbled", "echo nonsense"),
+        ] {
             on("first", "ADD", script);
             take_calls();
-            side.expect(format!("{name}: runs"), side.try_run_pod(pod(name)).is_ok(), false);
+            side.expect(
+                format!("{name}: runs"),
+                side.try_run_pod(pod(name)).is_ok(),
+                false,
+            );
             side.note(format!("{name}: calls"), names(&take_calls()));
         }
 
@@ -310,7 +441,8 @@ fn plugins_get_the_proxy_if_the_setting_says_so() {
         install_spies(side);
         side.extend_unit("Environment=HTTPS_PROXY=http://127.0.0.1:9");
         use_list(side, &list("asked", "1.1.0", &["first"]));
-        let has_proxy = || is_network_ready(side) && take_calls()[0].environment.contains("HTTPS_PROXY");
+        let has_proxy =
+            || is_network_ready(side) && take_calls()[0].environment.contains("HTTPS_PROXY");
         side.expect("proxy by default", has_proxy(), false);
         side.configure("cni-bin-dir = ['/var/cni']\ncni-proxy = true", "");
         side.expect("proxy with the setting", has_proxy(), true);

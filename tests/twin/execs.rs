@@ -7,7 +7,12 @@ use lab::twin::{Side, twin};
 
 fn outcome(side: &Side, id: &str, command: &[&str], timeout: i64) -> String {
     match side.try_exec(id, command, timeout) {
-        Ok(done) => format!("{} {} {}", done.exit_code, done.stdout.escape_ascii(), done.stderr.escape_ascii()),
+        Ok(done) => format!(
+            "{} {} {}",
+            done.exit_code,
+            done.stdout.escape_ascii(),
+            done.stderr.escape_ascii()
+        ),
         Err(status) => format!("{:?}", status.code()),
     }
 }
@@ -19,7 +24,11 @@ fn commands_give_the_same_answers() {
     twin(|side| {
         let id = side.add(&side.quick_pod(), idle("app"));
         for (name, script, timeout) in [
-            ("both streams", "printf 'a\\377\\r\\n'; echo b >&2; exit 3", 0),
+            (
+                "both streams",
+                "printf 'a\\377\\r\\n'; echo b >&2; exit 3",
+                0,
+            ),
             ("signal", "kill -USR1 $$", 0),
             ("input", "cat", 0),
             ("timeout", "echo begun; exec sleep 100", 1),
@@ -29,8 +38,14 @@ fn commands_give_the_same_answers() {
             side.note(name, outcome(side, &id, &["sh", "-c", script], timeout));
         }
         for megabytes in [16, 20] {
-            let flood = side.try_exec(&id, &["head", "-c", &format!("{megabytes}000000"), "/dev/zero"], 0);
-            let length = flood.map(|done| done.stdout.len()).map_err(|_| "too long for the client");
+            let flood = side.try_exec(
+                &id,
+                &["head", "-c", &format!("{megabytes}000000"), "/dev/zero"],
+                0,
+            );
+            let length = flood
+                .map(|done| done.stdout.len())
+                .map_err(|_| "too long for the client");
             side.note(format!("{megabytes} MB of output"), format!("{length:?}"));
         }
         side.expect(
@@ -38,11 +53,22 @@ fn commands_give_the_same_answers() {
             sh(&format!("crictl exec {id} sh -c '{LATE_CHILD}'")),
             "early\nlate",
         );
-        let deaf = side.add(&side.run_pod(pod("deaf")), app("app", "while sleep 0.2; do echo heard; done"));
+        let deaf = side.add(
+            &side.run_pod(pod("deaf")),
+            app("app", "while sleep 0.2; do echo heard; done"),
+        );
         let attach = format!("head -n 3 <(crictl attach -i {deaf} </dev/null 2>/dev/null) | wc -l");
-        side.expect("attached with input to an app that takes none", sh(&attach), 3);
+        side.expect(
+            "attached with input to an app that takes none",
+            sh(&attach),
+            3,
+        );
         side.configure("exec-sync-awaits-output = true", "");
-        side.expect("awaited, with a child in the background", side.exec(&id, LATE_CHILD), "early\nlate");
+        side.expect(
+            "awaited, with a child in the background",
+            side.exec(&id, LATE_CHILD),
+            "early\nlate",
+        );
     });
 }
 
@@ -64,26 +90,55 @@ fn a_program_that_cannot_be_executed_says_why() {
         let web = side.quick_pod();
         let host = side.add(&web, idle("host").of_image("lab/broken"));
         let create = |program: &str| {
-            let config = idle(&program.replace('/', "-")).with(|app| app.command = vec![program.into()]);
-            side.try_create(&web, config.of_image("lab/broken")).unwrap()
+            let config =
+                idle(&program.replace('/', "-")).with(|app| app.command = vec![program.into()]);
+            side.try_create(&web, config.of_image("lab/broken"))
+                .unwrap()
         };
 
         for (program, error, explanation) in [
             ("/plain", "exec format error", "has no #! line"),
-            ("/crlf", "no such file or directory", r#"interpreter "/bin/sh\r" is missing; the script has CRLF"#),
-            ("/bash", "no such file or directory", r#"interpreter "/bin/bash" is missing"#),
-            ("/forbidden", "permission denied", r#"interpreter "/etc/passwd" cannot be run"#),
+            (
+                "/crlf",
+                "no such file or directory",
+                r#"interpreter "/bin/sh\r" is missing; the script has CRLF"#,
+            ),
+            (
+                "/bash",
+                "no such file or directory",
+                r#"interpreter "/bin/bash" is missing"#,
+            ),
+            (
+                "/forbidden",
+                "permission denied",
+                r#"interpreter "/etc/passwd" cannot be run"#,
+            ),
             ("/dynamic", "no such file or directory", "/ld-linux"),
             ("/foreign", "exec format error", "another architecture"),
         ] {
             let id = create(program);
-            side.expect(format!("{program}: starts"), side.try_start(&id).is_ok(), true);
+            side.expect(
+                format!("{program}: starts"),
+                side.try_start(&id).is_ok(),
+                true,
+            );
             let (status, log) = (side.wait_for_exit(&id), side.log(&id).stderr);
-            let ending = format!("{} {} {:?}", status.exit_code, status.reason, status.message);
+            let ending = format!(
+                "{} {} {:?}",
+                status.exit_code, status.reason, status.message
+            );
             side.expect(format!("{program}: status"), ending, "255 Error \"\"");
             let first_line = log.lines().next().unwrap_or_default();
-            side.expect(format!("{program}: first line"), first_line, format!("exec {program}: {error}"));
-            side.expect(format!("{program}: is explained"), log.contains(explanation), true);
+            side.expect(
+                format!("{program}: first line"),
+                first_line,
+                format!("exec {program}: {error}"),
+            );
+            side.expect(
+                format!("{program}: is explained"),
+                log.contains(explanation),
+                true,
+            );
             let probe = side.try_exec(&host, &[program], 0).unwrap();
             side.expect(
                 format!("{program}: probe"),
@@ -92,18 +147,34 @@ fn a_program_that_cannot_be_executed_says_why() {
             );
         }
 
-        for program in ["absent", "/absent", "/etc/passwd", "/etc", "/etc/passwd/below"] {
+        for program in [
+            "absent",
+            "/absent",
+            "/etc/passwd",
+            "/etc",
+            "/etc/passwd/below",
+        ] {
             let id = create(program);
             side.note(
                 format!("code of StartContainer: {program}"),
                 format!("{:?}", side.try_start(&id).unwrap_err().code()),
             );
             let status = side.status(&id);
-            let ending = format!("{} {} {}", status.exit_code, status.reason, status.started_at);
+            let ending = format!(
+                "{} {} {}",
+                status.exit_code, status.reason, status.started_at
+            );
             side.expect(format!("{program}: status"), ending, "128 StartError 0");
-            side.expect(format!("{program}: message names it"), status.message.contains(program), true);
+            side.expect(
+                format!("{program}: message names it"),
+                status.message.contains(program),
+                true,
+            );
             side.note(format!("{program}: log"), format!("{:?}", side.log(&id)));
-            side.note(format!("code of ExecSync: {program}"), outcome(side, &host, &[program], 0));
+            side.note(
+                format!("code of ExecSync: {program}"),
+                outcome(side, &host, &[program], 0),
+            );
         }
     });
 }
@@ -114,22 +185,62 @@ fn the_log_has_the_same_records() {
         let web = side.quick_pod();
         let line = |length: usize| format!("head -c {length} /dev/zero | tr '\\0' x");
         for (name, script, terminal) in [
-            ("line-ends", r"printf 'a\r\nb\rc\n\n\r\n\r\r\n d \n'".into(), false),
+            (
+                "line-ends",
+                r"printf 'a\r\nb\rc\n\n\r\n\r\r\n d \n'".into(),
+                false,
+            ),
             ("binary", r"printf '\0\377\033[0m\303\n'".into(), false),
-            ("unfinished", r"printf a; sleep 0.1; printf 'b\nc\r'; printf d >&2".into(), false),
-            ("at-the-limit", format!("{0}; echo; {0}; printf '\\r'; sleep 0.1; echo; {0}", line(16384)), false),
-            ("over-the-limit", format!("{}; echo; {}; echo; {}", line(16385), line(32768), line(40000)), false),
-            ("reopened", "echo a >/dev/stdout; echo b >>/dev/stdout; echo c >/dev/stderr".into(), false),
-            ("terminal", r"echo a; echo b >&2; printf 'c\r\nd'; sleep 0.2".into(), true),
+            (
+                "unfinished",
+                r"printf a; sleep 0.1; printf 'b\nc\r'; printf d >&2".into(),
+                false,
+            ),
+            (
+                "at-the-limit",
+                format!(
+                    "{0}; echo; {0}; printf '\\r'; sleep 0.1; echo; {0}",
+                    line(16384)
+                ),
+                false,
+            ),
+            (
+                "over-the-limit",
+                format!(
+                    "{}; echo; {}; echo; {}",
+                    line(16385),
+                    line(32768),
+                    line(40000)
+                ),
+                false,
+            ),
+            (
+                "reopened",
+                "echo a >/dev/stdout; echo b >>/dev/stdout; echo c >/dev/stderr".into(),
+                false,
+            ),
+            (
+                "terminal",
+                r"echo a; echo b >&2; printf 'c\r\nd'; sleep 0.2".into(),
+                true,
+            ),
         ] {
             let script: String = script;
-            let path = side.wait_for_exit(&side.add(&web, app(name, &script).with(|app| app.tty = terminal))).log_path;
+            let path = side
+                .wait_for_exit(&side.add(&web, app(name, &script).with(|app| app.tty = terminal)))
+                .log_path;
             let bytes = std::fs::read(&path).unwrap();
-            let mut records: Vec<_> = bytes.split_inclusive(|byte| *byte == b'\n').map(describe_record).collect();
+            let mut records: Vec<_> = bytes
+                .split_inclusive(|byte| *byte == b'\n')
+                .map(describe_record)
+                .collect();
             // The order between the two streams is left to chance.
             records.sort_by_key(|record| record.starts_with("stderr"));
             side.note(name, records.concat());
-            side.note(format!("{name}: file"), sh(&format!("stat -c '%a %U %G' {path}")));
+            side.note(
+                format!("{name}: file"),
+                sh(&format!("stat -c '%a %U %G' {path}")),
+            );
         }
     });
 }
@@ -137,7 +248,11 @@ fn the_log_has_the_same_records() {
 /// A record without its time. A long one is shortened to its start and its length.
 fn describe_record(record: &[u8]) -> String {
     let rest = record.splitn(2, |byte| *byte == b' ').nth(1).unwrap();
-    format!("{}({}) ", rest[..rest.len().min(30)].escape_ascii(), rest.len())
+    format!(
+        "{}({}) ",
+        rest[..rest.len().min(30)].escape_ascii(),
+        rest.len()
+    )
 }
 
 /// Runs `crictl exec` as the unit `name`, and returns once its command has begun. The command and a child of it wait for
@@ -146,12 +261,27 @@ fn begin_exec(side: &Side, id: &str, name: &str, flags: &str) {
     let wait = "until [ -e /go ]; do sleep 0.05; done";
     let child = format!("trap : HUP; touch /{name}.begun; {wait}; touch /{name}.child");
     let script = format!("({child}) >/dev/null 2>&1 & {wait}; touch /{name}.done");
-    let crictl = format!("{} exec {flags} {id} sh -c '{script}'", tool("crictl").display());
+    let crictl = format!(
+        "{} exec {flags} {id} sh -c '{script}'",
+        tool("crictl").display()
+    );
     // `script` gives it a terminal, and `sleep` an input that stays open.
-    let client = if flags == "-it" { format!("sleep 1000 | script -qec \"{crictl}\" /dev/null") } else { crictl };
-    program(&format!("/var/clients/{name}"), &format!("{client}; echo $? >/run/{name}.code"));
-    sh(&format!("systemd-run --quiet --unit {name} /var/clients/{name}"));
-    side.exec(id, &format!("until [ -e /{name}.begun ]; do sleep 0.05; done"));
+    let client = if flags == "-it" {
+        format!("sleep 1000 | script -qec \"{crictl}\" /dev/null")
+    } else {
+        crictl
+    };
+    program(
+        &format!("/var/clients/{name}"),
+        &format!("{client}; echo $? >/run/{name}.code"),
+    );
+    sh(&format!(
+        "systemd-run --quiet --unit {name} /var/clients/{name}"
+    ));
+    side.exec(
+        id,
+        &format!("until [ -e /{name}.begun ]; do sleep 0.05; done"),
+    );
 }
 
 /// A script that prints how many processes the command has, with its child.
@@ -188,8 +318,14 @@ fn a_command_outlives_the_runtime_but_not_its_client() {
             ("left", "begun child"),
             ("left-terminal", "begun child"),
         ] {
-            eventually("all of it has ended", || side.exec(&id, &count_processes(name)) == "0");
-            side.expect(name, side.exec(&id, &format!("ls /{name}.* | cut -d . -f 2 | xargs")), right);
+            eventually("all of it has ended", || {
+                side.exec(&id, &count_processes(name)) == "0"
+            });
+            side.expect(
+                name,
+                side.exec(&id, &format!("ls /{name}.* | cut -d . -f 2 | xargs")),
+                right,
+            );
         }
     });
 }

@@ -12,7 +12,12 @@ use serde_json::{Value, json};
 
 /// What the app says, or that it does not start.
 fn run(side: &Side, pod: &Pod, config: ContainerConfig) -> String {
-    let Ok(id) = side.try_add(pod, config).inspect_err(|error| eprintln!("{error}")) else { return "refused".into() };
+    let Ok(id) = side
+        .try_add(pod, config)
+        .inspect_err(|error| eprintln!("{error}"))
+    else {
+        return "refused".into();
+    };
     side.wait_for_exit(&id);
     let output = side.log(&id).stdout;
     // The next app of this name would append to it.
@@ -28,11 +33,17 @@ fn push_raw(side: &Side, name: &str, config: &[u8], edit: impl FnOnce(&mut Value
         r#"{{"OS": "linux", "Architecture": {}, "RootFS": {{"Type": "layers", "Diff_IDs": {}}}, "#,
         busybox.config["architecture"], busybox.config["rootfs"]["diff_ids"]
     );
-    let config = side.registry.add_blob(&format!("{OCI}.config.v1+json"), &[head.as_bytes(), config, b"}"].concat());
-    let layer = side.registry.add_blob(&busybox.layers[0].0, &busybox.layers[0].1);
+    let config = side.registry.add_blob(
+        &format!("{OCI}.config.v1+json"),
+        &[head.as_bytes(), config, b"}"].concat(),
+    );
+    let layer = side
+        .registry
+        .add_blob(&busybox.layers[0].0, &busybox.layers[0].1);
     let mut manifest = json!({"SchemaVersion": 2, "mediaType": format!("{OCI}.manifest.v1+json"), "Config": config, "LAYERS": [layer]});
     edit(&mut manifest);
-    side.registry.push_document(&format!("{name}:latest"), manifest)
+    side.registry
+        .push_document(&format!("{name}:latest"), manifest)
 }
 
 #[test]
@@ -40,7 +51,11 @@ fn image_documents() {
     twin(|side| {
         let quick = side.quick_pod();
         let said_by = |name: &str| match side.try_pull(name, None) {
-            Ok(_) => run(side, &quick, app("app", "echo $(id -u) $PWD $A").of_image(name)),
+            Ok(_) => run(
+                side,
+                &quick,
+                app("app", "echo $(id -u) $PWD $A").of_image(name),
+            ),
             Err(error) => {
                 eprintln!("{error}");
                 "the pull fails".into()
@@ -62,22 +77,42 @@ fn image_documents() {
             side.expect(name, said_by(&format!("lab/{name}")), right);
         }
 
-        let attestation = side.registry.add_blob("application/vnd.in-toto+json", b"{}");
-        push_raw(side, "lab/attested", br#""config": {"User": "6"}"#, |manifest| {
-            manifest["LAYERS"].as_array_mut().unwrap().push(attestation);
-        });
-        side.expect("an attestation among the layers", said_by("lab/attested"), "6 /");
+        let attestation = side
+            .registry
+            .add_blob("application/vnd.in-toto+json", b"{}");
+        push_raw(
+            side,
+            "lab/attested",
+            br#""config": {"User": "6"}"#,
+            |manifest| {
+                manifest["LAYERS"].as_array_mut().unwrap().push(attestation);
+            },
+        );
+        side.expect(
+            "an attestation among the layers",
+            said_by("lab/attested"),
+            "6 /",
+        );
 
-        let architecture = Image::empty().config["architecture"].as_str().unwrap().to_uppercase();
+        let architecture = Image::empty().config["architecture"]
+            .as_str()
+            .unwrap()
+            .to_uppercase();
         let mut plain = push_raw(side, "lab/plain", br#""config": {"User": "7"}"#, |_| {});
         plain["Platform"] = json!({"OS": "Linux", "architecture": architecture, "variant": null});
         let mut featured = push_raw(side, "lab/featured", br#""config": {"User": "8"}"#, |_| {});
-        featured["platform"] = json!({"os": "linux", "architecture": architecture, "os.features": ["other"]});
-        side.registry.push_index("lab/index:latest", &[featured, plain]);
+        featured["platform"] =
+            json!({"os": "linux", "architecture": architecture, "os.features": ["other"]});
+        side.registry
+            .push_index("lab/index:latest", &[featured, plain]);
         side.expect("platforms in any spelling", said_by("lab/index"), "7 /");
 
         side.restart();
-        side.expect("latin-1 after a restart", side.image("lab/latin-1").is_some(), true);
+        side.expect(
+            "latin-1 after a restart",
+            side.image("lab/latin-1").is_some(),
+            true,
+        );
     });
 }
 
@@ -107,7 +142,8 @@ fn seccomp_profiles() {
             &Image::busybox().layer(Layer::default().program("bin/call", compile(CALLER))),
         );
         let quick = side.quick_pod();
-        let by_default = |script: &str| run(side, &quick, app("app", script).of_image("lab/caller"));
+        let by_default =
+            |script: &str| run(side, &quick, app("app", script).of_image("lab/caller"));
         let under = |profile: Value, script: &str| {
             write("/var/profile.json", profile.to_string());
             let local = SecurityProfile {
@@ -117,15 +153,27 @@ fn seccomp_profiles() {
             run(
                 side,
                 &quick,
-                app("app", script).of_image("lab/caller").with(|app| app.security().seccomp = Some(local)),
+                app("app", script)
+                    .of_image("lab/caller")
+                    .with(|app| app.security().seccomp = Some(local)),
             )
         };
 
-        let sockets = [AF_INET, AF_ALG, AF_VSOCK, 45, 46].map(|family| format!("{SYS_socket}:{family}")).join(" ");
-        side.expect("sockets", by_default(&format!("call {sockets}")), "passes EPERM EPERM passes EPERM");
+        let sockets = [AF_INET, AF_ALG, AF_VSOCK, 45, 46]
+            .map(|family| format!("{SYS_socket}:{family}"))
+            .join(" ");
+        side.expect(
+            "sockets",
+            by_default(&format!("call {sockets}")),
+            "passes EPERM EPERM passes EPERM",
+        );
         // Whether these pass or get ENOSYS depends on the age of libseccomp.
         let lsm_calls = by_default("call 459 460 461");
-        side.expect("the lsm calls are denied", lsm_calls.contains("EPERM"), false);
+        side.expect(
+            "the lsm calls are denied",
+            lsm_calls.contains("EPERM"),
+            false,
+        );
         side.note("the lsm calls", lsm_calls);
 
         let two_calls = format!("call {SYS_getsid} {SYS_getpgid}");
@@ -134,49 +182,102 @@ fn seccomp_profiles() {
             json!({"DefaultAction": "SCMP_ACT_ALLOW", "architectures": null, "Syscalls": [rule]})
         };
         let rule = json!({"Names": ["getsid", "no_such_call"], "args": null, "stray": 1});
-        side.expect("keys in any case, and an unknown call", under(denying(rule), &two_calls), "EDOM passes");
+        side.expect(
+            "keys in any case, and an unknown call",
+            under(denying(rule), &two_calls),
+            "EDOM passes",
+        );
         if side.is_nacelle() {
             let journal = side.journal();
-            assert!(journal.contains("/var/profile.json: the key syscalls[0].stray is unknown"), "{journal}");
-            assert!(journal.contains("/var/profile.json: the rule for no_such_call is ignored"), "{journal}");
+            assert!(
+                journal.contains("/var/profile.json: the key syscalls[0].stray is unknown"),
+                "{journal}"
+            );
+            assert!(
+                journal.contains("/var/profile.json: the rule for no_such_call is ignored"),
+                "{journal}"
+            );
         }
         let rule = json!({"names": ["file_getattr"]});
-        side.expect("a call that is newer than libseccomp", under(denying(rule), "call 468"), "EDOM");
+        side.expect(
+            "a call that is newer than libseccomp",
+            under(denying(rule), "call 468"),
+            "EDOM",
+        );
         let rule = json!({"names": ["getsid"], "includes": {"caps": ["CAP_SYS_ADMIN"]}});
-        side.expect("a denial with a condition", under(denying(rule), &two_calls), "EDOM passes");
-        side.expect("an empty profile", under(json!({}), &two_calls), "passes passes");
+        side.expect(
+            "a denial with a condition",
+            under(denying(rule), &two_calls),
+            "EDOM passes",
+        );
+        side.expect(
+            "an empty profile",
+            under(json!({}), &two_calls),
+            "passes passes",
+        );
         let misspelt = json!({"default_action": "SCMP_ACT_ERRNO"});
-        side.expect("a profile of unknown keys", under(misspelt, &two_calls), "refused");
+        side.expect(
+            "a profile of unknown keys",
+            under(misspelt, &two_calls),
+            "refused",
+        );
         let tracing = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
             {"names": ["getsid"], "action": "SCMP_ACT_TRACE", "includes": {"caps": ["CAP_SYS_ADMIN"]}},
             {"names": ["no_call_to_trace"], "action": "SCMP_ACT_TRACE"},
         ]});
-        side.expect("tracing with a condition", under(tracing, &two_calls), "ENOSYS passes");
+        side.expect(
+            "tracing with a condition",
+            under(tracing, &two_calls),
+            "ENOSYS passes",
+        );
         if side.is_nacelle() {
-            assert!(side.journal().contains("the rule for no_call_to_trace is ignored"));
+            assert!(
+                side.journal()
+                    .contains("the rule for no_call_to_trace is ignored")
+            );
         }
 
         // Every call that is older than rseq, but for the two.
-        let listed =
-            sh("echo '#include <sys/syscall.h>' | cc -E -dM - | sed -n 's/^#define __NR_\\([a-z0-9_]*\\) .*/\\1/p'");
-        let number_of = |name: &str| libseccomp::ScmpSyscall::from_name(name).map_or(i32::MAX, i32::from);
-        let is_old = |name: &&str| number_of(name) < number_of("rseq") && !["getsid", "getpgid"].contains(name);
+        let listed = sh(
+            "echo '#include <sys/syscall.h>' | cc -E -dM - | sed -n 's/^#define __NR_\\([a-z0-9_]*\\) .*/\\1/p'",
+        );
+        let number_of =
+            |name: &str| libseccomp::ScmpSyscall::from_name(name).map_or(i32::MAX, i32::from);
+        let is_old = |name: &&str| {
+            number_of(name) < number_of("rseq") && !["getsid", "getpgid"].contains(name)
+        };
         let allowing = |extra: Value| {
             let old = json!({"names": listed.lines().filter(is_old).collect::<Vec<_>>(), "action": "SCMP_ACT_ALLOW"});
             json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [old, extra]})
         };
         let named = allowing(json!({"name": "getsid", "action": "SCMP_ACT_ALLOW"}));
         let script = format!("{two_calls} {}", number_of("rseq"));
-        side.expect("Docker's name, and a call newer than the profile", under(named, &script), "EPERM EPERM ENOSYS");
+        side.expect(
+            "Docker's name, and a call newer than the profile",
+            under(named, &script),
+            "EPERM EPERM ENOSYS",
+        );
         let rule = json!({"names": ["getsid"], "action": "SCMP_ACT_ALLOW", "includes": {"caps": ["CAP_SYS_ADMIN"]}});
-        side.expect("a permission with a condition", under(allowing(rule.clone()), &two_calls), "EPERM EPERM");
+        side.expect(
+            "a permission with a condition",
+            under(allowing(rule.clone()), &two_calls),
+            "EPERM EPERM",
+        );
         side.configure("seccomp-dialect = 'oci'", "");
-        side.expect("the same in the OCI dialect", under(allowing(rule), &two_calls), "passes EPERM");
+        side.expect(
+            "the same in the OCI dialect",
+            under(allowing(rule), &two_calls),
+            "passes EPERM",
+        );
     });
 }
 
 fn using(config: ContainerConfig, device: &str) -> ContainerConfig {
-    config.with(|app| app.cdi_devices.push(CdiDevice { name: format!("lab.example/gpu={device}") }))
+    config.with(|app| {
+        app.cdi_devices.push(CdiDevice {
+            name: format!("lab.example/gpu={device}"),
+        })
+    })
 }
 
 const CDI_SPEC: &str = "
@@ -223,38 +324,78 @@ fn cdi_specs() {
 
         let script = "cd /dev; echo $B $(id -G); stat -c '%n %t:%T %a %u' given merged hosts-mode no-number no-host";
         let user = app("app", script).with(|app| app.security().run_as_user = number(33));
-        let nodes =
-            "given 1:3 660 33\nmerged 1:3 660 16\nhosts-mode 1:3 640 33\nno-number 1:5 640 33\nno-host 1:3 666 33";
-        side.expect("nodes", run(side, &web, using(user, "1.10")), format!("valid 33 44\n{nodes}"));
+        let nodes = "given 1:3 660 33\nmerged 1:3 660 16\nhosts-mode 1:3 640 33\nno-number 1:5 640 33\nno-host 1:3 666 33";
+        side.expect(
+            "nodes",
+            run(side, &web, using(user, "1.10")),
+            format!("valid 33 44\n{nodes}"),
+        );
 
         let mounting = |script, other| {
-            let config = app("app", script).mounting(volume("/var/data", "/a/b")).mounting(volume("/var/data", other));
+            let config = app("app", script)
+                .mounting(volume("/var/data", "/a/b"))
+                .mounting(volume("/var/data", other));
             using(config, "mounts")
         };
         let id = side.try_create(&web, mounting("true", "/z")).unwrap();
         let info = side.info(&id);
-        let destinations = info["runtimeSpec"]["mounts"].as_array().unwrap().iter().map(|mount| &mount["destination"]);
+        let destinations = info["runtimeSpec"]["mounts"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|mount| &mount["destination"]);
         let watched = ["/a", "/a/b", "/z", "/dev/pts", "/sys/fs/cgroup"];
-        let order: Vec<_> = destinations.filter_map(Value::as_str).filter(|path| watched.contains(path)).collect();
-        side.expect("the order of mounts", order.join(" "), "/z /a /dev/pts /a/b /sys/fs/cgroup");
+        let order: Vec<_> = destinations
+            .filter_map(Value::as_str)
+            .filter(|path| watched.contains(path))
+            .collect();
+        side.expect(
+            "the order of mounts",
+            order.join(" "),
+            "/z /a /dev/pts /a/b /sys/fs/cgroup",
+        );
         side.remove(&id);
-        side.expect("a cgroup mount inside a volume", run(side, &web, mounting("ls /sys/fs", "/sys/fs")), "b");
+        side.expect(
+            "a cgroup mount inside a volume",
+            run(side, &web, mounting("ls /sys/fs", "/sys/fs")),
+            "b",
+        );
 
         let script = "echo $(ip address show fast0 | grep -oE ',UP|inet [^ ]+')";
-        side.expect("a network device", run(side, &web, using(app("app", script), "nic")), ",UP inet 192.0.2.9/24");
+        side.expect(
+            "a network device",
+            run(side, &web, using(app("app", script), "nic")),
+            ",UP inet 192.0.2.9/24",
+        );
         if side.is_nacelle() {
             let wanting = |value: &str| {
-                let variable = KeyValue { key: "NVIDIA_VISIBLE_DEVICES".into(), value: value.into() };
+                let variable = KeyValue {
+                    key: "NVIDIA_VISIBLE_DEVICES".into(),
+                    value: value.into(),
+                };
                 app(value, "true").with(|app| app.envs.push(variable))
             };
-            for config in [wanting("all"), wanting("void"), using(wanting("0"), "mounts")] {
+            for config in [
+                wanting("all"),
+                wanting("void"),
+                using(wanting("0"), "mounts"),
+            ] {
                 run(side, &web, config);
             }
             let journal = side.journal();
-            let warnings: Vec<_> =
-                journal.lines().filter(|line| line.contains("DEVICE_LIST_STRATEGY=cdi-cri")).collect();
-            assert!(matches!(warnings[..], [only] if only.contains("app all of pod")), "{journal}");
+            let warnings: Vec<_> = journal
+                .lines()
+                .filter(|line| line.contains("DEVICE_LIST_STRATEGY=cdi-cri"))
+                .collect();
+            assert!(
+                matches!(warnings[..], [only] if only.contains("app all of pod")),
+                "{journal}"
+            );
         }
-        side.expect("a group that resctrl lacks", run(side, &web, using(app("app", "true"), "rdt")), "refused");
+        side.expect(
+            "a group that resctrl lacks",
+            run(side, &web, using(app("app", "true"), "rdt")),
+            "refused",
+        );
     });
 }

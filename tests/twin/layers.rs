@@ -6,7 +6,12 @@ use lab::twin::{Side, twin};
 
 /// What `script` says in busybox with these layers on top.
 fn look(side: &Side, name: &str, layers: impl IntoIterator<Item = Layer>, script: &str) -> String {
-    look_in(side, name, &layers.into_iter().fold(Image::busybox(), Image::layer), script)
+    look_in(
+        side,
+        name,
+        &layers.into_iter().fold(Image::busybox(), Image::layer),
+        script,
+    )
 }
 
 fn look_in(side: &Side, name: &str, image: &Image, script: &str) -> String {
@@ -28,7 +33,10 @@ fn layer() -> Layer {
 #[test]
 fn odd_entries() {
     twin(|side| {
-        let lower = layer().file("a", "file").file("target", "file").symlink("link", "target");
+        let lower = layer()
+            .file("a", "file")
+            .file("target", "file")
+            .symlink("link", "target");
         let upper = layer()
             .file("a/b", "over a file")
             .file("link/b", "over a link to a file")
@@ -55,24 +63,55 @@ fn odd_entries() {
             .file("plain", "");
         let cases = [
             ("a directory over a file", "cat a/b", "over a file"),
-            ("a directory over a link to a file", "cat link/b target", "over a link to a filefile"),
-            ("an attribute that the filesystem cannot hold", "cat acl", "kept"),
+            (
+                "a directory over a link to a file",
+                "cat link/b target",
+                "over a link to a filefile",
+            ),
+            (
+                "an attribute that the filesystem cannot hold",
+                "cat acl",
+                "kept",
+            ),
             ("a hard link's own header", "stat -c %a:%u first", "750:7"),
-            ("a directory implied below a set-group-ID one", "stat -c %a:%g shared/implied", "755:7"),
-            ("owners past 32 bits", "stat -c %u negative nobody", "4294967294 0"),
+            (
+                "a directory implied below a set-group-ID one",
+                "stat -c %a:%g shared/implied",
+                "755:7",
+            ),
+            (
+                "owners past 32 bits",
+                "stat -c %u negative nobody",
+                "4294967294 0",
+            ),
             ("a time before 1970", "stat -c %Y early", "0"),
-            ("names given twice", "ls forgotten named long short plain 2>/dev/null", "long named"),
+            (
+                "names given twice",
+                "ls forgotten named long short plain 2>/dev/null",
+                "long named",
+            ),
         ];
-        let script: String = cases.iter().map(|(_, script, _)| format!("echo $({script}); ")).collect();
+        let script: String = cases
+            .iter()
+            .map(|(_, script, _)| format!("echo $({script}); "))
+            .collect();
         let output = look(side, "odd", [lower, upper], &script);
         assert_eq!(output.lines().count(), cases.len(), "{output}");
         for ((key, _, right), line) in cases.iter().zip(output.lines()) {
             side.expect(*key, line, right);
         }
-        side.expect("the attribute is warned of", side.journal().contains("system.nfs4_acl"), true);
+        side.expect(
+            "the attribute is warned of",
+            side.journal().contains("system.nfs4_acl"),
+            true,
+        );
 
         let own = layer().file("a", "").file("a/b", "");
-        side.expect("a directory over its own layer's file", look(side, "own", [own], "true"), "the pull fails");
+        side.expect(
+            "a directory over its own layer's file",
+            look(side, "own", [own], "true"),
+            "the pull fails",
+        );
     });
 }
 
@@ -85,7 +124,12 @@ fn a_zstd_layer_with_a_long_window() {
             let tar = layer().file(&format!("dir/{name}"), name).finish();
             // A frame with a window of 256 MiB, and one last block that is not compressed.
             let block_header = (u32::try_from(tar.len()).unwrap() << 3 | 1).to_le_bytes();
-            let blob = [&[0x28, 0xb5, 0x2f, 0xfd, 0, 18 << 3][..], &block_header[..3], &tar].concat();
+            let blob = [
+                &[0x28, 0xb5, 0x2f, 0xfd, 0, 18 << 3][..],
+                &block_header[..3],
+                &tar,
+            ]
+            .concat();
             image = image.blob(lab::image::digest(&tar), Compression::Zstd, blob);
         }
         side.expect("files", look_in(side, "long", &image, "cat dir/*"), "abc");
@@ -93,26 +137,59 @@ fn a_zstd_layer_with_a_long_window() {
 }
 
 /// Where containerd departs from the image specification.
-fn note_layers_that_lean_on_lower_ones(side: &Side, prefix: &str, [link, whiteout, root]: [&str; 3]) {
-    let lower = || layer().dir("real", 0o1777).file("real/old", "").symlink("link", "real");
+fn note_layers_that_lean_on_lower_ones(
+    side: &Side,
+    prefix: &str,
+    [link, whiteout, root]: [&str; 3],
+) {
+    let lower = || {
+        layer()
+            .dir("real", 0o1777)
+            .file("real/old", "")
+            .symlink("link", "real")
+    };
     let through_link = layer().file("link/new", "");
-    let seen = look(side, "link", [lower(), through_link], "echo $(stat -c %F:%a link; ls link/)");
+    let seen = look(
+        side,
+        "link",
+        [lower(), through_link],
+        "echo $(stat -c %F:%a link; ls link/)",
+    );
     side.expect(format!("{prefix}an entry below a lower link"), seen, link);
 
-    let remade = layer().file(".wh.real", "").dir("real", 0o755).file("real/new", "");
+    let remade = layer()
+        .file(".wh.real", "")
+        .dir("real", 0o755)
+        .file("real/new", "");
     let seen = look(side, "remade", [lower(), remade], "echo $(ls real)");
-    side.expect(format!("{prefix}a directory that is deleted and made again"), seen, whiteout);
+    side.expect(
+        format!("{prefix}a directory that is deleted and made again"),
+        seen,
+        whiteout,
+    );
 
     let emptied = Layer::busybox("/bin/busybox".as_ref()).file(".wh..wh..opq", "");
-    let seen = look(side, "emptied", [lower(), emptied], "test -e real && echo shown || echo hidden");
+    let seen = look(
+        side,
+        "emptied",
+        [lower(), emptied],
+        "test -e real && echo shown || echo hidden",
+    );
     side.expect(format!("{prefix}an opaque root"), seen, root);
 }
 
 #[test]
 fn layers_that_lean_on_lower_ones() {
     twin(|side| {
-        note_layers_that_lean_on_lower_ones(side, "by default: ", ["symbolic link:777 new old", "new", "hidden"]);
-        let linked = [layer().file("file", "lower"), layer().hard_link("link", "file")];
+        note_layers_that_lean_on_lower_ones(
+            side,
+            "by default: ",
+            ["symbolic link:777 new old", "new", "hidden"],
+        );
+        let linked = [
+            layer().file("file", "lower"),
+            layer().hard_link("link", "file"),
+        ];
         let seen = look(side, "linked", linked, "echo $(cat link; stat -c :%a file)");
         side.expect("a hard link to a lower file", seen, "lower:644");
 
@@ -121,6 +198,10 @@ fn layers_that_lean_on_lower_ones() {
         for name in ["lab/link", "lab/remade", "lab/emptied"] {
             side.remove_image(name);
         }
-        note_layers_that_lean_on_lower_ones(side, "like containerd: ", ["directory:1777 new", "new old", "shown"]);
+        note_layers_that_lean_on_lower_ones(
+            side,
+            "like containerd: ",
+            ["directory:1777 new", "new old", "shown"],
+        );
     });
 }

@@ -8,36 +8,85 @@ use lab::twin::twin;
 use lab::{node, sh};
 
 fn read_only(source: &str, destination: &str, propagation: Propagation) -> AppChoice {
-    AppChoice::Volume { source: source.into(), destination: destination.into(), access: Access::ReadOnly, propagation }
+    AppChoice::Volume {
+        source: source.into(),
+        destination: destination.into(),
+        access: Access::ReadOnly,
+        propagation,
+    }
 }
 
 fn with_app(app: Vec<AppChoice>) -> Case {
-    Case { pod: vec![PodChoice::HostNetwork, PodChoice::PrivilegedPod], app, image: Vec::new() }
+    Case {
+        pod: vec![PodChoice::HostNetwork, PodChoice::PrivilegedPod],
+        app,
+        image: Vec::new(),
+    }
 }
 
 #[test]
 fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
     with_twins(|twins| {
-        let agent = twins.run(&with_app(vec![read_only("/sys", "/sys", Propagation::Private)]));
-        assert!(agent.get("app: order of the mounts on /").contains(" /sys/fs/cgroup /sys "));
-        assert!(agent.get("app: mount /sys > /sys/fs/cgroup").contains(" from=/ "));
+        let agent = twins.run(&with_app(vec![read_only(
+            "/sys",
+            "/sys",
+            Propagation::Private,
+        )]));
+        assert!(
+            agent
+                .get("app: order of the mounts on /")
+                .contains(" /sys/fs/cgroup /sys ")
+        );
+        assert!(
+            agent
+                .get("app: mount /sys > /sys/fs/cgroup")
+                .contains(" from=/ ")
+        );
 
         // What Calico's init container asks for, and what storage drivers do.
         for path in ["/sys/fs", "/dev", "/etc"] {
             let shared = read_only(path, path, Propagation::Bidirectional);
             let notes = twins.run(&with_app(vec![AppChoice::Privileged, shared]));
-            assert_eq!([notes.get("host: mounts meanwhile"), notes.get("host: mounts afterwards")], ["", ""], "{path}");
+            assert_eq!(
+                [
+                    notes.get("host: mounts meanwhile"),
+                    notes.get("host: mounts afterwards")
+                ],
+                ["", ""],
+                "{path}"
+            );
             assert!(notes.get("app: mount /").contains("[shared]"), "{path}");
-            assert_eq!(notes.get("app: mounts listed before their parents"), "", "{path}");
+            assert_eq!(
+                notes.get("app: mounts listed before their parents"),
+                "",
+                "{path}"
+            );
         }
 
         let shared = read_only("/run", "/run", Propagation::Bidirectional);
-        let image = vec![ImageChoice::Symlink { path: "etc/hosts".into(), target: "../run/shield/panic".into() }];
-        let linked = twins.run(&Case { image, ..with_app(vec![AppChoice::Privileged, shared]) });
-        assert_eq!([linked.get("outcome"), linked.get("host: mounts afterwards")], ["ran", ""]);
+        let image = vec![ImageChoice::Symlink {
+            path: "etc/hosts".into(),
+            target: "../run/shield/panic".into(),
+        }];
+        let linked = twins.run(&Case {
+            image,
+            ..with_app(vec![AppChoice::Privileged, shared])
+        });
+        assert_eq!(
+            [linked.get("outcome"), linked.get("host: mounts afterwards")],
+            ["ran", ""]
+        );
 
-        let host_dev = twins.run(&with_app(vec![read_only("/dev", "/dev", Propagation::Private)]));
-        assert!(host_dev.get("app: mount /dev > /dev/shm > /dev/shm").contains("size=65536k"));
+        let host_dev = twins.run(&with_app(vec![read_only(
+            "/dev",
+            "/dev",
+            Propagation::Private,
+        )]));
+        assert!(
+            host_dev
+                .get("app: mount /dev > /dev/shm > /dev/shm")
+                .contains("size=65536k")
+        );
     });
 }
 
@@ -45,16 +94,34 @@ fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
 fn only_what_runc_allows_is_mounted_in_proc() {
     with_twins(|twins| {
         let mut outcome = |volumes: &[(&str, &str)]| {
-            let volumes = volumes.iter().map(|(source, path)| read_only(source, path, Propagation::Private));
-            twins.run(&with_app(volumes.collect())).get("outcome").to_owned()
+            let volumes = volumes
+                .iter()
+                .map(|(source, path)| read_only(source, path, Propagation::Private));
+            twins
+                .run(&with_app(volumes.collect()))
+                .get("outcome")
+                .to_owned()
         };
         let file = "/var/twin/plain/file";
         assert_eq!(outcome(&[(file, "/proc/sys/kernel/ns_last_pid")]), "ran");
         // Not every kernel has this file. The test VM's does.
         let fips = "/proc/sys/crypto/fips_enabled";
-        assert_eq!(outcome(&[(file, fips)]), if std::fs::exists(fips).unwrap() { "ran" } else { "refused" });
-        assert_eq!(outcome(&[("/proc", "/host/proc"), ("/proc/sys", "/host/proc/sys")]), "ran");
-        assert_eq!(outcome(&[(file, "/proc/sys/kernel/core_pattern")]), "refused");
+        assert_eq!(
+            outcome(&[(file, fips)]),
+            if std::fs::exists(fips).unwrap() {
+                "ran"
+            } else {
+                "refused"
+            }
+        );
+        assert_eq!(
+            outcome(&[("/proc", "/host/proc"), ("/proc/sys", "/host/proc/sys")]),
+            "ran"
+        );
+        assert_eq!(
+            outcome(&[(file, "/proc/sys/kernel/core_pattern")]),
+            "refused"
+        );
         assert_eq!(outcome(&[("/var/twin/plain/empty", "/proc")]), "refused");
     });
 }
@@ -63,14 +130,37 @@ fn only_what_runc_allows_is_mounted_in_proc() {
 fn an_images_odd_root_and_dev_do_not_keep_it_from_running() {
     with_twins(|twins| {
         for mode in [0o700, 0o555] {
-            let image = vec![ImageChoice::Directory { path: "./".into(), mode, owner: 1000 }];
-            let mounted = AppChoice::ImageVolume { sub_path: String::new(), destination: "/mnt".into() };
-            let notes = twins.run(&Case { image, ..with_app(vec![AppChoice::User(1003), mounted]) });
-            assert_eq!([notes.get("app: file /"), notes.get("app: file /mnt")], ["mode=40755 owner=0:0"; 2]);
+            let image = vec![ImageChoice::Directory {
+                path: "./".into(),
+                mode,
+                owner: 1000,
+            }];
+            let mounted = AppChoice::ImageVolume {
+                sub_path: String::new(),
+                destination: "/mnt".into(),
+            };
+            let notes = twins.run(&Case {
+                image,
+                ..with_app(vec![AppChoice::User(1003), mounted])
+            });
+            assert_eq!(
+                [notes.get("app: file /"), notes.get("app: file /mnt")],
+                ["mode=40755 owner=0:0"; 2]
+            );
         }
-        let image = vec![ImageChoice::Symlink { path: "dev".into(), target: "/devices".into() }];
-        let notes = twins.run(&Case { image, ..with_app(Vec::new()) });
-        assert!(notes.get("exec: file /devices/null").contains("device=1:3 read=ok write=ok"));
+        let image = vec![ImageChoice::Symlink {
+            path: "dev".into(),
+            target: "/devices".into(),
+        }];
+        let notes = twins.run(&Case {
+            image,
+            ..with_app(Vec::new())
+        });
+        assert!(
+            notes
+                .get("exec: file /devices/null")
+                .contains("device=1:3 read=ok write=ok")
+        );
     });
 }
 
@@ -97,13 +187,30 @@ fn devices_and_programs_work_wherever_an_app_puts_them() {
             "written",
         );
         let refused = "head: /kmsg: Operation not permitted";
-        side.expect("any other node", run("mknod /kmsg c 1 11; head -c 1 /kmsg 2>&1 || true"), refused);
-        side.expect("a node for tun", run("mknod /dev/tun c 10 200; true </dev/tun && echo opened"), "opened");
-        side.expect("a program in /dev/shm", run("cp /bin/busybox /dev/shm/echo; /dev/shm/echo ran"), "ran");
+        side.expect(
+            "any other node",
+            run("mknod /kmsg c 1 11; head -c 1 /kmsg 2>&1 || true"),
+            refused,
+        );
+        side.expect(
+            "a node for tun",
+            run("mknod /dev/tun c 10 200; true </dev/tun && echo opened"),
+            "opened",
+        );
+        side.expect(
+            "a program in /dev/shm",
+            run("cp /bin/busybox /dev/shm/echo; /dev/shm/echo ran"),
+            "ran",
+        );
 
         sh("mkdir /var/hardened; mount -t tmpfs -o noexec,nosuid,nodev tmpfs /var/hardened");
-        let copy = app("copy", "cp /bin/busybox /data/echo; /data/echo ran").mounting(volume("/var/hardened", "/data"));
-        side.expect("a program on a noexec mount of the host", side.output_of(&pod, copy), "ran");
+        let copy = app("copy", "cp /bin/busybox /data/echo; /data/echo ran")
+            .mounting(volume("/var/hardened", "/data"));
+        side.expect(
+            "a program on a noexec mount of the host",
+            side.output_of(&pod, copy),
+            "ran",
+        );
     });
 }
 
@@ -112,11 +219,19 @@ fn a_read_only_mount_of_the_host_stays_so_unless_the_operator_says_otherwise() {
     twin(|side| {
         sh("mkdir /var/kept; mount --bind -o ro /var/kept /var/kept");
         let pod = side.quick_pod();
-        let write =
-            app("write", "touch /data/file && echo written || echo denied").mounting(volume("/var/kept", "/data"));
-        side.expect("writing to a read-only mount of the host", side.output_of(&pod, write.clone()), "denied");
+        let write = app("write", "touch /data/file && echo written || echo denied")
+            .mounting(volume("/var/kept", "/data"));
+        side.expect(
+            "writing to a read-only mount of the host",
+            side.output_of(&pod, write.clone()),
+            "denied",
+        );
         side.configure("containerd-quirk = ['remount-read-only-volumes']", "");
-        side.expect("writing with the quirk", side.output_of(&pod, write), "written");
+        side.expect(
+            "writing with the quirk",
+            side.output_of(&pod, write),
+            "written",
+        );
     });
 }
 
@@ -126,9 +241,14 @@ fn a_device_can_belong_to_the_apps_user() {
         let pod = side.quick_pod();
         let owner = |uid, gid| {
             let config = app("owner", "stat -c %u:%g /dev/given").with(|app| {
-                (app.security().run_as_user, app.security().run_as_group) = (number(uid), number(gid));
+                (app.security().run_as_user, app.security().run_as_group) =
+                    (number(uid), number(gid));
                 let (host_path, container_path) = ("/dev/zero".into(), "/dev/given".into());
-                app.devices.push(Device { host_path, container_path, permissions: "rw".into() });
+                app.devices.push(Device {
+                    host_path,
+                    container_path,
+                    permissions: "rw".into(),
+                });
             });
             side.output_of(&pod, config)
         };
@@ -149,9 +269,22 @@ fn probes_run_in_an_app_that_has_no_dev_null() {
         let pod = side.run_pod(pod("probed").on_host_network().privileged());
         let replaced = side.add(&pod, idle("replaced"));
         side.exec(&replaced, "echo text >/dev/file; mv /dev/file /dev/null");
-        side.expect("after it was replaced", side.exec(&replaced, "cat; echo probed"), "probed");
-        let emptied = side.add(&pod, idle("emptied").privileged().mounting(volume("/var/empty-dev", "/dev")));
-        side.expect("with an empty volume at /dev", side.exec(&emptied, "cat; echo probed"), "probed");
+        side.expect(
+            "after it was replaced",
+            side.exec(&replaced, "cat; echo probed"),
+            "probed",
+        );
+        let emptied = side.add(
+            &pod,
+            idle("emptied")
+                .privileged()
+                .mounting(volume("/var/empty-dev", "/dev")),
+        );
+        side.expect(
+            "with an empty volume at /dev",
+            side.exec(&emptied, "cat; echo probed"),
+            "probed",
+        );
     });
 }
 
@@ -160,12 +293,27 @@ fn an_images_volume_starts_with_its_files_as_they_are() {
     with_twins(|twins| {
         let image = vec![
             ImageChoice::DeclaredVolume("/data".into()),
-            ImageChoice::Directory { path: "data".into(), mode: 0o2770, owner: 1000 },
-            ImageChoice::File { path: "data/file".into(), mode: 0o4755, owner: 0, text: "text".into() },
+            ImageChoice::Directory {
+                path: "data".into(),
+                mode: 0o2770,
+                owner: 1000,
+            },
+            ImageChoice::File {
+                path: "data/file".into(),
+                mode: 0o4755,
+                owner: 0,
+                text: "text".into(),
+            },
             ImageChoice::LinkedFiles("data/a/first".into(), "data/second".into()),
         ];
-        let notes = twins.run(&Case { image, ..with_app(Vec::new()) });
-        assert_eq!(notes.get("app: file /data"), "mode=42770 owner=1000:1000 writable");
+        let notes = twins.run(&Case {
+            image,
+            ..with_app(Vec::new())
+        });
+        assert_eq!(
+            notes.get("app: file /data"),
+            "mode=42770 owner=1000:1000 writable"
+        );
         assert_eq!(
             notes.get("app: file /data/file"),
             "mode=104755 owner=0:0 links=1 text=text attribute=kept writable"

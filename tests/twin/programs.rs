@@ -28,9 +28,15 @@ fn postgresql_nginx_java_and_debootstrap() {
 /// As a chart for the restricted Pod Security Standard runs it, and with a read-only root.
 fn start_postgresql(side: &Side, cluster: &Cluster) {
     let accounts = Layer::default()
-        .file("etc/passwd", "root:x:0:0::/root:/bin/sh\npostgres:x:999:999::/var/lib/postgresql:/bin/sh\n")
+        .file(
+            "etc/passwd",
+            "root:x:0:0::/root:/bin/sh\npostgres:x:999:999::/var/lib/postgresql:/bin/sh\n",
+        )
         .file("etc/group", "root:x:0:\npostgres:x:999:\n");
-    let path = format!("PATH={}:/usr/bin", debian::directory_of("postgresql", "initdb"));
+    let path = format!(
+        "PATH={}:/usr/bin",
+        debian::directory_of("postgresql", "initdb")
+    );
     let image = debian::image("postgresql")
         .layer(accounts)
         .with("Env", json!([path, "PGDATA=/var/lib/postgresql/data"]))
@@ -51,7 +57,8 @@ fn start_postgresql(side: &Side, cluster: &Cluster) {
         })
     };
     let mut server = app("server", &["postgres"]);
-    server["readinessProbe"] = json!({"exec": {"command": ["pg_isready"]}, "periodSeconds": 1, "timeoutSeconds": 30});
+    server["readinessProbe"] =
+        json!({"exec": {"command": ["pg_isready"]}, "periodSeconds": 1, "timeoutSeconds": 30});
     let pod = json!({
         "restartPolicy": "Never",
         "securityContext": {"runAsNonRoot": true, "fsGroup": 2000, "seccompProfile": {"type": "RuntimeDefault"}},
@@ -65,25 +72,55 @@ fn start_postgresql(side: &Side, cluster: &Cluster) {
 fn check_postgresql(side: &Side, cluster: &Cluster) {
     cluster.wait_until_ready("postgresql");
     let run = |script: &str| cluster.exec("postgresql", script);
-    let query = |sql: &str| run(&format!("psql --quiet --no-align --tuples-only --command \"{sql}\""));
+    let query = |sql: &str| {
+        run(&format!(
+            "psql --quiet --no-align --tuples-only --command \"{sql}\""
+        ))
+    };
 
     let sum = "create table numbers as select generate_series(1, 100000) as n; select sum(n) from numbers";
     side.expect("postgresql: a query", query(sum), "5000050000");
     // initdb takes this kind only if it can use /dev/shm.
-    side.expect("postgresql: shared memory", query("show dynamic_shared_memory_type"), "posix");
+    side.expect(
+        "postgresql: shared memory",
+        query("show dynamic_shared_memory_type"),
+        "posix",
+    );
     let server_says = |command: &str| {
-        query(&format!("create temp table said (line text); copy said from program '{command}'; table said"))
+        query(&format!(
+            "create temp table said (line text); copy said from program '{command}'; table said"
+        ))
     };
-    side.expect("postgresql: the server's user", server_says("id -un"), "postgres");
-    side.expect("postgresql: the server's groups", server_says("id -G"), "999 2000");
+    side.expect(
+        "postgresql: the server's user",
+        server_says("id -un"),
+        "postgres",
+    );
+    side.expect(
+        "postgresql: the server's groups",
+        server_says("id -G"),
+        "999 2000",
+    );
     let refusal = "touch: cannot touch '/var/tmp/file': Read-only file system";
-    side.expect("postgresql: a write to the root", run("touch /var/tmp/file 2>&1 || true"), refusal);
+    side.expect(
+        "postgresql: a write to the root",
+        run("touch /var/tmp/file 2>&1 || true"),
+        refusal,
+    );
 
     side.expect("postgresql: exit code", cluster.stop("postgresql"), 0);
     let log = cluster.log("postgresql");
     // SIGTERM would ask for a "smart" shutdown.
-    side.expect("postgresql: got its stop signal", log.contains("received fast shutdown request"), true);
-    side.expect("postgresql: shut down cleanly", log.contains("database system is shut down"), true);
+    side.expect(
+        "postgresql: got its stop signal",
+        log.contains("received fast shutdown request"),
+        true,
+    );
+    side.expect(
+        "postgresql: shut down cleanly",
+        log.contains("database system is shut down"),
+        true,
+    );
 }
 
 /// As its official image runs it: the master is root, the workers are not, and the logs are links into /dev.
@@ -101,35 +138,71 @@ fn start_nginx(side: &Side, cluster: &Cluster) {
         .file("srv/page", "hello\n")
         .symlink("var/log/nginx/access.log", "/dev/stdout")
         .symlink("var/log/nginx/error.log", "/dev/stderr");
-    let image = debian::image("nginx").layer(files).with("Cmd", json!(["nginx"])).with("StopSignal", "SIGQUIT");
+    let image = debian::image("nginx")
+        .layer(files)
+        .with("Cmd", json!(["nginx"]))
+        .with("StopSignal", "SIGQUIT");
     side.publish("library/nginx:latest", &image);
 
     let probe = json!({"tcpSocket": {"port": 80}, "periodSeconds": 1});
     let app = json!({"name": "server", "image": "nginx", "readinessProbe": probe});
-    cluster.create("nginx", json!({"restartPolicy": "Never", "containers": [app]}));
+    cluster.create(
+        "nginx",
+        json!({"restartPolicy": "Never", "containers": [app]}),
+    );
 }
 
 fn check_nginx(side: &Side, cluster: &Cluster) {
     cluster.wait_until_ready("nginx");
     let address = cluster.get("pod nginx", ".status.podIP");
-    let fetch = |path: &str| sh(&format!("curl --silent --show-error http://{address}{path}"));
-    let logged = |stream: &str| sh(&format!("sed -n 's/^[^ ]* {stream} F //p' /var/log/pods/*_nginx_*/server/0.log"));
+    let fetch = |path: &str| {
+        sh(&format!(
+            "curl --silent --show-error http://{address}{path}"
+        ))
+    };
+    let logged = |stream: &str| {
+        sh(&format!(
+            "sed -n 's/^[^ ]* {stream} F //p' /var/log/pods/*_nginx_*/server/0.log"
+        ))
+    };
 
     side.expect("nginx: a page", fetch("/page"), "hello");
     let users = "for pid in 1 $(cat /proc/1/task/1/children); do awk '/^Uid/ { print $2 }' /proc/$pid/status; done";
-    side.expect("nginx: the users of the master and the workers", cluster.exec("nginx", users), "0\n33\n33");
+    side.expect(
+        "nginx: the users of the master and the workers",
+        cluster.exec("nginx", users),
+        "0\n33\n33",
+    );
 
     // The master gives the logs to the workers' user, and then each worker opens them for itself.
     cluster.exec("nginx", "nginx -s reopen");
-    eventually("all three have reopened the logs", || logged("stderr").matches(": reopening logs").count() >= 3);
+    eventually("all three have reopened the logs", || {
+        logged("stderr").matches(": reopening logs").count() >= 3
+    });
     fetch("/missing");
 
     side.expect("nginx: exit code", cluster.stop("nginx"), 0);
-    side.expect("nginx: stdout", logged("stdout"), "GET /page 200\nGET /missing 404");
+    side.expect(
+        "nginx: stdout",
+        logged("stdout"),
+        "GET /page 200\nGET /missing 404",
+    );
     let errors = logged("stderr");
-    side.expect("nginx: a worker's error is on stderr", errors.contains("open() \"/srv/missing\" failed"), true);
-    side.expect("nginx: was denied something", errors.contains("Permission denied"), false);
-    side.expect("nginx: got its stop signal", errors.contains("signal 3 (SIGQUIT) received"), true);
+    side.expect(
+        "nginx: a worker's error is on stderr",
+        errors.contains("open() \"/srv/missing\" failed"),
+        true,
+    );
+    side.expect(
+        "nginx: was denied something",
+        errors.contains("Permission denied"),
+        false,
+    );
+    side.expect(
+        "nginx: got its stop signal",
+        errors.contains("signal 3 (SIGQUIT) received"),
+        true,
+    );
 }
 
 /// A JVM finds its cgroup through /proc/self/cgroup and /proc/self/mountinfo, and sizes itself by the limits there.
@@ -148,7 +221,10 @@ fn start_java(side: &Side, cluster: &Cluster) {
                 System.out.println("Heap: " + machine.getVMOption("MaxHeapSize").getValue());
             }
         }"#;
-    side.publish("library/java:latest", &debian::image("java").layer(Layer::default().file("Limits.java", source)));
+    side.publish(
+        "library/java:latest",
+        &debian::image("java").layer(Layer::default().file("Limits.java", source)),
+    );
 
     let java = format!("{}/java", debian::directory_of("java", "java"));
     let app = json!({
@@ -156,14 +232,22 @@ fn start_java(side: &Side, cluster: &Cluster) {
         "command": [java, "-XshowSettings:system", "-XX:MaxRAMPercentage=50", "/Limits.java"],
         "resources": {"limits": {"memory": "384Mi", "cpu": "900m"}},
     });
-    cluster.create("java", json!({"restartPolicy": "Never", "containers": [app]}));
+    cluster.create(
+        "java",
+        json!({"restartPolicy": "Never", "containers": [app]}),
+    );
 }
 
 fn check_java(side: &Side, cluster: &Cluster) {
     let code = cluster.wait_for_exit("java");
     let log = cluster.log("java");
     assert_eq!(code, 0, "{log}");
-    let reported = |name: &str| log.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap_or("nothing").trim();
+    let reported = |name: &str| {
+        log.lines()
+            .find_map(|line| line.trim().strip_prefix(name))
+            .unwrap_or("nothing")
+            .trim()
+    };
 
     side.expect("java: processors", reported("Processors:"), "1");
     side.expect("java: CPU quota", reported("CPU Quota:"), "90000us");
@@ -186,15 +270,25 @@ fn start_debootstrap(side: &Side, cluster: &Cluster) {
             echo "result: zeroes:" $(head -c 4 /dev/zero | wc -c)
             echo "result: chage:" $(stat --format "%a %U:%G" /usr/bin/chage)'"#;
     let app = json!({"name": "install", "image": "debootstrap", "command": ["sh", "-c", script]});
-    cluster.create("debootstrap", json!({"restartPolicy": "Never", "containers": [app]}));
+    cluster.create(
+        "debootstrap",
+        json!({"restartPolicy": "Never", "containers": [app]}),
+    );
 }
 
 fn check_debootstrap(side: &Side, cluster: &Cluster) {
     // On a busy machine the whole takes longer than any one wait may.
-    for stage in ["Unpacking required packages", "Configuring required packages"] {
+    for stage in [
+        "Unpacking required packages",
+        "Configuring required packages",
+    ] {
         until(&format!("debootstrap is {stage}"), || {
             let log = sh("cat /var/log/pods/*_debootstrap_*/install/0.log");
-            if log.contains(stage) || log.contains("has failed") { Ok(()) } else { Err(log) }
+            if log.contains(stage) || log.contains("has failed") {
+                Ok(())
+            } else {
+                Err(log)
+            }
         });
     }
     let code = cluster.wait_for_exit("debootstrap");
@@ -202,13 +296,27 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
     assert_eq!(code, 0, "{log}");
     let result = |name: &str| {
         let prefix = format!("result: {name}: ");
-        log.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap_or("nothing")
+        log.lines()
+            .find_map(|line| line.strip_prefix(&prefix))
+            .unwrap_or("nothing")
     };
 
-    side.expect("debootstrap: the packages' states", result("states"), "installed");
+    side.expect(
+        "debootstrap: the packages' states",
+        result("states"),
+        "installed",
+    );
     side.note("debootstrap: packages", result("packages"));
-    side.expect("debootstrap: bytes read from the new /dev/zero", result("zeroes"), "4");
-    side.expect("debootstrap: a setgid program", result("chage"), "2755 root:shadow");
+    side.expect(
+        "debootstrap: bytes read from the new /dev/zero",
+        result("zeroes"),
+        "4",
+    );
+    side.expect(
+        "debootstrap: a setgid program",
+        result("chage"),
+        "2755 root:shadow",
+    );
     let warnings: Vec<_> = log.lines().filter(|line| line.starts_with("W: ")).collect();
     side.note("debootstrap: warnings", warnings.join("\n"));
 }
@@ -217,9 +325,13 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
 #[test]
 fn kubectl_debug_as_sysadmin() {
     twin(|side| {
-        side.registry.push("library/busybox:latest", &Image::busybox());
+        side.registry
+            .push("library/busybox:latest", &Image::busybox());
         let cluster = Cluster::start(json!({}));
-        cluster.run("plain", json!({"containers": [container("app", "exec sleep 1000")]}));
+        cluster.run(
+            "plain",
+            json!({"containers": [container("app", "exec sleep 1000")]}),
+        );
         let capabilities = "grep CapEff /proc/self/status";
         let before = cluster.exec("plain", capabilities);
 
@@ -228,17 +340,40 @@ fn kubectl_debug_as_sysadmin() {
         );
         let state = until("kubelet has tried to start the debugger", || {
             let state = cluster.get("pod plain", ".status.ephemeralContainerStatuses[0].state");
-            if state.contains("running") || state.contains("Error") { Ok(state) } else { Err(state) }
+            if state.contains("running") || state.contains("Error") {
+                Ok(state)
+            } else {
+                Err(state)
+            }
         });
         assert!(state.contains("running"), "{state}");
 
-        let debug = |script: &str| cluster.kubectl(&format!("exec plain --container debugger -- sh -c '{script}'"));
+        let debug = |script: &str| {
+            cluster.kubectl(&format!(
+                "exec plain --container debugger -- sh -c '{script}'"
+            ))
+        };
         side.expect("the target", debug("cat /proc/1/comm"), "sleep");
         side.expect("capabilities", debug(capabilities), sh(capabilities));
-        side.expect("the node's devices are there", debug("ls /dev/kmsg"), "/dev/kmsg");
-        side.expect("masked paths", debug("cut -d \" \" -f 2 /proc/mounts | grep -c ^/proc/ || true"), "0");
-        side.note("/sys is writable", debug("grep -c \"^sysfs /sys sysfs rw\" /proc/mounts || true"));
-        side.expect("the app has gained no capability", cluster.exec("plain", capabilities), before);
+        side.expect(
+            "the node's devices are there",
+            debug("ls /dev/kmsg"),
+            "/dev/kmsg",
+        );
+        side.expect(
+            "masked paths",
+            debug("cut -d \" \" -f 2 /proc/mounts | grep -c ^/proc/ || true"),
+            "0",
+        );
+        side.note(
+            "/sys is writable",
+            debug("grep -c \"^sysfs /sys sysfs rw\" /proc/mounts || true"),
+        );
+        side.expect(
+            "the app has gained no capability",
+            cluster.exec("plain", capabilities),
+            before,
+        );
     });
 }
 
@@ -246,12 +381,22 @@ fn kubectl_debug_as_sysadmin() {
 #[test]
 fn an_image_with_a_user_and_a_group() {
     twin(|side| {
-        side.registry.push("library/numbered:latest", &Image::busybox().with("User", "1003:1004"));
+        side.registry.push(
+            "library/numbered:latest",
+            &Image::busybox().with("User", "1003:1004"),
+        );
         let kubelet = Kubelet::start(side);
         let script = "trap 'exit 0' TERM; id; sleep 1000 & wait";
-        let app = kubelet.run(json!({"name": "app", "image": "numbered", "command": ["sh", "-c", script]}), &[]);
+        let app = kubelet.run(
+            json!({"name": "app", "image": "numbered", "command": ["sh", "-c", script]}),
+            &[],
+        );
         side.wait_for_output(&app.id, "\n");
-        side.expect("id", side.log(&app.id).stdout.trim(), "uid=1003 gid=0(root) groups=0(root)");
+        side.expect(
+            "id",
+            side.log(&app.id).stdout.trim(),
+            "uid=1003 gid=0(root) groups=0(root)",
+        );
         side.expect("exit code", kubelet.stop(&app), 0);
     });
 }

@@ -43,8 +43,14 @@ fn publish_systemd(side: &Side) {
         // Without this file it would be a first boot, which asks questions.
         .file("etc/machine-id", "")
         .file("etc/systemd/system/limited.service", unit)
-        .symlink("etc/systemd/system/multi-user.target.wants/limited.service", "../limited.service")
-        .symlink("etc/systemd/system/default.target", "/lib/systemd/system/multi-user.target")
+        .symlink(
+            "etc/systemd/system/multi-user.target.wants/limited.service",
+            "../limited.service",
+        )
+        .symlink(
+            "etc/systemd/system/default.target",
+            "/lib/systemd/system/multi-user.target",
+        )
         // A login prompt would hang up on the console's other writers.
         .symlink("etc/systemd/system/console-getty.service", "/dev/null");
     let image = debian::image("systemd")
@@ -65,31 +71,63 @@ fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
     // No exec comes sooner: one in the app's own cgroup would keep systemd from enabling controllers there.
     until("systemd has reached its target", || {
         let (status, log) = (side.status(&app.id), side.log(&app.id));
-        assert_eq!(status.finished_at, 0, "systemd has ended: {status:?} {log:?}");
-        if log.stdout.contains("Multi-User System") { Ok(()) } else { Err(log) }
+        assert_eq!(
+            status.finished_at, 0,
+            "systemd has ended: {status:?} {log:?}"
+        );
+        if log.stdout.contains("Multi-User System") {
+            Ok(())
+        } else {
+            Err(log)
+        }
     });
 
     let key = |what: &str| format!("{name}: {what}");
     let run = |script: &str| side.exec(&app.id, script);
-    side.expect(key("state"), run("systemctl is-system-running --wait || systemctl --failed"), "running");
-    side.expect(key("its target"), run("systemctl is-active multi-user.target"), "active");
+    side.expect(
+        key("state"),
+        run("systemctl is-system-running --wait || systemctl --failed"),
+        "running",
+    );
+    side.expect(
+        key("its target"),
+        run("systemctl is-active multi-user.target"),
+        "active",
+    );
     side.expect(key("PID 1"), run("cat /proc/1/comm"), "systemd");
-    side.expect(key("a unit's memory limit"), run("cat /run/limit"), (32 << 20).to_string());
+    side.expect(
+        key("a unit's memory limit"),
+        run("cat /run/limit"),
+        (32 << 20).to_string(),
+    );
     // The app's own cgroup now hands controllers down, so it can hold no process.
-    side.expect(key("an exec's cgroup"), run("basename $(cat /proc/self/cgroup)"), "init.scope");
+    side.expect(
+        key("an exec's cgroup"),
+        run("basename $(cat /proc/self/cgroup)"),
+        "init.scope",
+    );
 
     // systemd ends with reboot(2) if it may, which the kernel reports as death by SIGINT.
     side.note(key("exit code"), kubelet.stop(&app));
     let log = side.log(&app.id).stdout;
-    side.expect(key("stopped its unit"), log.contains("the unit was stopped"), true);
+    side.expect(
+        key("stopped its unit"),
+        log.contains("the unit was stopped"),
+        true,
+    );
     side.expect(key("halted"), log.contains("System Halt"), true);
 }
 
 fn publish_podman(side: &Side) {
     let (_, busybox) = &Image::busybox().layers[0];
     let config = "containers.netns = 'none'\n[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n";
-    let files = Layer::default().file("etc/containers/containers.conf", config).file("busybox.tar", busybox);
-    side.publish("library/podman:latest", &debian::image("podman").layer(files));
+    let files = Layer::default()
+        .file("etc/containers/containers.conf", config)
+        .file("busybox.tar", busybox);
+    side.publish(
+        "library/podman:latest",
+        &debian::image("podman").layer(files),
+    );
 }
 
 fn try_podman(side: &Side, kubelet: &Kubelet) {
@@ -108,8 +146,17 @@ fn try_podman(side: &Side, kubelet: &Kubelet) {
             "podman --log-level error run --rm --memory 32m --memory-swap 32m inner /bin/sh -c '{script}' 2>&1; echo exit $?"
         ))
     };
-    let look = "echo pid $$; grep \" / \" /proc/mounts | cut -d \" \" -f 3; cat /sys/fs/cgroup/memory.max";
-    side.expect("podman: a container", limited(look), format!("pid 1\noverlay\n{}\nexit 0", 32 << 20));
-    side.expect("podman: one over its limit", limited("exec dd if=/dev/zero of=/dev/null bs=64M count=1"), "exit 137");
+    let look =
+        "echo pid $$; grep \" / \" /proc/mounts | cut -d \" \" -f 3; cat /sys/fs/cgroup/memory.max";
+    side.expect(
+        "podman: a container",
+        limited(look),
+        format!("pid 1\noverlay\n{}\nexit 0", 32 << 20),
+    );
+    side.expect(
+        "podman: one over its limit",
+        limited("exec dd if=/dev/zero of=/dev/null bs=64M count=1"),
+        "exit 137",
+    );
     side.expect("podman: exit code", kubelet.stop(&app), 0);
 }

@@ -6,15 +6,25 @@ use crate::node::nacelle;
 use crate::shell::{sh, until};
 
 fn with_nacelle_on_path() -> String {
-    format!("export PATH='{}':$PATH", nacelle().parent().unwrap().display())
+    format!(
+        "export PATH='{}':$PATH",
+        nacelle().parent().unwrap().display()
+    )
 }
 
 /// A script's exit code, standard output and standard error.
 pub fn run(script: &str) -> (i32, String, String) {
     let script = format!("{}\n{script}", with_nacelle_on_path());
-    let output = Command::new("bash").args(["-eo", "pipefail", "-c", &script]).output().unwrap();
+    let output = Command::new("bash")
+        .args(["-eo", "pipefail", "-c", &script])
+        .output()
+        .unwrap();
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    (output.status.code().unwrap(), text(&output.stdout), text(&output.stderr))
+    (
+        output.status.code().unwrap(),
+        text(&output.stdout),
+        text(&output.stderr),
+    )
 }
 
 /// The output of a script that succeeds, trimmed.
@@ -29,13 +39,18 @@ pub fn said(script: &str) -> String {
 #[track_caller]
 pub fn refusal(script: &str) -> String {
     let (code, stdout, stderr) = run(script);
-    assert!(code == 1 && stdout.is_empty() && stderr.matches("nacelle: ").count() == 1, "{code}: {stdout}{stderr}");
+    assert!(
+        code == 1 && stdout.is_empty() && stderr.matches("nacelle: ").count() == 1,
+        "{code}: {stdout}{stderr}"
+    );
     stderr
 }
 
 #[track_caller]
 pub fn json(arguments: &str) -> serde_json::Value {
-    said(&format!("nacelle {arguments} -o json")).parse().unwrap()
+    said(&format!("nacelle {arguments} -o json"))
+        .parse()
+        .unwrap()
 }
 
 /// A shell in tmux, 120 by 30. It ends with the node.
@@ -45,7 +60,10 @@ const TMUX: &str = "tmux -S /run/tmux.sock -f /dev/null";
 
 impl Terminal {
     pub fn open() -> Self {
-        sh(&format!("{}; {TMUX} new-session -d -x 120 -y 30 'bash --norc'", with_nacelle_on_path()));
+        sh(&format!(
+            "{}; {TMUX} new-session -d -x 120 -y 30 'bash --norc'",
+            with_nacelle_on_path()
+        ));
         let terminal = Self(());
         terminal.wait_for("#");
         terminal
@@ -68,7 +86,11 @@ impl Terminal {
     pub fn wait_for(&self, text: &str) {
         let screen = until(&format!("the screen has {text:?}"), || {
             let screen = self.screen();
-            if screen.contains(text) { Ok(screen) } else { Err(screen) }
+            if screen.contains(text) {
+                Ok(screen)
+            } else {
+                Err(screen)
+            }
         });
         eprintln!("{screen}");
     }

@@ -48,7 +48,11 @@ impl Cri {
 
     /// A daemon admits its own user alone.
     pub fn as_user(socket: &str, uid: u32) -> Self {
-        let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let tokio = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         let socket = socket.to_owned();
         let connect = tower::service_fn(move |_| {
             let socket = socket.clone();
@@ -57,22 +61,43 @@ impl Cri {
                 let socket = std::os::unix::net::UnixStream::connect(socket)?;
                 socket.set_nonblocking(true).map(|()| socket)
             };
-            async { std::thread::spawn(connect).join().unwrap().and_then(UnixStream::from_std).map(TokioIo::new) }
+            async {
+                std::thread::spawn(connect)
+                    .join()
+                    .unwrap()
+                    .and_then(UnixStream::from_std)
+                    .map(TokioIo::new)
+            }
         });
-        let channel =
-            tokio.block_on(async { Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect) });
-        Self { tokio: Arc::new(tokio), channel, deadline: None }
+        let channel = tokio.block_on(async {
+            Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect)
+        });
+        Self {
+            tokio: Arc::new(tokio),
+            channel,
+            deadline: None,
+        }
     }
 
     /// The same client, giving up on each call after this long.
     pub fn within(&self, deadline: Duration) -> Self {
-        Self { deadline: Some(deadline), ..self.clone() }
+        Self {
+            deadline: Some(deadline),
+            ..self.clone()
+        }
     }
 
-    pub fn complete<T>(&self, call: impl Future<Output = Result<tonic::Response<T>, Status>>) -> Result<T, Status> {
-        let Some(deadline) = self.deadline else { return self.block_on(call).map(tonic::Response::into_inner) };
+    pub fn complete<T>(
+        &self,
+        call: impl Future<Output = Result<tonic::Response<T>, Status>>,
+    ) -> Result<T, Status> {
+        let Some(deadline) = self.deadline else {
+            return self.block_on(call).map(tonic::Response::into_inner);
+        };
         let answer = self.block_on(async { tokio::time::timeout(deadline, call).await });
-        answer.map_err(|_| Status::deadline_exceeded("the caller gave up"))?.map(tonic::Response::into_inner)
+        answer
+            .map_err(|_| Status::deadline_exceeded("the caller gave up"))?
+            .map(tonic::Response::into_inner)
     }
 
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
@@ -88,12 +113,21 @@ impl Cri {
     }
 
     pub fn wait_until_serving(&self) {
-        until("the runtime serves", || call!(self.runtime.list_pod_sandbox(ListPodSandboxRequest::default())));
+        until("the runtime serves", || {
+            call!(
+                self.runtime
+                    .list_pod_sandbox(ListPodSandboxRequest::default())
+            )
+        });
     }
 
     pub fn try_pull(&self, name: &str, auth: Option<AuthConfig>) -> Result<String, Status> {
-        call!(self.images.pull_image(PullImageRequest { image: request::image(name), auth, sandbox_config: None }))
-            .map(|it| it.image_ref)
+        call!(self.images.pull_image(PullImageRequest {
+            image: request::image(name),
+            auth,
+            sandbox_config: None
+        }))
+        .map(|it| it.image_ref)
     }
 
     #[track_caller]
@@ -102,13 +136,19 @@ impl Cri {
     }
 
     pub fn image(&self, name: &str) -> Option<Image> {
-        call!(self.images.image_status(ImageStatusRequest { image: request::image(name), verbose: false }))
-            .unwrap()
-            .image
+        call!(self.images.image_status(ImageStatusRequest {
+            image: request::image(name),
+            verbose: false
+        }))
+        .unwrap()
+        .image
     }
 
     pub fn try_remove_image(&self, name: &str) -> Result<(), Status> {
-        call!(self.images.remove_image(RemoveImageRequest { image: request::image(name) })).map(drop)
+        call!(self.images.remove_image(RemoveImageRequest {
+            image: request::image(name)
+        }))
+        .map(drop)
     }
 
     #[track_caller]
@@ -121,8 +161,14 @@ impl Cri {
     }
 
     pub fn try_run_pod_as(&self, handler: &str, config: PodSandboxConfig) -> Result<Pod, Status> {
-        let request = RunPodSandboxRequest { config: Some(config.clone()), runtime_handler: handler.into() };
-        call!(self.runtime.run_pod_sandbox(request)).map(|it| Pod { id: it.pod_sandbox_id, config })
+        let request = RunPodSandboxRequest {
+            config: Some(config.clone()),
+            runtime_handler: handler.into(),
+        };
+        call!(self.runtime.run_pod_sandbox(request)).map(|it| Pod {
+            id: it.pod_sandbox_id,
+            config,
+        })
     }
 
     #[track_caller]
@@ -131,13 +177,19 @@ impl Cri {
     }
 
     pub fn try_stop_pod(&self, id: &str) -> Result<(), Status> {
-        call!(self.runtime.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
+        call!(self.runtime.stop_pod_sandbox(StopPodSandboxRequest {
+            pod_sandbox_id: id.into()
+        }))
+        .map(drop)
     }
 
     /// Stops it first, as kubelet does.
     pub fn try_remove_pod(&self, id: &str) -> Result<(), Status> {
         self.try_stop_pod(id)?;
-        call!(self.runtime.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
+        call!(self.runtime.remove_pod_sandbox(RemovePodSandboxRequest {
+            pod_sandbox_id: id.into()
+        }))
+        .map(drop)
     }
 
     #[track_caller]
@@ -146,11 +198,19 @@ impl Cri {
     }
 
     pub fn pods(&self) -> Vec<PodSandbox> {
-        call!(self.runtime.list_pod_sandbox(ListPodSandboxRequest::default())).unwrap().items
+        call!(
+            self.runtime
+                .list_pod_sandbox(ListPodSandboxRequest::default())
+        )
+        .unwrap()
+        .items
     }
 
     pub fn try_pod_status(&self, id: &str) -> Result<PodSandboxStatus, Status> {
-        let request = PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose: false };
+        let request = PodSandboxStatusRequest {
+            pod_sandbox_id: id.into(),
+            verbose: false,
+        };
         call!(self.runtime.pod_sandbox_status(request)).map(|it| it.status.unwrap())
     }
 
@@ -168,8 +228,13 @@ impl Cri {
     }
 
     pub fn supervisor_pid(&self, pod: &Pod) -> i64 {
-        let request = PodSandboxStatusRequest { pod_sandbox_id: pod.id.clone(), verbose: true };
-        let info = call!(self.runtime.pod_sandbox_status(request)).unwrap().info;
+        let request = PodSandboxStatusRequest {
+            pod_sandbox_id: pod.id.clone(),
+            verbose: true,
+        };
+        let info = call!(self.runtime.pod_sandbox_status(request))
+            .unwrap()
+            .info;
         serde_json::from_str::<serde_json::Value>(&info["info"]).unwrap()["pid"]
             .as_i64()
             .filter(|pid| *pid > 1)
@@ -186,7 +251,10 @@ impl Cri {
     }
 
     pub fn try_start(&self, id: &str) -> Result<(), Status> {
-        call!(self.runtime.start_container(StartContainerRequest { container_id: id.into() })).map(drop)
+        call!(self.runtime.start_container(StartContainerRequest {
+            container_id: id.into()
+        }))
+        .map(drop)
     }
 
     /// Creates and starts the app.
@@ -201,7 +269,11 @@ impl Cri {
     }
 
     pub fn try_stop(&self, id: &str, timeout: i64) -> Result<(), Status> {
-        call!(self.runtime.stop_container(StopContainerRequest { container_id: id.into(), timeout })).map(drop)
+        call!(self.runtime.stop_container(StopContainerRequest {
+            container_id: id.into(),
+            timeout
+        }))
+        .map(drop)
     }
 
     #[track_caller]
@@ -210,7 +282,10 @@ impl Cri {
     }
 
     pub fn try_remove(&self, id: &str) -> Result<(), Status> {
-        call!(self.runtime.remove_container(RemoveContainerRequest { container_id: id.into() })).map(drop)
+        call!(self.runtime.remove_container(RemoveContainerRequest {
+            container_id: id.into()
+        }))
+        .map(drop)
     }
 
     #[track_caller]
@@ -219,7 +294,11 @@ impl Cri {
     }
 
     pub fn try_apps(&self) -> Result<Vec<Container>, Status> {
-        call!(self.runtime.list_containers(ListContainersRequest::default())).map(|it| it.containers)
+        call!(
+            self.runtime
+                .list_containers(ListContainersRequest::default())
+        )
+        .map(|it| it.containers)
     }
 
     pub fn apps(&self) -> Vec<Container> {
@@ -227,7 +306,10 @@ impl Cri {
     }
 
     pub fn try_status(&self, id: &str) -> Result<ContainerStatus, Status> {
-        let request = ContainerStatusRequest { container_id: id.into(), verbose: false };
+        let request = ContainerStatusRequest {
+            container_id: id.into(),
+            verbose: false,
+        };
         call!(self.runtime.container_status(request)).map(|it| it.status.unwrap())
     }
 
@@ -237,7 +319,10 @@ impl Cri {
     }
 
     fn try_info(&self, id: &str) -> Result<serde_json::Value, Status> {
-        let request = ContainerStatusRequest { container_id: id.into(), verbose: true };
+        let request = ContainerStatusRequest {
+            container_id: id.into(),
+            verbose: true,
+        };
         call!(self.runtime.container_status(request)).map(|it| it.info["info"].parse().unwrap())
     }
 
@@ -258,7 +343,9 @@ impl Cri {
     #[track_caller]
     pub fn wait_for_exit(&self, id: &str) -> ContainerStatus {
         until("the app exits", || {
-            Some(self.status(id)).filter(|status| status.state() == ContainerState::ContainerExited).ok_or(id)
+            Some(self.status(id))
+                .filter(|status| status.state() == ContainerState::ContainerExited)
+                .ok_or(id)
         })
     }
 
@@ -269,7 +356,11 @@ impl Cri {
     #[track_caller]
     pub fn wait_for_output(&self, id: &str, text: &str) {
         until(&format!("the app says {text:?}"), || {
-            if self.log(id).stdout.contains(text) { Ok(()) } else { Err(self.log(id)) }
+            if self.log(id).stdout.contains(text) {
+                Ok(())
+            } else {
+                Err(self.log(id))
+            }
         });
     }
 
@@ -284,16 +375,30 @@ impl Cri {
         log.stdout.trim().into()
     }
 
-    pub fn try_exec(&self, id: &str, command: &[&str], timeout: i64) -> Result<ExecSyncResponse, Status> {
+    pub fn try_exec(
+        &self,
+        id: &str,
+        command: &[&str],
+        timeout: i64,
+    ) -> Result<ExecSyncResponse, Status> {
         let cmd = command.iter().map(|word| (*word).to_owned()).collect();
-        call!(self.runtime.exec_sync(ExecSyncRequest { container_id: id.into(), cmd, timeout }))
+        call!(self.runtime.exec_sync(ExecSyncRequest {
+            container_id: id.into(),
+            cmd,
+            timeout
+        }))
     }
 
     /// The output of a script that succeeds, trimmed.
     #[track_caller]
     pub fn exec(&self, id: &str, script: &str) -> String {
         let response = self.try_exec(id, &["sh", "-c", script], 0).unwrap();
-        assert_eq!(response.exit_code, 0, "{script}: {}", String::from_utf8_lossy(&response.stderr));
+        assert_eq!(
+            response.exit_code,
+            0,
+            "{script}: {}",
+            String::from_utf8_lossy(&response.stderr)
+        );
         String::from_utf8_lossy(&response.stdout).trim().into()
     }
 }

@@ -22,14 +22,20 @@ pub fn kubelet_config(settings: Value) -> String {
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},
     });
-    config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    config
+        .as_object_mut()
+        .unwrap()
+        .extend(settings.as_object().unwrap().clone());
     config.to_string()
 }
 
 impl Cluster {
     /// `settings` are kubelet's.
     pub fn start(settings: Value) -> Self {
-        write(format!("{DIR}/tokens"), format!("{TOKEN},admin,1,system:masters\n"));
+        write(
+            format!("{DIR}/tokens"),
+            format!("{TOKEN},admin,1,system:masters\n"),
+        );
         let server = json!({"server": SERVER, "insecure-skip-tls-verify": true});
         let access = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "lab",
@@ -51,20 +57,30 @@ impl Cluster {
                  --kubelet-preferred-address-types InternalIP"
             ),
         );
-        until("the API server is ready", || try_sh(&format!("{} get namespace default", Self::KUBECTL)));
+        until("the API server is ready", || {
+            try_sh(&format!("{} get namespace default", Self::KUBECTL))
+        });
         let cluster = Self(());
         cluster.restart_kubelet(settings);
         cluster
     }
 
     pub fn restart_kubelet(&self, settings: Value) {
-        let _ = try_sh(&format!("systemctl stop kubelet || true; {} delete nodes --all", Self::KUBECTL));
+        let _ = try_sh(&format!(
+            "systemctl stop kubelet || true; {} delete nodes --all",
+            Self::KUBECTL
+        ));
         serve_kubelet(settings, &format!("--kubeconfig {DIR}/access"));
-        self.wait_for("nodes", ".items[0].status.conditions[?(@.type==\"Ready\")].status", "True");
+        self.wait_for(
+            "nodes",
+            ".items[0].status.conditions[?(@.type==\"Ready\")].status",
+            "True",
+        );
     }
 
     /// For a script.
-    pub const KUBECTL: &str = "kubectl --kubeconfig /run/cluster/access --cache-dir /run/cluster/cache";
+    pub const KUBECTL: &str =
+        "kubectl --kubeconfig /run/cluster/access --cache-dir /run/cluster/cache";
 
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
@@ -76,7 +92,11 @@ impl Cluster {
     pub fn run(&self, name: &str, mut spec: Value) {
         spec["terminationGracePeriodSeconds"] = 1.into();
         self.create(name, spec);
-        self.wait_for(&format!("pod {name}"), ".status.conditions[?(@.type==\"Ready\")].status", "True");
+        self.wait_for(
+            &format!("pod {name}"),
+            ".status.conditions[?(@.type==\"Ready\")].status",
+            "True",
+        );
     }
 
     /// Creates a pod, and does not wait for it.
@@ -84,7 +104,8 @@ impl Cluster {
     pub fn create(&self, name: &str, mut spec: Value) {
         // There is no scheduler.
         spec["nodeName"] = sh("uname -n").into();
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
+        let pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
         write(format!("{DIR}/{name}.json"), pod.to_string());
         self.kubectl(&format!("create -f {DIR}/{name}.json"));
     }
@@ -93,8 +114,14 @@ impl Cluster {
     #[track_caller]
     pub fn wait_until_ready(&self, pod: &str) {
         let is_ready = |status: &Value| status["containerStatuses"][0]["ready"] == true;
-        let status = self.wait_for_status(pod, "is ready", |status| is_ready(status) || has_ended(status));
-        assert!(is_ready(&status), "the pod {pod} has ended: {status}\n{}", self.log(pod));
+        let status = self.wait_for_status(pod, "is ready", |status| {
+            is_ready(status) || has_ended(status)
+        });
+        assert!(
+            is_ready(&status),
+            "the pod {pod} has ended: {status}\n{}",
+            self.log(pod)
+        );
     }
 
     /// Waits until a pod that is never restarted has ended, and returns its first app's exit code.
@@ -103,27 +130,37 @@ impl Cluster {
         let status = self.wait_for_status(pod, "has ended", has_ended);
         match status["containerStatuses"][0]["state"]["terminated"]["exitCode"].as_i64() {
             Some(code) => code,
-            None => panic!("the app of the pod {pod} never ran: {status}\n{}", self.log(pod)),
+            None => panic!(
+                "the app of the pod {pod} never ran: {status}\n{}",
+                self.log(pod)
+            ),
         }
     }
 
     /// Has kubelet stop a pod as it does for a deletion, but keep its status and its log. Returns the exit code.
     #[track_caller]
     pub fn stop(&self, pod: &str) -> i64 {
-        self.kubectl(&format!("patch pod {pod} --patch '{}'", json!({"spec": {"activeDeadlineSeconds": 1}})));
+        self.kubectl(&format!(
+            "patch pod {pod} --patch '{}'",
+            json!({"spec": {"activeDeadlineSeconds": 1}})
+        ));
         self.wait_for_exit(pod)
     }
 
     /// What a script prints in a pod's first app, through `kubectl exec`. If it fails, that and the complaint.
     pub fn exec(&self, pod: &str, script: &str) -> String {
         let quoted = script.replace('\'', r"'\''");
-        try_sh(&format!("{} exec --quiet {pod} -- sh -c '{quoted}'", Self::KUBECTL))
-            .unwrap_or_else(|complaint| complaint)
+        try_sh(&format!(
+            "{} exec --quiet {pod} -- sh -c '{quoted}'",
+            Self::KUBECTL
+        ))
+        .unwrap_or_else(|complaint| complaint)
     }
 
     /// What all of a pod's apps have logged, or why kubectl cannot tell.
     pub fn log(&self, pod: &str) -> String {
-        try_sh(&format!("{} logs {pod} --all-containers", Self::KUBECTL)).unwrap_or_else(|complaint| complaint)
+        try_sh(&format!("{} logs {pod} --all-containers", Self::KUBECTL))
+            .unwrap_or_else(|complaint| complaint)
     }
 
     /// Polls with curl, because starting kubectl again and again would take a processor from the pod.
@@ -131,10 +168,15 @@ impl Cluster {
     fn wait_for_status(&self, pod: &str, what: &str, is_reached: impl Fn(&Value) -> bool) -> Value {
         let url = format!("{SERVER}/api/v1/namespaces/default/pods/{pod}");
         until(&format!("the pod {pod} {what}"), || {
-            let answer =
-                try_sh(&format!("curl --silent --show-error --fail --insecure --oauth2-bearer {TOKEN} {url}"))?;
+            let answer = try_sh(&format!(
+                "curl --silent --show-error --fail --insecure --oauth2-bearer {TOKEN} {url}"
+            ))?;
             let status = serde_json::from_str::<Value>(&answer).unwrap()["status"].take();
-            if is_reached(&status) { Ok(status) } else { Err(status.to_string()) }
+            if is_reached(&status) {
+                Ok(status)
+            } else {
+                Err(status.to_string())
+            }
         })
     }
 
@@ -146,21 +188,30 @@ impl Cluster {
 
     /// `path` is a JSONPath, without its braces.
     pub fn get(&self, object: &str, path: &str) -> String {
-        try_sh(&format!("{} get {object} -o 'jsonpath={{{path}}}'", Self::KUBECTL))
-            .unwrap_or_else(|complaint| complaint)
+        try_sh(&format!(
+            "{} get {object} -o 'jsonpath={{{path}}}'",
+            Self::KUBECTL
+        ))
+        .unwrap_or_else(|complaint| complaint)
     }
 
     #[track_caller]
     pub fn wait_for(&self, object: &str, path: &str, wanted: &str) {
         until(&format!("{path} of {object} is {wanted}"), || {
-            if self.get(object, path) == wanted { Ok(()) } else { Err(self.get(object, "..status")) }
+            if self.get(object, path) == wanted {
+                Ok(())
+            } else {
+                Err(self.get(object, "..status"))
+            }
         });
     }
 
     /// One of kubelet's own pages, such as `/stats/summary`.
     #[track_caller]
     pub fn scrape(&self, path: &str) -> String {
-        sh(&format!("curl --silent --show-error --fail --insecure https://127.0.0.1:10250{path}"))
+        sh(&format!(
+            "curl --silent --show-error --fail --insecure https://127.0.0.1:10250{path}"
+        ))
     }
 }
 
@@ -172,16 +223,23 @@ impl Drop for Cluster {
 
 /// Starts kubelet on the node's runtime, open to any client.
 pub(crate) fn serve_kubelet(mut settings: Value, flags: &str) {
-    settings["authentication"] = json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
+    settings["authentication"] =
+        json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
     settings["authorization"] = json!({"mode": "AlwaysAllow"});
     write(format!("{DIR}/kubelet.json"), kubelet_config(settings));
-    serve("kubelet", &format!("--config {DIR}/kubelet.json --container-runtime-endpoint unix://{SOCKET} {flags}"));
+    serve(
+        "kubelet",
+        &format!(
+            "--config {DIR}/kubelet.json --container-runtime-endpoint unix://{SOCKET} {flags}"
+        ),
+    );
 }
 
 /// A test that is failing shows kubelet's last errors first.
 pub(crate) fn stop_kubelet() {
     if std::thread::panicking() {
-        let errors = try_sh("journalctl --unit kubelet --grep ^E --lines 8 --no-pager --output cat");
+        let errors =
+            try_sh("journalctl --unit kubelet --grep ^E --lines 8 --no-pager --output cat");
         eprintln!("{}", errors.unwrap_or_default());
     }
     let _ = try_sh("systemctl stop kubelet");
@@ -199,5 +257,8 @@ fn has_ended(status: &Value) -> bool {
 
 fn serve(program: &str, flags: &str) {
     let restart = "--property Restart=on-failure --property RestartSec=200ms";
-    sh(&format!("systemd-run --quiet --collect --unit {program} {restart} '{}' {flags}", tool(program).display()));
+    sh(&format!(
+        "systemd-run --quiet --collect --unit {program} {restart} '{}' {flags}",
+        tool(program).display()
+    ));
 }

@@ -18,8 +18,10 @@ pub fn image(program: &str) -> Image {
 
 /// The directory that holds one of a program's commands. Its name often has a version in it.
 pub fn directory_of(program: &str, command: &str) -> String {
-    let entry =
-        sh(&format!("tar --list --file '{}' --wildcards './usr/lib/*/bin/{command}'", layer(program).display()));
+    let entry = sh(&format!(
+        "tar --list --file '{}' --wildcards './usr/lib/*/bin/{command}'",
+        layer(program).display()
+    ));
     let (directory, _) = entry.trim_start_matches('.').rsplit_once('/').unwrap();
     directory.to_owned()
 }

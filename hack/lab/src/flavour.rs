@@ -11,7 +11,11 @@ pub fn release() -> String {
 
 /// `flags` are those of `nacelle stage1 build`.
 pub fn build(nacelle: &Path, name: &str, flags: &str) {
-    let (nacelle, kernel, release) = (nacelle.display(), tool("kernel").display().to_string(), release());
+    let (nacelle, kernel, release) = (
+        nacelle.display(),
+        tool("kernel").display().to_string(),
+        release(),
+    );
     sh(&format!(
         "'{nacelle}' stage1 build --name {name} --kernel '{kernel}/boot/vmlinuz-{release}' \
          --modules '{kernel}/lib/modules/{release}' {flags}"

@@ -29,7 +29,9 @@ fn leading_name(text: &str) -> &str {
 fn rust_files(path: &Path) -> Vec<PathBuf> {
     if path.is_dir() {
         let entries = fs::read_dir(path).unwrap();
-        entries.flat_map(|entry| rust_files(&entry.unwrap().path())).collect()
+        entries
+            .flat_map(|entry| rust_files(&entry.unwrap().path()))
+            .collect()
     } else if path.extension().is_some_and(|extension| extension == "rs") {
         vec![path.to_owned()]
     } else {
@@ -68,7 +70,11 @@ fn assert_dependencies_point_down(source_dir: &str) {
         for file in rust_files(&path) {
             let source = fs::read_to_string(&file).unwrap();
             let forbidden = forbidden_imports(&source, &modules[position..]);
-            assert!(forbidden.is_empty(), "{} uses {forbidden:?}, which is not listed below it", file.display());
+            assert!(
+                forbidden.is_empty(),
+                "{} uses {forbidden:?}, which is not listed below it",
+                file.display()
+            );
         }
     }
 }
@@ -85,6 +91,10 @@ fn the_supervisors_dependencies_point_one_way() {
 
 #[test]
 fn an_import_from_above_is_found() {
-    let source = "use crate::support::id;\nuse crate::{cri, support};\nfn run() { crate::pod::start() }";
-    assert_eq!(forbidden_imports(source, &["support".to_owned()]), ["cri", "pod"]);
+    let source =
+        "use crate::support::id;\nuse crate::{cri, support};\nfn run() { crate::pod::start() }";
+    assert_eq!(
+        forbidden_imports(source, &["support".to_owned()]),
+        ["cri", "pod"]
+    );
 }

@@ -11,11 +11,17 @@ impl Log {
         let bytes = std::fs::read(path).unwrap();
         let mut log = Self::default();
         // The last record may be on its way.
-        for record in String::from_utf8_lossy(&bytes).split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+        for record in String::from_utf8_lossy(&bytes)
+            .split_inclusive('\n')
+            .filter_map(|line| line.strip_suffix('\n'))
+        {
             let [time, stream, tag, payload] = record.splitn(4, ' ').collect::<Vec<_>>()[..] else {
                 panic!("bad record {record:?}")
             };
-            assert!(time.as_bytes().get(10) == Some(&b'T') && ["F", "P"].contains(&tag), "bad record {record:?}");
+            assert!(
+                time.as_bytes().get(10) == Some(&b'T') && ["F", "P"].contains(&tag),
+                "bad record {record:?}"
+            );
             let text = match stream {
                 "stdout" => &mut log.stdout,
                 "stderr" => &mut log.stderr,

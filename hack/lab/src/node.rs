@@ -41,24 +41,47 @@ pub fn in_node(init: Init, test: impl FnOnce(&mut Node)) {
 fn rerun_inside(init: Init) {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(repository().join("hack/node"));
-    command.arg("run").args((init == Init::None).then_some("--no-systemd"));
-    let output =
-        command.arg(std::env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]).output().unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    command
+        .arg("run")
+        .args((init == Init::None).then_some("--no-systemd"));
+    let output = command
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", &test, "--nocapture"])
+        .output()
+        .unwrap();
+    let (stdout, stderr) = (
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr),
+    );
     // Indented, so that the inner run's summary is not taken for one of ours.
-    let transcript = format!("{stdout}{stderr}").replace("\ntest result:", "\n").replace('\n', "\n    ");
-    assert!(output.status.success() && stdout.contains(" 1 passed"), "in the node:\n{transcript}");
+    let transcript = format!("{stdout}{stderr}")
+        .replace("\ntest result:", "\n")
+        .replace('\n', "\n    ");
+    assert!(
+        output.status.success() && stdout.contains(" 1 passed"),
+        "in the node:\n{transcript}"
+    );
 }
 
 /// Beside this program, or above it: Cargo puts tests in `deps/`.
 pub fn nacelle() -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().map(|dir| dir.join("nacelle")).find(|path| path.is_file()).unwrap()
+    std::env::current_exe()
+        .unwrap()
+        .ancestors()
+        .map(|dir| dir.join("nacelle"))
+        .find(|path| path.is_file())
+        .unwrap()
 }
 
 impl Node {
     /// The caller is in a node already.
     pub fn start() -> Self {
-        let mut node = Self { registry: prepare_node(), environment: Vec::new(), cri: Cri::new(SOCKET), daemon: None };
+        let mut node = Self {
+            registry: prepare_node(),
+            environment: Vec::new(),
+            cri: Cri::new(SOCKET),
+            daemon: None,
+        };
         node.start_daemon(&[]);
         node.publish("library/busybox:latest", &Image::busybox());
         node
@@ -66,8 +89,14 @@ impl Node {
 
     pub fn start_daemon(&mut self, flags: &[&str]) {
         assert!(self.daemon.is_none(), "the daemon is running");
-        self.daemon =
-            Some(Command::new(nacelle()).arg("daemon").args(flags).envs(self.environment.clone()).spawn().unwrap());
+        self.daemon = Some(
+            Command::new(nacelle())
+                .arg("daemon")
+                .args(flags)
+                .envs(self.environment.clone())
+                .spawn()
+                .unwrap(),
+        );
         self.wait_until_serving();
     }
 
@@ -110,11 +139,20 @@ impl Deref for Node {
 
 /// The call must have failed with this code, and said each of these things exactly once.
 #[track_caller]
-pub fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: tonic::Code, phrases: &[&str]) {
+pub fn assert_refused<T: std::fmt::Debug>(
+    outcome: Result<T, Status>,
+    code: tonic::Code,
+    phrases: &[&str],
+) {
     let status = outcome.unwrap_err();
     assert_eq!(status.code(), code, "{}", status.message());
     for phrase in phrases {
-        assert_eq!(status.message().matches(phrase).count(), 1, "{phrase:?} in: {}", status.message());
+        assert_eq!(
+            status.message().matches(phrase).count(),
+            1,
+            "{phrase:?} in: {}",
+            status.message()
+        );
     }
 }
 
@@ -137,5 +175,7 @@ pub fn mount_small_disk(dir: &str, mib: u32) {
 
 /// To its last block, with files named `filler*`.
 pub fn fill_disk(dir: &str) {
-    crate::sh(&format!("cd {dir}; fallocate --length 1T filler 2>&1 || cat /dev/zero 2>&1 >filler2 || true"));
+    crate::sh(&format!(
+        "cd {dir}; fallocate --length 1T filler 2>&1 || cat /dev/zero 2>&1 >filler2 || true"
+    ));
 }

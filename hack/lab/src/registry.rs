@@ -34,7 +34,11 @@ pub struct Response {
 
 impl Response {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status, body: Arc::new(body.into()), ..Self::default() }
+        Self {
+            status,
+            body: Arc::new(body.into()),
+            ..Self::default()
+        }
     }
 
     pub fn header(mut self, name: &'static str, value: impl Into<String>) -> Self {
@@ -65,7 +69,10 @@ pub struct Registry {
 impl Registry {
     pub fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let registry = Self { host: listener.local_addr().unwrap().to_string(), state: Arc::default() };
+        let registry = Self {
+            host: listener.local_addr().unwrap().to_string(),
+            state: Arc::default(),
+        };
         let server = registry.clone();
         std::thread::spawn(move || {
             for socket in listener.incoming().flatten() {
@@ -78,8 +85,15 @@ impl Registry {
 
     /// `name` is `repository:tag`. Returns the manifest's descriptor.
     pub fn push(&self, name: &str, image: &Image) -> Value {
-        let layers: Vec<_> = image.layers.iter().map(|(media_type, blob)| self.add_blob(media_type, blob)).collect();
-        let config = self.add_blob(&format!("{OCI}.config.v1+json"), image.config.to_string().as_bytes());
+        let layers: Vec<_> = image
+            .layers
+            .iter()
+            .map(|(media_type, blob)| self.add_blob(media_type, blob))
+            .collect();
+        let config = self.add_blob(
+            &format!("{OCI}.config.v1+json"),
+            image.config.to_string().as_bytes(),
+        );
         self.push_document(name, json!({"schemaVersion": 2, "mediaType": format!("{OCI}.manifest.v1+json"), "config": config, "layers": layers}))
     }
 
@@ -92,8 +106,15 @@ impl Registry {
 
     /// A manifest or an index, as it is given.
     pub fn push_document(&self, name: &str, document: Value) -> Value {
-        let descriptor = self.add_blob(document["mediaType"].as_str().unwrap(), document.to_string().as_bytes());
-        self.state.lock().unwrap().tags.insert(name.into(), descriptor["digest"].as_str().unwrap().into());
+        let descriptor = self.add_blob(
+            document["mediaType"].as_str().unwrap(),
+            document.to_string().as_bytes(),
+        );
+        self.state
+            .lock()
+            .unwrap()
+            .tags
+            .insert(name.into(), descriptor["digest"].as_str().unwrap().into());
         descriptor
     }
 
@@ -137,9 +158,16 @@ impl Registry {
             if response.status == 0 {
                 return None;
             }
-            let headers: String = response.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-            let head =
-                format!("HTTP/1.1 {} -\r\nContent-Length: {}\r\n{headers}\r\n", response.status, response.body.len());
+            let headers: String = response
+                .headers
+                .iter()
+                .map(|(name, value)| format!("{name}: {value}\r\n"))
+                .collect();
+            let head = format!(
+                "HTTP/1.1 {} -\r\nContent-Length: {}\r\n{headers}\r\n",
+                response.status,
+                response.body.len()
+            );
             socket.write_all(head.as_bytes()).ok()?;
             if request.method != "HEAD" {
                 let body = &response.body[..response.cut_at.unwrap_or(response.body.len())];
@@ -156,39 +184,74 @@ impl Registry {
 impl State {
     fn answer(&self, request: &Request) -> Response {
         let path = request.path.split('?').next().unwrap();
-        let wanted =
-            match (path.strip_prefix("/v2/").and_then(|rest| rest.rsplit_once("/manifests/")), path.rsplit_once('/')) {
-                _ if path == "/v2/" => return Response::new(200, "{}"),
-                (Some((repository, tag)), _) if !tag.contains(':') => {
-                    self.tags.get(&format!("{repository}:{tag}")).map(String::as_str)
-                }
-                (_, last) => last.map(|(_, digest)| digest),
-            };
-        let Some((digest, (media_type, content))) = wanted.and_then(|digest| self.blobs.get_key_value(digest)) else {
-            return Response::new(404, r#"{"errors":[{"code":"MANIFEST_UNKNOWN","message":"manifest unknown"}]}"#);
+        let wanted = match (
+            path.strip_prefix("/v2/")
+                .and_then(|rest| rest.rsplit_once("/manifests/")),
+            path.rsplit_once('/'),
+        ) {
+            _ if path == "/v2/" => return Response::new(200, "{}"),
+            (Some((repository, tag)), _) if !tag.contains(':') => self
+                .tags
+                .get(&format!("{repository}:{tag}"))
+                .map(String::as_str),
+            (_, last) => last.map(|(_, digest)| digest),
         };
-        let from = request
-            .headers
-            .get("range")
-            .and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse::<usize>().ok());
+        let Some((digest, (media_type, content))) =
+            wanted.and_then(|digest| self.blobs.get_key_value(digest))
+        else {
+            return Response::new(
+                404,
+                r#"{"errors":[{"code":"MANIFEST_UNKNOWN","message":"manifest unknown"}]}"#,
+            );
+        };
+        let from = request.headers.get("range").and_then(|range| {
+            range
+                .strip_prefix("bytes=")?
+                .strip_suffix('-')?
+                .parse::<usize>()
+                .ok()
+        });
         let response = match from {
-            Some(from) => Response::new(206, &content[from..])
-                .header("Content-Range", format!("bytes {from}-{}/{}", content.len() - 1, content.len())),
-            None => Response { status: 200, body: content.clone(), ..Response::default() },
+            Some(from) => Response::new(206, &content[from..]).header(
+                "Content-Range",
+                format!("bytes {from}-{}/{}", content.len() - 1, content.len()),
+            ),
+            None => Response {
+                status: 200,
+                body: content.clone(),
+                ..Response::default()
+            },
         };
-        response.header("Content-Type", media_type).header("Docker-Content-Digest", digest)
+        response
+            .header("Content-Type", media_type)
+            .header("Docker-Content-Digest", digest)
     }
 }
 
 fn read_request(reader: &mut impl BufRead) -> Option<Request> {
-    let lines: Vec<_> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let lines: Vec<_> = reader
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
     let mut words = lines.first()?.split(' ').map(String::from);
     let headers = lines[1..].iter().filter_map(|line| line.split_once(": "));
-    let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
+    let headers: HashMap<_, _> = headers
+        .map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+        .collect();
     let mut body = String::new();
     reader
-        .take(headers.get("content-length").map_or(Some(0), |length| length.parse().ok())?)
+        .take(
+            headers
+                .get("content-length")
+                .map_or(Some(0), |length| length.parse().ok())?,
+        )
         .read_to_string(&mut body)
         .ok()?;
-    Some(Request { method: words.next()?, path: words.next()?, headers, body })
+    Some(Request {
+        method: words.next()?,
+        path: words.next()?,
+        headers,
+        body,
+    })
 }

@@ -25,13 +25,19 @@ pub fn pod(name: &str) -> PodSandboxConfig {
 pub fn app(name: &str, script: &str) -> ContainerConfig {
     let strings = |texts: &[&str]| texts.iter().map(|text| (*text).to_owned()).collect();
     let mut config = ContainerConfig {
-        metadata: Some(ContainerMetadata { name: name.into(), attempt: 0 }),
+        metadata: Some(ContainerMetadata {
+            name: name.into(),
+            attempt: 0,
+        }),
         command: strings(&["sh", "-c", script]),
         log_path: format!("{name}.log"),
         ..Default::default()
     };
     *config.security() = LinuxContainerSecurityContext {
-        namespace_options: Some(NamespaceOption { pid: NamespaceMode::Container.into(), ..Default::default() }),
+        namespace_options: Some(NamespaceOption {
+            pid: NamespaceMode::Container.into(),
+            ..Default::default()
+        }),
         seccomp: Some(SecurityProfile::default()),
         masked_paths: strings(&[
             "/proc/asound",
@@ -47,7 +53,13 @@ pub fn app(name: &str, script: &str) -> ContainerConfig {
             "/sys/firmware",
             "/sys/devices/virtual/powercap",
         ]),
-        readonly_paths: strings(&["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]),
+        readonly_paths: strings(&[
+            "/proc/bus",
+            "/proc/fs",
+            "/proc/irq",
+            "/proc/sys",
+            "/proc/sysrq-trigger",
+        ]),
         ..Default::default()
     };
     config.of_image(BUSYBOX)
@@ -59,11 +71,18 @@ pub fn idle(name: &str) -> ContainerConfig {
 }
 
 pub fn image(name: &str) -> Option<ImageSpec> {
-    Some(ImageSpec { image: name.into(), ..Default::default() })
+    Some(ImageSpec {
+        image: name.into(),
+        ..Default::default()
+    })
 }
 
 pub fn volume(host_path: &str, destination: &str) -> Mount {
-    Mount { host_path: host_path.into(), container_path: destination.into(), ..Default::default() }
+    Mount {
+        host_path: host_path.into(),
+        container_path: destination.into(),
+        ..Default::default()
+    }
 }
 
 pub fn number(value: i64) -> Option<Int64Value> {
@@ -106,7 +125,10 @@ impl ContainerConfig {
     }
 
     pub fn security(&mut self) -> &mut LinuxContainerSecurityContext {
-        self.linux.get_or_insert_default().security_context.get_or_insert_default()
+        self.linux
+            .get_or_insert_default()
+            .security_context
+            .get_or_insert_default()
     }
 
     pub fn namespaces(&mut self) -> &mut NamespaceOption {
@@ -114,11 +136,17 @@ impl ContainerConfig {
     }
 
     pub fn resources(&mut self) -> &mut LinuxContainerResources {
-        self.linux.get_or_insert_default().resources.get_or_insert_default()
+        self.linux
+            .get_or_insert_default()
+            .resources
+            .get_or_insert_default()
     }
 
     pub fn of_image(self, name: &str) -> Self {
-        Self { image: image(name), ..self }
+        Self {
+            image: image(name),
+            ..self
+        }
     }
 
     pub fn mounting(self, mount: Mount) -> Self {

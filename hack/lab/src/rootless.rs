@@ -20,7 +20,10 @@ pub fn add_user(nacelle: &Path, tools: &[&str]) {
     // Only the namespace's own address leads out.
     bridge["ipMasq"] = true.into();
     set_network(&[bridge, portmap()]);
-    let tools: String = tools.iter().map(|name| format!(" '{}'", tool(name).display())).collect();
+    let tools: String = tools
+        .iter()
+        .map(|name| format!(" '{}'", tool(name).display()))
+        .collect();
     sh(&format!(
         "useradd --uid {UID} --user-group --home-dir {HOME} tester
         mkdir -p {HOME}/{{bin,.config/cni/net.d,.config/nacelle}} /run/user/{UID}
@@ -32,7 +35,10 @@ pub fn add_user(nacelle: &Path, tools: &[&str]) {
     ["/etc/subuid", "/etc/subgid"]
         .iter()
         .for_each(|file| write(file, format!("tester:{FIRST_SUBORDINATE_ID}:200000\n")));
-    write("/etc/crictl.yaml", format!("runtime-endpoint: unix://{STATE}/nacelle.sock\ntimeout: 60\n"));
+    write(
+        "/etc/crictl.yaml",
+        format!("runtime-endpoint: unix://{STATE}/nacelle.sock\ntimeout: 60\n"),
+    );
 }
 
 /// As a login would.
@@ -41,7 +47,9 @@ pub fn start_user_manager() {
         "systemd-run --quiet --unit user@{UID} --slice user --uid tester --service-type notify --property Delegate=yes \
          --property TasksMax=infinity --setenv XDG_RUNTIME_DIR=/run/user/{UID} /lib/systemd/systemd --user"
     ));
-    until("the user's bus is up", || std::fs::metadata(format!("/run/user/{UID}/bus")));
+    until("the user's bus is up", || {
+        std::fs::metadata(format!("/run/user/{UID}/bus"))
+    });
 }
 
 /// As `runtime.service` of the user's manager.

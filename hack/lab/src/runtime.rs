@@ -23,7 +23,10 @@ pub enum Runtime {
 }
 
 pub fn host_local(subnets: &[&str]) -> Value {
-    let ranges: Vec<_> = subnets.iter().map(|subnet| json!([{"subnet": subnet}])).collect();
+    let ranges: Vec<_> = subnets
+        .iter()
+        .map(|subnet| json!([{"subnet": subnet}]))
+        .collect();
     json!({"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}]})
 }
 
@@ -36,22 +39,37 @@ pub fn portmap() -> Value {
 }
 
 pub fn set_network(plugins: &[Value]) {
-    write(CNI_CONFIG, json!({"cniVersion": "1.0.0", "name": "lab", "plugins": plugins}).to_string());
+    write(
+        CNI_CONFIG,
+        json!({"cniVersion": "1.0.0", "name": "lab", "plugins": plugins}).to_string(),
+    );
 }
 
 /// A bridge network, crictl's configuration, and a registry that stands in for all of them.
 pub fn prepare_node() -> Registry {
-    assert!(std::env::var_os("NACELLE_NODE").is_some(), "this changes /etc and must run in a node; see hack/node");
+    assert!(
+        std::env::var_os("NACELLE_NODE").is_some(),
+        "this changes /etc and must run in a node; see hack/node"
+    );
     let registry = Registry::start();
     set_network(&[bridge(), portmap()]);
-    write(format!("{CERTS_DIR}/_default/hosts.toml"), format!("server = \"http://{}\"\n", registry.host));
-    write("/etc/crictl.yaml", format!("runtime-endpoint: unix://{SOCKET}\ntimeout: 60\n"));
+    write(
+        format!("{CERTS_DIR}/_default/hosts.toml"),
+        format!("server = \"http://{}\"\n", registry.host),
+    );
+    write(
+        "/etc/crictl.yaml",
+        format!("runtime-endpoint: unix://{SOCKET}\ntimeout: 60\n"),
+    );
     registry
 }
 
 impl Runtime {
     pub fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self).unwrap().get_name().into()
+        clap::ValueEnum::to_possible_value(&self)
+            .unwrap()
+            .get_name()
+            .into()
     }
 
     /// As `runtime.service`, on [`SOCKET`]. nacelle's unit is the one that we ship, with `nacelle` as its program.
@@ -91,8 +109,13 @@ fn containerd_unit(oci_runtime: &str, systemd_cgroups: bool) -> String {
          cni.bin_dirs = ['/usr/lib/cni']\n"
     );
     // cAdvisor looks for containerd here alone.
-    sh(&format!("mkdir -p /run/containerd; ln -s {SOCKET} /run/containerd/containerd.sock"));
-    write("/etc/containerd/config.toml", config + &handler("runc") + &handler("test-handler"));
+    sh(&format!(
+        "mkdir -p /run/containerd; ln -s {SOCKET} /run/containerd/containerd.sock"
+    ));
+    write(
+        "/etc/containerd/config.toml",
+        config + &handler("runc") + &handler("test-handler"),
+    );
     format!(
         "[Service]\nType=notify\nExecStart={}\nEnvironment=PATH={}:/usr/sbin:/usr/bin:/sbin:/bin\n\
          Delegate=yes\nKillMode=process\nLimitNOFILE=1048576\nLimitNPROC=infinity\nTasksMax=infinity\n",

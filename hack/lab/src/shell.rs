@@ -12,9 +12,19 @@ pub fn patience() -> Duration {
 
 /// The script's output, trimmed, or all that it said if it failed.
 pub fn try_sh(script: &str) -> Result<String, String> {
-    let output = Command::new("bash").args(["-euo", "pipefail", "-c", script]).output().unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    if output.status.success() { Ok(stdout.trim().into()) } else { Err(format!("{}: {stdout}{stderr}", output.status)) }
+    let output = Command::new("bash")
+        .args(["-euo", "pipefail", "-c", script])
+        .output()
+        .unwrap();
+    let (stdout, stderr) = (
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr),
+    );
+    if output.status.success() {
+        Ok(stdout.trim().into())
+    } else {
+        Err(format!("{}: {stdout}{stderr}", output.status))
+    }
 }
 
 #[track_caller]
@@ -30,11 +40,18 @@ pub fn sh(script: &str) -> String {
 pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -> T {
     let (start, mut pause) = (Instant::now(), Duration::from_millis(2));
     // In the test VM, asking often takes the processor from what is waited for.
-    let longest_pause = Duration::from_millis(if crate::node::is_emulated() { 2000 } else { 200 });
+    let longest_pause = Duration::from_millis(if crate::node::is_emulated() {
+        2000
+    } else {
+        200
+    });
     loop {
         match check() {
             Ok(value) => return value,
-            Err(last) => assert!(start.elapsed() < patience(), "gave up waiting until {what}: {last:?}"),
+            Err(last) => assert!(
+                start.elapsed() < patience(),
+                "gave up waiting until {what}: {last:?}"
+            ),
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(longest_pause);
@@ -53,14 +70,25 @@ pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
 }
 
 pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().into()
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .into()
 }
 
 /// Something that `hack/tools` provides.
 pub fn tool(name: &str) -> PathBuf {
-    let cache = sh(&format!("source '{}/hack/lib/common.sh'; echo \"$cache\"", repository().display()));
+    let cache = sh(&format!(
+        "source '{}/hack/lib/common.sh'; echo \"$cache\"",
+        repository().display()
+    ));
     let path = Path::new(&cache).join("bin").join(name);
-    assert!(path.exists(), "{} is missing; hack/test installs it", path.display());
+    assert!(
+        path.exists(),
+        "{} is missing; hack/test installs it",
+        path.display()
+    );
     path
 }
 

@@ -27,7 +27,10 @@ impl<'a> Kubelet<'a> {
     /// `cri` is the client of the node's runtime.
     pub fn start(cri: &'a Cri) -> Self {
         std::fs::create_dir_all(MANIFESTS).unwrap();
-        serve_kubelet(json!({"staticPodPath": MANIFESTS, "runtimeRequestTimeout": "15m"}), "");
+        serve_kubelet(
+            json!({"staticPodPath": MANIFESTS, "runtimeRequestTimeout": "15m"}),
+            "",
+        );
         Self { cri }
     }
 
@@ -42,14 +45,23 @@ impl<'a> Kubelet<'a> {
             "periodSeconds": 2, "timeoutSeconds": 300, "failureThreshold": 1,
         });
         let spec = json!({"restartPolicy": "Never", "terminationGracePeriodSeconds": 600, "containers": [app], "volumes": volumes});
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
+        let pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
         // kubelet skips hidden files, so it never reads half of this one.
         write(format!("{MANIFESTS}/.draft"), pod.to_string());
-        std::fs::rename(format!("{MANIFESTS}/.draft"), format!("{MANIFESTS}/{name}.json")).unwrap();
+        std::fs::rename(
+            format!("{MANIFESTS}/.draft"),
+            format!("{MANIFESTS}/{name}.json"),
+        )
+        .unwrap();
 
         let id = until(&format!("the app {name} has started"), || {
             let mut apps = self.cri.apps().into_iter();
-            match apps.find(|app| app.metadata.as_ref().is_some_and(|metadata| metadata.name == name)) {
+            match apps.find(|app| {
+                app.metadata
+                    .as_ref()
+                    .is_some_and(|metadata| metadata.name == name)
+            }) {
                 Some(app) if app.state() != ContainerState::ContainerCreated => Ok(app.id),
                 Some(_) => Err("it is created"),
                 None => Err("it does not exist"),
@@ -61,7 +73,8 @@ impl<'a> Kubelet<'a> {
     /// Has kubelet stop an app, and returns its exit code. Removing the manifest would take the status and the log too.
     #[track_caller]
     pub fn stop(&self, app: &App) -> i32 {
-        app.health.meddle(|_, _| Response::new(500, "it is time to stop"));
+        app.health
+            .meddle(|_, _| Response::new(500, "it is time to stop"));
         self.cri.wait_for_exit(&app.id).exit_code
     }
 }

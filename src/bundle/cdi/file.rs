@@ -102,24 +102,34 @@ pub struct File {
 impl File {
     /// `None` for a file whose name is not that of a spec.
     pub fn load(path: &Path) -> Result<Option<Self>> {
-        let Some(extension @ ("json" | "yaml" | "yml")) = path.extension().and_then(|it| it.to_str()) else {
+        let Some(extension @ ("json" | "yaml" | "yml")) =
+            path.extension().and_then(|it| it.to_str())
+        else {
             return Ok(None);
         };
         let bytes = std::fs::read(path).with_context(|| format!("read {}", path.display()))?;
         let reader = go::Reader::new(path.display());
         // The CDI library reads even a .json file as YAML.
         let content = match extension {
-            "json" => reader.json(&bytes).or_else(|error| reader.yaml(&bytes).map_err(|_| error))?,
+            "json" => reader
+                .json(&bytes)
+                .or_else(|error| reader.yaml(&bytes).map_err(|_| error))?,
             _ => reader.yaml(&bytes)?,
         };
-        Ok(Some(Self { path: path.into(), content, unknown_keys: reader.unknown_keys() }))
+        Ok(Some(Self {
+            path: path.into(),
+            content,
+            unknown_keys: reader.unknown_keys(),
+        }))
     }
 
     /// An edit that we do not know, among those of the whole file and of its device at `index`.
     pub fn unknown_edit(&self, index: usize) -> Option<&String> {
         let of_device = format!("devices[{index}].containerEdits.");
         self.unknown_keys.iter().find(|key| {
-            let edit = key.strip_prefix("containerEdits.").or_else(|| key.strip_prefix(&of_device));
+            let edit = key
+                .strip_prefix("containerEdits.")
+                .or_else(|| key.strip_prefix(&of_device));
             edit.is_some_and(|edit| !edit.contains('.'))
         })
     }

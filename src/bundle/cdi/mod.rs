@@ -22,9 +22,17 @@ const ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 
 /// Each once.
 pub fn names(app: &AppConfig) -> Vec<String> {
-    let annotated = app.annotations.iter().filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX));
+    let annotated = app
+        .annotations
+        .iter()
+        .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX));
     let mut names = Vec::new();
-    for name in app.cdi_devices.iter().map(String::as_str).chain(annotated.flat_map(|(_, list)| list.split(','))) {
+    for name in app
+        .cdi_devices
+        .iter()
+        .map(String::as_str)
+        .chain(annotated.flat_map(|(_, list)| list.split(',')))
+    {
         if !names.iter().any(|known| known == name) {
             names.push(name.to_owned());
         }
@@ -52,10 +60,16 @@ pub fn inject(spec: &mut Spec, request: &Request<'_>, dirs: &[PathBuf]) -> Resul
 
 /// By default NVIDIA's device plugin only sets a variable, for NVIDIA's own runtime to act on.
 fn warn_of_missing_gpu(spec: &Spec, Request { app, pod, .. }: &Request<'_>) {
-    let mut env = spec.process().iter().flat_map(|process| process.env().iter().flatten());
+    let mut env = spec
+        .process()
+        .iter()
+        .flat_map(|process| process.env().iter().flatten());
     let wanted = env.find_map(|entry| entry.strip_prefix("NVIDIA_VISIBLE_DEVICES="));
     if wanted.is_some_and(|devices| !["", "none", "void"].contains(&devices)) {
-        let who = format!("app {} of pod {}/{}", app.name.name, pod.name.namespace, pod.name.name);
+        let who = format!(
+            "app {} of pod {}/{}",
+            app.name.name, pod.name.namespace, pod.name.name
+        );
         tracing::warn!(
             "{} has NVIDIA_VISIBLE_DEVICES but no CDI device, so it gets no GPU; \
              run NVIDIA's device plugin with DEVICE_LIST_STRATEGY=cdi-cri",
@@ -71,11 +85,15 @@ fn apply(spec: &mut Spec, edits: &Edits, Request { pod, .. }: &Request<'_>) -> R
 
     let linux = spec.linux_mut().get_or_insert_default();
     for node in &edits.device_nodes {
-        nodes::add(linux, node, &user).with_context(|| format!("find the device for {}", node.path))?;
+        nodes::add(linux, node, &user)
+            .with_context(|| format!("find the device for {}", node.path))?;
     }
     for asked in &edits.net_devices {
         if !pod.has_own_network() {
-            bail!("a pod on the host's network cannot be given {}", asked.host_interface_name);
+            bail!(
+                "a pod on the host's network cannot be given {}",
+                asked.host_interface_name
+            );
         }
         let mut device = LinuxNetDevice::default();
         device.set_name(Some(asked.name.clone()));
@@ -88,20 +106,33 @@ fn apply(spec: &mut Spec, edits: &Edits, Request { pod, .. }: &Request<'_>) -> R
         linux.set_intel_rdt(Some(intel_rdt(asked)));
     }
     for mount in &edits.mounts {
-        mounts::add(spec.mounts_mut().get_or_insert_default(), mount, pod.namespaces.users.is_some())?;
+        mounts::add(
+            spec.mounts_mut().get_or_insert_default(),
+            mount,
+            pod.namespaces.users.is_some(),
+        )?;
     }
-    edits.hooks.iter().try_for_each(|hook| add_hook(spec.hooks_mut().get_or_insert_default(), hook))
+    edits
+        .hooks
+        .iter()
+        .try_for_each(|hook| add_hook(spec.hooks_mut().get_or_insert_default(), hook))
 }
 
 fn edit_process(process: &mut Process, edits: &Edits) {
     let env = process.env_mut().get_or_insert_default();
     for entry in &edits.env {
-        match env.iter_mut().rfind(|earlier| earlier.split('=').next() == entry.split('=').next()) {
+        match env
+            .iter_mut()
+            .rfind(|earlier| earlier.split('=').next() == entry.split('=').next())
+        {
             Some(earlier) => earlier.clone_from(entry),
             None => env.push(entry.clone()),
         }
     }
-    let groups = process.user_mut().additional_gids_mut().get_or_insert_default();
+    let groups = process
+        .user_mut()
+        .additional_gids_mut()
+        .get_or_insert_default();
     for gid in &edits.additional_gids {
         if *gid != 0 && !groups.contains(gid) {
             groups.push(*gid);
@@ -110,10 +141,14 @@ fn edit_process(process: &mut Process, edits: &Edits) {
 }
 
 fn intel_rdt(asked: &IntelRdt) -> LinuxIntelRdt {
-    let lines = [&asked.l3_cache_schema, &asked.mem_bw_schema].into_iter().chain(&asked.schemata);
+    let lines = [&asked.l3_cache_schema, &asked.mem_bw_schema]
+        .into_iter()
+        .chain(&asked.schemata);
     let mut rdt = LinuxIntelRdt::default();
     rdt.set_clos_id(Some(asked.clos_id.clone()).filter(|name| !name.is_empty()));
-    rdt.set_schemata(Some(lines.filter(|line| !line.is_empty()).cloned().collect()));
+    rdt.set_schemata(Some(
+        lines.filter(|line| !line.is_empty()).cloned().collect(),
+    ));
     rdt.set_enable_monitoring(Some(asked.enable_monitoring));
     rdt
 }
@@ -121,8 +156,10 @@ fn intel_rdt(asked: &IntelRdt) -> LinuxIntelRdt {
 #[allow(deprecated, reason = "vendors still use prestart")]
 fn add_hook(hooks: &mut Hooks, asked: &Hook) -> Result<()> {
     let mut hook = oci::Hook::default();
-    hook.set_path(asked.path.as_str().into()).set_args(Some(asked.args.clone()));
-    hook.set_env(Some(asked.env.clone())).set_timeout(asked.timeout);
+    hook.set_path(asked.path.as_str().into())
+        .set_args(Some(asked.args.clone()));
+    hook.set_env(Some(asked.env.clone()))
+        .set_timeout(asked.timeout);
     let list = match asked.hook_name.as_str() {
         "prestart" => hooks.prestart_mut(),
         "createRuntime" => hooks.create_runtime_mut(),

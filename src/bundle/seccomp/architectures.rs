@@ -19,7 +19,9 @@ const COMMON_CALLS: &str = "
 const FIRST_COMMON: u32 = 424;
 
 pub fn parse(name: &str) -> Result<ScmpArch> {
-    name.parse().ok().with_context(|| format!("there is no architecture {name:?}"))
+    name.parse()
+        .ok()
+        .with_context(|| format!("there is no architecture {name:?}"))
 }
 
 pub fn is_native(name: &str) -> bool {
@@ -29,7 +31,9 @@ pub fn is_native(name: &str) -> bool {
 /// The number of a recent call, on any architecture.
 pub fn common_number(call: &str) -> Option<u32> {
     let mut calls = COMMON_CALLS.split_whitespace().zip(FIRST_COMMON..);
-    calls.find(|(name, _)| *name == call).map(|(_, number)| number)
+    calls
+        .find(|(name, _)| *name == call)
+        .map(|(_, number)| number)
 }
 
 /// How a filter knows an architecture's calls: by the kernel's `AUDIT_ARCH_*` value, and by the range of their numbers.
@@ -63,7 +67,11 @@ mod tests {
     fn the_common_numbers_are_those_of_libseccomp() {
         for name in COMMON_CALLS.split_whitespace() {
             if let Ok(call) = ScmpSyscall::from_name_by_arch(name, ScmpArch::X8664) {
-                assert_eq!(common_number(name), u32::try_from(i32::from(call)).ok(), "{name}");
+                assert_eq!(
+                    common_number(name),
+                    u32::try_from(i32::from(call)).ok(),
+                    "{name}"
+                );
             }
         }
         assert_eq!(common_number("mseal"), Some(462));

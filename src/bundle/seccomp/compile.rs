@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::{Read, Seek};
 
 use anyhow::{Context, Result, bail};
-use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use libseccomp::{
+    ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall,
+};
 use linux::sys::seccomp::{self as bpf, Instruction};
 use nix::libc::{self, ENOSYS, EPERM};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -26,14 +28,22 @@ pub struct Filter {
 pub fn compile(profile: &Profile, file: &str) -> Result<Filter> {
     let program = as_libseccomp_does(profile, file)?;
     let flags = match &profile.flags {
-        Some(names) => names.iter().try_fold(0, |all, name| flag(name).map(|bit| all | bit))?,
+        Some(names) => names
+            .iter()
+            .try_fold(0, |all, name| flag(name).map(|bit| all | bit))?,
         None => SPEC_ALLOW,
     };
-    Ok(Filter { program: shrink(&program).filter(|shrunk| shrunk.len() < program.len()).unwrap_or(program), flags })
+    Ok(Filter {
+        program: shrink(&program)
+            .filter(|shrunk| shrunk.len() < program.len())
+            .unwrap_or(program),
+        flags,
+    })
 }
 
 pub(super) fn as_libseccomp_does(profile: &Profile, file: &str) -> Result<Vec<u8>> {
-    let default = action(&profile.default_action, profile.default_errno_ret).context("read defaultAction")?;
+    let default =
+        action(&profile.default_action, profile.default_errno_ret).context("read defaultAction")?;
     let mut context = ScmpFilterContext::new(default)?;
     // A binary search, rather than a comparison for each call.
     context.set_ctl_optimize(2)?;
@@ -45,20 +55,24 @@ pub(super) fn as_libseccomp_does(profile: &Profile, file: &str) -> Result<Vec<u8
             Ok(_) => covered.push(architecture),
             // Of the other byte order, so it cannot run here.
             Err(error) if error.errno() == Some(libseccomp::error::SeccompErrno::EDOM) => {}
-            Err(error) => return Err(error).with_context(|| format!("add the architecture {name}")),
+            Err(error) => {
+                return Err(error).with_context(|| format!("add the architecture {name}"));
+            }
         }
     }
 
     // What we write ourselves goes before libseccomp's program.
     let mut prefix = Vec::new();
     for (index, rule) in profile.syscalls.iter().enumerate() {
-        let action = action(&rule.action, rule.errno_ret).with_context(|| format!("read syscalls[{index}].action"))?;
+        let action = action(&rule.action, rule.errno_ret)
+            .with_context(|| format!("read syscalls[{index}].action"))?;
         if action == default {
             continue;
         }
         for name in &rule.names {
             if let Ok(call) = ScmpSyscall::from_name(name) {
-                add(&mut context, action, call, rule).with_context(|| format!("add the rule for {name}"))?;
+                add(&mut context, action, call, rule)
+                    .with_context(|| format!("add the rule for {name}"))?;
             } else if may_permit(&profile.default_action) && !permits(&rule.action) {
                 // In any other case the default action is safe for a call that libseccomp does not know.
                 prefix.extend(deny_by_number(name, action, rule, file));
@@ -82,7 +96,9 @@ pub(super) fn as_libseccomp_does(profile: &Profile, file: &str) -> Result<Vec<u8
 /// For a call that libseccomp does not know. runc lets such a call through without a word.
 fn deny_by_number(name: &str, action: ScmpAction, rule: &Rule, file: &str) -> Vec<Instruction> {
     let Some(number) = architectures::common_number(name).filter(|_| rule.args.is_empty()) else {
-        warn_once(&format!("{file}: the rule for {name} is ignored, as this node's libseccomp knows no such call"));
+        warn_once(&format!(
+            "{file}: the rule for {name} is ignored, as this node's libseccomp knows no such call"
+        ));
         return Vec::new();
     };
     let answer = match action {
@@ -103,13 +119,19 @@ fn deny_by_number(name: &str, action: ScmpAction, rule: &Rule, file: &str) -> Ve
 /// A C library falls back from a new system call only on ENOSYS. So a call with a higher number than any that the
 /// profile names gets that, and not the default action.
 fn answer_enosys_to_newer_calls(profile: &Profile, architecture: ScmpArch) -> Vec<Instruction> {
-    let Some((audit_value, numbers)) = architectures::identify(architecture) else { return Vec::new() };
+    let Some((audit_value, numbers)) = architectures::identify(architecture) else {
+        return Vec::new();
+    };
     let number_of = |name: &String| {
         let call = ScmpSyscall::from_name_by_arch(name, architecture).ok()?;
-        u32::try_from(i32::from(call)).ok().filter(|number| numbers.contains(number))
+        u32::try_from(i32::from(call))
+            .ok()
+            .filter(|number| numbers.contains(number))
     };
     let names = profile.syscalls.iter().flat_map(|rule| &rule.names);
-    let Some(newest) = names.filter_map(number_of).max() else { return Vec::new() };
+    let Some(newest) = names.filter_map(number_of).max() else {
+        return Vec::new();
+    };
     vec![
         bpf::read(bpf::ARCHITECTURE),
         bpf::skip_if_equal(audit_value, 0, 4),
@@ -120,26 +142,57 @@ fn answer_enosys_to_newer_calls(profile: &Profile, architecture: ScmpArch) -> Ve
     ]
 }
 
-fn add(context: &mut ScmpFilterContext, action: ScmpAction, call: ScmpSyscall, rule: &Rule) -> Result<()> {
+fn add(
+    context: &mut ScmpFilterContext,
+    action: ScmpAction,
+    call: ScmpSyscall,
+    rule: &Rule,
+) -> Result<()> {
     let args = &rule.args;
     let comparisons = args.iter().map(comparison).collect::<Result<Vec<_>>>()?;
     // libseccomp cannot test one argument twice in a rule. Other runtimes read that as alternatives.
-    let repeats = args.iter().enumerate().any(|(at, arg)| args[..at].iter().any(|earlier| earlier.index == arg.index));
-    let alternatives = if repeats { comparisons.chunks(1).collect() } else { vec![comparisons.as_slice()] };
-    alternatives.into_iter().try_for_each(|all| Ok(context.add_rule_conditional(action, call, all).map(drop)?))
+    let repeats = args
+        .iter()
+        .enumerate()
+        .any(|(at, arg)| args[..at].iter().any(|earlier| earlier.index == arg.index));
+    let alternatives = if repeats {
+        comparisons.chunks(1).collect()
+    } else {
+        vec![comparisons.as_slice()]
+    };
+    alternatives
+        .into_iter()
+        .try_for_each(|all| Ok(context.add_rule_conditional(action, call, all).map(drop)?))
 }
 
-fn comparison(Comparison { index, value, value_two, op }: &Comparison) -> Result<ScmpArgCompare> {
-    Ok(match op.parse().ok().with_context(|| format!("there is no comparison {op:?}"))? {
-        ScmpCompareOp::MaskedEqual(_) => ScmpArgCompare::new(*index, ScmpCompareOp::MaskedEqual(*value), *value_two),
-        op => ScmpArgCompare::new(*index, op, *value),
-    })
+fn comparison(
+    Comparison {
+        index,
+        value,
+        value_two,
+        op,
+    }: &Comparison,
+) -> Result<ScmpArgCompare> {
+    Ok(
+        match op
+            .parse()
+            .ok()
+            .with_context(|| format!("there is no comparison {op:?}"))?
+        {
+            ScmpCompareOp::MaskedEqual(_) => {
+                ScmpArgCompare::new(*index, ScmpCompareOp::MaskedEqual(*value), *value_two)
+            }
+            op => ScmpArgCompare::new(*index, op, *value),
+        },
+    )
 }
 
 fn action(name: &str, errno: Option<u32>) -> Result<ScmpAction> {
     match ScmpAction::from_str(name, Some(returned_data(errno).cast_signed())) {
         Ok(ScmpAction::Notify) => bail!("SCMP_ACT_NOTIFY is not supported"),
-        parsed => parsed.ok().with_context(|| format!("there is no action {name:?}")),
+        parsed => parsed
+            .ok()
+            .with_context(|| format!("there is no action {name:?}")),
     }
 }
 

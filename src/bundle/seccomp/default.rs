@@ -103,29 +103,59 @@ const LAST_SOCKET_FAMILY: libc::c_int = 45;
 /// For an app with these capabilities in its bounding set.
 pub fn profile(capabilities: &[String]) -> Profile {
     let has = |capability: &str| capabilities.iter().any(|held| held == capability);
-    let always = [FILES, WAITING, MEMORY, PROCESSES, CREDENTIALS, SIGNALS_AND_TIME, COMMUNICATION, OF_ONE_ARCHITECTURE];
+    let always = [
+        FILES,
+        WAITING,
+        MEMORY,
+        PROCESSES,
+        CREDENTIALS,
+        SIGNALS_AND_TIME,
+        COMMUNICATION,
+        OF_ONE_ARCHITECTURE,
+    ];
     let mut rules = Vec::from(always.map(allow));
     for (capability, names) in WITH_CAPABILITY {
         if has(capability) {
             rules.push(allow(names));
         }
     }
-    rules.extend(PERSONALITIES.map(|personality| allow_if("personality", 0, "SCMP_CMP_EQ", personality)));
+    rules.extend(
+        PERSONALITIES.map(|personality| allow_if("personality", 0, "SCMP_CMP_EQ", personality)),
+    );
 
     // The kernel reads 32 bits of the family, and "not equal" would compare all 64.
-    rules.push(allow_if("socket", 0, "SCMP_CMP_LT", libc::AF_ALG.unsigned_abs().into()));
+    rules.push(allow_if(
+        "socket",
+        0,
+        "SCMP_CMP_LT",
+        libc::AF_ALG.unsigned_abs().into(),
+    ));
     for family in libc::AF_ALG + 1..=LAST_SOCKET_FAMILY {
         if family != libc::AF_VSOCK {
-            rules.push(allow_if("socket", 0, "SCMP_CMP_EQ", family.unsigned_abs().into()));
+            rules.push(allow_if(
+                "socket",
+                0,
+                "SCMP_CMP_EQ",
+                family.unsigned_abs().into(),
+            ));
         }
     }
 
     if !has("CAP_SYS_ADMIN") {
         let flags_at = u32::from(cfg!(target_arch = "s390x"));
-        rules.push(allow_if("clone", flags_at, "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES.unsigned_abs().into()));
+        rules.push(allow_if(
+            "clone",
+            flags_at,
+            "SCMP_CMP_MASKED_EQ",
+            NEW_NAMESPACES.unsigned_abs().into(),
+        ));
         // A filter cannot read clone3's flags. ENOSYS sends the C library back to clone.
         let errno_ret = Some(libc::ENOSYS.unsigned_abs());
-        rules.push(Rule { action: "SCMP_ACT_ERRNO".into(), errno_ret, ..allow("clone3") });
+        rules.push(Rule {
+            action: "SCMP_ACT_ERRNO".into(),
+            errno_ret,
+            ..allow("clone3")
+        });
     }
 
     // The 32-bit programs that this machine runs.
@@ -135,15 +165,35 @@ pub fn profile(capabilities: &[String]) -> Profile {
         ScmpArch::S390X => &["SCMP_ARCH_S390"],
         _ => &[],
     };
-    let architectures = architectures.iter().map(|name| (*name).to_owned()).collect();
-    Profile { default_action: "SCMP_ACT_ERRNO".into(), architectures, syscalls: rules, ..Profile::default() }
+    let architectures = architectures
+        .iter()
+        .map(|name| (*name).to_owned())
+        .collect();
+    Profile {
+        default_action: "SCMP_ACT_ERRNO".into(),
+        architectures,
+        syscalls: rules,
+        ..Profile::default()
+    }
 }
 
 fn allow(names: &str) -> Rule {
     let names = names.split_whitespace().map(String::from).collect();
-    Rule { names, action: "SCMP_ACT_ALLOW".into(), ..Rule::default() }
+    Rule {
+        names,
+        action: "SCMP_ACT_ALLOW".into(),
+        ..Rule::default()
+    }
 }
 
 fn allow_if(name: &str, index: u32, op: &str, value: u64) -> Rule {
-    Rule { args: vec![Comparison { index, value, value_two: 0, op: op.into() }], ..allow(name) }
+    Rule {
+        args: vec![Comparison {
+            index,
+            value,
+            value_two: 0,
+            op: op.into(),
+        }],
+        ..allow(name)
+    }
 }

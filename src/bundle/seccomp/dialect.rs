@@ -24,9 +24,16 @@ pub enum Dialect {
 
 /// Afterwards only the keys of the OCI form matter. `file` is for warnings.
 pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], file: &str) {
-    let ignore = |key: &str| warn_once(&format!("{file}: {key} is ignored, as containerd does; see seccomp-dialect"));
+    let ignore = |key: &str| {
+        warn_once(&format!(
+            "{file}: {key} is ignored, as containerd does; see seccomp-dialect"
+        ))
+    };
     // The oldest profiles have `name` alone. containerd can start no app with one, so no app gains by our reading it.
-    let names_execve = profile.syscalls.iter().any(|rule| rule.names.iter().any(|name| name == "execve"));
+    let names_execve = profile
+        .syscalls
+        .iter()
+        .any(|rule| rule.names.iter().any(|name| name == "execve"));
     let denies_by_default = !may_permit(&profile.default_action);
     let needs_name = denies_by_default && !names_execve;
 
@@ -42,7 +49,9 @@ pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], 
         let (reads_name, reads_conditions) = match dialect {
             Dialect::Strictest if permits(&rule.action) => (needs_name, true),
             // A tracer could let through what the default action denies.
-            Dialect::Strictest if may_permit(&rule.action) && denies_by_default => (needs_name, false),
+            Dialect::Strictest if may_permit(&rule.action) && denies_by_default => {
+                (needs_name, false)
+            }
             Dialect::Strictest => (holds, false),
             Dialect::Oci => (false, false),
             Dialect::Docker => (true, true),
@@ -65,11 +74,17 @@ pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], 
 }
 
 /// All that the rule includes must hold, and nothing that it excludes.
-fn conditions_hold(Rule { includes, excludes, .. }: &Rule, capabilities: &[String]) -> bool {
+fn conditions_hold(
+    Rule {
+        includes, excludes, ..
+    }: &Rule,
+    capabilities: &[String],
+) -> bool {
     let has_capability = |name: &String| capabilities.contains(name);
     let is_native = |name: &String| *name == Platform::native()[0].architecture;
-    let has_kernel =
-        |minimum: &String| version(&rustix::system::uname().release().to_string_lossy()) >= version(minimum);
+    let has_kernel = |minimum: &String| {
+        version(&rustix::system::uname().release().to_string_lossy()) >= version(minimum)
+    };
 
     let included = includes.caps.iter().all(has_capability)
         && (includes.arches.is_empty() || includes.arches.iter().any(is_native))
@@ -91,7 +106,12 @@ mod tests {
         let text = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": syscalls});
         let mut profile: Profile = Reader::new("x").json_value(&text).unwrap();
         reduce(&mut profile, dialect, &["CAP_KILL".into()], "x");
-        profile.syscalls.iter().flat_map(|rule| rule.names.clone()).collect::<Vec<_>>().join(" ")
+        profile
+            .syscalls
+            .iter()
+            .flat_map(|rule| rule.names.clone())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
@@ -103,7 +123,10 @@ mod tests {
             {"name": "bpf", "action": "SCMP_ACT_ALLOW"},
             {"name": "acct", "action": "SCMP_ACT_KILL"},
         ]);
-        assert_eq!(names_left(rules.clone(), Dialect::Strictest), "execve kill acct");
+        assert_eq!(
+            names_left(rules.clone(), Dialect::Strictest),
+            "execve kill acct"
+        );
         assert_eq!(names_left(rules.clone(), Dialect::Oci), "execve mount kill");
         assert_eq!(names_left(rules, Dialect::Docker), "execve bpf acct");
     }
@@ -120,6 +143,12 @@ mod tests {
 
     #[test]
     fn a_profile_in_the_oldest_form_still_works() {
-        assert_eq!(names_left(json!([{"name": "execve", "action": "SCMP_ACT_ALLOW"}]), Dialect::Strictest), "execve");
+        assert_eq!(
+            names_left(
+                json!([{"name": "execve", "action": "SCMP_ACT_ALLOW"}]),
+                Dialect::Strictest
+            ),
+            "execve"
+        );
     }
 }

@@ -40,26 +40,48 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(dialect: Dialect) -> Self {
-        Self { dialect, filters: Mutex::default() }
+        Self {
+            dialect,
+            filters: Mutex::default(),
+        }
     }
 
     /// A local profile is read each time, so an edit applies to the next app.
-    pub fn filter(&self, profile: &Profile, capabilities: &Capabilities) -> Result<Option<Arc<Filter>>> {
+    pub fn filter(
+        &self,
+        profile: &Profile,
+        capabilities: &Capabilities,
+    ) -> Result<Option<Arc<Filter>>> {
         match profile {
             Profile::Unconfined => Ok(None),
             Profile::Default => self.compiled(None, capabilities),
             Profile::Local(path) => {
                 let load = || {
                     anyhow::ensure!(path.starts_with('/'), "its path is not absolute");
-                    self.compiled(Some(File { path: path.clone(), content: std::fs::read(path)? }), capabilities)
+                    self.compiled(
+                        Some(File {
+                            path: path.clone(),
+                            content: std::fs::read(path)?,
+                        }),
+                        capabilities,
+                    )
                 };
-                load().context_with_code(Code::InvalidArgument, || format!("load the seccomp profile {path}"))
+                load().context_with_code(Code::InvalidArgument, || {
+                    format!("load the seccomp profile {path}")
+                })
             }
         }
     }
 
-    fn compiled(&self, file: Option<File>, capabilities: &Capabilities) -> Result<Option<Arc<Filter>>> {
-        let mut names: Vec<_> = capabilities.iter().map(|capability| format!("CAP_{capability}")).collect();
+    fn compiled(
+        &self,
+        file: Option<File>,
+        capabilities: &Capabilities,
+    ) -> Result<Option<Arc<Filter>>> {
+        let mut names: Vec<_> = capabilities
+            .iter()
+            .map(|capability| format!("CAP_{capability}"))
+            .collect();
         names.sort();
         let key = (file, names);
         // Held while compiling: libseccomp has global state, and a burst of apps then compiles once.
@@ -69,7 +91,10 @@ impl Cache {
         }
         let filter = match &key {
             (Some(file), capabilities) => self.compile_file(file, capabilities)?,
-            (None, capabilities) => Some(compile::compile(&default::profile(capabilities), "the default profile")?),
+            (None, capabilities) => Some(compile::compile(
+                &default::profile(capabilities),
+                "the default profile",
+            )?),
         };
         let filter = filter.map(Arc::new);
         if cache.len() == MAX_CACHED {
@@ -79,15 +104,23 @@ impl Cache {
         Ok(filter)
     }
 
-    fn compile_file(&self, File { path, content }: &File, capabilities: &[String]) -> Result<Option<Filter>> {
+    fn compile_file(
+        &self,
+        File { path, content }: &File,
+        capabilities: &[String],
+    ) -> Result<Option<Filter>> {
         let reader = go::Reader::new(path).warn_of_unknown_keys();
         let mut profile: profile::Profile = reader.json(content)?;
         if profile.default_action.is_empty() && profile.syscalls.is_empty() {
             if let Some(key) = reader.unknown_keys().first() {
-                anyhow::bail!("it has neither defaultAction nor syscalls, and the key {key:?} is unknown");
+                anyhow::bail!(
+                    "it has neither defaultAction nor syscalls, and the key {key:?} is unknown"
+                );
             }
             // runc takes this to mean that no filter is wanted.
-            go::warn_once(&format!("{path}: it has neither defaultAction nor syscalls, so its apps get no filter"));
+            go::warn_once(&format!(
+                "{path}: it has neither defaultAction nor syscalls, so its apps get no filter"
+            ));
             return Ok(None);
         }
         dialect::reduce(&mut profile, self.dialect, capabilities, path);

@@ -48,12 +48,23 @@ pub fn shrink(bytes: &[u8]) -> Option<Vec<u8>> {
         })
     })?;
 
-    let mut writer = Writer { original: &original, reversed: Vec::new(), written: HashMap::new() };
+    let mut writer = Writer {
+        original: &original,
+        reversed: Vec::new(),
+        written: HashMap::new(),
+    };
     let start = writer.branch_on(ARCHITECTURE, &by_architecture, &|writer, by_number| {
         writer.branch_on(NUMBER, by_number, &|writer, fate| writer.fate(*fate))
     })?;
     writer.within(0, start)?;
-    let encode = |it: &Instruction| [&it.code.to_ne_bytes()[..], &it.skips, &it.operand.to_ne_bytes()].concat();
+    let encode = |it: &Instruction| {
+        [
+            &it.code.to_ne_bytes()[..],
+            &it.skips,
+            &it.operand.to_ne_bytes(),
+        ]
+        .concat()
+    };
     Some(writer.reversed.iter().rev().flat_map(encode).collect())
 }
 
@@ -70,7 +81,15 @@ fn decode(bytes: &[u8]) -> Vec<Instruction> {
 fn edges_of(program: &[Instruction], field: u32) -> BTreeSet<u32> {
     // The places that can be reached with the field loaded. Jumps only go forward, so one pass finds them all.
     let (mut loaded, mut edges) = (BTreeSet::new(), BTreeSet::from([0]));
-    for (place, &Instruction { code, skips, operand }) in program.iter().enumerate() {
+    for (
+        place,
+        &Instruction {
+            code,
+            skips,
+            operand,
+        },
+    ) in program.iter().enumerate()
+    {
         match code {
             LOAD => loaded.extend((operand == field).then_some(place + 1)),
             _ if !loaded.contains(&place) => {}
@@ -85,22 +104,38 @@ fn edges_of(program: &[Instruction], field: u32) -> BTreeSet<u32> {
     edges
 }
 
-fn ranges<T: PartialEq>(edges: &BTreeSet<u32>, fate: impl Fn(u32) -> Option<T>) -> Option<Ranges<T>> {
-    let mut ranges = edges.iter().map(|edge| Some((*edge, fate(*edge)?))).collect::<Option<Vec<_>>>()?;
+fn ranges<T: PartialEq>(
+    edges: &BTreeSet<u32>,
+    fate: impl Fn(u32) -> Option<T>,
+) -> Option<Ranges<T>> {
+    let mut ranges = edges
+        .iter()
+        .map(|edge| Some((*edge, fate(*edge)?)))
+        .collect::<Option<Vec<_>>>()?;
     ranges.dedup_by(|later, earlier| later.1 == earlier.1);
     Some(ranges)
 }
 
 /// Until it answers, or loads a field that is not `known`. A masked value says nothing of its range, hence `may_mask`.
-fn run(program: &[Instruction], known: impl Fn(u32) -> Option<u32>, may_mask: bool) -> Option<Fate> {
+fn run(
+    program: &[Instruction],
+    known: impl Fn(u32) -> Option<u32>,
+    may_mask: bool,
+) -> Option<Fate> {
     let (mut place, mut value) = (0, 0);
     loop {
-        let Instruction { code, skips, operand } = *program.get(place)?;
+        let Instruction {
+            code,
+            skips,
+            operand,
+        } = *program.get(place)?;
         let skip_if = |condition: bool| usize::from(skips[usize::from(!condition)]);
         place += 1 + match code {
             RETURN => return Some(Fate::Answer(operand)),
             LOAD => {
-                let Some(loaded) = known(operand) else { return Some(Fate::Resume(place)) };
+                let Some(loaded) = known(operand) else {
+                    return Some(Fate::Resume(place));
+                };
                 value = loaded;
                 0
             }
@@ -128,7 +163,11 @@ type Leaf<'a, T> = &'a dyn Fn(&mut Writer<'_>, &T) -> Option<usize>;
 
 impl Writer<'_> {
     fn push(&mut self, code: u16, skips: [u8; 2], operand: u32) -> usize {
-        self.reversed.push(Instruction { code, skips, operand });
+        self.reversed.push(Instruction {
+            code,
+            skips,
+            operand,
+        });
         self.reversed.len() - 1
     }
 
@@ -140,7 +179,11 @@ impl Writer<'_> {
     fn within(&mut self, distance: usize, label: usize) -> Option<usize> {
         Some(match self.reversed[label] {
             _ if self.distance(label) <= distance => label,
-            Instruction { code: RETURN, operand, .. } => {
+            Instruction {
+                code: RETURN,
+                operand,
+                ..
+            } => {
                 let copy = self.push(RETURN, [0; 2], operand);
                 self.written.insert(Fate::Answer(operand), copy);
                 copy
@@ -158,14 +201,26 @@ impl Writer<'_> {
         let (if_true, if_false) = (self.within(254, if_true)?, self.within(254, if_false)?);
         Some(self.push(
             code,
-            [self.distance(if_true).try_into().ok()?, self.distance(if_false).try_into().ok()?],
+            [
+                self.distance(if_true).try_into().ok()?,
+                self.distance(if_false).try_into().ok()?,
+            ],
             operand,
         ))
     }
 
-    fn branch_on<T>(&mut self, field: u32, ranges: &[(u32, T)], leaf: Leaf<'_, T>) -> Option<usize> {
+    fn branch_on<T>(
+        &mut self,
+        field: u32,
+        ranges: &[(u32, T)],
+        leaf: Leaf<'_, T>,
+    ) -> Option<usize> {
         let search = self.search(ranges, leaf)?;
-        if ranges.len() == 1 { Some(search) } else { self.before(search, LOAD, field) }
+        if ranges.len() == 1 {
+            Some(search)
+        } else {
+            self.before(search, LOAD, field)
+        }
     }
 
     fn search<T>(&mut self, ranges: &[(u32, T)], leaf: Leaf<'_, T>) -> Option<usize> {
@@ -185,14 +240,19 @@ impl Writer<'_> {
         let label = match fate {
             Fate::Answer(answer) => self.push(RETURN, [0; 2], answer),
             Fate::Resume(place) => {
-                let Instruction { code, skips, operand } = *self.original.get(place)?;
+                let Instruction {
+                    code,
+                    skips,
+                    operand,
+                } = *self.original.get(place)?;
                 let mut after = |skip: usize| self.fate(Fate::Resume(place + 1 + skip));
                 match code {
                     RETURN => return self.fate(Fate::Answer(operand)),
                     JUMP => after(operand.try_into().ok()?)?,
                     LOAD | AND => after(0).and_then(|next| self.before(next, code, operand))?,
                     IF_EQUAL | IF_ABOVE | IF_AT_LEAST => {
-                        let (if_true, if_false) = (after(skips[0].into())?, after(skips[1].into())?);
+                        let (if_true, if_false) =
+                            (after(skips[0].into())?, after(skips[1].into())?);
                         self.test(code, operand, if_true, if_false)?
                     }
                     _ => return None,
@@ -215,33 +275,64 @@ mod tests {
     #[test]
     fn every_call_gets_the_answer_that_libseccomp_gives_it() {
         let mut random = fastrand::Rng::with_seed(1);
-        let names = ["read", "socket", "connect", "personality", "mount", "clone3", "kill", "shmget", "openat"];
+        let names = [
+            "read",
+            "socket",
+            "connect",
+            "personality",
+            "mount",
+            "clone3",
+            "kill",
+            "shmget",
+            "openat",
+        ];
         let mut rule = |name| {
-            let op = random.choice(["EQ", "NE", "LT", "GE", "MASKED_EQ"]).unwrap();
+            let op = random
+                .choice(["EQ", "NE", "LT", "GE", "MASKED_EQ"])
+                .unwrap();
             let args = [
                 json!({"index": random.u32(..3), "value": random.u64(..8), "valueTwo": 1, "op": format!("SCMP_CMP_{op}")}),
             ];
             json!({"names": [name], "action": "SCMP_ACT_ERRNO", "errnoRet": random.u32(1..9), "args": args[..random.usize(..=1)]})
         };
-        let own = (0..10).map(|_| json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": names.map(&mut rule)}));
-        let profiles: Vec<_> =
-            own.map(|it| Reader::new("x").json_value(&it).unwrap()).chain([default::profile(&[])]).collect();
+        let own = (0..10)
+            .map(|_| json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": names.map(&mut rule)}));
+        let profiles: Vec<_> = own
+            .map(|it| Reader::new("x").json_value(&it).unwrap())
+            .chain([default::profile(&[])])
+            .collect();
 
         for profile in &profiles {
             let bytes = compile::as_libseccomp_does(profile, "x").unwrap();
             let (long, short) = (decode(&bytes), decode(&shrink(&bytes).unwrap()));
-            assert!(long.len() < 500 || short.len() * 3 < long.len(), "{} of {}", short.len(), long.len());
+            assert!(
+                long.len() < 500 || short.len() * 3 < long.len(),
+                "{} of {}",
+                short.len(),
+                long.len()
+            );
             let constants: Vec<_> = long.iter().map(|it| it.operand).chain(0..8).collect();
             // The 64-bit ones, among other constants; then a wrong one, x86 and ARM.
-            let mut architectures: BTreeSet<_> = constants.iter().copied().filter(|it| *it > 0x4000_0300).collect();
+            let mut architectures: BTreeSet<_> = constants
+                .iter()
+                .copied()
+                .filter(|it| *it > 0x4000_0300)
+                .collect();
             architectures.extend([7, 0x4000_0003, 0x4000_0028]);
             for architecture in architectures {
                 for number in (0..1100).chain(0x4000_0000..0x4000_0300).chain([u32::MAX]) {
                     for _ in 0..3 {
-                        let mut fields = [0; 16]
-                            .map(|_| if random.bool() { random.u32(..2) } else { *random.choice(&constants).unwrap() });
+                        let mut fields = [0; 16].map(|_| {
+                            if random.bool() {
+                                random.u32(..2)
+                            } else {
+                                *random.choice(&constants).unwrap()
+                            }
+                        });
                         (fields[0], fields[1]) = (number, architecture);
-                        let answer = |program| run(program, |field| Some(fields[field as usize / 4]), true).unwrap();
+                        let answer = |program| {
+                            run(program, |field| Some(fields[field as usize / 4]), true).unwrap()
+                        };
                         assert_eq!(answer(&short), answer(&long), "{fields:x?}");
                     }
                 }

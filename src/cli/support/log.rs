@@ -28,14 +28,24 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(path: &str) -> Self {
-        Self { path: path.into(), file: None, record: Vec::new(), unfinished: [None, None] }
+        Self {
+            path: path.into(),
+            file: None,
+            record: Vec::new(),
+            unfinished: [None, None],
+        }
     }
 
     /// `None` if there is no more for now. Once the app `has_ended`, a last line needs no newline.
     pub fn next(&mut self, has_ended: bool) -> Result<Option<Line>> {
-        while self.read_record().with_context(|| format!("read {}", self.path))? {
+        while self
+            .read_record()
+            .with_context(|| format!("read {}", self.path))?
+        {
             let record = std::mem::take(&mut self.record);
-            let [time, stream, tag, payload] = record.splitn(4, |byte| *byte == b' ').collect::<Vec<_>>()[..] else {
+            let [time, stream, tag, payload] =
+                record.splitn(4, |byte| *byte == b' ').collect::<Vec<_>>()[..]
+            else {
                 continue;
             };
             let is_stderr = stream == b"stderr";
@@ -45,27 +55,41 @@ impl Reader {
                 is_stderr,
                 text: Vec::new(),
             });
-            line.text.extend_from_slice(&payload[..payload.len() - usize::from(tag == b"P")]);
+            line.text
+                .extend_from_slice(&payload[..payload.len() - usize::from(tag == b"P")]);
             if tag != b"P" || line.text.len() >= MAX_LINE {
                 return Ok(slot.take());
             }
         }
-        Ok(self.unfinished.iter_mut().filter(|_| has_ended).find_map(Option::take))
+        Ok(self
+            .unfinished
+            .iter_mut()
+            .filter(|_| has_ended)
+            .find_map(Option::take))
     }
 
     fn read_record(&mut self) -> std::io::Result<bool> {
         loop {
             // Looked at first: the supervisor writes to the old file until it has made the new one.
-            let at_end =
-                self.file.as_mut().map(|file| file.fill_buf().map(<[u8]>::is_empty)).transpose()?.unwrap_or(true);
-            let named = at_end.then(|| File::open(&self.path).or_absent()).transpose()?.flatten();
+            let at_end = self
+                .file
+                .as_mut()
+                .map(|file| file.fill_buf().map(<[u8]>::is_empty))
+                .transpose()?
+                .unwrap_or(true);
+            let named = at_end
+                .then(|| File::open(&self.path).or_absent())
+                .transpose()?
+                .flatten();
             if let Some(file) = &mut self.file {
                 file.read_until(b'\n', &mut self.record)?;
             }
             let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
             match named {
                 _ if self.record.ends_with(b"\n") => return Ok(true),
-                Some(new) if inode(&new) != self.file.as_ref().and_then(|old| inode(old.get_ref())) => {
+                Some(new)
+                    if inode(&new) != self.file.as_ref().and_then(|old| inode(old.get_ref())) =>
+                {
                     self.file = Some(BufReader::new(new))
                 }
                 _ => return Ok(false),

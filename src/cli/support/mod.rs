@@ -37,7 +37,11 @@ pub struct Shell {
 
 impl Shell {
     pub fn new(state: Option<PathBuf>, file: Option<PathBuf>, format: Format) -> Self {
-        Self { state, file, format }
+        Self {
+            state,
+            file,
+            format,
+        }
     }
 
     pub fn config(&self) -> Result<Config> {
@@ -46,12 +50,22 @@ impl Shell {
 
     pub async fn connect(&self) -> Result<Client> {
         let path = Config::state_dir(self.state.clone(), self.file.as_deref())?.join(admin::SOCKET);
-        let mut socket =
-            Some(UnixStream::connect(&path).await.with_context(|| format!("reach the daemon at {}", path.display()))?);
+        let mut socket = Some(
+            UnixStream::connect(&path)
+                .await
+                .with_context(|| format!("reach the daemon at {}", path.display()))?,
+        );
         let once = tower::service_fn(move |_| {
-            std::future::ready(socket.take().map(TokioIo::new).context("the daemon has gone"))
+            std::future::ready(
+                socket
+                    .take()
+                    .map(TokioIo::new)
+                    .context("the daemon has gone"),
+            )
         });
-        let channel = Endpoint::from_static("http://localhost").connect_with_connector(once).await?;
+        let channel = Endpoint::from_static("http://localhost")
+            .connect_with_connector(once)
+            .await?;
         Ok(AdminClient::new(channel).max_decoding_message_size(usize::MAX))
     }
 
@@ -65,36 +79,67 @@ impl Shell {
         if !config.root.exists() {
             return Err(absence);
         }
-        let found = offline::load(Directories::unclaimed(&config.root, &config.state).for_pods()).await?;
-        Ok((in_order(found.iter().map(|(pod, _)| view::pod(pod, with_usage)).collect()), Some(absence)))
+        let found =
+            offline::load(Directories::unclaimed(&config.root, &config.state).for_pods()).await?;
+        Ok((
+            in_order(
+                found
+                    .iter()
+                    .map(|(pod, _)| view::pod(pod, with_usage))
+                    .collect(),
+            ),
+            Some(absence),
+        ))
     }
 
     /// As `look`, saying so if the daemon is down.
     pub async fn pods(&self, with_usage: bool) -> Result<Vec<api::Pod>> {
         let (pods, absence) = self.look(with_usage).await?;
         if let Some(absence) = absence {
-            note(&format!("the daemon is down, so this is from its records ({absence:#})"));
+            note(&format!(
+                "the daemon is down, so this is from its records ({absence:#})"
+            ));
         }
         Ok(pods)
     }
 
     /// `data` as JSON, or else the text for people.
     pub fn show(&self, data: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
-        if self.format == Format::Json { print_json(data) } else { print(&for_people()) }
+        if self.format == Format::Json {
+            print_json(data)
+        } else {
+            print(&for_people())
+        }
     }
 
     /// For output that goes on: JSON is one object a line.
-    pub fn show_next(&self, data: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
-        print(&if self.format == Format::Json { serde_json::to_string(data)? + "\n" } else { for_people() })
+    pub fn show_next(
+        &self,
+        data: &impl Serialize,
+        for_people: impl FnOnce() -> String,
+    ) -> Result<()> {
+        print(&if self.format == Format::Json {
+            serde_json::to_string(data)? + "\n"
+        } else {
+            for_people()
+        })
     }
 }
 
 pub async fn list(client: &mut Client, with_usage: bool) -> Result<Vec<api::Pod>> {
-    Ok(in_order(client.list(api::ListRequest { with_usage }).await?.into_inner().pods))
+    Ok(in_order(
+        client
+            .list(api::ListRequest { with_usage })
+            .await?
+            .into_inner()
+            .pods,
+    ))
 }
 
 fn in_order(mut pods: Vec<api::Pod>) -> Vec<api::Pod> {
-    pods.sort_by(|a, b| (&a.namespace, &a.name, a.created_at).cmp(&(&b.namespace, &b.name, b.created_at)));
+    pods.sort_by(|a, b| {
+        (&a.namespace, &a.name, a.created_at).cmp(&(&b.namespace, &b.name, b.created_at))
+    });
     pods
 }
 
@@ -131,7 +176,10 @@ pub struct Force {
 
 impl Force {
     pub fn allows(&self, owner: &str, name: &str) -> Result<()> {
-        ensure!(self.force || owner == "cli", "{name} belongs to kubelet; add --force to go behind its back");
+        ensure!(
+            self.force || owner == "cli",
+            "{name} belongs to kubelet; add --force to go behind its back"
+        );
         Ok(())
     }
 }

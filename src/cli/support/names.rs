@@ -21,7 +21,11 @@ pub fn short(id: &str) -> &str {
 pub fn current(pod: &Pod) -> Vec<&App> {
     pod.apps
         .iter()
-        .filter(|app| !pod.apps.iter().any(|other| other.name == app.name && other.created_at > app.created_at))
+        .filter(|app| {
+            !pod.apps
+                .iter()
+                .any(|other| other.name == app.name && other.created_at > app.created_at)
+        })
         .collect()
 }
 
@@ -40,36 +44,64 @@ pub fn pod_or_app<'a>(pods: &'a [Pod], name: &str) -> Result<(&'a Pod, Option<&'
 pub fn app<'a>(pods: &'a [Pod], name: &str) -> Result<(&'a Pod, &'a App)> {
     let (pod, named) = pod_or_app(pods, name)?;
     let all = named.map_or_else(|| current(pod), |app| vec![app]);
-    let running: Vec<_> = all.iter().copied().filter(|app| app.state == "running").collect();
+    let running: Vec<_> = all
+        .iter()
+        .copied()
+        .filter(|app| app.state == "running")
+        .collect();
     match (&all[..], &running[..]) {
         (&[app], _) | (_, &[app]) => Ok((pod, app)),
         ([], _) => bail!("the pod {} has no app", of_pod(pod)),
-        _ => bail!("{name} could be:\n{}", candidates(all.into_iter().map(|app| (pod, Some(app))))),
+        _ => bail!(
+            "{name} could be:\n{}",
+            candidates(all.into_iter().map(|app| (pod, Some(app))))
+        ),
     }
 }
 
 /// Names come before IDs, since a name may be hexadecimal, and pods before apps. Earlier attempts answer to IDs only.
-fn find<'a>(pods: &'a [Pod], name: &str, or_app: bool) -> Result<Option<(&'a Pod, Option<&'a App>)>> {
+fn find<'a>(
+    pods: &'a [Pod],
+    name: &str,
+    or_app: bool,
+) -> Result<Option<(&'a Pod, Option<&'a App>)>> {
     let is_latest = |pod: &&Pod| {
         pod.state == "ready"
-            || !pods.iter().any(|other| of_pod(other) == of_pod(pod) && other.created_at > pod.created_at)
+            || !pods
+                .iter()
+                .any(|other| of_pod(other) == of_pod(pod) && other.created_at > pod.created_at)
     };
     let ends_with_name = |full: String| format!("/{full}").ends_with(&format!("/{name}"));
     let has_id = |id: &str| !name.is_empty() && id.starts_with(name);
-    let apps_of =
-        |pod: &'a Pod, apps: Vec<&'a App>| apps.into_iter().filter(move |_| or_app).map(move |app| (pod, Some(app)));
+    let apps_of = |pod: &'a Pod, apps: Vec<&'a App>| {
+        apps.into_iter()
+            .filter(move |_| or_app)
+            .map(move |app| (pod, Some(app)))
+    };
     let latest = || pods.iter().filter(is_latest);
-    let everything =
-        pods.iter().flat_map(|pod| [(pod, None)].into_iter().chain(apps_of(pod, pod.apps.iter().collect())));
+    let everything = pods.iter().flat_map(|pod| {
+        [(pod, None)]
+            .into_iter()
+            .chain(apps_of(pod, pod.apps.iter().collect()))
+    });
     let tiers: [Vec<_>; 3] = [
-        latest().filter(|pod| ends_with_name(of_pod(pod))).map(|pod| (pod, None)).collect(),
+        latest()
+            .filter(|pod| ends_with_name(of_pod(pod)))
+            .map(|pod| (pod, None))
+            .collect(),
         latest()
             .flat_map(|pod| apps_of(pod, current(pod)))
             .filter(|(pod, app)| app.is_some_and(|app| ends_with_name(of_app(pod, app))))
             .collect(),
-        everything.filter(|(pod, app)| has_id(app.map_or(&pod.id, |app| &app.id))).collect(),
+        everything
+            .filter(|(pod, app)| has_id(app.map_or(&pod.id, |app| &app.id)))
+            .collect(),
     ];
-    match tiers.into_iter().find(|found| !found.is_empty()).unwrap_or_default()[..] {
+    match tiers
+        .into_iter()
+        .find(|found| !found.is_empty())
+        .unwrap_or_default()[..]
+    {
         [] => Ok(None),
         [one] => Ok(Some(one)),
         ref several => bail!("{name} could be:\n{}", candidates(several.iter().copied())),

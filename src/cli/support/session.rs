@@ -38,17 +38,26 @@ impl From<Ending> for ExitCode {
 /// Ours, for an opening that wants a terminal. Without one here it is 0 by 0.
 pub fn terminal_size() -> Size {
     let size = tcgetwinsize(std::io::stdout()).or_else(|_| tcgetwinsize(std::io::stdin()));
-    size.map(|size| Size { columns: size.ws_col.into(), rows: size.ws_row.into() }).unwrap_or_default()
+    size.map(|size| Size {
+        columns: size.ws_col.into(),
+        rows: size.ws_row.into(),
+    })
+    .unwrap_or_default()
 }
 
 pub async fn converse(client: &mut Client, opening: Opening, detach_keys: &[u8]) -> Result<Ending> {
     let (has_stdin, has_terminal) = (opening.stdin, opening.terminal.is_some());
     let (sender, mut inputs) = mpsc::channel(1);
     sender.send(input::Kind::Open(opening)).await?;
-    let inputs =
-        stream::poll_fn(move |context| inputs.poll_recv(context).map(|kind| Some(Input { kind: Some(kind?) })));
+    let inputs = stream::poll_fn(move |context| {
+        inputs
+            .poll_recv(context)
+            .map(|kind| Some(Input { kind: Some(kind?) }))
+    });
     let mut outputs = client.connect(inputs).await?.into_inner();
-    let raw = (has_stdin && has_terminal && std::io::stdin().is_terminal()).then(RawMode::enter).transpose()?;
+    let raw = (has_stdin && has_terminal && std::io::stdin().is_terminal())
+        .then(RawMode::enter)
+        .transpose()?;
 
     let mut resizes = signal(SignalKind::window_change())?;
     let resize = async {
@@ -78,13 +87,21 @@ pub async fn converse(client: &mut Client, opening: Opening, detach_keys: &[u8])
 /// Returns only for the keys.
 async fn feed(sender: &mpsc::Sender<input::Kind>, keys: &[u8]) -> Result<Ending> {
     let (mut stdin, mut buffer, mut pending) = (tokio::io::stdin(), vec![0; 32 << 10], Vec::new());
-    while let length @ 1.. = stdin.read(&mut buffer).await.context("read standard input")? {
+    while let length @ 1.. = stdin
+        .read(&mut buffer)
+        .await
+        .context("read standard input")?
+    {
         pending.extend_from_slice(&buffer[..length]);
-        let found = (0..pending.len())
-            .find(|at| !keys.is_empty() && (pending[*at..].starts_with(keys) || keys.starts_with(&pending[*at..])));
+        let found = (0..pending.len()).find(|at| {
+            !keys.is_empty()
+                && (pending[*at..].starts_with(keys) || keys.starts_with(&pending[*at..]))
+        });
         // What may be the start of the keys is held back.
         let held = pending.split_off(found.unwrap_or(pending.len()));
-        let _ = sender.send(input::Kind::Stdin(std::mem::replace(&mut pending, held))).await;
+        let _ = sender
+            .send(input::Kind::Stdin(std::mem::replace(&mut pending, held)))
+            .await;
         if !keys.is_empty() && pending.starts_with(keys) {
             return Ok(Ending::Detached);
         }
@@ -94,7 +111,10 @@ async fn feed(sender: &mpsc::Sender<input::Kind>, keys: &[u8]) -> Result<Ending>
 }
 
 fn parse_keys(text: &str) -> Result<Vec<u8>> {
-    let key = |name: &str| match (name.strip_prefix("ctrl-").map(str::as_bytes), name.as_bytes()) {
+    let key = |name: &str| match (
+        name.strip_prefix("ctrl-").map(str::as_bytes),
+        name.as_bytes(),
+    ) {
         (Some(&[letter @ (b'a'..=b'z' | b'@' | b'['..=b'_')]), _) => Ok(letter & 0x1f),
         (_, &[plain]) => Ok(plain),
         _ => bail!("{name:?} is neither a character nor like ctrl-a"),
@@ -109,7 +129,8 @@ impl RawMode {
         let before = tcgetattr(std::io::stdin())?;
         let mut raw = before.clone();
         raw.make_raw();
-        tcsetattr(std::io::stdin(), OptionalActions::Drain, &raw).context("put the terminal in raw mode")?;
+        tcsetattr(std::io::stdin(), OptionalActions::Drain, &raw)
+            .context("put the terminal in raw mode")?;
         Ok(Self(before))
     }
 }

@@ -104,7 +104,13 @@ impl Recipe {
         image: String,
         args: Vec<String>,
     ) -> Result<NewApp> {
-        if client.list_images(api::ImageName { name: image.clone() }).await.is_err() {
+        if client
+            .list_images(api::ImageName {
+                name: image.clone(),
+            })
+            .await
+            .is_err()
+        {
             image::pull::with_progress(client, &image).await?;
         }
         let variable = |entry: &String| {
@@ -114,8 +120,11 @@ impl Recipe {
                 Some(format!("{entry}={}", std::env::var(entry).ok()?))
             }
         };
-        let last_part =
-            image.split('@').next().and_then(|it| it.rsplit('/').next()?.split(':').next()).unwrap_or_default();
+        let last_part = image
+            .split('@')
+            .next()
+            .and_then(|it| it.rsplit('/').next()?.split(':').next())
+            .unwrap_or_default();
         Ok(NewApp {
             name: name.unwrap_or_else(|| last_part.chars().take(50).collect()),
             command: self.entrypoint.iter().cloned().collect(),
@@ -147,12 +156,24 @@ pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
     let pods = support::list(&mut client, false).await?;
     let forced = |name: &str, force: Force| {
         let (pod, app) = names::app(&pods, name)?;
-        force.allows(&app.owner, &names::of_app(pod, app)).map(|()| app.id.clone())
+        force
+            .allows(&app.owner, &names::of_app(pod, app))
+            .map(|()| app.id.clone())
     };
     match verb {
-        Verb::Add { pod, name, no_start, recipe, image, args } => {
+        Verb::Add {
+            pod,
+            name,
+            no_start,
+            recipe,
+            image,
+            args,
+        } => {
             let pod_id = names::pod(&pods, &pod)?.id.clone();
-            let app = NewApp { pod_id, ..recipe.prepare(&mut client, name, image, args).await? };
+            let app = NewApp {
+                pod_id,
+                ..recipe.prepare(&mut client, name, image, args).await?
+            };
             let id = client.add_app(app).await?.into_inner();
             if !no_start && let Err(status) = client.start_app(id.clone()).await {
                 // So that the name is free for the next try.
@@ -161,11 +182,28 @@ pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
             }
             shell.show(&id, || format!("{}\n", id.id))?;
         }
-        Verb::Start { app } => drop(client.start_app(Id { id: names::app(&pods, &app)?.1.id.clone() }).await?),
-        Verb::Stop { app, grace, force } => {
-            drop(client.stop_app(api::Stop { id: forced(&app, force)?, grace_seconds: grace.seconds }).await?)
-        }
-        Verb::Rm { app, force } => drop(client.remove_app(Id { id: forced(&app, force)? }).await?),
+        Verb::Start { app } => drop(
+            client
+                .start_app(Id {
+                    id: names::app(&pods, &app)?.1.id.clone(),
+                })
+                .await?,
+        ),
+        Verb::Stop { app, grace, force } => drop(
+            client
+                .stop_app(api::Stop {
+                    id: forced(&app, force)?,
+                    grace_seconds: grace.seconds,
+                })
+                .await?,
+        ),
+        Verb::Rm { app, force } => drop(
+            client
+                .remove_app(Id {
+                    id: forced(&app, force)?,
+                })
+                .await?,
+        ),
         Verb::List { .. } => {}
     }
     Ok(())
@@ -173,8 +211,13 @@ pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
 
 async fn list(shell: &Shell, name: Option<&str>) -> Result<()> {
     let all = shell.pods(false).await?;
-    let pods = name.map_or(Ok(&all[..]), |name| names::pod(&all, name).map(std::slice::from_ref))?;
-    let apps: Vec<_> = pods.iter().flat_map(|pod| pod.apps.iter().map(move |app| (pod, app))).collect();
+    let pods = name.map_or(Ok(&all[..]), |name| {
+        names::pod(&all, name).map(std::slice::from_ref)
+    })?;
+    let apps: Vec<_> = pods
+        .iter()
+        .flat_map(|pod| pod.apps.iter().map(move |app| (pod, app)))
+        .collect();
     let with_pod = |(pod, app): &(&api::Pod, &api::App)| {
         let mut data = serde_json::json!(app);
         (data["pod"], data["pod_id"]) = (names::of_pod(pod).into(), pod.id.clone().into());
@@ -183,7 +226,13 @@ async fn list(shell: &Shell, name: Option<&str>) -> Result<()> {
     shell.show(&apps.iter().map(with_pod).collect::<Vec<_>>(), || {
         let mut table = Table::titled("POD,APP,STATE,IMAGE,ID");
         apps.iter().for_each(|(pod, app)| {
-            table.row([&names::of_pod(pod), &app.name, &status::state_of(app), &app.image, names::short(&app.id)])
+            table.row([
+                &names::of_pod(pod),
+                &app.name,
+                &status::state_of(app),
+                &app.image,
+                names::short(&app.id),
+            ])
         });
         table.render()
     })
@@ -192,11 +241,17 @@ async fn list(shell: &Shell, name: Option<&str>) -> Result<()> {
 /// A path that does not exist is a mistake here, not a directory to make.
 fn parse_volume(text: &str) -> Result<api::Volume> {
     let (path, destination, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
-        [path, destination] | [path, destination, "rw"] if destination.starts_with('/') => (path, destination, false),
+        [path, destination] | [path, destination, "rw"] if destination.starts_with('/') => {
+            (path, destination, false)
+        }
         [path, destination, "ro"] if destination.starts_with('/') => (path, destination, true),
         _ => bail!("write it like ./data:/data or /etc/ssl:/etc/ssl:ro"),
     };
     let path = std::fs::canonicalize(path).map_err(|cause| anyhow::anyhow!("{path}: {cause}"))?;
     path.to_str().context("the path is not UTF-8")?;
-    Ok(api::Volume { host_path: disk::to_text(&path), destination: destination.into(), read_only })
+    Ok(api::Volume {
+        host_path: disk::to_text(&path),
+        destination: destination.into(),
+        read_only,
+    })
 }

@@ -19,7 +19,14 @@ pub struct Arguments {
     detach: DetachKeys,
 }
 
-pub async fn run(shell: &Shell, Arguments { name, no_stdin, detach }: Arguments) -> Result<ExitCode> {
+pub async fn run(
+    shell: &Shell,
+    Arguments {
+        name,
+        no_stdin,
+        detach,
+    }: Arguments,
+) -> Result<ExitCode> {
     let mut client = shell.connect().await?;
     let pods = support::list(&mut client, false).await?;
     let (_, app) = names::app(&pods, &name)?;
@@ -29,5 +36,7 @@ pub async fn run(shell: &Shell, Arguments { name, no_stdin, detach }: Arguments)
         terminal: app.terminal.then(session::terminal_size),
         ..Opening::default()
     };
-    Ok(session::converse(&mut client, opening, &detach.keys).await?.into())
+    Ok(session::converse(&mut client, opening, &detach.keys)
+        .await?
+        .into())
 }

@@ -15,6 +15,7 @@ pub fn script(shell: clap_complete::Shell) -> Result<()> {
 }
 
 pub fn manual(dir: &Path) -> Result<()> {
-    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(Arguments::command(), dir));
+    let written = std::fs::create_dir_all(dir)
+        .and_then(|()| clap_mangen::generate_to(Arguments::command(), dir));
     written.with_context(|| format!("write the manual to {}", dir.display()))
 }

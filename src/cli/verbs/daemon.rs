@@ -13,7 +13,10 @@ pub fn run(mut settings: Settings, state: Option<PathBuf>, file: Option<&Path>) 
     settings.state = state;
     let config = Config::load(settings, file)?;
     let ours_only = Targets::new().with_target("nacelle", Level::INFO);
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
     log.finish().with(ours_only).init();
     daemon::run(config)
 }

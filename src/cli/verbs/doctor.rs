@@ -25,20 +25,38 @@ struct Finding {
 
 fn finding(check: &str, outcome: Result<String>, severity: &'static str, remedy: &str) -> Finding {
     match outcome {
-        Ok(detail) => Finding { check: check.into(), state: "ok", detail, remedy: String::new() },
-        Err(error) => {
-            Finding { check: check.into(), state: severity, detail: format!("{error:#}"), remedy: remedy.into() }
-        }
+        Ok(detail) => Finding {
+            check: check.into(),
+            state: "ok",
+            detail,
+            remedy: String::new(),
+        },
+        Err(error) => Finding {
+            check: check.into(),
+            state: severity,
+            detail: format!("{error:#}"),
+            remedy: remedy.into(),
+        },
     }
 }
 
 pub async fn run(shell: &Shell) -> Result<ExitCode> {
     let config = shell.config()?;
     let dirs = Directories::unclaimed(&config.root, &config.state);
-    let cni =
-        Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dirs.clone(), dirs.sockets(), dirs.pod_cidr_file(), None);
+    let cni = Cni::new(
+        config.cni_conf_dir.clone(),
+        config.cni_bin_dirs.clone(),
+        dirs.sockets(),
+        dirs.pod_cidr_file(),
+        None,
+    );
     let pods = async { support::list(&mut shell.connect().await?, false).await }.await;
-    let older: Vec<_> = pods.iter().flatten().filter(|pod| pod.older_supervisor).map(names::of_pod).collect();
+    let older: Vec<_> = pods
+        .iter()
+        .flatten()
+        .filter(|pod| pod.older_supervisor)
+        .map(names::of_pod)
+        .collect();
     let supervisors = if older.is_empty() {
         Ok("all are of this build".into())
     } else {
@@ -51,7 +69,12 @@ pub async fn run(shell: &Shell) -> Result<ExitCode> {
             "failed",
             "systemctl start nacelle; journalctl -u nacelle says why it stopped",
         ),
-        finding("kernel", kernel(), "failed", "boot Linux 5.12 or later, with overlayfs, seccomp and namespaces"),
+        finding(
+            "kernel",
+            kernel(),
+            "failed",
+            "boot Linux 5.12 or later, with overlayfs, seccomp and namespaces",
+        ),
         finding(
             "cgroups",
             cgroups(),
@@ -66,7 +89,8 @@ pub async fn run(shell: &Shell) -> Result<ExitCode> {
         ),
         finding(
             "CNI plugins",
-            cni.check_for_cli().map(|()| "bridge and portmap are there".into()),
+            cni.check_for_cli()
+                .map(|()| "bridge and portmap are there".into()),
             "warning",
             "install containernetworking-plugins",
         ),
@@ -103,35 +127,65 @@ pub async fn run(shell: &Shell) -> Result<ExitCode> {
     ];
     let flavours = config.flavours()?;
     for name in flavours.names() {
-        let remedy = format!("install what it lacks, or mend {}", flavours.manifest_path(&name).display());
+        let remedy = format!(
+            "install what it lacks, or mend {}",
+            flavours.manifest_path(&name).display()
+        );
         findings.push(finding(
             &format!("flavour {name}"),
-            flavours.find(&name).and_then(|it| it.check()).map(|()| "can run".into()),
+            flavours
+                .find(&name)
+                .and_then(|it| it.check())
+                .map(|()| "can run".into()),
             "warning",
             &remedy,
         ));
     }
     shell.show(&findings, || {
         let mut table = Table::titled("CHECK,STATE,DETAIL");
-        for Finding { check, state, detail, remedy } in &findings {
+        for Finding {
+            check,
+            state,
+            detail,
+            remedy,
+        } in &findings
+        {
             table.row([check, *state, detail]);
             (!remedy.is_empty()).then(|| table.row([" ", " ", &format!("-> {remedy}")]));
         }
         table.render()
     })?;
-    Ok(if findings.iter().any(|it| it.state == "failed") { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if findings.iter().any(|it| it.state == "failed") {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 fn kernel() -> Result<String> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    ensure!(number::version(&release)[..] >= OLDEST_KERNEL[..], "Linux {release} is too old");
-    let mentions = |path: &str, word: &str| std::fs::read_to_string(path).is_ok_and(|text| text.contains(word));
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    ensure!(
+        number::version(&release)[..] >= OLDEST_KERNEL[..],
+        "Linux {release} is too old"
+    );
+    let mentions = |path: &str, word: &str| {
+        std::fs::read_to_string(path).is_ok_and(|text| text.contains(word))
+    };
     ensure!(
         mentions("/proc/filesystems", "overlay")
-            || mentions(&format!("/lib/modules/{release}/modules.dep"), "/overlay.ko"),
+            || mentions(
+                &format!("/lib/modules/{release}/modules.dep"),
+                "/overlay.ko"
+            ),
         "it has no overlayfs"
     );
-    ensure!(mentions("/proc/self/status", "Seccomp_filters"), "it has no seccomp filters");
+    ensure!(
+        mentions("/proc/self/status", "Seccomp_filters"),
+        "it has no seccomp filters"
+    );
     match ["cgroup", "ipc", "net", "pid", "uts"]
         .into_iter()
         .find(|kind| !Path::new("/proc/self/ns").join(kind).exists())
@@ -147,7 +201,8 @@ fn cgroups() -> Result<String> {
         hierarchies.iter().all(|it| it.v2),
         "they are v1, which works here, but which kubelet 1.35 and later refuses by default"
     );
-    let controllers = std::fs::read_to_string(format!("{}/cgroup.controllers", hierarchies[0].mount_point))?;
+    let controllers =
+        std::fs::read_to_string(format!("{}/cgroup.controllers", hierarchies[0].mount_point))?;
     match ["cpu", "cpuset", "memory", "pids"]
         .into_iter()
         .find(|name| !controllers.split_whitespace().any(|it| it == *name))
@@ -161,31 +216,64 @@ fn systemd() -> Result<String> {
     if !Path::new("/run/systemd/system").is_dir() {
         return Ok("it is not running, so the daemon starts supervisors itself".into());
     }
-    std::os::unix::net::UnixStream::connect("/run/dbus/system_bus_socket").context("reach the system bus")?;
+    std::os::unix::net::UnixStream::connect("/run/dbus/system_bus_socket")
+        .context("reach the system bus")?;
     Ok("it is running, and each pod is a unit".into())
 }
 
 fn store(config: &Config) -> Result<String> {
-    let dir = config.root.ancestors().find(|dir| dir.exists()).unwrap_or(&config.root);
-    let found = nix::sys::statfs::statfs(dir).with_context(|| format!("look at {}", dir.display()))?;
-    let is_unfit =
-        [nix::sys::statfs::OVERLAYFS_SUPER_MAGIC, nix::sys::statfs::NFS_SUPER_MAGIC].contains(&found.filesystem_type());
-    ensure!(!is_unfit, "{} is on overlayfs or NFS, which cannot hold writable layers", config.root.display());
+    let dir = config
+        .root
+        .ancestors()
+        .find(|dir| dir.exists())
+        .unwrap_or(&config.root);
+    let found =
+        nix::sys::statfs::statfs(dir).with_context(|| format!("look at {}", dir.display()))?;
+    let is_unfit = [
+        nix::sys::statfs::OVERLAYFS_SUPER_MAGIC,
+        nix::sys::statfs::NFS_SUPER_MAGIC,
+    ]
+    .contains(&found.filesystem_type());
+    ensure!(
+        !is_unfit,
+        "{} is on overlayfs or NFS, which cannot hold writable layers",
+        config.root.display()
+    );
     let space = rustix::fs::statvfs(dir)?;
     let free = space.f_bavail * space.f_frsize;
-    ensure!(free >= 64 << 20 && (space.f_files == 0 || space.f_favail > 1000), "{} is full", config.root.display());
-    Ok(format!("{}, with {} free", config.root.display(), units::bytes(free)))
+    ensure!(
+        free >= 64 << 20 && (space.f_files == 0 || space.f_favail > 1000),
+        "{} is full",
+        config.root.display()
+    );
+    Ok(format!(
+        "{}, with {} free",
+        config.root.display(),
+        units::bytes(free)
+    ))
 }
 
 fn damaged(dir: &Path) -> Result<String> {
     match disk::list(dir)?.len() {
         0 => Ok("none is damaged".into()),
-        count => bail!("{count} damaged ones have been set aside in {}", dir.display()),
+        count => bail!(
+            "{count} damaged ones have been set aside in {}",
+            dir.display()
+        ),
     }
 }
 
 fn user_namespaces(config: &Config) -> Result<String> {
-    ensure!(nix::unistd::geteuid().is_root(), "a rootless daemon cannot give pods their own");
-    crate::pod::probe_user_namespaces(config.root.ancestors().find(|dir| dir.exists()).unwrap_or(&config.root))
-        .map(|()| "pods can have them".into())
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "a rootless daemon cannot give pods their own"
+    );
+    crate::pod::probe_user_namespaces(
+        config
+            .root
+            .ancestors()
+            .find(|dir| dir.exists())
+            .unwrap_or(&config.root),
+    )
+    .map(|()| "pods can have them".into())
 }

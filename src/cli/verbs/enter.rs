@@ -19,9 +19,23 @@ pub struct Arguments {
 
 pub async fn run(shell: &Shell, Arguments { name, command }: Arguments) -> Result<ExitCode> {
     let mut client = shell.connect().await?;
-    let app_id = names::app(&support::list(&mut client, false).await?, &name)?.1.id.clone();
-    let terminal = (std::io::stdin().is_terminal() && std::io::stdout().is_terminal()).then(session::terminal_size);
-    Ok(session::converse(&mut client, Opening { app_id, command, start: false, stdin: true, terminal }, &[])
-        .await?
-        .into())
+    let app_id = names::app(&support::list(&mut client, false).await?, &name)?
+        .1
+        .id
+        .clone();
+    let terminal = (std::io::stdin().is_terminal() && std::io::stdout().is_terminal())
+        .then(session::terminal_size);
+    Ok(session::converse(
+        &mut client,
+        Opening {
+            app_id,
+            command,
+            start: false,
+            stdin: true,
+            terminal,
+        },
+        &[],
+    )
+    .await?
+    .into())
 }

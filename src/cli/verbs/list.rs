@@ -11,7 +11,11 @@ pub async fn run(shell: &Shell) -> Result<()> {
     shell.show(&pods, || {
         let mut table = Table::titled("NAMESPACE,NAME,STATE,FLAVOUR,APPS,IP,AGE,ID");
         for pod in &pods {
-            let address = if pod.host_network { "host" } else { pod.addresses.first().map_or("", String::as_str) };
+            let address = if pod.host_network {
+                "host"
+            } else {
+                pod.addresses.first().map_or("", String::as_str)
+            };
             table.row([
                 &pod.namespace,
                 &pod.name,
@@ -31,5 +35,9 @@ pub async fn run(shell: &Shell) -> Result<()> {
 fn readiness(pod: &Pod) -> String {
     let mut apps = names::current(pod);
     apps.retain(|app| app.state != "exited" || app.exit_code != 0);
-    format!("{}/{}", apps.iter().filter(|app| app.state == "running").count(), apps.len())
+    format!(
+        "{}/{}",
+        apps.iter().filter(|app| app.state == "running").count(),
+        apps.len()
+    )
 }

@@ -39,34 +39,62 @@ struct Source {
 pub async fn run(shell: &Shell, arguments: Arguments) -> Result<()> {
     let pods = shell.pods(false).await?;
     let (pod, app) = names::pod_or_app(&pods, &arguments.name)?;
-    let source = |app: &App| Source { app: app.clone(), reader: Reader::new(&app.log_path), ahead: None };
-    let mut sources: Vec<_> =
-        app.map_or_else(|| names::current(pod), |app| vec![app]).into_iter().map(source).collect();
+    let source = |app: &App| Source {
+        app: app.clone(),
+        reader: Reader::new(&app.log_path),
+        ahead: None,
+    };
+    let mut sources: Vec<_> = app
+        .map_or_else(|| names::current(pod), |app| vec![app])
+        .into_iter()
+        .map(source)
+        .collect();
     let (mut tail, mut held) = (arguments.tail, VecDeque::new());
     loop {
         let is_one = app.is_some() || sources.len() == 1;
         while let Some((name, line)) = earliest(&mut sources)? {
-            held.extend(arguments.since.as_ref().is_none_or(|since| line.time >= *since).then_some((name, line)));
+            held.extend(
+                arguments
+                    .since
+                    .as_ref()
+                    .is_none_or(|since| line.time >= *since)
+                    .then_some((name, line)),
+            );
             match tail {
                 Some(tail) => drop(held.drain(..held.len().saturating_sub(tail))),
-                None => held.drain(..).try_for_each(|(name, line)| write(shell, &arguments, &name, is_one, line))?,
+                None => held
+                    .drain(..)
+                    .try_for_each(|(name, line)| write(shell, &arguments, &name, is_one, line))?,
             }
         }
         tail = None;
-        held.drain(..).try_for_each(|(name, line)| write(shell, &arguments, &name, is_one, line))?;
+        held.drain(..)
+            .try_for_each(|(name, line)| write(shell, &arguments, &name, is_one, line))?;
         if !arguments.follow || sources.iter().all(|source| source.app.state == "exited") {
             return Ok(());
         }
 
         tokio::time::sleep(Duration::from_millis(200)).await;
-        let apps =
-            shell.look(false).await?.0.into_iter().find(|now| now.id == pod.id).map(|now| now.apps).unwrap_or_default();
+        let apps = shell
+            .look(false)
+            .await?
+            .0
+            .into_iter()
+            .find(|now| now.id == pod.id)
+            .map(|now| now.apps)
+            .unwrap_or_default();
         for source in &mut sources {
-            source.app.state =
-                apps.iter().find(|now| now.id == source.app.id).map_or("exited", |now| &now.state).into();
+            source.app.state = apps
+                .iter()
+                .find(|now| now.id == source.app.id)
+                .map_or("exited", |now| &now.state)
+                .into();
         }
-        let is_new =
-            |now: &&App| app.is_none() && now.state != "exited" && sources.iter().all(|source| source.app.id != now.id);
+        let is_new = |now: &&App| {
+            app.is_none()
+                && now.state != "exited"
+                && sources.iter().all(|source| source.app.id != now.id)
+        };
         let added: Vec<_> = apps.iter().filter(is_new).map(source).collect();
         sources.extend(added);
     }
@@ -89,7 +117,11 @@ fn write(
     arguments: &Arguments,
     app: &str,
     is_one: bool,
-    Line { time, is_stderr, mut text }: Line,
+    Line {
+        time,
+        is_stderr,
+        mut text,
+    }: Line,
 ) -> Result<()> {
     if shell.format == Format::Json {
         let stream = if is_stderr { "stderr" } else { "stdout" };
@@ -98,13 +130,21 @@ fn write(
             String::new,
         );
     }
-    let mut prefix = if arguments.timestamps { format!("{time} ") } else { String::new() };
+    let mut prefix = if arguments.timestamps {
+        format!("{time} ")
+    } else {
+        String::new()
+    };
     if !is_one {
         prefix += &format!("{} | ", text::printable(app));
         text.extend((!text.ends_with(b"\n")).then_some(b'\n'));
     }
     let bytes = [prefix.as_bytes(), &text].concat();
-    if is_stderr && is_one { Ok(std::io::stderr().write_all(&bytes)?) } else { print_bytes(&bytes) }
+    if is_stderr && is_one {
+        Ok(std::io::stderr().write_all(&bytes)?)
+    } else {
+        print_bytes(&bytes)
+    }
 }
 
 fn parse_since(text: &str) -> Result<String> {

@@ -98,9 +98,9 @@ impl Verb {
             Self::Image(verb) => image::run(shell, verb).await,
             Self::Net(verb) => net::run(shell, verb).await,
             Self::Stage1(verb) => stage1::run(shell, verb),
-            Self::Config => {
-                shell.config().and_then(|config| shell.show(&config, || toml::to_string(&config).unwrap_or_default()))
-            }
+            Self::Config => shell.config().and_then(|config| {
+                shell.show(&config, || toml::to_string(&config).unwrap_or_default())
+            }),
             Self::Completion { shell } => completion::script(shell),
             Self::Man { dir } => completion::manual(&dir),
             Self::Daemon(_) => anyhow::bail!("the daemon makes its own runtime"),
@@ -113,6 +113,11 @@ async fn inspect(shell: &Shell, name: &str) -> Result<()> {
     let mut client = shell.connect().await?;
     let pods = support::list(&mut client, false).await?;
     let (pod, app) = names::pod_or_app(&pods, name)?;
-    let json = client.inspect(api::Id { id: app.map_or(&pod.id, |app| &app.id).clone() }).await?.into_inner();
+    let json = client
+        .inspect(api::Id {
+            id: app.map_or(&pod.id, |app| &app.id).clone(),
+        })
+        .await?
+        .into_inner();
     support::print_json(&json.text.parse::<serde_json::Value>()?)
 }

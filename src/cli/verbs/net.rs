@@ -31,10 +31,22 @@ pub enum Verb {
     },
 }
 
-pub async fn run(shell: &Shell, Verb::Shape { pod, rate, delay, loss, direction, .. }: Verb) -> Result<()> {
+pub async fn run(
+    shell: &Shell,
+    Verb::Shape {
+        pod,
+        rate,
+        delay,
+        loss,
+        direction,
+        ..
+    }: Verb,
+) -> Result<()> {
     let mut client = shell.connect().await?;
     let shaping = Shaping {
-        id: names::pod(&support::list(&mut client, false).await?, &pod)?.id.clone(),
+        id: names::pod(&support::list(&mut client, false).await?, &pod)?
+            .id
+            .clone(),
         inward: direction != "out",
         outward: direction != "in",
         bits_per_second: rate.unwrap_or(0),

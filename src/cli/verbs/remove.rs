@@ -15,10 +15,25 @@ pub struct Arguments {
     abandon_network: bool,
 }
 
-pub async fn run(shell: &Shell, Arguments { targets, abandon_network }: Arguments) -> Result<()> {
+pub async fn run(
+    shell: &Shell,
+    Arguments {
+        targets,
+        abandon_network,
+    }: Arguments,
+) -> Result<()> {
     let mut client = shell.connect().await?;
     for id in targets.ids(&support::list(&mut client, false).await?)? {
-        client.remove_pod(Removal { id, abandon_network }).await?.into_inner().lines.iter().for_each(|line| note(line));
+        client
+            .remove_pod(Removal {
+                id,
+                abandon_network,
+            })
+            .await?
+            .into_inner()
+            .lines
+            .iter()
+            .for_each(|line| note(line));
     }
     Ok(())
 }

@@ -49,35 +49,79 @@ pub struct Arguments {
 }
 
 pub async fn run(shell: &Shell, arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { name, stage1, network, publish, rm, detach, keys, recipe, image, args, .. } = arguments;
+    let Arguments {
+        name,
+        stage1,
+        network,
+        publish,
+        rm,
+        detach,
+        keys,
+        recipe,
+        image,
+        args,
+        ..
+    } = arguments;
     let mut client = shell.connect().await?;
     let app = match image {
         Some(image) => Some(recipe.prepare(&mut client, None, image, args).await?),
         None => None,
     };
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     let (ending, privileged) = (id::random()?, recipe.privileged);
-    let name = name.unwrap_or_else(|| format!("{}-{}", app.as_ref().map_or("pod", |app| &app.name), &ending[..5]));
+    let name = name.unwrap_or_else(|| {
+        format!(
+            "{}-{}",
+            app.as_ref().map_or("pod", |app| &app.name),
+            &ending[..5]
+        )
+    });
     let (memory_limit, millicpus) = (recipe.memory.unwrap_or(0), recipe.cpus.unwrap_or(0));
     let pod = client
-        .run_pod(NewPod { name, flavour: stage1, network, ports: publish, privileged, memory_limit, millicpus })
+        .run_pod(NewPod {
+            name,
+            flavour: stage1,
+            network,
+            ports: publish,
+            privileged,
+            memory_limit,
+            millicpus,
+        })
         .await?
         .into_inner();
-    let Some(app) = app else { return shell.show(&pod, || format!("{}\n", pod.id)).map(|()| ExitCode::SUCCESS) };
+    let Some(app) = app else {
+        return shell
+            .show(&pod, || format!("{}\n", pod.id))
+            .map(|()| ExitCode::SUCCESS);
+    };
 
-    let removal = api::Removal { id: pod.id.clone(), abandon_network: false };
+    let removal = api::Removal {
+        id: pod.id.clone(),
+        abandon_network: false,
+    };
     let mut opening = Opening {
         start: true,
         stdin: app.stdin,
         terminal: app.terminal.then(session::terminal_size),
         ..Opening::default()
     };
-    let added = client.add_app(api::NewApp { pod_id: pod.id.clone(), stdin_once: !detach, ..app }).await;
+    let added = client
+        .add_app(api::NewApp {
+            pod_id: pod.id.clone(),
+            stdin_once: !detach,
+            ..app
+        })
+        .await;
     let outcome = async {
         opening.app_id = added?.into_inner().id;
         if detach {
             client.start_app(api::Id { id: opening.app_id }).await?;
-            return shell.show(&pod, || format!("{}\n", pod.id)).map(|()| Ending::Detached);
+            return shell
+                .show(&pod, || format!("{}\n", pod.id))
+                .map(|()| Ending::Detached);
         }
         let (mut stopper, id) = (client.clone(), opening.app_id.clone());
         let stop_on_signal = async {
@@ -95,8 +139,16 @@ pub async fn run(shell: &Shell, arguments: Arguments) -> Result<ExitCode> {
     let outcome = outcome.await;
     let cleared = match outcome {
         Ok(Ending::Detached) => Ok(()),
-        Ok(Ending::Exited(_)) if !rm => client.stop_pod(api::Stop { id: pod.id, grace_seconds: 0 }).await.map(drop),
-        _ if rm || !has_started(&mut client, &pod.id).await => client.remove_pod(removal).await.map(drop),
+        Ok(Ending::Exited(_)) if !rm => client
+            .stop_pod(api::Stop {
+                id: pod.id,
+                grace_seconds: 0,
+            })
+            .await
+            .map(drop),
+        _ if rm || !has_started(&mut client, &pod.id).await => {
+            client.remove_pod(removal).await.map(drop)
+        }
         _ => Ok(()),
     };
     cleared.unwrap_or_else(|status| note(status.message()));
@@ -105,25 +157,44 @@ pub async fn run(shell: &Shell, arguments: Arguments) -> Result<ExitCode> {
 
 async fn has_started(client: &mut Client, pod_id: &str) -> bool {
     let pods = support::list(client, false).await.unwrap_or_default();
-    pods.iter().filter(|pod| pod.id == pod_id).flat_map(|pod| &pod.apps).any(|app| app.started_at != 0)
+    pods.iter()
+        .filter(|pod| pod.id == pod_id)
+        .flat_map(|pod| &pod.apps)
+        .any(|app| app.started_at != 0)
 }
 
 /// Says what the exit code cannot: that memory ran out, or that a guest panicked.
 async fn explain(client: &mut Client, pod_id: &str, ending: Result<Ending>) -> Result<Ending> {
     let is_lost = ending.as_ref().is_err_and(|error| {
-        error.downcast_ref::<tonic::Status>().is_some_and(|status| status.message().contains("supervisor is gone"))
+        error
+            .downcast_ref::<tonic::Status>()
+            .is_some_and(|status| status.message().contains("supervisor is gone"))
     });
     if is_lost {
         // This waits until the daemon has cleared up after it.
-        client.stop_pod(api::Stop { id: pod_id.into(), grace_seconds: 0 }).await?;
+        client
+            .stop_pod(api::Stop {
+                id: pod_id.into(),
+                grace_seconds: 0,
+            })
+            .await?;
     } else if !matches!(ending, Ok(Ending::Exited(137))) {
         return ending;
     }
-    let pod = support::list(client, false).await?.into_iter().find(|pod| pod.id == pod_id).unwrap_or_default();
+    let pod = support::list(client, false)
+        .await?
+        .into_iter()
+        .find(|pod| pod.id == pod_id)
+        .unwrap_or_default();
     pod.apps
         .iter()
         .filter(|app| !app.out_of_memory.is_empty())
-        .for_each(|app| note(&format!("the app ran out of the {}'s memory", app.out_of_memory)));
+        .for_each(|app| {
+            note(&format!(
+                "the app ran out of the {}'s memory",
+                app.out_of_memory
+            ))
+        });
     if is_lost && !pod.failure.is_empty() {
         note(&pod.failure);
         return Ok(Ending::Exited(255));
@@ -138,9 +209,17 @@ fn parse_port(text: &str) -> Result<api::Port> {
         let (address, host_port) = rest.rsplit_once(':').unwrap_or(("", rest));
         let (host_address, protocol) = (
             address.trim_matches(['[', ']']).into(),
-            ["tcp", "udp", "sctp"].into_iter().find(|it| *it == protocol)?.into(),
+            ["tcp", "udp", "sctp"]
+                .into_iter()
+                .find(|it| *it == protocol)?
+                .into(),
         );
-        Some(api::Port { host_address, host_port: host_port.parse().ok()?, pod_port: pod_port.parse().ok()?, protocol })
+        Some(api::Port {
+            host_address,
+            host_port: host_port.parse().ok()?,
+            pod_port: pod_port.parse().ok()?,
+            protocol,
+        })
     };
     parse().context("write it like 8080:80 or 127.0.0.1:53:53/udp")
 }

@@ -49,9 +49,24 @@ pub struct Build {
 
 fn build(
     config: &Config,
-    Build { name, kernel, modules, accel, cmdline, kaslr, add, console_dir }: Build,
+    Build {
+        name,
+        kernel,
+        modules,
+        accel,
+        cmdline,
+        kaslr,
+        add,
+        console_dir,
+    }: Build,
 ) -> Result<()> {
-    let own_kernel = || format!("/boot/vmlinuz-{}", rustix::system::uname().release().to_string_lossy()).into();
+    let own_kernel = || {
+        format!(
+            "/boot/vmlinuz-{}",
+            rustix::system::uname().release().to_string_lossy()
+        )
+        .into()
+    };
     let mount = |text: &String| {
         let (path, destination) = text.split_once(':').unwrap_or((text, text));
         Ok((
@@ -61,16 +76,42 @@ fn build(
     };
     let options = MachineOptions {
         kernel: kernel.unwrap_or_else(own_kernel),
-        accel: if accel == "tcg" { Accelerator::Tcg } else { Accelerator::Kvm },
+        accel: if accel == "tcg" {
+            Accelerator::Tcg
+        } else {
+            Accelerator::Kvm
+        },
         cmdline,
         console_dir: console_dir.map(std::path::absolute).transpose()?,
         ..MachineOptions::default()
     };
-    let (flavours, mounts) = (config.flavours()?, add.iter().map(mount).collect::<Result<_>>()?);
-    let Built { release, has_decompressor } =
-        kvm::build(&flavours, &config.root, Recipe { name: name.clone(), modules, mounts, kaslr, options })?;
-    let how = if has_decompressor { "through its decompressor" } else { "directly, at a fixed address" };
-    note(&format!("wrote {}, for Linux {release}, which boots {how}", flavours.manifest_path(&name).display()));
+    let (flavours, mounts) = (
+        config.flavours()?,
+        add.iter().map(mount).collect::<Result<_>>()?,
+    );
+    let Built {
+        release,
+        has_decompressor,
+    } = kvm::build(
+        &flavours,
+        &config.root,
+        Recipe {
+            name: name.clone(),
+            modules,
+            mounts,
+            kaslr,
+            options,
+        },
+    )?;
+    let how = if has_decompressor {
+        "through its decompressor"
+    } else {
+        "directly, at a fixed address"
+    };
+    note(&format!(
+        "wrote {}, for Linux {release}, which boots {how}",
+        flavours.manifest_path(&name).display()
+    ));
     if let Err(error) = flavours.find(&name)?.check() {
         note(&format!("it cannot run here yet: {error:#}"));
     }
@@ -79,18 +120,36 @@ fn build(
 
 pub fn run(shell: &Shell, verb: Verb) -> Result<()> {
     let config = shell.config()?;
-    let Verb::Build(arguments) = verb else { return list(shell, &config) };
+    let Verb::Build(arguments) = verb else {
+        return list(shell, &config);
+    };
     build(&config, arguments)
 }
 
 fn list(shell: &Shell, config: &Config) -> Result<()> {
-    let (flavours, mut table, mut data) =
-        (config.flavours()?, Table::titled("NAME,STATE,FEATURES,PROBLEM"), Vec::new());
+    let (flavours, mut table, mut data) = (
+        config.flavours()?,
+        Table::titled("NAME,STATE,FEATURES,PROBLEM"),
+        Vec::new(),
+    );
     for name in flavours.names() {
         let flavour = flavours.find(&name);
-        let features = serde_json::json!(flavour.as_ref().map(|it| it.traits.features.clone()).unwrap_or_default());
-        let problem = flavour.and_then(|it| it.check()).err().map(|error| format!("{error:#}"));
-        let listed: Vec<_> = features.as_array().into_iter().flatten().filter_map(|it| it.as_str()).collect();
+        let features = serde_json::json!(
+            flavour
+                .as_ref()
+                .map(|it| it.traits.features.clone())
+                .unwrap_or_default()
+        );
+        let problem = flavour
+            .and_then(|it| it.check())
+            .err()
+            .map(|error| format!("{error:#}"));
+        let listed: Vec<_> = features
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it.as_str())
+            .collect();
         table.row([
             name.as_str(),
             if problem.is_none() { "ready" } else { "failed" },

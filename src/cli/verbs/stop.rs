@@ -33,8 +33,11 @@ impl Targets {
     /// All of them or an error, so that a mistake in one name leaves every pod alone.
     pub fn ids(&self, pods: &[Pod]) -> Result<Vec<String>> {
         let id = |name: &String| {
-            names::pod(pods, name)
-                .and_then(|pod| self.force.allows(&pod.owner, &names::of_pod(pod)).map(|()| pod.id.clone()))
+            names::pod(pods, name).and_then(|pod| {
+                self.force
+                    .allows(&pod.owner, &names::of_pod(pod))
+                    .map(|()| pod.id.clone())
+            })
         };
         self.pods.iter().map(id).collect()
     }
@@ -43,9 +46,15 @@ impl Targets {
 pub async fn run(shell: &Shell, Arguments { targets, grace }: Arguments) -> Result<()> {
     let mut client = shell.connect().await?;
     let ids = targets.ids(&support::list(&mut client, false).await?)?;
-    try_join_all(
-        ids.into_iter().map(async |id| client.clone().stop_pod(Stop { id, grace_seconds: grace.seconds }).await),
-    )
+    try_join_all(ids.into_iter().map(async |id| {
+        client
+            .clone()
+            .stop_pod(Stop {
+                id,
+                grace_seconds: grace.seconds,
+            })
+            .await
+    }))
     .await?;
     Ok(())
 }

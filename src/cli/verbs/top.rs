@@ -50,9 +50,15 @@ pub async fn run(shell: &Shell, Arguments { once, interval }: Arguments) -> Resu
         if !is_live {
             return shell.show(&rows, || render(&rows));
         }
-        let height = usize::try_from(session::terminal_size().rows)?.saturating_sub(1).max(2);
+        let height = usize::try_from(session::terminal_size().rows)?
+            .saturating_sub(1)
+            .max(2);
         // Home and no wrapping, each line over the last, and the rest wiped: clearing first would flicker.
-        let lines: String = render(&rows).lines().take(height).map(|line| format!("{line}\x1b[K\n")).collect();
+        let lines: String = render(&rows)
+            .lines()
+            .take(height)
+            .map(|line| format!("{line}\x1b[K\n"))
+            .collect();
         support::print(&format!("\x1b[H\x1b[?7l{lines}\x1b[J\x1b[?7h"))?;
     }
 }
@@ -65,7 +71,12 @@ fn rows(pods: &[Pod], history: &mut History) -> Vec<Row> {
         let row = match earlier.get(id) {
             // A guest reports less often than we may ask.
             Some((before, row)) if before.at == now.at => row.clone(),
-            known => between(known.map_or(now, |(before, _)| before), now, names::of_pod(pod), app.cloned()),
+            known => between(
+                known.map_or(now, |(before, _)| before),
+                now,
+                names::of_pod(pod),
+                app.cloned(),
+            ),
         };
         history.insert(id.clone(), (now.clone(), row.clone()));
         Some(row)
@@ -75,7 +86,11 @@ fn rows(pods: &[Pod], history: &mut History) -> Vec<Row> {
         Some(
             [first]
                 .into_iter()
-                .chain(pod.apps.iter().filter_map(|app| row(&app.id, pod, Some(&app.name), &app.usage)))
+                .chain(
+                    pod.apps
+                        .iter()
+                        .filter_map(|app| row(&app.id, pod, Some(&app.name), &app.usage)),
+                )
                 .collect::<Vec<_>>(),
         )
     };
@@ -87,13 +102,17 @@ fn rows(pods: &[Pod], history: &mut History) -> Vec<Row> {
 fn between(before: &Usage, now: &Usage, pod: String, app: Option<String>) -> Row {
     let nanoseconds = (now.at - before.at).unsigned_abs().max(1);
     let growth = |pick: fn(&Usage) -> u64| pick(now).saturating_sub(pick(before));
-    let rate =
-        |pick| (u128::from(growth(pick)) * 1_000_000_000 / u128::from(nanoseconds)).try_into().unwrap_or(u64::MAX);
+    let rate = |pick| {
+        (u128::from(growth(pick)) * 1_000_000_000 / u128::from(nanoseconds))
+            .try_into()
+            .unwrap_or(u64::MAX)
+    };
     Row {
         pod,
         app,
         cpu_percent: 100.0 * growth(|it| it.cpu_nanoseconds) as f64 / nanoseconds as f64,
-        throttled_percent: 100.0 * growth(|it| it.throttled_periods) as f64 / growth(|it| it.cpu_periods).max(1) as f64,
+        throttled_percent: 100.0 * growth(|it| it.throttled_periods) as f64
+            / growth(|it| it.cpu_periods).max(1) as f64,
         memory: now.memory,
         memory_limit: now.memory_limit,
         pressure: now.pressure.clone(),
@@ -105,15 +124,29 @@ fn between(before: &Usage, now: &Usage, pod: String, app: Option<String>) -> Row
 }
 
 fn render(rows: &[Row]) -> String {
-    let mut table = Table::titled("POD AND APPS,CPU,THROTTLED,MEMORY,PSI CPU/MEM/IO,READ/s,WRITE/s,NET IN/s,NET OUT/s");
+    let mut table = Table::titled(
+        "POD AND APPS,CPU,THROTTLED,MEMORY,PSI CPU/MEM/IO,READ/s,WRITE/s,NET IN/s,NET OUT/s",
+    );
     for row in rows {
-        let traffic = |bytes| if row.app.is_some() { String::new() } else { units::bytes(bytes) };
+        let traffic = |bytes| {
+            if row.app.is_some() {
+                String::new()
+            } else {
+                units::bytes(bytes)
+            }
+        };
         table.row([
-            row.app.as_ref().map_or_else(|| row.pod.clone(), |app| format!("  {app}")),
+            row.app
+                .as_ref()
+                .map_or_else(|| row.pod.clone(), |app| format!("  {app}")),
             format!("{:.1}%", row.cpu_percent),
             format!("{:.0}%", row.throttled_percent),
             units::bytes_of(row.memory, row.memory_limit),
-            row.pressure.iter().map(|share| format!("{share:.0}%")).collect::<Vec<_>>().join("/"),
+            row.pressure
+                .iter()
+                .map(|share| format!("{share:.0}%"))
+                .collect::<Vec<_>>()
+                .join("/"),
             units::bytes(row.disk_read),
             units::bytes(row.disk_written),
             traffic(row.received),

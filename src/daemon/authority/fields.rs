@@ -63,11 +63,18 @@ impl Fields {
     }
 
     /// Copies a field that has a value of its own. Returns whether it was the `:authority`.
-    fn copy_literal(&self, block: &mut &[u8], index_bits: u32, output: &mut Vec<u8>) -> Option<bool> {
+    fn copy_literal(
+        &self,
+        block: &mut &[u8],
+        index_bits: u32,
+        output: &mut Vec<u8>,
+    ) -> Option<bool> {
         let field = *block;
         let is_authority = match take_integer(block, index_bits)? {
             0 => AUTHORITY_NAMES.contains(&take_string(block)?),
-            index @ FIRST_RECENT_INDEX.. => self.recent.get(index - FIRST_RECENT_INDEX) == Some(&true),
+            index @ FIRST_RECENT_INDEX.. => {
+                self.recent.get(index - FIRST_RECENT_INDEX) == Some(&true)
+            }
             index => index == AUTHORITY_INDEX,
         };
         output.extend_from_slice(taken(field, block));
@@ -118,11 +125,17 @@ mod tests {
             (b"\x3f\xe1\x1f\x41\x02/a\x83", b"\x3f\xe1\x1f\x41\x01x\x83"),
             (b"\x40\x02te\x02/b", b"\x40\x02te\x02/b"),
             // By the names of the two entries above.
-            (b"\x0f\x2f\x02/c\x0f\x30\x02/d\xbf", b"\x0f\x2f\x02/c\x0f\x30\x01x\xbf"),
+            (
+                b"\x0f\x2f\x02/c\x0f\x30\x02/d\xbf",
+                b"\x0f\x2f\x02/c\x0f\x30\x01x\xbf",
+            ),
             (b"\x81", b"\x01\x01x"),
             (b"\x11\x00", b"\x11\x01x"),
             (b"\x00\x0a:authority\x02/e", b"\x00\x0a:authority\x01x"),
-            (b"\x00\x88\xb8\x3b\x53\x39\xec\x32\x7d\x7f\x81\x63", b"\x00\x88\xb8\x3b\x53\x39\xec\x32\x7d\x7f\x01x"),
+            (
+                b"\x00\x88\xb8\x3b\x53\x39\xec\x32\x7d\x7f\x81\x63",
+                b"\x00\x88\xb8\x3b\x53\x39\xec\x32\x7d\x7f\x01x",
+            ),
             (&long, b"\x41\x01x"),
         ];
         let mut fields = Fields::default();

@@ -71,7 +71,9 @@ impl Frames {
             self.input.advance(passed);
             self.to_pass_on -= passed;
 
-            let Some(header) = FrameHeader::read(&self.input) else { return Ok(()) };
+            let Some(header) = FrameHeader::read(&self.input) else {
+                return Ok(());
+            };
             if header.kind != HEADERS && self.block.is_none() {
                 self.to_pass_on = FRAME_HEADER_SIZE + header.size;
                 continue;
@@ -100,8 +102,13 @@ impl Frames {
     fn add_to_block(&mut self, header: &FrameHeader, payload: &[u8]) -> io::Result<()> {
         let block = match self.block.take() {
             None => {
-                let fields = fields_of(header.flags, payload).ok_or_else(|| invalid("a HEADERS frame is too short"))?;
-                Block { stream: header.stream, ends_stream: header.flags & END_STREAM != 0, bytes: fields.to_vec() }
+                let fields = fields_of(header.flags, payload)
+                    .ok_or_else(|| invalid("a HEADERS frame is too short"))?;
+                Block {
+                    stream: header.stream,
+                    ends_stream: header.flags & END_STREAM != 0,
+                    bytes: fields.to_vec(),
+                }
             }
             Some(mut block) if header.kind == CONTINUATION && header.stream == block.stream => {
                 block.bytes.extend_from_slice(payload);
@@ -113,8 +120,10 @@ impl Frames {
             self.block = Some(block);
             return Ok(());
         }
-        let bytes =
-            self.fields.replace_authority(&block.bytes).ok_or_else(|| invalid("a call's headers are cut short"))?;
+        let bytes = self
+            .fields
+            .replace_authority(&block.bytes)
+            .ok_or_else(|| invalid("a call's headers are cut short"))?;
         self.write_block(&Block { bytes, ..block });
         Ok(())
     }
@@ -146,7 +155,12 @@ impl FrameHeader {
     fn read(input: &[u8]) -> Option<Self> {
         let mut bytes = input.get(..FRAME_HEADER_SIZE)?;
         let size = usize::try_from(bytes.get_uint(3)).ok()?;
-        Some(Self { size, kind: bytes.get_u8(), flags: bytes.get_u8(), stream: bytes.get_u32() })
+        Some(Self {
+            size,
+            kind: bytes.get_u8(),
+            flags: bytes.get_u8(),
+            stream: bytes.get_u32(),
+        })
     }
 }
 
@@ -173,7 +187,12 @@ mod tests {
     const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
     fn frame(kind: u8, flags: u8, payload: &[u8]) -> Vec<u8> {
-        [&payload.len().to_be_bytes()[5..], &[kind, flags, 0, 0, 0, 1], payload].concat()
+        [
+            &payload.len().to_be_bytes()[5..],
+            &[kind, flags, 0, 0, 0, 1],
+            payload,
+        ]
+        .concat()
     }
 
     fn rewrite(frames: &[Vec<u8>], piece_size: usize) -> io::Result<Vec<u8>> {
@@ -181,18 +200,30 @@ mod tests {
         for piece in [PREFACE, &frames.concat()].concat().chunks(piece_size) {
             rewriter.push(piece)?;
         }
-        Ok(rewriter.take_output(usize::MAX).strip_prefix(PREFACE).unwrap().to_vec())
+        Ok(rewriter
+            .take_output(usize::MAX)
+            .strip_prefix(PREFACE)
+            .unwrap()
+            .to_vec())
     }
 
     #[test]
     fn a_block_is_found_however_it_is_cut() {
         let data = frame(0, 0, b"\x41\x02/a");
         let sent = [
-            frame(HEADERS, PADDED | PRIORITY | END_STREAM, b"\x02PRIOR\x83\x41\x04/r\0\0"),
+            frame(
+                HEADERS,
+                PADDED | PRIORITY | END_STREAM,
+                b"\x02PRIOR\x83\x41\x04/r\0\0",
+            ),
             frame(CONTINUATION, END_HEADERS, b"un\x86"),
             data.clone(),
         ];
-        let expected = [frame(HEADERS, END_STREAM | END_HEADERS, b"\x83\x41\x01x\x86"), data].concat();
+        let expected = [
+            frame(HEADERS, END_STREAM | END_HEADERS, b"\x83\x41\x01x\x86"),
+            data,
+        ]
+        .concat();
         for piece_size in 1..100 {
             assert_eq!(rewrite(&sent, piece_size).unwrap(), expected);
         }
@@ -201,9 +232,15 @@ mod tests {
     #[test]
     fn a_block_that_outgrows_its_frame_gets_another() {
         let filler = [0x83; SAFE_FRAME_SIZE - 1];
-        let sent = [frame(HEADERS, END_HEADERS, &[&filler[..], b"\x81"].concat())];
-        let expected =
-            [frame(HEADERS, 0, &[&filler[..], b"\x01"].concat()), frame(CONTINUATION, END_HEADERS, b"\x01x")];
+        let sent = [frame(
+            HEADERS,
+            END_HEADERS,
+            &[&filler[..], b"\x81"].concat(),
+        )];
+        let expected = [
+            frame(HEADERS, 0, &[&filler[..], b"\x01"].concat()),
+            frame(CONTINUATION, END_HEADERS, b"\x01x"),
+        ];
         assert_eq!(rewrite(&sent, 1000).unwrap(), expected.concat());
     }
 

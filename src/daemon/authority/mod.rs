@@ -25,7 +25,10 @@ pub struct AnyAuthority {
 
 impl AnyAuthority {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, frames: Frames::default() }
+        Self {
+            socket,
+            frames: Frames::default(),
+        }
     }
 }
 
@@ -54,7 +57,11 @@ impl AsyncRead for AnyAuthority {
 }
 
 impl AsyncWrite for AnyAuthority {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write(context, bytes)
     }
 

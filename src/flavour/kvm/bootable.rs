@@ -27,24 +27,50 @@ pub fn prepare(file: Vec<u8>, kaslr: bool) -> Result<Bootable> {
     let Some(image) = BzImage::recognise(&file) else {
         ensure!(!kaslr, "--kaslr needs a bzImage");
         let can_boot = has_pvh_entry(&file) || !cfg!(target_arch = "x86_64");
-        ensure!(can_boot, "it is neither a bzImage nor a whole ELF file built with CONFIG_PVH");
-        return Ok(Bootable { file, has_decompressor: false });
+        ensure!(
+            can_boot,
+            "it is neither a bzImage nor a whole ELF file built with CONFIG_PVH"
+        );
+        return Ok(Bootable {
+            file,
+            has_decompressor: false,
+        });
     };
     let payload = image.payload().context("it is cut short")?;
-    let elf = if kaslr { None } else { compression::unpack(payload).context("unpack it, which --kaslr skips")? };
+    let elf = if kaslr {
+        None
+    } else {
+        compression::unpack(payload).context("unpack it, which --kaslr skips")?
+    };
     // In many releases, that entry runs instrumented code before KASAN is set up.
-    let Some(elf) = elf.filter(|elf| has_pvh_entry(elf) && memchr::memmem::find(elf, KASAN_GREETING).is_none()) else {
-        return Ok(Bootable { file, has_decompressor: true });
+    let Some(elf) =
+        elf.filter(|elf| has_pvh_entry(elf) && memchr::memmem::find(elf, KASAN_GREETING).is_none())
+    else {
+        return Ok(Bootable {
+            file,
+            has_decompressor: true,
+        });
     };
     // Small blocks, since each supervisor holds one.
-    let mut frame = FrameEncoder::with_frame_info(FrameInfo::new().block_size(BlockSize::Max64KB), Vec::new());
+    let mut frame =
+        FrameEncoder::with_frame_info(FrameInfo::new().block_size(BlockSize::Max64KB), Vec::new());
     frame.write_all(&elf)?;
-    Ok(Bootable { file: frame.finish()?, has_decompressor: false })
+    Ok(Bootable {
+        file: frame.finish()?,
+        has_decompressor: false,
+    })
 }
 
 fn has_pvh_entry(file: &[u8]) -> bool {
-    let Ok(elf) = ElfFile64::<LittleEndian>::parse(file) else { return false };
-    let is_entry = |note: Note<'_, _>| note.name() == b"Xen" && note.n_type(LittleEndian) == PVH_ENTRY;
+    let Ok(elf) = ElfFile64::<LittleEndian>::parse(file) else {
+        return false;
+    };
+    let is_entry =
+        |note: Note<'_, _>| note.name() == b"Xen" && note.n_type(LittleEndian) == PVH_ENTRY;
     let segments = elf.elf_program_headers().iter();
-    segments.filter_map(|segment| segment.notes(LittleEndian, file).ok()?).flatten().flatten().any(is_entry)
+    segments
+        .filter_map(|segment| segment.notes(LittleEndian, file).ok()?)
+        .flatten()
+        .flatten()
+        .any(is_entry)
 }

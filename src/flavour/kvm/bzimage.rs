@@ -14,7 +14,9 @@ pub struct BzImage<'a>(&'a [u8]);
 
 impl<'a> BzImage<'a> {
     pub fn recognise(file: &'a [u8]) -> Option<Self> {
-        file.get(MAGIC..)?.starts_with(b"HdrS").then_some(Self(file))
+        file.get(MAGIC..)?
+            .starts_with(b"HdrS")
+            .then_some(Self(file))
     }
 
     pub fn release(&self) -> Option<String> {
@@ -24,15 +26,24 @@ impl<'a> BzImage<'a> {
 
     /// `None` if the image is cut short, even if only in the decompressor, which follows the payload.
     pub fn payload(&self) -> Option<&'a [u8]> {
-        let after_setup = self.0.get((1 + self.number(SETUP_SECTORS, 1)?) * SECTOR..)?;
+        let after_setup = self
+            .0
+            .get((1 + self.number(SETUP_SECTORS, 1)?) * SECTOR..)?;
         if after_setup.len().div_ceil(PARAGRAPH) < self.number(SYSTEM_PARAGRAPHS, 4)? {
             return None;
         }
-        after_setup.get(self.number(PAYLOAD_OFFSET, 4)?..)?.get(..self.number(PAYLOAD_LENGTH, 4)?)
+        after_setup
+            .get(self.number(PAYLOAD_OFFSET, 4)?..)?
+            .get(..self.number(PAYLOAD_LENGTH, 4)?)
     }
 
     fn number(&self, offset: usize, width: usize) -> Option<usize> {
         let little_endian = self.0.get(offset..offset + width)?;
-        Some(little_endian.iter().rev().fold(0, |number, byte| number << 8 | usize::from(*byte)))
+        Some(
+            little_endian
+                .iter()
+                .rev()
+                .fold(0, |number, byte| number << 8 | usize::from(*byte)),
+        )
     }
 }

@@ -14,16 +14,20 @@ fn unpack_at_most(limit: u64, packed: &[u8]) -> io::Result<Option<Vec<u8>>> {
     let stream: Box<dyn Read> = match packed {
         [0x1f, 0x8b, ..] => Box::new(flate2::read::GzDecoder::new(packed)),
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new(packed, false)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(packed)?.single_frame()),
-        // LZ4's old format has no mark at its end, and the build appends the unpacked size.
-        [0x02, 0x21, 0x4c, 0x18, _, _, _, _, ..] => {
-            Box::new(lz4_flex::frame::FrameDecoder::new(&packed[..packed.len() - 4]))
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+            Box::new(zstd::Decoder::with_buffer(packed)?.single_frame())
         }
+        // LZ4's old format has no mark at its end, and the build appends the unpacked size.
+        [0x02, 0x21, 0x4c, 0x18, _, _, _, _, ..] => Box::new(lz4_flex::frame::FrameDecoder::new(
+            &packed[..packed.len() - 4],
+        )),
         _ => return Ok(None),
     };
     let mut plain = Vec::new();
     if stream.take(limit + 1).read_to_end(&mut plain)? as u64 > limit {
-        return Err(io::Error::other(format!("it unpacks to more than {limit} bytes")));
+        return Err(io::Error::other(format!(
+            "it unpacks to more than {limit} bytes"
+        )));
     }
     Ok(Some(plain))
 }
@@ -41,14 +45,20 @@ mod tests {
     ];
 
     fn bytes(hex: &str) -> Vec<u8> {
-        (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect()
+        (0..hex.len())
+            .step_by(2)
+            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
+            .collect()
     }
 
     #[test]
     fn each_format_is_unpacked_whole_or_not_at_all() {
         for payload in PAYLOADS.map(bytes) {
             assert_eq!(unpack(&payload).unwrap().unwrap(), b"a kernel");
-            assert!(unpack(&payload[..payload.len() - 6]).is_err(), "{payload:02x?}");
+            assert!(
+                unpack(&payload[..payload.len() - 6]).is_err(),
+                "{payload:02x?}"
+            );
         }
     }
 
@@ -56,7 +66,10 @@ mod tests {
     fn what_unpacks_to_more_than_the_limit_is_refused() {
         for payload in PAYLOADS.map(bytes) {
             assert_eq!(unpack_at_most(8, &payload).unwrap().unwrap(), b"a kernel");
-            assert_eq!(unpack_at_most(7, &payload).unwrap_err().to_string(), "it unpacks to more than 7 bytes");
+            assert_eq!(
+                unpack_at_most(7, &payload).unwrap_err().to_string(),
+                "it unpacks to more than 7 bytes"
+            );
         }
     }
 

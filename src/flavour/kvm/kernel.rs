@@ -35,17 +35,32 @@ impl Kernel {
         let release = BzImage::recognise(&bytes)
             .and_then(|image| image.release())
             .or_else(named)
-            .with_context(|| format!("{} is no bzImage; name its modules with --modules", image.display()))?;
+            .with_context(|| {
+                format!(
+                    "{} is no bzImage; name its modules with --modules",
+                    image.display()
+                )
+            })?;
         let modules = modules.unwrap_or_else(|| Path::new("/lib/modules").join(&release));
         // As a package has it, and as a build tree does.
-        let configs =
-            [image.with_file_name(format!("config-{release}")), modules.join("config"), modules.join("build/.config")];
-        Ok(Self { config: configs.iter().find_map(|path| text::read(path).ok()), release, modules, image: bytes })
+        let configs = [
+            image.with_file_name(format!("config-{release}")),
+            modules.join("config"),
+            modules.join("build/.config"),
+        ];
+        Ok(Self {
+            config: configs.iter().find_map(|path| text::read(path).ok()),
+            release,
+            modules,
+            image: bytes,
+        })
     }
 
     fn is_configured(&self, option: &str) -> Option<bool> {
         let wanted = format!("CONFIG_{option}=y");
-        self.config.as_ref().map(|config| config.lines().any(|line| line == wanted))
+        self.config
+            .as_ref()
+            .map(|config| config.lines().any(|line| line == wanted))
     }
 
     /// Their names and contents, in the order to load them in. An error names all that the kernel lacks.
@@ -72,18 +87,31 @@ impl Kernel {
             dependencies
                 .iter()
                 .flat_map(|text| text.lines())
-                .find(|line| line.split(':').next().is_some_and(|path| is_file_of(path, module)))
+                .find(|line| {
+                    line.split(':')
+                        .next()
+                        .is_some_and(|path| is_file_of(path, module))
+                })
         };
         let is_built_in = |module, option| {
-            self.is_configured(option).or_else(|| Some(built_in.as_ref()?.lines().any(|path| is_file_of(path, module))))
+            self.is_configured(option).or_else(|| {
+                Some(
+                    built_in
+                        .as_ref()?
+                        .lines()
+                        .any(|path| is_file_of(path, module)),
+                )
+            })
         };
 
-        let drivers = DRIVERS
-            .iter()
-            .filter(|(module, option)| line_of(module).is_none() && is_built_in(module, option) == Some(false));
-        let options = drivers
-            .map(|(_, option)| *option)
-            .chain(BUILT_IN.split(' ').filter(|option| self.is_configured(option) == Some(false)));
+        let drivers = DRIVERS.iter().filter(|(module, option)| {
+            line_of(module).is_none() && is_built_in(module, option) == Some(false)
+        });
+        let options = drivers.map(|(_, option)| *option).chain(
+            BUILT_IN
+                .split(' ')
+                .filter(|option| self.is_configured(option) == Some(false)),
+        );
         let lacking: Vec<_> = options.map(|option| format!("CONFIG_{option}")).collect();
         ensure!(
             lacking.is_empty(),
@@ -101,14 +129,20 @@ impl Kernel {
         );
 
         let mut paths = Vec::new();
-        for line in DRIVERS.iter().map(|(module, _)| *module).chain([BALLOON]).filter_map(line_of) {
+        for line in DRIVERS
+            .iter()
+            .map(|(module, _)| *module)
+            .chain([BALLOON])
+            .filter_map(line_of)
+        {
             // A module comes before what it needs.
             for path in line.split([':', ' ']).rev().filter(|path| !path.is_empty()) {
                 paths.extend((!paths.contains(&path)).then_some(path));
             }
         }
         let read = |path: &str| {
-            let content = read_module(&self.modules.join(path)).with_context(|| format!("read the module {path}"))?;
+            let content = read_module(&self.modules.join(path))
+                .with_context(|| format!("read the module {path}"))?;
             Ok((path.rsplit('/').next().unwrap_or(path).to_owned(), content))
         };
         paths.into_iter().map(read).collect()

@@ -41,7 +41,13 @@ pub struct Built {
 pub fn build(
     flavours: &Flavours,
     root: &Path,
-    Recipe { name, modules, mut mounts, kaslr, options }: Recipe,
+    Recipe {
+        name,
+        modules,
+        mut mounts,
+        kaslr,
+        options,
+    }: Recipe,
 ) -> Result<Built> {
     ensure!(
         is_name(&name) && name != DEFAULT,
@@ -54,15 +60,25 @@ pub fn build(
     }
     let modules = kernel.modules.canonicalize().ok();
     if let Some(modules) = &modules {
-        mounts.entry(format!("/lib/modules/{}", kernel.release)).or_insert_with(|| disk::to_text(modules));
+        mounts
+            .entry(format!("/lib/modules/{}", kernel.release))
+            .or_insert_with(|| disk::to_text(modules));
     }
 
     let dir = root.join("flavours").join(&name);
-    let Bootable { file, has_decompressor } = bootable::prepare(kernel.image, kaslr)
+    let Bootable {
+        file,
+        has_decompressor,
+    } = bootable::prepare(kernel.image, kaslr)
         .with_context(|| format!("prepare the kernel {}", options.kernel.display()))?;
     let _turn = wait_for_other_builds(&root.join("flavours"))?;
     let manifest_path = flavours.manifest_path(&name);
-    let options = MachineOptions { kernel: dir.join(KERNEL), initramfs: dir.join(INITRAMFS), modules, ..options };
+    let options = MachineOptions {
+        kernel: dir.join(KERNEL),
+        initramfs: dir.join(INITRAMFS),
+        modules,
+        ..options
+    };
     let mut table = toml::Table::from_iter([("engine".into(), "kvm".into())]);
     table.extend(toml::Table::try_from(with_edits(options, &manifest_path))?);
     let manifest = Manifest {
@@ -74,13 +90,19 @@ pub fn build(
     let manifest = toml::to_string(&manifest)?;
     let files = [(KERNEL, file), (INITRAMFS, archive.finish())];
     replace_together(&dir, files, || publish(&manifest_path, manifest.as_bytes()))?;
-    Ok(Built { release: kernel.release, has_decompressor })
+    Ok(Built {
+        release: kernel.release,
+        has_decompressor,
+    })
 }
 
 /// Of a manifest for our own stage1, which would know neither the file nor the line.
 pub(super) fn check_options(path: &Path, text: &str, options: &toml::Table) -> Result<()> {
     let is_machine = options.get("engine").and_then(toml::Value::as_str) == Some("kvm");
-    is_machine.then(|| parse_options(path, text)).transpose().map(drop)
+    is_machine
+        .then(|| parse_options(path, text))
+        .transpose()
+        .map(drop)
 }
 
 fn parse_options(path: &Path, text: &str) -> Result<MachineOptions> {
@@ -93,14 +115,32 @@ fn parse_options(path: &Path, text: &str) -> Result<MachineOptions> {
 
 /// No flag sets these keys, so what the old manifest says is the admin's choice.
 fn with_edits(options: MachineOptions, manifest: &Path) -> MachineOptions {
-    let Ok(Ok(old)) = text::read(manifest).map(|text| parse_options(manifest, &text)) else { return options };
-    let MachineOptions { memory_mib, cpus, boot_timeout_seconds, qemu, virtiofsd, .. } = old;
-    MachineOptions { memory_mib, cpus, boot_timeout_seconds, qemu, virtiofsd, ..options }
+    let Ok(Ok(old)) = text::read(manifest).map(|text| parse_options(manifest, &text)) else {
+        return options;
+    };
+    let MachineOptions {
+        memory_mib,
+        cpus,
+        boot_timeout_seconds,
+        qemu,
+        virtiofsd,
+        ..
+    } = old;
+    MachineOptions {
+        memory_mib,
+        cpus,
+        boot_timeout_seconds,
+        qemu,
+        virtiofsd,
+        ..options
+    }
 }
 
 fn wait_for_other_builds(dir: &Path) -> Result<File> {
     let opened = fs::create_dir_all(dir).and_then(|()| File::open(dir));
-    opened.and_then(|file| file.lock().map(|()| file)).with_context(|| format!("lock {}", dir.display()))
+    opened
+        .and_then(|file| file.lock().map(|()| file))
+        .with_context(|| format!("lock {}", dir.display()))
 }
 
 /// A kernel boots only with its own modules and manifest, so a build that fails half-way must leave all as they were.
@@ -111,12 +151,17 @@ fn replace_together(
 ) -> Result<()> {
     let draft = dir.with_extension("new");
     let exchange = || {
-        let exchanged = renameat_with(CWD, &draft, CWD, dir, RenameFlags::EXCHANGE).map_err(Into::into);
-        exchanged.and_then(|()| disk::sync_parent(dir)).with_context(|| format!("replace {}", dir.display()))
+        let exchanged =
+            renameat_with(CWD, &draft, CWD, dir, RenameFlags::EXCHANGE).map_err(Into::into);
+        exchanged
+            .and_then(|()| disk::sync_parent(dir))
+            .with_context(|| format!("replace {}", dir.display()))
     };
     let replace = || {
         disk::private_dir(&draft)?;
-        files.iter().try_for_each(|(name, content)| publish(&draft.join(name), content))?;
+        files
+            .iter()
+            .try_for_each(|(name, content)| publish(&draft.join(name), content))?;
         disk::private_dir(dir).and_then(|()| exchange())?;
         write_manifest().or_else(|error| exchange().and(Err(error)))
     };

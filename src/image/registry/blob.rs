@@ -75,7 +75,11 @@ impl Blob {
             let mut chunk = match self.pace.chunk(&mut connection.body).await {
                 Ok(Some(chunk)) => chunk,
                 Ok(None) => {
-                    let cause = error_with_code!(DataLoss, "the blob ends after {} of {size} bytes", self.delivered);
+                    let cause = error_with_code!(
+                        DataLoss,
+                        "the blob ends after {} of {size} bytes",
+                        self.delivered
+                    );
                     self.recover(&connection, cause)?;
                     continue;
                 }
@@ -84,13 +88,18 @@ impl Blob {
                     continue;
                 }
             };
-            let old = usize::try_from(connection.repeated).unwrap_or(usize::MAX).min(chunk.len());
+            let old = usize::try_from(connection.repeated)
+                .unwrap_or(usize::MAX)
+                .min(chunk.len());
             chunk.advance(old);
             connection.repeated -= old as u64;
             self.connection = Some(connection);
             self.delivered += chunk.len() as u64;
             if self.delivered > size {
-                bail_with_code!(DataLoss, "the blob is longer than the {size} bytes that the manifest says");
+                bail_with_code!(
+                    DataLoss,
+                    "the blob is longer than the {size} bytes that the manifest says"
+                );
             }
             if !chunk.is_empty() {
                 return Ok(Some(chunk));
@@ -107,7 +116,8 @@ impl Blob {
                     if self.delivered > 0 {
                         // A server that sends a few bytes on each connection is trickling too. Half of the patience
                         // at most, so that one slow connection leaves time for its body.
-                        self.pace.add_wait(start.elapsed().min(self.registry.patience / 2));
+                        self.pace
+                            .add_wait(start.elapsed().min(self.registry.patience / 2));
                     }
                     return Ok(connection);
                 }
@@ -173,25 +183,57 @@ async fn open(registry: &Registry, descriptor: &Descriptor, from: u64) -> Result
             let start = first_byte(&response, from)?;
             // A storage service may label a gzip layer as encoded, though it sends the very bytes of the blob.
             let is_exact = response.content_length() == Some(descriptor.size - start);
-            let body = if is_exact { Body::raw(response) } else { Body::decoded(response)? };
+            let body = if is_exact {
+                Body::raw(response)
+            } else {
+                Body::decoded(response)?
+            };
             source.has_sent_blob.store(true, Relaxed);
-            Ok(Connection { source, body, opened_at: from, repeated: from - start })
+            Ok(Connection {
+                source,
+                body,
+                opened_at: from,
+                repeated: from - start,
+            })
         }
     };
     registry.ask_each(Purpose::Pull, ask).await
 }
 
 /// From the host, or else from the descriptor's own URLs if the operator allows that.
-async fn request(endpoint: &Endpoint, descriptor: &Descriptor, headers: &HeaderMap, turn: Turn) -> Result<Response> {
-    let mut outcome = endpoint.get(&endpoint.url_of(&format!("blobs/{}", descriptor.digest))?, headers, turn).await;
-    let urls = descriptor.urls.iter().filter_map(|url| url.parse::<Url>().ok());
-    for url in urls.filter(|url| matches!(url.scheme(), "http" | "https")).take(MAX_URLS) {
+async fn request(
+    endpoint: &Endpoint,
+    descriptor: &Descriptor,
+    headers: &HeaderMap,
+    turn: Turn,
+) -> Result<Response> {
+    let mut outcome = endpoint
+        .get(
+            &endpoint.url_of(&format!("blobs/{}", descriptor.digest))?,
+            headers,
+            turn,
+        )
+        .await;
+    let urls = descriptor
+        .urls
+        .iter()
+        .filter_map(|url| url.parse::<Url>().ok());
+    for url in urls
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .take(MAX_URLS)
+    {
         let Err(error) = outcome else { break };
         if !endpoint.host().fetches_foreign_layers {
-            return Err(error.context("its `urls` are fetched only with `foreign_layers = true` in hosts.toml"));
+            return Err(error.context(
+                "its `urls` are fetched only with `foreign_layers = true` in hosts.toml",
+            ));
         }
         let action = || format!("fetch it from {}", url.origin().ascii_serialization());
-        outcome = endpoint.for_foreign_url(&url).get(&url, headers, turn).await.with_context(action);
+        outcome = endpoint
+            .for_foreign_url(&url)
+            .get(&url, headers, turn)
+            .await
+            .with_context(action);
     }
     outcome
 }
@@ -199,11 +241,18 @@ async fn request(endpoint: &Endpoint, descriptor: &Descriptor, headers: &HeaderM
 /// Where in the blob the response begins.
 fn first_byte(response: &Response, asked: u64) -> Result<u64> {
     let stated = response.headers().get(CONTENT_RANGE).and_then(|range| {
-        let (first, _) = range.to_str().ok()?.strip_prefix("bytes ")?.split_once('-')?;
+        let (first, _) = range
+            .to_str()
+            .ok()?
+            .strip_prefix("bytes ")?
+            .split_once('-')?;
         first.parse::<u64>().ok()
     });
     match stated {
-        Some(first) if first > asked => bail_with_code!(Unavailable, "it sent from byte {first}, and not from {asked}"),
+        Some(first) if first > asked => bail_with_code!(
+            Unavailable,
+            "it sent from byte {first}, and not from {asked}"
+        ),
         Some(first) => Ok(first),
         None if response.status() == StatusCode::PARTIAL_CONTENT => Ok(asked),
         None => Ok(0),

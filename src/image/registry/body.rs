@@ -38,13 +38,23 @@ enum Decoder {
 impl Body {
     /// The bytes as they were sent.
     pub fn raw(response: Response) -> Self {
-        Self { response, stages: Vec::new() }
+        Self {
+            response,
+            stages: Vec::new(),
+        }
     }
 
     pub fn decoded(response: Response) -> Result<Self> {
-        let header = response.headers().get(CONTENT_ENCODING).and_then(|value| value.to_str().ok());
+        let header = response
+            .headers()
+            .get(CONTENT_ENCODING)
+            .and_then(|value| value.to_str().ok());
         let mut stages = Vec::new();
-        for name in header.unwrap_or_default().to_ascii_lowercase().rsplit([',', ' ', '\t']) {
+        for name in header
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+            .rsplit([',', ' ', '\t'])
+        {
             let decoder = match name {
                 "gzip" => Decoder::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
                 "deflate" => Decoder::Deflate(DeflateDecoder::new(Vec::new())),
@@ -57,9 +67,15 @@ impl Body {
                 _ => continue,
             };
             if stages.len() == MAX_ENCODINGS {
-                bail_with_code!(FailedPrecondition, "the answer has more than {MAX_ENCODINGS} content encodings");
+                bail_with_code!(
+                    FailedPrecondition,
+                    "the answer has more than {MAX_ENCODINGS} content encodings"
+                );
             }
-            stages.push(Stage { decoder, input: Bytes::new() });
+            stages.push(Stage {
+                decoder,
+                input: Bytes::new(),
+            });
         }
         Ok(Self { response, stages })
     }
@@ -68,10 +84,15 @@ impl Body {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         loop {
             // The stage nearest to the output goes first, so that little is held at a time.
-            let (bytes, next_stage) = match self.stages.iter().rposition(|stage| !stage.input.is_empty()) {
+            let (bytes, next_stage) = match self
+                .stages
+                .iter()
+                .rposition(|stage| !stage.input.is_empty())
+            {
                 Some(index) => {
-                    let decoded =
-                        self.stages[index].step().context_with_code(Code::DataLoss, || "decode the answer".into())?;
+                    let decoded = self.stages[index]
+                        .step()
+                        .context_with_code(Code::DataLoss, || "decode the answer".into())?;
                     // Lets a timeout or a cancellation end an answer that decodes to nothing for ever.
                     tokio::task::yield_now().await;
                     (decoded, index + 1)
@@ -119,8 +140,21 @@ mod tests {
     #[tokio::test]
     async fn a_zstd_encoding_has_a_short_window() {
         for (window_log, is_read) in [(23, true), (24, false)] {
-            let frame: Vec<u8> = vec![0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3, 9, 0, 0, b'a'];
-            let response = tonic::codegen::http::Response::builder().header(CONTENT_ENCODING, "zstd").body(frame);
+            let frame: Vec<u8> = vec![
+                0x28,
+                0xb5,
+                0x2f,
+                0xfd,
+                0,
+                (window_log - 10) << 3,
+                9,
+                0,
+                0,
+                b'a',
+            ];
+            let response = tonic::codegen::http::Response::builder()
+                .header(CONTENT_ENCODING, "zstd")
+                .body(frame);
             let mut body = Body::decoded(response.unwrap().into()).unwrap();
             assert_eq!(body.chunk().await.is_ok(), is_read);
         }

@@ -17,7 +17,10 @@ pub struct BearerChallenge {
 
 /// The first bearer challenge, which is preferred to any other kind.
 pub fn bearer(headers: &HeaderMap) -> Option<BearerChallenge> {
-    headers.get_all(WWW_AUTHENTICATE).iter().find_map(|value| parse(&String::from_utf8_lossy(value.as_bytes())))
+    headers
+        .get_all(WWW_AUTHENTICATE)
+        .iter()
+        .find_map(|value| parse(&String::from_utf8_lossy(value.as_bytes())))
 }
 
 /// A header is like `Bearer key="value", key=value`. It may hold other challenges before or after that.
@@ -93,10 +96,18 @@ mod tests {
 
     #[test]
     fn other_challenges_in_the_same_header_are_skipped() {
-        for header in [r#"Basic realm="x", BEARER realm="t""#, "bearer\trealm=t, Basic realm=x"] {
+        for header in [
+            r#"Basic realm="x", BEARER realm="t""#,
+            "bearer\trealm=t, Basic realm=x",
+        ] {
             assert_eq!(parse(header).unwrap().realm, "t", "{header}");
         }
-        for header in ["", "=", r#"Basic realm="Bearer realm=t""#, "Negotiate abc=="] {
+        for header in [
+            "",
+            "=",
+            r#"Basic realm="Bearer realm=t""#,
+            "Negotiate abc==",
+        ] {
             assert_eq!(parse(header), None, "{header}");
         }
     }

@@ -25,7 +25,9 @@ pub struct Credentials {
 impl Credentials {
     /// Reads `user:password` in base64, as Docker's `config.json` and CRI carry it.
     pub fn decode_login(encoded: &str) -> Option<String> {
-        let bytes = BASE64_STANDARD.decode(encoded.trim().replace(['\r', '\n'], "")).ok()?;
+        let bytes = BASE64_STANDARD
+            .decode(encoded.trim().replace(['\r', '\n'], ""))
+            .ok()?;
         let text = String::from_utf8(bytes).ok()?;
         let (user, password) = text.split_once(':')?;
         Some(format!("{user}:{}", password.trim_matches('\0')))
@@ -38,7 +40,14 @@ impl Credentials {
 
     /// Whether `url` is on the host that they are for.
     pub(super) fn belong_to(&self, url: &Url, image_registry: &str) -> bool {
-        is_same_registry(url, if self.server.is_empty() { image_registry } else { &self.server })
+        is_same_registry(
+            url,
+            if self.server.is_empty() {
+                image_registry
+            } else {
+                &self.server
+            },
+        )
     }
 
     /// The user and the secret for a token server. With no user, the secret is a refresh token.
@@ -46,16 +55,25 @@ impl Credentials {
         if let Some(token) = &self.identity_token {
             return Some(("", token));
         }
-        self.login.as_ref()?.split_once(':').filter(|(_, password)| !password.is_empty())
+        self.login
+            .as_ref()?
+            .split_once(':')
+            .filter(|(_, password)| !password.is_empty())
     }
 }
 
 /// `registry` is a host and port, or a URL as in Docker's `config.json`.
 fn is_same_registry(url: &Url, registry: &str) -> bool {
-    let authority = registry.split_once("://").map_or(registry, |(_, rest)| rest);
-    let Ok(named) = Url::parse(&format!("{}://{authority}", url.scheme())) else { return false };
+    let authority = registry
+        .split_once("://")
+        .map_or(registry, |(_, rest)| rest);
+    let Ok(named) = Url::parse(&format!("{}://{authority}", url.scheme())) else {
+        return false;
+    };
     let identity = |url: &Url| match url.host_str() {
-        Some("registry-1.docker.io" | "index.docker.io") => (Some(DOCKER_HUB.to_owned()), url.port()),
+        Some("registry-1.docker.io" | "index.docker.io") => {
+            (Some(DOCKER_HUB.to_owned()), url.port())
+        }
         host => (host.map(String::from), url.port()),
     };
     identity(url) == identity(&named)
@@ -72,7 +90,8 @@ pub fn bearer_header(token: &str) -> Result<HeaderValue> {
 }
 
 fn secret_header(text: &str) -> Result<HeaderValue> {
-    let mut value = HeaderValue::from_str(text).context("the credentials do not fit in an HTTP header")?;
+    let mut value =
+        HeaderValue::from_str(text).context("the credentials do not fit in an HTTP header")?;
     value.set_sensitive(true);
     Ok(value)
 }
@@ -84,10 +103,17 @@ mod tests {
     #[test]
     fn credentials_belong_to_their_own_host_alone() {
         let belong = |server: &str, url: &str| {
-            Credentials { server: server.into(), ..Credentials::default() }.belong_to(&url.parse().unwrap(), DOCKER_HUB)
+            Credentials {
+                server: server.into(),
+                ..Credentials::default()
+            }
+            .belong_to(&url.parse().unwrap(), DOCKER_HUB)
         };
         assert!(belong("", "https://registry-1.docker.io/v2"));
-        assert!(belong("https://index.docker.io/v1/", "https://registry-1.docker.io/v2"));
+        assert!(belong(
+            "https://index.docker.io/v1/",
+            "https://registry-1.docker.io/v2"
+        ));
         assert!(belong("mirror:5000", "http://mirror:5000/v2"));
         assert!(!belong("", "https://mirror/v2"));
         assert!(!belong("mirror:5000", "https://mirror:5001/v2"));
@@ -95,7 +121,10 @@ mod tests {
 
     #[test]
     fn an_encoded_login_may_be_wrapped_or_padded_with_nuls() {
-        assert_eq!(Credentials::decode_login("YTpi\r\nOmMA\n").as_deref(), Some("a:b:c"));
+        assert_eq!(
+            Credentials::decode_login("YTpi\r\nOmMA\n").as_deref(),
+            Some("a:b:c")
+        );
         assert_eq!(["YQ==", "!"].map(Credentials::decode_login), [None, None]);
     }
 }

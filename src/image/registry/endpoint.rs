@@ -23,8 +23,7 @@ use crate::image::reference::{DOCKER_HUB, Reference};
 
 /// For one request. More than one, since a redirect may lead to a host that wants another.
 const MAX_LOGINS: usize = 4;
-const WITHHELD_FROM_HOST: &str =
-    "the credentials are for another host, and were not sent; `forward_credentials = true` in hosts.toml sends them";
+const WITHHELD_FROM_HOST: &str = "the credentials are for another host, and were not sent; `forward_credentials = true` in hosts.toml sends them";
 const WITHHELD_FROM_REALM: &str = "the token server does not use TLS, so it got no credentials; \
                                    `allow_plain_token_server = true` in hosts.toml sends them";
 
@@ -49,7 +48,12 @@ struct Login {
 }
 
 impl Endpoint {
-    pub fn new(host: Host, reference: &Reference, credentials: &Credentials, patience: Duration) -> Self {
+    pub fn new(
+        host: Host,
+        reference: &Reference,
+        credentials: &Credentials,
+        patience: Duration,
+    ) -> Self {
         Self {
             transport: Transport::new(host, patience),
             reference: reference.clone(),
@@ -61,9 +65,16 @@ impl Endpoint {
 
     /// For one of a descriptor's `urls`. The image chose that host, so nothing is forwarded to it.
     pub fn for_foreign_url(&self, url: &Url) -> Self {
-        let host = Host { forwards_credentials: false, ..self.host().clone() };
+        let host = Host {
+            forwards_credentials: false,
+            ..self.host().clone()
+        };
         let is_theirs = self.credentials.belong_to(url, &self.reference.registry);
-        let credentials = if is_theirs { &self.credentials } else { &Credentials::default() };
+        let credentials = if is_theirs {
+            &self.credentials
+        } else {
+            &Credentials::default()
+        };
         Self::new(host, &self.reference, credentials, self.transport.patience)
     }
 
@@ -84,7 +95,10 @@ impl Endpoint {
     pub fn url_of(&self, path: &str) -> Result<Url> {
         let root = self.transport.root().as_str().trim_end_matches('/');
         let mut url: Url = format!("{root}/{}/{path}", self.reference.repository).parse()?;
-        let (registry, address) = (self.reference.registry.as_str(), self.host().address.as_str());
+        let (registry, address) = (
+            self.reference.registry.as_str(),
+            self.host().address.as_str(),
+        );
         if registry != address && (registry, address) != (DOCKER_HUB, "registry-1.docker.io") {
             // It tells a mirror whose repository this is.
             url.query_pairs_mut().append_pair("ns", registry);
@@ -95,11 +109,21 @@ impl Endpoint {
     /// A successful response.
     pub async fn get(&self, url: &Url, headers: &HeaderMap, turn: Turn) -> Result<Response> {
         let response = self.ask(Method::GET, url, headers, turn).await?;
-        if response.status().is_success() { Ok(response) } else { Err(self.refusal(response).await) }
+        if response.status().is_success() {
+            Ok(response)
+        } else {
+            Err(self.refusal(response).await)
+        }
     }
 
     /// The last response, whatever its status.
-    pub async fn ask(&self, method: Method, url: &Url, headers: &HeaderMap, turn: Turn) -> Result<Response> {
+    pub async fn ask(
+        &self,
+        method: Method,
+        url: &Url,
+        headers: &HeaderMap,
+        turn: Turn,
+    ) -> Result<Response> {
         let (mut retries, mut answered) = (Retries::new(turn), Vec::new());
         loop {
             let (response, shown) = match self.follow(&method, url.clone(), headers, turn).await {
@@ -125,7 +149,12 @@ impl Endpoint {
 
     /// The error for a failed response, with the setting that might cure it.
     pub async fn refusal(&self, response: Response) -> anyhow::Error {
-        let hint = match self.logins.lock().await.get(&self.login_key(response.url())) {
+        let hint = match self
+            .logins
+            .lock()
+            .await
+            .get(&self.login_key(response.url()))
+        {
             Some(login) => login.hint,
             None => self.hint_about_host(response.url()),
         };
@@ -145,9 +174,13 @@ impl Endpoint {
             let authorization = self.authorization_for(&url, turn).await?;
             let mut request = Request::new(method.clone(), url.clone());
             *request.headers_mut() = headers.clone();
-            request.headers_mut().extend(self.configured_headers_for(&url));
+            request
+                .headers_mut()
+                .extend(self.configured_headers_for(&url));
             if let Some(authorization) = &authorization {
-                request.headers_mut().insert(AUTHORIZATION, authorization.clone());
+                request
+                    .headers_mut()
+                    .insert(AUTHORIZATION, authorization.clone());
             }
             let response = self.transport.send(request).await?;
             match transport::redirection(&response)? {
@@ -159,12 +192,17 @@ impl Endpoint {
     }
 
     fn is_own(&self, url: &Url) -> bool {
-        transport::is_same_server(self.transport.root(), url) || url.origin() == self.host().url.origin()
+        transport::is_same_server(self.transport.root(), url)
+            || url.origin() == self.host().url.origin()
     }
 
     /// The key of a host's login. Our own host has one, whichever scheme it is reached by.
     fn login_key(&self, url: &Url) -> String {
-        if self.is_own(url) { String::new() } else { origin(url) }
+        if self.is_own(url) {
+            String::new()
+        } else {
+            origin(url)
+        }
     }
 
     /// Any of the operator's headers may be a secret, so by default they stay with the host that they were set for.
@@ -189,7 +227,8 @@ impl Endpoint {
     fn credentials_for(&self, url: &Url) -> Option<&Credentials> {
         let is_forwarded = self.host().forwards_credentials && self.credentials.server.is_empty();
         let is_allowed = is_forwarded || self.credentials.belong_to(url, &self.reference.registry);
-        (is_allowed && !transport::loses_tls(self.transport.root(), url)).then_some(&self.credentials)
+        (is_allowed && !transport::loses_tls(self.transport.root(), url))
+            .then_some(&self.credentials)
     }
 
     fn hint_about_host(&self, url: &Url) -> Option<&'static str> {
@@ -201,7 +240,9 @@ impl Endpoint {
     /// What to show the host of `url`. A token that has run out is replaced first.
     async fn authorization_for(&self, url: &Url, turn: Turn) -> Result<Option<HeaderValue>> {
         let mut logins = self.logins.lock().await;
-        let Some(login) = logins.get_mut(&self.login_key(url)) else { return Ok(None) };
+        let Some(login) = logins.get_mut(&self.login_key(url)) else {
+            return Ok(None);
+        };
         if let Some((expires_at, challenge)) = &login.renewal
             && *expires_at <= Instant::now()
         {
@@ -221,22 +262,33 @@ impl Endpoint {
     ) -> Result<bool> {
         let (url, challenge) = (denial.url(), challenge::bearer(denial.headers()));
         let key = self.login_key(url);
-        let is_final = answered.contains(&key) && challenge.as_ref().is_some_and(|it| !it.error.is_empty());
+        let is_final =
+            answered.contains(&key) && challenge.as_ref().is_some_and(|it| !it.error.is_empty());
         if is_final || answered.len() == MAX_LOGINS {
             return Ok(false);
         }
         answered.push(key.clone());
 
         let mut logins = self.logins.lock().await;
-        if logins.get(&key).is_some_and(|login| Some(&login.authorization) != shown.as_ref()) {
+        if logins
+            .get(&key)
+            .is_some_and(|login| Some(&login.authorization) != shown.as_ref())
+        {
             // Another layer's request has logged in meanwhile.
             return Ok(true);
         }
         let credentials = self.credentials_for(url).cloned().unwrap_or_default();
         if credentials.is_unreadable {
-            bail_with_code!(InvalidArgument, "it wants a login, and auth is not user:password in base64");
+            bail_with_code!(
+                InvalidArgument,
+                "it wants a login, and auth is not user:password in base64"
+            );
         }
-        let lasting = |authorization| Login { authorization, renewal: None, hint: None };
+        let lasting = |authorization| Login {
+            authorization,
+            renewal: None,
+            hint: None,
+        };
         let login = match (&credentials.registry_token, &challenge, &credentials.login) {
             (Some(token), _, _) => lasting(bearer_header(token)?),
             (None, Some(challenge), _) => self.fetch_token(url, challenge, turn).await?,
@@ -251,28 +303,46 @@ impl Endpoint {
     }
 
     /// `url` is on the host that made the challenge.
-    async fn fetch_token(&self, url: &Url, challenge: &BearerChallenge, turn: Turn) -> Result<Login> {
-        let realm: Url = challenge.realm.parse().with_context(|| format!("read the realm {:?}", challenge.realm))?;
+    async fn fetch_token(
+        &self,
+        url: &Url,
+        challenge: &BearerChallenge,
+        turn: Turn,
+    ) -> Result<Login> {
+        let realm: Url = challenge
+            .realm
+            .parse()
+            .with_context(|| format!("read the realm {:?}", challenge.realm))?;
         let mut request = TokenRequest {
             transport: &self.transport,
             realm: &realm,
             challenge,
             repository: &self.reference.repository,
             headers: self.configured_headers_for(url),
-            user_and_secret: self.credentials_for(url).and_then(Credentials::user_and_secret),
+            user_and_secret: self
+                .credentials_for(url)
+                .and_then(Credentials::user_and_secret),
             turn,
         };
         let mut hint = self.hint_about_host(url);
-        let is_exposed = transport::loses_tls(url, &realm) || transport::loses_tls(self.transport.root(), &realm);
+        let is_exposed = transport::loses_tls(url, &realm)
+            || transport::loses_tls(self.transport.root(), &realm);
         let has_secrets = request.user_and_secret.is_some() || !request.headers.is_empty();
         if is_exposed && has_secrets && !self.host().allows_plain_token_server {
-            (request.user_and_secret, request.headers, hint) = (None, HeaderMap::new(), Some(WITHHELD_FROM_REALM));
+            (request.user_and_secret, request.headers, hint) =
+                (None, HeaderMap::new(), Some(WITHHELD_FROM_REALM));
         }
 
         let token = request.send().await.map_err(|error| with_hint(error, hint));
         let token = token.with_context(|| format!("get a token from {realm}"))?;
-        let renewal = token.expires_at.map(|expires_at| (expires_at, challenge.clone()));
-        Ok(Login { authorization: bearer_header(&token.text)?, renewal, hint })
+        let renewal = token
+            .expires_at
+            .map(|expires_at| (expires_at, challenge.clone()));
+        Ok(Login {
+            authorization: bearer_header(&token.text)?,
+            renewal,
+            hint,
+        })
     }
 }
 
@@ -289,8 +359,12 @@ fn origin(url: &Url) -> String {
 /// Adds the hint to an error that the lack of a login can explain.
 fn with_hint(error: anyhow::Error, hint: Option<&str>) -> anyhow::Error {
     match (code_of(&error), hint) {
-        (Code::Unauthenticated, Some(hint)) => error_with_code!(Unauthenticated, "{error:#} ({hint})"),
-        (Code::PermissionDenied, Some(hint)) => error_with_code!(PermissionDenied, "{error:#} ({hint})"),
+        (Code::Unauthenticated, Some(hint)) => {
+            error_with_code!(Unauthenticated, "{error:#} ({hint})")
+        }
+        (Code::PermissionDenied, Some(hint)) => {
+            error_with_code!(PermissionDenied, "{error:#} ({hint})")
+        }
         _ => error,
     }
 }

@@ -55,18 +55,35 @@ pub struct Config {
 pub fn load(config_dir: &Path, registry: &str) -> Result<Config> {
     let config = || match find_directory(config_dir, registry)? {
         Some(dir) => load_directory(&dir, registry),
-        None => Ok(Config { hosts: vec![own_host(Section::default(), registry, Path::new(""))?], error: None }),
+        None => Ok(Config {
+            hosts: vec![own_host(Section::default(), registry, Path::new(""))?],
+            error: None,
+        }),
     };
-    config().context_with_code(Code::FailedPrecondition, || "read the registry configuration".into())
+    config().context_with_code(Code::FailedPrecondition, || {
+        "read the registry configuration".into()
+    })
 }
 
 fn find_directory(config_dir: &Path, registry: &str) -> Result<Option<PathBuf>> {
-    let roots = if config_dir.is_dir() { vec![config_dir.into()] } else { std::env::split_paths(config_dir).collect() };
-    let without_colon = registry.rsplit_once(':').map(|(host, port)| format!("{host}_{port}_"));
+    let roots = if config_dir.is_dir() {
+        vec![config_dir.into()]
+    } else {
+        std::env::split_paths(config_dir).collect()
+    };
+    let without_colon = registry
+        .rsplit_once(':')
+        .map(|(host, port)| format!("{host}_{port}_"));
     for root in roots.iter().filter(|root: &&PathBuf| root.is_absolute()) {
-        for name in without_colon.as_deref().into_iter().chain([registry, "_default"]) {
+        for name in without_colon
+            .as_deref()
+            .into_iter()
+            .chain([registry, "_default"])
+        {
             let dir = root.join(name);
-            let found = std::fs::metadata(&dir).or_absent().with_context(|| format!("look for {}", dir.display()))?;
+            let found = std::fs::metadata(&dir)
+                .or_absent()
+                .with_context(|| format!("look for {}", dir.display()))?;
             if found.is_some_and(|metadata| metadata.is_dir()) {
                 return Ok(Some(dir));
             }
@@ -78,7 +95,9 @@ fn find_directory(config_dir: &Path, registry: &str) -> Result<Option<PathBuf>> 
 /// Docker's certificate files count if `hosts.toml` is missing, empty or invalid.
 fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
     let path = dir.join("hosts.toml");
-    let content = std::fs::read(&path).or_absent().with_context(|| format!("read {}", path.display()))?;
+    let content = std::fs::read(&path)
+        .or_absent()
+        .with_context(|| format!("read {}", path.display()))?;
     let mut error = None;
     if let Some(content) = content.filter(|content| !content.is_empty()) {
         match hosts_of_file(&path, &content, dir, registry) {
@@ -93,7 +112,10 @@ fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
     let mut host = own_host(Section::default(), registry, dir)?;
     add_certificate_files(&mut host, dir)?;
     warn_of_unused_authorities(&host, &dir.join("*.crt").display().to_string());
-    Ok(Config { hosts: vec![host], error })
+    Ok(Config {
+        hosts: vec![host],
+        error,
+    })
 }
 
 fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Result<Vec<Host>> {
@@ -101,16 +123,28 @@ fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Res
     let mut hosts = Vec::new();
     for (address, section) in std::mem::take(&mut top.host.0) {
         if !section.server.is_empty() || !section.host.0.is_empty() {
-            go::warn_once(&format!("{}: server and host are ignored below the top of the file", path.display()));
+            go::warn_once(&format!(
+                "{}: server and host are ignored below the top of the file",
+                path.display()
+            ));
         }
         let host = section.into_host(&address, dir);
-        hosts.push(host.with_context(|| format!("read {}: mirror {}", path.display(), hosts.len() + 1))?);
+        hosts.push(
+            host.with_context(|| format!("read {}: mirror {}", path.display(), hosts.len() + 1))?,
+        );
     }
     let server = std::mem::take(&mut top.server);
     if server.is_empty() && (!top.capabilities.is_empty() || top.override_path) {
-        go::warn_once(&format!("{}: capabilities and override_path are ignored without a server", path.display()));
+        go::warn_once(&format!(
+            "{}: capabilities and override_path are ignored without a server",
+            path.display()
+        ));
     }
-    let last = if server.is_empty() { own_host(top, registry, dir) } else { top.into_host(&server, dir) };
+    let last = if server.is_empty() {
+        own_host(top, registry, dir)
+    } else {
+        top.into_host(&server, dir)
+    };
     let last = last.with_context(|| format!("read {}", path.display()))?;
     warn_of_unused_authorities(&last, &format!("{}: ca", path.display()));
     hosts.push(last);
@@ -130,8 +164,18 @@ fn own_host(mut section: Section, registry: &str, dir: &Path) -> Result<Host> {
     }
     let verifies_remote_hosts = section.skip_verify.is_none();
     section.skip_verify = Some(true);
-    let host = section.into_host(if registry.ends_with(":443") { registry } else { &plain }, dir)?;
-    Ok(Host { verifies_remote_hosts, ..host })
+    let host = section.into_host(
+        if registry.ends_with(":443") {
+            registry
+        } else {
+            &plain
+        },
+        dir,
+    )?;
+    Ok(Host {
+        verifies_remote_hosts,
+        ..host
+    })
 }
 
 /// To use them could refuse a registry that containerd accepts. `setting` says where they were set.
@@ -146,7 +190,10 @@ fn warn_of_unused_authorities(host: &Host, setting: &str) {
 
 pub fn is_loopback(url: &Url) -> bool {
     let name = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback())
+    name == "localhost"
+        || name
+            .parse::<IpAddr>()
+            .is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 /// Docker's layout: `*.crt` are authorities, and `NAME.cert` is a client certificate. Its key is in `NAME.key`, or else
@@ -159,7 +206,10 @@ fn add_certificate_files(host: &mut Host, dir: &Path) -> Result<()> {
         } else if let Some(stem) = name.strip_suffix(".cert") {
             let key = dir.join(format!("{stem}.key"));
             let key = if key.exists() { key } else { file.clone() };
-            host.client_pairs.push(ClientPair { certificate: file, key });
+            host.client_pairs.push(ClientPair {
+                certificate: file,
+                key,
+            });
         }
     }
     Ok(())
@@ -187,7 +237,12 @@ mod tests {
     }
 
     fn urls(hosts: &[Host]) -> Vec<&str> {
-        hosts.iter().flat_map(|host| [Some(&host.url), host.plain_url.as_ref()]).flatten().map(Url::as_str).collect()
+        hosts
+            .iter()
+            .flat_map(|host| [Some(&host.url), host.plain_url.as_ref()])
+            .flatten()
+            .map(Url::as_str)
+            .collect()
     }
 
     #[test]
@@ -198,22 +253,42 @@ mod tests {
         let found = hosts(file, DOCKER_HUB);
         assert_eq!(
             urls(&found),
-            ["https://z.example/v2", "http://a.example/v2/cache", "https://registry-1.docker.io/v2"]
+            [
+                "https://z.example/v2",
+                "http://a.example/v2/cache",
+                "https://registry-1.docker.io/v2"
+            ]
         );
-        assert_eq!((found[0].resolves, found[0].pulls, found[0].client_pairs.len()), (false, true, 2));
-        assert_eq!((found[1].resolves, found[1].dial_timeout), (true, Some(Duration::from_millis(90_500))));
+        assert_eq!(
+            (
+                found[0].resolves,
+                found[0].pulls,
+                found[0].client_pairs.len()
+            ),
+            (false, true, 2)
+        );
+        assert_eq!(
+            (found[1].resolves, found[1].dial_timeout),
+            (true, Some(Duration::from_millis(90_500)))
+        );
     }
 
     #[test]
     fn a_port_may_be_spelled_either_way() {
         for file in ["reg:5000/hosts.toml", "reg_5000_/hosts.toml"] {
-            assert_eq!(urls(&config(&[(file, "server = 'http://b'")], "reg:5000").hosts), ["http://b/v2"]);
+            assert_eq!(
+                urls(&config(&[(file, "server = 'http://b'")], "reg:5000").hosts),
+                ["http://b/v2"]
+            );
         }
     }
 
     #[test]
     fn the_first_root_with_a_match_decides() {
-        let files = [("first/_default/hosts.toml", "server = 'a'"), ("reg/hosts.toml", "server = 'b'")];
+        let files = [
+            ("first/_default/hosts.toml", "server = 'a'"),
+            ("reg/hosts.toml", "server = 'b'"),
+        ];
         assert_eq!(urls(&config(&files, "reg").hosts), ["https://a/v2"]);
         assert_eq!(urls(&config(&files[1..], "reg").hosts), ["https://b/v2"]);
     }
@@ -221,14 +296,27 @@ mod tests {
     #[test]
     fn only_loopback_goes_without_tls_unasked() {
         for (file, registry, expected, skip_verify) in [
-            ("#", "127.0.0.1:5000", &["https://127.0.0.1:5000/v2", "http://127.0.0.1:5000/v2"][..], true),
+            (
+                "#",
+                "127.0.0.1:5000",
+                &["https://127.0.0.1:5000/v2", "http://127.0.0.1:5000/v2"][..],
+                true,
+            ),
             ("#", "localhost:80", &["http://localhost/v2"], true),
             ("#", "localhost:443", &["https://localhost/v2"], true),
-            ("skip_verify = false", "localhost:5000", &["https://localhost:5000/v2"], false),
+            (
+                "skip_verify = false",
+                "localhost:5000",
+                &["https://localhost:5000/v2"],
+                false,
+            ),
             ("#", "a.example", &["https://a.example/v2"], false),
         ] {
             let found = hosts(file, registry);
-            assert_eq!((urls(&found).as_slice(), found[0].skip_verify), (expected, skip_verify));
+            assert_eq!(
+                (urls(&found).as_slice(), found[0].skip_verify),
+                (expected, skip_verify)
+            );
         }
     }
 
@@ -239,7 +327,13 @@ mod tests {
             ("http://a", &["https://a/v2", "http://a/v2"]),
             ("http://a:80", &["http://a/v2"]),
         ] {
-            assert_eq!(urls(&hosts(&format!("server = '{server}'\nskip_verify = false"), "reg")), expected);
+            assert_eq!(
+                urls(&hosts(
+                    &format!("server = '{server}'\nskip_verify = false"),
+                    "reg"
+                )),
+                expected
+            );
         }
     }
 
@@ -247,13 +341,23 @@ mod tests {
     fn an_invalid_file_is_named_and_gives_way_to_certificate_files() {
         for (file, phrase) in [
             ("\nserver = http://b", "hosts.toml:2: server:"),
-            ("skip_verify = 'true'", "hosts.toml: skip_verify: expected a boolean"),
-            ("[host.b]\ncapabilities = ['pul']", "hosts.toml: mirror 1: the capability \"pul\""),
+            (
+                "skip_verify = 'true'",
+                "hosts.toml: skip_verify: expected a boolean",
+            ),
+            (
+                "[host.b]\ncapabilities = ['pul']",
+                "hosts.toml: mirror 1: the capability \"pul\"",
+            ),
             ("dial_timeout = '3'", "dial_timeout must be like"),
         ] {
-            let Config { hosts, error } = config(&[("a.io/hosts.toml", file), ("a.io/ca.crt", "")], "a.io");
+            let Config { hosts, error } =
+                config(&[("a.io/hosts.toml", file), ("a.io/ca.crt", "")], "a.io");
             assert!(error.as_ref().unwrap().contains(phrase), "{error:?}");
-            assert_eq!((urls(&hosts), hosts[0].authorities.len()), (vec!["https://a.io/v2"], 1));
+            assert_eq!(
+                (urls(&hosts), hosts[0].authorities.len()),
+                (vec!["https://a.io/v2"], 1)
+            );
         }
     }
 }

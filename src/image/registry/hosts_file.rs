@@ -48,7 +48,9 @@ impl<T> Several<T> {
 
 /// An unknown key is ignored with a warning.
 pub fn parse(path: &Path, content: &[u8]) -> Result<Section> {
-    go::Reader::new(path.display()).warn_of_unknown_keys().toml(content)
+    go::Reader::new(path.display())
+        .warn_of_unknown_keys()
+        .toml(content)
 }
 
 impl Section {
@@ -60,18 +62,25 @@ impl Section {
         let mut url = api_root(scheme, rest, self.override_path)?;
         let mut plain_url = None;
         // TLS settings on an `http` host leave it open which of the two the operator meant.
-        let has_tls_settings = self.skip_verify.is_some() || self.ca.is_some() || self.client.is_some();
+        let has_tls_settings =
+            self.skip_verify.is_some() || self.ca.is_some() || self.client.is_some();
         if url.scheme() == "http" && has_tls_settings && !address.ends_with(":80") {
             plain_url = Some(url);
             url = api_root("https", rest, self.override_path)?;
         }
 
-        let capabilities: Vec<_> = self.capabilities.iter().map(|name| name.to_lowercase()).collect();
+        let capabilities: Vec<_> = self
+            .capabilities
+            .iter()
+            .map(|name| name.to_lowercase())
+            .collect();
         let is_known = |name: &str| ["pull", "resolve", "push", "referrers"].contains(&name);
         if let Some(unknown) = capabilities.iter().find(|name| !is_known(name)) {
             bail!("the capability {unknown:?} is not one of pull, resolve, push and referrers");
         }
-        let can = |wanted: &str| capabilities.is_empty() || capabilities.iter().any(|name| name == wanted);
+        let can = |wanted: &str| {
+            capabilities.is_empty() || capabilities.iter().any(|name| name == wanted)
+        };
         Ok(Host {
             address: address.into(),
             url,
@@ -79,7 +88,10 @@ impl Section {
             resolves: can("resolve"),
             pulls: can("pull"),
             authorities: self.ca.map(|files| paths(files, dir)).unwrap_or_default(),
-            client_pairs: client_pairs(self.client.map(Several::into_vec).unwrap_or_default(), dir)?,
+            client_pairs: client_pairs(
+                self.client.map(Several::into_vec).unwrap_or_default(),
+                dir,
+            )?,
             skip_verify: self.skip_verify == Some(true),
             verifies_remote_hosts: false,
             headers: headers(self.header)?,
@@ -92,8 +104,14 @@ impl Section {
 }
 
 fn api_root(scheme: &str, rest: &str, override_path: bool) -> Result<Url> {
-    let mut url: Url = format!("{scheme}://{rest}").parse().context("read the address")?;
-    let mut parts: Vec<_> = url.path().split('/').filter(|part| !part.is_empty()).collect();
+    let mut url: Url = format!("{scheme}://{rest}")
+        .parse()
+        .context("read the address")?;
+    let mut parts: Vec<_> = url
+        .path()
+        .split('/')
+        .filter(|part| !part.is_empty())
+        .collect();
     if !override_path && parts.last() != Some(&"v2") {
         parts.push("v2");
     }
@@ -105,7 +123,12 @@ fn api_root(scheme: &str, rest: &str, override_path: bool) -> Result<Url> {
 }
 
 fn paths(files: Several<String>, dir: &Path) -> Vec<PathBuf> {
-    files.into_vec().iter().filter(|file| !file.is_empty()).map(|file| dir.join(file)).collect()
+    files
+        .into_vec()
+        .iter()
+        .filter(|file| !file.is_empty())
+        .map(|file| dir.join(file))
+        .collect()
 }
 
 fn client_pairs(entries: Vec<Several<String>>, dir: &Path) -> Result<Vec<ClientPair>> {
@@ -113,8 +136,14 @@ fn client_pairs(entries: Vec<Several<String>>, dir: &Path) -> Result<Vec<ClientP
     for entry in entries {
         match paths(entry, dir).as_slice() {
             [] => {}
-            [both] => pairs.push(ClientPair { certificate: both.clone(), key: both.clone() }),
-            [certificate, key] => pairs.push(ClientPair { certificate: certificate.clone(), key: key.clone() }),
+            [both] => pairs.push(ClientPair {
+                certificate: both.clone(),
+                key: both.clone(),
+            }),
+            [certificate, key] => pairs.push(ClientPair {
+                certificate: certificate.clone(),
+                key: key.clone(),
+            }),
             _ => bail!("an entry of client must be one file, or a certificate and its key"),
         }
     }
@@ -138,8 +167,8 @@ fn dial_timeout(text: &str) -> Result<Option<Duration>> {
     if text.is_empty() {
         return Ok(None);
     }
-    let duration =
-        go_duration(text).with_context(|| format!("dial_timeout must be like 500ms, 3s or 1m30s, not {text:?}"))?;
+    let duration = go_duration(text)
+        .with_context(|| format!("dial_timeout must be like 500ms, 3s or 1m30s, not {text:?}"))?;
     Ok(Some(duration).filter(|duration| !duration.is_zero()))
 }
 

@@ -82,22 +82,40 @@ impl Source {
 
 impl Registry {
     /// Reads the registry's configuration. Nothing is sent yet.
-    pub fn new(reference: &Reference, settings: &Settings, credentials: &Credentials) -> Result<Self> {
+    pub fn new(
+        reference: &Reference,
+        settings: &Settings,
+        credentials: &Credentials,
+    ) -> Result<Self> {
         let config = hosts::load(&settings.config_dir, &reference.registry)?;
         let mut sources = Vec::new();
         for host in config.hosts {
             let endpoint = Endpoint::new(host, reference, credentials, settings.patience);
-            sources.push(Arc::new(Source { endpoint, has_sent_blob: false.into(), is_corrupt: false.into() }));
+            sources.push(Arc::new(Source {
+                endpoint,
+                has_sent_blob: false.into(),
+                is_corrupt: false.into(),
+            }));
         }
-        let first = sources.first().map(|source| source.endpoint.to_string()).unwrap_or_default();
-        Ok(Self { sources, current: Mutex::new(first), config_error: config.error, patience: settings.patience })
+        let first = sources
+            .first()
+            .map(|source| source.endpoint.to_string())
+            .unwrap_or_default();
+        Ok(Self {
+            sources,
+            current: Mutex::new(first),
+            config_error: config.error,
+            patience: settings.patience,
+        })
     }
 
     /// For after a blob was corrupt: stops using the first host that has sent one, and returns its name. `None` if no
     /// other host is left to try.
     pub fn drop_suspect(&self) -> Option<String> {
         let candidates = self.candidates(Purpose::Pull);
-        let suspect = candidates.iter().find(|source| source.has_sent_blob.load(Relaxed))?;
+        let suspect = candidates
+            .iter()
+            .find(|source| source.has_sent_blob.load(Relaxed))?;
         if candidates.len() == 1 {
             return None;
         }
@@ -114,7 +132,11 @@ impl Registry {
     /// An image's configuration, verified.
     pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<Vec<u8>> {
         if descriptor.size > document::MAX_SIZE {
-            bail_with_code!(FailedPrecondition, "it is larger than {} MiB", document::MAX_SIZE >> 20);
+            bail_with_code!(
+                FailedPrecondition,
+                "it is larger than {} MiB",
+                document::MAX_SIZE >> 20
+            );
         }
         let (mut blob, mut body) = (Blob::new(self.clone(), descriptor), Vec::new());
         while let Some(chunk) = blob.next().await? {
@@ -127,26 +149,46 @@ impl Registry {
     /// In the configured order, but with the hosts that have failed us last. So a dead mirror costs one wait, and not
     /// one for each blob.
     fn candidates(&self, purpose: Purpose) -> Vec<&Arc<Source>> {
-        let mut candidates: Vec<_> = self.sources.iter().filter(|source| source.serves(purpose)).collect();
+        let mut candidates: Vec<_> = self
+            .sources
+            .iter()
+            .filter(|source| source.serves(purpose))
+            .collect();
         candidates.sort_by_key(|source| source.endpoint.times_put_last());
         candidates
     }
 
     /// The first answer, or an error that lists every host with its own.
-    async fn ask_each<'a, T, F>(&'a self, purpose: Purpose, ask: impl Fn(&'a Arc<Source>, Turn) -> F) -> Result<T>
+    async fn ask_each<'a, T, F>(
+        &'a self,
+        purpose: Purpose,
+        ask: impl Fn(&'a Arc<Source>, Turn) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let candidates = self.candidates(purpose);
         if candidates.is_empty() {
-            bail_with_code!(FailedPrecondition, "no host in the registry's hosts.toml has the capability for it");
+            bail_with_code!(
+                FailedPrecondition,
+                "no host in the registry's hosts.toml has the capability for it"
+            );
         }
         // The registry itself is the last resort, even when a dead mirror has been put behind it.
         let last_resort = self.sources.iter().rfind(|source| source.serves(purpose));
         let (mut code, mut complaints) = (Code::Unavailable, Vec::new());
         for source in candidates {
             let is_last_resort = last_resort.is_some_and(|last| Arc::ptr_eq(last, source));
-            match ask(source, if is_last_resort { Turn::LastResort } else { Turn::OthersFollow }).await {
+            match ask(
+                source,
+                if is_last_resort {
+                    Turn::LastResort
+                } else {
+                    Turn::OthersFollow
+                },
+            )
+            .await
+            {
                 Ok(answer) => {
                     *self.current.lock() = source.endpoint.to_string();
                     return Ok(answer);

@@ -22,7 +22,11 @@ impl Pace {
     pub const BRISK: Self = Self::new(Duration::from_secs(20));
 
     pub const fn new(patience: Duration) -> Self {
-        Self { patience, waited: Duration::ZERO, received: 0 }
+        Self {
+            patience,
+            waited: Duration::ZERO,
+            received: 0,
+        }
     }
 
     /// Counts time that was spent on the network between two bodies.
@@ -37,7 +41,8 @@ impl Pace {
 
     pub async fn chunk(&mut self, body: &mut Body) -> Result<Option<Bytes>> {
         let start = Instant::now();
-        let outcome = tokio::time::timeout(self.patience.saturating_sub(self.waited), body.chunk()).await;
+        let outcome =
+            tokio::time::timeout(self.patience.saturating_sub(self.waited), body.chunk()).await;
         self.waited += start.elapsed();
         let Ok(chunk) = outcome else {
             bail_with_code!(
@@ -60,7 +65,11 @@ impl Pace {
         while let Some(chunk) = self.chunk(&mut body).await? {
             content.extend_from_slice(&chunk);
             if content.len() as u64 > limit {
-                bail_with_code!(FailedPrecondition, "the answer is larger than {} KiB", limit >> 10);
+                bail_with_code!(
+                    FailedPrecondition,
+                    "the answer is larger than {} KiB",
+                    limit >> 10
+                );
             }
         }
         Ok(content)

@@ -33,7 +33,10 @@ impl Proxies {
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let variable = |name: &str| {
             let spellings = [lookup(name), lookup(&name.to_lowercase())];
-            spellings.into_iter().flatten().find(|value| !value.is_empty())
+            spellings
+                .into_iter()
+                .flatten()
+                .find(|value| !value.is_empty())
         };
         let proxy = |name: &str| {
             let url = parse_proxy(&variable(name).or_else(|| variable("ALL_PROXY"))?);
@@ -42,16 +45,33 @@ impl Proxies {
             }
             url
         };
-        let exceptions = variable("NO_PROXY").unwrap_or_default().split(',').filter_map(Exception::parse).collect();
-        Self { http: proxy("HTTP_PROXY"), https: proxy("HTTPS_PROXY"), exceptions }
+        let exceptions = variable("NO_PROXY")
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(Exception::parse)
+            .collect();
+        Self {
+            http: proxy("HTTP_PROXY"),
+            https: proxy("HTTPS_PROXY"),
+            exceptions,
+        }
     }
 
     /// `None` for a direct connection.
     pub fn for_url(&self, url: &Url) -> Option<&Url> {
-        if is_loopback(url) || self.exceptions.iter().any(|exception| exception.covers(url)) {
+        if is_loopback(url)
+            || self
+                .exceptions
+                .iter()
+                .any(|exception| exception.covers(url))
+        {
             return None;
         }
-        if url.scheme() == "https" { self.https.as_ref() } else { self.http.as_ref() }
+        if url.scheme() == "https" {
+            self.https.as_ref()
+        } else {
+            self.http.as_ref()
+        }
     }
 }
 
@@ -82,16 +102,27 @@ impl Exception {
             _ => (entry.as_str(), None),
         };
         // `*.corp` and `.corp` both mean the names below `corp`.
-        let pattern = if host.starts_with("*.") { &host[1..] } else { host };
-        (!pattern.is_empty()).then(|| Self::Host { pattern: pattern.into(), port })
+        let pattern = if host.starts_with("*.") {
+            &host[1..]
+        } else {
+            host
+        };
+        (!pattern.is_empty()).then(|| Self::Host {
+            pattern: pattern.into(),
+            port,
+        })
     }
 
     fn covers(&self, url: &Url) -> bool {
         let host = url.host_str().unwrap_or_default();
         match self {
             Self::All => true,
-            Self::Network(network) => to_address(host).is_some_and(|address| network.contains(&address)),
-            Self::Host { port: Some(port), .. } if url.port_or_known_default() != Some(*port) => false,
+            Self::Network(network) => {
+                to_address(host).is_some_and(|address| network.contains(&address))
+            }
+            Self::Host {
+                port: Some(port), ..
+            } if url.port_or_known_default() != Some(*port) => false,
             Self::Host { pattern, .. } => match to_address(host) {
                 Some(address) => to_address(pattern) == Some(address),
                 None if pattern.starts_with('.') => host.ends_with(pattern),
@@ -102,7 +133,11 @@ impl Exception {
 }
 
 fn to_address(host: &str) -> Option<IpAddr> {
-    let address: IpAddr = host.trim_start_matches('[').trim_end_matches(']').parse().ok()?;
+    let address: IpAddr = host
+        .trim_start_matches('[')
+        .trim_end_matches(']')
+        .parse()
+        .ok()?;
     Some(address.to_canonical())
 }
 
@@ -111,8 +146,15 @@ mod tests {
     use super::*;
 
     fn proxy_for(variables: &[(&str, &str)], url: &str) -> Option<String> {
-        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
-        Proxies::from_variables(lookup).for_url(&url.parse().unwrap()).map(Url::to_string)
+        let lookup = |name: &str| {
+            variables
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| value.to_string())
+        };
+        Proxies::from_variables(lookup)
+            .for_url(&url.parse().unwrap())
+            .map(Url::to_string)
     }
 
     #[test]
@@ -142,9 +184,19 @@ mod tests {
 
     #[test]
     fn each_scheme_has_its_variable_and_an_empty_one_does_not_count() {
-        let variables = [("HTTPS_PROXY", ""), ("https_proxy", "socks5://p:1"), ("HTTP_PROXY", "q:2")];
-        assert_eq!(proxy_for(&variables, "https://a").as_deref(), Some("socks5h://p:1"));
-        assert_eq!(proxy_for(&variables, "http://a").as_deref(), Some("http://q:2/"));
+        let variables = [
+            ("HTTPS_PROXY", ""),
+            ("https_proxy", "socks5://p:1"),
+            ("HTTP_PROXY", "q:2"),
+        ];
+        assert_eq!(
+            proxy_for(&variables, "https://a").as_deref(),
+            Some("socks5h://p:1")
+        );
+        assert_eq!(
+            proxy_for(&variables, "http://a").as_deref(),
+            Some("http://q:2/")
+        );
         assert_eq!(proxy_for(&variables[2..], "https://a"), None);
     }
 }

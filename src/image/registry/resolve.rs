@@ -33,7 +33,10 @@ impl Registry {
             Version::Tag(_) => Purpose::Resolve,
             Version::Digest(_) => Purpose::Pull,
         };
-        self.ask_each(purpose, |source, turn| self.resolve_at(&source.endpoint, version, turn)).await
+        self.ask_each(purpose, |source, turn| {
+            self.resolve_at(&source.endpoint, version, turn)
+        })
+        .await
     }
 
     /// The manifest or index that a name was resolved to, verified.
@@ -56,24 +59,41 @@ impl Registry {
     async fn document(&self, digest: Digest, media_type: &str) -> Result<Document> {
         let version = &Version::Digest(digest);
         self.ask_each(Purpose::Pull, |source, turn| async move {
-            let (_, document) = self.get(&source.endpoint, version, media_type, turn).await?;
+            let (_, document) = self
+                .get(&source.endpoint, version, media_type, turn)
+                .await?;
             Ok(document)
         })
         .await
     }
 
-    async fn resolve_at(&self, endpoint: &Endpoint, version: &Version, turn: Turn) -> Result<Resolved> {
+    async fn resolve_at(
+        &self,
+        endpoint: &Endpoint,
+        version: &Version,
+        turn: Turn,
+    ) -> Result<Resolved> {
         let url = endpoint.url_of(&format!("manifests/{version}"))?;
-        let response = endpoint.ask(Method::HEAD, &url, &accepting("")?, turn).await?;
+        let response = endpoint
+            .ask(Method::HEAD, &url, &accepting("")?, turn)
+            .await?;
         if response.status().is_success() {
             if let Some(digest) = stated_digest(&response, version) {
-                return Ok(Resolved { digest, media_type: media_type_of(&response), document: None });
+                return Ok(Resolved {
+                    digest,
+                    media_type: media_type_of(&response),
+                    document: None,
+                });
             }
         } else if !is_worth_a_get(response.status()) {
             return Err(endpoint.refusal(response).await);
         }
         let (digest, document) = self.get(endpoint, version, "", turn).await?;
-        Ok(Resolved { digest, media_type: String::new(), document: Some(document) })
+        Ok(Resolved {
+            digest,
+            media_type: String::new(),
+            document: Some(document),
+        })
     }
 
     /// `media_type` is empty if it is not known.
@@ -86,8 +106,14 @@ impl Registry {
     ) -> Result<(Digest, Document)> {
         let url = endpoint.url_of(&format!("manifests/{version}"))?;
         let response = endpoint.get(&url, &accepting(media_type)?, turn).await?;
-        let media_type = if media_type.is_empty() { media_type_of(&response) } else { media_type.into() };
-        let body = Pace::new(self.patience).read_at_most(Body::decoded(response)?, document::MAX_SIZE).await;
+        let media_type = if media_type.is_empty() {
+            media_type_of(&response)
+        } else {
+            media_type.into()
+        };
+        let body = Pace::new(self.patience)
+            .read_at_most(Body::decoded(response)?, document::MAX_SIZE)
+            .await;
         let body = body.inspect_err(|_| endpoint.put_last())?;
         let digest = match version {
             Version::Tag(_) => Digest::of(&body),
@@ -110,7 +136,13 @@ fn stated_digest(response: &Response, version: &Version) -> Option<Digest> {
     if media_type_of(response).starts_with(SCHEMA_1_TYPE) {
         return None;
     }
-    let stated: Digest = response.headers().get(DIGEST_HEADER)?.to_str().ok()?.parse().ok()?;
+    let stated: Digest = response
+        .headers()
+        .get(DIGEST_HEADER)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()?;
     match version {
         Version::Digest(wanted) if *wanted != stated => None,
         _ => Some(stated),
@@ -118,15 +150,32 @@ fn stated_digest(response: &Response, version: &Version) -> Option<Digest> {
 }
 
 fn media_type_of(response: &Response) -> String {
-    let header = response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    header.split(';').next().unwrap_or_default().trim().to_owned()
+    let header = response
+        .headers()
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default();
+    header
+        .split(';')
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 /// Asks for `media_type` if it is one that we know, and otherwise for any of those.
 fn accepting(media_type: &str) -> Result<HeaderMap> {
-    let ([oci_manifest, docker_manifest], [oci_index, docker_index]) = (MANIFEST_TYPES, INDEX_TYPES);
+    let ([oci_manifest, docker_manifest], [oci_index, docker_index]) =
+        (MANIFEST_TYPES, INDEX_TYPES);
     // In containerd's order, for servers that take the first that they can.
     let known = [docker_manifest, docker_index, oci_manifest, oci_index];
-    let types = if known.contains(&media_type) { media_type.to_owned() } else { known.join(", ") };
-    Ok(HeaderMap::from_iter([(ACCEPT, HeaderValue::from_str(&format!("{types}, */*"))?)]))
+    let types = if known.contains(&media_type) {
+        media_type.to_owned()
+    } else {
+        known.join(", ")
+    };
+    Ok(HeaderMap::from_iter([(
+        ACCEPT,
+        HeaderValue::from_str(&format!("{types}, */*"))?,
+    )]))
 }

@@ -37,7 +37,9 @@ impl Retries {
         let limit = match response.status() {
             StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => MAX_RETRIES,
             StatusCode::NOT_IMPLEMENTED => 0,
-            status if status.is_server_error() && self.turn == Turn::LastResort => MAX_RETRIES_OF_SERVER_ERROR,
+            status if status.is_server_error() && self.turn == Turn::LastResort => {
+                MAX_RETRIES_OF_SERVER_ERROR
+            }
             _ => 0,
         };
         self.pause(limit, asked_pause(response)).await
@@ -65,7 +67,13 @@ impl Retries {
 }
 
 fn asked_pause(response: &Response) -> Option<Duration> {
-    let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    let seconds = response
+        .headers()
+        .get(RETRY_AFTER)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()?;
     Some(Duration::from_secs(seconds)).filter(|pause| *pause <= LONGEST_PAUSE)
 }
 
@@ -77,15 +85,28 @@ fn retries_after(failure: &reqwest::Error) -> u32 {
     }
     let was_cut = causes(failure).any(|cause| {
         let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind);
-        matches!(kind, Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset))
+        matches!(
+            kind,
+            Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+        )
     });
-    if was_cut || !failure.is_connect() { MAX_RETRIES } else { 0 }
+    if was_cut || !failure.is_connect() {
+        MAX_RETRIES
+    } else {
+        0
+    }
 }
 
 /// The error and all that is behind it. `source` alone would skip an error that is wrapped in an `io::Error`.
-pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-        Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
-        None => error.source(),
+pub fn causes<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref::<io::Error>() {
+            Some(wrapper) => wrapper
+                .get_ref()
+                .map(|inner| inner as &(dyn Error + 'static)),
+            None => error.source(),
+        }
     })
 }

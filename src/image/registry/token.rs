@@ -72,7 +72,8 @@ impl TokenRequest<'_> {
             url.query_pairs_mut().append_pair("scope", &scope);
         }
         if !self.challenge.service.is_empty() {
-            url.query_pairs_mut().append_pair("service", &self.challenge.service);
+            url.query_pairs_mut()
+                .append_pair("service", &self.challenge.service);
         }
         let mut request = Request::new(Method::GET, url);
         *request.headers_mut() = self.headers.clone();
@@ -84,17 +85,30 @@ impl TokenRequest<'_> {
 
     async fn post(&self, user: &str, secret: &str) -> Result<Request> {
         let scope = self.scopes().join(" ");
-        let mut form = vec![("client_id", "nacelle"), ("scope", &scope), ("service", &self.challenge.service)];
+        let mut form = vec![
+            ("client_id", "nacelle"),
+            ("scope", &scope),
+            ("service", &self.challenge.service),
+        ];
         if user.is_empty() {
             form.extend([("grant_type", "refresh_token"), ("refresh_token", secret)]);
         } else {
-            form.extend([("grant_type", "password"), ("username", user), ("password", secret)]);
+            form.extend([
+                ("grant_type", "password"),
+                ("username", user),
+                ("password", secret),
+            ]);
         }
         form.sort_unstable();
-        let builder =
-            self.transport.client_for(self.realm).await?.post(self.realm.clone()).headers(self.headers.clone());
+        let builder = self
+            .transport
+            .client_for(self.realm)
+            .await?
+            .post(self.realm.clone())
+            .headers(self.headers.clone());
         let mut request = builder.form(&form).build()?;
-        let content_type = HeaderValue::from_static("application/x-www-form-urlencoded; charset=utf-8");
+        let content_type =
+            HeaderValue::from_static("application/x-www-form-urlencoded; charset=utf-8");
         request.headers_mut().insert(CONTENT_TYPE, content_type);
         Ok(request)
     }
@@ -103,7 +117,9 @@ impl TokenRequest<'_> {
         let mut retries = Retries::new(turn);
         loop {
             match self.follow(copy(&request)?).await {
-                Ok(response) if response.status().is_success() => return read_token(response).await,
+                Ok(response) if response.status().is_success() => {
+                    return read_token(response).await;
+                }
                 Ok(response) if retries.after_answer(&response).await => {}
                 Ok(response) => return Err(transport::refusal(response).await),
                 Err(failure) if retries.after_failure(&failure).await => {}
@@ -116,9 +132,12 @@ impl TokenRequest<'_> {
     async fn follow(&self, mut request: Request) -> Result<Response> {
         for _ in 0..=MAX_REDIRECTS {
             let response = self.transport.send(copy(&request)?).await?;
-            let Some(next) = transport::redirection(&response)? else { return Ok(response) };
+            let Some(next) = transport::redirection(&response)? else {
+                return Ok(response);
+            };
             let is_trusted = transport::is_same_server(request.url(), &next)
-                || self.transport.host.forwards_credentials && transport::is_in_domain(request.url(), &next);
+                || self.transport.host.forwards_credentials
+                    && transport::is_in_domain(request.url(), &next);
             if is_trusted {
                 *request.url_mut() = next;
             } else if request.method() == Method::GET {
@@ -143,11 +162,21 @@ async fn read_token(response: Response) -> Result<Token> {
         /// Seconds. Some servers send a string, which is ignored.
         expires_in: Option<serde_json::Value>,
     }
-    let answer = Pace::BRISK.read_at_most(Body::decoded(response)?, MAX_ANSWER_SIZE).await?;
+    let answer = Pace::BRISK
+        .read_at_most(Body::decoded(response)?, MAX_ANSWER_SIZE)
+        .await?;
     let grant: Grant = go::Reader::new("the token server's answer").first_json(&answer)?;
-    let text = if grant.access_token.is_empty() { grant.token } else { grant.access_token };
+    let text = if grant.access_token.is_empty() {
+        grant.token
+    } else {
+        grant.access_token
+    };
     anyhow::ensure!(!text.is_empty(), "its answer has no token");
-    let lifetime = grant.expires_in.and_then(|seconds| seconds.as_u64()).filter(|seconds| *seconds > 0);
-    let expires_at = lifetime.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
+    let lifetime = grant
+        .expires_in
+        .and_then(|seconds| seconds.as_u64())
+        .filter(|seconds| *seconds > 0);
+    let expires_at =
+        lifetime.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
     Ok(Token { text, expires_at })
 }

@@ -35,7 +35,13 @@ pub struct Transport {
 
 impl Transport {
     pub fn new(host: Host, patience: Duration) -> Self {
-        Self { host, patience, client: OnceCell::new(), verifying_client: OnceCell::new(), is_plain: false.into() }
+        Self {
+            host,
+            patience,
+            client: OnceCell::new(),
+            verifying_client: OnceCell::new(),
+            is_plain: false.into(),
+        }
     }
 
     /// Built on first use, because that reads certificates from the disk.
@@ -48,7 +54,11 @@ impl Transport {
             }
             blocking(move || build_client(&host, patience))
         };
-        let client = if must_verify { &self.verifying_client } else { &self.client };
+        let client = if must_verify {
+            &self.verifying_client
+        } else {
+            &self.client
+        };
         client.get_or_try_init(build).await
     }
 
@@ -96,7 +106,10 @@ async fn execute(client: &Client, mut request: Request) -> reqwest::Result<Respo
     if let Some(body) = request.body_mut().take() {
         builder = builder.body(body);
     }
-    builder.headers(std::mem::take(request.headers_mut())).send().await
+    builder
+        .headers(std::mem::take(request.headers_mut()))
+        .send()
+        .await
 }
 
 fn build_client(host: &Host, patience: Duration) -> Result<Client> {
@@ -132,8 +145,13 @@ fn may_lack_tls(failure: &reqwest::Error) -> bool {
 /// Where the response sends us, if anywhere.
 pub fn redirection(response: &Response) -> Result<Option<Url>> {
     let is_redirect = matches!(response.status().as_u16(), 301..=303 | 307 | 308);
-    let Some(location) = response.headers().get(LOCATION).filter(|_| is_redirect) else { return Ok(None) };
-    let next = response.url().join(&String::from_utf8_lossy(location.as_bytes())).context("follow a redirect")?;
+    let Some(location) = response.headers().get(LOCATION).filter(|_| is_redirect) else {
+        return Ok(None);
+    };
+    let next = response
+        .url()
+        .join(&String::from_utf8_lossy(location.as_bytes()))
+        .context("follow a redirect")?;
     Ok(Some(next))
 }
 
@@ -159,7 +177,11 @@ pub fn loses_tls(first: &Url, next: &Url) -> bool {
 /// Gives a network error its code. It leaves out the URL, which after a redirect may hold a signature.
 pub fn explain(failure: anyhow::Error) -> anyhow::Error {
     match failure.downcast::<reqwest::Error>() {
-        Ok(cause) => error_with_code!(Unavailable, "{}", anyhow::Error::new(cause.without_url()).root_cause()),
+        Ok(cause) => error_with_code!(
+            Unavailable,
+            "{}",
+            anyhow::Error::new(cause.without_url()).root_cause()
+        ),
         Err(other) => other,
     }
 }
@@ -175,7 +197,10 @@ pub async fn refusal(response: Response) -> anyhow::Error {
         _ if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT => Code::Unavailable,
         _ => Code::Unknown,
     };
-    let body = Pace::BRISK.read_at_most(Body::raw(response), 4 << 10).await.unwrap_or_default();
+    let body = Pace::BRISK
+        .read_at_most(Body::raw(response), 4 << 10)
+        .await
+        .unwrap_or_default();
     let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
     let message = match body["errors"][0]["message"].as_str() {
         Some(detail) => format!("{status} ({})", text::printable(detail)),

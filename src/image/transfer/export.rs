@@ -29,12 +29,28 @@ pub struct Changes {
 
 impl Images {
     /// `name` may be empty. It blocks.
-    pub fn export(&self, image: &Image, changes: Option<Changes>, name: &str, path: &Path) -> Result<()> {
-        let name = (!name.is_empty()).then(|| name.parse::<Reference>()).transpose()?;
+    pub fn export(
+        &self,
+        image: &Image,
+        changes: Option<Changes>,
+        name: &str,
+        path: &Path,
+    ) -> Result<()> {
+        let name = (!name.is_empty())
+            .then(|| name.parse::<Reference>())
+            .transpose()?;
         let export = || -> Result<()> {
-            let (scratch, first_ids) = (self.layers.draft()?, changes.as_ref().map_or((0, 0), |it| it.first_ids));
-            let root =
-                Merged::root(image.layers.iter().map(|layer| Layer::files(layer)).chain(changes.map(|it| it.dir)))?;
+            let (scratch, first_ids) = (
+                self.layers.draft()?,
+                changes.as_ref().map_or((0, 0), |it| it.first_ids),
+            );
+            let root = Merged::root(
+                image
+                    .layers
+                    .iter()
+                    .map(|layer| Layer::files(layer))
+                    .chain(changes.map(|it| it.dir)),
+            )?;
             let mut flattener = Flattener {
                 tar: Builder::new(BufWriter::new(File::create_new(scratch.files())?)),
                 linked: HashMap::new(),
@@ -51,7 +67,12 @@ impl Images {
     }
 }
 
-fn write_layout(file: &File, image: &Image, layer_file: &Path, name: Option<Reference>) -> Result<()> {
+fn write_layout(
+    file: &File,
+    image: &Image,
+    layer_file: &Path,
+    name: Option<Reference>,
+) -> Result<()> {
     let mut tar = Builder::new(BufWriter::new(file));
     let mut add = |name: &str, size: u64, content: &mut dyn Read| {
         let mut header = Header::new_ustar();
@@ -63,29 +84,55 @@ fn write_layout(file: &File, image: &Image, layer_file: &Path, name: Option<Refe
         add(&format!("blobs/sha256/{}", digest.hex()), size, content)
             .map(|()| json!({"mediaType": media_type, "digest": digest, "size": size}))
     };
-    let (digest, size) = (Digest::of_stream(File::open(layer_file)?)?, std::fs::metadata(layer_file)?.len());
-    let layer = add_blob("application/vnd.oci.image.layer.v1.tar", digest, size, &mut File::open(layer_file)?)?;
+    let (digest, size) = (
+        Digest::of_stream(File::open(layer_file)?)?,
+        std::fs::metadata(layer_file)?.len(),
+    );
+    let layer = add_blob(
+        "application/vnd.oci.image.layer.v1.tar",
+        digest,
+        size,
+        &mut File::open(layer_file)?,
+    )?;
     let mut add_json = |media_type: &str, value: Value| {
         let text = value.to_string();
-        add_blob(media_type, Digest::of(text.as_bytes()), text.len() as u64, &mut text.as_bytes())
+        add_blob(
+            media_type,
+            Digest::of(text.as_bytes()),
+            text.len() as u64,
+            &mut text.as_bytes(),
+        )
     };
     let mut config = image.raw_config()?;
     // Go would read these in any case, and merge them with the new ones.
     if let Some(keys) = config.as_object_mut() {
-        keys.retain(|key, _| !key.eq_ignore_ascii_case("rootfs") && !key.eq_ignore_ascii_case("history"));
+        keys.retain(|key, _| {
+            !key.eq_ignore_ascii_case("rootfs") && !key.eq_ignore_ascii_case("history")
+        });
     }
-    (config["rootfs"], config["history"]) =
-        (json!({"type": "layers", "diff_ids": [layer["digest"]]}), json!([{"created_by": "nacelle image export"}]));
+    (config["rootfs"], config["history"]) = (
+        json!({"type": "layers", "diff_ids": [layer["digest"]]}),
+        json!([{"created_by": "nacelle image export"}]),
+    );
     let config = add_json("application/vnd.oci.image.config.v1+json", config)?;
     let mut manifest = add_json(
         MANIFEST_TYPES[0],
         json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPES[0], "config": config, "layers": [layer]}),
     )?;
-    manifest["annotations"] =
-        name.iter().flat_map(|name| NAME_ANNOTATIONS.map(|key| (key, name.to_string()))).collect();
+    manifest["annotations"] = name
+        .iter()
+        .flat_map(|name| NAME_ANNOTATIONS.map(|key| (key, name.to_string())))
+        .collect();
     let index = json!({"schemaVersion": 2, "mediaType": INDEX_TYPES[0], "manifests": [manifest]});
-    for (name, value) in [("index.json", index), ("oci-layout", json!({"imageLayoutVersion": "1.0.0"}))] {
-        add(name, value.to_string().len() as u64, &mut value.to_string().as_bytes())?;
+    for (name, value) in [
+        ("index.json", index),
+        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
+    ] {
+        add(
+            name,
+            value.to_string().len() as u64,
+            &mut value.to_string().as_bytes(),
+        )?;
     }
     Ok(tar.into_inner()?.flush()?)
 }
@@ -116,16 +163,29 @@ impl<W: Write> Flattener<W> {
                         .with_context(action)?;
                     pending.push((path, child.names()?.into_iter(), child));
                 }
-                Some(Node::Leaf { parent, kind }) => self.add_leaf(&parent, &name, kind, &path).with_context(action)?,
+                Some(Node::Leaf { parent, kind }) => self
+                    .add_leaf(&parent, &name, kind, &path)
+                    .with_context(action)?,
                 None => {}
             }
         }
         Ok(())
     }
 
-    fn add_leaf(&mut self, parent: &OwnedFd, name: &OsStr, kind: FileType, path: &Path) -> io::Result<()> {
+    fn add_leaf(
+        &mut self,
+        parent: &OwnedFd,
+        name: &OsStr,
+        kind: FileType,
+        path: &Path,
+    ) -> io::Result<()> {
         let stat = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let first = (stat.st_nlink > 1).then(|| self.linked.entry(stat.st_ino).or_insert_with(|| path.into()).clone());
+        let first = (stat.st_nlink > 1).then(|| {
+            self.linked
+                .entry(stat.st_ino)
+                .or_insert_with(|| path.into())
+                .clone()
+        });
         let (entry_type, target) = match (kind, first.filter(|first| first != path)) {
             (FileType::Socket | FileType::Unknown | FileType::Directory, _) => return Ok(()),
             (_, Some(first)) => (EntryType::Link, Some(first)),
@@ -133,9 +193,10 @@ impl<W: Write> Flattener<W> {
                 let file = inode::open_file(parent, name)?;
                 return self.add_open(&file.try_clone()?.into(), path, EntryType::Regular, file);
             }
-            (FileType::Symlink, _) => {
-                (EntryType::Symlink, Some(OsStr::from_bytes(readlinkat(parent, name, Vec::new())?.as_bytes()).into()))
-            }
+            (FileType::Symlink, _) => (
+                EntryType::Symlink,
+                Some(OsStr::from_bytes(readlinkat(parent, name, Vec::new())?.as_bytes()).into()),
+            ),
             (FileType::Fifo, _) => (EntryType::Fifo, None),
             (FileType::CharacterDevice, _) => (EntryType::Char, None),
             (FileType::BlockDevice, _) => (EntryType::Block, None),
@@ -147,13 +208,28 @@ impl<W: Write> Flattener<W> {
         }
     }
 
-    fn add_open(&mut self, fd: &OwnedFd, path: &Path, kind: EntryType, content: impl Read) -> io::Result<()> {
+    fn add_open(
+        &mut self,
+        fd: &OwnedFd,
+        path: &Path,
+        kind: EntryType,
+        content: impl Read,
+    ) -> io::Result<()> {
         let extended = Attributes::of(fd)?.extended;
         let records: Vec<_> = extended
             .iter()
-            .map(|(name, value)| (format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)), value))
+            .map(|(name, value)| {
+                (
+                    format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)),
+                    value,
+                )
+            })
             .collect();
-        self.tar.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
+        self.tar.append_pax_extensions(
+            records
+                .iter()
+                .map(|(key, value)| (key.as_str(), value.as_slice())),
+        )?;
         let mut header = self.header(&fstat(fd)?, kind)?;
         self.tar.append_data(&mut header, path, content)
     }
@@ -167,7 +243,11 @@ impl<W: Write> Flattener<W> {
         header.set_uid(inside(stat.st_uid, self.first_ids.0));
         header.set_gid(inside(stat.st_gid, self.first_ids.1));
         header.set_mtime(stat.st_mtime.try_into().unwrap_or(0));
-        header.set_size(if kind.is_file() { stat.st_size.try_into().unwrap_or(0) } else { 0 });
+        header.set_size(if kind.is_file() {
+            stat.st_size.try_into().unwrap_or(0)
+        } else {
+            0
+        });
         header
             .set_device_major(major(stat.st_rdev))
             .and_then(|()| header.set_device_minor(minor(stat.st_rdev)))

@@ -13,7 +13,10 @@ use crate::image::unpack::decompress;
 
 pub enum Source {
     Directory(PathBuf),
-    Archive { path: PathBuf, members: HashMap<PathBuf, Member> },
+    Archive {
+        path: PathBuf,
+        members: HashMap<PathBuf, Member>,
+    },
 }
 
 pub enum Member {
@@ -32,9 +35,15 @@ impl Source {
             return Ok(Self::Directory(path.into()));
         }
         if let Some(members) = path.is_file().then(|| index(path).ok()).flatten() {
-            return Ok(Self::Archive { path: path.into(), members });
+            return Ok(Self::Archive {
+                path: path.into(),
+                members,
+            });
         }
-        io::copy(&mut decompress(File::open(path)?, || Ok(()))?, &mut File::create_new(scratch)?)?;
+        io::copy(
+            &mut decompress(File::open(path)?, || Ok(()))?,
+            &mut File::create_new(scratch)?,
+        )?;
         Ok(Self::Archive {
             path: scratch.into(),
             members: index(scratch).map_err(|_| anyhow::anyhow!("it is no tar archive"))?,
@@ -69,8 +78,15 @@ impl Source {
 
     pub fn document(&self, name: &str) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.file(name)?.take(MAX_SIZE + 1).read_to_end(&mut bytes).with_context(|| format!("read {name}"))?;
-        ensure!(bytes.len() as u64 <= MAX_SIZE, "{name} is larger than {} MiB", MAX_SIZE >> 20);
+        self.file(name)?
+            .take(MAX_SIZE + 1)
+            .read_to_end(&mut bytes)
+            .with_context(|| format!("read {name}"))?;
+        ensure!(
+            bytes.len() as u64 <= MAX_SIZE,
+            "{name} is larger than {} MiB",
+            MAX_SIZE >> 20
+        );
         Ok(bytes)
     }
 }
@@ -85,7 +101,10 @@ fn index(path: &Path) -> io::Result<HashMap<PathBuf, Member>> {
                 Member::Link(clean(&name.with_file_name("").join(target)))
             }
             Some(target) => Member::Link(clean(&target)),
-            None => Member::File { offset: entry.raw_file_position(), size: entry.size() },
+            None => Member::File {
+                offset: entry.raw_file_position(),
+                size: entry.size(),
+            },
         };
         Ok((name, member))
     };

@@ -20,15 +20,26 @@ static LONG_WINDOW: Mutex<()> = Mutex::new(());
 ///
 /// `prepare` is called before waiting for the turn to have a long window. It must wait for all that the reader's user
 /// will need from other layers, since those may want a turn too.
-pub fn decompress<'a>(mut blob: impl Read + 'a, prepare: impl FnOnce() -> Result<()>) -> Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(
+    mut blob: impl Read + 'a,
+    prepare: impl FnOnce() -> Result<()>,
+) -> Result<Box<dyn Read + 'a>> {
     let mut head = Vec::new();
-    blob.by_ref().take(MAX_FRAME_HEADER).read_to_end(&mut head)?;
-    let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER, io::Cursor::new(head.clone()).chain(blob)));
+    blob.by_ref()
+        .take(MAX_FRAME_HEADER)
+        .read_to_end(&mut head)?;
+    let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(
+        BUFFER,
+        io::Cursor::new(head.clone()).chain(blob),
+    ));
     Ok(match head[..] {
         [0x1f, 0x8b, 0x08, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] if has_long_window(&head) => {
             prepare()?;
-            Box::new(LongDecoder { _turn: LONG_WINDOW.lock(), decoder: zstd_decoder(whole, LONG_WINDOW_LOG)? })
+            Box::new(LongDecoder {
+                _turn: LONG_WINDOW.lock(),
+                decoder: zstd_decoder(whole, LONG_WINDOW_LOG)?,
+            })
         }
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd_decoder(whole, USUAL_WINDOW_LOG)?)
@@ -46,7 +57,9 @@ fn zstd_decoder<R: BufRead>(input: R, max_window_log: u8) -> io::Result<zstd::De
 /// Whether the zstd frame that starts with `head` needs more than the usual window. See RFC 8878, 3.1.1.1.
 fn has_long_window(head: &[u8]) -> bool {
     const SINGLE_SEGMENT: u8 = 1 << 5;
-    let [_, _, _, _, flags, window, ..] = *head else { return false };
+    let [_, _, _, _, flags, window, ..] = *head else {
+        return false;
+    };
     if flags & SINGLE_SEGMENT != 0 {
         // The window is as long as the content.
         let size = zstd::zstd_safe::get_frame_content_size(head);
@@ -74,7 +87,18 @@ mod tests {
 
     /// A frame that holds "a".
     fn frame(window_log: u8) -> Vec<u8> {
-        vec![0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3, 9, 0, 0, b'a']
+        vec![
+            0x28,
+            0xb5,
+            0x2f,
+            0xfd,
+            0,
+            (window_log - 10) << 3,
+            9,
+            0,
+            0,
+            b'a',
+        ]
     }
 
     #[test]
@@ -91,14 +115,23 @@ mod tests {
                 Ok(())
             };
             let reader = decompress(blob.as_slice(), prepare).unwrap();
-            assert_eq!((is_prepared, LONG_WINDOW.is_locked()), (takes_turn, takes_turn));
+            assert_eq!(
+                (is_prepared, LONG_WINDOW.is_locked()),
+                (takes_turn, takes_turn)
+            );
             assert_eq!(io::read_to_string(reader).ok().as_deref(), content);
         }
     }
 
     #[test]
     fn a_single_segments_window_is_its_size() {
-        let head = |size: u32| [[0x28, 0xb5, 0x2f, 0xfd, 0xa0].as_slice(), &size.to_le_bytes()].concat();
+        let head = |size: u32| {
+            [
+                [0x28, 0xb5, 0x2f, 0xfd, 0xa0].as_slice(),
+                &size.to_le_bytes(),
+            ]
+            .concat()
+        };
         assert!(!has_long_window(&head(128 << 20)));
         assert!(has_long_window(&head(129 << 20)));
     }

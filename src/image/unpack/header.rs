@@ -28,14 +28,22 @@ const GNU_TIMES: [Range<usize>; 2] = [345..357, 357..369];
 /// A field is in octal, with any spaces and NULs around it, or is a signed binary number after a first bit of 1.
 pub fn number(header: &Header, field: Range<usize>) -> Result<i64> {
     let bytes = &header.as_bytes()[field];
-    let parsed = if bytes[0] & 0x80 == 0 { octal(bytes) } else { binary(bytes) };
+    let parsed = if bytes[0] & 0x80 == 0 {
+        octal(bytes)
+    } else {
+        binary(bytes)
+    };
     parsed.context("a number in its header is malformed")
 }
 
 fn octal(bytes: &[u8]) -> Option<i64> {
     let digits = str::from_utf8(bytes).ok()?.trim_matches([' ', '\0']);
     let digits = digits.split('\0').next()?;
-    if digits.is_empty() { Some(0) } else { u64::from_str_radix(digits, 8).ok()?.try_into().ok() }
+    if digits.is_empty() {
+        Some(0)
+    } else {
+        u64::from_str_radix(digits, 8).ok()?.try_into().ok()
+    }
 }
 
 fn binary(bytes: &[u8]) -> Option<i64> {
@@ -50,16 +58,28 @@ fn binary(bytes: &[u8]) -> Option<i64> {
 /// The entry's name, after the prefix that some formats have.
 pub fn path(header: &Header) -> Vec<u8> {
     let bytes = header.as_bytes();
-    let text = |field: Range<usize>| bytes[field].split(|byte| *byte == 0).next().unwrap_or_default();
-    let is_no_time = |field: &Range<usize>| bytes[field.start] != 0 && number(header, field.clone()).is_err();
+    let text = |field: Range<usize>| {
+        bytes[field]
+            .split(|byte| *byte == 0)
+            .next()
+            .unwrap_or_default()
+    };
+    let is_no_time =
+        |field: &Range<usize>| bytes[field.start] != 0 && number(header, field.clone()).is_err();
     let prefix = match &bytes[MAGIC] {
-        [b'u', b's', b't', b'a', b'r', 0, ..] if &bytes[STAR_TRAILER] == b"tar\0" => text(STAR_PREFIX),
+        [b'u', b's', b't', b'a', b'r', 0, ..] if &bytes[STAR_TRAILER] == b"tar\0" => {
+            text(STAR_PREFIX)
+        }
         [b'u', b's', b't', b'a', b'r', 0, ..] => text(PREFIX),
         // Before version 1.8, Go wrote a prefix into GNU's format too.
         b"ustar  \0" if GNU_TIMES.iter().any(is_no_time) && text(PREFIX).is_ascii() => text(PREFIX),
         _ => &[],
     };
-    if prefix.is_empty() { text(NAME).into() } else { [prefix, b"/", text(NAME)].concat() }
+    if prefix.is_empty() {
+        text(NAME).into()
+    } else {
+        [prefix, b"/", text(NAME)].concat()
+    }
 }
 
 #[cfg(test)]
@@ -73,8 +93,14 @@ mod tests {
             header.as_old_mut().uid = *field;
             number(&header, UID).ok()
         };
-        assert_eq!([b"0000017\0", b"\0\0  17 \0", b"        "].map(uid), [Some(15), Some(15), Some(0)]);
-        assert_eq!([b"\x80\0\0\0\0\0\x01\0", b"\xff\xff\xff\xff\xff\xff\xff\xfe"].map(uid), [Some(256), Some(-2)]);
+        assert_eq!(
+            [b"0000017\0", b"\0\0  17 \0", b"        "].map(uid),
+            [Some(15), Some(15), Some(0)]
+        );
+        assert_eq!(
+            [b"\x80\0\0\0\0\0\x01\0", b"\xff\xff\xff\xff\xff\xff\xff\xfe"].map(uid),
+            [Some(256), Some(-2)]
+        );
         assert_eq!([b"-000017\0", b"0000018\0"].map(uid), [None, None]);
     }
 

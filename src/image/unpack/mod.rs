@@ -48,22 +48,35 @@ pub fn unpack(
         return extracted;
     }
     // A blob that was damaged on its way explains any complaint of the decompressor, so it is reported first.
-    blob_digest.map(|_| blob.finish()).transpose().context("verify the download")?;
+    blob_digest
+        .map(|_| blob.finish())
+        .transpose()
+        .context("verify the download")?;
     extracted?;
     tree.finish()
 }
 
 fn is_local(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
-    !matches!(kind, Some(io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof))
-        && protocol::error::code_of(error) != protocol::error::Code::DataLoss
+    !matches!(
+        kind,
+        Some(
+            io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof
+        )
+    ) && protocol::error::code_of(error) != protocol::error::Code::DataLoss
 }
 
 fn extract(blob: impl Read, diff_id: &Digest, tree: &mut LayerTree<'_>) -> Result<()> {
     let wait_for_lower = || tree.lower().map(drop);
     let mut plain = Verifying::new(decompress(blob, wait_for_lower)?, diff_id);
-    archive::read(BufReader::with_capacity(BUFFER, &mut plain), |entry| tree.add(entry))?;
+    archive::read(BufReader::with_capacity(BUFFER, &mut plain), |entry| {
+        tree.add(entry)
+    })?;
     let padding = io::copy(&mut plain.by_ref().take(MAX_PADDING), &mut io::sink())?;
-    ensure!(padding < MAX_PADDING, "more than {} MiB follow the end of its archive", MAX_PADDING >> 20);
+    ensure!(
+        padding < MAX_PADDING,
+        "more than {} MiB follow the end of its archive",
+        MAX_PADDING >> 20
+    );
     plain.finish().context("verify the unpacked content")
 }

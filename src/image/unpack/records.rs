@@ -28,25 +28,37 @@ impl Records {
     }
 
     pub fn add_name(&mut self, key: &str, body: &[u8]) {
-        self.long_names.push((key.into(), split_at(body, 0).map_or(body, |(name, _)| name).into()));
+        self.long_names.push((
+            key.into(),
+            split_at(body, 0).map_or(body, |(name, _)| name).into(),
+        ));
     }
 
     /// The last one holds, and an empty one says nothing. A long name wins over a PAX record.
     pub fn get(&self, key: &str) -> Option<&[u8]> {
-        [&self.long_names, &self.pax].into_iter().find_map(|records| {
-            let found = records.iter().rfind(|(its, _)| its == key.as_bytes());
-            found.map(|(_, value)| value.as_slice()).filter(|value| !value.is_empty())
-        })
+        [&self.long_names, &self.pax]
+            .into_iter()
+            .find_map(|records| {
+                let found = records.iter().rfind(|(its, _)| its == key.as_bytes());
+                found
+                    .map(|(_, value)| value.as_slice())
+                    .filter(|value| !value.is_empty())
+            })
     }
 
     /// In order, with the rest of each key.
     pub fn with_prefix(&self, prefix: &str) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.pax.iter().filter_map(move |(key, value)| Some((key.strip_prefix(prefix.as_bytes())?, value.as_slice())))
+        self.pax.iter().filter_map(move |(key, value)| {
+            Some((key.strip_prefix(prefix.as_bytes())?, value.as_slice()))
+        })
     }
 }
 
 pub fn decimal(digits: &[u8]) -> Result<u64> {
-    str::from_utf8(digits).ok().and_then(|text| text.parse().ok()).context("a number in its headers is malformed")
+    str::from_utf8(digits)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .context("a number in its headers is malformed")
 }
 
 fn split_at(bytes: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {

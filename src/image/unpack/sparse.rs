@@ -20,17 +20,22 @@ pub struct Map {
 
 impl Map {
     pub fn dense(size: u64) -> Self {
-        Self { size, extents: vec![(0, size)] }
+        Self {
+            size,
+            extents: vec![(0, size)],
+        }
     }
 
     /// `stored` is how much data the archive has for it.
     pub fn checked(self, stored: u64) -> Result<Self> {
-        let end = self
-            .extents
-            .iter()
-            .try_fold(0, |end, &(offset, length)| offset.checked_add(length).filter(|_| offset >= end));
+        let end = self.extents.iter().try_fold(0, |end, &(offset, length)| {
+            offset.checked_add(length).filter(|_| offset >= end)
+        });
         let total = || self.extents.iter().map(|(_, length)| length).sum::<u64>();
-        ensure!(end.is_some_and(|end| end <= self.size) && total() == stored, "its map of holes does not fit it");
+        ensure!(
+            end.is_some_and(|end| end <= self.size) && total() == stored,
+            "its map of holes does not fit it"
+        );
         Ok(self)
     }
 }
@@ -40,9 +45,15 @@ pub fn in_headers(header: &Header, stream: &mut impl Read) -> Result<Option<Map>
     if !header.entry_type().is_gnu_sparse() {
         return Ok(None);
     }
-    let header = header.as_gnu().context("it is sparse, but not in GNU's format")?;
+    let header = header
+        .as_gnu()
+        .context("it is sparse, but not in GNU's format")?;
     let decode = |slots: &[GnuSparseHeader]| -> Result<Vec<Extent>> {
-        slots.iter().filter(|slot| !slot.is_empty()).map(|slot| Ok((slot.offset()?, slot.length()?))).collect()
+        slots
+            .iter()
+            .filter(|slot| !slot.is_empty())
+            .map(|slot| Ok((slot.offset()?, slot.length()?)))
+            .collect()
     };
     let (mut extents, mut goes_on) = (decode(&header.sparse)?, header.is_extended());
     while goes_on {
@@ -52,21 +63,47 @@ pub fn in_headers(header: &Header, stream: &mut impl Read) -> Result<Option<Map>
         expect_few(extents.len())?;
         goes_on = block.is_extended();
     }
-    Ok(Some(Map { size: header.real_size()?, extents }))
+    Ok(Some(Map {
+        size: header.real_size()?,
+        extents,
+    }))
 }
 
 /// PAX: as a record for each number in version 0.0, as one record in 0.1, and at the front of the data in 1.0.
 pub fn in_records(records: &Records, data: &mut impl Read) -> Result<Option<Map>> {
-    let Some(size) = records.get("GNU.sparse.realsize").or(records.get("GNU.sparse.size")) else { return Ok(None) };
-    let numbers: Vec<u64> = match (records.get("GNU.sparse.major"), records.get("GNU.sparse.map")) {
+    let Some(size) = records
+        .get("GNU.sparse.realsize")
+        .or(records.get("GNU.sparse.size"))
+    else {
+        return Ok(None);
+    };
+    let numbers: Vec<u64> = match (
+        records.get("GNU.sparse.major"),
+        records.get("GNU.sparse.map"),
+    ) {
         (Some(b"1"), _) => in_data(data)?,
-        (_, Some(list)) => list.split(|byte| *byte == b',').map(decimal).collect::<Result<_>>()?,
+        (_, Some(list)) => list
+            .split(|byte| *byte == b',')
+            .map(decimal)
+            .collect::<Result<_>>()?,
         _ => {
-            let parts = records.with_prefix("GNU.sparse.").filter(|(key, _)| matches!(*key, b"offset" | b"numbytes"));
-            parts.map(|(_, value)| decimal(value)).collect::<Result<_>>()?
+            let parts = records
+                .with_prefix("GNU.sparse.")
+                .filter(|(key, _)| matches!(*key, b"offset" | b"numbytes"));
+            parts
+                .map(|(_, value)| decimal(value))
+                .collect::<Result<_>>()?
         }
     };
-    Ok(Some(Map { size: decimal(size)?, extents: numbers.as_chunks().0.iter().map(|&pair| pair.into()).collect() }))
+    Ok(Some(Map {
+        size: decimal(size)?,
+        extents: numbers
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&pair| pair.into())
+            .collect(),
+    }))
 }
 
 /// A line for the count and one for each number, padded to whole blocks.

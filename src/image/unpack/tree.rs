@@ -54,7 +54,11 @@ pub struct LayerTree<'a> {
 }
 
 impl<'a> LayerTree<'a> {
-    pub fn create(target: &Path, stacking: Stacking, lower: impl FnOnce() -> Result<Merged> + 'a) -> Result<Self> {
+    pub fn create(
+        target: &Path,
+        stacking: Stacking,
+        lower: impl FnOnce() -> Result<Merged> + 'a,
+    ) -> Result<Self> {
         std::fs::create_dir(target).with_context(|| format!("create {}", target.display()))?;
         Ok(Self {
             root: Rc::new(open_subdir(fs::CWD, target)?),
@@ -72,10 +76,21 @@ impl<'a> LayerTree<'a> {
         })
     }
 
-    pub fn add(&mut self, Entry { path, attributes, content }: Entry<'_>) -> Result<()> {
+    pub fn add(
+        &mut self,
+        Entry {
+            path,
+            attributes,
+            content,
+        }: Entry<'_>,
+    ) -> Result<()> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             // Nothing can take the place of the root.
-            return if matches!(content, Content::Directory) { self.describe(path, attributes) } else { Ok(()) };
+            return if matches!(content, Content::Directory) {
+                self.describe(path, attributes)
+            } else {
+                Ok(())
+            };
         };
         let (dir, dir_path) = self.enter(parent)?;
         let path = dir_path.join(name);
@@ -86,7 +101,10 @@ impl<'a> LayerTree<'a> {
             return Ok(());
         }
         if let Some(victim) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
-            ensure!(!matches!(victim, b"" | b"." | b".."), "the whiteout names no file");
+            ensure!(
+                !matches!(victim, b"" | b"." | b".."),
+                "the whiteout names no file"
+            );
             self.remember(&path, 0)?;
             self.hidden.insert(dir_path.join(OsStr::from_bytes(victim)));
             return Ok(());
@@ -98,7 +116,11 @@ impl<'a> LayerTree<'a> {
                 }
                 self.describe(path, attributes)?;
             }
-            Content::File { data, size, extents } => {
+            Content::File {
+                data,
+                size,
+                extents,
+            } => {
                 let file = self.replace(&dir, &path, || inode::create_file(&dir, name))?;
                 self.fill(&file, data, size, &extents)?;
                 self.apply(&attributes, &file, &path)?;
@@ -114,9 +136,13 @@ impl<'a> LayerTree<'a> {
             // This is overlayfs's own whiteout, as in an archive of somebody's upper directory.
             Content::Node(FileType::CharacterDevice, 0) => self.clear(&dir, &path)?,
             // Only real root can make a device node.
-            Content::Node(kind, _) if !kind.is_fifo() && linux::users::is_rootless() => self.clear(&dir, &path)?,
+            Content::Node(kind, _) if !kind.is_fifo() && linux::users::is_rootless() => {
+                self.clear(&dir, &path)?
+            }
             Content::Node(kind, device) => {
-                self.replace(&dir, &path, || fs::mknodat(&dir, name, kind, Mode::empty(), device))?;
+                self.replace(&dir, &path, || {
+                    fs::mknodat(&dir, name, kind, Mode::empty(), device)
+                })?;
                 attributes.apply_at(&dir, name, kind)?;
             }
         }
@@ -125,14 +151,28 @@ impl<'a> LayerTree<'a> {
 
     /// Makes `path`, in `dir`, another name for `target`. As in containerd, the link's own header then says what
     /// attributes the file has.
-    fn link(&mut self, dir: &OwnedFd, path: &Path, target: &Path, attributes: &Attributes) -> Result<()> {
+    fn link(
+        &mut self,
+        dir: &OwnedFd,
+        path: &Path,
+        target: &Path,
+        attributes: &Attributes,
+    ) -> Result<()> {
         let (source_dir, source_path) = self.link_source(target)?;
         if source_path == path {
             return Ok(());
         }
-        ensure!(!source_path.starts_with(path), "it would replace its own target");
-        let (name, source) = (path.file_name().unwrap_or_default(), source_path.file_name().unwrap_or_default());
-        self.replace(dir, path, || fs::linkat(&source_dir, source, dir, name, AtFlags::empty()))?;
+        ensure!(
+            !source_path.starts_with(path),
+            "it would replace its own target"
+        );
+        let (name, source) = (
+            path.file_name().unwrap_or_default(),
+            source_path.file_name().unwrap_or_default(),
+        );
+        self.replace(dir, path, || {
+            fs::linkat(&source_dir, source, dir, name, AtFlags::empty())
+        })?;
 
         let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
         if !self.has(&source_path)? {
@@ -141,7 +181,9 @@ impl<'a> LayerTree<'a> {
         }
         match FileType::from_raw_mode(stat.st_mode) {
             _ if self.borrowed.contains(&stat.st_ino) => Ok(()),
-            FileType::RegularFile => Ok(self.apply(attributes, inode::open_file(dir, name)?, path)?),
+            FileType::RegularFile => {
+                Ok(self.apply(attributes, inode::open_file(dir, name)?, path)?)
+            }
             kind => Ok(attributes.apply_at(dir, name, kind)?),
         }
     }
@@ -149,16 +191,31 @@ impl<'a> LayerTree<'a> {
     /// One warning is enough for a layer, in which every file may have the same attribute.
     fn apply(&mut self, attributes: &Attributes, file: impl AsFd, path: &Path) -> io::Result<()> {
         let unsupported = attributes.apply_and_list_unsupported(file)?;
-        if let Some(name) = unsupported.first().filter(|_| !self.has_warned_of_attributes) {
+        if let Some(name) = unsupported
+            .first()
+            .filter(|_| !self.has_warned_of_attributes)
+        {
             self.has_warned_of_attributes = true;
-            let what = format!("the attribute {} of /{}", String::from_utf8_lossy(name), path.display());
-            tracing::warn!("the store's filesystem cannot hold {}; leaving out all such", text::printable(&what));
+            let what = format!(
+                "the attribute {} of /{}",
+                String::from_utf8_lossy(name),
+                path.display()
+            );
+            tracing::warn!(
+                "the store's filesystem cannot hold {}; leaving out all such",
+                text::printable(&what)
+            );
         }
         Ok(())
     }
 
     /// Creates something at `path`, in `dir`, in place of whatever this layer has there.
-    fn replace<T>(&mut self, dir: &OwnedFd, path: &Path, create: impl Fn() -> rustix::io::Result<T>) -> Result<T> {
+    fn replace<T>(
+        &mut self,
+        dir: &OwnedFd,
+        path: &Path,
+        create: impl Fn() -> rustix::io::Result<T>,
+    ) -> Result<T> {
         match create() {
             Err(Errno::EXIST) => self.clear(dir, path)?,
             created => return Ok(created.map_err(io::Error::from)?),
@@ -173,7 +230,14 @@ impl<'a> LayerTree<'a> {
     }
 
     fn describe(&mut self, directory: PathBuf, attributes: Attributes) -> Result<()> {
-        self.remember(&directory, attributes.extended.iter().map(|(name, value)| name.len() + value.len() + 64).sum())?;
+        self.remember(
+            &directory,
+            attributes
+                .extended
+                .iter()
+                .map(|(name, value)| name.len() + value.len() + 64)
+                .sum(),
+        )?;
         self.directories.insert(directory, attributes);
         Ok(())
     }
@@ -188,10 +252,18 @@ impl<'a> LayerTree<'a> {
         Ok(())
     }
 
-    fn fill(&mut self, file: &File, data: &mut dyn Read, size: u64, extents: &[Extent]) -> io::Result<()> {
+    fn fill(
+        &mut self,
+        file: &File,
+        data: &mut dyn Read,
+        size: u64,
+        extents: &[Extent],
+    ) -> io::Result<()> {
         for &(start, length) in extents {
             for offset in (start..start + length).step_by(self.buffer.len()) {
-                let chunk = usize::try_from(start + length - offset).unwrap_or(usize::MAX).min(self.buffer.len());
+                let chunk = usize::try_from(start + length - offset)
+                    .unwrap_or(usize::MAX)
+                    .min(self.buffer.len());
                 data.read_exact(&mut self.buffer[..chunk])?;
                 file.write_all_at(&self.buffer[..chunk], offset)?;
             }
@@ -200,12 +272,19 @@ impl<'a> LayerTree<'a> {
         if size >= self.buffer.len() as u64 {
             let _ = linux::sys::file::begin_write_back(file.as_fd());
         }
-        if extents == [(0, size)] { Ok(()) } else { file.set_len(size) }
+        if extents == [(0, size)] {
+            Ok(())
+        } else {
+            file.set_len(size)
+        }
     }
 
     /// The directory that has `target`, and its path. That may be a lower layer's, since none ever changes.
     fn link_source(&mut self, target: &Path) -> Result<Place> {
-        let (parent, name) = target.parent().zip(target.file_name()).context("it is the root")?;
+        let (parent, name) = target
+            .parent()
+            .zip(target.file_name())
+            .context("it is the root")?;
         let path = self.resolve(parent)?.join(name);
         match self.find(&path)? {
             Some((_, FileType::Directory)) => bail!("it is a directory"),
@@ -237,7 +316,9 @@ impl<'a> LayerTree<'a> {
             let next = at.join(&name);
             match self.find(&next)? {
                 None | Some((_, FileType::Directory)) => at = next,
-                Some((holder, FileType::Symlink)) if self.follows_link(&next)? => walk.follow(&holder, &name)?,
+                Some((holder, FileType::Symlink)) if self.follows_link(&next)? => {
+                    walk.follow(&holder, &name)?
+                }
                 Some(_) if self.has(&next)? => bail!("/{} is not a directory", next.display()),
                 Some(_) => at = next,
             }
@@ -264,7 +345,9 @@ impl<'a> LayerTree<'a> {
 
     /// Whether this layer itself has something at a path with no link in it.
     fn has(&self, path: &Path) -> io::Result<bool> {
-        let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))? else { return Ok(false) };
+        let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))? else {
+            return Ok(false);
+        };
         Ok(kind_at(&dir, path.file_name().unwrap_or_default())?.is_some())
     }
 
@@ -304,15 +387,25 @@ impl<'a> LayerTree<'a> {
     /// The directory that the lower layers have at `path`, or that their link there leads to.
     fn directory_below(&mut self, path: &Path) -> Result<Option<Merged>> {
         let mut node = self.visible_below(path)?;
-        if let Some(Node::Leaf { kind: FileType::Symlink, .. }) = node {
+        if let Some(Node::Leaf {
+            kind: FileType::Symlink,
+            ..
+        }) = node
+        {
             node = self.lower()?.resolve(path)?.map(|(target, _)| target);
         }
-        Ok(if let Some(Node::Directory(merged)) = node { Some(merged) } else { None })
+        Ok(if let Some(Node::Directory(merged)) = node {
+            Some(merged)
+        } else {
+            None
+        })
     }
 
     /// As mkdir gives it: root's, or that of a parent with the set-group-ID bit. The root never has that bit.
     fn group_for_new_directory(&self, path: &Path) -> u32 {
-        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        let parent = path
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty());
         match parent.and_then(|parent| self.directories.get(parent)) {
             Some(parent) if parent.mode & Mode::SGID.bits() != 0 => parent.gid,
             _ => 0,
@@ -324,8 +417,14 @@ impl<'a> LayerTree<'a> {
             return Ok(self.root.clone());
         }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        fs::openat2(&self.root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
-            .map(Rc::new)
+        fs::openat2(
+            &self.root,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+        )
+        .map(Rc::new)
     }
 
     /// The layers below. The first call waits for them.
@@ -337,17 +436,27 @@ impl<'a> LayerTree<'a> {
     }
 
     fn visible_below(&mut self, path: &Path) -> Result<Option<Node>> {
-        if self.hidden.contains(path) { Ok(None) } else { self.below(path) }
+        if self.hidden.contains(path) {
+            Ok(None)
+        } else {
+            self.below(path)
+        }
     }
 
     /// What the lower layers have at `path`, unless this layer hides one of its parents' content.
     fn below(&mut self, path: &Path) -> Result<Option<Node>> {
-        if path.ancestors().skip(1).any(|parent| self.hidden.contains(parent) || self.emptied.contains(parent)) {
+        if path
+            .ancestors()
+            .skip(1)
+            .any(|parent| self.hidden.contains(parent) || self.emptied.contains(parent))
+        {
             return Ok(None);
         }
         let mut node = Some(Node::Directory(self.lower()?));
         for name in path {
-            let Some(Node::Directory(dir)) = node else { return Ok(None) };
+            let Some(Node::Directory(dir)) = node else {
+                return Ok(None);
+            };
             node = dir.child(name)?;
         }
         Ok(node)
@@ -358,12 +467,16 @@ impl<'a> LayerTree<'a> {
         let (lower, top) = (self.lower()?, PathBuf::new());
         // overlayfs ignores the opaque mark on a layer's root.
         if self.emptied.remove(&top) && self.stacking == Stacking::InOrder {
-            self.hidden.extend(lower.names()?.into_iter().map(PathBuf::from));
+            self.hidden
+                .extend(lower.names()?.into_iter().map(PathBuf::from));
         }
         for path in &self.hidden | &self.emptied {
-            self.hide(&path).with_context(|| format!("hide /{}", path.display()))?;
+            self.hide(&path)
+                .with_context(|| format!("hide /{}", path.display()))?;
         }
-        self.directories.entry(top).or_insert(inherited(Some(&lower))?);
+        self.directories
+            .entry(top)
+            .or_insert(inherited(Some(&lower))?);
         for (path, attributes) in std::mem::take(&mut self.directories) {
             if let Some(dir) = self.open_if_still_there(&path)? {
                 self.apply(&attributes, &dir, &path)
@@ -375,12 +488,23 @@ impl<'a> LayerTree<'a> {
 
     /// A whiteout with nothing under it would show in a listing, so only needed ones are made.
     fn hide(&mut self, path: &Path) -> Result<()> {
-        let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
-        let (Some(_), Some(dir)) = (self.below(path)?, self.open_if_still_there(parent)?) else { return Ok(()) };
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+            return Ok(());
+        };
+        let (Some(_), Some(dir)) = (self.below(path)?, self.open_if_still_there(parent)?) else {
+            return Ok(());
+        };
         match kind_at(&dir, name)? {
             None => fs::mknodat(&dir, name, FileType::CharacterDevice, Mode::empty(), 0)?,
-            Some(FileType::Directory) if self.stacking == Stacking::InOrder || self.emptied.contains(path) => {
-                fs::fsetxattr(open_subdir(&dir, name)?, opaque_attribute(), b"y", XattrFlags::empty())?
+            Some(FileType::Directory)
+                if self.stacking == Stacking::InOrder || self.emptied.contains(path) =>
+            {
+                fs::fsetxattr(
+                    open_subdir(&dir, name)?,
+                    opaque_attribute(),
+                    b"y",
+                    XattrFlags::empty(),
+                )?
             }
             Some(_) => {}
         }
@@ -397,11 +521,21 @@ impl<'a> LayerTree<'a> {
 }
 
 fn kind_at(dir: &OwnedFd, name: &OsStr) -> io::Result<Option<FileType>> {
-    Ok(fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).or_absent()?.map(|stat| FileType::from_raw_mode(stat.st_mode)))
+    Ok(fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)
+        .or_absent()?
+        .map(|stat| FileType::from_raw_mode(stat.st_mode)))
 }
 
 /// For a directory that the archive does not describe.
 fn inherited(below: Option<&Merged>) -> io::Result<Attributes> {
-    let plain = Attributes { mode: 0o755, uid: 0, gid: 0, modified: Timespec::default(), extended: Vec::new() };
-    below.and_then(Merged::top).map_or(Ok(plain), Attributes::of)
+    let plain = Attributes {
+        mode: 0o755,
+        uid: 0,
+        gid: 0,
+        modified: Timespec::default(),
+        extended: Vec::new(),
+    };
+    below
+        .and_then(Merged::top)
+        .map_or(Ok(plain), Attributes::of)
 }

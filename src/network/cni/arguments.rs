@@ -24,9 +24,12 @@ pub struct PodFacts<'a> {
 /// `CNI_ARGS`, which has no way to quote.
 pub fn args(pod: &PodFacts<'_>) -> Result<String> {
     let mut args = String::from("IgnoreUnknown=1");
-    for (key, value) in
-        [("NAMESPACE", pod.namespace), ("NAME", pod.name), ("INFRA_CONTAINER_ID", pod.id), ("UID", pod.uid)]
-    {
+    for (key, value) in [
+        ("NAMESPACE", pod.namespace),
+        ("NAME", pod.name),
+        ("INFRA_CONTAINER_ID", pod.id),
+        ("UID", pod.uid),
+    ] {
         if value.contains([';', '=', '\0']) {
             bail_with_code!(
                 InvalidArgument,
@@ -44,17 +47,32 @@ pub fn args(pod: &PodFacts<'_>) -> Result<String> {
 /// They are spelt as go-cni spells them, which is not as the specification does: most keys begin with a capital, and
 /// what is empty is null. A plugin in Go reads either, and a script has only ever met go-cni's.
 pub fn capabilities(pod: &PodFacts<'_>, pod_cidrs: &[String]) -> Result<Map<String, Value>> {
-    let ranges: Vec<_> = pod_cidrs.iter().map(|cidr| json!([{"subnet": cidr}])).collect();
+    let ranges: Vec<_> = pod_cidrs
+        .iter()
+        .map(|cidr| json!([{"subnet": cidr}]))
+        .collect();
     let annotations = (!pod.annotations.is_empty()).then_some(pod.annotations);
     let offered = [
-        ("io.kubernetes.cri.pod-annotations", Some(json!(annotations))),
-        ("portMappings", (!pod.ports.is_empty()).then(|| pod.ports.iter().map(port_mapping).collect())),
-        ("cgroupPath", (!pod.cgroup_parent.is_empty()).then(|| json!(pod.cgroup_parent))),
+        (
+            "io.kubernetes.cri.pod-annotations",
+            Some(json!(annotations)),
+        ),
+        (
+            "portMappings",
+            (!pod.ports.is_empty()).then(|| pod.ports.iter().map(port_mapping).collect()),
+        ),
+        (
+            "cgroupPath",
+            (!pod.cgroup_parent.is_empty()).then(|| json!(pod.cgroup_parent)),
+        ),
         ("ipRanges", (!ranges.is_empty()).then(|| json!(ranges))),
         ("bandwidth", bandwidth(pod.annotations)?),
         ("dns", pod.dns.as_ref().map(dns)),
     ];
-    Ok(offered.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect())
+    Ok(offered
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .collect())
 }
 
 fn port_mapping(port: &Port) -> Value {
@@ -84,9 +102,14 @@ fn bandwidth(annotations: &BTreeMap<String, String>) -> Result<Option<Value>> {
 /// In bits a second.
 fn rate(annotations: &BTreeMap<String, String>, direction: &str) -> Result<Option<u64>> {
     let key = format!("kubernetes.io/{direction}-bandwidth");
-    let Some(text) = annotations.get(&key) else { return Ok(None) };
+    let Some(text) = annotations.get(&key) else {
+        return Ok(None);
+    };
     match quantity::parse(text) {
         Some(rate) if (1_000..=10_u64.pow(15)).contains(&rate) => Ok(Some(rate)),
-        _ => bail_with_code!(InvalidArgument, "the annotation {key} must be from 1k to 1P, not {text:?}"),
+        _ => bail_with_code!(
+            InvalidArgument,
+            "the annotation {key} must be from 1k to 1P, not {text:?}"
+        ),
     }
 }

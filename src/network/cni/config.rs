@@ -49,7 +49,8 @@ impl Plugin {
     }
 
     pub fn has_capability(&self, name: &str) -> bool {
-        self.keys().is_ok_and(|keys| keys.capabilities[name] == true)
+        self.keys()
+            .is_ok_and(|keys| keys.capabilities[name] == true)
     }
 
     fn keys(&self) -> Result<PluginKeys> {
@@ -65,10 +66,14 @@ impl Plugin {
 impl NetworkList {
     /// A first file that is broken is an error. Falling back on the second would put pods on the wrong network.
     pub fn load(dir: &Path) -> Result<Self> {
-        let path = files_in(dir, &[".conflist", ".conf", ".json"])?.into_iter().next();
-        let path = path.with_context(|| format!("there is no CNI configuration in {}", dir.display()))?;
+        let path = files_in(dir, &[".conflist", ".conf", ".json"])?
+            .into_iter()
+            .next();
+        let path =
+            path.with_context(|| format!("there is no CNI configuration in {}", dir.display()))?;
         let file = read_object(&path)?;
-        Self::from_file(file, ends_with(&path, ".conflist"), dir).with_context(|| format!("read {}", path.display()))
+        Self::from_file(file, ends_with(&path, ".conflist"), dir)
+            .with_context(|| format!("read {}", path.display()))
     }
 
     /// A file with the wrong ending for its content is taken too, though libcni would refuse it.
@@ -87,9 +92,14 @@ impl NetworkList {
     }
 
     fn of_single(plugin: Plugin) -> Result<Self> {
-        let SinglePluginKeys { name, cni_version } = go::Reader::new("the plugin's entry").json_value(&plugin.0)?;
+        let SinglePluginKeys { name, cni_version } =
+            go::Reader::new("the plugin's entry").json_value(&plugin.0)?;
         ensure!(!name.is_empty(), "the network has no name");
-        Ok(Self { cni_version, name, plugins: vec![plugin] })
+        Ok(Self {
+            cni_version,
+            name,
+            plugins: vec![plugin],
+        })
     }
 
     /// Unlike those of a plugin's entry, a list's own keys match only in their exact case.
@@ -105,11 +115,17 @@ impl NetworkList {
         if !is_set(file, "loadOnlyInlinedPlugins")? && !name.is_empty() && !own_dir.is_file() {
             for path in files_in(&own_dir, &[".conf"])? {
                 let plugin = Plugin(read_object(&path)?);
-                plugin.check().with_context(|| format!("read {}", path.display()))?;
+                plugin
+                    .check()
+                    .with_context(|| format!("read {}", path.display()))?;
                 plugins.push(plugin);
             }
         }
-        Ok(Self { cni_version: choose_version(file)?, name, plugins })
+        Ok(Self {
+            cni_version: choose_version(file)?,
+            name,
+            plugins,
+        })
     }
 
     pub fn is_at_least(&self, version: Version) -> bool {
@@ -118,11 +134,18 @@ impl NetworkList {
 
     /// The first plugin that runs this program.
     pub fn find(&self, program: &str) -> Option<&Plugin> {
-        self.plugins.iter().find(|plugin| plugin.program() == program)
+        self.plugins
+            .iter()
+            .find(|plugin| plugin.program() == program)
     }
 
     /// What the plugin reads on its standard input.
-    pub fn input_for(&self, plugin: &Plugin, capability_args: &Map<String, Value>, previous: Option<&Value>) -> Plugin {
+    pub fn input_for(
+        &self,
+        plugin: &Plugin,
+        capability_args: &Map<String, Value>,
+        previous: Option<&Value>,
+    ) -> Plugin {
         let mut input = plugin.0.clone();
         input.insert("name".into(), self.name.clone().into());
         input.insert("cniVersion".into(), self.cni_version.clone().into());
@@ -194,7 +217,9 @@ fn respell_whole_numbers(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(respell_whole_numbers),
         Value::Object(entries) => entries.values_mut().for_each(respell_whole_numbers),
         Value::Number(number) if number.is_f64() => {
-            let whole = number.as_f64().and_then(|float| float.to_string().parse::<i64>().ok());
+            let whole = number
+                .as_f64()
+                .and_then(|float| float.to_string().parse::<i64>().ok());
             if let Some(whole) = whole {
                 *number = whole.into();
             }

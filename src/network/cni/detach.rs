@@ -31,10 +31,17 @@ impl Cni {
         let has_namespace = pin.is_some();
         if attachment.result.is_none() || !has_namespace {
             let network = network.clone();
-            blocking(move || leases::release_unowned(&network)).await.unwrap_or_else(|error| warn(&error));
+            blocking(move || leases::release_unowned(&network))
+                .await
+                .unwrap_or_else(|error| warn(&error));
         }
         let invocation = self.for_pod("DEL", attachment, &pin.unwrap_or_default(), super::TIMEOUT);
-        let removal = Removal { cni: self, attachment, invocation, has_namespace };
+        let removal = Removal {
+            cni: self,
+            attachment,
+            invocation,
+            has_namespace,
+        };
         let mut outcome = Ok(());
         for plugin in network.plugins.iter().rev() {
             outcome = outcome.and(removal.delete_recorded(plugin).await);
@@ -50,7 +57,9 @@ impl Cni {
 impl Removal<'_> {
     async fn delete_recorded(&self, plugin: &Plugin) -> Result<()> {
         let recorded = &self.attachment.network;
-        let Err(error) = self.delete(recorded, plugin).await else { return Ok(()) };
+        let Err(error) = self.delete(recorded, plugin).await else {
+            return Ok(());
+        };
         if self.attachment.result.is_none() {
             return Err(error);
         }
@@ -65,12 +74,20 @@ impl Removal<'_> {
             (None, _) => plugin::find(&self.cni.bin_dirs, plugin).is_err(),
         };
         if is_uninstalled {
-            warn(&error.context(format!("pod {}: skip the plugin {program}, which is no longer in use", self.pod())));
+            warn(&error.context(format!(
+                "pod {}: skip the plugin {program}, which is no longer in use",
+                self.pod()
+            )));
             return Ok(());
         }
         match today.as_ref().zip(todays_plugin) {
-            Some((today, todays_plugin)) if self.input(today, todays_plugin) != self.input(recorded, plugin) => {
-                warn(&error.context(format!("pod {}: try again with today's configuration", self.pod())));
+            Some((today, todays_plugin))
+                if self.input(today, todays_plugin) != self.input(recorded, plugin) =>
+            {
+                warn(&error.context(format!(
+                    "pod {}: try again with today's configuration",
+                    self.pod()
+                )));
                 self.delete(today, todays_plugin).await
             }
             _ => Err(error),
@@ -79,7 +96,11 @@ impl Removal<'_> {
 
     async fn delete(&self, network: &NetworkList, plugin: &Plugin) -> Result<()> {
         let input_file = self.cni.input_file(self.attachment);
-        match self.invocation.run(&self.input(network, plugin), Some(&input_file)).await {
+        match self
+            .invocation
+            .run(&self.input(network, plugin), Some(&input_file))
+            .await
+        {
             Err(error) if self.means_already_deleted(&error) => {
                 warn(&error.context(format!("pod {}: nothing is left to delete", self.pod())));
                 Ok(())
@@ -89,20 +110,35 @@ impl Removal<'_> {
     }
 
     fn input(&self, network: &NetworkList, plugin: &Plugin) -> Plugin {
-        network.input_for(plugin, &self.attachment.capability_args, self.previous_result(network).as_ref())
+        network.input_for(
+            plugin,
+            &self.attachment.capability_args,
+            self.previous_result(network).as_ref(),
+        )
     }
 
     /// What ADD returned, in the version of the network. DEL can do without a result that cannot be read.
     fn previous_result(&self, network: &NetworkList) -> Option<Value> {
-        let recorded = self.attachment.result.as_ref().filter(|_| network.is_at_least(Version::RESULT_FOR_DEL))?;
-        Some(AddResult::from_record(recorded).ok()?.to_version(&network.cni_version))
+        let recorded = self
+            .attachment
+            .result
+            .as_ref()
+            .filter(|_| network.is_at_least(Version::RESULT_FOR_DEL))?;
+        Some(
+            AddResult::from_record(recorded)
+                .ok()?
+                .to_version(&network.cni_version),
+        )
     }
 
     /// The specification wants DEL to succeed if there is nothing to delete. Some plugins fail instead, and go-cni has
     /// always forgiven these words.
     fn means_already_deleted(&self, error: &anyhow::Error) -> bool {
-        let Some(complaint) = error.downcast_ref::<Complaint>() else { return false };
-        complaint.mentions("not found") || (!self.has_namespace && complaint.mentions("no such file or directory"))
+        let Some(complaint) = error.downcast_ref::<Complaint>() else {
+            return false;
+        };
+        complaint.mentions("not found")
+            || (!self.has_namespace && complaint.mentions("no such file or directory"))
     }
 
     fn pod(&self) -> &str {

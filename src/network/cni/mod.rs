@@ -65,7 +65,10 @@ pub struct Attachment {
 impl Attachment {
     /// The first is the primary one, and is IPv4 if any is.
     pub fn addresses(&self) -> Vec<IpAddr> {
-        self.result.as_ref().map(|result| result::addresses(result, INTERFACE)).unwrap_or_default()
+        self.result
+            .as_ref()
+            .map(|result| result::addresses(result, INTERFACE))
+            .unwrap_or_default()
     }
 
     pub fn result(&self) -> Option<&Value> {
@@ -85,9 +88,18 @@ impl Cni {
         pod_cidr_file: PathBuf,
         rootless: Option<Arc<Rootless>>,
     ) -> Self {
-        let rootless = rootless.map(|it| (it.clone(), Arc::new(Slirp::new(it.slirp_socket.clone()))));
+        let rootless =
+            rootless.map(|it| (it.clone(), Arc::new(Slirp::new(it.slirp_socket.clone()))));
         let pod_cidrs = RwLock::new(text::read_json(&pod_cidr_file).unwrap_or_default());
-        Self { conf_dir, bin_dirs, uses_proxy: false, scratch_dir, pod_cidr_file, pod_cidrs, rootless }
+        Self {
+            conf_dir,
+            bin_dirs,
+            uses_proxy: false,
+            scratch_dir,
+            pod_cidr_file,
+            pod_cidrs,
+            rootless,
+        }
     }
 
     /// Lets the plugins have the daemon's proxy variables, or not.
@@ -102,15 +114,29 @@ impl Cni {
 
     /// Gives each of these pods exactly these ports on the real host. With root, the plugins have done that.
     pub async fn open_host_ports(&self, pods: Vec<(String, Vec<Port>)>) -> Result<()> {
-        let Some((_, slirp)) = self.rootless.clone() else { return Ok(()) };
-        blocking(move || slirp.set(pods.iter().map(|(id, ports)| (id.as_str(), ports.as_slice())))).await
+        let Some((_, slirp)) = self.rootless.clone() else {
+            return Ok(());
+        };
+        blocking(move || {
+            slirp.set(
+                pods.iter()
+                    .map(|(id, ports)| (id.as_str(), ports.as_slice())),
+            )
+        })
+        .await
     }
 
     /// kubelet says this once, so it is kept on disk. Plugins with the `ipRanges` capability get it.
     pub fn set_pod_cidrs(&self, comma_separated: &str) -> Result<()> {
-        let cidrs: Vec<_> = comma_separated.split(',').map(|cidr| cidr.trim().to_owned()).collect();
+        let cidrs: Vec<_> = comma_separated
+            .split(',')
+            .map(|cidr| cidr.trim().to_owned())
+            .collect();
         if let Some(bad) = cidrs.iter().find(|cidr| !is_address_range(cidr)) {
-            bail_with_code!(InvalidArgument, "the pod CIDR {bad:?} is not an address range");
+            bail_with_code!(
+                InvalidArgument,
+                "the pod CIDR {bad:?} is not an address range"
+            );
         }
         let mut current = self.pod_cidrs.write();
         disk::save(&self.pod_cidr_file, &cidrs)?;
@@ -120,21 +146,36 @@ impl Cni {
 
     /// The configuration is read each time, so a new one takes effect at once.
     fn network(&self, for_cli: bool) -> Result<NetworkList> {
-        let network = if for_cli { cli_network()? } else { NetworkList::load(&self.conf_dir)? };
-        network.plugins.iter().try_for_each(|plugin| plugin::find(&self.bin_dirs, plugin).map(drop))?;
+        let network = if for_cli {
+            cli_network()?
+        } else {
+            NetworkList::load(&self.conf_dir)?
+        };
+        network
+            .plugins
+            .iter()
+            .try_for_each(|plugin| plugin::find(&self.bin_dirs, plugin).map(drop))?;
         Ok(network)
     }
 
     /// The list that a pod on `recorded` would get today.
     fn list_in_place_of(&self, recorded: &NetworkList) -> Result<NetworkList> {
         let for_cli = cli_network()?;
-        if for_cli.name == recorded.name { Ok(for_cli) } else { NetworkList::load(&self.conf_dir) }
+        if for_cli.name == recorded.name {
+            Ok(for_cli)
+        } else {
+            NetworkList::load(&self.conf_dir)
+        }
     }
 
     /// Why pods cannot get a network now, if they cannot.
     pub async fn check(&self) -> Result<()> {
         let network = self.network(false)?;
-        for plugin in network.plugins.iter().filter(|_| network.is_at_least(Version::STATUS)) {
+        for plugin in network
+            .plugins
+            .iter()
+            .filter(|_| network.is_at_least(Version::STATUS))
+        {
             let input = network.input_for(plugin, &Map::new(), None);
             self.invocation("STATUS", TIMEOUT).run(&input, None).await?;
         }
@@ -155,20 +196,47 @@ impl Cni {
     }
 
     pub fn plan(&self, for_cli: bool, pod: &PodFacts<'_>) -> Result<Attachment> {
-        let network =
-            self.network(for_cli).context_with_code(Code::FailedPrecondition, || "the network is not ready".into())?;
+        let network = self
+            .network(for_cli)
+            .context_with_code(Code::FailedPrecondition, || {
+                "the network is not ready".into()
+            })?;
         // The real host's addresses are slirp4netns's concern.
-        let ports: Vec<_> =
-            pod.ports
+        let ports: Vec<_> = pod
+            .ports
+            .iter()
+            .map(|port| {
+                if self.rootless.is_some() {
+                    Port {
+                        host_ip: String::new(),
+                        ..port.clone()
+                    }
+                } else {
+                    port.clone()
+                }
+            })
+            .collect();
+        let mut capability_args = arguments::capabilities(
+            &PodFacts {
+                ports: &ports,
+                dns: pod.dns.clone(),
+                ..*pod
+            },
+            &self.pod_cidrs.read(),
+        )?;
+        capability_args.retain(|name, _| {
+            network
+                .plugins
                 .iter()
-                .map(|port| {
-                    if self.rootless.is_some() { Port { host_ip: String::new(), ..port.clone() } } else { port.clone() }
-                })
-                .collect();
-        let mut capability_args =
-            arguments::capabilities(&PodFacts { ports: &ports, dns: pod.dns.clone(), ..*pod }, &self.pod_cidrs.read())?;
-        capability_args.retain(|name, _| network.plugins.iter().any(|plugin| plugin.has_capability(name)));
-        Ok(Attachment { pod_id: pod.id.into(), network, args: arguments::args(pod)?, capability_args, result: None })
+                .any(|plugin| plugin.has_capability(name))
+        });
+        Ok(Attachment {
+            pod_id: pod.id.into(),
+            network,
+            args: arguments::args(pod)?,
+            capability_args,
+            result: None,
+        })
     }
 
     /// After an error, some plugins may have done their part: call `detach`.
@@ -177,21 +245,36 @@ impl Cni {
         let (network, mut result) = (&attachment.network, None);
         for plugin in &network.plugins {
             let input = network.input_for(plugin, &attachment.capability_args, result.as_ref());
-            let output = invocation.run(&input, Some(&self.input_file(&attachment))).await?;
+            let output = invocation
+                .run(&input, Some(&self.input_file(&attachment)))
+                .await?;
             // A plugin that prints nothing has changed nothing.
             if !output.trim_ascii().is_empty() {
                 let read = AddResult::read(&output, &network.cni_version);
-                result = Some(read.with_context(|| format!("CNI plugin {} ADD", plugin.program()))?.to_json());
+                result = Some(
+                    read.with_context(|| format!("CNI plugin {} ADD", plugin.program()))?
+                        .to_json(),
+                );
             }
         }
         attachment.result = result;
         if attachment.addresses().is_empty() {
-            bail_with_code!(Unknown, "the network {} gave {INTERFACE} no address", attachment.network.name);
+            bail_with_code!(
+                Unknown,
+                "the network {} gave {INTERFACE} no address",
+                attachment.network.name
+            );
         }
         Ok(attachment)
     }
 
-    fn for_pod(&self, command: &'static str, attachment: &Attachment, pin: &Path, timeout: Duration) -> Invocation<'_> {
+    fn for_pod(
+        &self,
+        command: &'static str,
+        attachment: &Attachment,
+        pin: &Path,
+        timeout: Duration,
+    ) -> Invocation<'_> {
         Invocation {
             pod_id: attachment.pod_id.clone(),
             namespace: disk::to_text(pin),
@@ -222,11 +305,15 @@ impl Cni {
 }
 
 fn cli_network() -> Result<NetworkList> {
-    Ok(serde_json::from_str(include_str!("../../../dist/cli-network.conflist"))?)
+    Ok(serde_json::from_str(include_str!(
+        "../../../dist/cli-network.conflist"
+    ))?)
 }
 
 fn is_address_range(cidr: &str) -> bool {
-    let Some((address, prefix)) = cidr.split_once('/') else { return false };
+    let Some((address, prefix)) = cidr.split_once('/') else {
+        return false;
+    };
     match (address.parse::<IpAddr>(), prefix.parse::<u8>()) {
         (Ok(IpAddr::V4(_)), Ok(bits)) => bits <= 32,
         (Ok(IpAddr::V6(_)), Ok(bits)) => bits <= 128,

@@ -52,11 +52,18 @@ pub struct Complaint {
 
 pub fn find(bin_dirs: &[PathBuf], plugin: &Plugin) -> Result<PathBuf> {
     let name = plugin.program();
-    ensure!(!name.contains('/'), "the CNI plugin type {name:?} is not a bare file name");
-    bin_dirs.iter().map(|dir| dir.join(&name)).find(|path| path.is_file()).with_context(|| {
-        let dirs: Vec<_> = bin_dirs.iter().map(|dir| disk::to_text(dir)).collect();
-        format!("the CNI plugin {name} is not in {}", dirs.join(" or "))
-    })
+    ensure!(
+        !name.contains('/'),
+        "the CNI plugin type {name:?} is not a bare file name"
+    );
+    bin_dirs
+        .iter()
+        .map(|dir| dir.join(&name))
+        .find(|path| path.is_file())
+        .with_context(|| {
+            let dirs: Vec<_> = bin_dirs.iter().map(|dir| disk::to_text(dir)).collect();
+            format!("the CNI plugin {name} is not in {}", dirs.join(" or "))
+        })
 }
 
 impl Invocation<'_> {
@@ -83,7 +90,9 @@ impl Invocation<'_> {
     async fn lock(&self, path: &Path) -> Result<File> {
         if let Ok(earlier) = File::open(path) {
             let deadline = Instant::now() + self.timeout;
-            while matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+            while matches!(earlier.try_lock(), Err(TryLockError::WouldBlock))
+                && Instant::now() < deadline
+            {
                 sleep(Duration::from_millis(20)).await;
             }
             disk::remove_file(path)?;
@@ -106,10 +115,20 @@ impl Invocation<'_> {
             // A user's PATH lacks the directories that iptables is in.
             command.env("PATH", ROOTS_PATH);
         }
-        command.env("CNI_COMMAND", self.command).env("CNI_PATH", std::env::join_paths(self.bin_dirs)?);
-        command.env("CNI_CONTAINERID", &self.pod_id).env("CNI_NETNS", &self.namespace);
-        command.env("CNI_IFNAME", self.interface).env("CNI_ARGS", &self.args);
-        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command
+            .env("CNI_COMMAND", self.command)
+            .env("CNI_PATH", std::env::join_paths(self.bin_dirs)?);
+        command
+            .env("CNI_CONTAINERID", &self.pod_id)
+            .env("CNI_NETNS", &self.namespace);
+        command
+            .env("CNI_IFNAME", self.interface)
+            .env("CNI_ARGS", &self.args);
+        command
+            .stdin(stdin)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
         // Callers that give up on a STATUS must not pile plugins up. A change is left to finish.
         command.kill_on_drop(self.command == "STATUS");
         Ok(command)
@@ -123,7 +142,10 @@ impl Invocation<'_> {
                 None => command.spawn(),
             };
             match spawned {
-                Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && Instant::now() < deadline => {
+                Err(error)
+                    if error.kind() == ErrorKind::ExecutableFileBusy
+                        && Instant::now() < deadline =>
+                {
                     sleep(Duration::from_millis(100)).await;
                 }
                 spawned => return Ok(spawned?),
@@ -144,7 +166,11 @@ impl Invocation<'_> {
                 killpg(Pid::from_raw(group.cast_signed()), SIGKILL)?;
             }
             child.wait().await?;
-            bail_with_code!(DeadlineExceeded, "no answer in {} seconds", self.timeout.as_secs());
+            bail_with_code!(
+                DeadlineExceeded,
+                "no answer in {} seconds",
+                self.timeout.as_secs()
+            );
         };
         let (status, stdout, stderr) = finished?;
         let stderr = String::from_utf8_lossy(&stderr);
@@ -153,7 +179,12 @@ impl Invocation<'_> {
         }
         // For some plugins this is their only log.
         for line in stderr.lines().filter(|line| !line.trim().is_empty()) {
-            tracing::info!("CNI plugin {} {}: {}", disk::name(program), self.command, text::printable(line));
+            tracing::info!(
+                "CNI plugin {} {}: {}",
+                disk::name(program),
+                self.command,
+                text::printable(line)
+            );
         }
         Ok(stdout)
     }
@@ -178,15 +209,28 @@ impl Complaint {
             details: String,
         }
         let Specified { msg, details } = go::json("a plugin's error", stdout).unwrap_or_default();
-        let parts: Vec<_> = [msg, details].into_iter().filter(|part| !part.is_empty()).collect();
+        let parts: Vec<_> = [msg, details]
+            .into_iter()
+            .filter(|part| !part.is_empty())
+            .collect();
         let stdout = String::from_utf8_lossy(stdout);
         let summary = if parts.is_empty() {
-            let last_line = stderr.lines().chain(stdout.lines()).rfind(|line| !line.trim().is_empty());
+            let last_line = stderr
+                .lines()
+                .chain(stdout.lines())
+                .rfind(|line| !line.trim().is_empty());
             last_line.map_or_else(|| status.to_string(), String::from)
         } else {
             parts.join(": ")
         };
-        Self { summary, whole: if stdout.is_empty() { stderr.into() } else { stdout.into() } }
+        Self {
+            summary,
+            whole: if stdout.is_empty() {
+                stderr.into()
+            } else {
+                stdout.into()
+            },
+        }
     }
 
     pub fn mentions(&self, words: &str) -> bool {

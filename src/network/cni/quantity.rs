@@ -3,7 +3,10 @@
 /// The value, rounded up as Kubernetes does. `None` if it is malformed, negative or too large.
 pub fn parse(text: &str) -> Option<u64> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) = text.split_at(text.find(|it: char| !it.is_ascii_digit() && it != '.').unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|it: char| !it.is_ascii_digit() && it != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
 
@@ -11,7 +14,11 @@ pub fn parse(text: &str) -> Option<u64> {
     let power_of_ten = power_of_ten.checked_sub(fraction.len().try_into().ok()?)?;
     let value = digits.checked_mul(1024_u128.pow(power_of_1024))?;
     let scale = 10_u128.checked_pow(power_of_ten.unsigned_abs())?;
-    let value = if power_of_ten < 0 { value.div_ceil(scale) } else { value.checked_mul(scale)? };
+    let value = if power_of_ten < 0 {
+        value.div_ceil(scale)
+    } else {
+        value.checked_mul(scale)?
+    };
     value.try_into().ok()
 }
 
@@ -21,7 +28,9 @@ fn powers(suffix: &str) -> Option<(u32, i32)> {
     if let Some((_, power)) = binary.into_iter().find(|(name, _)| *name == suffix) {
         return Some((power, 0));
     }
-    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip((-9..).step_by(3));
+    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]
+        .into_iter()
+        .zip((-9..).step_by(3));
     if let Some((_, power)) = decimal.into_iter().find(|(name, _)| *name == suffix) {
         return Some((0, power));
     }
@@ -47,6 +56,9 @@ mod tests {
         ] {
             assert_eq!(parse(text), Some(value), "{text}");
         }
-        assert_eq!(["-1k", "M", "1e99", "1K", "1.2.3", ""].map(parse), [None; 6]);
+        assert_eq!(
+            ["-1k", "M", "1e99", "1K", "1.2.3", ""].map(parse),
+            [None; 6]
+        );
     }
 }

@@ -76,16 +76,26 @@ impl AddResult {
     pub fn read(output: &[u8], network_version: &str) -> Result<Self> {
         let mut result: Self = go::json("its result", output)?;
         if result.cni_version.is_empty() {
-            result.cni_version = if network_version.is_empty() { "0.1.0" } else { network_version }.into();
+            result.cni_version = if network_version.is_empty() {
+                "0.1.0"
+            } else {
+                network_version
+            }
+            .into();
         }
         for family in [result.ip4.take(), result.ip6.take()].into_iter().flatten() {
             if !result.ips.iter().any(|listed| listed.address == family.ip) {
-                result.ips.push(Address { interface: None, address: family.ip, gateway: family.gateway });
+                result.ips.push(Address {
+                    interface: None,
+                    address: family.ip,
+                    gateway: family.gateway,
+                });
                 result.routes.extend(family.routes);
             }
         }
         for entry in &result.ips {
-            address_of(&entry.address).with_context(|| format!("its result has the address {:?}", entry.address))?;
+            address_of(&entry.address)
+                .with_context(|| format!("its result has the address {:?}", entry.address))?;
         }
         Ok(result)
     }
@@ -107,8 +117,16 @@ impl AddResult {
             result["ip4"] = self.family_to_json(false);
             result["ip6"] = self.family_to_json(true);
         } else {
-            result["interfaces"] = self.interfaces.iter().map(|interface| interface.to_json(version)).collect();
-            result["ips"] = self.ips.iter().map(|address| address.to_json(version)).collect();
+            result["interfaces"] = self
+                .interfaces
+                .iter()
+                .map(|interface| interface.to_json(version))
+                .collect();
+            result["ips"] = self
+                .ips
+                .iter()
+                .map(|address| address.to_json(version))
+                .collect();
             result["routes"] = self.routes.iter().map(Route::to_json).collect();
         }
         let mut result = without_zeros(result);
@@ -119,9 +137,19 @@ impl AddResult {
     }
 
     fn family_to_json(&self, ipv6: bool) -> Value {
-        let Some(first) = self.ips.iter().find(|entry| is_ipv6(&entry.address) == ipv6) else { return Value::Null };
-        let routes: Vec<_> =
-            self.routes.iter().filter(|route| is_ipv6(&route.dst) == ipv6).map(Route::to_json).collect();
+        let Some(first) = self
+            .ips
+            .iter()
+            .find(|entry| is_ipv6(&entry.address) == ipv6)
+        else {
+            return Value::Null;
+        };
+        let routes: Vec<_> = self
+            .routes
+            .iter()
+            .filter(|route| is_ipv6(&route.dst) == ipv6)
+            .map(Route::to_json)
+            .collect();
         without_zeros(json!({"ip": first.address, "gateway": first.gateway, "routes": routes}))
     }
 }
@@ -155,9 +183,18 @@ impl Address {
 
 impl Route {
     fn to_json(&self) -> Value {
-        let Self { dst, gw, mtu, advmss, priority, table, scope } = self;
-        let mut entry =
-            without_zeros(json!({"dst": dst, "gw": gw, "mtu": mtu, "advmss": advmss, "priority": priority}));
+        let Self {
+            dst,
+            gw,
+            mtu,
+            advmss,
+            priority,
+            table,
+            scope,
+        } = self;
+        let mut entry = without_zeros(
+            json!({"dst": dst, "gw": gw, "mtu": mtu, "advmss": advmss, "priority": priority}),
+        );
         // For these two, 0 is a value.
         for (key, value) in [("table", table), ("scope", scope)] {
             if let Some(value) = value {
@@ -170,7 +207,13 @@ impl Route {
 
 /// Leaves out the keys of an object whose values are empty or 0.
 fn without_zeros(mut object: Value) -> Value {
-    let zeros = [Value::Null, json!(""), json!(0), json!([]), Value::Object(Map::new())];
+    let zeros = [
+        Value::Null,
+        json!(""),
+        json!(0),
+        json!([]),
+        Value::Object(Map::new()),
+    ];
     if let Value::Object(entries) = &mut object {
         entries.retain(|_, value| !zeros.contains(value));
     }
@@ -180,12 +223,22 @@ fn without_zeros(mut object: Value) -> Value {
 /// The addresses in a recorded result that are on `interface`, or on none. The first IPv4 one is moved to the front.
 pub fn addresses(result: &Value, interface: &str) -> Vec<IpAddr> {
     let is_ours = |entry: &&Value| {
-        let index = entry["interface"].as_u64().and_then(|index| usize::try_from(index).ok());
+        let index = entry["interface"]
+            .as_u64()
+            .and_then(|index| usize::try_from(index).ok());
         index.is_none_or(|index| result["interfaces"][index]["name"] == interface)
     };
-    let listed = result["ips"].as_array().into_iter().flatten().filter(is_ours).map(|entry| &entry["address"]);
+    let listed = result["ips"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(is_ours)
+        .map(|entry| &entry["address"]);
     let before_0_3 = [&result["ip4"]["ip"], &result["ip6"]["ip"]];
-    let mut addresses: Vec<_> = listed.chain(before_0_3).filter_map(|cidr| address_of(cidr.as_str()?)).collect();
+    let mut addresses: Vec<_> = listed
+        .chain(before_0_3)
+        .filter_map(|cidr| address_of(cidr.as_str()?))
+        .collect();
     if let Some(first_ipv4) = addresses.iter().position(IpAddr::is_ipv4) {
         addresses[..=first_ipv4].rotate_right(1);
     }
@@ -212,7 +265,16 @@ mod tests {
             "interfaces": [{"name": "cni0"}, {"name": "eth0"}],
             "ips": [{"interface": 0, "address": "10.0.0.1/24"}, {"interface": 1, "address": "fd00::2/64"}, {"address": "10.0.0.2/24"}],
         });
-        assert_eq!(format!("{:?}", addresses(&result, "eth0")), "[10.0.0.2, fd00::2]");
-        assert_eq!(format!("{:?}", addresses(&json!({"ip4": {"ip": "10.0.0.3/8"}}), "eth0")), "[10.0.0.3]");
+        assert_eq!(
+            format!("{:?}", addresses(&result, "eth0")),
+            "[10.0.0.2, fd00::2]"
+        );
+        assert_eq!(
+            format!(
+                "{:?}",
+                addresses(&json!({"ip4": {"ip": "10.0.0.3/8"}}), "eth0")
+            ),
+            "[10.0.0.3]"
+        );
     }
 }

@@ -23,9 +23,14 @@ impl Version {
             return Ok(Self::FIRST);
         }
         let (mut numbers, parts) = ([0; 3], text.split('.').collect::<Vec<_>>());
-        ensure!(parts.len() <= numbers.len(), "the version {text:?} has too many parts");
+        ensure!(
+            parts.len() <= numbers.len(),
+            "the version {text:?} has too many parts"
+        );
         for (number, part) in numbers.iter_mut().zip(parts) {
-            *number = part.parse().with_context(|| format!("read the version {text:?}"))?;
+            *number = part
+                .parse()
+                .with_context(|| format!("read the version {text:?}"))?;
         }
         Ok(Self(numbers))
     }

@@ -44,7 +44,8 @@ pub(super) enum Source {
 
 impl Series {
     pub fn is_counter(&self) -> bool {
-        (self.name.ends_with("_total") && self.name != "fs_inodes_total") || self.name == "memory_failcnt"
+        (self.name.ends_with("_total") && self.name != "fs_inodes_total")
+            || self.name == "memory_failcnt"
     }
 
     /// Those that it has besides the ones that say whose it is.

@@ -34,21 +34,42 @@ pub struct Readings {
 pub fn read(pod: &Pod, store: &Path) -> Vec<Readings> {
     let mut supervisor = Subject::new(pod.cgroup.child(SUPERVISOR), pod.created_at);
     (supervisor.interfaces, supervisor.first_process) = (pod.interfaces(), pod.supervisor_pid());
-    let mut subjects =
-        vec![(Part::Whole, Subject::new(pod.outer_cgroup(), pod.created_at)), (Part::Supervisor, supervisor)];
+    let mut subjects = vec![
+        (
+            Part::Whole,
+            Subject::new(pod.outer_cgroup(), pod.created_at),
+        ),
+        (Part::Supervisor, supervisor),
+    ];
     let apps = pod.running_apps();
     for (app, usage) in apps.iter().zip(stats::usage_of(&apps)) {
-        let (mut subject, status) = (Subject::new(app.counters(), app.record.created_at), app.status());
+        let (mut subject, status) = (
+            Subject::new(app.counters(), app.record.created_at),
+            app.status(),
+        );
         (subject.started_at, subject.first_process) = (status.started_at, Some(status.pid));
-        subject.cpu_shares = app.resources().cpu_shares.try_into().ok().filter(|shares| *shares != 0);
+        subject.cpu_shares = app
+            .resources()
+            .cpu_shares
+            .try_into()
+            .ok()
+            .filter(|shares| *shares != 0);
         subject.is_on_host = pod.flavour.has(Feature::HostKernel);
         subject.writable_layer = Some((store, usage.writable_layer.bytes));
         subjects.push((Part::App(app.clone()), subject));
     }
     let take = |(part, subject): (Part, Subject<'_>)| {
-        let samples =
-            CATALOGUE.iter().flat_map(|series| subject.read(series.source).into_iter().map(move |it| (series, it)));
-        let readings = Readings { part, cgroup: subject.cgroup.path(), samples: samples.collect() };
+        let samples = CATALOGUE.iter().flat_map(|series| {
+            subject
+                .read(series.source)
+                .into_iter()
+                .map(move |it| (series, it))
+        });
+        let readings = Readings {
+            part,
+            cgroup: subject.cgroup.path(),
+            samples: samples.collect(),
+        };
         // The zeros of a cgroup that went meanwhile would look like counters being reset.
         subject.cgroup.cpu_usage().is_ok().then_some(readings)
     };

@@ -30,20 +30,32 @@ impl App {
 impl Pod {
     pub fn totals(&self) -> Totals {
         let interfaces = self.interfaces();
-        let (received, sent) =
-            (interfaces.iter().map(|it| it.received.bytes).sum(), interfaces.iter().map(|it| it.sent.bytes).sum());
-        Totals { received, sent, ..read(self.outer_cgroup(), None) }
+        let (received, sent) = (
+            interfaces.iter().map(|it| it.received.bytes).sum(),
+            interfaces.iter().map(|it| it.sent.bytes).sum(),
+        );
+        Totals {
+            received,
+            sent,
+            ..read(self.outer_cgroup(), None)
+        }
     }
 }
 
 fn read(cgroup: Cgroup, as_of: Option<i64>) -> Totals {
-    let (memory, subject) = (cgroup.memory_usage().unwrap_or_default(), Subject::new(cgroup.clone(), 0));
+    let (memory, subject) = (
+        cgroup.memory_usage().unwrap_or_default(),
+        Subject::new(cgroup.clone(), 0),
+    );
     let sum = |source| subject.read(source).iter().map(|(_, value)| value).sum();
     Totals {
         at: as_of.unwrap_or_else(protocol::now),
         cpu_nanoseconds: cgroup.cpu_usage().map_or(0, |cpu| cpu.total),
         cpu_periods: sum(Source::Figure("cpu.stat nr_periods", "cpu.stat nr_periods")),
-        throttled_periods: sum(Source::Figure("cpu.stat nr_throttled", "cpu.stat nr_throttled")),
+        throttled_periods: sum(Source::Figure(
+            "cpu.stat nr_throttled",
+            "cpu.stat nr_throttled",
+        )),
         memory: memory.working_set,
         memory_limit: memory.limit.unwrap_or(0),
         pressure: ["cpu", "memory", "io"]

@@ -16,8 +16,18 @@ const TEXT: &str = "100101201202205206300302303304305306307402405406407408409410
     charset=utf-8charset=iso-8859-1,utf-,*,enq=0.";
 
 pub fn bytes() -> Vec<u8> {
-    let prefixed = |word: &'static str| (word.len() as u64).to_be_bytes().into_iter().skip(4).chain(word.bytes());
-    WORDS.split(',').flat_map(prefixed).chain(TEXT.bytes()).collect()
+    let prefixed = |word: &'static str| {
+        (word.len() as u64)
+            .to_be_bytes()
+            .into_iter()
+            .skip(4)
+            .chain(word.bytes())
+    };
+    WORDS
+        .split(',')
+        .flat_map(prefixed)
+        .chain(TEXT.bytes())
+        .collect()
 }
 
 #[cfg(test)]

@@ -26,8 +26,16 @@ const MAX_PIECE: usize = 64 << 10;
 
 #[derive(Debug, PartialEq)]
 pub enum Frame {
-    Open { id: u32, headers: HashMap<String, String>, is_last: bool },
-    Data { id: u32, bytes: Bytes, is_last: bool },
+    Open {
+        id: u32,
+        headers: HashMap<String, String>,
+        is_last: bool,
+    },
+    Data {
+        id: u32,
+        bytes: Bytes,
+        is_last: bool,
+    },
     Reset(u32),
     Ping(u32),
     Other,
@@ -42,7 +50,11 @@ pub struct Decoder<R> {
 
 impl<R: AsyncRead + Unpin> Decoder<R> {
     pub fn new(reader: R) -> Self {
-        Self { reader, zlib: Decompress::new(true), unfinished: None }
+        Self {
+            reader,
+            zlib: Decompress::new(true),
+            unfinished: None,
+        }
     }
 
     /// `None` once the connection has ended, in whatever way.
@@ -51,20 +63,35 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
             Some(unfinished) => unfinished,
             None => {
                 let mut head = [0; 8];
-                let Ok(_) = self.reader.read_exact(&mut head).await else { return Ok(None) };
+                let Ok(_) = self.reader.read_exact(&mut head).await else {
+                    return Ok(None);
+                };
                 let [a, b, c, d, flags, e, f, g] = head;
-                (u32::from_be_bytes([a, b, c, d]), flags, u32::from_be_bytes([0, e, f, g]).try_into()?)
+                (
+                    u32::from_be_bytes([a, b, c, d]),
+                    flags,
+                    u32::from_be_bytes([0, e, f, g]).try_into()?,
+                )
             }
         };
         let is_data = kind <= ID_MASK;
-        ensure!(is_data || length <= MAX_PIECE, "a control frame of {length} bytes is too long");
+        ensure!(
+            is_data || length <= MAX_PIECE,
+            "a control frame of {length} bytes is too long"
+        );
         let mut body = vec![0; length.min(MAX_PIECE)];
-        let Ok(_) = self.reader.read_exact(&mut body).await else { return Ok(None) };
+        let Ok(_) = self.reader.read_exact(&mut body).await else {
+            return Ok(None);
+        };
         if !is_data {
             return self.control(kind, flags, &body).map(Some);
         }
         self.unfinished = (length > body.len()).then(|| (kind, flags, length - body.len()));
-        Ok(Some(Frame::Data { id: kind, bytes: body.into(), is_last: flags & FIN != 0 && self.unfinished.is_none() }))
+        Ok(Some(Frame::Data {
+            id: kind,
+            bytes: body.into(),
+            is_last: flags & FIN != 0 && self.unfinished.is_none(),
+        }))
     }
 
     fn control(&mut self, kind: u32, flags: u8, mut body: &[u8]) -> Result<Frame> {
@@ -73,13 +100,21 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
                 let id = body.try_get_u32()? & ID_MASK;
                 // An associated stream, a priority and a slot come first.
                 let headers = self.headers(body.get(6..).context("it is cut short")?)?;
-                Frame::Open { id, headers, is_last: flags & FIN != 0 }
+                Frame::Open {
+                    id,
+                    headers,
+                    is_last: flags & FIN != 0,
+                }
             }
             SYN_REPLY | HEADERS => {
                 let id = body.try_get_u32()? & ID_MASK;
                 // All blocks are one zlib stream, so none may be skipped.
                 self.headers(body)?;
-                Frame::Data { id, bytes: Bytes::new(), is_last: flags & FIN != 0 }
+                Frame::Data {
+                    id,
+                    bytes: Bytes::new(),
+                    is_last: flags & FIN != 0,
+                }
             }
             RST_STREAM => Frame::Reset(body.try_get_u32()? & ID_MASK),
             PING => Frame::Ping(body.try_get_u32()?),
@@ -89,20 +124,30 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
 
     fn headers(&mut self, block: &[u8]) -> Result<HashMap<String, String>> {
         let (mut plain, start) = (Vec::with_capacity(MAX_PIECE), self.zlib.total_in());
-        if let Err(error) = self.zlib.decompress_vec(block, &mut plain, FlushDecompress::Sync) {
+        if let Err(error) = self
+            .zlib
+            .decompress_vec(block, &mut plain, FlushDecompress::Sync)
+        {
             error.needs_dictionary().ok_or(error)?;
             self.zlib.set_dictionary(&dictionary::bytes())?;
             let rest = &block[usize::try_from(self.zlib.total_in() - start)?..];
-            self.zlib.decompress_vec(rest, &mut plain, FlushDecompress::Sync)?;
+            self.zlib
+                .decompress_vec(rest, &mut plain, FlushDecompress::Sync)?;
         }
         ensure!(plain.len() < MAX_PIECE, "its headers are too long");
         let mut rest = plain.as_slice();
         let count = rest.try_get_u32()?;
         let mut text = || -> Result<String> {
             let length = rest.try_get_u32()?.try_into()?;
-            Ok(String::from_utf8_lossy(rest.split_off(..length).context("its headers are cut short")?).into())
+            Ok(String::from_utf8_lossy(
+                rest.split_off(..length)
+                    .context("its headers are cut short")?,
+            )
+            .into())
         };
-        (0..count).map(|_| Ok((text()?.to_ascii_lowercase(), text()?))).collect()
+        (0..count)
+            .map(|_| Ok((text()?.to_ascii_lowercase(), text()?)))
+            .collect()
     }
 }
 
@@ -122,10 +167,15 @@ impl Encoder {
             Outgoing::Accept(id) => {
                 let (mut body, no_headers) = (Vec::with_capacity(64), [0; 4]);
                 body.extend(id.to_be_bytes());
-                self.0.compress_vec(&no_headers, &mut body, FlushCompress::Sync)?;
+                self.0
+                    .compress_vec(&no_headers, &mut body, FlushCompress::Sync)?;
                 frame(SYN_REPLY, 0, &body)
             }
-            Outgoing::Reject(id) => frame(RST_STREAM, 0, [id, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened()),
+            Outgoing::Reject(id) => frame(
+                RST_STREAM,
+                0,
+                [id, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened(),
+            ),
             Outgoing::Pong(id) => frame(PING, 0, &id.to_be_bytes()),
             Outgoing::Heartbeat => frame(PING, 0, &2_u32.to_be_bytes()),
             Outgoing::Close => Ok(Vec::new()),
@@ -167,7 +217,9 @@ pub mod tests {
         pub fn open(&mut self, id: u32, plain_headers: &[u8]) -> Vec<u8> {
             let mut body = Vec::with_capacity(MAX_PIECE);
             body.extend(id.to_be_bytes().into_iter().chain([0; 6]));
-            self.0.compress_vec(plain_headers, &mut body, FlushCompress::Sync).unwrap();
+            self.0
+                .compress_vec(plain_headers, &mut body, FlushCompress::Sync)
+                .unwrap();
             frame(SYN_STREAM, 0, &body).unwrap()
         }
     }
@@ -186,12 +238,27 @@ pub mod tests {
 
     #[tokio::test]
     async fn a_long_data_frame_comes_in_pieces() {
-        let wire =
-            [open(b"\0\0\0\x01\0\0\0\x04Port\0\0\0\x0280"), frame(1, FIN, &vec![7; MAX_PIECE + 1]).unwrap()].concat();
+        let wire = [
+            open(b"\0\0\0\x01\0\0\0\x04Port\0\0\0\x0280"),
+            frame(1, FIN, &vec![7; MAX_PIECE + 1]).unwrap(),
+        ]
+        .concat();
         let expected = [
-            Frame::Open { id: 1, headers: [("port".into(), "80".into())].into(), is_last: false },
-            Frame::Data { id: 1, bytes: vec![7; MAX_PIECE].into(), is_last: false },
-            Frame::Data { id: 1, bytes: vec![7].into(), is_last: true },
+            Frame::Open {
+                id: 1,
+                headers: [("port".into(), "80".into())].into(),
+                is_last: false,
+            },
+            Frame::Data {
+                id: 1,
+                bytes: vec![7; MAX_PIECE].into(),
+                is_last: false,
+            },
+            Frame::Data {
+                id: 1,
+                bytes: vec![7].into(),
+                is_last: true,
+            },
         ];
         assert_eq!(decode(&wire).await.unwrap(), expected);
     }
@@ -199,9 +266,12 @@ pub mod tests {
     #[tokio::test]
     async fn sizes_and_counts_are_not_believed() {
         let huge_control = [&PING.to_be_bytes()[..], &[0, 0xff, 0xff, 0xff]].concat();
-        for wire in
-            [huge_control, open(&vec![0; 8 << 20]), open(b"\xff\xff\xff\xff"), open(b"\0\0\0\x01\xff\xff\xff\xff")]
-        {
+        for wire in [
+            huge_control,
+            open(&vec![0; 8 << 20]),
+            open(b"\xff\xff\xff\xff"),
+            open(b"\0\0\0\x01\xff\xff\xff\xff"),
+        ] {
             assert!(decode(&wire).await.is_err());
         }
     }

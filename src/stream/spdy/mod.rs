@@ -18,12 +18,21 @@ use super::channel::{Arrival, Inlet, LINGER, Link, Outgoing, Wire};
 const MAX_STREAMS: usize = 2048;
 
 /// Returns when the client has gone, or has had its time to go after [`Outgoing::Close`].
-pub async fn carry(connection: impl AsyncRead + AsyncWrite, wire: Wire, listener: mpsc::Sender<Arrival>) -> Result<()> {
-    let ((reading, mut writing), Wire { mut outgoing, link }) = (tokio::io::split(connection), wire);
+pub async fn carry(
+    connection: impl AsyncRead + AsyncWrite,
+    wire: Wire,
+    listener: mpsc::Sender<Arrival>,
+) -> Result<()> {
+    let ((reading, mut writing), Wire { mut outgoing, link }) =
+        (tokio::io::split(connection), wire);
     let heard = Notify::new();
     let write = async {
         let mut encoder = Encoder::new()?;
-        while let Some(message) = outgoing.recv().await.filter(|message| !matches!(message, Outgoing::Close)) {
+        while let Some(message) = outgoing
+            .recv()
+            .await
+            .filter(|message| !matches!(message, Outgoing::Close))
+        {
             if writing.write_all(&encoder.encode(message)?).await.is_err() {
                 return Ok(());
             }
@@ -49,7 +58,11 @@ async fn read(
     while let Some(frame) = decoder.next().await? {
         heard.notify_one();
         match frame {
-            Frame::Open { id, headers, is_last } => {
+            Frame::Open {
+                id,
+                headers,
+                is_last,
+            } => {
                 inlets.retain(|_, inlet| !inlet.is_abandoned());
                 if inlets.len() == MAX_STREAMS || listener.is_closed() {
                     link.send(Outgoing::Reject(id)).await;
@@ -65,7 +78,9 @@ async fn read(
                 let _ = listener.send(Arrival { headers, stream }).await;
             }
             Frame::Data { id, bytes, is_last } => {
-                let Some(inlet) = inlets.get_mut(&id) else { continue };
+                let Some(inlet) = inlets.get_mut(&id) else {
+                    continue;
+                };
                 inlet.deliver(bytes).await;
                 if is_last {
                     inlet.end_input();
@@ -87,8 +102,13 @@ mod tests {
 
     #[tokio::test]
     async fn one_stream_too_many_is_refused_until_another_has_ended() {
-        let (most, mut client) = (u32::try_from(MAX_STREAMS).unwrap(), frame::tests::Client::new());
-        let mut sent: Vec<_> = (1..=most + 1).flat_map(|id| client.open(id, &[0; 4])).collect();
+        let (most, mut client) = (
+            u32::try_from(MAX_STREAMS).unwrap(),
+            frame::tests::Client::new(),
+        );
+        let mut sent: Vec<_> = (1..=most + 1)
+            .flat_map(|id| client.open(id, &[0; 4]))
+            .collect();
         sent.extend(Encoder::new().unwrap().encode(Outgoing::Reject(1)).unwrap());
         sent.extend(client.open(most + 2, &[0; 4]));
 
@@ -104,7 +124,8 @@ mod tests {
             refused
         };
         let heard = Notify::new();
-        let (outcome, refused) = tokio::join!(read(sent.as_slice(), &link, listener, &heard), refusals);
+        let (outcome, refused) =
+            tokio::join!(read(sent.as_slice(), &link, listener, &heard), refusals);
         outcome.unwrap();
         assert_eq!((refused, arrivals.len()), (vec![most + 1], MAX_STREAMS + 1));
     }

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 
 use serde::de::{
-    DeserializeOwned, DeserializeSeed, Deserializer, Error as _, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+    DeserializeOwned, DeserializeSeed, Deserializer, Error as _, IntoDeserializer, MapAccess,
+    SeqAccess, Visitor,
 };
 
 use super::error::Error;
@@ -30,15 +31,25 @@ pub struct Findings {
 
 impl Default for Findings {
     fn default() -> Self {
-        Self { parts_left: MAX_PARTS.into(), repeated_keys: RefCell::default(), unknown_keys: RefCell::default() }
+        Self {
+            parts_left: MAX_PARTS.into(),
+            repeated_keys: RefCell::default(),
+            unknown_keys: RefCell::default(),
+        }
     }
 }
 
 impl Findings {
     /// The same value, but never `Node::Json`.
     fn open<'a>(&self, value: Node<'a>) -> Result<Node<'a>, Error> {
-        let Node::Json(text) = value else { return Ok(value) };
-        let too_many = || Error::custom(format_args!("the document has more than {MAX_PARTS} keys and values"));
+        let Node::Json(text) = value else {
+            return Ok(value);
+        };
+        let too_many = || {
+            Error::custom(format_args!(
+                "the document has more than {MAX_PARTS} keys and values"
+            ))
+        };
         json::open(text, &self.parts_left).ok_or_else(too_many)
     }
 }
@@ -90,17 +101,27 @@ pub struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     /// Fills a `T` from a whole document.
     pub fn decode<T: DeserializeOwned>(root: Node<'a>, findings: &'a Findings) -> Result<T, Error> {
-        T::deserialize(Self { values: vec![findings.open(root)?], place: Place::Root, findings })
+        T::deserialize(Self {
+            values: vec![findings.open(root)?],
+            place: Place::Root,
+            findings,
+        })
     }
 
     /// Null leaves a string, a number or a boolean as it was.
     fn last_scalar(self) -> Option<Node<'a>> {
-        self.values.into_iter().rfind(|value| !matches!(value, Node::Null))
+        self.values
+            .into_iter()
+            .rfind(|value| !matches!(value, Node::Null))
     }
 
     /// Null empties a pointer, a list or a map.
     fn forget_up_to_last_null(&mut self) {
-        if let Some(position) = self.values.iter().rposition(|value| matches!(value, Node::Null)) {
+        if let Some(position) = self
+            .values
+            .iter()
+            .rposition(|value| matches!(value, Node::Null))
+        {
             self.values.drain(..=position);
         }
     }
@@ -134,10 +155,20 @@ impl<'a> Decoder<'a> {
         seed: S,
     ) -> Result<S::Value, Error> {
         if place.depth() > MAX_DEPTH {
-            return Err(Error::custom(format_args!("it is nested more than {MAX_DEPTH} deep")));
+            return Err(Error::custom(format_args!(
+                "it is nested more than {MAX_DEPTH} deep"
+            )));
         }
-        let values = values.into_iter().map(|value| self.findings.open(value)).collect::<Result<_, _>>()?;
-        seed.deserialize(Decoder { values, place, findings: self.findings }).map_err(|error| error.at(place))
+        let values = values
+            .into_iter()
+            .map(|value| self.findings.open(value))
+            .collect::<Result<_, _>>()?;
+        seed.deserialize(Decoder {
+            values,
+            place,
+            findings: self.findings,
+        })
+        .map_err(|error| error.at(place))
     }
 
     fn visit_entries<'de, V: Visitor<'de>>(
@@ -145,7 +176,11 @@ impl<'a> Decoder<'a> {
         entries: Vec<(String, Vec<Node<'a>>)>,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        visitor.visit_map(Entries { parent: self, entries: entries.into_iter(), current: Default::default() })
+        visitor.visit_map(Entries {
+            parent: self,
+            entries: entries.into_iter(),
+            current: Default::default(),
+        })
     }
 }
 
@@ -219,35 +254,55 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let Some(value) = self.last_scalar() else { return visitor.visit_u64(0) };
+        let Some(value) = self.last_scalar() else {
+            return visitor.visit_u64(0);
+        };
         let number = match &value {
             Node::Number(text) => text.parse().ok(),
             Node::Scalar(text) => yaml::to_integer(text),
             _ => None,
         };
-        visit_integer(number.ok_or_else(|| Error::wrong_type("an integer", value.kind()))?, visitor)
+        visit_integer(
+            number.ok_or_else(|| Error::wrong_type("an integer", value.kind()))?,
+            visitor,
+        )
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let Some(value) = self.last_scalar() else { return visitor.visit_f64(0.0) };
+        let Some(value) = self.last_scalar() else {
+            return visitor.visit_f64(0.0);
+        };
         let number = match &value {
-            Node::Number(text) | Node::Scalar(text) => text.parse::<f64>().ok().filter(|number| number.is_finite()),
+            Node::Number(text) | Node::Scalar(text) => {
+                text.parse::<f64>().ok().filter(|number| number.is_finite())
+            }
             _ => None,
         };
-        visitor.visit_f64(number.ok_or_else(|| Error::wrong_type("a number of 64 bits", value.kind()))?)
+        visitor.visit_f64(
+            number.ok_or_else(|| Error::wrong_type("a number of 64 bits", value.kind()))?,
+        )
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_string(self.string()?)
     }
 
-    fn deserialize_enum<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         visitor.visit_enum(self.string()?.into_deserializer())
     }
 
     fn deserialize_option<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
         self.forget_up_to_last_null();
-        if self.values.is_empty() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.values.is_empty() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
     /// A repeated list has the length of the last, whose items Go decodes over those of the earlier ones.
@@ -256,7 +311,9 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         let mut items: Vec<Vec<Node>> = Vec::new();
         let mut length = 0;
         for value in std::mem::take(&mut self.values) {
-            let Node::List(list) = value else { return Err(Error::wrong_type("a list", value.kind())) };
+            let Node::List(list) = value else {
+                return Err(Error::wrong_type("a list", value.kind()));
+            };
             length = list.len();
             if list.is_empty() {
                 items.clear();
@@ -269,7 +326,10 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             }
         }
         items.truncate(length);
-        visitor.visit_seq(Items { parent: self, items: items.into_iter().enumerate() })
+        visitor.visit_seq(Items {
+            parent: self,
+            items: items.into_iter().enumerate(),
+        })
     }
 
     /// A map's keys are exact, and a repeated one replaces the earlier value whole.
@@ -291,11 +351,20 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
 
     /// Every field is visited, so that a missing one gets its zero value. Unknown keys follow, for a struct that has
     /// `deny_unknown_fields`.
-    fn deserialize_struct<V: Visitor<'de>>(mut self, _: &str, fields: &[&str], visitor: V) -> Result<V::Value, Error> {
-        let mut entries: Vec<(String, Vec<Node>)> = fields.iter().map(|name| (name.to_string(), Vec::new())).collect();
+    fn deserialize_struct<V: Visitor<'de>>(
+        mut self,
+        _: &str,
+        fields: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        let mut entries: Vec<(String, Vec<Node>)> = fields
+            .iter()
+            .map(|name| (name.to_string(), Vec::new()))
+            .collect();
         for (key, value) in self.take_entries()? {
             let exact = fields.iter().position(|name| *name == key);
-            let Some(field) = exact.or_else(|| fields.iter().position(|name| folds_to(&key, name))) else {
+            let Some(field) = exact.or_else(|| fields.iter().position(|name| folds_to(&key, name)))
+            else {
                 note(&self.findings.unknown_keys, &Place::Key(&self.place, &key));
                 entries.push((key, Vec::new()));
                 continue;
@@ -309,11 +378,19 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         self.visit_entries(entries, visitor)
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_unit_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_unit_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         visitor.visit_unit()
     }
 
@@ -321,7 +398,12 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         self.deserialize_seq(visitor)
     }
 
-    fn deserialize_tuple_struct<V: Visitor<'de>>(self, _: &str, _: usize, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         self.deserialize_seq(visitor)
     }
 }
@@ -334,9 +416,16 @@ struct Items<'a> {
 impl<'de> SeqAccess<'de> for Items<'_> {
     type Error = Error;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        let Some((index, values)) = self.items.next() else { return Ok(None) };
-        self.parent.decode_child(Place::Index(&self.parent.place, index), values, seed).map(Some)
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        let Some((index, values)) = self.items.next() else {
+            return Ok(None);
+        };
+        self.parent
+            .decode_child(Place::Index(&self.parent.place, index), values, seed)
+            .map(Some)
     }
 }
 
@@ -350,14 +439,21 @@ struct Entries<'a> {
 impl<'de> MapAccess<'de> for Entries<'_> {
     type Error = Error;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        let Some(entry) = self.entries.next() else { return Ok(None) };
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        let Some(entry) = self.entries.next() else {
+            return Ok(None);
+        };
         self.current = entry;
-        seed.deserialize(self.current.0.as_str().into_deserializer()).map(Some)
+        seed.deserialize(self.current.0.as_str().into_deserializer())
+            .map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
         let (key, values) = std::mem::take(&mut self.current);
-        self.parent.decode_child(Place::Key(&self.parent.place, &key), values, seed)
+        self.parent
+            .decode_child(Place::Key(&self.parent.place, &key), values, seed)
     }
 }

@@ -13,7 +13,10 @@ pub struct Error {
 
 impl Error {
     pub fn wrong_type(expected: &str, found: &str) -> Self {
-        Self { key: None, message: format!("expected {expected}, found {found}") }
+        Self {
+            key: None,
+            message: format!("expected {expected}, found {found}"),
+        }
     }
 
     /// Names the key, unless a key further in is named already.
@@ -36,7 +39,10 @@ impl std::error::Error for Error {}
 
 impl serde::de::Error for Error {
     fn custom<T: Display>(message: T) -> Self {
-        Self { key: None, message: message.to_string() }
+        Self {
+            key: None,
+            message: message.to_string(),
+        }
     }
 
     /// serde's own message shows the value, which may be a secret.

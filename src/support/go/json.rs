@@ -44,10 +44,20 @@ pub fn open<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Node<'a>> {
         Some(b't') => Node::Bool(true),
         Some(b'f') => Node::Bool(false),
         Some(b'"') => Node::String(unquote(text)),
-        Some(b'[') => Node::List(parts(text, allowance)?.into_iter().map(Node::Json).collect()),
+        Some(b'[') => Node::List(
+            parts(text, allowance)?
+                .into_iter()
+                .map(Node::Json)
+                .collect(),
+        ),
         Some(b'{') => {
             let parts = parts(text, allowance)?;
-            Node::Map(parts.chunks_exact(2).map(|pair| (unquote(pair[0]), Node::Json(pair[1]))).collect())
+            Node::Map(
+                parts
+                    .chunks_exact(2)
+                    .map(|pair| (unquote(pair[0]), Node::Json(pair[1])))
+                    .collect(),
+            )
         }
         Some(_) => Node::Number(text.to_owned()),
     })
@@ -60,7 +70,9 @@ fn parts<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Vec<&'a str>> {
     while let Ok(Some((part, after))) = split_first(rest) {
         allowance.set(allowance.get().checked_sub(1)?);
         parts.push(part);
-        rest = after.trim_start_matches(WHITESPACE).trim_start_matches([',', ':']);
+        rest = after
+            .trim_start_matches(WHITESPACE)
+            .trim_start_matches([',', ':']);
     }
     Some(parts)
 }

@@ -58,7 +58,11 @@ pub struct Reader {
 impl Reader {
     /// `name` says in messages where the document is from.
     pub fn new(name: impl Display) -> Self {
-        Self { name: name.to_string(), warns_of_unknown_keys: false, unknown_keys: Mutex::default() }
+        Self {
+            name: name.to_string(),
+            warns_of_unknown_keys: false,
+            unknown_keys: Mutex::default(),
+        }
     }
 
     /// For a file in which a misspelt key could be a security setting. Go ignores unknown keys without a word.
@@ -107,12 +111,18 @@ impl Reader {
         let findings = Findings::default();
         let value = Decoder::decode(root.with_context(action)?, &findings).with_context(action)?;
         for key in findings.repeated_keys.take().iter().take(MAX_WARNINGS) {
-            warn_once(&format!("{}: the key {key} is given more than once, and the last value counts", self.name));
+            warn_once(&format!(
+                "{}: the key {key} is given more than once, and the last value counts",
+                self.name
+            ));
         }
         let unknown_keys = findings.unknown_keys.take();
         if self.warns_of_unknown_keys {
             for key in unknown_keys.iter().take(MAX_WARNINGS) {
-                warn_once(&format!("{}: the key {key} is unknown, and is ignored", self.name));
+                warn_once(&format!(
+                    "{}: the key {key} is unknown, and is ignored",
+                    self.name
+                ));
             }
         }
         *self.unknown_keys.lock() = unknown_keys;

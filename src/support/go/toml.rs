@@ -21,6 +21,11 @@ fn to_node(value: Value) -> Node<'static> {
         Value::String(text) => Node::String(text),
         Value::Datetime(time) => Node::String(time.to_string()),
         Value::Array(items) => Node::List(items.into_iter().map(to_node).collect()),
-        Value::Table(table) => Node::Map(table.into_iter().map(|(key, value)| (key, to_node(value))).collect()),
+        Value::Table(table) => Node::Map(
+            table
+                .into_iter()
+                .map(|(key, value)| (key, to_node(value)))
+                .collect(),
+        ),
     }
 }

@@ -8,8 +8,8 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use serde::de::{
-    Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, IgnoredAny, MapAccess, SeqAccess, VariantAccess,
-    Visitor,
+    Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, IgnoredAny, MapAccess,
+    SeqAccess, VariantAccess, Visitor,
 };
 
 use super::node::Node;
@@ -17,7 +17,11 @@ use super::node::Node;
 const MERGE_KEY: &str = "<<";
 
 pub fn parse(text: &str) -> Result<Node<'static>> {
-    let first_document = || yaml_serde::Deserializer::from_str(text).next().context("it is empty");
+    let first_document = || {
+        yaml_serde::Deserializer::from_str(text)
+            .next()
+            .context("it is empty")
+    };
     let shape = first_document()?.deserialize_any(ShapeVisitor)?;
     Ok(shape.deserialize(first_document()?)?)
 }
@@ -83,7 +87,12 @@ impl<'de> Visitor<'de> for ShapeVisitor {
     }
 
     visit_scalars!(visit_bool(bool), visit_str(&str), visit_f64(f64));
-    visit_scalars!(visit_i64(i64), visit_u64(u64), visit_i128(i128), visit_u128(u128));
+    visit_scalars!(
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_i128(i128),
+        visit_u128(u128)
+    );
 
     fn visit_unit<E>(self) -> Result<Shape, E> {
         Ok(Shape::Null)
@@ -167,7 +176,11 @@ impl<'de> Visitor<'de> for ContentsVisitor {
             let Node::Map(merged) = merged else {
                 return Err(A::Error::custom("<< needs a map or a list of maps"));
             };
-            entries.extend(merged.into_iter().filter(|(key, _)| keys.insert(key.clone())));
+            entries.extend(
+                merged
+                    .into_iter()
+                    .filter(|(key, _)| keys.insert(key.clone())),
+            );
         }
         Ok(Node::Map(entries))
     }

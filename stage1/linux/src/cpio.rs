@@ -8,8 +8,12 @@ pub struct Archive(Vec<u8>);
 impl Archive {
     /// With the directories that lead to it. `path` is relative.
     pub fn add(&mut self, path: &str, content: &[u8]) {
-        let mut parents: Vec<_> =
-            Path::new(path).ancestors().skip(1).filter_map(Path::to_str).filter(|dir| !dir.is_empty()).collect();
+        let mut parents: Vec<_> = Path::new(path)
+            .ancestors()
+            .skip(1)
+            .filter_map(Path::to_str)
+            .filter(|dir| !dir.is_empty())
+            .collect();
         while let Some(dir) = parents.pop() {
             self.entry(dir, libc::S_IFDIR | 0o755, &[]);
         }
@@ -23,8 +27,24 @@ impl Archive {
 
     fn entry(&mut self, name: &str, mode: u32, content: &[u8]) {
         // Inode, mode, owner, group, links, time, size, two device numbers of two parts each, name length, checksum.
-        let fields = [0, mode as usize, 0, 0, 1, 0, content.len(), 0, 0, 0, 0, name.len() + 1, 0];
-        let head = fields.iter().fold("070701".to_owned(), |head, field| format!("{head}{field:08x}"));
+        let fields = [
+            0,
+            mode as usize,
+            0,
+            0,
+            1,
+            0,
+            content.len(),
+            0,
+            0,
+            0,
+            0,
+            name.len() + 1,
+            0,
+        ];
+        let head = fields.iter().fold("070701".to_owned(), |head, field| {
+            format!("{head}{field:08x}")
+        });
         for part in [format!("{head}{name}\0").as_bytes(), content] {
             self.0.extend_from_slice(part);
             self.0.resize(self.0.len().next_multiple_of(4), 0);

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::fs::{
+    self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags,
+};
 use rustix::io::Errno;
 
 #[derive(Clone)]
@@ -19,7 +21,9 @@ pub struct Attributes {
 
 /// Whether an extended attribute is the file's own, rather than an instruction to overlayfs or a label of this host.
 pub fn belongs_to_file(name: &[u8]) -> bool {
-    ![&b"trusted."[..], b"user.overlay.", b"security.selinux"].iter().any(|prefix| name.starts_with(prefix))
+    ![&b"trusted."[..], b"user.overlay.", b"security.selinux"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
 }
 
 impl Attributes {
@@ -32,7 +36,10 @@ impl Attributes {
         };
         let length = fs::flistxattr(&fd, names.as_mut_slice())?;
         names.truncate(length);
-        for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty() && belongs_to_file(name)) {
+        for name in names
+            .split(|byte| *byte == 0)
+            .filter(|name| !name.is_empty() && belongs_to_file(name))
+        {
             let mut value = vec![0; fs::fgetxattr_query(&fd, name)?];
             let length = fs::fgetxattr(&fd, name, value.as_mut_slice())?;
             value.truncate(length);
@@ -41,10 +48,22 @@ impl Attributes {
         Ok(attributes)
     }
 
-    #[allow(clippy::useless_conversion, reason = "the widths of these fields differ between architectures")]
+    #[allow(
+        clippy::useless_conversion,
+        reason = "the widths of these fields differ between architectures"
+    )]
     fn from_stat(stat: &Stat) -> Self {
-        let modified = Timespec { tv_sec: stat.st_mtime.into(), tv_nsec: stat.st_mtime_nsec.try_into().unwrap_or(0) };
-        Self { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, modified, extended: Vec::new() }
+        let modified = Timespec {
+            tv_sec: stat.st_mtime.into(),
+            tv_nsec: stat.st_mtime_nsec.try_into().unwrap_or(0),
+        };
+        Self {
+            mode: stat.st_mode & 0o7777,
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            modified,
+            extended: Vec::new(),
+        }
     }
 
     pub fn apply(&self, fd: impl AsFd) -> io::Result<()> {
@@ -56,7 +75,11 @@ impl Attributes {
     /// The owner goes first, because changing it clears the set-ID bits and file capabilities. The mode follows the
     /// attributes, because an ACL changes it.
     pub fn apply_and_list_unsupported(&self, fd: impl AsFd) -> io::Result<Vec<&[u8]>> {
-        fs::fchown(&fd, Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)))?;
+        fs::fchown(
+            &fd,
+            Some(Uid::from_raw(self.uid)),
+            Some(Gid::from_raw(self.gid)),
+        )?;
         let mut unsupported = Vec::new();
         for (name, value) in &self.extended {
             match fs::fsetxattr(&fd, name.as_slice(), value, XattrFlags::empty()) {
@@ -76,11 +99,19 @@ impl Attributes {
         if !kind.is_symlink() {
             fs::chmodat(&dir, name, Mode::from_raw_mode(self.mode), AtFlags::empty())?;
         }
-        Ok(fs::utimensat(&dir, name, &self.times(), AtFlags::SYMLINK_NOFOLLOW)?)
+        Ok(fs::utimensat(
+            &dir,
+            name,
+            &self.times(),
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?)
     }
 
     pub fn times(&self) -> Timestamps {
-        Timestamps { last_access: self.modified, last_modification: self.modified }
+        Timestamps {
+            last_access: self.modified,
+            last_modification: self.modified,
+        }
     }
 }
 

@@ -21,15 +21,28 @@ pub fn read() -> Result<Vec<Entry>> {
 }
 
 pub fn parse_all(table: &[u8]) -> Vec<Entry> {
-    table.split(|byte| *byte == b'\n').filter_map(parse).collect()
+    table
+        .split(|byte| *byte == b'\n')
+        .filter_map(parse)
+        .collect()
 }
 
 fn parse(line: &[u8]) -> Option<Entry> {
     let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
     let mut fields = line.split(|byte| *byte == b' ');
     let (id, point) = (text(fields.next()?).parse().ok()?, unescape(fields.nth(3)?));
-    let propagation = fields.by_ref().skip(1).take_while(|field| *field != b"-").map(text).collect();
-    Some(Entry { id, point, propagation, filesystem: text(fields.next()?) })
+    let propagation = fields
+        .by_ref()
+        .skip(1)
+        .take_while(|field| *field != b"-")
+        .map(text)
+        .collect();
+    Some(Entry {
+        id,
+        point,
+        propagation,
+        filesystem: text(fields.next()?),
+    })
 }
 
 /// The kernel writes white space and backslashes as a backslash and three octal digits.
@@ -49,10 +62,25 @@ mod tests {
 
     #[test]
     fn a_mount_point_is_read_as_it_is_named() {
-        let entry = parse(br"36 35 98:0 / /my\040disk/a\134b rw shared:1 master:2 - ext4 /dev/vda rw").unwrap();
+        let entry =
+            parse(br"36 35 98:0 / /my\040disk/a\134b rw shared:1 master:2 - ext4 /dev/vda rw")
+                .unwrap();
         let propagation = vec!["shared:1".into(), "master:2".into()];
-        assert_eq!(entry, Entry { id: 36, point: r"/my disk/a\b".into(), filesystem: "ext4".into(), propagation });
-        assert!(parse(b"7 1 0:5 / /proc rw - proc proc rw").unwrap().propagation.is_empty());
+        assert_eq!(
+            entry,
+            Entry {
+                id: 36,
+                point: r"/my disk/a\b".into(),
+                filesystem: "ext4".into(),
+                propagation
+            }
+        );
+        assert!(
+            parse(b"7 1 0:5 / /proc rw - proc proc rw")
+                .unwrap()
+                .propagation
+                .is_empty()
+        );
         assert_eq!(parse(b""), None);
     }
 }

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags as Attr, MountPropagationFlags as Propagation, MoveMountFlags,
-    OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
-    open_tree, unmount,
+    FsMountFlags, FsOpenFlags, MountAttrFlags as Attr, MountPropagationFlags as Propagation,
+    MoveMountFlags, OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree, unmount,
 };
 
 use crate::sys::mount::Change;
@@ -49,7 +49,10 @@ impl<'a> Options<'a> {
             label: None,
         };
         for word in words {
-            if let Some(&(on, _, flag)) = FLAGS.iter().find(|(on, off, _)| word == *on || word == *off) {
+            if let Some(&(on, _, flag)) = FLAGS
+                .iter()
+                .find(|(on, off, _)| word == *on || word == *off)
+            {
                 options.set.set(flag, word == on);
                 // Asking for a writable mount of what the host has read-only does not make it writable.
                 options.clear.set(flag, word != on && word != "rw");
@@ -78,7 +81,10 @@ impl<'a> Options<'a> {
 
     /// With `forced`, a mount that asks for `rw` becomes writable, whatever the original is.
     pub fn writable_if(mut self, forced: bool) -> Self {
-        self.clear.set(Attr::MOUNT_ATTR_RDONLY, forced && self.asks_to_write && !self.recursive_read_only);
+        self.clear.set(
+            Attr::MOUNT_ATTR_RDONLY,
+            forced && self.asks_to_write && !self.recursive_read_only,
+        );
         self
     }
 
@@ -108,7 +114,10 @@ impl<'a> Options<'a> {
                 None => fsconfig_set_flag(&context, *word)?,
             }
         }
-        if let Some(label) = self.label.filter(|_| matches!(filesystem, "tmpfs" | "devpts")) {
+        if let Some(label) = self
+            .label
+            .filter(|_| matches!(filesystem, "tmpfs" | "devpts"))
+        {
             fsconfig_set_string(&context, "context", label)?;
         }
         fsconfig_create(&context)?;
@@ -116,8 +125,9 @@ impl<'a> Options<'a> {
     }
 }
 
-const COPY: OpenTreeFlags =
-    OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC).union(OpenTreeFlags::AT_EMPTY_PATH);
+const COPY: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
+    .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
+    .union(OpenTreeFlags::AT_EMPTY_PATH);
 
 /// A detached copy of the mounts at and below `source`. It shares propagation with them until told otherwise.
 pub fn copy_tree(source: impl AsFd) -> io::Result<OwnedFd> {
@@ -151,8 +161,12 @@ mod tests {
 
     #[test]
     fn only_a_mount_that_asks_to_write_is_forced_to_be_writable() {
-        let is_forced =
-            |words: &str| Options::parse(words.split(',')).writable_if(true).clear == Attr::MOUNT_ATTR_RDONLY;
-        assert_eq!(["rbind,rw", "rbind", "rw,ro", "rw,rro"].map(is_forced), [true, false, false, false]);
+        let is_forced = |words: &str| {
+            Options::parse(words.split(',')).writable_if(true).clear == Attr::MOUNT_ATTR_RDONLY
+        };
+        assert_eq!(
+            ["rbind,rw", "rbind", "rw,ro", "rw,rro"].map(is_forced),
+            [true, false, false, false]
+        );
     }
 }

@@ -10,6 +10,8 @@ use protocol::error::{Code, ContextWithCode};
 pub fn set_score(score: i32) -> Result<()> {
     match fs::write("/proc/self/oom_score_adj", score.to_string()) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
-        set => set.context_with_code(Code::InvalidArgument, || format!("set the OOM score adjustment to {score}")),
+        set => set.context_with_code(Code::InvalidArgument, || {
+            format!("set the OOM score adjustment to {score}")
+        }),
     }
 }

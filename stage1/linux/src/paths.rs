@@ -21,13 +21,23 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
-        Ok(if FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_dir() { Self::Directory } else { Self::File })
+        Ok(
+            if FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_dir() {
+                Self::Directory
+            } else {
+                Self::File
+            },
+        )
     }
 }
 
 /// A handle on a directory whose path is trusted.
 pub fn open_dir(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
-    Ok(fs::open(path.as_ref(), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(fs::open(
+        path.as_ref(),
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
 /// The subdirectory `name` itself, never a link to one, open for reading.
@@ -56,11 +66,21 @@ pub fn clean(path: &Path) -> PathBuf {
 
 /// An `O_PATH` handle on what `path` names inside `root`.
 pub fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
-    let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+    let path = if path.as_os_str().is_empty() {
+        Path::new(".")
+    } else {
+        path
+    };
     let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     // A rename or mount anywhere on the machine makes the kernel doubt a `..` and ask for another try.
     for _ in 0..1000 {
-        match fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined) {
+        match fs::openat2(
+            &root,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            confined,
+        ) {
             Err(Errno::AGAIN) => {}
             result => return result,
         }
@@ -73,22 +93,40 @@ pub fn ensure(root: impl AsFd, path: &Path, kind: Kind) -> rustix::io::Result<Ow
     ensure_following(&root, path, kind, &mut { MAX_SYMLINKS })
 }
 
-fn ensure_following(root: &impl AsFd, path: &Path, kind: Kind, symlinks_left: &mut u32) -> rustix::io::Result<OwnedFd> {
+fn ensure_following(
+    root: &impl AsFd,
+    path: &Path,
+    kind: Kind,
+    symlinks_left: &mut u32,
+) -> rustix::io::Result<OwnedFd> {
     match resolve(root, path) {
         Err(Errno::NOENT) => {}
         result => return result,
     }
     let parent_path = path.parent().ok_or(Errno::NOENT)?;
     let parent = ensure_following(root, parent_path, Kind::Directory, symlinks_left)?;
-    let Some(name) = path.file_name() else { return resolve(root, path) };
+    let Some(name) = path.file_name() else {
+        return resolve(root, path);
+    };
 
     if let Ok(target) = fs::readlinkat(&parent, name, Vec::new()) {
         *symlinks_left = symlinks_left.checked_sub(1).ok_or(Errno::LOOP)?;
-        return ensure_following(root, &parent_path.join(OsStr::from_bytes(target.as_bytes())), kind, symlinks_left);
+        return ensure_following(
+            root,
+            &parent_path.join(OsStr::from_bytes(target.as_bytes())),
+            kind,
+            symlinks_left,
+        );
     }
     let created = match kind {
         Kind::Directory => fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755)),
-        Kind::File => fs::mknodat(&parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0),
+        Kind::File => fs::mknodat(
+            &parent,
+            name,
+            FileType::RegularFile,
+            Mode::from_raw_mode(0o644),
+            0,
+        ),
     };
     match created {
         Ok(()) | Err(Errno::EXIST) => resolve(root, path),
@@ -121,7 +159,11 @@ mod tests {
         ensure(&handle, Path::new("/out/made"), Kind::Directory).unwrap();
 
         assert!(root.join("run/resolve/stub").is_file());
-        assert!(root.join(outer.path().strip_prefix("/").unwrap()).join("made").is_dir());
+        assert!(
+            root.join(outer.path().strip_prefix("/").unwrap())
+                .join("made")
+                .is_dir()
+        );
         assert_eq!(std::fs::read_dir(outer.path()).unwrap().count(), 1);
     }
 

@@ -12,7 +12,9 @@ pub struct Poller(Epoll);
 
 impl Poller {
     pub fn new() -> Result<Self> {
-        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(Self).context("create an epoll instance")
+        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            .map(Self)
+            .context("create an epoll instance")
     }
 
     pub fn watch(&self, fd: impl AsFd, token: u64, interest: Interest) -> Result<()> {
@@ -33,7 +35,9 @@ impl Poller {
     /// The token and readiness of one descriptor. Without a timeout, waits for ever.
     pub fn next(&self, timeout: Option<Duration>) -> Result<Option<(u64, Interest)>> {
         let millis = timeout.map(|timeout| timeout.as_nanos().div_ceil(1_000_000));
-        let timeout = millis.map_or(EpollTimeout::NONE, |millis| u16::try_from(millis).unwrap_or(u16::MAX).into());
+        let timeout = millis.map_or(EpollTimeout::NONE, |millis| {
+            u16::try_from(millis).unwrap_or(u16::MAX).into()
+        });
         let mut events = [EpollEvent::empty()];
         match self.0.wait(&mut events, timeout) {
             Ok(0) | Err(Errno::EINTR) => Ok(None),

@@ -12,7 +12,10 @@ use protocol::error::OrAbsent;
 const MOUNT_POINT: &str = "/sys/fs/resctrl";
 
 pub fn expect_mounted() -> Result<()> {
-    ensure!(is_mounted(), "intelRdt needs the resctrl filesystem, which is not mounted at {MOUNT_POINT}");
+    ensure!(
+        is_mounted(),
+        "intelRdt needs the resctrl filesystem, which is not mounted at {MOUNT_POINT}"
+    );
     Ok(())
 }
 
@@ -22,7 +25,11 @@ fn is_mounted() -> bool {
 
 /// Puts the calling process in the groups that the spec asks for, if any, and makes them if need be.
 pub fn join(spec: &Spec, app_id: &str) -> Result<()> {
-    match spec.linux().as_ref().and_then(|linux| linux.intel_rdt().as_ref()) {
+    match spec
+        .linux()
+        .as_ref()
+        .and_then(|linux| linux.intel_rdt().as_ref())
+    {
         Some(asked) => join_below(Path::new(MOUNT_POINT), asked, app_id).context("apply intelRdt"),
         None => Ok(()),
     }
@@ -39,15 +46,31 @@ pub fn remove_groups(app_id: &str) -> Result<()> {
 
 fn join_below(root: &Path, asked: &LinuxIntelRdt, app_id: &str) -> Result<()> {
     // The closID "/" is the root group.
-    let group = root.join(asked.clos_id().as_deref().unwrap_or(app_id).trim_start_matches('/'));
-    let schemata: String = asked.schemata().iter().flatten().map(|line| format!("{line}\n")).collect();
+    let group = root.join(
+        asked
+            .clos_id()
+            .as_deref()
+            .unwrap_or(app_id)
+            .trim_start_matches('/'),
+    );
+    let schemata: String = asked
+        .schemata()
+        .iter()
+        .flatten()
+        .map(|line| format!("{line}\n"))
+        .collect();
     if asked.clos_id().is_some() && schemata.is_empty() {
-        ensure!(group.is_dir(), "{} must exist, as no schemata are given for it", group.display());
+        ensure!(
+            group.is_dir(),
+            "{} must exist, as no schemata are given for it",
+            group.display()
+        );
     }
     enter(&group)?;
     if !schemata.is_empty() {
         let path = group.join("schemata");
-        fs::write(&path, &schemata).with_context(|| format!("write {schemata:?} to {}", path.display()))?;
+        fs::write(&path, &schemata)
+            .with_context(|| format!("write {schemata:?} to {}", path.display()))?;
     }
     if *asked.enable_monitoring() == Some(true) {
         enter(&group.join("mon_groups").join(app_id))?;
@@ -89,11 +112,19 @@ mod tests {
         let join = |asked| join_below(root, &serde_json::from_value(asked).unwrap(), "app");
         let read = |path| fs::read_to_string(root.join(path)).unwrap();
 
-        assert!(join(json!({"closID": "gold"})).unwrap_err().to_string().contains("gold must exist"));
+        assert!(
+            join(json!({"closID": "gold"}))
+                .unwrap_err()
+                .to_string()
+                .contains("gold must exist")
+        );
         fs::create_dir_all(root.join("gold/mon_groups")).unwrap();
         join(json!({"closID": "gold", "enableMonitoring": true})).unwrap();
         join(json!({"schemata": ["L3:0=f", "MB:0=20"]})).unwrap();
-        assert_eq!(["gold/tasks", "gold/mon_groups/app/tasks", "app/tasks"].map(read), ["0"; 3]);
+        assert_eq!(
+            ["gold/tasks", "gold/mon_groups/app/tasks", "app/tasks"].map(read),
+            ["0"; 3]
+        );
         assert_eq!(read("app/schemata"), "L3:0=f\nMB:0=20\n");
 
         // The kernel's own files do not keep a group from being removed.
@@ -101,6 +132,9 @@ mod tests {
             fs::remove_file(root.join(file)).unwrap();
         }
         remove_below(root, "app").unwrap();
-        assert_eq!(["gold", "gold/mon_groups/app", "app"].map(|path| root.join(path).exists()), [true, false, false]);
+        assert_eq!(
+            ["gold", "gold/mon_groups/app", "app"].map(|path| root.join(path).exists()),
+            [true, false, false]
+        );
     }
 }

@@ -16,7 +16,8 @@ use crate::sys::namespace::owner_of;
 /// Whether our own root is no real one. The first call needs `/proc`.
 pub fn is_rootless() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
-        fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+        fs::read_to_string("/proc/self/uid_map")
+            .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
     });
     *ANSWER
 }
@@ -35,26 +36,43 @@ pub struct UserNamespace {
 
 impl UserNamespace {
     pub fn owning(network: &File, map: IdMap) -> Result<Self> {
-        Ok(Self { namespace: owner_of(network).context("find the pod's user namespace")?, map })
+        Ok(Self {
+            namespace: owner_of(network).context("find the pod's user namespace")?,
+            map,
+        })
     }
 
     /// The caller keeps its IDs on the host, which are nobody's inside, and loses all power outside.
     pub fn enter(&self) -> Result<()> {
-        setns(&self.namespace, CloneFlags::CLONE_NEWUSER).context("enter the pod's user namespace")?;
+        setns(&self.namespace, CloneFlags::CLONE_NEWUSER)
+            .context("enter the pod's user namespace")?;
         Ok(nix::sys::prctl::set_dumpable(false)?)
     }
 
     /// Gives a file that we have made to the namespace's root.
     pub fn hand_over(&self, file: impl AsFd) -> io::Result<()> {
-        let (uid, gid) = (rustix::fs::Uid::from_raw(self.map.uid), rustix::fs::Gid::from_raw(self.map.gid));
-        Ok(rustix::fs::chownat(file, "", Some(uid), Some(gid), rustix::fs::AtFlags::EMPTY_PATH)?)
+        let (uid, gid) = (
+            rustix::fs::Uid::from_raw(self.map.uid),
+            rustix::fs::Gid::from_raw(self.map.gid),
+        );
+        Ok(rustix::fs::chownat(
+            file,
+            "",
+            Some(uid),
+            Some(gid),
+            rustix::fs::AtFlags::EMPTY_PATH,
+        )?)
     }
 
     /// For a process that has entered.
     pub fn become_root(&self) -> Result<()> {
         let (uid, gid) = (Uid::from_raw(0), Gid::from_raw(0));
-        let assume = setgroups(&[]).and_then(|()| setresgid(gid, gid, gid)).and_then(|()| setresuid(uid, uid, uid));
-        assume.and_then(|()| nix::sys::prctl::set_dumpable(false)).context("become the pod's root")
+        let assume = setgroups(&[])
+            .and_then(|()| setresgid(gid, gid, gid))
+            .and_then(|()| setresuid(uid, uid, uid));
+        assume
+            .and_then(|()| nix::sys::prctl::set_dumpable(false))
+            .context("become the pod's root")
     }
 }
 

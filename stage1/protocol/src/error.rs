@@ -22,7 +22,10 @@ macro_rules! bail_with_code {
 
 impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into() }
+        Self {
+            code: code.into(),
+            message: message.into(),
+        }
     }
 
     /// The whole chain as one message, under the outermost code in it.
@@ -92,7 +95,10 @@ mod tests {
             .context_with_code(Code::InvalidArgument, || "resolve bob".into())
             .context("create app web")
             .unwrap_err();
-        let expected = Failure::new(Code::InvalidArgument, "create app web: resolve bob: no such user");
+        let expected = Failure::new(
+            Code::InvalidArgument,
+            "create app web: resolve bob: no such user",
+        );
         assert_eq!(Failure::from_error(&error), expected);
     }
 }

@@ -15,17 +15,24 @@ pub fn encode(message: &impl Message, out: &mut Vec<u8>) -> Result<()> {
 
 /// Takes the first message off `received`, if all of it is there.
 pub fn decode<M: Message + Default>(received: &mut Vec<u8>) -> Result<Option<M>> {
-    let Some((prefix, rest)) = received.split_first_chunk() else { return Ok(None) };
+    let Some((prefix, rest)) = received.split_first_chunk() else {
+        return Ok(None);
+    };
     let length = usize::try_from(u32::from_le_bytes(*prefix))?;
     check(length)?;
-    let Some(body) = rest.get(..length) else { return Ok(None) };
+    let Some(body) = rest.get(..length) else {
+        return Ok(None);
+    };
     let message = M::decode(body).context("decode a stage1 message")?;
     received.drain(..prefix.len() + length);
     Ok(Some(message))
 }
 
 fn check(length: usize) -> Result<()> {
-    ensure!(length <= MAX_LENGTH, "a stage1 message of {length} bytes is over the limit of {MAX_LENGTH}");
+    ensure!(
+        length <= MAX_LENGTH,
+        "a stage1 message of {length} bytes is over the limit of {MAX_LENGTH}"
+    );
     Ok(())
 }
 
@@ -37,9 +44,15 @@ mod tests {
 
     #[test]
     fn messages_survive_arriving_a_byte_at_a_time() {
-        let sent = [Kind::Dial(80), Kind::Input(vec![0; 300]), Kind::ReopenLog("app".into())].map(Request::from);
+        let sent = [
+            Kind::Dial(80),
+            Kind::Input(vec![0; 300]),
+            Kind::ReopenLog("app".into()),
+        ]
+        .map(Request::from);
         let mut wire = Vec::new();
-        sent.iter().for_each(|message| encode(message, &mut wire).unwrap());
+        sent.iter()
+            .for_each(|message| encode(message, &mut wire).unwrap());
 
         let (mut received, mut messages) = (Vec::new(), Vec::new());
         for byte in wire {

@@ -62,13 +62,24 @@ impl AppStatus {
 
     /// For an app whose true end died with its supervisor.
     pub fn lost(self, why: Option<String>) -> Self {
-        Self { pid: 0, finished_at: now(), exit_code: 255, lost: true, why_lost: why.unwrap_or_default(), ..self }
+        Self {
+            pid: 0,
+            finished_at: now(),
+            exit_code: 255,
+            lost: true,
+            why_lost: why.unwrap_or_default(),
+            ..self
+        }
     }
 
     /// Why it could not start, or why its exit is unknown.
     pub fn failure(&self) -> &str {
         match self {
-            Self { lost: false, start_error, .. } => start_error,
+            Self {
+                lost: false,
+                start_error,
+                ..
+            } => start_error,
             Self { why_lost, .. } if !why_lost.is_empty() => why_lost,
             _ => "the pod's supervisor ended before the app did",
         }
@@ -80,7 +91,9 @@ impl AppStatus {
             _ if !self.has_exited() => "",
             _ if !self.start_error.is_empty() => "StartError",
             Self { lost: true, .. } => "Unknown",
-            Self { oom_killed: true, .. } => "OOMKilled",
+            Self {
+                oom_killed: true, ..
+            } => "OOMKilled",
             Self { exit_code: 0, .. } => "Completed",
             _ => "Error",
         }
@@ -97,6 +110,8 @@ impl AppStatus {
 
 /// Unix nanoseconds, the unit of every time in the protocol.
 pub fn now() -> i64 {
-    let since_epoch = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let since_epoch = std::time::SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default();
     i64::try_from(since_epoch.as_nanos()).unwrap_or(i64::MAX)
 }

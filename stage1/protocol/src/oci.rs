@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{
-    Linux, LinuxDevice, LinuxDeviceCgroup, LinuxNamespace, LinuxNamespaceType, LinuxResources, Process, Spec,
+    Linux, LinuxDevice, LinuxDeviceCgroup, LinuxNamespace, LinuxNamespaceType, LinuxResources,
+    Process, Spec,
 };
 
 use crate::{App, bundle};
@@ -16,7 +17,9 @@ pub fn load(app: &App) -> Result<Spec> {
 }
 
 pub fn process(spec: &Spec) -> Result<&Process> {
-    spec.process().as_ref().context("the app's spec has no process")
+    spec.process()
+        .as_ref()
+        .context("the app's spec has no process")
 }
 
 pub fn mount_label(spec: &Spec) -> Option<&str> {
@@ -25,7 +28,9 @@ pub fn mount_label(spec: &Spec) -> Option<&str> {
 
 /// The daemon asks for one when an app has a bidirectional volume.
 pub fn has_shared_root(spec: &Spec) -> bool {
-    spec.linux().as_ref().is_some_and(|linux| linux.rootfs_propagation().as_deref() == Some("rshared"))
+    spec.linux()
+        .as_ref()
+        .is_some_and(|linux| linux.rootfs_propagation().as_deref() == Some("rshared"))
 }
 
 pub fn resources(spec: &Spec) -> Option<&LinuxResources> {
@@ -33,7 +38,9 @@ pub fn resources(spec: &Spec) -> Option<&LinuxResources> {
 }
 
 pub fn device_rules(spec: &Spec) -> &[LinuxDeviceCgroup] {
-    resources(spec).and_then(|resources| resources.devices().as_deref()).unwrap_or_default()
+    resources(spec)
+        .and_then(|resources| resources.devices().as_deref())
+        .unwrap_or_default()
 }
 
 pub fn devices(spec: &Spec) -> &[LinuxDevice] {
@@ -41,11 +48,16 @@ pub fn devices(spec: &Spec) -> &[LinuxDevice] {
 }
 
 pub fn list<T>(spec: &Spec, field: fn(&Linux) -> &Option<Vec<T>>) -> &[T] {
-    spec.linux().as_ref().and_then(|linux| field(linux).as_deref()).unwrap_or_default()
+    spec.linux()
+        .as_ref()
+        .and_then(|linux| field(linux).as_deref())
+        .unwrap_or_default()
 }
 
 fn namespace(spec: &Spec, kind: LinuxNamespaceType) -> Option<&LinuxNamespace> {
-    list(spec, Linux::namespaces).iter().find(|namespace| namespace.typ() == kind)
+    list(spec, Linux::namespaces)
+        .iter()
+        .find(|namespace| namespace.typ() == kind)
 }
 
 /// Whether the app gets a new namespace of this kind.

@@ -13,13 +13,21 @@ use crate::error::OrAbsent;
 pub fn append(bundle_dir: &Path, status: &AppStatus) -> io::Result<()> {
     let mut line = vec![b'\n'];
     serde_json::to_writer(&mut line, status)?;
-    File::options().append(true).create(true).open(bundle_dir.join(bundle::STATUS))?.write_all(&line)
+    File::options()
+        .append(true)
+        .create(true)
+        .open(bundle_dir.join(bundle::STATUS))?
+        .write_all(&line)
 }
 
 /// `None` if the app never started.
 pub fn read(bundle_dir: &Path) -> io::Result<Option<AppStatus>> {
-    let text = fs::read(bundle_dir.join(bundle::STATUS)).or_absent()?.unwrap_or_default();
-    Ok(text.rsplit(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice(line).ok()))
+    let text = fs::read(bundle_dir.join(bundle::STATUS))
+        .or_absent()?
+        .unwrap_or_default();
+    Ok(text
+        .rsplit(|byte| *byte == b'\n')
+        .find_map(|line| serde_json::from_slice(line).ok()))
 }
 
 #[cfg(test)]
@@ -31,12 +39,24 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         assert_eq!(read(dir.path()).unwrap(), None);
 
-        let running = AppStatus { started_at: 1, ..AppStatus::default() };
+        let running = AppStatus {
+            started_at: 1,
+            ..AppStatus::default()
+        };
         append(dir.path(), &running).unwrap();
-        File::options().append(true).open(dir.path().join(bundle::STATUS)).unwrap().write_all(b"\n{\"exit_").unwrap();
+        File::options()
+            .append(true)
+            .open(dir.path().join(bundle::STATUS))
+            .unwrap()
+            .write_all(b"\n{\"exit_")
+            .unwrap();
         assert_eq!(read(dir.path()).unwrap().as_ref(), Some(&running));
 
-        let exited = AppStatus { finished_at: 2, exit_code: 7, ..running };
+        let exited = AppStatus {
+            finished_at: 2,
+            exit_code: 7,
+            ..running
+        };
         append(dir.path(), &exited).unwrap();
         assert_eq!(read(dir.path()).unwrap(), Some(exited));
     }

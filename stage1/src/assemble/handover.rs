@@ -24,7 +24,10 @@ pub fn enter<'a>(
     let shelf = Options::parse([]).create("tmpfs")?;
     mounts::attach(&shelf, open_dir(HANDOVER)?)?;
     for (place, tree) in trees.iter().enumerate() {
-        mounts::attach(tree, paths::ensure(&shelf, Path::new(&place.to_string()), Kind::of(tree)?)?)?;
+        mounts::attach(
+            tree,
+            paths::ensure(&shelf, Path::new(&place.to_string()), Kind::of(tree)?)?,
+        )?;
     }
 
     users.enter()?;

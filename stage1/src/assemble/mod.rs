@@ -32,7 +32,11 @@ pub struct Tree {
 
 impl Tree {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.volumes.iter().flatten().chain([&self.root]).map(AsFd::as_fd)
+        self.volumes
+            .iter()
+            .flatten()
+            .chain([&self.root])
+            .map(AsFd::as_fd)
     }
 }
 
@@ -55,20 +59,32 @@ pub fn assemble(
     step: impl Fn(&str),
 ) -> Result<Tree> {
     let mounts = spec.mounts().as_deref().unwrap_or_default();
-    let source_of = |mount: &Mount| app.sources.get(mount.source().as_deref()?.to_str()?)?.kind.as_ref();
+    let source_of = |mount: &Mount| {
+        app.sources
+            .get(mount.source().as_deref()?.to_str()?)?
+            .kind
+            .as_ref()
+    };
 
     // These come from the host's own namespace, or nothing mounted in them could propagate back to it.
     let mut volumes = Vec::new();
     for mount in mounts {
-        let path = mount.source().as_deref().filter(|_| volume::is_bind(mount) && source_of(mount).is_none());
+        let path = mount
+            .source()
+            .as_deref()
+            .filter(|_| volume::is_bind(mount) && source_of(mount).is_none());
         let options = Options::of(mount).writable_if(app.remounts_volumes);
-        volumes.push(path.map(|path| volume::open(path, &options, users, &step)).transpose()?);
+        volumes.push(
+            path.map(|path| volume::open(path, &options, users, &step))
+                .transpose()?,
+        );
     }
 
     step("assemble the root filesystem");
     let descriptors = paths::open_dir("/proc/self/fd").context("open /proc/self/fd")?;
-    let given_root =
-        app.has_root.then(|| paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS)).and_then(mounts::copy_tree));
+    let given_root = app.has_root.then(|| {
+        paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS)).and_then(mounts::copy_tree)
+    });
     let given_root = given_root.transpose().context("open the root filesystem")?;
     let site = stage.enter(app, users)?;
     let overlays = Overlays::new(&site, descriptors, oci::mount_label(spec), users)?;
@@ -76,7 +92,9 @@ pub fn assemble(
     let mut fill = |open: &dyn Fn(&source::Kind, &Mount) -> Result<Option<OwnedFd>>| -> Result<()> {
         for (mount, volume) in mounts.iter().zip(&mut volumes) {
             let action = || format!("prepare the volume for {}", mount.destination().display());
-            let Some(source) = source_of(mount) else { continue };
+            let Some(source) = source_of(mount) else {
+                continue;
+            };
             if let Some(tree) = open(source, mount).with_context(action)? {
                 Options::of(mount).apply(&tree).with_context(action)?;
                 *volume = Some(tree);
@@ -89,13 +107,17 @@ pub fn assemble(
         source::Kind::Image(volume) => {
             let image = overlays.mount_read_only(&volume.layers)?;
             let part = paths::resolve(&image, Path::new(&volume.sub_path))
-                .context_with_code(Code::InvalidArgument, || format!("find {} in the image", volume.sub_path))?;
+                .context_with_code(Code::InvalidArgument, || {
+                    format!("find {} in the image", volume.sub_path)
+                })?;
             Ok(Some(mounts::copy_tree(part)?))
         }
         source::Kind::SeededDirectory(_) => Ok(None),
     })?;
     let root = match given_root {
-        Some(root) => mounts::attach(&root, paths::open_dir(stage::ROOT)?).map(|()| root).map_err(Into::into),
+        Some(root) => mounts::attach(&root, paths::open_dir(stage::ROOT)?)
+            .map(|()| root)
+            .map_err(Into::into),
         None => overlays.mount_writable(&app.layers, devices),
     };
     let root = root.context("mount the root filesystem")?;

@@ -37,8 +37,16 @@ impl<'a> Overlays<'a> {
         label: Option<&str>,
         users: Option<&'a UserNamespace>,
     ) -> Result<Self> {
-        let label = label.map(|label| format!(",context=\"{label}\"")).unwrap_or_default();
-        Ok(Self { site, descriptors, label, users, empty: make_dir(&site.bundle, bundle::ROOTFS)? })
+        let label = label
+            .map(|label| format!(",context=\"{label}\""))
+            .unwrap_or_default();
+        Ok(Self {
+            site,
+            descriptors,
+            label,
+            users,
+            empty: make_dir(&site.bundle, bundle::ROOTFS)?,
+        })
     }
 
     /// The writable layer is thrown away with the app, so it is `volatile`: unmounting it syncs nothing.
@@ -47,15 +55,29 @@ impl<'a> Overlays<'a> {
         if lower.is_empty() {
             lower.push(self.empty.try_clone()?);
         }
-        let (upper, work) = (make_dir(&self.site.bundle, bundle::UPPER)?, make_dir(&self.site.bundle, bundle::WORK)?);
+        let (upper, work) = (
+            make_dir(&self.site.bundle, bundle::UPPER)?,
+            make_dir(&self.site.bundle, bundle::WORK)?,
+        );
         // This becomes the app's `/`, which is root's with mode 0755. Archives often have another mode for it by accident.
         self.give_to_root(&upper)?;
-        let options = format!(",upperdir={},workdir={},volatile{PLAIN_FILES}", upper.as_raw_fd(), work.as_raw_fd());
-        let flags = if devices == RootDevices::Allowed { MountFlags::empty() } else { MountFlags::NODEV };
+        let options = format!(
+            ",upperdir={},workdir={},volatile{PLAIN_FILES}",
+            upper.as_raw_fd(),
+            work.as_raw_fd()
+        );
+        let flags = if devices == RootDevices::Allowed {
+            MountFlags::empty()
+        } else {
+            MountFlags::NODEV
+        };
         let root = self.mount(&lower, flags, &options)?;
         // It gives no error then, and tells only the kernel's log why.
         if fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
-            bail_with_code!(Unknown, "overlayfs cannot set up the writable layer; the disk may be full");
+            bail_with_code!(
+                Unknown,
+                "overlayfs cannot set up the writable layer; the disk may be full"
+            );
         }
         Ok(root)
     }
@@ -87,17 +109,28 @@ impl<'a> Overlays<'a> {
                 layers.len()
             );
         }
-        let open =
-            |name: &String| open_subdir(&self.site.layers, name).with_context(|| format!("open the layer {name}"));
+        let open = |name: &String| {
+            open_subdir(&self.site.layers, name).with_context(|| format!("open the layer {name}"))
+        };
         layers.iter().rev().map(open).collect()
     }
 
     /// Each overlay covers the one before it, of which the caller has taken a copy by then.
     fn mount(&self, lower: &[OwnedFd], flags: MountFlags, more_options: &str) -> Result<OwnedFd> {
-        let lower: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
-        let attributes = if linux::users::is_rootless() { ",userxattr" } else { "" };
-        let options =
-            CString::new(format!("lowerdir={},index=off{attributes}{more_options}{}", lower.join(":"), self.label))?;
+        let lower: Vec<_> = lower
+            .iter()
+            .map(|layer| layer.as_raw_fd().to_string())
+            .collect();
+        let attributes = if linux::users::is_rootless() {
+            ",userxattr"
+        } else {
+            ""
+        };
+        let options = CString::new(format!(
+            "lowerdir={},index=off{attributes}{more_options}{}",
+            lower.join(":"),
+            self.label
+        ))?;
         rustix::process::fchdir(&self.descriptors)?;
         let mounted = mount("overlay", ROOT, "overlay", flags, options.as_c_str());
         rustix::process::chdir("/")?;
@@ -107,7 +140,8 @@ impl<'a> Overlays<'a> {
 }
 
 pub(super) fn make_dir(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
-    let made = open_subdir(parent, name)
-        .or_else(|_| mkdirat(parent, name, Mode::from_raw_mode(0o755)).and_then(|()| open_subdir(parent, name)));
+    let made = open_subdir(parent, name).or_else(|_| {
+        mkdirat(parent, name, Mode::from_raw_mode(0o755)).and_then(|()| open_subdir(parent, name))
+    });
     made.with_context(|| format!("create the directory {name}"))
 }

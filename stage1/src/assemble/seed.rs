@@ -25,9 +25,17 @@ pub fn directory(
 ) -> Result<OwnedFd> {
     let volume = make_dir(bundle, name)?;
     users.map(|users| users.hand_over(&volume)).transpose()?;
-    if let Some(original) = resolve(root, path).and_then(|found| open_subdir(found, ".")).or_absent()? {
-        let mut copier = Copier { top: &volume, linked: BTreeMap::new() };
-        copier.copy(&original, &volume, Path::new("")).context("copy the image's files")?;
+    if let Some(original) = resolve(root, path)
+        .and_then(|found| open_subdir(found, "."))
+        .or_absent()?
+    {
+        let mut copier = Copier {
+            top: &volume,
+            linked: BTreeMap::new(),
+        };
+        copier
+            .copy(&original, &volume, Path::new(""))
+            .context("copy the image's files")?;
     }
     Ok(mounts::copy_tree(volume)?)
 }
@@ -46,7 +54,11 @@ impl Copier<'_> {
             let identity = (stat.st_dev, stat.st_ino);
             if FileType::from_raw_mode(stat.st_mode).is_dir() {
                 mkdirat(to, &name, Mode::RWXU)?;
-                self.copy(&open_subdir(from, &name)?, &open_subdir(to, &name)?, &path.join(&name))?;
+                self.copy(
+                    &open_subdir(from, &name)?,
+                    &open_subdir(to, &name)?,
+                    &path.join(&name),
+                )?;
             } else if let Some(first) = self.linked.get(&identity) {
                 linkat(self.top, first, to, &name, AtFlags::empty())?;
             } else {

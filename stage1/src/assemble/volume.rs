@@ -16,11 +16,20 @@ use rustix::mount::MountPropagationFlags as Propagation;
 
 pub fn is_bind(mount: &Mount) -> bool {
     mount.typ().as_deref() == Some("bind")
-        || mount.options().iter().flatten().any(|word| word == "bind" || word == "rbind")
+        || mount
+            .options()
+            .iter()
+            .flatten()
+            .any(|word| word == "bind" || word == "rbind")
 }
 
 /// A detached copy of the mounts at `path`. A missing path becomes a directory, as untyped hostPath volumes expect.
-pub fn open(path: &Path, options: &Options<'_>, users: Option<&UserNamespace>, step: impl Fn(&str)) -> Result<OwnedFd> {
+pub fn open(
+    path: &Path,
+    options: &Options<'_>,
+    users: Option<&UserNamespace>,
+    step: impl Fn(&str),
+) -> Result<OwnedFd> {
     let action = format!("open the volume {}", path.display());
     step(&action);
     let find = || rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
@@ -30,9 +39,15 @@ pub fn open(path: &Path, options: &Options<'_>, users: Option<&UserNamespace>, s
     };
     let source = source.context_with_code(Code::InvalidArgument, || action.clone())?;
     let tree = copy(&source, options).context(action)?;
-    let mapped = users.filter(|_| options.idmap).map(|users| idmap(&tree, users)).transpose();
+    let mapped = users
+        .filter(|_| options.idmap)
+        .map(|users| idmap(&tree, users))
+        .transpose();
     mapped.context_with_code(Code::FailedPrecondition, || {
-        format!("map the IDs of the volume {}, whose filesystem may not support that", path.display())
+        format!(
+            "map the IDs of the volume {}, whose filesystem may not support that",
+            path.display()
+        )
     })?;
     Ok(tree)
 }
@@ -55,10 +70,15 @@ fn check_propagation(source: &OwnedFd, wanted: Propagation) -> Result<()> {
         _ => return Ok(()),
     };
     let id = statx(source, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
-    let mut fields =
-        mount_table::read()?.into_iter().filter(|mount| mount.id == id).flat_map(|mount| mount.propagation);
+    let mut fields = mount_table::read()?
+        .into_iter()
+        .filter(|mount| mount.id == id)
+        .flat_map(|mount| mount.propagation);
     if !fields.any(|field| tags.iter().any(|tag| field.starts_with(tag))) {
-        bail_with_code!(FailedPrecondition, "its propagation needs it to be on {needed} mount");
+        bail_with_code!(
+            FailedPrecondition,
+            "its propagation needs it to be on {needed} mount"
+        );
     }
     Ok(())
 }

@@ -15,8 +15,14 @@ pub struct Alarm {
 
 impl Alarm {
     pub fn new() -> Result<Self> {
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK);
-        Ok(Self { timer: timer.context("create a timer")?, due: None })
+        let timer = TimerFd::new(
+            ClockId::CLOCK_MONOTONIC,
+            TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
+        );
+        Ok(Self {
+            timer: timer.context("create a timer")?,
+            due: None,
+        })
     }
 
     pub fn set(&mut self, due: Option<Instant>) -> Result<()> {
@@ -24,9 +30,14 @@ impl Alarm {
             return Ok(());
         }
         // A delay of zero stops the timer.
-        let delay = due.map(|due| due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));
+        let delay = due.map(|due| {
+            due.saturating_duration_since(Instant::now())
+                .max(Duration::from_nanos(1))
+        });
         let expiration = Expiration::OneShot(TimeSpec::from_duration(delay.unwrap_or_default()));
-        self.timer.set(expiration, TimerSetTimeFlags::empty()).context("set a timer")
+        self.timer
+            .set(expiration, TimerSetTimeFlags::empty())
+            .context("set a timer")
     }
 }
 

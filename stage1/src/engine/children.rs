@@ -23,9 +23,13 @@ impl Children {
     pub fn new() -> Result<Self> {
         let mask = SigSet::from(Signal::SIGCHLD);
         mask.thread_block()?;
-        let signals =
-            SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).context("catch SIGCHLD")?;
-        Ok(Self { signals, alive: BTreeMap::new(), unclaimed: BTreeMap::new() })
+        let signals = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+            .context("catch SIGCHLD")?;
+        Ok(Self {
+            signals,
+            alive: BTreeMap::new(),
+            unclaimed: BTreeMap::new(),
+        })
     }
 
     /// Returns the exit code if it has exited already.

@@ -97,6 +97,8 @@ pub fn join_pod_cgroup(pod: &Pod) -> Result<Cgroup> {
     linux::oom::set_score(OWN_OOM_SCORE)?;
     let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
     // Without the cpu controller, there is no weight to lose by.
-    let _ = cgroup.child(SUPERVISOR).limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
+    let _ = cgroup
+        .child(SUPERVISOR)
+        .limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
     Ok(cgroup)
 }

@@ -25,7 +25,12 @@ pub struct LogFile {
 
 impl LogFile {
     pub fn open(location: Log) -> Result<Self> {
-        Ok(Self { file: open(&location)?, location, since_write_back: 0, lost_records: 0 })
+        Ok(Self {
+            file: open(&location)?,
+            location,
+            since_write_back: 0,
+            lost_records: 0,
+        })
     }
 
     pub fn reopen(&mut self) -> Result<()> {
@@ -44,7 +49,11 @@ impl LogFile {
             }
         };
         let written = &records[..records.len() - unwritten.len()];
-        let torn = written.iter().rev().take_while(|byte| **byte != b'\n').count() as u64;
+        let torn = written
+            .iter()
+            .rev()
+            .take_while(|byte| **byte != b'\n')
+            .count() as u64;
         if let Ok(metadata) = self.file.metadata() {
             let _ = self.file.set_len(metadata.len().saturating_sub(torn));
         }
@@ -85,8 +94,15 @@ fn open(Log { directory, path }: &Log) -> Result<File> {
     let open = || -> io::Result<File> {
         std::fs::create_dir_all(directory)?;
         let (parent, name) = paths::ensure_parent(paths::open_dir(directory)?, Path::new(path))?;
-        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-        Ok(openat(parent, name, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o640))?.into())
+        let flags =
+            OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        Ok(openat(
+            parent,
+            name,
+            flags | OFlags::CLOEXEC,
+            Mode::from_raw_mode(0o640),
+        )?
+        .into())
     };
     open().with_context(|| format!("open the log {directory}/{path}"))
 }

@@ -17,7 +17,9 @@ pub struct Mux {
 impl Mux {
     pub fn open(app: &App) -> Result<Self> {
         let file = app.log.clone().map(LogFile::open).transpose()?;
-        Ok(Self { log: file.map(|file| (Records::default(), file)) })
+        Ok(Self {
+            log: file.map(|file| (Records::default(), file)),
+        })
     }
 
     pub fn log(&mut self, stream: Stream, output: &[u8]) {

@@ -39,7 +39,12 @@ pub struct Serial {
 impl Serial {
     pub fn new(fd: OwnedFd, token: u64) -> Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
-        Ok(Self { file: fd.into(), token, received: Vec::new(), unsent: Vec::new() })
+        Ok(Self {
+            file: fd.into(),
+            token,
+            received: Vec::new(),
+            unsent: Vec::new(),
+        })
     }
 
     pub fn send(&mut self, message: &impl Message) -> Result<()> {
@@ -60,7 +65,11 @@ impl Serial {
                 Err(_) => self.unsent.clear(),
             }
         }
-        let writing = if self.unsent.is_empty() { Interest::empty() } else { Interest::EPOLLOUT };
+        let writing = if self.unsent.is_empty() {
+            Interest::empty()
+        } else {
+            Interest::EPOLLOUT
+        };
         poller.watch(&self.file, self.token, Interest::EPOLLIN | writing)
     }
 

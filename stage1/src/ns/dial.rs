@@ -31,7 +31,12 @@ impl Dialing {
             },
         };
         poller.watch(&socket, Slot::Setup.token(task), Interest::EPOLLOUT)?;
-        Ok(Self { task, port, socket, ipv4_error })
+        Ok(Self {
+            task,
+            port,
+            socket,
+            ipv4_error,
+        })
     }
 
     /// The connected socket, or `None` if the other address is now being tried.
@@ -44,7 +49,9 @@ impl Dialing {
         if let Some(ipv4_error) = self.ipv4_error.take() {
             return failed(self.port, ipv4_error);
         }
-        let Ok(socket) = attempt(Ipv6Addr::LOCALHOST.into(), self.port) else { return failed(self.port, error.into()) };
+        let Ok(socket) = attempt(Ipv6Addr::LOCALHOST.into(), self.port) else {
+            return failed(self.port, error.into());
+        };
         poller.watch(&socket, Slot::Setup.token(self.task), Interest::EPOLLOUT)?;
         (self.socket, self.ipv4_error) = (socket, Some(error.into()));
         Ok(None)
@@ -56,8 +63,17 @@ impl Dialing {
 }
 
 fn attempt(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    let family = if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
+    let socket = socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
     match connect(&socket, &SocketAddr::new(address, port)) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
         Err(error) => Err(error.into()),
@@ -65,5 +81,7 @@ fn attempt(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
 }
 
 fn failed<T>(port: u16, cause: io::Error) -> Result<T> {
-    Err(cause).context_with_code(Code::Unavailable, || format!("connect to localhost:{port} in the pod"))
+    Err(cause).context_with_code(Code::Unavailable, || {
+        format!("connect to localhost:{port} in the pod")
+    })
 }

@@ -41,7 +41,17 @@ impl Launch {
             .watch(&reports, Slot::Setup.token(task), Interest::EPOLLIN)
             .inspect_err(|_| context.children.kill(helper))?;
         let (deadline, step) = (Instant::now() + START_TIMEOUT, "enter the app".into());
-        Ok(Self { task, helper, reports, deadline, step, pid: None, terminal: None, exit: None, doomed: false })
+        Ok(Self {
+            task,
+            helper,
+            reports,
+            deadline,
+            step,
+            pid: None,
+            terminal: None,
+            exit: None,
+            doomed: false,
+        })
     }
 
     /// Reads what has been reported. `None` while the outcome is open.
@@ -64,7 +74,12 @@ impl Launch {
                             doomed: self.doomed,
                         }));
                     }
-                    None => break self.cut_short(Code::Unknown, "the helper was killed, perhaps for lack of memory"),
+                    None => {
+                        break self.cut_short(
+                            Code::Unknown,
+                            "the helper was killed, perhaps for lack of memory",
+                        );
+                    }
                 },
                 Err(cause) => break self.cut_short(Code::Unknown, &cause.to_string()),
             }
@@ -83,7 +98,10 @@ impl Launch {
     }
 
     pub fn timed_out(&self) -> Failure {
-        self.cut_short(Code::DeadlineExceeded, &format!("no progress in {} seconds", START_TIMEOUT.as_secs()))
+        self.cut_short(
+            Code::DeadlineExceeded,
+            &format!("no progress in {} seconds", START_TIMEOUT.as_secs()),
+        )
     }
 
     pub fn abandon(&mut self, context: &mut Context) {

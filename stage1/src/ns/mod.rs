@@ -87,7 +87,13 @@ impl NsEngine {
             notifiers: Notifiers::default(),
             events: VecDeque::new(),
         };
-        Ok(Self { cgroup, tasks: BTreeMap::new(), last_task: 0, alarm, context })
+        Ok(Self {
+            cgroup,
+            tasks: BTreeMap::new(),
+            last_task: 0,
+            alarm,
+            context,
+        })
     }
 
     fn next_task(&mut self) -> Task {
@@ -96,13 +102,18 @@ impl NsEngine {
     }
 
     fn add(&mut self, task: Task, role: Role, phase: Phase, streams: Streams) -> Task {
-        self.tasks.insert(task, TaskState::new(task, role, phase, streams));
+        self.tasks
+            .insert(task, TaskState::new(task, role, phase, streams));
         task
     }
 
     /// A running app, its cgroup, and its first process by number and by descriptor.
     fn running_app(&self, task: Task) -> Result<(&App, &Cgroup, Pid, OwnedFd)> {
-        match self.tasks.get(&task).map(|state| (&state.role, &state.phase)) {
+        match self
+            .tasks
+            .get(&task)
+            .map(|state| (&state.role, &state.phase))
+        {
             Some((Role::App { app, cgroup, .. }, Phase::Running(pid))) => {
                 Ok((app, cgroup, *pid, process::open_pidfd(*pid)?))
             }
@@ -111,7 +122,9 @@ impl NsEngine {
     }
 
     fn with_task(&mut self, task: Task, action: impl FnOnce(&mut TaskState, &mut Context)) {
-        let Some(state) = self.tasks.get_mut(&task) else { return };
+        let Some(state) = self.tasks.get_mut(&task) else {
+            return;
+        };
         action(state, &mut self.context);
         state.advance(&mut self.context);
         if state.is_over() {
@@ -131,7 +144,10 @@ impl NsEngine {
 
     fn wake_due_tasks(&mut self) {
         let now = Instant::now();
-        let due = self.tasks.iter().filter(|(_, state)| state.next_wake().is_some_and(|wake| wake <= now));
+        let due = self
+            .tasks
+            .iter()
+            .filter(|(_, state)| state.next_wake().is_some_and(|wake| wake <= now));
         for task in due.map(|(task, _)| *task).collect::<Vec<_>>() {
             self.with_task(task, |_, _| {});
         }
@@ -141,28 +157,57 @@ impl NsEngine {
 impl Engine for NsEngine {
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
         let task = self.next_task();
-        let target =
-            pid_target.map(|target| self.running_app(target)).transpose().context("join the target's PID namespace")?;
+        let target = pid_target
+            .map(|target| self.running_app(target))
+            .transpose()
+            .context("join the target's PID namespace")?;
         let cgroup = self.cgroup.child(&app.id);
-        let (streams, stdio) = Streams::open(task, app.stdin, app.terminal.then(|| app.attach.unwrap_or_default()))?;
+        let (streams, stdio) = Streams::open(
+            task,
+            app.stdin,
+            app.terminal.then(|| app.attach.unwrap_or_default()),
+        )?;
         let (reporter, reports) = report::channel()?;
-        let job = Job { app: &app, cgroup: &cgroup, pod: &self.context.namespaces, stdio, reporter };
+        let job = Job {
+            app: &app,
+            cgroup: &cgroup,
+            pod: &self.context.namespaces,
+            stdio,
+            reporter,
+        };
         let helper = confine::start(&job, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
         drop((job, target));
 
         let launch = Launch::watch(task, helper, reports, &mut self.context)?;
-        let role = Role::App { app: Box::new(app), cgroup, oom_kills_before_ours: None };
+        let role = Role::App {
+            app: Box::new(app),
+            cgroup,
+            oom_kills_before_ours: None,
+        };
         Ok(self.add(task, role, Phase::Launching(launch), streams))
     }
 
     fn exec(&mut self, app: Task, command: &Exec) -> Result<Task> {
         let task = self.next_task();
         let (app, cgroup, pid, pidfd) = self.running_app(app)?;
-        let (streams, stdio) =
-            Streams::open(task, command.stdin, command.terminal.then(|| command.size.unwrap_or_default()))?;
+        let (streams, stdio) = Streams::open(
+            task,
+            command.stdin,
+            command.terminal.then(|| command.size.unwrap_or_default()),
+        )?;
         let (reporter, reports) = report::channel()?;
-        let helper =
-            confine::exec(&Job { app, cgroup, pod: &self.context.namespaces, stdio, reporter }, command, pid, &pidfd)?;
+        let helper = confine::exec(
+            &Job {
+                app,
+                cgroup,
+                pod: &self.context.namespaces,
+                stdio,
+                reporter,
+            },
+            command,
+            pid,
+            &pidfd,
+        )?;
 
         let role = Role::Command {
             tracked_in: command.track_descendants.then(|| cgroup.clone()),
@@ -176,7 +221,12 @@ impl Engine for NsEngine {
     fn dial(&mut self, port: u16) -> Result<Task> {
         let task = self.next_task();
         let dialing = Dialing::begin(task, port, &self.context.poller)?;
-        Ok(self.add(task, Role::Connection, Phase::Dialing(dialing), Streams::none(task)))
+        Ok(self.add(
+            task,
+            Role::Connection,
+            Phase::Dialing(dialing),
+            Streams::none(task),
+        ))
     }
 
     fn signal(&mut self, app: Task, signal: i32) -> Result<()> {
@@ -190,13 +240,16 @@ impl Engine for NsEngine {
     }
 
     fn update(&mut self, app: Task, resources: &str) {
-        let outcome = self.running_app(app).and_then(|(_, cgroup, ..)| {
-            cgroup.limit(
-                &serde_json::from_str(resources)
-                    .map_err(|cause| error_with_code!(InvalidArgument, "read the limits: {cause}"))?,
-            )
-        });
-        self.context.events.push_back(Event::Updated(app, outcome.map_err(|error| Failure::from_error(&error))));
+        let outcome =
+            self.running_app(app).and_then(|(_, cgroup, ..)| {
+                cgroup.limit(&serde_json::from_str(resources).map_err(|cause| {
+                    error_with_code!(InvalidArgument, "read the limits: {cause}")
+                })?)
+            });
+        self.context.events.push_back(Event::Updated(
+            app,
+            outcome.map_err(|error| Failure::from_error(&error)),
+        ));
     }
 
     fn write(&mut self, task: Task, input: &[u8]) {
@@ -212,24 +265,34 @@ impl Engine for NsEngine {
     }
 
     fn hold_output(&mut self, task: Task, held: bool) {
-        self.with_task(task, |state, context| state.streams.hold(held, &context.poller));
+        self.with_task(task, |state, context| {
+            state.streams.hold(held, &context.poller)
+        });
     }
 
     fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>> {
         // Output is read only into an empty queue, so it is the next event out, while `buffer` still has it.
-        let ready = if self.context.events.is_empty() { self.context.poller.next(Some(Duration::ZERO))? } else { None };
+        let ready = if self.context.events.is_empty() {
+            self.context.poller.next(Some(Duration::ZERO))?
+        } else {
+            None
+        };
         let token = ready.map(|(token, _)| token);
         match token {
             None => {}
             Some(CHILDREN) => self.reap(),
-            Some(NOTIFIERS) => self.context.notifiers.serve(&self.context.poller, &mut self.context.children),
+            Some(NOTIFIERS) => self
+                .context
+                .notifiers
+                .serve(&self.context.poller, &mut self.context.children),
             Some(TIMER) => self.wake_due_tasks(),
             Some(token) => {
                 let (task, slot) = Slot::from_token(token);
                 self.with_task(task, |state, context| state.ready(slot, buffer, context));
             }
         }
-        self.alarm.set(self.tasks.values().filter_map(TaskState::next_wake).min())?;
+        self.alarm
+            .set(self.tasks.values().filter_map(TaskState::next_wake).min())?;
         Ok(self.context.events.pop_front())
     }
 }

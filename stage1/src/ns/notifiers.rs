@@ -26,11 +26,13 @@ impl Notifiers {
     pub fn serve(&mut self, poller: &Poller, children: &mut Children) {
         self.0.retain(|listener| {
             let mut state = [PollFd::new(listener, PollFlags::IN)];
-            let readiness =
-                poll(&mut state, Some(&Timespec::default())).map_or(PollFlags::empty(), |_| state[0].revents());
+            let readiness = poll(&mut state, Some(&Timespec::default()))
+                .map_or(PollFlags::empty(), |_| state[0].revents());
             if readiness.contains(PollFlags::IN) {
                 // It fails if the caller has been killed since.
-                mknod::answer(listener).into_iter().for_each(|helper| children.add_helper(helper));
+                mknod::answer(listener)
+                    .into_iter()
+                    .for_each(|helper| children.add_helper(helper));
             } else if readiness.contains(PollFlags::HUP) {
                 poller.forget(listener);
                 return false;

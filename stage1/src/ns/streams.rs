@@ -53,7 +53,11 @@ impl Streams {
     }
 
     /// A terminal comes later, from inside the app.
-    pub fn open(task: Task, stdin: bool, terminal: Option<TerminalSize>) -> Result<(Self, ChildStdio)> {
+    pub fn open(
+        task: Task,
+        stdin: bool,
+        terminal: Option<TerminalSize>,
+    ) -> Result<(Self, ChildStdio)> {
         let mut streams = Self::none(task);
         if let Some(size) = terminal {
             return Ok((streams, ChildStdio::Terminal(size)));
@@ -65,14 +69,28 @@ impl Streams {
             ioctl_fionbio(ours, true)?;
         }
         streams.input = input;
-        streams.outputs = [our_stdout, our_stderr].map(|fd| Some(Output { fd, allowance: None }));
-        Ok((streams, ChildStdio::Pipes { stdin, stdout, stderr }))
+        streams.outputs = [our_stdout, our_stderr].map(|fd| {
+            Some(Output {
+                fd,
+                allowance: None,
+            })
+        });
+        Ok((
+            streams,
+            ChildStdio::Pipes {
+                stdin,
+                stdout,
+                stderr,
+            },
+        ))
     }
 
     pub fn use_terminal(&mut self, master: OwnedFd) -> Result<()> {
         self.terminal = Some(master.try_clone()?);
-        self.terminal_peer =
-            Some(ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?);
+        self.terminal_peer = Some(ioctl_tiocgptpeer(
+            &master,
+            OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
+        )?);
         self.use_two_way(master)
     }
 
@@ -84,13 +102,18 @@ impl Streams {
     pub fn use_two_way(&mut self, fd: OwnedFd) -> Result<()> {
         ioctl_fionbio(&fd, true)?;
         self.input = Some(fd.try_clone()?);
-        self.outputs[0] = Some(Output { fd, allowance: None });
+        self.outputs[0] = Some(Output {
+            fd,
+            allowance: None,
+        });
         Ok(())
     }
 
     pub fn hold(&mut self, held: bool, poller: &Poller) {
         for (output, slot) in self.outputs.iter().zip([Slot::Stdout, Slot::Stderr]) {
-            let Some(Output { fd, .. }) = output else { continue };
+            let Some(Output { fd, .. }) = output else {
+                continue;
+            };
             if held {
                 poller.forget(fd);
             } else if let Err(error) = poller.watch(fd, slot.token(self.task), Interest::EPOLLIN) {
@@ -111,7 +134,11 @@ impl Streams {
             }
             Ok(_) if output.allowance == Some(0) => {}
             Ok(length) => {
-                context.events.push_back(Event::Output { task: self.task, stream, length });
+                context.events.push_back(Event::Output {
+                    task: self.task,
+                    stream,
+                    length,
+                });
                 if let Some(allowance) = output.allowance {
                     output.allow(allowance.saturating_sub(length));
                 }
@@ -121,11 +148,17 @@ impl Streams {
 
     /// Stops waiting for an end of file: what is in the pipes now is all that will be reported.
     pub fn cut_off(&mut self) {
-        self.outputs.iter_mut().flatten().for_each(|output| output.allow(MAX_LEFT_BEHIND));
+        self.outputs
+            .iter_mut()
+            .flatten()
+            .for_each(|output| output.allow(MAX_LEFT_BEHIND));
     }
 
     pub fn is_delivered(&self) -> bool {
-        self.outputs.iter().flatten().all(|output| output.allowance == Some(0))
+        self.outputs
+            .iter()
+            .flatten()
+            .all(|output| output.allowance == Some(0))
     }
 
     /// Whether a process in the background still holds a pipe, and would get SIGPIPE if we closed it.
@@ -143,7 +176,10 @@ impl Streams {
             match rustix::io::write(input, &self.unwritten) {
                 Ok(written) => drop(self.unwritten.drain(..written)),
                 Err(Errno::AGAIN)
-                    if context.poller.watch(input, Slot::Stdin.token(self.task), Interest::EPOLLOUT).is_ok() =>
+                    if context
+                        .poller
+                        .watch(input, Slot::Stdin.token(self.task), Interest::EPOLLOUT)
+                        .is_ok() =>
                 {
                     return;
                 }
@@ -151,7 +187,9 @@ impl Streams {
             }
         }
         self.unwritten = Vec::new();
-        self.input.iter().for_each(|input| context.poller.forget(input));
+        self.input
+            .iter()
+            .for_each(|input| context.poller.forget(input));
         context.events.push_back(Event::InputTaken(self.task));
         if self.close_when_written {
             self.close_input(context);
@@ -187,7 +225,11 @@ impl Streams {
     }
 
     pub fn resize(&self, size: TerminalSize) {
-        if let Some(Err(cause)) = self.terminal.as_ref().map(|terminal| set_terminal_size(terminal, size)) {
+        if let Some(Err(cause)) = self
+            .terminal
+            .as_ref()
+            .map(|terminal| set_terminal_size(terminal, size))
+        {
             warn(&anyhow::Error::new(cause).context("resize a terminal"));
         }
     }
@@ -201,7 +243,10 @@ impl Streams {
 
 impl Output {
     fn allow(&mut self, at_most: usize) {
-        let readable = poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
+        let readable = poll(
+            &mut [PollFd::new(&self.fd, PollFlags::IN)],
+            Some(&Timespec::default()),
+        ) != Ok(0);
         self.allowance = Some(if readable { at_most } else { 0 });
     }
 }

@@ -71,7 +71,10 @@ pub struct Retry {
 impl Retry {
     fn new() -> Self {
         let now = Instant::now();
-        Self { since: now, next: now }
+        Self {
+            since: now,
+            next: now,
+        }
     }
 
     /// Runs `attempt` if it is time to. True once it has succeeded, failed for good, or been tried long enough.
@@ -95,7 +98,12 @@ pub struct TaskState {
 
 impl TaskState {
     pub fn new(task: Task, role: Role, phase: Phase, streams: Streams) -> Self {
-        Self { task, role, phase, streams }
+        Self {
+            task,
+            role,
+            phase,
+            streams,
+        }
     }
 
     pub fn is_over(&self) -> bool {
@@ -133,7 +141,16 @@ impl TaskState {
         }
     }
 
-    fn launched(&mut self, Launched { pid, terminal, exit, doomed }: Launched, context: &mut Context) {
+    fn launched(
+        &mut self,
+        Launched {
+            pid,
+            terminal,
+            exit,
+            doomed,
+        }: Launched,
+        context: &mut Context,
+    ) {
         if let Some(Err(error)) = terminal.map(|master| self.streams.use_terminal(master)) {
             warn(&error.context("take over a terminal"));
             context.children.kill(pid);
@@ -149,7 +166,10 @@ impl TaskState {
     fn started(&mut self, phase: Phase, pid: i32, context: &mut Context) {
         self.phase = phase;
         self.streams.hold(false, &context.poller);
-        context.events.push_back(Event::Started { task: self.task, pid });
+        context.events.push_back(Event::Started {
+            task: self.task,
+            pid,
+        });
     }
 
     fn fail(&mut self, failure: Failure, context: &mut Context) {
@@ -164,20 +184,39 @@ impl TaskState {
         }
         // A child that was OOM-killed earlier does not make this exit one, nor does it a kill that we sent.
         let exceeded = match &self.role {
-            Role::App { cgroup, oom_kills_before_ours: before, .. } => (code == KILLED
-                && cgroup.oom_kills().unwrap_or(0) > before.unwrap_or(0))
-            .then(|| cgroup.exceeded_limit()),
+            Role::App {
+                cgroup,
+                oom_kills_before_ours: before,
+                ..
+            } => (code == KILLED && cgroup.oom_kills().unwrap_or(0) > before.unwrap_or(0))
+                .then(|| cgroup.exceeded_limit()),
             _ => None,
         };
-        self.end(Event::Exited { task: self.task, code, exceeded, at: protocol::now() });
+        self.end(Event::Exited {
+            task: self.task,
+            code,
+            exceeded,
+            at: protocol::now(),
+        });
     }
 
     fn end(&mut self, event: Event) {
         self.streams.release_terminal();
         let clearing = matches!(self.role, Role::App { .. }).then(Retry::new);
-        let awaits_output = matches!(self.role, Role::Command { awaits_output: true, .. });
+        let awaits_output = matches!(
+            self.role,
+            Role::Command {
+                awaits_output: true,
+                ..
+            }
+        );
         let draining = (!awaits_output).then(|| Instant::now() + DRAIN);
-        self.phase = Phase::Ending(Ending { event, clearing, hooks: None, draining });
+        self.phase = Phase::Ending(Ending {
+            event,
+            clearing,
+            hooks: None,
+            draining,
+        });
     }
 
     pub fn signal(&mut self, signal: i32, context: &mut Context) -> Result<()> {
@@ -200,7 +239,13 @@ impl TaskState {
         }
         match (&mut self.phase, &mut self.role) {
             // Killing the reaper would set the command free.
-            (Phase::Launching(launch), Role::Command { tracked_in: Some(_), .. }) => launch.doomed = true,
+            (
+                Phase::Launching(launch),
+                Role::Command {
+                    tracked_in: Some(_),
+                    ..
+                },
+            ) => launch.doomed = true,
             (Phase::Launching(launch), _) => {
                 launch.abandon(context);
                 let failure = launch.cut_short(Code::Unknown, "it was stopped meanwhile");
@@ -208,18 +253,40 @@ impl TaskState {
             }
             (Phase::Dialing(dialing), _) => {
                 dialing.abandon(&context.poller);
-                self.fail(Failure::new(Code::Unknown, "the connection was given up"), context);
+                self.fail(
+                    Failure::new(Code::Unknown, "the connection was given up"),
+                    context,
+                );
             }
             (Phase::Connected, _) => self.streams.close(context),
-            (&mut Phase::Running(pid), Role::App { cgroup, oom_kills_before_ours, .. }) => {
+            (
+                &mut Phase::Running(pid),
+                Role::App {
+                    cgroup,
+                    oom_kills_before_ours,
+                    ..
+                },
+            ) => {
                 oom_kills_before_ours.get_or_insert_with(|| cgroup.oom_kills().unwrap_or(0));
                 context.children.kill(pid);
             }
-            (&mut Phase::Running(reaper), Role::Command { tracked_in: Some(_), .. }) => {
+            (
+                &mut Phase::Running(reaper),
+                Role::Command {
+                    tracked_in: Some(_),
+                    ..
+                },
+            ) => {
                 let _ = process::signal(reaper, libc::SIGSTOP);
                 self.phase = Phase::Hunting(reaper, Retry::new());
             }
-            (&mut Phase::Running(pid), Role::Command { spares_children: true, .. }) => {
+            (
+                &mut Phase::Running(pid),
+                Role::Command {
+                    spares_children: true,
+                    ..
+                },
+            ) => {
                 context.children.kill(pid);
                 // A child that writes on gets SIGPIPE.
                 self.streams.close(context);
@@ -241,7 +308,13 @@ impl TaskState {
                 let failure = launch.timed_out();
                 self.fail(failure, context);
             }
-            (Phase::Hunting(reaper, retry), Role::Command { tracked_in: Some(cgroup), .. }) => {
+            (
+                Phase::Hunting(reaper, retry),
+                Role::Command {
+                    tracked_in: Some(cgroup),
+                    ..
+                },
+            ) => {
                 let reaper = *reaper;
                 if retry.until(|| descendants::kill(cgroup, reaper).map(|found| !found)) {
                     let _ = process::signal(reaper, libc::SIGCONT);
@@ -256,27 +329,38 @@ impl TaskState {
     }
 
     fn settle(&mut self, context: &mut Context) {
-        let Phase::Ending(ending) = &mut self.phase else { return };
+        let Phase::Ending(ending) = &mut self.phase else {
+            return;
+        };
         if let (Some(retry), Role::App { app, cgroup, .. }) = (&mut ending.clearing, &self.role) {
             let clear = || {
                 // An app's mounts go with its last process, and its cgroup can go only after that.
                 if !cgroup.remove()? {
                     return cgroup.kill().map(|()| false);
                 }
-                linux::resctrl::remove_groups(&app.id).unwrap_or_else(|error| protocol::error::warn(&error));
+                linux::resctrl::remove_groups(&app.id)
+                    .unwrap_or_else(|error| protocol::error::warn(&error));
                 if app.has_hooks && ending.hooks.is_none() {
-                    context
-                        .children
-                        .add_helper(*ending.hooks.insert(confine::run_last_hooks(app, &context.namespaces)?));
+                    context.children.add_helper(
+                        *ending
+                            .hooks
+                            .insert(confine::run_last_hooks(app, &context.namespaces)?),
+                    );
                 }
-                Ok(ending.hooks.is_none_or(|helper| !context.children.is_alive(helper)))
+                Ok(ending
+                    .hooks
+                    .is_none_or(|helper| !context.children.is_alive(helper)))
             };
             if !retry.until(clear) {
                 return;
             }
             ending.clearing = None;
         }
-        if ending.draining.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+        if ending
+            .draining
+            .take_if(|deadline| *deadline <= Instant::now())
+            .is_some()
+        {
             self.streams.cut_off();
         }
         if !self.streams.is_delivered() {
@@ -290,7 +374,11 @@ impl TaskState {
         } else {
             self.streams.close(context);
         }
-        let next = if lingers { Phase::Lingering } else { Phase::Over };
+        let next = if lingers {
+            Phase::Lingering
+        } else {
+            Phase::Over
+        };
         if let Phase::Ending(ending) = std::mem::replace(&mut self.phase, next) {
             context.events.push_back(ending.event);
         }

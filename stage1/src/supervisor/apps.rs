@@ -24,7 +24,10 @@ pub struct LiveApp {
 impl LiveApp {
     pub fn prepare(app: &App) -> Result<Self> {
         Ok(Self {
-            status: AppStatus { id: app.id.clone(), ..AppStatus::default() },
+            status: AppStatus {
+                id: app.id.clone(),
+                ..AppStatus::default()
+            },
             mux: Mux::open(app)?,
             stop_signal: app.stop_signal,
             grace: Duration::from_secs(app.grace_seconds.into()),
@@ -57,7 +60,10 @@ impl Apps {
     }
 
     pub fn find(&mut self, id: &str) -> Option<(Task, &mut LiveApp)> {
-        self.live.iter_mut().find(|(_, app)| app.status.id == id).map(|(task, app)| (*task, app))
+        self.live
+            .iter_mut()
+            .find(|(_, app)| app.status.id == id)
+            .map(|(task, app)| (*task, app))
     }
 
     pub fn running(&mut self, id: &str) -> Result<(Task, &mut LiveApp)> {
@@ -83,12 +89,20 @@ impl Apps {
 
     /// What the status files alone would not tell.
     pub fn snapshot(&self) -> Vec<AppStatus> {
-        let running = self.live.values().map(|app| &app.status).filter(|status| status.is_running());
+        let running = self
+            .live
+            .values()
+            .map(|app| &app.status)
+            .filter(|status| status.is_running());
         running.chain(&self.unrecorded).cloned().collect()
     }
 
     /// Completes the log and then records the end, in that order: whoever sees the exit finds the whole log.
-    pub fn retire(&mut self, task: Task, conclude: impl FnOnce(AppStatus) -> AppStatus) -> Option<AppStatus> {
+    pub fn retire(
+        &mut self,
+        task: Task,
+        conclude: impl FnOnce(AppStatus) -> AppStatus,
+    ) -> Option<AppStatus> {
         let app = self.live.remove(&task)?;
         app.mux.finish();
         let status = conclude(app.status);
@@ -98,7 +112,9 @@ impl Apps {
 
     /// Of apps whose end will never be known.
     pub fn finish_logs(&mut self) {
-        std::mem::take(&mut self.live).into_values().for_each(|app| app.mux.finish());
+        std::mem::take(&mut self.live)
+            .into_values()
+            .for_each(|app| app.mux.finish());
     }
 
     pub fn record_end(&mut self, bundle: &std::path::Path, status: &AppStatus) {
@@ -109,7 +125,7 @@ impl Apps {
 }
 
 fn record(bundle: &std::path::Path, status: &AppStatus) -> bool {
-    let written =
-        status_file::append(bundle, status).with_context(|| format!("record the status of app {}", status.id));
+    let written = status_file::append(bundle, status)
+        .with_context(|| format!("record the status of app {}", status.id));
     written.inspect_err(warn).is_ok()
 }

@@ -76,7 +76,10 @@ pub struct Clients {
 
 impl Clients {
     pub fn after_token(last_token: u64) -> Self {
-        Self { by_token: BTreeMap::new(), last_token }
+        Self {
+            by_token: BTreeMap::new(),
+            last_token,
+        }
     }
 
     pub fn accept(&mut self, listener: &UnixListener) -> Result<()> {
@@ -85,10 +88,20 @@ impl Clients {
             accepted => accepted.context("accept a connection")?.0,
         };
         let peer = rustix::net::sockopt::socket_peercred(&socket)?.uid;
-        ensure!(peer == rustix::process::geteuid(), "refused a connection from user {}", peer.as_raw());
+        ensure!(
+            peer == rustix::process::geteuid(),
+            "refused a connection from user {}",
+            peer.as_raw()
+        );
         self.last_token += 1;
         let connection = Connection::new(socket, self.last_token)?;
-        self.by_token.insert(self.last_token, Client { connection, purpose: Purpose::Unknown });
+        self.by_token.insert(
+            self.last_token,
+            Client {
+                connection,
+                purpose: Purpose::Unknown,
+            },
+        );
         Ok(())
     }
 
@@ -112,27 +125,45 @@ impl Clients {
     }
 
     pub fn with(&mut self, purpose: Purpose) -> impl Iterator<Item = &mut Client> {
-        self.iter_mut().filter(move |client| client.purpose == purpose)
+        self.iter_mut()
+            .filter(move |client| client.purpose == purpose)
     }
 
     pub fn connected_to(&mut self, task: Task) -> impl Iterator<Item = (u64, &mut Client)> {
-        let connected = self.by_token.iter_mut().filter(move |(_, client)| client.streams() == Some(task));
+        let connected = self
+            .by_token
+            .iter_mut()
+            .filter(move |(_, client)| client.streams() == Some(task));
         connected.map(|(token, client)| (*token, client))
     }
 
     pub fn command_with(&self, wanted: u64) -> Option<Task> {
-        self.by_token.values().find_map(|client| match client.purpose {
-            Purpose::Command { task, handle: Some(handle), .. } if handle.get() == wanted => Some(task),
-            _ => None,
-        })
+        self.by_token
+            .values()
+            .find_map(|client| match client.purpose {
+                Purpose::Command {
+                    task,
+                    handle: Some(handle),
+                    ..
+                } if handle.get() == wanted => Some(task),
+                _ => None,
+            })
     }
 
     pub fn sweep(&mut self, poller: &Poller) -> Result<()> {
-        let finished: Vec<_> =
-            self.by_token.iter().filter(|(_, it)| it.is_finished()).map(|(token, _)| *token).collect();
-        for client in finished.iter().filter_map(|token| self.by_token.remove(token)) {
+        let finished: Vec<_> = self
+            .by_token
+            .iter()
+            .filter(|(_, it)| it.is_finished())
+            .map(|(token, _)| *token)
+            .collect();
+        for client in finished
+            .iter()
+            .filter_map(|token| self.by_token.remove(token))
+        {
             client.connection.close(poller);
         }
-        self.iter_mut().try_for_each(|client| client.connection.watch(poller))
+        self.iter_mut()
+            .try_for_each(|client| client.connection.watch(poller))
     }
 }

@@ -25,7 +25,16 @@ impl Connection {
     pub fn new(socket: UnixStream, token: u64) -> Result<Self> {
         socket.set_nonblocking(true)?;
         let (received, unsent) = (Vec::new(), Vec::new());
-        Ok(Self { socket, token, received, unsent, watched_for: None, paused: false, ended: false, broken: false })
+        Ok(Self {
+            socket,
+            token,
+            received,
+            unsent,
+            watched_for: None,
+            paused: false,
+            ended: false,
+            broken: false,
+        })
     }
 
     pub fn ready(&mut self, readiness: Interest, scratch: &mut [u8]) {

@@ -66,7 +66,11 @@ pub fn run(pod_dir: &Path, create_engine: EngineFactory) -> Result<()> {
     };
     let served = supervisor.serve(&listener, &signals);
     supervisor.engine = None;
-    let outcome = if supervisor.init_died { served.and(Err(anyhow!("the pod's init was killed"))) } else { served };
+    let outcome = if supervisor.init_died {
+        served.and(Err(anyhow!("the pod's init was killed")))
+    } else {
+        served
+    };
     if let Err(error) = &outcome {
         supervisor.apps.finish_logs();
         // It is in the journal too.
@@ -93,9 +97,14 @@ fn detach() -> Result<SignalFd> {
     // Every process that we fork inherits this, and so is closed to apps from its first moment.
     nix::sys::prctl::set_dumpable(false)?;
 
-    let mask: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
+    let mask: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
+        .into_iter()
+        .collect();
     mask.thread_block()?;
-    Ok(SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+    Ok(SignalFd::with_flags(
+        &mask,
+        SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+    )?)
 }
 
 impl Supervisor {
@@ -105,9 +114,15 @@ impl Supervisor {
         loop {
             match self.poller.next(timeout)? {
                 None | Some((ENGINE, _)) => {}
-                Some((LISTENER, _)) => self.clients.accept(listener).unwrap_or_else(|error| warn(&error)),
+                Some((LISTENER, _)) => self
+                    .clients
+                    .accept(listener)
+                    .unwrap_or_else(|error| warn(&error)),
                 Some((SIGNALS, _)) => {
-                    if signals.read_signal()?.is_some_and(|signal| signal.ssi_signo != Signal::SIGHUP as u32) {
+                    if signals
+                        .read_signal()?
+                        .is_some_and(|signal| signal.ssi_signo != Signal::SIGHUP as u32)
+                    {
                         self.stop_gracefully();
                     }
                 }
@@ -125,15 +140,23 @@ impl Supervisor {
             if abandoned || (self.stopping.is_some() && self.apps.is_empty()) {
                 return Ok(());
             }
-            timeout = if busy || prodded { Some(Duration::ZERO) } else { next_kill };
+            timeout = if busy || prodded {
+                Some(Duration::ZERO)
+            } else {
+                next_kill
+            };
         }
     }
 
     /// True if the engine may have more.
     fn take_events(&mut self, buffer: &mut [u8]) -> Result<bool> {
         for _ in 0..ENGINE_TURN {
-            let Some(engine) = &mut self.engine else { return Ok(false) };
-            let Some(event) = engine.next_event(buffer)? else { return Ok(false) };
+            let Some(engine) = &mut self.engine else {
+                return Ok(false);
+            };
+            let Some(event) = engine.next_event(buffer)? else {
+                return Ok(false);
+            };
             self.handle(event, buffer);
         }
         Ok(true)
@@ -146,14 +169,21 @@ impl Supervisor {
             for client in self.clients.iter_mut() {
                 let connection = &client.connection;
                 let is_gone = connection.ended || connection.broken;
-                if let Purpose::Attach { task, stdin: true, .. } = client.purpose
+                if let Purpose::Attach {
+                    task, stdin: true, ..
+                } = client.purpose
                     && is_gone
                     && self.apps.get(task).is_some_and(|app| app.stdin_once)
                 {
                     engine.close_input(task);
                     prodded = true;
                 }
-                if let Purpose::Command { task, handle: Some(_), held, .. } = client.purpose
+                if let Purpose::Command {
+                    task,
+                    handle: Some(_),
+                    held,
+                    ..
+                } = client.purpose
                     && is_gone
                 {
                     // The command runs on. The engine keeps reading its output, which now goes to nobody.
@@ -173,8 +203,12 @@ impl Supervisor {
                     prodded = true;
                 }
                 let is_leaving = is_gone && matches!(client.purpose, Purpose::Attach { .. });
-                let (Purpose::Command { task, held, .. } | Purpose::Attach { task, held: Some(held), .. }) =
-                    &mut client.purpose
+                let (Purpose::Command { task, held, .. }
+                | Purpose::Attach {
+                    task,
+                    held: Some(held),
+                    ..
+                }) = &mut client.purpose
                 else {
                     continue;
                 };
@@ -190,11 +224,15 @@ impl Supervisor {
     }
 
     fn stop_gracefully(&mut self) {
-        let (None, engine) = (self.stopping, &mut self.engine) else { return };
+        let (None, engine) = (self.stopping, &mut self.engine) else {
+            return;
+        };
         self.stopping = Some(Instant::now());
         let Some(engine) = engine else { return };
         for (task, app) in self.apps.iter() {
-            engine.signal(task, app.stop_signal).unwrap_or_else(|error| warn(&error));
+            engine
+                .signal(task, app.stop_signal)
+                .unwrap_or_else(|error| warn(&error));
         }
     }
 
@@ -208,7 +246,13 @@ impl Supervisor {
     /// Returns the time until the next grace period ends.
     fn kill_overdue_apps(&mut self) -> Option<Duration> {
         let (waited, engine) = (self.stopping?.elapsed(), self.engine.as_mut()?);
-        self.apps.iter().filter(|(_, app)| app.grace <= waited).for_each(|(task, _)| engine.kill(task));
-        self.apps.iter().filter_map(|(_, app)| app.grace.checked_sub(waited)).min()
+        self.apps
+            .iter()
+            .filter(|(_, app)| app.grace <= waited)
+            .for_each(|(task, _)| engine.kill(task));
+        self.apps
+            .iter()
+            .filter_map(|(_, app)| app.grace.checked_sub(waited))
+            .min()
     }
 }

@@ -5,7 +5,9 @@ use std::num::NonZeroU64;
 use anyhow::{Context, Result};
 use linux::poller::Interest;
 use protocol::request::Kind as Request;
-use protocol::{App, AppStatus, Empty, Failure, Hello, Pod, bail_with_code, error_with_code, reply};
+use protocol::{
+    App, AppStatus, Empty, Failure, Hello, Pod, bail_with_code, error_with_code, reply,
+};
 
 use super::apps::LiveApp;
 use super::clients::Purpose;
@@ -24,9 +26,10 @@ impl Supervisor {
             let outcome = match client.connection.next_request() {
                 Ok(None) => return,
                 Ok(Some(_)) if purpose == Purpose::Answered => continue,
-                Ok(Some(None)) => {
-                    Err(error_with_code!(Unimplemented, "this pod's supervisor is too old for the request"))
-                }
+                Ok(Some(None)) => Err(error_with_code!(
+                    Unimplemented,
+                    "this pod's supervisor is too old for the request"
+                )),
                 Ok(Some(Some(request))) if purpose == Purpose::Unknown => self.begin(request),
                 Ok(Some(Some(request))) => self.follow_up(token, purpose, request),
                 Err(error) => {
@@ -34,21 +37,42 @@ impl Supervisor {
                     return protocol::error::warn(&error);
                 }
             };
-            let failed = |error| (Some(reply::Kind::Failure(Failure::from_error(&error))), Purpose::Answered);
+            let failed = |error| {
+                (
+                    Some(reply::Kind::Failure(Failure::from_error(&error))),
+                    Purpose::Answered,
+                )
+            };
             let (reply, purpose) = outcome.unwrap_or_else(failed);
             if let Some(client) = self.clients.get(token) {
-                reply.into_iter().for_each(|reply| client.connection.send(reply));
+                reply
+                    .into_iter()
+                    .for_each(|reply| client.connection.send(reply));
                 client.purpose = purpose;
             }
         }
     }
 
     fn begin(&mut self, request: Request) -> Result<Outcome> {
-        let command = |task, handle| Ok((None, Purpose::Command { task, handle, held: false, killed: false }));
+        let command = |task, handle| {
+            Ok((
+                None,
+                Purpose::Command {
+                    task,
+                    handle,
+                    held: false,
+                    killed: false,
+                },
+            ))
+        };
         match request {
             Request::Watch(_) => {
                 let pid = nix::unistd::getpid().as_raw();
-                let hello = Hello { version: protocol::VERSION, apps: self.apps.snapshot(), pid };
+                let hello = Hello {
+                    version: protocol::VERSION,
+                    apps: self.apps.snapshot(),
+                    pid,
+                };
                 return Ok((Some(reply::Kind::Hello(hello)), Purpose::Watch));
             }
             Request::Init(pod) => self.init(pod)?,
@@ -66,14 +90,26 @@ impl Supervisor {
             Request::ReopenLog(id) => self.apps.running(&id)?.1.mux.reopen_log()?,
             Request::Exec(exec) => {
                 let (app, _) = self.apps.running(&exec.app)?;
-                return command(self.engine()?.exec(app, &exec)?, NonZeroU64::new(exec.handle));
+                return command(
+                    self.engine()?.exec(app, &exec)?,
+                    NonZeroU64::new(exec.handle),
+                );
             }
             Request::Attach(attach) => {
                 let (task, app) = self.apps.running(&attach.app)?;
-                return Ok((Some(DONE), Purpose::Attach { task, stdin: attach.stdin && app.stdin, held: None }));
+                return Ok((
+                    Some(DONE),
+                    Purpose::Attach {
+                        task,
+                        stdin: attach.stdin && app.stdin,
+                        held: None,
+                    },
+                ));
             }
             Request::Dial(port) => {
-                let port = port.try_into().map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"))?;
+                let port = port
+                    .try_into()
+                    .map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"))?;
                 return command(self.engine()?.dial(port)?, None);
             }
             Request::KillExec(handle) => {
@@ -86,7 +122,10 @@ impl Supervisor {
                 return Ok((None, Purpose::Watch));
             }
             Request::Input(_) | Request::CloseInput(_) | Request::Resize(_) => {
-                bail_with_code!(InvalidArgument, "input must follow an exec, an attach or a dial")
+                bail_with_code!(
+                    InvalidArgument,
+                    "input must follow an exec, an attach or a dial"
+                )
             }
         }
         Ok((Some(DONE), Purpose::Answered))
@@ -95,15 +134,20 @@ impl Supervisor {
     fn follow_up(&mut self, token: u64, purpose: Purpose, request: Request) -> Result<Outcome> {
         let (task, may_write, may_close) = match purpose {
             Purpose::Command { task, .. } => (task, true, true),
-            Purpose::Attach { task, stdin, .. } => {
-                (task, stdin, stdin && self.apps.get(task).is_some_and(|app| app.stdin_once))
-            }
+            Purpose::Attach { task, stdin, .. } => (
+                task,
+                stdin,
+                stdin && self.apps.get(task).is_some_and(|app| app.stdin_once),
+            ),
             _ => bail_with_code!(InvalidArgument, "a connection carries one call"),
         };
         match request {
             Request::Input(input) if may_write => {
                 self.engine()?.write(task, &input);
-                self.clients.get(token).into_iter().for_each(|client| client.connection.paused = true);
+                self.clients
+                    .get(token)
+                    .into_iter()
+                    .for_each(|client| client.connection.paused = true);
             }
             Request::CloseInput(_) if may_close => self.engine()?.close_input(task),
             // One that the app waits for stays to the end.
@@ -117,7 +161,9 @@ impl Supervisor {
     }
 
     fn engine(&mut self) -> Result<&mut Box<dyn Engine>> {
-        self.engine.as_mut().ok_or_else(|| error_with_code!(FailedPrecondition, "the pod has not been set up"))
+        self.engine
+            .as_mut()
+            .ok_or_else(|| error_with_code!(FailedPrecondition, "the pod has not been set up"))
     }
 
     fn init(&mut self, pod: Pod) -> Result<()> {
@@ -125,7 +171,8 @@ impl Supervisor {
             bail_with_code!(AlreadyExists, "the pod has been set up already");
         }
         let engine = (self.create_engine)(pod, &self.pod_dir)?;
-        self.poller.watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
+        self.poller
+            .watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
         self.engine = Some(engine);
         Ok(())
     }
@@ -133,7 +180,9 @@ impl Supervisor {
     fn start(&mut self, app: App) -> Result<Outcome> {
         let then_attach = app.attach.is_some();
         let known = match self.apps.find(&app.id) {
-            Some((task, live)) if !live.status.is_running() => return Ok((None, Purpose::Start { task, then_attach })),
+            Some((task, live)) if !live.status.is_running() => {
+                return Ok((None, Purpose::Start { task, then_attach }));
+            }
             Some((_, live)) => Some(live.status.clone()),
             None => self.apps.past(&app)?,
         };
@@ -155,8 +204,11 @@ impl Supervisor {
         if self.stopping.is_some() {
             bail_with_code!(FailedPrecondition, "the pod is stopping");
         }
-        let target = (!app.pid_target.is_empty()).then(|| self.apps.running(&app.pid_target).map(|(task, _)| task));
-        let target = target.transpose().with_context(|| format!("join the PID namespace of app {}", app.pid_target))?;
+        let target = (!app.pid_target.is_empty())
+            .then(|| self.apps.running(&app.pid_target).map(|(task, _)| task));
+        let target = target
+            .transpose()
+            .with_context(|| format!("join the PID namespace of app {}", app.pid_target))?;
         let live = LiveApp::prepare(&app)?;
         let task = self.engine()?.start(app, target)?;
         self.apps.insert(task, live);

@@ -25,30 +25,71 @@ fn hosts_toml_is_read_as_containerd_reads_it() {
             ("tls-settings", "skip_verify = true", (WHOLE_PULL, "")),
             ("push-only", "capabilities = ['push']", ("", WHOLE_PULL)),
         ] {
-            set_hosts(NAME, format!("server = 'http://{}'\n[host.'http://{}']\n{keys}", origin.host, mirror.host));
+            set_hosts(
+                NAME,
+                format!(
+                    "server = 'http://{}'\n[host.'http://{}']\n{keys}",
+                    origin.host, mirror.host
+                ),
+            );
             let sample = Sample::push(step, &[origin, mirror]);
             side.expect(step, sample.pull(side, NAME, None), "pulled");
-            side.expect(format!("{step}: mirror"), sample.requests(mirror), at_mirror);
-            side.expect(format!("{step}: origin"), sample.requests(origin), at_origin);
+            side.expect(
+                format!("{step}: mirror"),
+                sample.requests(mirror),
+                at_mirror,
+            );
+            side.expect(
+                format!("{step}: origin"),
+                sample.requests(origin),
+                at_origin,
+            );
         }
 
-        for (step, content) in [("invalid", "server = 7"), ("no-server", "capabilities = ['push']")] {
+        for (step, content) in [
+            ("invalid", "server = 7"),
+            ("no-server", "capabilities = ['push']"),
+        ] {
             set_hosts(&origin.host, content);
-            side.expect(step, Sample::push(step, &[origin]).pull(side, &origin.host, None), "pulled");
+            side.expect(
+                step,
+                Sample::push(step, &[origin]).pull(side, &origin.host, None),
+                "pulled",
+            );
         }
         for (step, path, keys, right) in [
-            ("prefix", "/cache/", "", "/cache/v2/team/app/manifests/prefix?ns=reg.example"),
-            ("override", "//a/./b", "override_path = true", "/a/b/team/app/manifests/override?ns=reg.example"),
+            (
+                "prefix",
+                "/cache/",
+                "",
+                "/cache/v2/team/app/manifests/prefix?ns=reg.example",
+            ),
+            (
+                "override",
+                "//a/./b",
+                "override_path = true",
+                "/a/b/team/app/manifests/override?ns=reg.example",
+            ),
         ] {
-            set_hosts(NAME, format!("server = 'http://{}{path}'\n{keys}", origin.host));
+            set_hosts(
+                NAME,
+                format!("server = 'http://{}{path}'\n{keys}", origin.host),
+            );
             Sample::push(step, &[origin]).pull(side, NAME, None);
             side.expect(step, &origin.take_requests()[0].path, right);
         }
 
         if side.is_nacelle() {
             let journal = side.journal();
-            let stray = format!("{NAME}/hosts.toml: the key host.http://{}.plain-http is unknown", mirror.host);
-            for phrase in [&stray, "all of hosts.toml is ignored", "capabilities and override_path are ignored"] {
+            let stray = format!(
+                "{NAME}/hosts.toml: the key host.http://{}.plain-http is unknown",
+                mirror.host
+            );
+            for phrase in [
+                &stray,
+                "all of hosts.toml is ignored",
+                "capabilities and override_path are ignored",
+            ] {
                 assert!(journal.contains(phrase), "{phrase} in {journal}");
             }
         }
@@ -59,29 +100,61 @@ fn hosts_toml_is_read_as_containerd_reads_it() {
 fn a_passing_fault_is_waited_out_only_at_the_last_host() {
     twin(|side| {
         let (origin, mirror) = (&side.registry, &Registry::start());
-        set_hosts(NAME, format!("server = 'http://{}'\n[host.'http://{}']", origin.host, mirror.host));
+        set_hosts(
+            NAME,
+            format!(
+                "server = 'http://{}'\n[host.'http://{}']",
+                origin.host, mirror.host
+            ),
+        );
         for (status, heads) in [(404, 1), (503, 1), (502, 1), (429, 5), (408, 5)] {
             mirror.meddle(move |_, _| Response::new(status, "").header("Retry-After", "3600"));
             let step = format!("mirror-{status}");
             let sample = Sample::push(&step, &[origin, mirror]);
             side.expect(&step, sample.pull(side, NAME, None), "pulled");
-            let each = WHOLE_PULL.split(", ").flat_map(|request| vec![request; heads]).collect::<Vec<_>>();
-            side.expect(format!("{step}: mirror"), sample.requests(mirror), each.join(", "));
+            let each = WHOLE_PULL
+                .split(", ")
+                .flat_map(|request| vec![request; heads])
+                .collect::<Vec<_>>();
+            side.expect(
+                format!("{step}: mirror"),
+                sample.requests(mirror),
+                each.join(", "),
+            );
         }
 
         // The status 0 is a connection that closes with no answer.
-        for (status, times) in [(0, 2), (408, 2), (429, 2), (500, 1), (503, 1), (504, 1), (502, 1), (503, 2)] {
+        for (status, times) in [
+            (0, 2),
+            (408, 2),
+            (429, 2),
+            (500, 1),
+            (503, 1),
+            (504, 1),
+            (502, 1),
+            (503, 2),
+        ] {
             let count = AtomicUsize::new(0);
-            origin.meddle(
-                move |_, response| {
-                    if count.fetch_add(1, Relaxed) < times { Response::new(status, "") } else { response }
-                },
-            );
+            origin.meddle(move |_, response| {
+                if count.fetch_add(1, Relaxed) < times {
+                    Response::new(status, "")
+                } else {
+                    response
+                }
+            });
             mirror.meddle(|_, _| Response::new(404, ""));
             let step = format!("last-{status}-{times}");
             let sample = Sample::push(&step, &[origin]);
-            let seen = format!("{}: {}", sample.pull(side, NAME, None), sample.requests(origin));
-            side.expect(step, seen, format!("pulled: {}{WHOLE_PULL}", "HEAD tag, ".repeat(times)));
+            let seen = format!(
+                "{}: {}",
+                sample.pull(side, NAME, None),
+                sample.requests(origin)
+            );
+            side.expect(
+                step,
+                seen,
+                format!("pulled: {}{WHOLE_PULL}", "HEAD tag, ".repeat(times)),
+            );
         }
     });
 }

@@ -36,7 +36,11 @@ impl Sample {
             manifest = registry.push(&format!("team/app:{tag}"), &image);
             registry.take_requests();
         }
-        Self { tag: tag.into(), image, manifest }
+        Self {
+            tag: tag.into(),
+            image,
+            manifest,
+        }
     }
 
     fn digest(&self) -> &str {
@@ -50,14 +54,25 @@ impl Sample {
 
     /// What a request is for, in a word.
     fn subject(&self, request: &Request) -> String {
-        let last = request.path.split('?').next().unwrap().rsplit('/').next().unwrap();
+        let last = request
+            .path
+            .split('?')
+            .next()
+            .unwrap()
+            .rsplit('/')
+            .next()
+            .unwrap();
         let known = [
             (self.tag.clone(), "tag"),
             (self.digest().into(), "manifest"),
             (self.image.id(), "config"),
             (digest(&self.image.layers[0].1), "layer"),
         ];
-        known.iter().find(|(name, _)| name == last).map_or(last, |(_, word)| word).into()
+        known
+            .iter()
+            .find(|(name, _)| name == last)
+            .map_or(last, |(_, word)| word)
+            .into()
     }
 
     /// The requests since the last call, each with the `Authorization` that it had.
@@ -70,13 +85,22 @@ impl Sample {
                 None => line,
             }
         };
-        registry.take_requests().iter().map(describe).collect::<Vec<_>>().join(", ")
+        registry
+            .take_requests()
+            .iter()
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }
 
 /// The methods that a token server was asked with. containerd asks twice in each pull, so repeats are left out.
 fn token_methods(server: &Registry) -> String {
-    let mut methods: Vec<_> = server.take_requests().into_iter().map(|request| request.method).collect();
+    let mut methods: Vec<_> = server
+        .take_requests()
+        .into_iter()
+        .map(|request| request.method)
+        .collect();
     methods.dedup();
     methods.join(", ")
 }
@@ -93,7 +117,11 @@ fn outcome(pulled: Result<String, Status>) -> &'static str {
 }
 
 fn ada() -> Option<AuthConfig> {
-    Some(AuthConfig { username: "ada".into(), password: "secret".into(), ..AuthConfig::default() })
+    Some(AuthConfig {
+        username: "ada".into(),
+        password: "secret".into(),
+        ..AuthConfig::default()
+    })
 }
 
 fn set_hosts(registry: &str, content: impl AsRef<[u8]>) {
@@ -110,13 +138,22 @@ fn challenge(text: impl Into<String>) -> Response {
 }
 
 fn has_login(request: &Request, login: &str) -> bool {
-    request.headers.get("authorization").is_some_and(|given| given == login)
+    request
+        .headers
+        .get("authorization")
+        .is_some_and(|given| given == login)
 }
 
 /// Makes `registry` want the token `t`, which `realm` hands out.
 fn demand_token(registry: &Registry, realm: &str) {
     let text = format!(r#"Bearer realm="{realm}",service="lab""#);
-    registry.meddle(move |request, response| if has_login(request, "Bearer t") { response } else { challenge(&text) });
+    registry.meddle(move |request, response| {
+        if has_login(request, "Bearer t") {
+            response
+        } else {
+            challenge(&text)
+        }
+    });
 }
 
 fn grant() -> Response {

@@ -10,7 +10,9 @@ use super::outcome;
 #[test]
 fn names_are_looked_up_as_containerd_does() {
     twin(|side| {
-        let image = Image::empty().layer(Layer::default().file("file", "")).with("User", "7:8");
+        let image = Image::empty()
+            .layer(Layer::default().file("file", ""))
+            .with("User", "7:8");
         side.registry.push("team/app:1", &image);
         for host in ["z.example", "my_host.example", "A.example"] {
             side.expect(
@@ -20,9 +22,20 @@ fn names_are_looked_up_as_containerd_does() {
             );
         }
         let (id, found) = (image.id(), side.image(&image.id()).unwrap());
-        side.note("names", format!("{:?} {:?}", found.repo_tags, found.repo_digests));
-        side.expect("user", format!("{:?} {:?}", found.uid.map(|uid| uid.value), found.username), "Some(7) \"\"");
-        side.expect("pull an ID", outcome(side.try_pull(&id[7..], None)), "failed");
+        side.note(
+            "names",
+            format!("{:?} {:?}", found.repo_tags, found.repo_digests),
+        );
+        side.expect(
+            "user",
+            format!("{:?} {:?}", found.uid.map(|uid| uid.value), found.username),
+            "Some(7) \"\"",
+        );
+        side.expect(
+            "pull an ID",
+            outcome(side.try_pull(&id[7..], None)),
+            "failed",
+        );
 
         let tag_and_digest = found.repo_digests[0].replace('@', ":other@");
         for (what, name, is_found) in [
@@ -33,12 +46,29 @@ fn names_are_looked_up_as_containerd_does() {
             ("tag and digest", &tag_and_digest, true),
             ("invalid name", "Not A Name", false),
         ] {
-            side.expect(format!("status by {what}"), side.image(name).is_some(), is_found);
+            side.expect(
+                format!("status by {what}"),
+                side.image(name).is_some(),
+                is_found,
+            );
         }
-        side.expect("remove an invalid name", side.try_remove_image("Not A Name").is_ok(), true);
+        side.expect(
+            "remove an invalid name",
+            side.try_remove_image("Not A Name").is_ok(),
+            true,
+        );
 
-        let filter = ImageFilter { image: Some(ImageSpec { image: id.clone(), ..ImageSpec::default() }) };
-        let listed = call!(side.images.list_images(ListImagesRequest { filter: Some(filter) })).unwrap().images;
+        let filter = ImageFilter {
+            image: Some(ImageSpec {
+                image: id.clone(),
+                ..ImageSpec::default()
+            }),
+        };
+        let listed = call!(side.images.list_images(ListImagesRequest {
+            filter: Some(filter)
+        }))
+        .unwrap()
+        .images;
         side.expect("a list's filter counts", listed.len() == 1, true);
 
         side.remove_image("z.example/team/app:1");
@@ -51,16 +81,31 @@ fn the_sizes_of_images_add_up_to_the_space_that_they_take() {
     twin(|side| {
         let base = Image::empty().layer(Layer::default().file("base", vec![1; 8 << 20]));
         for name in ["a", "b", "c", "d"] {
-            side.publish(&format!("team/{name}:1"), &base.clone().layer(Layer::default().file(name, "")));
+            side.publish(
+                &format!("team/{name}:1"),
+                &base.clone().layer(Layer::default().file(name, "")),
+            );
         }
-        let images = call!(side.images.list_images(ListImagesRequest::default())).unwrap().images;
+        let images = call!(side.images.list_images(ListImagesRequest::default()))
+            .unwrap()
+            .images;
         let total: u64 = images.iter().map(|image| image.size).sum();
-        let filesystems = call!(side.images.image_fs_info(ImageFsInfoRequest {})).unwrap().image_filesystems;
-        side.expect("sizes add up", total.abs_diff(filesystems[0].used_bytes.unwrap().value) < 64 << 10, true);
+        let filesystems = call!(side.images.image_fs_info(ImageFsInfoRequest {}))
+            .unwrap()
+            .image_filesystems;
+        side.expect(
+            "sizes add up",
+            total.abs_diff(filesystems[0].used_bytes.unwrap().value) < 64 << 10,
+            true,
+        );
 
         for name in ["a", "b", "c"] {
             side.remove_image(&format!("team/{name}:1"));
         }
-        side.expect("MiB of the last image", side.image("team/d:1").unwrap().size >> 20, 8);
+        side.expect(
+            "MiB of the last image",
+            side.image("team/d:1").unwrap().size >> 20,
+            8,
+        );
     });
 }

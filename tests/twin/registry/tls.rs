@@ -9,7 +9,9 @@ use lab::shell::{until, write};
 use lab::twin::twin;
 use serde_json::json;
 
-use super::{Sample, ada, demand_token, grant, outcome, remove_default_mirror, set_hosts, token_methods};
+use super::{
+    Sample, ada, demand_token, grant, outcome, remove_default_mirror, set_hosts, token_methods,
+};
 
 /// The node's own, which unlike loopback gets no lenience.
 const ADDRESS: &str = "192.0.2.2";
@@ -38,8 +40,13 @@ fn make_certificates() {
 
 /// Serves `registry` with the certificate `name`, and returns the address.
 fn serve(registry: &Registry, name: &str, port: u16) -> String {
-    let listen = format!("OPENSSL-LISTEN:{port},fork,verify=0,cert=/run/tls/{name}.crt,key=/run/tls/{name}.key");
-    sh(&format!("systemd-run --quiet socat {listen} TCP:{}", registry.host));
+    let listen = format!(
+        "OPENSSL-LISTEN:{port},fork,verify=0,cert=/run/tls/{name}.crt,key=/run/tls/{name}.key"
+    );
+    sh(&format!(
+        "systemd-run --quiet socat {listen} TCP:{}",
+        registry.host
+    ));
     wait_for(port)
 }
 
@@ -56,7 +63,11 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
         make_certificates();
         let registry = &side.registry;
         let pull = |step: &str, host: &str, right: &str| {
-            side.expect(step, Sample::push(step, &[registry]).pull(side, host, None), right);
+            side.expect(
+                step,
+                Sample::push(step, &[registry]).pull(side, host, None),
+                right,
+            );
         };
         let steps = [
             ("own", "own", "pulled"),
@@ -81,7 +92,10 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
         pull("untrusted", &host, "failed");
         sh(&format!("cp /run/tls/own.crt {CERTS_DIR}/{host}/ca.crt"));
         pull("empty-hosts-toml", &host, "pulled");
-        set_hosts("reg.example", format!("server = 'http://{host}'\nskip_verify = true"));
+        set_hosts(
+            "reg.example",
+            format!("server = 'http://{host}'\nskip_verify = true"),
+        );
         pull("http-at-a-tls-port", "reg.example", "pulled");
         set_hosts("_default", "[host.'http://127.0.0.1:1']");
         pull("localhost-with-tls", "localhost:5000", "pulled");
@@ -89,14 +103,22 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
 
         let front = &Registry::start();
         let target = format!("https://{host}");
-        front.meddle(move |request, _| Response::new(307, "").header("Location", format!("{target}{}", request.path)));
+        front.meddle(move |request, _| {
+            Response::new(307, "").header("Location", format!("{target}{}", request.path))
+        });
         pull("from-localhost-to-untrusted", &front.host, "failed");
-        for (step, hosts) in [("trusted", "ca = '/run/tls/own.crt'"), ("unverified", "skip_verify = true")] {
+        for (step, hosts) in [
+            ("trusted", "ca = '/run/tls/own.crt'"),
+            ("unverified", "skip_verify = true"),
+        ] {
             set_hosts(&front.host, hosts);
             pull(&format!("from-localhost-to-{step}"), &front.host, "pulled");
         }
         if side.is_nacelle() {
-            assert!(side.journal().contains(&format!("hosts.toml: ca is not used for {}", front.host)));
+            assert!(
+                side.journal()
+                    .contains(&format!("hosts.toml: ca is not used for {}", front.host))
+            );
         }
 
         // Each variable replaces only its own half of the system's authorities.
@@ -111,12 +133,21 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
         for (step, hosts, auth, right) in [
             ("plain-realm", "", None, "GET"),
             ("plain-realm-secret", "", ada(), "GET"),
-            ("plain-realm-opted-in", "allow_plain_token_server = true", ada(), "POST"),
+            (
+                "plain-realm-opted-in",
+                "allow_plain_token_server = true",
+                ada(),
+                "POST",
+            ),
         ] {
             set_hosts(&host, hosts);
             let sample = Sample::push(step, &[registry]);
             side.expect(step, sample.pull(side, &host, auth), "pulled");
-            side.expect(format!("{step}: token server"), token_methods(server), right);
+            side.expect(
+                format!("{step}: token server"),
+                token_methods(server),
+                right,
+            );
         }
     });
 }
@@ -126,22 +157,35 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
 fn the_client_certificate_that_the_server_wants_is_shown() {
     twin(|side| {
         make_certificates();
-        let tls =
-            json!({"certificate": "/run/tls/leaf.crt", "key": "/run/tls/leaf.key", "clientcas": ["/run/tls/ca.crt"]});
+        let tls = json!({"certificate": "/run/tls/leaf.crt", "key": "/run/tls/leaf.key", "clientcas": ["/run/tls/ca.crt"]});
         let config = json!({"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": ":5443", "tls": tls}});
         write("/run/registry.json", config.to_string());
         sh("systemd-run --quiet docker-registry serve /run/registry.json");
         let host = wait_for(5443);
         let pull = || outcome(side.try_pull(&format!("{host}/team/app:1"), None));
 
-        sh(&format!("mkdir {CERTS_DIR}/{host}; cd /run/tls; cp ca.crt {CERTS_DIR}/{host}"));
+        sh(&format!(
+            "mkdir {CERTS_DIR}/{host}; cd /run/tls; cp ca.crt {CERTS_DIR}/{host}"
+        ));
         side.expect("none", pull(), "failed");
-        sh(&format!("cd /run/tls; cat marked.key marked.crt >{CERTS_DIR}/{host}/node.cert"));
+        sh(&format!(
+            "cd /run/tls; cat marked.key marked.crt >{CERTS_DIR}/{host}/node.cert"
+        ));
         side.expect("key in the same file", pull(), "not found");
-        let pair = |certificate: &str, key: &str| format!("['/run/tls/{certificate}.crt', '/run/tls/{key}.key']");
+        let pair = |certificate: &str, key: &str| {
+            format!("['/run/tls/{certificate}.crt', '/run/tls/{key}.key']")
+        };
         for (step, pairs, right) in [
             ("version 1", pair("v1", "v1"), "not found"),
-            ("second pair", format!("{}, {}", pair("stranger", "stranger"), pair("marked", "marked")), "not found"),
+            (
+                "second pair",
+                format!(
+                    "{}, {}",
+                    pair("stranger", "stranger"),
+                    pair("marked", "marked")
+                ),
+                "not found",
+            ),
             ("wrong key", pair("v1", "marked"), "failed"),
         ] {
             set_hosts(&host, format!("ca = 'ca.crt'\nclient = [{pairs}]"));
@@ -155,18 +199,32 @@ fn no_proxy_is_read_as_go_reads_it() {
     twin(|side| {
         remove_default_mirror();
         let proxy = Registry::start();
-        sh(&format!("systemd-run --quiet socat TCP-LISTEN:5000,fork TCP:{}", side.registry.host));
+        sh(&format!(
+            "systemd-run --quiet socat TCP-LISTEN:5000,fork TCP:{}",
+            side.registry.host
+        ));
         wait_for(5000);
-        let steps = [("reg.corp.example", true), ("corp.example", false), ("right.port", true), ("wrong.port", false)];
+        let steps = [
+            ("reg.corp.example", true),
+            ("corp.example", false),
+            ("right.port", true),
+            ("wrong.port", false),
+        ];
         let names = steps.map(|(name, _)| name).join(" ");
         sh(&format!("echo '{ADDRESS} {names}' >>/etc/hosts"));
         let exceptions = "*.corp.example,right.port:5000,wrong.port:5001";
-        side.extend_unit(&format!("Environment=HTTP_PROXY=ada:secret@{} NO_PROXY={exceptions}", proxy.host));
+        side.extend_unit(&format!(
+            "Environment=HTTP_PROXY=ada:secret@{} NO_PROXY={exceptions}",
+            proxy.host
+        ));
         for (name, is_direct) in steps {
             set_hosts(name, format!("server = 'http://{name}:5000'"));
             let pulled = Sample::push(name, &[&side.registry]).pull(side, name, None);
             side.expect(name, pulled, if is_direct { "pulled" } else { "not found" });
-            let login = proxy.take_requests().first().and_then(|it| it.headers.get("proxy-authorization").cloned());
+            let login = proxy
+                .take_requests()
+                .first()
+                .and_then(|it| it.headers.get("proxy-authorization").cloned());
             side.note(format!("{name}: the proxy's login"), format!("{login:?}"));
         }
     });

@@ -10,7 +10,10 @@ use lab::sh;
 use lab::twin::twin;
 use serde_json::json;
 
-use super::{ADAS_LOGIN, Sample, WHOLE_PULL, ada, challenge, has_login, outcome, remove_default_mirror, set_hosts};
+use super::{
+    ADAS_LOGIN, Sample, WHOLE_PULL, ada, challenge, has_login, outcome, remove_default_mirror,
+    set_hosts,
+};
 
 #[test]
 fn a_second_pull_is_one_head_and_still_needs_the_right() {
@@ -20,25 +23,56 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
         let sample = Sample::push("again", &[registry]);
         let by_digest = format!("{host}/team/app@{}", sample.digest());
         sample.pull(side, host, None);
-        let accepted: Vec<_> = registry.take_requests().iter().map(|it| it.headers["accept"].clone()).collect();
+        let accepted: Vec<_> = registry
+            .take_requests()
+            .iter()
+            .map(|it| it.headers["accept"].clone())
+            .collect();
         side.note("accepted types", accepted.join("\n"));
 
         side.expect("second pull", sample.pull(side, host, None), "pulled");
         side.pull(&by_digest);
-        side.expect("its requests", sample.requests(registry), "HEAD tag, HEAD manifest");
+        side.expect(
+            "its requests",
+            sample.requests(registry),
+            "HEAD tag, HEAD manifest",
+        );
         let start = if side.is_nacelle() {
             format!("Pulling image={host}/team/app:again")
         } else {
             format!(r#"PullImage \"{host}/team/app:again\"""#)
         };
-        side.expect("starts in the journal", side.journal().lines().filter(|line| line.ends_with(&start)).count(), 2);
+        side.expect(
+            "starts in the journal",
+            side.journal()
+                .lines()
+                .filter(|line| line.ends_with(&start))
+                .count(),
+            2,
+        );
 
-        registry.meddle(|request, response| if has_login(request, ADAS_LOGIN) { response } else { challenge("Basic") });
+        registry.meddle(|request, response| {
+            if has_login(request, ADAS_LOGIN) {
+                response
+            } else {
+                challenge("Basic")
+            }
+        });
         side.expect("without a login", sample.pull(side, host, None), "failed");
-        side.expect("by digest without a login", outcome(side.try_pull(&by_digest, None)), "failed");
+        side.expect(
+            "by digest without a login",
+            outcome(side.try_pull(&by_digest, None)),
+            "failed",
+        );
         side.expect("with a login", sample.pull(side, host, ada()), "pulled");
-        registry.meddle(|_, _| Response::new(200, "<html>Please log in</html>").header("Content-Type", "text/html"));
-        side.expect("a login page is enough", side.try_pull(&by_digest, None).is_ok(), false);
+        registry.meddle(|_, _| {
+            Response::new(200, "<html>Please log in</html>").header("Content-Type", "text/html")
+        });
+        side.expect(
+            "a login page is enough",
+            side.try_pull(&by_digest, None).is_ok(),
+            false,
+        );
 
         // This registry knows the image's digest and nothing more.
         let (liar, manifest) = (Registry::start(), sample.manifest.clone());
@@ -46,16 +80,30 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
             if request.method != "HEAD" {
                 return not_found;
             }
-            Response::new(200, vec![0; manifest["size"].as_u64().unwrap().try_into().unwrap()])
-                .header("Content-Type", manifest["mediaType"].as_str().unwrap())
-                .header("Docker-Content-Digest", manifest["digest"].as_str().unwrap())
+            Response::new(
+                200,
+                vec![0; manifest["size"].as_u64().unwrap().try_into().unwrap()],
+            )
+            .header("Content-Type", manifest["mediaType"].as_str().unwrap())
+            .header(
+                "Docker-Content-Digest",
+                manifest["digest"].as_str().unwrap(),
+            )
         });
-        side.expect("another registry's word", sample.pull(side, &liar.host, None), "not found");
+        side.expect(
+            "another registry's word",
+            sample.pull(side, &liar.host, None),
+            "not found",
+        );
 
         registry.meddle(|_, response| response);
         let moved = Sample::push("moved", &[registry]);
         registry.push("team/app:again", &moved.image);
-        side.expect("a moved tag", side.pull(&format!("{host}/team/app:again")), moved.image.id());
+        side.expect(
+            "a moved tag",
+            side.pull(&format!("{host}/team/app:again")),
+            moved.image.id(),
+        );
     });
 }
 
@@ -83,13 +131,25 @@ fn servers_with_habits_of_their_own() {
         let step = |name: &str, right: &str| {
             let sample = Sample::push(name, &[registry]);
             side.expect(name, sample.pull(side, "reg.example", None), "pulled");
-            side.expect(format!("{name}: requests"), sample.requests(registry), right);
+            side.expect(
+                format!("{name}: requests"),
+                sample.requests(registry),
+                right,
+            );
         };
         let by_get = "HEAD tag, GET tag, GET config, GET layer";
-        registry.meddle(|request, response| if request.method == "HEAD" { Response::new(405, "") } else { response });
+        registry.meddle(|request, response| {
+            if request.method == "HEAD" {
+                Response::new(405, "")
+            } else {
+                response
+            }
+        });
         step("no-head", by_get);
         registry.meddle(|_, mut response| {
-            response.headers.retain(|(name, _)| *name != "Docker-Content-Digest");
+            response
+                .headers
+                .retain(|(name, _)| *name != "Docker-Content-Digest");
             response
         });
         step("no-digest", by_get);
@@ -99,19 +159,43 @@ fn servers_with_habits_of_their_own() {
                 if request.method == "HEAD" {
                     return response;
                 }
-                let body = codings.split(", ").fold(response.body.to_vec(), |body, coding| encode(coding, &body));
-                Response { body: body.into(), ..response }.header("Content-Encoding", codings)
+                let body = codings
+                    .split(", ")
+                    .fold(response.body.to_vec(), |body, coding| encode(coding, &body));
+                Response {
+                    body: body.into(),
+                    ..response
+                }
+                .header("Content-Encoding", codings)
             });
             // Long, so that one piece of it decodes to more than a decoder's buffer.
             step(&format!("{:_<120}", codings.replace(", ", "-")), WHOLE_PULL);
         }
 
-        registry.meddle(|_, response| Response { cut_at: (response.body.len() > 1000).then_some(1000), ..response });
-        side.expect("often-cut", Sample::push("often-cut", &[registry]).pull(side, "reg.example", None), "pulled");
+        registry.meddle(|_, response| Response {
+            cut_at: (response.body.len() > 1000).then_some(1000),
+            ..response
+        });
+        side.expect(
+            "often-cut",
+            Sample::push("often-cut", &[registry]).pull(side, "reg.example", None),
+            "pulled",
+        );
 
-        registry.meddle(|_, _| Response::new(403, r#"{"errors": [{"code": "DENIED", "message": "not from there"}]}"#));
-        let refusal = side.try_pull("reg.example/team/app:denied", None).unwrap_err();
-        side.expect("the reason for a 403", refusal.message().contains("not from there"), true);
+        registry.meddle(|_, _| {
+            Response::new(
+                403,
+                r#"{"errors": [{"code": "DENIED", "message": "not from there"}]}"#,
+            )
+        });
+        let refusal = side
+            .try_pull("reg.example/team/app:denied", None)
+            .unwrap_err();
+        side.expect(
+            "the reason for a 403",
+            refusal.message().contains("not from there"),
+            true,
+        );
     });
 }
 
@@ -122,39 +206,76 @@ fn a_descriptor_may_hold_its_content_or_name_urls() {
         let push = |tag: &str| {
             let sample = Sample::push(tag, &[storage]);
             let config = sample.image.config.to_string();
-            let mut config_descriptor = storage.add_blob(&format!("{OCI}.config.v1+json"), config.as_bytes());
+            let mut config_descriptor =
+                storage.add_blob(&format!("{OCI}.config.v1+json"), config.as_bytes());
             config_descriptor["data"] = sh(&format!("printf %s '{config}' | base64 -w 0")).into();
             let mut layer = storage.add_blob(&sample.image.layers[0].0, &sample.image.layers[0].1);
-            let url = format!("http://{}/files/{}", storage.host, layer["digest"].as_str().unwrap());
-            layer["urls"] = json!(["ftp://127.0.0.1:1/", format!("http://{}/absent", storage.host), url]);
+            let url = format!(
+                "http://{}/files/{}",
+                storage.host,
+                layer["digest"].as_str().unwrap()
+            );
+            layer["urls"] = json!([
+                "ftp://127.0.0.1:1/",
+                format!("http://{}/absent", storage.host),
+                url
+            ]);
             let media_type = format!("{OCI}.manifest.v1+json");
-            let manifest =
-                json!({"schemaVersion": 2, "mediaType": media_type, "config": config_descriptor, "layers": [layer]});
-            Sample { manifest: registry.push_document(&format!("team/app:{tag}"), manifest), ..sample }
+            let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config_descriptor, "layers": [layer]});
+            Sample {
+                manifest: registry.push_document(&format!("team/app:{tag}"), manifest),
+                ..sample
+            }
         };
         push("refused");
         let pulled = side.try_pull("reg.example/team/app:refused", None);
-        let has_hint = pulled.is_err_and(|status| status.message().contains("`foreign_layers = true`"));
+        let has_hint =
+            pulled.is_err_and(|status| status.message().contains("`foreign_layers = true`"));
         side.expect(
             "urls, by default",
-            format!("{} requests; hint: {has_hint}", storage.take_requests().len()),
+            format!(
+                "{} requests; hint: {has_hint}",
+                storage.take_requests().len()
+            ),
             "0 requests; hint: true",
         );
 
         set_hosts(
             "reg.example",
-            format!("server = 'http://{}'\nforeign_layers = true\nheader.Authorization = 'x'", registry.host),
+            format!(
+                "server = 'http://{}'\nforeign_layers = true\nheader.Authorization = 'x'",
+                registry.host
+            ),
         );
         let sample = push("allowed");
-        side.expect("urls, opted in", sample.pull(side, "reg.example", None), "pulled");
-        side.expect("requests for them", sample.requests(storage), "GET absent, GET layer");
-        side.expect("the configuration is fetched", sample.requests(registry).contains("config"), false);
+        side.expect(
+            "urls, opted in",
+            sample.pull(side, "reg.example", None),
+            "pulled",
+        );
+        side.expect(
+            "requests for them",
+            sample.requests(storage),
+            "GET absent, GET layer",
+        );
+        side.expect(
+            "the configuration is fetched",
+            sample.requests(registry).contains("config"),
+            false,
+        );
 
-        let hosts = format!("server = 'http://{}'\nforeign_layers = true\nforward_credentials = true", registry.host);
+        let hosts = format!(
+            "server = 'http://{}'\nforeign_layers = true\nforward_credentials = true",
+            registry.host
+        );
         set_hosts("reg.example", hosts);
         let sample = push("asking");
         storage.meddle(|_, _| super::challenge("Basic realm=x"));
         sample.pull(side, "reg.example", super::ada());
-        side.expect("urls get the secret", sample.requests(storage).contains("as ada"), false);
+        side.expect(
+            "urls get the secret",
+            sample.requests(storage).contains("as ada"),
+            false,
+        );
     });
 }

@@ -28,12 +28,18 @@ pub enum Fault {
 
 /// The store and the leases get a small disk. Logs stay off it, since a full one is allowed to cost lines.
 pub fn prepare(node: &mut Node) {
-    program("/var/cni/fickle", "[ ! -e /run/delay-cni ] || sleep 0.3; [ ! -e /run/fail-cni ]");
+    program(
+        "/var/cni/fickle",
+        "[ ! -e /run/delay-cni ] || sleep 0.3; [ ! -e /run/fail-cni ]",
+    );
     set_network(&[bridge(), json!({"type": "fickle"}), portmap()]);
     node.kill_daemon();
     crate::node::mount_small_disk("/var/lib", 96);
     // Or systemd would give up on a bus that is restarted this often.
-    crate::shell::write("/run/systemd/system/dbus.service.d/often.conf", "[Unit]\nStartLimitIntervalSec=0\n");
+    crate::shell::write(
+        "/run/systemd/system/dbus.service.d/often.conf",
+        "[Unit]\nStartLimitIntervalSec=0\n",
+    );
     sh("cp -r /run/systemd/system/dbus.{service,socket}.d; systemctl daemon-reload");
     node.start_daemon(&FLAGS);
     node.pull(BUSYBOX);
@@ -60,10 +66,19 @@ pub fn strike(node: &mut Node, random: &mut Rng, doomed: &Doomed) -> Vec<Fault> 
     let mut faults = vec![pick(), pick()];
     faults.truncate(random.usize(1..=2));
     faults.dedup();
-    let pods: Vec<_> = std::fs::read_dir("/var/lib/nacelle/pods").unwrap().flatten().collect();
-    let victim = pods.get(random.usize(..1000) % pods.len().max(1)).map(|dir| dir.file_name().into_string().unwrap());
+    let pods: Vec<_> = std::fs::read_dir("/var/lib/nacelle/pods")
+        .unwrap()
+        .flatten()
+        .collect();
+    let victim = pods
+        .get(random.usize(..1000) % pods.len().max(1))
+        .map(|dir| dir.file_name().into_string().unwrap());
     let victim = victim.unwrap_or_default();
-    let signal = |name: &str| try_sh(&format!("systemctl kill --kill-who main --signal {name} nacelle-{victim}"));
+    let signal = |name: &str| {
+        try_sh(&format!(
+            "systemctl kill --kill-who main --signal {name} nacelle-{victim}"
+        ))
+    };
 
     faults.retain(|fault| {
         let outcome = match fault {
@@ -86,7 +101,9 @@ pub fn strike(node: &mut Node, random: &mut Rng, doomed: &Doomed) -> Vec<Fault> 
         match fault {
             KillDaemon => node.start_daemon(&FLAGS),
             FreezeSupervisor => drop(signal("CONT")),
-            FailCni | DelayCni | FillDisk => drop(sh("rm -f /run/{fail,delay}-cni /var/lib/filler*")),
+            FailCni | DelayCni | FillDisk => {
+                drop(sh("rm -f /run/{fail,delay}-cni /var/lib/filler*"))
+            }
             KillSupervisor | RestartBus | ReloadSystemd => {}
         }
     }

@@ -35,7 +35,9 @@ pub fn run(node: &mut Node, seed: u64, faults: usize) -> BTreeMap<String, usize>
         play_round(node, &mut random, round, &mut injected);
         leftovers::wait_for_none();
         until("the daemon's descriptors are as at the start", || {
-            Some(descriptors(node)).filter(|now| now.len() > at_rest.len()).map_or(Ok(()), Err)
+            Some(descriptors(node))
+                .filter(|now| now.len() > at_rest.len())
+                .map_or(Ok(()), Err)
         });
         let total: usize = injected.values().sum();
         println!("round {round} holds, after {total} faults");
@@ -46,10 +48,16 @@ pub fn run(node: &mut Node, seed: u64, faults: usize) -> BTreeMap<String, usize>
     injected
 }
 
-fn play_round(node: &mut Node, random: &mut Rng, round: usize, injected: &mut BTreeMap<String, usize>) {
+fn play_round(
+    node: &mut Node,
+    random: &mut Rng,
+    round: usize,
+    injected: &mut BTreeMap<String, usize>,
+) {
     let doomed = Doomed::default();
-    let mut tenants: Vec<_> =
-        (0..TENANTS).map(|place| Tenant::new(format!("r{round}t{place}"), node, random.fork(), &doomed)).collect();
+    let mut tenants: Vec<_> = (0..TENANTS)
+        .map(|place| Tenant::new(format!("r{round}t{place}"), node, random.fork(), &doomed))
+        .collect();
     let mut random = random.fork();
     std::thread::scope(|scope| {
         let threads: Vec<_> = tenants
@@ -63,14 +71,24 @@ fn play_round(node: &mut Node, random: &mut Rng, round: usize, injected: &mut BT
         }
     });
 
-    let listed: BTreeSet<_> =
-        node.pods().into_iter().map(|it| it.id).chain(node.apps().into_iter().map(|it| it.id)).collect();
-    assert_eq!(listed, tenants.iter().flat_map(Tenant::ids).collect(), "the lists, and what the callers were told");
+    let listed: BTreeSet<_> = node
+        .pods()
+        .into_iter()
+        .map(|it| it.id)
+        .chain(node.apps().into_iter().map(|it| it.id))
+        .collect();
+    assert_eq!(
+        listed,
+        tenants.iter().flat_map(Tenant::ids).collect(),
+        "the lists, and what the callers were told"
+    );
     tenants.iter_mut().for_each(Tenant::check);
     tenants.into_iter().for_each(Tenant::leave);
 }
 
 fn descriptors(node: &Node) -> Vec<std::path::PathBuf> {
     let entries = std::fs::read_dir(format!("/proc/{}/fd", node.daemon_pid())).unwrap();
-    entries.filter_map(|entry| entry.ok()?.path().read_link().ok()).collect()
+    entries
+        .filter_map(|entry| entry.ok()?.path().read_link().ok())
+        .collect()
 }

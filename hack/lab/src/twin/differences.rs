@@ -10,8 +10,7 @@ use super::Notes;
 use crate::shell::repository;
 
 /// The list takes up the rest of the page after this line.
-const MARK_IN_MANUAL: &str =
-    "<!-- The rest of this page is written by `hack/twin docs`, from hack/lab/differences.toml. -->\n";
+const MARK_IN_MANUAL: &str = "<!-- The rest of this page is written by `hack/twin docs`, from hack/lab/differences.toml. -->\n";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -57,13 +56,17 @@ struct Fragment(Regex);
 impl<'de> Deserialize<'de> for Pattern {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
-        Regex::new(&format!("^(?s:{text})$")).map(Self).map_err(serde::de::Error::custom)
+        Regex::new(&format!("^(?s:{text})$"))
+            .map(Self)
+            .map_err(serde::de::Error::custom)
     }
 }
 
 impl<'de> Deserialize<'de> for Fragment {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Regex::new(&String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+        Regex::new(&String::deserialize(deserializer)?)
+            .map(Self)
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -78,7 +81,8 @@ struct Pair<'a> {
 
 impl Rule {
     fn applies_to(&self, pair: &Pair<'_>) -> bool {
-        let matches = |pattern: &Option<Pattern>, text| pattern.as_ref().is_none_or(|it| it.0.is_match(text));
+        let matches =
+            |pattern: &Option<Pattern>, text| pattern.as_ref().is_none_or(|it| it.0.is_match(text));
         let is_fact = |pattern: &Pattern| pair.facts.iter().any(|fact| pattern.0.is_match(fact));
         self.key.0.is_match(pair.key)
             && matches(&self.test, pair.test)
@@ -90,7 +94,9 @@ impl Rule {
 
 impl List {
     pub fn load() -> Self {
-        Self::parse(&std::fs::read_to_string(repository().join("hack/lab/differences.toml")).unwrap())
+        Self::parse(
+            &std::fs::read_to_string(repository().join("hack/lab/differences.toml")).unwrap(),
+        )
     }
 
     fn parse(text: &str) -> Self {
@@ -100,20 +106,34 @@ impl List {
     /// A paragraph for each difference that is not listed, and for each value of nacelle's that is not the expected one.
     /// The first line of a paragraph is its key.
     pub fn unlisted(&self, test: &str, nacelle: &Notes, containerd: &Notes) -> Vec<String> {
-        let keys: BTreeSet<_> = nacelle.values.keys().chain(containerd.values.keys()).collect();
+        let keys: BTreeSet<_> = nacelle
+            .values
+            .keys()
+            .chain(containerd.values.keys())
+            .collect();
         let mut found = Vec::new();
         for key in keys {
             if nacelle.get(key) == containerd.get(key) && !nacelle.expected.contains_key(key) {
                 continue;
             }
-            let pair =
-                Pair { test, facts: &nacelle.facts, key, nacelle: nacelle.get(key), containerd: containerd.get(key) };
-            let mut values = format!("{key}\n  containerd: {:?}\n  nacelle:    {:?}", pair.containerd, pair.nacelle);
+            let pair = Pair {
+                test,
+                facts: &nacelle.facts,
+                key,
+                nacelle: nacelle.get(key),
+                containerd: containerd.get(key),
+            };
+            let mut values = format!(
+                "{key}\n  containerd: {:?}\n  nacelle:    {:?}",
+                pair.containerd, pair.nacelle
+            );
             if nacelle.remarks.is_empty() != containerd.remarks.is_empty() {
                 values += &format!("\n  the error:  {}{}", nacelle.remarks, containerd.remarks);
             }
             match nacelle.expected.get(key) {
-                Some(right) if right != pair.nacelle => found.push(format!("{values}\n  expected:   {right:?}")),
+                Some(right) if right != pair.nacelle => {
+                    found.push(format!("{values}\n  expected:   {right:?}"))
+                }
                 _ if pair.nacelle == pair.containerd || self.allows(&pair) => {}
                 _ => found.push(values),
             }
@@ -123,7 +143,10 @@ impl List {
 
     fn allows(&self, pair: &Pair<'_>) -> bool {
         let (mut nacelle, mut containerd) = (pair.nacelle.to_owned(), pair.containerd.to_owned());
-        let rules = self.differences.iter().flat_map(|difference| &difference.allows);
+        let rules = self
+            .differences
+            .iter()
+            .flat_map(|difference| &difference.allows);
         for rule in rules.filter(|rule| rule.applies_to(pair)) {
             if rule.but_for.is_none() && rule.only_containerd.is_none() {
                 return true;
@@ -142,8 +165,13 @@ impl List {
     pub fn in_manual(&self) -> (PathBuf, String) {
         let path = repository().join("docs/from-containerd.md");
         let page = std::fs::read_to_string(&path).unwrap();
-        let (before, _) = page.split_once(MARK_IN_MANUAL).expect("the page has no mark for the list");
-        (path, format!("{before}{MARK_IN_MANUAL}{}", self.to_markdown()))
+        let (before, _) = page
+            .split_once(MARK_IN_MANUAL)
+            .expect("the page has no mark for the list");
+        (
+            path,
+            format!("{before}{MARK_IN_MANUAL}{}", self.to_markdown()),
+        )
     }
 
     /// A table for each area.
@@ -156,11 +184,19 @@ impl List {
         }
         let mut text = String::new();
         for area in areas {
-            text += &format!("\n### {area}\n\n| subject | containerd | nacelle | why |\n|---|---|---|---|\n");
-            for Difference { subject, containerd, nacelle, why, .. } in
-                self.differences.iter().filter(|it| it.area == area)
+            text += &format!(
+                "\n### {area}\n\n| subject | containerd | nacelle | why |\n|---|---|---|---|\n"
+            );
+            for Difference {
+                subject,
+                containerd,
+                nacelle,
+                why,
+                ..
+            } in self.differences.iter().filter(|it| it.area == area)
             {
-                let cells = [subject, containerd, nacelle, why].map(|cell| cell.replace('\n', " ").replace('|', "\\|"));
+                let cells = [subject, containerd, nacelle, why]
+                    .map(|cell| cell.replace('\n', " ").replace('|', "\\|"));
                 text += &format!("| {} |\n", cells.join(" | "));
             }
         }
@@ -190,7 +226,9 @@ mod tests {
             facts: facts.iter().map(ToString::to_string).collect(),
             ..Notes::default()
         };
-        !List::parse(LIST).unlisted("test", &notes(nacelle), &notes(containerd)).is_empty()
+        !List::parse(LIST)
+            .unlisted("test", &notes(nacelle), &notes(containerd))
+            .is_empty()
     }
 
     #[test]
@@ -211,13 +249,23 @@ mod tests {
         if std::env::var_os("NACELLE_WRITE_MANUAL").is_some() {
             std::fs::write(&path, &text).unwrap();
         }
-        assert!(std::fs::read_to_string(path).unwrap() == text, "the list has changed; run hack/twin docs");
+        assert!(
+            std::fs::read_to_string(path).unwrap() == text,
+            "the list has changed; run hack/twin docs"
+        );
     }
 
     #[test]
     fn a_wrong_value_fails_even_if_both_runtimes_give_it() {
-        let (values, expected) = ([("id".into(), "0".into())].into(), [("id".into(), "1000".into())].into());
-        let notes = Notes { values, expected, ..Notes::default() };
+        let (values, expected) = (
+            [("id".into(), "0".into())].into(),
+            [("id".into(), "1000".into())].into(),
+        );
+        let notes = Notes {
+            values,
+            expected,
+            ..Notes::default()
+        };
         assert_eq!(List::parse(LIST).unlisted("test", &notes, &notes).len(), 1);
     }
 }

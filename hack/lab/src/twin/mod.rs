@@ -28,6 +28,10 @@ pub fn twin(case: impl FnOnce(&mut Side)) {
     let mut nodes = Nodes::start();
     let (nacelle, containerd) = nodes.receive();
     let unlisted = List::load().unlisted(&nodes::test_name(), &nacelle, &containerd);
-    assert!(unlisted.is_empty(), "nacelle differs from containerd:\n{}", unlisted.join("\n"));
+    assert!(
+        unlisted.is_empty(),
+        "nacelle differs from containerd:\n{}",
+        unlisted.join("\n")
+    );
     nodes.finish();
 }

@@ -38,7 +38,10 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn start() -> Self {
-        Self { nacelle: InnerRun::start(Runtime::Nacelle), containerd: InnerRun::start(Runtime::Containerd) }
+        Self {
+            nacelle: InnerRun::start(Runtime::Nacelle),
+            containerd: InnerRun::start(Runtime::Containerd),
+        }
     }
 
     /// Gives both runs the same line on their standard input.
@@ -56,7 +59,10 @@ impl Nodes {
 
     /// Fails unless both runs end well.
     pub fn finish(mut self) {
-        drop((self.nacelle.child.stdin.take(), self.containerd.child.stdin.take()));
+        drop((
+            self.nacelle.child.stdin.take(),
+            self.containerd.child.stdin.take(),
+        ));
         self.nacelle.finish();
         self.containerd.finish();
     }
@@ -78,10 +84,19 @@ impl InnerRun {
         command.arg("run").arg(std::env::current_exe().unwrap());
         command.args(["--exact", &test_name(), "--nocapture", "--include-ignored"]);
         command.env(RUNTIME_VARIABLE, runtime.name());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone().unwrap());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(stderr.try_clone().unwrap());
         let mut child = command.spawn().unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
-        Self { runtime, child, stdout, stderr, transcript: String::new() }
+        Self {
+            runtime,
+            child,
+            stdout,
+            stderr,
+            transcript: String::new(),
+        }
     }
 
     fn receive(&mut self) -> Notes {
@@ -111,7 +126,11 @@ impl InnerRun {
         let mut stderr = Vec::new();
         self.stderr.rewind().unwrap();
         self.stderr.read_to_end(&mut stderr).unwrap();
-        let said = format!("{}{}", self.transcript.trim(), String::from_utf8_lossy(&stderr));
+        let said = format!(
+            "{}{}",
+            self.transcript.trim(),
+            String::from_utf8_lossy(&stderr)
+        );
         // Indented, so that the inner run's summary is not taken for one of ours.
         let said = said.replace("\ntest result:", "\n").replace('\n', "\n    ");
         panic!("in the node of {}:\n    {said}", self.runtime.name());

@@ -28,7 +28,12 @@ impl Side {
     pub(super) fn start(runtime: Runtime) -> Self {
         let registry = prepare_node();
         let cri = runtime.start(&node::nacelle());
-        let side = Self { runtime, registry, cri, notes: RefCell::default() };
+        let side = Self {
+            runtime,
+            registry,
+            cri,
+            notes: RefCell::default(),
+        };
         side.publish("library/busybox:latest", &Image::busybox());
         if !side.is_nacelle() {
             standins::push_pause(&side.registry);
@@ -54,7 +59,10 @@ impl Side {
     #[track_caller]
     pub fn expect(&self, key: impl Into<String>, value: impl ToString, right: impl ToString) {
         let key = key.into();
-        self.notes.borrow_mut().expected.insert(key.clone(), right.to_string());
+        self.notes
+            .borrow_mut()
+            .expected
+            .insert(key.clone(), right.to_string());
         self.note(key, value);
     }
 
@@ -102,16 +110,25 @@ impl Side {
         if self.is_nacelle() {
             write("/etc/nacelle/config.toml", nacelle);
         } else {
-            let (path, section) = ("/etc/containerd/config.toml", "[plugins.'io.containerd.cri.v1.runtime']\n");
+            let (path, section) = (
+                "/etc/containerd/config.toml",
+                "[plugins.'io.containerd.cri.v1.runtime']\n",
+            );
             let config = std::fs::read_to_string(path).unwrap();
-            write(path, config.replacen(section, &format!("{section}{containerd}\n"), 1));
+            write(
+                path,
+                config.replacen(section, &format!("{section}{containerd}\n"), 1),
+            );
         }
         self.restart();
     }
 
     /// Restarts the runtime with more lines in the `[Service]` section of its unit.
     pub fn extend_unit(&self, lines: &str) {
-        write("/run/systemd/system/runtime.service.d/twin.conf", format!("[Service]\n{lines}\n"));
+        write(
+            "/run/systemd/system/runtime.service.d/twin.conf",
+            format!("[Service]\n{lines}\n"),
+        );
         sh("systemctl daemon-reload");
         self.restart();
     }
@@ -127,8 +144,15 @@ impl Side {
     }
 
     pub(super) fn take_notes(&self) -> Notes {
-        self.fact(if node::has_cgroup_v2() { "cgroup v2" } else { "cgroup v1" });
-        self.fact(format!("Linux {}", rustix::system::uname().release().to_string_lossy()));
+        self.fact(if node::has_cgroup_v2() {
+            "cgroup v2"
+        } else {
+            "cgroup v1"
+        });
+        self.fact(format!(
+            "Linux {}",
+            rustix::system::uname().release().to_string_lossy()
+        ));
         self.notes.take()
     }
 
@@ -157,7 +181,10 @@ impl Deref for Side {
 impl Drop for Side {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", try_sh("journalctl --unit runtime --output cat --lines 15").unwrap_or_default());
+            eprintln!(
+                "{}",
+                try_sh("journalctl --unit runtime --output cat --lines 15").unwrap_or_default()
+            );
         }
     }
 }

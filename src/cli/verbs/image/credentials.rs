@@ -71,8 +71,15 @@ struct HelperAnswer {
 /// A request for the image, with the user's login for its registry if there is one.
 pub fn request_for(reference: &Reference) -> Result<PullRequest> {
     let file = read_file()?;
-    let server = if reference.registry == "docker.io" { DOCKER_HUB } else { &reference.registry };
-    let mut request = PullRequest { name: reference.to_string(), ..PullRequest::default() };
+    let server = if reference.registry == "docker.io" {
+        DOCKER_HUB
+    } else {
+        &reference.registry
+    };
+    let mut request = PullRequest {
+        name: reference.to_string(),
+        ..PullRequest::default()
+    };
 
     // An empty helper for one registry turns the general store off for it.
     let helper = look_up(&file.cred_helpers, server, reference).unwrap_or(&file.creds_store);
@@ -87,7 +94,9 @@ pub fn request_for(reference: &Reference) -> Result<PullRequest> {
     } else if let Some(entry) = look_up(&file.auths, server, reference) {
         if !entry.auth.is_empty() {
             let login = Credentials::decode_login(&entry.auth);
-            request.login = login.with_context(|| format!("the login for {server} is not user:password in base64"))?;
+            request.login = login.with_context(|| {
+                format!("the login for {server} is not user:password in base64")
+            })?;
         } else if !entry.username.is_empty() {
             request.login = format!("{}:{}", entry.username, entry.password);
         }
@@ -98,26 +107,47 @@ pub fn request_for(reference: &Reference) -> Result<PullRequest> {
 }
 
 fn read_file() -> Result<File> {
-    let chosen = std::env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    let Some(dir) = chosen.or_else(|| Some(std::env::home_dir()?.join(".docker"))) else { return Ok(File::default()) };
+    let chosen = std::env::var_os("DOCKER_CONFIG")
+        .filter(|dir| !dir.is_empty())
+        .map(PathBuf::from);
+    let Some(dir) = chosen.or_else(|| Some(std::env::home_dir()?.join(".docker"))) else {
+        return Ok(File::default());
+    };
     let path = dir.join("config.json");
-    let content = std::fs::read(&path).or_absent().with_context(|| format!("read {}", path.display()))?;
+    let content = std::fs::read(&path)
+        .or_absent()
+        .with_context(|| format!("read {}", path.display()))?;
     // Outside the daemon, nothing else shows the reader's warnings.
-    let warnings = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).finish();
+    let warnings = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false)
+        .finish();
     tracing::subscriber::with_default(warnings, || {
-        go::Reader::new(path.display()).warn_of_unknown_keys().first_json(&content.unwrap_or_default())
+        go::Reader::new(path.display())
+            .warn_of_unknown_keys()
+            .first_json(&content.unwrap_or_default())
     })
 }
 
 /// The entry with exactly that key, or else one whose key is a URL of the same registry.
-fn look_up<'a, T>(entries: &'a BTreeMap<String, T>, server: &str, reference: &Reference) -> Option<&'a T> {
+fn look_up<'a, T>(
+    entries: &'a BTreeMap<String, T>,
+    server: &str,
+    reference: &Reference,
+) -> Option<&'a T> {
     let hosts = [host_of(server), &reference.registry];
-    let similar = entries.iter().find(|(key, _)| hosts.contains(&host_of(key)));
+    let similar = entries
+        .iter()
+        .find(|(key, _)| hosts.contains(&host_of(key)));
     entries.get(server).or(similar.map(|(_, entry)| entry))
 }
 
 fn host_of(key: &str) -> &str {
-    key.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or(key)
+    key.rsplit("://")
+        .next()
+        .and_then(|rest| rest.split('/').next())
+        .unwrap_or(key)
 }
 
 /// `None` if the helper has no login for that server.
@@ -128,10 +158,15 @@ fn ask(helper: &str, server: &str) -> Result<Option<HelperAnswer>> {
         .stdout(Stdio::piped())
         .spawn()?;
     // One that does not read it says why.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(server.as_bytes()));
+    let _ = child
+        .stdin
+        .take()
+        .map(|mut stdin| stdin.write_all(server.as_bytes()));
     let output = child.wait_with_output()?;
     if output.status.success() {
-        return go::Reader::new("its answer").first_json(&output.stdout).map(Some);
+        return go::Reader::new("its answer")
+            .first_json(&output.stdout)
+            .map(Some);
     }
     let said = String::from_utf8_lossy(&output.stdout);
     ensure!(said.contains("credentials not found"), "{}", said.trim());

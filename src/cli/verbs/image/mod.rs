@@ -63,11 +63,17 @@ pub enum Verb {
 pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
     let client = &mut shell.connect().await?;
     let absolute = |path: PathBuf| {
-        std::path::absolute(&path)?.into_os_string().into_string().ok().context("the path is not UTF-8")
+        std::path::absolute(&path)?
+            .into_os_string()
+            .into_string()
+            .ok()
+            .context("the path is not UTF-8")
     };
     match verb {
         Verb::Pull { image } => show(shell, &[pull::with_progress(client, &image).await?])?,
-        Verb::Pulls if std::io::stdout().is_terminal() && shell.format == support::Format::Table => {
+        Verb::Pulls
+            if std::io::stdout().is_terminal() && shell.format == support::Format::Table =>
+        {
             pull::watch_all(client).await?
         }
         Verb::Pulls => pull::print_all(shell, client).await?,
@@ -86,17 +92,32 @@ pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
             let mut images = list(client, String::new()).await?;
             images.retain(|image| !image.pinned && image.apps == 0);
             for image in images.iter().filter(|_| !arguments.dry_run) {
-                client.remove_image(ImageName { name: image.id.clone() }).await?;
+                client
+                    .remove_image(ImageName {
+                        name: image.id.clone(),
+                    })
+                    .await?;
             }
-            shell.show(&images, || arguments.report(images.iter().map(|image| name_of(image).to_owned())))?;
+            shell.show(&images, || {
+                arguments.report(images.iter().map(|image| name_of(image).to_owned()))
+            })?;
         }
         Verb::Verify => {
             let dropped = client.verify(Empty {}).await?.into_inner().lines;
-            shell.show(&dropped, || dropped.iter().map(|name| format!("{name}\n")).collect())?;
-            ensure!(dropped.is_empty(), "those images had damaged layers, and are gone; pull them again");
+            shell.show(&dropped, || {
+                dropped.iter().map(|name| format!("{name}\n")).collect()
+            })?;
+            ensure!(
+                dropped.is_empty(),
+                "those images had damaged layers, and are gone; pull them again"
+            );
         }
         Verb::Import { path, name } => {
-            let transfer = Transfer { path: absolute(path)?, name: name.unwrap_or_default(), app_id: String::new() };
+            let transfer = Transfer {
+                path: absolute(path)?,
+                name: name.unwrap_or_default(),
+                app_id: String::new(),
+            };
             show(shell, &client.import(transfer).await?.into_inner().images)?;
         }
         Verb::Export { image, path, app } => {
@@ -105,29 +126,55 @@ pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
                 .map(|name| names::app(&pods, &name).map(|(_, app)| app.id.clone()))
                 .transpose()?
                 .unwrap_or_default();
-            client.export(Transfer { path: absolute(path)?, name: image, app_id }).await?;
-            note("the archive has all files in one new layer, so its digests differ from the original's");
+            client
+                .export(Transfer {
+                    path: absolute(path)?,
+                    name: image,
+                    app_id,
+                })
+                .await?;
+            note(
+                "the archive has all files in one new layer, so its digests differ from the original's",
+            );
         }
-        Verb::Pin { image, undo } => drop(client.pin(Pinning { name: image, pinned: !undo }).await?),
+        Verb::Pin { image, undo } => drop(
+            client
+                .pin(Pinning {
+                    name: image,
+                    pinned: !undo,
+                })
+                .await?,
+        ),
     }
     Ok(())
 }
 
 async fn list(client: &mut Client, name: String) -> Result<Vec<Image>> {
-    let mut images = client.list_images(ImageName { name }).await?.into_inner().images;
+    let mut images = client
+        .list_images(ImageName { name })
+        .await?
+        .into_inner()
+        .images;
     images.sort_by(|a, b| name_of(a).cmp(name_of(b)));
     Ok(images)
 }
 
 fn name_of(image: &Image) -> &str {
-    image.tags.first().or(image.digests.first()).unwrap_or(&image.id)
+    image
+        .tags
+        .first()
+        .or(image.digests.first())
+        .unwrap_or(&image.id)
 }
 
 fn show(shell: &Shell, images: &[Image]) -> Result<()> {
     shell.show(&images, || {
         let mut table = Table::titled("NAME,ID,SIZE,APPS,PINNED");
         for image in images {
-            for name in [name_of(image)].into_iter().chain(image.tags.iter().skip(1).map(String::as_str)) {
+            for name in [name_of(image)]
+                .into_iter()
+                .chain(image.tags.iter().skip(1).map(String::as_str))
+            {
                 table.row([
                     name,
                     names::short(&image.id),

@@ -50,15 +50,26 @@ pub async fn print_all(shell: &Shell, client: &mut Client) -> Result<()> {
     shell.show(&pulls, || {
         let mut table = Table::titled("IMAGE,SOURCE,AGE,LAYER,PHASE,FETCHED");
         for pull in &pulls {
-            let layers = pull
-                .layers
-                .iter()
-                .map(|it| [names::short(&it.digest).into(), it.phase.clone(), units::bytes_of(it.fetched, it.size)]);
-            for layer in
-                layers.chain(pull.layers.is_empty().then(|| [String::new(), "resolving".into(), String::new()]))
-            {
+            let layers = pull.layers.iter().map(|it| {
+                [
+                    names::short(&it.digest).into(),
+                    it.phase.clone(),
+                    units::bytes_of(it.fetched, it.size),
+                ]
+            });
+            for layer in layers.chain(
+                pull.layers
+                    .is_empty()
+                    .then(|| [String::new(), "resolving".into(), String::new()]),
+            ) {
                 table.row(
-                    [pull.name.clone(), pull.source.clone(), units::age(pull.started_at)].into_iter().chain(layer),
+                    [
+                        pull.name.clone(),
+                        pull.source.clone(),
+                        units::age(pull.started_at),
+                    ]
+                    .into_iter()
+                    .chain(layer),
                 );
             }
         }
@@ -78,7 +89,10 @@ struct Bars {
 
 impl Bars {
     fn new(target: ProgressDrawTarget) -> Self {
-        Self { all: MultiProgress::with_draw_target(target), by_place: HashMap::new() }
+        Self {
+            all: MultiProgress::with_draw_target(target),
+            by_place: HashMap::new(),
+        }
     }
 
     fn show(&mut self, pulls: &[Pull]) {
@@ -87,13 +101,20 @@ impl Bars {
                 .unwrap_or_else(|_| ProgressStyle::default_bar())
                 .progress_chars("=> ")
         };
-        self.by_place.retain(|(started_at, _), _| pulls.iter().any(|pull| pull.started_at == *started_at));
+        self.by_place
+            .retain(|(started_at, _), _| pulls.iter().any(|pull| pull.started_at == *started_at));
         for pull in pulls {
             let title = self
                 .by_place
                 .entry((pull.started_at, None))
-                .or_insert_with(|| self.all.add(ProgressBar::no_length().with_style(style("{wide_msg}"))));
-            title.set_message(text::printable(&format!("{} from {}", pull.name, pull.source)));
+                .or_insert_with(|| {
+                    self.all
+                        .add(ProgressBar::no_length().with_style(style("{wide_msg}")))
+                });
+            title.set_message(text::printable(&format!(
+                "{} from {}",
+                pull.name, pull.source
+            )));
             let mut above = title.clone();
             for (place, layer) in pull.layers.iter().enumerate() {
                 let template = "  {prefix} {msg:9} [{wide_bar}] {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
@@ -105,7 +126,10 @@ impl Bars {
                 let bar = self
                     .by_place
                     .entry((pull.started_at, Some(place)))
-                    .or_insert_with(|| self.all.insert_after(&above, new().with_position(layer.fetched)));
+                    .or_insert_with(|| {
+                        self.all
+                            .insert_after(&above, new().with_position(layer.fetched))
+                    });
                 bar.set_position(layer.fetched);
                 bar.set_message(layer.phase.clone());
                 above = bar.clone();

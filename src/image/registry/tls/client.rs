@@ -43,33 +43,62 @@ impl Identity {
         ensure!(!chain.is_empty(), "it has no certificate in PEM");
         let key = PrivateKeyDer::from_pem_slice(&read_pem(&pair.key)?);
         let key = key.with_context(|| format!("find a private key in {}", pair.key.display()))?;
-        let key = provider.key_provider.load_private_key(key).context("use its key")?;
+        let key = provider
+            .key_provider
+            .load_private_key(key)
+            .context("use its key")?;
 
         let mut issuers = Vec::new();
         for (place, der) in chain.iter().enumerate() {
             // It is for the server to judge a certificate that we cannot parse.
-            let Ok(Certificate { tbs_certificate: fields, .. }) = Certificate::from_der(der) else { continue };
-            if let (0, Some(public_key), Ok(named)) = (place, key.public_key(), fields.subject_public_key_info.to_der())
-            {
-                ensure!(*public_key == *named, "the key in {} is not its own", pair.key.display());
+            let Ok(Certificate {
+                tbs_certificate: fields,
+                ..
+            }) = Certificate::from_der(der)
+            else {
+                continue;
+            };
+            if let (0, Some(public_key), Ok(named)) = (
+                place,
+                key.public_key(),
+                fields.subject_public_key_info.to_der(),
+            ) {
+                ensure!(
+                    *public_key == *named,
+                    "the key in {} is not its own",
+                    pair.key.display()
+                );
             }
             issuers.extend(fields.issuer.to_der().ok());
         }
-        Ok(Self { certified: Arc::new(CertifiedKey::new(chain, key)), issuers })
+        Ok(Self {
+            certified: Arc::new(CertifiedKey::new(chain, key)),
+            issuers,
+        })
     }
 
     fn suits(&self, authorities: &[&[u8]], schemes: &[SignatureScheme]) -> bool {
         let is_wanted = authorities.is_empty()
             || self.issuers.is_empty()
-            || self.issuers.iter().any(|issuer| authorities.contains(&issuer.as_slice()));
+            || self
+                .issuers
+                .iter()
+                .any(|issuer| authorities.contains(&issuer.as_slice()));
         is_wanted && self.certified.key.choose_scheme(schemes).is_some()
     }
 }
 
 impl ResolvesClientCert for ClientCertificates {
     /// The first that comes from an authority that the server names.
-    fn resolve(&self, authorities: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        let identity = self.0.iter().find(|identity| identity.suits(authorities, schemes))?;
+    fn resolve(
+        &self,
+        authorities: &[&[u8]],
+        schemes: &[SignatureScheme],
+    ) -> Option<Arc<CertifiedKey>> {
+        let identity = self
+            .0
+            .iter()
+            .find(|identity| identity.suits(authorities, schemes))?;
         Some(identity.certified.clone())
     }
 

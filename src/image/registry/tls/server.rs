@@ -53,14 +53,28 @@ impl Verifier {
         for path in &host.authorities {
             let certificates = read_certificates(path)?;
             if certificates.is_empty() {
-                go::warn_once(&format!("{} has no certificate in PEM, and is ignored", path.display()));
+                go::warn_once(&format!(
+                    "{} has no certificate in PEM, and is ignored",
+                    path.display()
+                ));
             }
-            if certificates.iter().any(|der| Certificate::from_der(der).is_err()) {
-                go::warn_once(&format!("{} has a malformed certificate, which is ignored", path.display()));
+            if certificates
+                .iter()
+                .any(|der| Certificate::from_der(der).is_err())
+            {
+                go::warn_once(&format!(
+                    "{} has a malformed certificate, which is ignored",
+                    path.display()
+                ));
             }
             configured.extend(certificates);
         }
-        let verifier = Self { skip_verify: host.skip_verify, configured, roots: OnceLock::new(), algorithms };
+        let verifier = Self {
+            skip_verify: host.skip_verify,
+            configured,
+            roots: OnceLock::new(),
+            algorithms,
+        };
         if host.url.scheme() == "https" && !host.skip_verify {
             // Now, while this thread may block.
             verifier.roots();
@@ -75,10 +89,14 @@ impl Verifier {
             certificates.sort_unstable_by(|one, other| one.as_ref().cmp(other.as_ref()));
             certificates.dedup();
             let mut store = RootCertStore::empty();
-            let is_signer =
-                |der: &&CertificateDer| Certificate::from_der(der).is_ok_and(|it| may_sign(&it.tbs_certificate));
+            let is_signer = |der: &&CertificateDer| {
+                Certificate::from_der(der).is_ok_and(|it| may_sign(&it.tbs_certificate))
+            };
             store.add_parsable_certificates(certificates.iter().filter(is_signer).cloned());
-            Roots { certificates, store }
+            Roots {
+                certificates,
+                store,
+            }
         })
     }
 
@@ -89,7 +107,9 @@ impl Verifier {
         if roots.iter().any(|root| root == der) {
             return true;
         }
-        let mut parsed_roots = roots.iter().filter_map(|root| Certificate::from_der(root).ok());
+        let mut parsed_roots = roots
+            .iter()
+            .filter_map(|root| Certificate::from_der(root).ok());
         is_authority(&certificate.tbs_certificate)
             && parsed_roots.any(|root| self.has_signed(&root.tbs_certificate, certificate))
     }
@@ -97,13 +117,21 @@ impl Verifier {
     /// False too for a root with name constraints, which are not checked here.
     fn has_signed(&self, root: &TbsCertificate, certificate: &Certificate) -> bool {
         let is_unconstrained = matches!(root.get::<NameConstraints>(), Ok(None));
-        if root.subject != certificate.tbs_certificate.issuer || !may_sign(root) || !is_unconstrained {
+        if root.subject != certificate.tbs_certificate.issuer
+            || !may_sign(root)
+            || !is_unconstrained
+        {
             return false;
         }
-        let Ok(message) = certificate.tbs_certificate.to_der() else { return false };
+        let Ok(message) = certificate.tbs_certificate.to_der() else {
+            return false;
+        };
         let key = root.subject_public_key_info.subject_public_key.raw_bytes();
         let signature = certificate.signature.raw_bytes();
-        self.algorithms.all.iter().any(|algorithm| algorithm.verify_signature(key, &message, signature).is_ok())
+        self.algorithms
+            .all
+            .iter()
+            .any(|algorithm| algorithm.verify_signature(key, &message, signature).is_ok())
     }
 }
 
@@ -120,7 +148,13 @@ impl ServerCertVerifier for Verifier {
             return Ok(ServerCertVerified::assertion());
         }
         let (parsed, store) = (ParsedCertificate::try_from(der)?, &self.roots().store);
-        let chain = verify_server_cert_signed_by_trust_anchor(&parsed, store, intermediates, now, self.algorithms.all);
+        let chain = verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            store,
+            intermediates,
+            now,
+            self.algorithms.all,
+        );
         if let Err(error) = chain {
             match Certificate::from_der(der) {
                 Ok(certificate) if self.is_trusted_directly(der, &certificate) => {
@@ -168,7 +202,8 @@ fn is_authority(fields: &TbsCertificate) -> bool {
 
 /// Go's rule for an issuer. Version 1 has no extensions, so it cannot say that it is an authority.
 fn may_sign(fields: &TbsCertificate) -> bool {
-    let is_for_other_uses = matches!(fields.get::<KeyUsage>(), Ok(Some((_, usage))) if !usage.key_cert_sign());
+    let is_for_other_uses =
+        matches!(fields.get::<KeyUsage>(), Ok(Some((_, usage))) if !usage.key_cert_sign());
     fields.version == Version::V1 || is_authority(fields) && !is_for_other_uses
 }
 
@@ -179,7 +214,10 @@ fn check_dates_and_purpose(fields: &TbsCertificate, now: UnixTime) -> Result<(),
     if now.as_secs() > fields.validity.not_after.to_unix_duration().as_secs() {
         return Err(CertificateError::Expired);
     }
-    let Some((_, purposes)) = fields.get::<ExtendedKeyUsage>().or(Err(CertificateError::BadEncoding))? else {
+    let Some((_, purposes)) = fields
+        .get::<ExtendedKeyUsage>()
+        .or(Err(CertificateError::BadEncoding))?
+    else {
         return Ok(());
     };
     if !purposes.0.contains(&ID_KP_SERVER_AUTH) && !purposes.0.contains(&ANY_EXTENDED_KEY_USAGE) {
@@ -193,10 +231,17 @@ fn system_certificates() -> Vec<CertificateDer<'static>> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let bundle = match variable("SSL_CERT_FILE") {
         Some(path) => Some(PathBuf::from(path)),
-        None => SYSTEM_BUNDLES.iter().map(Path::new).find(|path| path.exists()).map(PathBuf::from),
+        None => SYSTEM_BUNDLES
+            .iter()
+            .map(Path::new)
+            .find(|path| path.exists())
+            .map(PathBuf::from),
     };
-    let mut certificates = rustls_native_certs::load_certs_from_paths(bundle.as_deref(), None).certs;
-    for dir in std::env::split_paths(&variable("SSL_CERT_DIR").unwrap_or_else(|| SYSTEM_DIRS.into())) {
+    let mut certificates =
+        rustls_native_certs::load_certs_from_paths(bundle.as_deref(), None).certs;
+    for dir in
+        std::env::split_paths(&variable("SSL_CERT_DIR").unwrap_or_else(|| SYSTEM_DIRS.into()))
+    {
         certificates.extend(rustls_native_certs::load_certs_from_paths(None, Some(&dir)).certs);
     }
     certificates

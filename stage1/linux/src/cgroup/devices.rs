@@ -20,19 +20,32 @@ struct Allowed {
 impl Cgroup {
     /// Takes a list that denies everything and then allows some devices, or one that allows everything.
     pub fn restrict_devices(&self, rules: &[LinuxDeviceCgroup]) -> Result<()> {
-        let Some(allowed) = allowed_by(rules)? else { return Ok(()) };
+        let Some(allowed) = allowed_by(rules)? else {
+            return Ok(());
+        };
         // Where both are mounted v2 is the safer: systemd may move processes around in v1's hierarchy.
         if let Some(v2) = self.v2() {
             let dir = paths::open_dir(self.dir_in(v2)).context("open the cgroup")?;
-            return bpf::attach_device_filter(dir.as_fd(), &compile(&allowed)?).context("attach the device filter");
+            return bpf::attach_device_filter(dir.as_fd(), &compile(&allowed)?)
+                .context("attach the device filter");
         }
-        let dir = self.v1_dir("devices").context("deny devices: the devices controller is not mounted")?;
+        let dir = self
+            .v1_dir("devices")
+            .context("deny devices: the devices controller is not mounted")?;
         write(&dir.join("devices.deny"), "a").context("deny all devices")?;
         for device in allowed {
-            let number = |number: Option<i32>| number.map_or_else(|| "*".into(), |number| number.to_string());
+            let number = |number: Option<i32>| {
+                number.map_or_else(|| "*".into(), |number| number.to_string())
+            };
             let kind = if device.block { 'b' } else { 'c' };
-            let rule = format!("{kind} {}:{} {}", number(device.major), number(device.minor), device.access);
-            write(&dir.join("devices.allow"), &rule).with_context(|| format!("allow the device {rule}"))?;
+            let rule = format!(
+                "{kind} {}:{} {}",
+                number(device.major),
+                number(device.minor),
+                device.access
+            );
+            write(&dir.join("devices.allow"), &rule)
+                .with_context(|| format!("allow the device {rule}"))?;
         }
         Ok(())
     }
@@ -50,9 +63,17 @@ fn allowed_by(rules: &[LinuxDeviceCgroup]) -> Result<Option<Vec<Allowed>>> {
             return Ok(None);
         }
         if !rule.allow() {
-            bail_with_code!(InvalidArgument, "a rule that denies a device may not follow one that allows any");
+            bail_with_code!(
+                InvalidArgument,
+                "a rule that denies a device may not follow one that allows any"
+            );
         }
-        let number = |number: Option<i64>| number.filter(|number| *number >= 0).map(i32::try_from).transpose();
+        let number = |number: Option<i64>| {
+            number
+                .filter(|number| *number >= 0)
+                .map(i32::try_from)
+                .transpose()
+        };
         allowed.push(Allowed {
             block: rule.typ() == Some(LinuxDeviceType::B),
             major: number(rule.major())?,
@@ -73,7 +94,12 @@ fn compile(allowed: &[Allowed]) -> Result<Vec<Instruction>> {
     const JUMP_IF_ANY_BIT: u8 = 0x45;
     const EXIT: u8 = 0x95;
     let [result, request, kind, access, major, minor] = [0, 1, 2, 3, 4, 5];
-    let answer = |value| [Instruction::new(SET, result, 0, 0, value), Instruction::new(EXIT, 0, 0, 0, 0)];
+    let answer = |value| {
+        [
+            Instruction::new(SET, result, 0, 0, value),
+            Instruction::new(EXIT, 0, 0, 0, 0),
+        ]
+    };
 
     // The request is three words: access << 16 | kind, major, minor.
     let mut program = vec![
@@ -86,7 +112,11 @@ fn compile(allowed: &[Allowed]) -> Result<Vec<Instruction>> {
     ];
     for device in allowed {
         let bits = [('m', 1), ('r', 2), ('w', 4)];
-        let denied: i32 = bits.iter().filter(|(letter, _)| !device.access.contains(*letter)).map(|(_, bit)| bit).sum();
+        let denied: i32 = bits
+            .iter()
+            .filter(|(letter, _)| !device.access.contains(*letter))
+            .map(|(_, bit)| bit)
+            .sum();
         let mut tests = vec![(JUMP_IF_UNEQUAL, kind, if device.block { 1 } else { 2 })];
         tests.extend((denied != 0).then_some((JUMP_IF_ANY_BIT, access, denied)));
         tests.extend(device.major.map(|number| (JUMP_IF_UNEQUAL, major, number)));

@@ -10,31 +10,55 @@ const ROOT: &str = "/sys/fs/cgroup";
 pub fn mounted_hierarchies() -> Result<Vec<Hierarchy>> {
     let read = |path| fs::read(path).with_context(|| format!("read {path}"));
     let (mounts, membership) = (read("/proc/self/mounts")?, read("/proc/self/cgroup")?);
-    let mut hierarchies = parse(&String::from_utf8_lossy(&mounts), &String::from_utf8_lossy(&membership));
-    hierarchies.retain(|hierarchy| fs::exists(format!("{}/cgroup.procs", hierarchy.mount_point)).unwrap_or(false));
-    ensure!(!hierarchies.is_empty(), "no cgroup hierarchy is mounted at {ROOT}");
+    let mut hierarchies = parse(
+        &String::from_utf8_lossy(&mounts),
+        &String::from_utf8_lossy(&membership),
+    );
+    hierarchies.retain(|hierarchy| {
+        fs::exists(format!("{}/cgroup.procs", hierarchy.mount_point)).unwrap_or(false)
+    });
+    ensure!(
+        !hierarchies.is_empty(),
+        "no cgroup hierarchy is mounted at {ROOT}"
+    );
     Ok(hierarchies)
 }
 
 fn parse(mounts: &str, membership: &str) -> Vec<Hierarchy> {
-    let known: Vec<_> = membership.lines().filter_map(|line| line.split(':').nth(1)).collect();
+    let known: Vec<_> = membership
+        .lines()
+        .filter_map(|line| line.split(':').nth(1))
+        .collect();
     let mut found: Vec<Hierarchy> = Vec::new();
     for line in mounts.lines() {
-        let [_, mount_point, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+        let [_, mount_point, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+            continue;
+        };
         if mount_point == ROOT {
             // It covers whatever was mounted there before.
             found.clear();
-        } else if mount_point.rsplit_once('/').is_none_or(|(parent, _)| parent != ROOT) {
+        } else if mount_point
+            .rsplit_once('/')
+            .is_none_or(|(parent, _)| parent != ROOT)
+        {
             continue;
         }
-        let is_mounted = |names: &&&str| names.split(',').all(|name| options.split(',').any(|option| option == name));
+        let is_mounted = |names: &&&str| {
+            names
+                .split(',')
+                .all(|name| options.split(',').any(|option| option == name))
+        };
         let controllers = match (kind, known.iter().find(is_mounted)) {
             ("cgroup2", _) => Vec::new(),
             ("cgroup", Some(names)) => names.split(',').map(String::from).collect(),
             _ => continue,
         };
         found.retain(|earlier| earlier.controllers != controllers);
-        found.push(Hierarchy { mount_point: mount_point.into(), v2: kind == "cgroup2", controllers });
+        found.push(Hierarchy {
+            mount_point: mount_point.into(),
+            v2: kind == "cgroup2",
+            controllers,
+        });
     }
     found
 }
@@ -44,8 +68,12 @@ mod tests {
     use super::*;
 
     fn summary(mounts: &str, membership: &str) -> Vec<String> {
-        let describe = |it: Hierarchy| format!("{} {} {}", it.mount_point, it.v2, it.controllers.join("+"));
-        parse(mounts, membership).into_iter().map(describe).collect()
+        let describe =
+            |it: Hierarchy| format!("{} {} {}", it.mount_point, it.v2, it.controllers.join("+"));
+        parse(mounts, membership)
+            .into_iter()
+            .map(describe)
+            .collect()
     }
 
     #[test]
@@ -56,7 +84,10 @@ mod tests {
                       cgroup /sys/fs/cgroup/systemd cgroup rw,xattr,name=systemd 0 0\n\
                       cgroup2 /sys/fs/cgroup/unified cgroup2 rw,nsdelegate 0 0\n\
                       none /run/cilium/cgroupv2 cgroup2 rw 0 0\n";
-        let found = summary(mounts, "3:pids:/\n2:cpu,cpuacct:/\n1:name=systemd:/\n0::/\n");
+        let found = summary(
+            mounts,
+            "3:pids:/\n2:cpu,cpuacct:/\n1:name=systemd:/\n0::/\n",
+        );
         let expected = [
             "/sys/fs/cgroup/cpu,cpuacct false cpu+cpuacct",
             "/sys/fs/cgroup/systemd false name=systemd",
@@ -67,6 +98,12 @@ mod tests {
 
     #[test]
     fn unified() {
-        assert_eq!(summary("cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n", "0::/init.scope\n"), ["/sys/fs/cgroup true "]);
+        assert_eq!(
+            summary(
+                "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n",
+                "0::/init.scope\n"
+            ),
+            ["/sys/fs/cgroup true "]
+        );
     }
 }

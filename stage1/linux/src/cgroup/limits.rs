@@ -22,9 +22,14 @@ impl Cgroup {
                 for (file, value) in undo.iter().rev() {
                     let _ = write(file, value);
                 }
-                let code = if previous.is_ok() { Code::InvalidArgument } else { Code::FailedPrecondition };
+                let code = if previous.is_ok() {
+                    Code::InvalidArgument
+                } else {
+                    Code::FailedPrecondition
+                };
                 let name = file.file_name().unwrap_or_default().display();
-                return Err(cause).context_with_code(code, || format!("set the cgroup's {name} to {value}"));
+                return Err(cause)
+                    .context_with_code(code, || format!("set the cgroup's {name} to {value}"));
             }
             undo.extend(previous.map(|previous| (file, previous)));
         }
@@ -47,7 +52,11 @@ impl Cgroup {
         for (name, value) in unified {
             let file = self.unified_file(name)?;
             // A file such as io.max takes one line in each write.
-            let lines = if value.contains('\n') { value.lines().collect() } else { vec![value.as_str()] };
+            let lines = if value.contains('\n') {
+                value.lines().collect()
+            } else {
+                vec![value.as_str()]
+            };
             settings.extend(lines.into_iter().map(|line| (file.clone(), line.into())));
         }
         Ok(settings)
@@ -65,24 +74,37 @@ impl Cgroup {
         }
         match self.controller("cpu")? {
             Controller::V1(dir) => {
-                settings.extend(cpu.shares().map(|shares| (dir.join("cpu.shares"), shares.to_string())));
+                settings.extend(
+                    cpu.shares()
+                        .map(|shares| (dir.join("cpu.shares"), shares.to_string())),
+                );
                 // v1 checks each write against the parent's share, so the old quota must not meet the new period.
                 let quota_file = dir.join("cpu.cfs_quota_us");
-                if let Some(period) =
-                    cpu.period().filter(|period| number_in(&dir, "cpu.cfs_period_us") != Some(*period))
+                if let Some(period) = cpu
+                    .period()
+                    .filter(|period| number_in(&dir, "cpu.cfs_period_us") != Some(*period))
                 {
                     settings.extend(cpu.quota().map(|_| (quota_file.clone(), "-1".into())));
                     settings.push((dir.join("cpu.cfs_period_us"), period.to_string()));
                 }
-                settings.extend(cpu.quota().map(|quota| (quota_file, quota.max(-1).to_string())));
+                settings.extend(
+                    cpu.quota()
+                        .map(|quota| (quota_file, quota.max(-1).to_string())),
+                );
             }
             Controller::V2(dir) => {
-                settings.extend(cpu.shares().map(|shares| (dir.join("cpu.weight"), weight(shares).to_string())));
+                settings.extend(
+                    cpu.shares()
+                        .map(|shares| (dir.join("cpu.weight"), weight(shares).to_string())),
+                );
                 if cpu.quota().is_some() || cpu.period().is_some() {
                     let current = fs::read_to_string(dir.join("cpu.max")).unwrap_or_default();
-                    let (quota, period) = current.trim().split_once(' ').unwrap_or(("max", "100000"));
+                    let (quota, period) =
+                        current.trim().split_once(' ').unwrap_or(("max", "100000"));
                     let quota = cpu.quota().map_or_else(|| quota.into(), or_max);
-                    let period = cpu.period().map_or_else(|| period.into(), |period| period.to_string());
+                    let period = cpu
+                        .period()
+                        .map_or_else(|| period.into(), |period| period.to_string());
                     settings.push((dir.join("cpu.max"), format!("{quota} {period}")));
                 }
             }
@@ -100,7 +122,9 @@ impl Cgroup {
                 let total = total.filter(|_| total_file.exists());
                 // The total may never be below the limit, not even between two writes.
                 settings.extend(total.and(limit).map(|_| (total_file.clone(), "-1".into())));
-                settings.extend(limit.map(|limit| (dir.join("memory.limit_in_bytes"), limit.to_string())));
+                settings.extend(
+                    limit.map(|limit| (dir.join("memory.limit_in_bytes"), limit.to_string())),
+                );
                 settings.extend(total.map(|total| (total_file, total.to_string())));
             }
             Controller::V2(dir) => {
@@ -133,7 +157,10 @@ impl Cgroup {
             Ok(Controller::V2(dir)) => (dir, "max"),
             Err(_) => return Ok(()),
         };
-        let (faults, reservations) = (format!("hugetlb.{size}.{suffix}"), format!("hugetlb.{size}.rsvd.{suffix}"));
+        let (faults, reservations) = (
+            format!("hugetlb.{size}.{suffix}"),
+            format!("hugetlb.{size}.rsvd.{suffix}"),
+        );
         for file in [dir.join(faults), dir.join(reservations)] {
             if file.exists() {
                 settings.push((file, limit.limit().to_string()));
@@ -143,16 +170,30 @@ impl Cgroup {
     }
 
     fn unified_file(&self, name: &str) -> Result<PathBuf> {
-        let controller = name.split_once('.').map_or("", |(controller, _)| controller);
+        let controller = name
+            .split_once('.')
+            .map_or("", |(controller, _)| controller);
         if name.contains('/')
-            || !["cpu", "cpuset", "hugetlb", "io", "memory", "misc", "pids", "rdma"].contains(&controller)
+            || ![
+                "cpu", "cpuset", "hugetlb", "io", "memory", "misc", "pids", "rdma",
+            ]
+            .contains(&controller)
         {
-            bail_with_code!(InvalidArgument, "the unified setting {name:?} is not a controller's file");
+            bail_with_code!(
+                InvalidArgument,
+                "the unified setting {name:?} is not a controller's file"
+            );
         }
-        match self.controller(controller).with_context(|| format!("set {name}"))? {
+        match self
+            .controller(controller)
+            .with_context(|| format!("set {name}"))?
+        {
             Controller::V2(dir) => Ok(dir.join(name)),
             Controller::V1(_) => {
-                bail_with_code!(FailedPrecondition, "set {name}: the {controller} controller is on cgroup v1")
+                bail_with_code!(
+                    FailedPrecondition,
+                    "set {name}: the {controller} controller is on cgroup v1"
+                )
             }
         }
     }
@@ -163,7 +204,11 @@ fn number_in(dir: &Path, file: &str) -> Option<u64> {
 }
 
 fn or_max(value: i64) -> String {
-    if value < 0 { "max".into() } else { value.to_string() }
+    if value < 0 {
+        "max".into()
+    } else {
+        value.to_string()
+    }
 }
 
 /// The curve through the minimum, default and maximum of v1's shares and v2's weight, which runc and crun use too.
@@ -183,10 +228,20 @@ mod tests {
     /// The writes for `resources`, in a v2 cgroup that has `files`.
     fn v2_writes(files: &[(&str, &str)], resources: serde_json::Value) -> Result<Vec<String>> {
         let dir = tempfile::tempdir().unwrap();
-        files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
-        let v2 = Hierarchy { mount_point: dir.path().to_str().unwrap().into(), v2: true, controllers: vec![] };
-        let settings = Cgroup::new([v2].into(), "/").settings(&serde_json::from_value(resources).unwrap())?;
-        Ok(settings.iter().map(|(file, value)| format!("{}={value}", file.file_name().unwrap().display())).collect())
+        files
+            .iter()
+            .for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
+        let v2 = Hierarchy {
+            mount_point: dir.path().to_str().unwrap().into(),
+            v2: true,
+            controllers: vec![],
+        };
+        let settings =
+            Cgroup::new([v2].into(), "/").settings(&serde_json::from_value(resources).unwrap())?;
+        Ok(settings
+            .iter()
+            .map(|(file, value)| format!("{}={value}", file.file_name().unwrap().display()))
+            .collect())
     }
 
     #[test]
@@ -198,9 +253,13 @@ mod tests {
     #[test]
     fn v2_takes_swap_apart_from_memory_and_keeps_the_period() {
         let files = [("memory.swap.max", "max"), ("cpu.max", "max 50000\n")];
-        let resources =
-            json!({"cpu": {"quota": 2000}, "memory": {"limit": 100, "swap": 130}, "unified": {"memory.high": "90"}});
-        let expected = ["cpu.max=2000 50000", "memory.swap.max=30", "memory.max=100", "memory.high=90"];
+        let resources = json!({"cpu": {"quota": 2000}, "memory": {"limit": 100, "swap": 130}, "unified": {"memory.high": "90"}});
+        let expected = [
+            "cpu.max=2000 50000",
+            "memory.swap.max=30",
+            "memory.max=100",
+            "memory.high=90",
+        ];
         assert_eq!(v2_writes(&files, resources).unwrap(), expected);
     }
 
@@ -208,14 +267,28 @@ mod tests {
     fn huge_pages_and_swap_are_limited_only_where_the_kernel_can() {
         let pages = |limit| json!({"hugepageLimits": [{"pageSize": "2MB", "limit": limit}]});
         assert!(v2_writes(&[], pages(4096)).unwrap().is_empty());
-        assert_eq!(v2_writes(&[("hugetlb.2MB.max", "max")], pages(4096)).unwrap(), ["hugetlb.2MB.max=4096"]);
-        assert_eq!(v2_writes(&[], json!({"memory": {"limit": 9, "swap": 20}})).unwrap(), ["memory.max=9"]);
+        assert_eq!(
+            v2_writes(&[("hugetlb.2MB.max", "max")], pages(4096)).unwrap(),
+            ["hugetlb.2MB.max=4096"]
+        );
+        assert_eq!(
+            v2_writes(&[], json!({"memory": {"limit": 9, "swap": 20}})).unwrap(),
+            ["memory.max=9"]
+        );
     }
 
     #[test]
     fn unified_keys_cannot_leave_the_cgroup_or_move_processes() {
-        for key in ["cgroup.procs", "memory.max/../../memory.max", "../memory.max", "tasks"] {
-            assert!(v2_writes(&[], json!({"unified": {key: "1"}})).is_err(), "{key}");
+        for key in [
+            "cgroup.procs",
+            "memory.max/../../memory.max",
+            "../memory.max",
+            "tasks",
+        ] {
+            assert!(
+                v2_writes(&[], json!({"unified": {key: "1"}})).is_err(),
+                "{key}"
+            );
         }
     }
 }

@@ -41,15 +41,24 @@ enum Controller {
 
 impl Cgroup {
     pub fn new(hierarchies: Arc<[Hierarchy]>, path: &str) -> Self {
-        Self { hierarchies, path: path.trim_start_matches('/').into() }
+        Self {
+            hierarchies,
+            path: path.trim_start_matches('/').into(),
+        }
     }
 
     pub fn child(&self, name: &str) -> Self {
-        Self { hierarchies: self.hierarchies.clone(), path: self.path.join(name) }
+        Self {
+            hierarchies: self.hierarchies.clone(),
+            path: self.path.join(name),
+        }
     }
 
     pub fn parent(&self) -> Self {
-        Self { hierarchies: self.hierarchies.clone(), path: self.path.parent().unwrap_or(&self.path).into() }
+        Self {
+            hierarchies: self.hierarchies.clone(),
+            path: self.path.parent().unwrap_or(&self.path).into(),
+        }
     }
 
     pub fn path(&self) -> String {
@@ -81,13 +90,21 @@ impl Cgroup {
     }
 
     fn v1_dir(&self, controller: &str) -> Option<PathBuf> {
-        self.hierarchies.iter().find(|hierarchy| hierarchy.has(controller)).map(|hierarchy| self.dir_in(hierarchy))
+        self.hierarchies
+            .iter()
+            .find(|hierarchy| hierarchy.has(controller))
+            .map(|hierarchy| self.dir_in(hierarchy))
     }
 
     fn controller(&self, name: &str) -> io::Result<Controller> {
         let v1 = self.v1_dir(name).map(Controller::V1);
         v1.or_else(|| self.v2().map(|v2| Controller::V2(self.dir_in(v2))))
-            .ok_or_else(|| io::Error::new(ErrorKind::NotFound, format!("the {name} controller is not mounted")))
+            .ok_or_else(|| {
+                io::Error::new(
+                    ErrorKind::NotFound,
+                    format!("the {name} controller is not mounted"),
+                )
+            })
     }
 
     /// Creates the cgroup in the v1 hierarchies and moves this process there.
@@ -97,9 +114,15 @@ impl Cgroup {
             // `tasks` moves one thread, which spares the kernel a lock that every fork on the machine needs.
             let join = || write(&dir.join("tasks"), "0");
             let attempt = || join().or_else(|_| create(hierarchy, &dir).and_then(|()| join()));
-            let vanished = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV));
-            let outcome = (1..ATTEMPTS_AGAINST_SYSTEMD).map(|_| attempt()).find(|it| !it.as_ref().is_err_and(vanished));
-            outcome.unwrap_or_else(attempt).with_context(|| format!("enter the cgroup {}", dir.display()))?;
+            let vanished = |error: &io::Error| {
+                matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
+            };
+            let outcome = (1..ATTEMPTS_AGAINST_SYSTEMD)
+                .map(|_| attempt())
+                .find(|it| !it.as_ref().is_err_and(vanished));
+            outcome
+                .unwrap_or_else(attempt)
+                .with_context(|| format!("enter the cgroup {}", dir.display()))?;
         }
         Ok(())
     }
@@ -109,7 +132,9 @@ impl Cgroup {
         let Some(v2) = self.v2() else { return Ok(None) };
         let dir = self.dir_in(v2);
         let opened = create(v2, &dir).and_then(|()| paths::open_dir(&dir));
-        opened.map(Some).with_context(|| format!("create the cgroup {}", dir.display()))
+        opened
+            .map(Some)
+            .with_context(|| format!("create the cgroup {}", dir.display()))
     }
 
     /// Where a new process can join `member` on v2. An app that made cgroups of its own, with controllers, has left
@@ -117,11 +142,18 @@ impl Cgroup {
     pub fn open_v2_beside(&self, member: Pid) -> Result<Option<OwnedFd>> {
         let Some(v2) = self.v2() else { return Ok(None) };
         let mut dir = self.dir_in(v2);
-        if !fs::read_to_string(dir.join("cgroup.subtree_control")).unwrap_or_default().trim().is_empty() {
-            let holds_member = |dir: &PathBuf| read_pids(dir).is_ok_and(|pids| pids.contains(&member));
+        if !fs::read_to_string(dir.join("cgroup.subtree_control"))
+            .unwrap_or_default()
+            .trim()
+            .is_empty()
+        {
+            let holds_member =
+                |dir: &PathBuf| read_pids(dir).is_ok_and(|pids| pids.contains(&member));
             dir = subtree(&dir)?.into_iter().find(holds_member).unwrap_or(dir);
         }
-        paths::open_dir(&dir).map(Some).with_context(|| format!("open the cgroup {}", dir.display()))
+        paths::open_dir(&dir)
+            .map(Some)
+            .with_context(|| format!("open the cgroup {}", dir.display()))
     }
 
     /// Moves this process into the child `name`, and lets the children have limits.
@@ -131,7 +163,8 @@ impl Cgroup {
         let Some(v2) = self.v2() else { return Ok(()) };
         own.create_v2()?;
         let dir = own.dir_in(v2);
-        write(&dir.join("cgroup.procs"), "0").with_context(|| format!("enter the cgroup {}", dir.display()))?;
+        write(&dir.join("cgroup.procs"), "0")
+            .with_context(|| format!("enter the cgroup {}", dir.display()))?;
 
         let mut ancestors: Vec<_> = self.path.ancestors().collect();
         while let Some(ancestor) = ancestors.pop() {
@@ -143,7 +176,11 @@ impl Cgroup {
     /// The live processes here and below.
     pub fn members(&self) -> Result<Vec<Pid>> {
         let tracking = self.v2().map(|v2| self.dir_in(v2));
-        let tracking = tracking.or_else(|| ["name=systemd", "pids", "memory"].iter().find_map(|it| self.v1_dir(it)));
+        let tracking = tracking.or_else(|| {
+            ["name=systemd", "pids", "memory"]
+                .iter()
+                .find_map(|it| self.v1_dir(it))
+        });
         let top = tracking.context("no cgroup hierarchy is mounted")?;
         let mut members = Vec::new();
         for dir in subtree(&top)? {
@@ -155,15 +192,23 @@ impl Cgroup {
 
     /// Sends SIGKILL to everything here and below. Without `cgroup.kill`, a fork can slip by: repeat until removed.
     pub fn kill(&self) -> Result<()> {
-        if self.v2().is_some_and(|v2| write(&self.dir_in(v2).join("cgroup.kill"), "1").is_ok()) {
+        if self
+            .v2()
+            .is_some_and(|v2| write(&self.dir_in(v2).join("cgroup.kill"), "1").is_ok())
+        {
             return Ok(());
         }
-        self.members()?.chunks(256).try_for_each(|pids| self.kill_members(pids))
+        self.members()?
+            .chunks(256)
+            .try_for_each(|pids| self.kill_members(pids))
     }
 
     /// Kills those of `pids` that are still here once we hold them, so a reused PID is never hit.
     pub fn kill_members(&self, pids: &[Pid]) -> Result<()> {
-        let held: Vec<_> = pids.iter().filter_map(|&pid| Some((pid, open_pidfd(pid).ok()?))).collect();
+        let held: Vec<_> = pids
+            .iter()
+            .filter_map(|&pid| Some((pid, open_pidfd(pid).ok()?)))
+            .collect();
         let members = self.members()?;
         for (_, process) in held.iter().filter(|(pid, _)| members.contains(pid)) {
             // It can only have exited since.
@@ -188,14 +233,19 @@ impl Cgroup {
         // The hierarchies that track processes go last, so `kill` still finds them.
         let mut hierarchies: Vec<_> = self.hierarchies.iter().collect();
         hierarchies.sort_by_key(|hierarchy| (hierarchy.v2, hierarchy.has("name=systemd")));
-        for top in hierarchies.into_iter().map(|hierarchy| self.dir_in(hierarchy)) {
+        for top in hierarchies
+            .into_iter()
+            .map(|hierarchy| self.dir_in(hierarchy))
+        {
             if kept != Some(&top) && fs::remove_dir(&top).or_absent().is_ok() {
                 continue;
             }
             for dir in subtree(&top)?.iter().rev().filter(|dir| kept != Some(dir)) {
                 match fs::remove_dir(dir).or_absent() {
                     Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(false),
-                    result => result.with_context(|| format!("remove the cgroup {}", dir.display()))?,
+                    result => {
+                        result.with_context(|| format!("remove the cgroup {}", dir.display()))?
+                    }
                 };
             }
         }
@@ -205,7 +255,10 @@ impl Cgroup {
 
 /// One write, to a file that exists: cgroupfs takes each write as a whole command.
 fn write(file: &Path, value: &str) -> io::Result<()> {
-    fs::File::options().write(true).open(file)?.write_all(value.as_bytes())
+    fs::File::options()
+        .write(true)
+        .open(file)?
+        .write_all(value.as_bytes())
 }
 
 fn create(hierarchy: &Hierarchy, dir: &Path) -> io::Result<()> {
@@ -234,26 +287,40 @@ fn inherit_cpuset(dir: &Path, file: &str) -> io::Result<String> {
 fn enable_controllers(dir: &Path) {
     let read = |file| fs::read_to_string(dir.join(file)).unwrap_or_default();
     let (available, enabled) = (read("cgroup.controllers"), read("cgroup.subtree_control"));
-    for controller in ["cpu", "cpuset", "memory", "io", "pids", "hugetlb", "rdma", "misc"] {
+    for controller in [
+        "cpu", "cpuset", "memory", "io", "pids", "hugetlb", "rdma", "misc",
+    ] {
         let listed = |list: &str| list.split_whitespace().any(|name| name == controller);
         if listed(&available) && !listed(&enabled) {
-            let _ = write(&dir.join("cgroup.subtree_control"), &format!("+{controller}"));
+            let _ = write(
+                &dir.join("cgroup.subtree_control"),
+                &format!("+{controller}"),
+            );
         }
     }
 }
 
 fn read_pids(dir: &Path) -> io::Result<Vec<Pid>> {
     let text = fs::read_to_string(dir.join("cgroup.procs"))?;
-    Ok(text.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 0).map(Pid::from_raw).collect())
+    Ok(text
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .filter(|pid| *pid > 0)
+        .map(Pid::from_raw)
+        .collect())
 }
 
 /// `top` and the directories below it, parents first.
 fn subtree(top: &Path) -> Result<Vec<PathBuf>> {
     let (mut found, mut pending) = (Vec::new(), vec![top.to_owned()]);
     while let Some(dir) = pending.pop() {
-        let entries = fs::read_dir(&dir).or_absent().with_context(|| format!("list the cgroup {}", dir.display()))?;
+        let entries = fs::read_dir(&dir)
+            .or_absent()
+            .with_context(|| format!("list the cgroup {}", dir.display()))?;
         let Some(entries) = entries else { continue };
-        let children = entries.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let children = entries
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         pending.extend(children.map(|entry| entry.path()));
         found.push(dir);
     }

@@ -49,9 +49,14 @@ impl Cgroup {
     pub fn cpu_usage(&self) -> io::Result<Cpu> {
         let total = match self.controller("cpuacct")? {
             Controller::V1(dir) => number(&dir, "cpuacct.usage")?,
-            Controller::V2(dir) => Table::read(&dir, "cpu.stat")?.get("usage_usec").saturating_mul(1000),
+            Controller::V2(dir) => Table::read(&dir, "cpu.stat")?
+                .get("usage_usec")
+                .saturating_mul(1000),
         };
-        Ok(Cpu { total, pressure: self.pressure("cpu") })
+        Ok(Cpu {
+            total,
+            pressure: self.pressure("cpu"),
+        })
     }
 
     pub fn memory_usage(&self) -> io::Result<Memory> {
@@ -60,22 +65,37 @@ impl Cgroup {
                 Controller::V1(dir) => (
                     dir,
                     ["memory.usage_in_bytes", "memory.limit_in_bytes"],
-                    ["total_inactive_file", "total_rss", "total_pgfault", "total_pgmajfault"],
+                    [
+                        "total_inactive_file",
+                        "total_rss",
+                        "total_pgfault",
+                        "total_pgmajfault",
+                    ],
                 ),
-                Controller::V2(dir) => {
-                    (dir, ["memory.current", "memory.max"], ["inactive_file", "anon", "pgfault", "pgmajfault"])
-                }
+                Controller::V2(dir) => (
+                    dir,
+                    ["memory.current", "memory.max"],
+                    ["inactive_file", "anon", "pgfault", "pgmajfault"],
+                ),
             };
         let (usage, stat) = (number(&dir, usage_file)?, Table::read(&dir, "memory.stat")?);
         let memory_limit = limit(&dir, limit_file);
         let swap = match stat.find("total_swap") {
             Some(usage) => {
-                let total = stat.find("hierarchical_memsw_limit").filter(|total| *total < UNLIMITED);
-                Some(Swap { usage, limit: total.zip(memory_limit).map(|(total, memory)| total.saturating_sub(memory)) })
+                let total = stat
+                    .find("hierarchical_memsw_limit")
+                    .filter(|total| *total < UNLIMITED);
+                Some(Swap {
+                    usage,
+                    limit: total
+                        .zip(memory_limit)
+                        .map(|(total, memory)| total.saturating_sub(memory)),
+                })
             }
-            None => number(&dir, "memory.swap.current")
-                .ok()
-                .map(|usage| Swap { usage, limit: limit(&dir, "memory.swap.max") }),
+            None => number(&dir, "memory.swap.current").ok().map(|usage| Swap {
+                usage,
+                limit: limit(&dir, "memory.swap.max"),
+            }),
         };
         Ok(Memory {
             usage,
@@ -101,7 +121,10 @@ impl Cgroup {
     /// Whose limit an OOM kill in this app's cgroup was for. Above the pod's own cgroup is the one with kubelet's limits.
     pub fn exceeded_limit(&self) -> Limit {
         let pod = self.parent();
-        match [self, &pod, &pod.parent()].iter().position(|cgroup| cgroup.has_run_out().unwrap_or(false)) {
+        match [self, &pod, &pod.parent()]
+            .iter()
+            .position(|cgroup| cgroup.has_run_out().unwrap_or(false))
+        {
             Some(0) => Limit::App,
             Some(_) => Limit::Pod,
             None => Limit::Node,
@@ -130,7 +153,10 @@ impl Cgroup {
 const UNLIMITED: u64 = 1 << 62;
 
 fn number(dir: &Path, file: &str) -> io::Result<u64> {
-    fs::read_to_string(dir.join(file))?.trim().parse().map_err(io::Error::other)
+    fs::read_to_string(dir.join(file))?
+        .trim()
+        .parse()
+        .map_err(io::Error::other)
 }
 
 fn limit(dir: &Path, file: &str) -> Option<u64> {
@@ -146,7 +172,9 @@ impl Table {
     }
 
     fn find(&self, name: &str) -> Option<u64> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        self.0
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
     }
 
     fn get(&self, name: &str) -> u64 {
@@ -164,7 +192,10 @@ fn parse_pressure(text: &str) -> Option<Pressure> {
             averages: [average("avg10=")?, average("avg60=")?, average("avg300=")?],
         })
     };
-    Some(Pressure { some: stall("some")?, full: stall("full").unwrap_or_default() })
+    Some(Pressure {
+        some: stall("some")?,
+        full: stall("full").unwrap_or_default(),
+    })
 }
 
 #[cfg(test)]
@@ -174,12 +205,21 @@ mod tests {
     #[test]
     fn pressure_totals_become_nanoseconds() {
         let pressure = parse_pressure("some avg10=1.50 avg60=0.25 avg300=0.00 total=42\n").unwrap();
-        assert_eq!(pressure.some, Stall { total: 42_000, averages: [1.5, 0.25, 0.0] });
+        assert_eq!(
+            pressure.some,
+            Stall {
+                total: 42_000,
+                averages: [1.5, 0.25, 0.0]
+            }
+        );
         assert_eq!(pressure.full, Stall::default());
     }
 
     #[test]
     fn a_name_is_not_taken_for_a_longer_one() {
-        assert_eq!(Table("oom_kill_disable 0\nunder_oom 0\noom_kill 3\n".into()).get("oom_kill"), 3);
+        assert_eq!(
+            Table("oom_kill_disable 0\nunder_oom 0\noom_kill 3\n".into()).get("oom_kill"),
+            3
+        );
     }
 }

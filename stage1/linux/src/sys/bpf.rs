@@ -18,9 +18,17 @@ pub struct Instruction {
 impl Instruction {
     pub const fn new(code: u8, destination: u8, source: u8, offset: i16, immediate: i32) -> Self {
         // The two registers are C bit fields, whose order follows the byte order.
-        let registers =
-            if cfg!(target_endian = "little") { source << 4 | destination } else { destination << 4 | source };
-        Self { code, registers, offset, immediate }
+        let registers = if cfg!(target_endian = "little") {
+            source << 4 | destination
+        } else {
+            destination << 4 | source
+        };
+        Self {
+            code,
+            registers,
+            offset,
+            immediate,
+        }
     }
 }
 
@@ -54,12 +62,26 @@ pub fn attach_device_filter(cgroup: BorrowedFd<'_>, program: &[Instruction]) -> 
         licence: c"Apache-2.0".as_ptr().expose_provenance() as u64,
     };
     // SAFETY: `load` is a prefix of union bpf_attr, and the kernel only reads it and the two live buffers that it names.
-    let fd = check(unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) })?;
+    let fd = check(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>())
+    })?;
     // SAFETY: the call above has just created this descriptor, and nothing else owns it.
     let loaded = unsafe { OwnedFd::from_raw_fd(fd.try_into().map_err(io::Error::other)?) };
 
-    let attach =
-        Attach { target: cgroup.as_raw_fd(), program: loaded.as_raw_fd(), kind: CGROUP_DEVICE, flags: ALLOW_MULTI };
+    let attach = Attach {
+        target: cgroup.as_raw_fd(),
+        program: loaded.as_raw_fd(),
+        kind: CGROUP_DEVICE,
+        flags: ALLOW_MULTI,
+    };
     // SAFETY: `attach` is a prefix of union bpf_attr without pointers, and the kernel only reads it.
-    check(unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &raw const attach, size_of::<Attach>()) }).map(drop)
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            PROG_ATTACH,
+            &raw const attach,
+            size_of::<Attach>(),
+        )
+    })
+    .map(drop)
 }

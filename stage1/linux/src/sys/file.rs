@@ -15,5 +15,6 @@ pub fn write_back(file: BorrowedFd<'_>) -> io::Result<()> {
 /// Waits for nothing.
 pub fn begin_write_back(file: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the call takes integers and touches no memory.
-    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) }).map(drop)
+    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) })
+        .map(drop)
 }

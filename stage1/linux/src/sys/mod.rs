@@ -11,5 +11,9 @@ pub mod seccomp;
 
 fn check(result: impl Into<libc::c_long>) -> std::io::Result<libc::c_long> {
     let result = result.into();
-    if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(std::io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }

@@ -18,7 +18,11 @@ pub struct Change {
 
 impl Change {
     pub fn flags(set: MountAttrFlags, clear: MountAttrFlags) -> Self {
-        Self { set: set.bits().into(), clear: clear.bits().into(), ..Self::default() }
+        Self {
+            set: set.bits().into(),
+            clear: clear.bits().into(),
+            ..Self::default()
+        }
     }
 
     pub fn read_only() -> Self {
@@ -33,7 +37,10 @@ impl Change {
     }
 
     pub fn propagation(propagation: MountPropagationFlags) -> Self {
-        Self { propagation: propagation.bits().into(), ..Self::default() }
+        Self {
+            propagation: propagation.bits().into(),
+            ..Self::default()
+        }
     }
 
     /// Changes the top mount alone.
@@ -49,7 +56,14 @@ impl Change {
         let fd = mount.as_fd().as_raw_fd();
         // SAFETY: `Self` has the layout of struct mount_attr, and the kernel only reads it and the empty path.
         let result = unsafe {
-            libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const *self, size_of::<Self>())
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                fd,
+                c"".as_ptr(),
+                flags,
+                &raw const *self,
+                size_of::<Self>(),
+            )
         };
         check(result).map(drop)
     }

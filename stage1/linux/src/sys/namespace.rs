@@ -22,7 +22,9 @@ impl Placeholder {
         let (waiting, lifeline) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         let args = CloneArgs::fork(namespaces.bits().unsigned_abs().into());
         // SAFETY: no memory is shared and no stack given, so this is fork(2).
-        let pid = check(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })?;
+        let pid = check(unsafe {
+            libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>())
+        })?;
         if pid == 0 {
             let mut byte = 0_u8;
             // SAFETY: other threads may have held locks, so the child makes bare system calls alone, and never returns.
@@ -34,7 +36,10 @@ impl Placeholder {
                 libc::_exit(0)
             }
         }
-        Ok(Self { pid: Pid::from_raw(pid.try_into().map_err(io::Error::other)?), lifeline: Some(lifeline) })
+        Ok(Self {
+            pid: Pid::from_raw(pid.try_into().map_err(io::Error::other)?),
+            lifeline: Some(lifeline),
+        })
     }
 
     /// Its `/proc/PID/FILE`.

@@ -18,10 +18,14 @@ pub struct Call {
 impl Listener {
     /// Loads `program`, and returns where the calls go that it passes on.
     pub fn install(program: &[seccomp::Instruction]) -> io::Result<Self> {
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER.try_into().map_err(io::Error::other)?;
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
+            .try_into()
+            .map_err(io::Error::other)?;
         let fd = seccomp::load(program.as_flattened(), flags)?;
         // SAFETY: with that flag, the call above has just created this descriptor, and nothing else owns it.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd.try_into().map_err(io::Error::other)?) }))
+        Ok(Self(unsafe {
+            OwnedFd::from_raw_fd(fd.try_into().map_err(io::Error::other)?)
+        }))
     }
 
     /// Blocks, unless the descriptor is readable.
@@ -29,22 +33,50 @@ impl Listener {
         // SAFETY: it is all integers, and the kernel demands that they be zero.
         let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: the request's number encodes the size of `call`, which is all that the kernel writes.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) })?;
-        Ok(Call { id: call.id, pid: call.pid, number: call.data.nr, args: call.data.args })
+        check(unsafe {
+            libc::ioctl(
+                self.0.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_RECV,
+                &raw mut call,
+            )
+        })?;
+        Ok(Call {
+            id: call.id,
+            pid: call.pid,
+            number: call.data.nr,
+            args: call.data.args,
+        })
     }
 
     /// Fails unless the caller is still waiting, and so its PID still its own.
     pub fn confirm(&self, call: &Call) -> io::Result<()> {
         // SAFETY: the kernel only reads the one u64.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id) })
-            .map(drop)
+        check(unsafe {
+            libc::ioctl(
+                self.0.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_ID_VALID,
+                &raw const call.id,
+            )
+        })
+        .map(drop)
     }
 
     /// The call returns 0, or fails with `errno` if that is not 0. A caller that has gone needs no answer.
     pub fn answer(&self, call: &Call, errno: i32) {
-        let response = libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 };
+        let response = libc::seccomp_notif_resp {
+            id: call.id,
+            val: 0,
+            error: -errno,
+            flags: 0,
+        };
         // SAFETY: the kernel only reads `response`, whose size the request's number encodes.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
+        unsafe {
+            libc::ioctl(
+                self.0.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SEND,
+                &raw const response,
+            )
+        };
     }
 }
 

@@ -41,7 +41,11 @@ pub(super) struct CloneArgs {
 
 impl CloneArgs {
     pub(super) fn fork(flags: u64) -> Self {
-        Self { flags, exit_signal: libc::SIGCHLD.unsigned_abs().into(), ..Self::default() }
+        Self {
+            flags,
+            exit_signal: libc::SIGCHLD.unsigned_abs().into(),
+            ..Self::default()
+        }
     }
 }
 
@@ -57,8 +61,14 @@ pub fn spawn(options: Spawn<'_>, body: impl FnOnce(&Forked) -> i32) -> io::Resul
     // This does nothing, and fails if there is a second thread.
     unshare(CloneFlags::CLONE_THREAD)?;
 
-    let mut args =
-        if options.as_sibling { CloneArgs { flags: CLONE_PARENT, ..CloneArgs::default() } } else { CloneArgs::fork(0) };
+    let mut args = if options.as_sibling {
+        CloneArgs {
+            flags: CLONE_PARENT,
+            ..CloneArgs::default()
+        }
+    } else {
+        CloneArgs::fork(0)
+    };
     if options.new_pid_namespace {
         args.flags |= CLONE_NEWPID;
     }
@@ -68,7 +78,8 @@ pub fn spawn(options: Spawn<'_>, body: impl FnOnce(&Forked) -> i32) -> io::Resul
     }
     // SAFETY: no memory is shared and no stack given, so this is fork(2). There is one thread, as checked above, so
     // the copy holds no lock and may allocate. The C library's cached thread ID goes stale; only threads would care.
-    let pid = check(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })?;
+    let pid =
+        check(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })?;
     if pid == 0 {
         exit(catch_unwind(AssertUnwindSafe(|| body(&Forked(())))).unwrap_or(SETUP_FAILED));
     }
@@ -83,7 +94,10 @@ fn exit(code: i32) -> ! {
 impl Forked {
     /// Closes all but standard input, output and error, and `keep`. The caller uses no other descriptor afterwards.
     pub fn close_descriptors_except(&self, keep: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().unsigned_abs()).collect();
+        let mut kept: Vec<u32> = keep
+            .iter()
+            .map(|fd| fd.as_raw_fd().unsigned_abs())
+            .collect();
         kept.sort_unstable();
         let mut first = 3;
         for next in kept.into_iter().chain([u32::MAX]) {
@@ -104,7 +118,13 @@ impl Forked {
         for signal in 1..=libc::SIGRTMAX() {
             // SAFETY: the kernel only reads `default`, which runs none of our code. Signals that refuse it are not ignored.
             unsafe {
-                libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default, ptr::null::<u8>(), size_of::<u64>())
+                libc::syscall(
+                    libc::SYS_rt_sigaction,
+                    signal,
+                    &raw const default,
+                    ptr::null::<u8>(),
+                    size_of::<u64>(),
+                )
             };
         }
         Ok(SigSet::empty().thread_set_mask()?)
@@ -125,7 +145,16 @@ impl Forked {
     pub fn sleep_for_ever(&self) -> ! {
         loop {
             // SAFETY: with no descriptors, timeout or mask, the kernel has no memory of ours to touch.
-            unsafe { libc::syscall(libc::SYS_ppoll, ptr::null::<u8>(), 0, ptr::null::<u8>(), ptr::null::<u8>(), 0) };
+            unsafe {
+                libc::syscall(
+                    libc::SYS_ppoll,
+                    ptr::null::<u8>(),
+                    0,
+                    ptr::null::<u8>(),
+                    ptr::null::<u8>(),
+                    0,
+                )
+            };
         }
     }
 
@@ -153,7 +182,11 @@ fn wait(options: i32) -> io::Result<Option<(Pid, i32)>> {
     // SAFETY: `status` outlives the call, and the kernel writes nothing else as the last argument is null.
     let pid = unsafe { libc::wait4(-1, &raw mut status, options | libc::__WALL, ptr::null_mut()) };
     check(pid)?;
-    let code = if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
+    let code = if libc::WIFSIGNALED(status) {
+        128 + libc::WTERMSIG(status)
+    } else {
+        libc::WEXITSTATUS(status)
+    };
     Ok((pid != 0).then(|| (Pid::from_raw(pid), code)))
 }
 
@@ -171,14 +204,27 @@ pub fn allow_every_processor() {
     // Room for 8,192, the most that Linux can be built for. The C library's own set has only 1,024.
     let every = [u64::MAX; 128];
     // SAFETY: the kernel only reads `every`, and no more of it than the size that it is given.
-    unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&every), every.as_ptr()) };
+    unsafe {
+        libc::syscall(
+            libc::SYS_sched_setaffinity,
+            0,
+            size_of_val(&every),
+            every.as_ptr(),
+        )
+    };
 }
 
 /// Leaves the session keyring that we were started with for an empty one.
 pub fn join_new_keyring() -> io::Result<()> {
     const KEYCTL_JOIN_SESSION_KEYRING: libc::c_int = 1;
     // SAFETY: a null name asks for an anonymous keyring, so the kernel reads no memory.
-    match check(unsafe { libc::syscall(libc::SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, ptr::null::<u8>()) }) {
+    match check(unsafe {
+        libc::syscall(
+            libc::SYS_keyctl,
+            KEYCTL_JOIN_SESSION_KEYRING,
+            ptr::null::<u8>(),
+        )
+    }) {
         Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
         result => result.map(drop),
     }
@@ -187,5 +233,8 @@ pub fn join_new_keyring() -> io::Result<()> {
 /// Sound against PID reuse only for a child that has not been reaped, or if the caller checks afterwards.
 pub fn open_pidfd(pid: Pid) -> io::Result<std::os::fd::OwnedFd> {
     let pid = rustix::process::Pid::from_raw(pid.as_raw()).ok_or(io::ErrorKind::InvalidInput)?;
-    Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
+    Ok(rustix::process::pidfd_open(
+        pid,
+        rustix::process::PidfdFlags::empty(),
+    )?)
 }

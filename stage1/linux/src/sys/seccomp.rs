@@ -31,7 +31,11 @@ pub fn keep_bits(mask: u32) -> Instruction {
 
 /// The start of a program, which gives `answer` to the calls of any other architecture.
 pub fn unless_native(answer: Instruction) -> io::Result<[Instruction; 3]> {
-    Ok([read(ARCHITECTURE), skip_if_equal(native_architecture()?, 1, 0), answer])
+    Ok([
+        read(ARCHITECTURE),
+        skip_if_equal(native_architecture()?, 1, 0),
+        answer,
+    ])
 }
 
 pub fn skip_if_above(operand: u32, if_true: u8, if_false: u8) -> Instruction {
@@ -52,21 +56,39 @@ pub fn answer_errno(errno: i32) -> Instruction {
 
 /// Needs no-new-privileges or CAP_SYS_ADMIN.
 pub fn load(program: &[u8], flags: u32) -> io::Result<libc::c_long> {
-    let (instructions, []) = program.as_chunks::<8>() else { return Err(io::ErrorKind::InvalidInput.into()) };
+    let (instructions, []) = program.as_chunks::<8>() else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
     let len = instructions.len().try_into().map_err(io::Error::other)?;
-    let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    let header = libc::sock_fprog {
+        len,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
     // SAFETY: the kernel copies `len` instructions, which `program` holds, as bytes, and writes nothing back.
-    let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header) };
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            flags,
+            &raw const header,
+        )
+    };
     check(result)
 }
 
 /// Kills this process at any system call but `allowed`.
 pub fn allow_only(allowed: &[libc::c_long]) -> io::Result<()> {
-    let (allow, kill) = (answer(libc::SECCOMP_RET_ALLOW), answer(libc::SECCOMP_RET_KILL_PROCESS));
+    let (allow, kill) = (
+        answer(libc::SECCOMP_RET_ALLOW),
+        answer(libc::SECCOMP_RET_KILL_PROCESS),
+    );
     let mut program = unless_native(kill)?.to_vec();
     program.push(read(SYSCALL_NUMBER));
     for &number in allowed {
-        program.extend([skip_if_equal(number.try_into().map_err(io::Error::other)?, 0, 1), allow]);
+        program.extend([
+            skip_if_equal(number.try_into().map_err(io::Error::other)?, 0, 1),
+            allow,
+        ]);
     }
     program.push(kill);
     load(program.as_flattened(), 0).map(drop)
@@ -85,6 +107,9 @@ fn native_architecture() -> io::Result<u32> {
         "loongarch64" => 258,
         _ => return Err(io::ErrorKind::Unsupported.into()),
     };
-    let (wide, little) = (cfg!(target_pointer_width = "64"), cfg!(target_endian = "little"));
+    let (wide, little) = (
+        cfg!(target_pointer_width = "64"),
+        cfg!(target_endian = "little"),
+    );
     Ok(machine | u32::from(wide) << 31 | u32::from(little) << 30)
 }

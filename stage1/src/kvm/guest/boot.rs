@@ -18,21 +18,44 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Returns the port to the supervisor.
 pub fn bring_up() -> Result<OwnedFd> {
     leave_rootfs().context("leave the initial root")?;
-    for (source, dir) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("cgroup2", "/sys/fs/cgroup")] {
+    for (source, dir) in [
+        ("proc", "/proc"),
+        ("sysfs", "/sys"),
+        ("devtmpfs", "/dev"),
+        ("cgroup2", "/sys/fs/cgroup"),
+    ] {
         fs::create_dir_all(dir)?;
-        mount(source, dir, source, MountFlags::NOSUID, None).with_context(|| format!("mount {source}"))?;
+        mount(source, dir, source, MountFlags::NOSUID, None)
+            .with_context(|| format!("mount {source}"))?;
     }
     // Privileged apps get this very /dev.
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+    for (name, target) in [
+        ("fd", ""),
+        ("stdin", "/0"),
+        ("stdout", "/1"),
+        ("stderr", "/2"),
+    ] {
         std::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
     nix::sys::prctl::set_dumpable(false)?;
     load_modules()?;
     // The balloon then gives free memory back in runs of 64 KiB, not only of 2 MiB. A kernel may have neither.
-    let _ = fs::write("/sys/module/page_reporting/parameters/page_reporting_order", "4");
+    let _ = fs::write(
+        "/sys/module/page_reporting/parameters/page_reporting_order",
+        "4",
+    );
     fs::create_dir(SHARE)?;
-    soon(|| Ok(mount(SHARE_TAG, SHARE, "virtiofs", MountFlags::empty(), None)?)).context("mount the host's share")?;
+    soon(|| {
+        Ok(mount(
+            SHARE_TAG,
+            SHARE,
+            "virtiofs",
+            MountFlags::empty(),
+            None,
+        )?)
+    })
+    .context("mount the host's share")?;
     soon(open_port).context("open the port to the supervisor")
 }
 
@@ -52,10 +75,16 @@ fn leave_rootfs() -> Result<()> {
 }
 
 fn load_modules() -> Result<()> {
-    let mut modules: Vec<_> = fs::read_dir(MODULES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut modules: Vec<_> = fs::read_dir(MODULES)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     modules.sort();
     for path in modules {
-        rustix::system::finit_module(File::open(&path)?, c"", 0).with_context(|| format!("load {}", path.display()))?;
+        rustix::system::finit_module(File::open(&path)?, c"", 0)
+            .with_context(|| format!("load {}", path.display()))?;
         fs::remove_file(path)?;
     }
     Ok(())
@@ -63,8 +92,14 @@ fn load_modules() -> Result<()> {
 
 /// There is only the one. It can be open only once, so no app can have it too.
 fn open_port() -> Result<OwnedFd> {
-    let port = fs::read_dir("/sys/class/virtio-ports")?.next().context("there is none")??;
-    Ok(File::options().read(true).write(true).open(std::path::Path::new("/dev").join(port.file_name()))?.into())
+    let port = fs::read_dir("/sys/class/virtio-ports")?
+        .next()
+        .context("there is none")??;
+    Ok(File::options()
+        .read(true)
+        .write(true)
+        .open(std::path::Path::new("/dev").join(port.file_name()))?
+        .into())
 }
 
 fn soon<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {

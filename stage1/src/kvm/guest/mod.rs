@@ -55,12 +55,19 @@ pub fn run() -> Result<Infallible> {
             std::thread::sleep(Duration::from_millis(1));
         }
         serial.flush(&poller)?;
-        if let Some(Order { kind: Some(Ordered::Boot(boot)), .. }) = serial.next()? {
+        if let Some(Order {
+            kind: Some(Ordered::Boot(boot)),
+            ..
+        }) = serial.next()?
+        {
             break boot;
         }
     };
     let set_up = set_up(boot);
-    serial.send(&News { task: 0, kind: Some(outcome(set_up.as_ref().err())) })?;
+    serial.send(&News {
+        task: 0,
+        kind: Some(outcome(set_up.as_ref().err())),
+    })?;
     serial.flush(&poller)?;
     // The supervisor knows why, and ends the machine.
     let Ok((engine, cgroup)) = set_up else {
@@ -68,10 +75,23 @@ pub fn run() -> Result<Infallible> {
             std::thread::park()
         }
     };
-    Guest { engine, cgroup, serial, tasks: BTreeMap::new() }.serve(&poller, &mut buffer)
+    Guest {
+        engine,
+        cgroup,
+        serial,
+        tasks: BTreeMap::new(),
+    }
+    .serve(&poller, &mut buffer)
 }
 
-fn set_up(Boot { pod, time, interfaces, network }: Boot) -> Result<(NsEngine, Cgroup)> {
+fn set_up(
+    Boot {
+        pod,
+        time,
+        interfaces,
+        network,
+    }: Boot,
+) -> Result<(NsEngine, Cgroup)> {
     let pod = pod.unwrap_or_default();
     boot::take_on(&pod.hostname, time)?;
     network::configure(&interfaces, network).context("set up the guest's network")?;
@@ -106,40 +126,74 @@ impl Guest {
             }
             if counted.elapsed() >= COUNTERS_EVERY {
                 counted = Instant::now();
-                self.tasks.keys().copied().collect::<Vec<_>>().into_iter().try_for_each(|number| self.count(number))?;
+                self.tasks
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .try_for_each(|number| self.count(number))?;
             }
             let may_have_events = self.serial.backlog() >= MAX_BACKLOG;
             self.serial.flush(poller)?;
             let has_room = self.serial.backlog() < MAX_BACKLOG;
-            poller.watch(&self.engine, ENGINE, if has_room { Interest::EPOLLIN } else { Interest::empty() })?;
+            poller.watch(
+                &self.engine,
+                ENGINE,
+                if has_room {
+                    Interest::EPOLLIN
+                } else {
+                    Interest::empty()
+                },
+            )?;
             let timeout = if may_have_events && has_room {
                 Duration::ZERO
             } else {
                 COUNTERS_EVERY.saturating_sub(counted.elapsed())
             };
-            if matches!(poller.next(Some(timeout))?, Some((SERIAL, _))) && !self.serial.fill(buffer) {
+            if matches!(poller.next(Some(timeout))?, Some((SERIAL, _))) && !self.serial.fill(buffer)
+            {
                 bail!("the supervisor has gone");
             }
         }
     }
 
-    fn obey(&mut self, Order { task: number, other_task, kind }: Order) -> Result<()> {
-        let (task, other) = [number, other_task].map(|number| self.tasks.get(&number).map(|(task, _)| *task)).into();
+    fn obey(
+        &mut self,
+        Order {
+            task: number,
+            other_task,
+            kind,
+        }: Order,
+    ) -> Result<()> {
+        let (task, other) = [number, other_task]
+            .map(|number| self.tasks.get(&number).map(|(task, _)| *task))
+            .into();
         let engine = &mut self.engine;
-        let not_running = || protocol::error_with_code!(FailedPrecondition, "the app is not running");
+        let not_running =
+            || protocol::error_with_code!(FailedPrecondition, "the app is not running");
         let begun = match (kind, task) {
             (Some(Ordered::Start(app)), _) if other_task != 0 && other.is_none() => {
-                Err(not_running()).with_context(|| format!("join the PID namespace of app {}", app.pid_target))
+                Err(not_running())
+                    .with_context(|| format!("join the PID namespace of app {}", app.pid_target))
             }
-            (Some(Ordered::Start(app)), _) => engine.start(app.clone(), other).map(|task| (task, Some(app.id))),
-            (Some(Ordered::Exec(exec)), _) => {
-                other.ok_or_else(not_running).and_then(|app| engine.exec(app, &exec)).map(|task| (task, None))
+            (Some(Ordered::Start(app)), _) => engine
+                .start(app.clone(), other)
+                .map(|task| (task, Some(app.id))),
+            (Some(Ordered::Exec(exec)), _) => other
+                .ok_or_else(not_running)
+                .and_then(|app| engine.exec(app, &exec))
+                .map(|task| (task, None)),
+            (Some(Ordered::Dial(port)), _) => {
+                engine.dial(port.try_into()?).map(|task| (task, None))
             }
-            (Some(Ordered::Dial(port)), _) => engine.dial(port.try_into()?).map(|task| (task, None)),
-            (Some(Ordered::Update(_)), None) => return self.say(number, outcome(Some(&not_running()))),
+            (Some(Ordered::Update(_)), None) => {
+                return self.say(number, outcome(Some(&not_running())));
+            }
             (Some(order), Some(task)) => {
                 match order {
-                    Ordered::Signal(signal) => engine.signal(task, signal).unwrap_or_else(|error| warn(&error)),
+                    Ordered::Signal(signal) => engine
+                        .signal(task, signal)
+                        .unwrap_or_else(|error| warn(&error)),
                     Ordered::Kill(_) => engine.kill(task),
                     Ordered::Update(resources) => engine.update(task, &resources),
                     Ordered::Input(input) => engine.write(task, &input),
@@ -163,38 +217,70 @@ impl Guest {
         let (task, said) = match event {
             Event::Failed(task, failure) => (task, Said::Failed(failure)),
             Event::Started { task, .. } => (task, Said::Started(Empty {})),
-            Event::Output { task, stream: Stream::Stdout, length } => (task, Said::Stdout(buffer[..length].into())),
-            Event::Output { task, stream: Stream::Stderr, length } => (task, Said::Stderr(buffer[..length].into())),
+            Event::Output {
+                task,
+                stream: Stream::Stdout,
+                length,
+            } => (task, Said::Stdout(buffer[..length].into())),
+            Event::Output {
+                task,
+                stream: Stream::Stderr,
+                length,
+            } => (task, Said::Stderr(buffer[..length].into())),
             Event::InputTaken(task) => (task, Said::InputTaken(Empty {})),
             Event::Updated(task, result) => (task, Said::Outcome(result.err().unwrap_or_default())),
-            Event::Exited { task, code, exceeded, .. } => {
-                (task, Said::Exited(Exit { code, exceeded: exceeded.unwrap_or_default().into() }))
-            }
+            Event::Exited {
+                task,
+                code,
+                exceeded,
+                ..
+            } => (
+                task,
+                Said::Exited(Exit {
+                    code,
+                    exceeded: exceeded.unwrap_or_default().into(),
+                }),
+            ),
             Event::PodBroken => bail!("the pod's init was killed"),
         };
-        let Some(number) = self.tasks.iter().find(|(_, (ours, _))| *ours == task).map(|(number, _)| *number) else {
+        let Some(number) = self
+            .tasks
+            .iter()
+            .find(|(_, (ours, _))| *ours == task)
+            .map(|(number, _)| *number)
+        else {
             return Ok(());
         };
         match said {
             Said::Started(_) | Said::Outcome(_) => self.count(number)?,
-            Said::Failed(_) | Said::Exited(_) => {
-                self.tasks.remove(&number).and_then(|(_, app)| app).into_iter().for_each(|id| let_go(&id))
-            }
+            Said::Failed(_) | Said::Exited(_) => self
+                .tasks
+                .remove(&number)
+                .and_then(|(_, app)| app)
+                .into_iter()
+                .for_each(|id| let_go(&id)),
             _ => {}
         }
         self.say(number, said)
     }
 
     fn count(&mut self, number: u64) -> Result<()> {
-        let Some((_, Some(id))) = self.tasks.get(&number) else { return Ok(()) };
+        let Some((_, Some(id))) = self.tasks.get(&number) else {
+            return Ok(());
+        };
         let cgroup = self.cgroup.child(id);
-        let files =
-            COUNTER_FILES.iter().filter_map(|file| Some(((*file).to_owned(), cgroup.read(file).ok()?))).collect();
+        let files = COUNTER_FILES
+            .iter()
+            .filter_map(|file| Some(((*file).to_owned(), cgroup.read(file).ok()?)))
+            .collect();
         self.say(number, Said::Counters(Counters { files }))
     }
 
     fn say(&mut self, task: u64, said: Said) -> Result<()> {
-        self.serial.send(&News { task, kind: Some(said) })
+        self.serial.send(&News {
+            task,
+            kind: Some(said),
+        })
     }
 }
 

@@ -16,22 +16,47 @@ pub const LINK: &str = "modules";
 const COMPRESSED: i32 = 4;
 
 pub(super) fn install() -> Result<()> {
-    let interpreter = if Path::new("/lib/ld.so").exists() { "/lib/ld.so /init" } else { "/init" };
+    let interpreter = if Path::new("/lib/ld.so").exists() {
+        "/lib/ld.so /init"
+    } else {
+        "/init"
+    };
     fs::create_dir_all("/sbin")?;
     fs::write(PATH, format!("#!{interpreter}\n"))?;
-    Ok(fs::set_permissions(PATH, fs::Permissions::from_mode(0o700))?)
+    Ok(fs::set_permissions(
+        PATH,
+        fs::Permissions::from_mode(0o700),
+    )?)
 }
 
 /// `wanted` is a module's name, or an alias without wildcards.
 pub fn run(wanted: &str) -> Result<()> {
     let dir = modules_dir().context("no app has the kernel's modules")?;
-    let (aliases, dependencies) =
-        (fs::read_to_string(dir.join("modules.alias"))?, fs::read_to_string(dir.join("modules.dep"))?);
+    let (aliases, dependencies) = (
+        fs::read_to_string(dir.join("modules.alias"))?,
+        fs::read_to_string(dir.join("modules.dep"))?,
+    );
     let prefix = format!("alias {wanted} ");
-    let module = aliases.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap_or(wanted).replace('-', "_");
-    let name_in = |line: &str| Some(line.split(':').next()?.rsplit('/').next()?.split('.').next()?.replace('-', "_"));
-    let line =
-        dependencies.lines().find(|line| name_in(line).as_ref() == Some(&module)).context("there is no such module")?;
+    let module = aliases
+        .lines()
+        .find_map(|line| line.strip_prefix(&prefix))
+        .unwrap_or(wanted)
+        .replace('-', "_");
+    let name_in = |line: &str| {
+        Some(
+            line.split(':')
+                .next()?
+                .rsplit('/')
+                .next()?
+                .split('.')
+                .next()?
+                .replace('-', "_"),
+        )
+    };
+    let line = dependencies
+        .lines()
+        .find(|line| name_in(line).as_ref() == Some(&module))
+        .context("there is no such module")?;
     // A module comes before what it needs.
     for path in line.split([':', ' ']).rev().filter(|path| !path.is_empty()) {
         match rustix::system::finit_module(
@@ -49,5 +74,9 @@ pub fn run(wanted: &str) -> Result<()> {
 /// The flavour gives each app the modules as a volume. It is the host that says which, since an app's own volume in
 /// that place must not be a way into the kernel.
 fn modules_dir() -> Option<PathBuf> {
-    fs::read_dir(SHARE).ok()?.flatten().map(|bundle| bundle.path().join(LINK)).find(|path| path.exists())
+    fs::read_dir(SHARE)
+        .ok()?
+        .flatten()
+        .map(|bundle| bundle.path().join(LINK))
+        .find(|path| path.exists())
 }

@@ -22,25 +22,42 @@ pub fn configure(interfaces: &[Interface], messages: Vec<NetlinkMessage>) -> Res
         pairs.len(),
         interfaces.len()
     );
-    for (_, link) in pairs.iter().filter(|(interface, link)| interface.name != link.name) {
+    for (_, link) in pairs
+        .iter()
+        .filter(|(interface, link)| interface.name != link.name)
+    {
         netlink.change(
             libc::RTM_SETLINK,
-            Body::of_link(link.index, false).with_text(libc::IFLA_IFNAME, &format!("unnamed{}", link.index)),
+            Body::of_link(link.index, false)
+                .with_text(libc::IFLA_IFNAME, &format!("unnamed{}", link.index)),
         )?;
     }
     for (Interface { name, mtu, .. }, link) in &pairs {
-        let change =
-            Body::of_link(link.index, true).with_text(libc::IFLA_IFNAME, name).with(libc::IFLA_MTU, mtu.to_ne_bytes());
-        netlink.change(libc::RTM_SETLINK, change).with_context(|| format!("bring up {name}"))?;
+        let change = Body::of_link(link.index, true)
+            .with_text(libc::IFLA_IFNAME, name)
+            .with(libc::IFLA_MTU, mtu.to_ne_bytes());
+        netlink
+            .change(libc::RTM_SETLINK, change)
+            .with_context(|| format!("bring up {name}"))?;
     }
 
     // Loopback is 1 everywhere, and 0 is none.
-    let renumber = |index| pairs.iter().find(|(theirs, _)| theirs.index == index).map_or(index, |(_, ours)| ours.index);
+    let renumber = |index| {
+        pairs
+            .iter()
+            .find(|(theirs, _)| theirs.index == index)
+            .map_or(index, |(_, ours)| ours.index)
+    };
     for NetlinkMessage { kind, body } in messages {
         let kind = u16::try_from(kind)?;
-        match netlink.create(kind, translate(kind, &body, renumber).context("a message is cut short")?) {
+        match netlink.create(
+            kind,
+            translate(kind, &body, renumber).context("a message is cut short")?,
+        ) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
-            created => created.with_context(|| format!("repeat the netlink message {kind} {body:02x?}"))?,
+            created => {
+                created.with_context(|| format!("repeat the netlink message {kind} {body:02x?}"))?
+            }
         }
     }
     Ok(())
@@ -62,7 +79,9 @@ fn translate(kind: u16, body: &[u8], renumber: impl Fn(u32) -> u32) -> Option<Bo
             (libc::RTM_NEWROUTE, libc::RTA_OIF) => {
                 translated.with(attribute, renumber(number_at(value, 0)?).to_ne_bytes())
             }
-            (libc::RTM_NEWROUTE, libc::RTA_MULTIPATH) => translated.with(attribute, renumber_hops(value, &renumber)?),
+            (libc::RTM_NEWROUTE, libc::RTA_MULTIPATH) => {
+                translated.with(attribute, renumber_hops(value, &renumber)?)
+            }
             _ => translated.with(attribute, value),
         };
     }
@@ -74,7 +93,9 @@ fn renumber_hops(hops: &[u8], renumber: impl Fn(u32) -> u32) -> Option<Vec<u8>> 
     let (mut hops, mut at) = (hops.to_vec(), 0);
     while let Some(index) = number_at(&hops, at + 4) {
         hops[at + 4..at + 8].copy_from_slice(&renumber(index).to_ne_bytes());
-        at += usize::from(u16::from_ne_bytes(*hops[at..].first_chunk()?)).max(8).next_multiple_of(4);
+        at += usize::from(u16::from_ne_bytes(*hops[at..].first_chunk()?))
+            .max(8)
+            .next_multiple_of(4);
     }
     Some(hops)
 }

@@ -26,22 +26,38 @@ impl Console {
     pub fn open(save_as: Option<&Path>) -> Result<(Self, UnixStream)> {
         let create = |path: &Path| {
             let made = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-            made.and_then(|()| File::options().write(true).create_new(true).mode(0o600).open(path))
-                .with_context(|| format!("create {}", path.display()))
+            made.and_then(|()| {
+                File::options()
+                    .write(true)
+                    .create_new(true)
+                    .mode(0o600)
+                    .open(path)
+            })
+            .with_context(|| format!("create {}", path.display()))
         };
         let (socket, writing) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         Ok((
-            Self { socket, tail: Vec::new(), saved: save_as.map(create).transpose()?.map(|file| (file, MAX_SAVED)) },
+            Self {
+                socket,
+                tail: Vec::new(),
+                saved: save_as
+                    .map(create)
+                    .transpose()?
+                    .map(|file| (file, MAX_SAVED)),
+            },
             writing,
         ))
     }
 
     /// False if there was nothing.
     pub fn read(&mut self, scratch: &mut [u8]) -> bool {
-        let Ok(length @ 1..) = self.socket.read(scratch) else { return false };
+        let Ok(length @ 1..) = self.socket.read(scratch) else {
+            return false;
+        };
         self.tail.extend_from_slice(&scratch[..length]);
-        self.tail.drain(..self.tail.len().saturating_sub(KEPT_BYTES));
+        self.tail
+            .drain(..self.tail.len().saturating_sub(KEPT_BYTES));
         if let Some((file, room)) = &mut self.saved {
             // The pod matters more than its transcript.
             let _ = file.write_all(&scratch[..length.min(*room)]);
@@ -52,9 +68,15 @@ impl Console {
 
     /// For an error. A panic's own line is kept, however long the trace after it.
     pub fn last_lines(&mut self) -> String {
-        (0..1000).take_while(|_| self.read(&mut [0; 4096])).for_each(drop);
-        let text = String::from_utf8_lossy(&self.tail).replace(|it: char| it.is_control() && it != '\n', "");
-        let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+        (0..1000)
+            .take_while(|_| self.read(&mut [0; 4096]))
+            .for_each(drop);
+        let text = String::from_utf8_lossy(&self.tail)
+            .replace(|it: char| it.is_control() && it != '\n', "");
+        let lines: Vec<_> = text
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .collect();
         let (earlier, last) = lines.split_at(lines.len().saturating_sub(SHOWN_LINES));
         let panic = earlier
             .iter()

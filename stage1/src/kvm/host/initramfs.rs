@@ -14,11 +14,21 @@ pub fn write(of_flavour: &Path, file: &mut File) -> Result<&'static str> {
     let (mut archive, mut init) = (cpio::Archive::default(), "/init --");
     archive.add("init", &fs::read("/proc/self/exe")?);
     let maps = fs::read_to_string("/proc/self/maps")?;
-    let libraries: BTreeSet<_> =
-        maps.lines().filter_map(|line| line.split_whitespace().nth(5)).filter(|path| path.contains(".so")).collect();
+    let libraries: BTreeSet<_> = maps
+        .lines()
+        .filter_map(|line| line.split_whitespace().nth(5))
+        .filter(|path| path.contains(".so"))
+        .collect();
     for path in libraries {
-        let name = path.rsplit('/').next().filter(|name| !name.starts_with("ld-")).unwrap_or("ld.so");
-        archive.add(&format!("lib/{name}"), &fs::read(path).with_context(|| format!("read {path}"))?);
+        let name = path
+            .rsplit('/')
+            .next()
+            .filter(|name| !name.starts_with("ld-"))
+            .unwrap_or("ld.so");
+        archive.add(
+            &format!("lib/{name}"),
+            &fs::read(path).with_context(|| format!("read {path}"))?,
+        );
         init = "/lib/ld.so -- --library-path /lib /init";
     }
     let length = io::copy(&mut File::open(of_flavour)?, file)?;

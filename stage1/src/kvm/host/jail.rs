@@ -34,22 +34,37 @@ pub struct Jail {
 
 impl Jail {
     pub fn create(options: &Options) -> Result<Self> {
-        let root = mounts::Options::parse(["nosuid", "mode=755"]).create("tmpfs").context("create QEMU's root")?;
+        let root = mounts::Options::parse(["nosuid", "mode=755"])
+            .create("tmpfs")
+            .context("create QEMU's root")?;
         let mut initramfs = create_readable(&root, INITRAMFS)?;
         let init = initramfs::write(&options.initramfs, &mut initramfs)
             .with_context(|| format!("complete the initramfs {}", options.initramfs.display()))?;
         let unpacked_kernel = unpack_kernel(&options.kernel, &root)
             .with_context(|| format!("unpack the kernel {}", options.kernel.display()))?;
-        Ok(Self { init, root, initramfs, unpacked_kernel })
+        Ok(Self {
+            init,
+            root,
+            initramfs,
+            unpacked_kernel,
+        })
     }
 
     /// For a process that is alone in its mount namespace.
     pub fn enter(&self, options: &Options) -> Result<()> {
-        let system = SYSTEM_PATHS.iter().map(Path::new).filter(|path| path.exists()).chain([&*options.qemu]);
-        let kernel = self.unpacked_kernel.is_none().then(|| (&*options.kernel, Path::new(KERNEL)));
+        let system = SYSTEM_PATHS
+            .iter()
+            .map(Path::new)
+            .filter(|path| path.exists())
+            .chain([&*options.qemu]);
+        let kernel = self
+            .unpacked_kernel
+            .is_none()
+            .then(|| (&*options.kernel, Path::new(KERNEL)));
         let mut trees = Vec::new();
         for (source, destination) in system.map(|path| (path, path)).chain(kernel) {
-            let tree = mounts::copy_private(source).with_context(|| format!("open {}", source.display()))?;
+            let tree = mounts::copy_private(source)
+                .with_context(|| format!("open {}", source.display()))?;
             trees.push((tree, destination));
         }
         // The supervisor has files open for writing, so only a second mount of the tmpfs can become read-only.
@@ -61,9 +76,18 @@ impl Jail {
         }
         nix::sys::stat::umask(nix::sys::stat::Mode::empty());
         let dev = paths::ensure(&root, Path::new("dev"), Kind::Directory)?;
-        for name in ["null", "urandom"].into_iter().chain((options.accel == Accelerator::Kvm).then_some("kvm")) {
+        for name in ["null", "urandom"]
+            .into_iter()
+            .chain((options.accel == Accelerator::Kvm).then_some("kvm"))
+        {
             let number = rustix::fs::stat(format!("/dev/{name}"))?.st_rdev;
-            mknodat(&dev, name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), number)?;
+            mknodat(
+                &dev,
+                name,
+                FileType::CharacterDevice,
+                Mode::from_raw_mode(0o666),
+                number,
+            )?;
         }
         Change::read_only().apply_recursively(&root)?;
         Ok(mounts::pivot_into(root)?)
@@ -103,5 +127,6 @@ fn unpack_kernel(path: &Path, root: &OwnedFd) -> io::Result<Option<File>> {
 /// QEMU does not run as root.
 fn create_readable(root: &OwnedFd, name: &str) -> io::Result<File> {
     let file = inode::create_file(root, name.as_ref())?;
-    file.set_permissions(Permissions::from_mode(0o444)).map(|()| file)
+    file.set_permissions(Permissions::from_mode(0o444))
+        .map(|()| file)
 }

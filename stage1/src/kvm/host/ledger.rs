@@ -35,7 +35,13 @@ pub enum Verdict {
 
 impl Ledger {
     pub fn open(&mut self, task: Task, app_id: Option<String>) {
-        self.0.insert(task, Entry { app_id, ..Entry::default() });
+        self.0.insert(
+            task,
+            Entry {
+                app_id,
+                ..Entry::default()
+            },
+        );
     }
 
     pub fn has(&self, task: Task) -> bool {
@@ -55,7 +61,14 @@ impl Ledger {
             // An update can cross the app's exit on its way.
             (Some(Said::Outcome(failure)), _) => {
                 return Ok(Verdict::Event(
-                    Event::Updated(task, if failure.message.is_empty() { Ok(()) } else { Err(bounded(failure)) }),
+                    Event::Updated(
+                        task,
+                        if failure.message.is_empty() {
+                            Ok(())
+                        } else {
+                            Err(bounded(failure))
+                        },
+                    ),
                     None,
                 ));
             }
@@ -65,32 +78,49 @@ impl Ledger {
         let mut output = |stream, bytes: Vec<u8>| {
             entry.overrun = entry.overrun.map(|overrun| overrun + bytes.len());
             ensure!(
-                entry.has_started && bytes.len() <= buffer.len() && entry.overrun < Some(MAX_OVERRUN),
+                entry.has_started
+                    && bytes.len() <= buffer.len()
+                    && entry.overrun < Some(MAX_OVERRUN),
                 "it sent output that was not asked for"
             );
             buffer[..bytes.len()].copy_from_slice(&bytes);
-            Ok(Event::Output { task, stream, length: bytes.len() })
+            Ok(Event::Output {
+                task,
+                stream,
+                length: bytes.len(),
+            })
         };
         let event = match said {
             Said::Stdout(bytes) => output(Stream::Stdout, bytes)?,
             Said::Stderr(bytes) => output(Stream::Stderr, bytes)?,
             Said::InputTaken(_) => Event::InputTaken(task),
             // Its PID would mean another process on the host.
-            Said::Started(_) if !std::mem::replace(&mut entry.has_started, true) => Event::Started { task, pid: 0 },
-            Said::Failed(failure) if !entry.has_started => Event::Failed(task, bounded(failure)),
-            Said::Exited(exit) if entry.has_started => {
-                Event::Exited { task, code: exit.code & 0xff, exceeded: whose(exit.exceeded()), at: protocol::now() }
+            Said::Started(_) if !std::mem::replace(&mut entry.has_started, true) => {
+                Event::Started { task, pid: 0 }
             }
+            Said::Failed(failure) if !entry.has_started => Event::Failed(task, bounded(failure)),
+            Said::Exited(exit) if entry.has_started => Event::Exited {
+                task,
+                code: exit.code & 0xff,
+                exceeded: whose(exit.exceeded()),
+                at: protocol::now(),
+            },
             Said::Counters(mut counters) => {
-                counters
-                    .files
-                    .retain(|name, text| COUNTER_FILES.contains(&name.as_str()) && text.len() <= MAX_COUNTER_FILE);
-                return Ok(entry.app_id.clone().map_or(Verdict::Nothing, |id| Verdict::Counters(id, counters)));
+                counters.files.retain(|name, text| {
+                    COUNTER_FILES.contains(&name.as_str()) && text.len() <= MAX_COUNTER_FILE
+                });
+                return Ok(entry
+                    .app_id
+                    .clone()
+                    .map_or(Verdict::Nothing, |id| Verdict::Counters(id, counters)));
             }
             _ => bail!("it reported a task's steps out of order"),
         };
         let has_ended = matches!(event, Event::Failed(..) | Event::Exited { .. });
-        Ok(Verdict::Event(event, has_ended.then(|| self.0.remove(&task)?.app_id).flatten()))
+        Ok(Verdict::Event(
+            event,
+            has_ended.then(|| self.0.remove(&task)?.app_id).flatten(),
+        ))
     }
 }
 
@@ -106,7 +136,14 @@ fn whose(limit: Limit) -> Option<Limit> {
 pub fn bounded(failure: Failure) -> Failure {
     // An empty message would pass for success.
     let message: String = failure.message.chars().take(MAX_MESSAGE).collect();
-    Failure::new(failure.code(), if message.is_empty() { "the guest gave no reason".into() } else { message })
+    Failure::new(
+        failure.code(),
+        if message.is_empty() {
+            "the guest gave no reason".into()
+        } else {
+            message
+        },
+    )
 }
 
 #[cfg(test)]
@@ -121,16 +158,28 @@ mod tests {
         ledger.open(Task(1), Some("app".into()));
         ledger.hold(Task(1), held);
         said.into_iter().try_fold(Verdict::Nothing, |_, said| {
-            ledger.judge(News { task: 1, kind: Some(said) }, &mut vec![0; 1 << 20])
+            ledger.judge(
+                News {
+                    task: 1,
+                    kind: Some(said),
+                },
+                &mut vec![0; 1 << 20],
+            )
         })
     }
 
     #[test]
     fn a_guest_is_held_to_the_order_and_size_of_things() {
-        let (started, exited, output) =
-            (|| Said::Started(Empty {}), || Said::Exited(Exit::default()), |length| Said::Stdout(vec![0; length]));
+        let (started, exited, output) = (
+            || Said::Started(Empty {}),
+            || Said::Exited(Exit::default()),
+            |length| Said::Stdout(vec![0; length]),
+        );
         let flood = || [vec![started()], vec![output(1 << 20); 9]].concat();
-        assert!(matches!(judge_all(false, [flood(), vec![exited()]].concat()), Ok(Verdict::Event(_, Some(_)))));
+        assert!(matches!(
+            judge_all(false, [flood(), vec![exited()]].concat()),
+            Ok(Verdict::Event(_, Some(_)))
+        ));
         for said in [
             flood(),
             vec![output(1)],
@@ -145,8 +194,12 @@ mod tests {
 
     #[test]
     fn a_guest_names_no_file_on_the_host() {
-        let files = ["../../etc/passwd", "cpu.stat"].map(|name| (name.to_owned(), String::new())).into();
-        let Ok(Verdict::Counters(_, counters)) = judge_all(false, vec![Said::Counters(Counters { files })]) else {
+        let files = ["../../etc/passwd", "cpu.stat"]
+            .map(|name| (name.to_owned(), String::new()))
+            .into();
+        let Ok(Verdict::Counters(_, counters)) =
+            judge_all(false, vec![Said::Counters(Counters { files })])
+        else {
             panic!()
         };
         assert_eq!(counters.files.keys().collect::<Vec<_>>(), ["cpu.stat"]);

@@ -83,10 +83,10 @@ impl KvmEngine {
         let cgroup = crate::engine::join_pod_cgroup(&pod)?.child("machine");
         join_network(&pod.network_namespace)?;
         let network = network::hand_over()?;
-        let transcript = options
-            .console_dir
-            .as_ref()
-            .map(|dir| dir.join(pod_dir.file_name().unwrap_or_default()).with_extension("log"));
+        let transcript = options.console_dir.as_ref().map(|dir| {
+            dir.join(pod_dir.file_name().unwrap_or_default())
+                .with_extension("log")
+        });
         let ((console, console_end), (serial, serial_end)) =
             (Console::open(transcript.as_deref())?, UnixStream::pair()?);
         let (share, view) = Share::create(pod_dir, options.modules.clone())?;
@@ -104,35 +104,66 @@ impl KvmEngine {
             alarm: Alarm::new()?,
             poller: Poller::new()?,
         };
-        for (fd, token) in
-            [(machine.console.as_fd(), CONSOLE), (machine.children.as_fd(), CHILDREN), (machine.alarm.as_fd(), ALARM)]
-        {
+        for (fd, token) in [
+            (machine.console.as_fd(), CONSOLE),
+            (machine.children.as_fd(), CHILDREN),
+            (machine.alarm.as_fd(), ALARM),
+        ] {
             machine.poller.watch(fd, token, Interest::EPOLLIN)?;
         }
 
-        let site = programs::Site { cgroup: &cgroup, pod_dir, console: &console_end };
+        let site = programs::Site {
+            cgroup: &cgroup,
+            pod_dir,
+            console: &console_end,
+        };
         let (file_server, files) = programs::start_file_server(&site, options, &view)?;
         machine.programs.push((file_server, FILE_SERVER));
         let jail = Jail::create(options)?;
-        let qemu = programs::start_qemu(&site, options, &jail, &pod, &network, [&files, &serial_end])?;
+        let qemu =
+            programs::start_qemu(&site, options, &jail, &pod, &network, [&files, &serial_end])?;
         machine.programs.push((qemu, "QEMU"));
         drop((files, serial_end, network.taps));
-        let boot = Boot { pod: Some(pod), time: 0, interfaces: network.interfaces, network: network.messages };
-        machine.wait_for_guest(boot, options).context("boot the virtual machine").map(|()| machine)
+        let boot = Boot {
+            pod: Some(pod),
+            time: 0,
+            interfaces: network.interfaces,
+            network: network.messages,
+        };
+        machine
+            .wait_for_guest(boot, options)
+            .context("boot the virtual machine")
+            .map(|()| machine)
     }
 
     fn wait_for_guest(&mut self, boot: Boot, options: &Options) -> Result<()> {
-        let (deadline, mut buffer, mut boot) =
-            (Instant::now() + Duration::from_secs(options.boot_timeout_seconds), vec![0; 4096], Some(boot));
+        let (deadline, mut buffer, mut boot) = (
+            Instant::now() + Duration::from_secs(options.boot_timeout_seconds),
+            vec![0; 4096],
+            Some(boot),
+        );
         while let Some(patience) = deadline.checked_duration_since(Instant::now()) {
             self.serial.flush(&self.poller)?;
             self.attend(patience, &mut buffer)?;
             // The guest speaks first, so that the time is fresh when it gets it.
-            match (self.serial.next::<News>()?.map(|news| news.kind), boot.take()) {
+            match (
+                self.serial.next::<News>()?.map(|news| news.kind),
+                boot.take(),
+            ) {
                 (None, unsent) => boot = unsent,
-                (Some(_), Some(boot)) => self.order(Task(0), Ordered::Boot(Boot { time: protocol::now(), ..boot })),
-                (Some(Some(news::Kind::Outcome(failure))), None) if failure.message.is_empty() => return Ok(()),
-                (Some(Some(news::Kind::Outcome(failure))), None) => return Err(ledger::bounded(failure).into()),
+                (Some(_), Some(boot)) => self.order(
+                    Task(0),
+                    Ordered::Boot(Boot {
+                        time: protocol::now(),
+                        ..boot
+                    }),
+                ),
+                (Some(Some(news::Kind::Outcome(failure))), None) if failure.message.is_empty() => {
+                    return Ok(());
+                }
+                (Some(Some(news::Kind::Outcome(failure))), None) => {
+                    return Err(ledger::bounded(failure).into());
+                }
                 (Some(_), None) => bail_with_code!(Unknown, "the guest's answer makes no sense"),
             }
         }
@@ -184,7 +215,11 @@ impl KvmEngine {
     fn reap(&mut self) -> Result<()> {
         while let Some((pid, code)) = self.children.reap() {
             self.children.owner_of_exit(pid, code);
-            if let Some(place) = self.programs.iter().position(|(program, _)| *program == pid) {
+            if let Some(place) = self
+                .programs
+                .iter()
+                .position(|(program, _)| *program == pid)
+            {
                 let (_, name) = self.programs.remove(place);
                 // The file server ends cleanly only when QEMU has hung up, so QEMU's exit is on its way, and says why.
                 let cause = match (name, code) {
@@ -199,29 +234,54 @@ impl KvmEngine {
     }
 
     fn hear_helper(&mut self, task: Task) {
-        let Some(assembly) = self.assembling.get_mut(&task) else { return };
+        let Some(assembly) = self.assembling.get_mut(&task) else {
+            return;
+        };
         match assembly.reports.next() {
             Ok(None) => {}
             Ok(Some(Report::Step(step))) => assembly.step = step,
             Ok(Some(Report::Pid(_))) => {
-                let Some(Assembly { app, pid_target, reports, .. }) = self.assembling.remove(&task) else { return };
+                let Some(Assembly {
+                    app,
+                    pid_target,
+                    reports,
+                    ..
+                }) = self.assembling.remove(&task)
+                else {
+                    return;
+                };
                 self.poller.forget(&reports);
                 self.ledger.open(task, Some(app.id.clone()));
                 self.order_beside(task, pid_target, Ordered::Start(share::for_guest(app)));
             }
             Ok(Some(Report::Failure(failure))) => self.give_up(task, failure),
-            _ => self.abandon(task, Code::Unknown, "the helper was killed, perhaps for lack of memory"),
+            _ => self.abandon(
+                task,
+                Code::Unknown,
+                "the helper was killed, perhaps for lack of memory",
+            ),
         }
     }
 
     fn abandon(&mut self, task: Task, code: Code, why: &str) {
         if let Some(assembly) = self.assembling.get(&task) {
-            self.give_up(task, Failure::new(code, format!("{}: {why}", assembly.step)));
+            self.give_up(
+                task,
+                Failure::new(code, format!("{}: {why}", assembly.step)),
+            );
         }
     }
 
     fn give_up(&mut self, task: Task, failure: Failure) {
-        let Some(Assembly { app, helper, reports, .. }) = self.assembling.remove(&task) else { return };
+        let Some(Assembly {
+            app,
+            helper,
+            reports,
+            ..
+        }) = self.assembling.remove(&task)
+        else {
+            return;
+        };
         self.poller.forget(&reports);
         self.children.kill(helper);
         self.share.remove(&app.id);
@@ -240,8 +300,14 @@ impl KvmEngine {
     }
 
     fn order_beside(&mut self, task: Task, other: Option<Task>, order: Ordered) {
-        let order = Order { task: task.0, other_task: other.map_or(0, |other| other.0), kind: Some(order) };
-        self.serial.send(&order).unwrap_or_else(|error| warn(&error));
+        let order = Order {
+            task: task.0,
+            other_task: other.map_or(0, |other| other.0),
+            kind: Some(order),
+        };
+        self.serial
+            .send(&order)
+            .unwrap_or_else(|error| warn(&error));
     }
 
     /// Where the daemon reads them, as if they were a cgroup of the host's.
@@ -249,7 +315,8 @@ impl KvmEngine {
         let dir = self.counters_dir.join(app_id);
         fs::create_dir_all(&dir)?;
         files.iter().try_for_each(|(name, text)| {
-            fs::write(dir.join("new"), text).and_then(|()| fs::rename(dir.join("new"), dir.join(name)))
+            fs::write(dir.join("new"), text)
+                .and_then(|()| fs::rename(dir.join("new"), dir.join(name)))
         })
     }
 }
@@ -261,8 +328,21 @@ impl Engine for KvmEngine {
         self.poller.watch(&reports, task.0, Interest::EPOLLIN)?;
         let helper = self.share.add(&app, &reporter)?;
         self.children.add_helper(helper);
-        let (step, deadline) = ("assemble the root filesystem".into(), Instant::now() + START_TIMEOUT);
-        self.assembling.insert(task, Assembly { app, pid_target, helper, reports, step, deadline });
+        let (step, deadline) = (
+            "assemble the root filesystem".into(),
+            Instant::now() + START_TIMEOUT,
+        );
+        self.assembling.insert(
+            task,
+            Assembly {
+                app,
+                pid_target,
+                helper,
+                reports,
+                step,
+                deadline,
+            },
+        );
         Ok(task)
     }
 
@@ -294,7 +374,10 @@ impl Engine for KvmEngine {
             serde_json::to_string(&resources)
         });
         // The guest says what is wrong with one that cannot be read.
-        self.order(app, Ordered::Update(translated.unwrap_or_else(|_| resources.into())));
+        self.order(
+            app,
+            Ordered::Update(translated.unwrap_or_else(|_| resources.into())),
+        );
     }
 
     fn write(&mut self, task: Task, input: &[u8]) {
@@ -320,8 +403,10 @@ impl Engine for KvmEngine {
             if let Some(event) = self.events.pop_front() {
                 break Some(event);
             }
-            let verdict =
-                self.serial.next().and_then(|news| news.map(|news| self.ledger.judge(news, buffer)).transpose());
+            let verdict = self
+                .serial
+                .next()
+                .and_then(|news| news.map(|news| self.ledger.judge(news, buffer)).transpose());
             match verdict.context("the guest has broken the protocol")? {
                 Some(Verdict::Event(event, ended_app)) => {
                     if let Some(id) = ended_app {
@@ -338,8 +423,16 @@ impl Engine for KvmEngine {
             }
         };
         self.serial.flush(&self.poller)?;
-        ensure!(self.serial.backlog() < MAX_UNSENT, "the guest has stopped reading");
-        self.alarm.set(self.assembling.values().map(|assembly| assembly.deadline).min())?;
+        ensure!(
+            self.serial.backlog() < MAX_UNSENT,
+            "the guest has stopped reading"
+        );
+        self.alarm.set(
+            self.assembling
+                .values()
+                .map(|assembly| assembly.deadline)
+                .min(),
+        )?;
         Ok(event)
     }
 }

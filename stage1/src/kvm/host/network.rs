@@ -25,8 +25,9 @@ pub fn hand_over() -> Result<Network> {
     let netlink = Netlink::open()?;
     let mut links = netlink.links()?;
     links.retain(|link| link.has(libc::IFF_UP) && !link.has(libc::IFF_LOOPBACK));
-    if let Some(Link { name, kind, .. }) =
-        links.iter().find(|link| !KINDS.contains(&link.kind.as_str()) || link.mac.len() != 6)
+    if let Some(Link { name, kind, .. }) = links
+        .iter()
+        .find(|link| !KINDS.contains(&link.kind.as_str()) || link.mac.len() != 6)
     {
         let kind = if kind.is_empty() { "hardware" } else { kind };
         bail_with_code!(
@@ -36,17 +37,42 @@ pub fn hand_over() -> Result<Network> {
         );
     }
     let messages = describe(&netlink).context("read the addresses and routes")?;
-    let taps =
-        links.iter().map(|link| twin(&netlink, link).with_context(|| format!("connect {} to the guest", link.name)));
+    let taps = links.iter().map(|link| {
+        twin(&netlink, link).with_context(|| format!("connect {} to the guest", link.name))
+    });
     let taps = taps.collect::<Result<_>>()?;
-    let interfaces =
-        links.into_iter().map(|Link { index, name, mac, mtu, .. }| Interface { index, name, mac, mtu }).collect();
-    Ok(Network { interfaces, taps, messages })
+    let interfaces = links
+        .into_iter()
+        .map(
+            |Link {
+                 index,
+                 name,
+                 mac,
+                 mtu,
+                 ..
+             }| Interface {
+                index,
+                name,
+                mac,
+                mtu,
+            },
+        )
+        .collect();
+    Ok(Network {
+        interfaces,
+        taps,
+        messages,
+    })
 }
 
 fn describe(netlink: &Netlink) -> Result<Vec<NetlinkMessage>> {
-    let is_ip = |body: &&Vec<u8>| body.len() >= 8 && matches!(body[0].into(), libc::AF_INET | libc::AF_INET6);
-    let (addresses, mut routes) = (netlink.dump(libc::RTM_GETADDR)?, netlink.dump(libc::RTM_GETROUTE)?);
+    let is_ip = |body: &&Vec<u8>| {
+        body.len() >= 8 && matches!(body[0].into(), libc::AF_INET | libc::AF_INET6)
+    };
+    let (addresses, mut routes) = (
+        netlink.dump(libc::RTM_GETADDR)?,
+        netlink.dump(libc::RTM_GETROUTE)?,
+    );
     // The head of a route has its table, origin and scope at 4, 5 and 6. Those with no gateway must exist first.
     routes.retain(|route| is_ip(&route) && route[4] != libc::RT_TABLE_LOCAL);
     routes.sort_by_key(|route| {
@@ -54,12 +80,24 @@ fn describe(netlink: &Netlink) -> Result<Vec<NetlinkMessage>> {
             .any(|(kind, _)| matches!(kind, libc::RTA_GATEWAY | libc::RTA_MULTIPATH))
     });
     let neighbours = netlink.dump(libc::RTM_GETNEIGH)?;
-    let is_permanent = |body: &&Vec<u8>| body.get(8..10) == Some(&libc::NUD_PERMANENT.to_ne_bytes()[..]);
+    let is_permanent =
+        |body: &&Vec<u8>| body.get(8..10) == Some(&libc::NUD_PERMANENT.to_ne_bytes()[..]);
 
-    let message = |kind: u16| move |body: &Vec<u8>| NetlinkMessage { kind: kind.into(), body: body.clone() };
-    let addresses =
-        addresses.iter().filter(is_ip).filter(|body| number_at(body, 4) != Some(1) || body[3] != libc::RT_SCOPE_HOST);
-    let neighbours = neighbours.iter().filter(is_ip).filter(is_permanent).map(message(libc::RTM_NEWNEIGH));
+    let message = |kind: u16| {
+        move |body: &Vec<u8>| NetlinkMessage {
+            kind: kind.into(),
+            body: body.clone(),
+        }
+    };
+    let addresses = addresses
+        .iter()
+        .filter(is_ip)
+        .filter(|body| number_at(body, 4) != Some(1) || body[3] != libc::RT_SCOPE_HOST);
+    let neighbours = neighbours
+        .iter()
+        .filter(is_ip)
+        .filter(is_permanent)
+        .map(message(libc::RTM_NEWNEIGH));
     Ok(addresses
         .map(message(libc::RTM_NEWADDR))
         .chain(routes.iter().map(message(libc::RTM_NEWROUTE)))
@@ -70,10 +108,18 @@ fn describe(netlink: &Netlink) -> Result<Vec<NetlinkMessage>> {
 fn twin(netlink: &Netlink, link: &Link) -> Result<OwnedFd> {
     let name = format!("{TAP_PREFIX}{}", link.index);
     let tap = open_tap(&name).context("create a tap device")?;
-    let index = netlink.links()?.into_iter().find(|it| it.name == name).context("the tap device has gone")?.index;
+    let index = netlink
+        .links()?
+        .into_iter()
+        .find(|it| it.name == name)
+        .context("the tap device has gone")?
+        .index;
     // Or this kernel would greet the guest on it. It may have no IPv6.
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
-    netlink.change(libc::RTM_SETLINK, Body::of_link(index, true).with(libc::IFLA_MTU, link.mtu.to_ne_bytes()))?;
+    netlink.change(
+        libc::RTM_SETLINK,
+        Body::of_link(index, true).with(libc::IFLA_MTU, link.mtu.to_ne_bytes()),
+    )?;
     netlink
         .redirect(link.index, index)
         .and_then(|()| netlink.redirect(index, link.index))

@@ -52,7 +52,11 @@ impl Default for Options {
             boot_timeout_seconds: 60,
             console_dir: None,
             qemu: format!("/usr/bin/qemu-system-{}", std::env::consts::ARCH).into(),
-            virtiofsd: FILE_SERVERS.into_iter().find(|path| Path::new(path).exists()).unwrap_or(FILE_SERVERS[0]).into(),
+            virtiofsd: FILE_SERVERS
+                .into_iter()
+                .find(|path| Path::new(path).exists())
+                .unwrap_or(FILE_SERVERS[0])
+                .into(),
         }
     }
 }
@@ -69,7 +73,11 @@ impl Options {
             std::fs::metadata(path).with_context(|| format!("find its {key}, {path:?}"))?;
         }
         if self.accel == Accelerator::Kvm {
-            std::fs::File::options().read(true).write(true).open("/dev/kvm").context("open /dev/kvm")?;
+            std::fs::File::options()
+                .read(true)
+                .write(true)
+                .open("/dev/kvm")
+                .context("open /dev/kvm")?;
         }
         Ok(())
     }

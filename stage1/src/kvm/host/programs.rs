@@ -40,21 +40,32 @@ pub struct Site<'a> {
 }
 
 /// Returns its PID, and the connection to it that QEMU needs.
-pub fn start_file_server(site: &Site<'_>, options: &Options, view: &OwnedFd) -> Result<(Pid, UnixStream)> {
+pub fn start_file_server(
+    site: &Site<'_>,
+    options: &Options,
+    view: &OwnedFd,
+) -> Result<(Pid, UnixStream)> {
     let dir = paths::open_dir(site.pod_dir)?;
     let path = paths::through_proc(&dir).join("virtiofs.sock");
     let listener = UnixListener::bind(&path)?;
-    let connection = UnixStream::connect(&path).and_then(|connection| fs::remove_file(&path).map(|()| connection))?;
+    let connection = UnixStream::connect(&path)
+        .and_then(|connection| fs::remove_file(&path).map(|()| connection))?;
     let arguments = [
         format!("--fd={}", listener.as_raw_fd()),
         "--rlimit-nofile=0".into(),
         // It pivots into the share, gives up its other namespaces and most capabilities, and filters its system calls.
         "-osource=/mnt,sandbox=namespace,modcaps=-mknod,cache=auto,xattr,announce_submounts,log_level=err".into(),
     ];
-    let pid = spawn(site, &options.virtiofsd, &arguments, &[listener.as_fd(), view.as_fd()], || {
-        mounts::attach(view, paths::open_dir("/mnt")?)?;
-        Ok(fcntl_setfd(view, FdFlags::CLOEXEC)?)
-    })?;
+    let pid = spawn(
+        site,
+        &options.virtiofsd,
+        &arguments,
+        &[listener.as_fd(), view.as_fd()],
+        || {
+            mounts::attach(view, paths::open_dir("/mnt")?)?;
+            Ok(fcntl_setfd(view, FdFlags::CLOEXEC)?)
+        },
+    )?;
     Ok((pid, connection))
 }
 
@@ -67,21 +78,35 @@ pub fn start_qemu(
     [files, serial]: [&UnixStream; 2],
 ) -> Result<Pid> {
     // The limits are the sum of those that its apps have. Only if all have one does kubelet limit the pod's cgroup.
-    let is_whole = site.cgroup.parent().parent().memory_usage().is_ok_and(|memory| memory.limit.is_some());
+    let is_whole = site
+        .cgroup
+        .parent()
+        .parent()
+        .memory_usage()
+        .is_ok_and(|memory| memory.limit.is_some());
     let memory_mib = match pod.memory_limit >> 20 {
         0 => options.memory_mib,
-        limit => (limit + KERNEL_MIB + limit / 64).max(if is_whole { 0 } else { options.memory_mib }),
+        limit => {
+            (limit + KERNEL_MIB + limit / 64).max(if is_whole { 0 } else { options.memory_mib })
+        }
     };
     let cpus = pod.millicpus.div_ceil(1000).max(options.cpus);
     let (machine, console, emulated_cpu) = if cfg!(target_arch = "x86_64") {
         // A guest that is promised fast string instructions copies with them, and they are emulated byte by byte.
-        ("q35,sata=off,smbus=off,vmport=off", "ttyS0", "max,erms=off,fsrm=off")
+        (
+            "q35,sata=off,smbus=off,vmport=off",
+            "ttyS0",
+            "max,erms=off,fsrm=off",
+        )
     } else {
         ("virt", "ttyAMA0", "max")
     };
     // Without a cap, the translated code alone can take a gigabyte.
-    let (accel, cpu) =
-        if options.accel == Accelerator::Kvm { ("kvm", "host") } else { ("tcg,tb-size=16", emulated_cpu) };
+    let (accel, cpu) = if options.accel == Accelerator::Kvm {
+        ("kvm", "host")
+    } else {
+        ("tcg,tb-size=16", emulated_cpu)
+    };
     let mut words = format!(
         "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} -m {memory_mib}M \
          -object memory-backend-memfd,id=memory,size={memory_mib}M,share=on -nodefaults -no-user-config -no-reboot -display none \
@@ -95,7 +120,12 @@ pub fn start_qemu(
         files.as_raw_fd(),
     );
     for (place, (interface, tap)) in network.interfaces.iter().zip(&network.taps).enumerate() {
-        let mac = interface.mac.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":");
+        let mac = interface
+            .mac
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<Vec<_>>()
+            .join(":");
         words += &format!(
             " -netdev tap,id=net{place},fd={} -device virtio-net-pci,netdev=net{place},mac={mac},romfile=",
             tap.as_raw_fd()
@@ -104,11 +134,24 @@ pub fn start_qemu(
     let mut arguments: Vec<_> = words.split(' ').map(String::from).collect();
     arguments.extend([
         "-append".into(),
-        format!("console={console} {CMDLINE} {} rdinit={} --guest", options.cmdline, jail.init),
+        format!(
+            "console={console} {CMDLINE} {} rdinit={} --guest",
+            options.cmdline, jail.init
+        ),
     ]);
     let sockets = [site.console, serial, files].map(AsFd::as_fd);
-    let inherited: Vec<_> = network.taps.iter().map(AsFd::as_fd).chain(sockets).chain([jail.as_fd()]).collect();
-    let id = if linux::users::is_rootless() { NOBODY } else { FIRST_QEMU_ID + std::process::id() };
+    let inherited: Vec<_> = network
+        .taps
+        .iter()
+        .map(AsFd::as_fd)
+        .chain(sockets)
+        .chain([jail.as_fd()])
+        .collect();
+    let id = if linux::users::is_rootless() {
+        NOBODY
+    } else {
+        FIRST_QEMU_ID + std::process::id()
+    };
     spawn(site, &options.qemu, &arguments, &inherited, || {
         jail.enter(options)?;
         fcntl_setfd(jail, FdFlags::CLOEXEC)?;
@@ -118,7 +161,9 @@ pub fn start_qemu(
 
 fn become_user(id: u32) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-    setgroups(&[]).and_then(|()| setresgid(gid, gid, gid)).and_then(|()| setresuid(uid, uid, uid))?;
+    setgroups(&[])
+        .and_then(|()| setresgid(gid, gid, gid))
+        .and_then(|()| setresuid(uid, uid, uid))?;
     Ok(nix::sys::prctl::set_no_new_privs()?)
 }
 
@@ -131,19 +176,31 @@ fn spawn(
     prepare: impl FnOnce() -> Result<()>,
 ) -> Result<Pid> {
     let birthplace = site.cgroup.create_v2()?;
-    let options = Spawn { new_pid_namespace: true, cgroup: birthplace.as_ref().map(AsFd::as_fd), ..Spawn::default() };
+    let options = Spawn {
+        new_pid_namespace: true,
+        cgroup: birthplace.as_ref().map(AsFd::as_fd),
+        ..Spawn::default()
+    };
     let child = process::spawn(options, |forked| {
         let run = || -> Result<Infallible> {
-            rustix::stdio::dup2_stdout(site.console).and_then(|()| rustix::stdio::dup2_stderr(site.console))?;
+            rustix::stdio::dup2_stdout(site.console)
+                .and_then(|()| rustix::stdio::dup2_stderr(site.console))?;
             forked.close_descriptors_except(inherited)?;
-            inherited.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?;
+            inherited
+                .iter()
+                .try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?;
             site.cgroup.enter_v1()?;
             linux::oom::set_score(0)?;
             unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
-            mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+            mount_change(
+                "/",
+                MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+            )?;
             prepare()?;
             forked.reset_signals()?;
-            let words = [program.to_string_lossy().into_owned()].into_iter().chain(arguments.iter().cloned());
+            let words = [program.to_string_lossy().into_owned()]
+                .into_iter()
+                .chain(arguments.iter().cloned());
             let argv = words.map(CString::new).collect::<Result<Vec<_>, _>>()?;
             Ok(nix::unistd::execve::<_, CString>(&argv[0], &argv, &[])?)
         };

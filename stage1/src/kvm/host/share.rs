@@ -35,7 +35,14 @@ impl Share {
     pub fn create(pod_dir: &Path, modules: Option<PathBuf>) -> Result<(Self, OwnedFd)> {
         let stage = Stage::create(pod_dir, None, None)?;
         let (top, view) = stage.create_share().context("create the guest's share")?;
-        Ok((Self { stage, top, modules }, view))
+        Ok((
+            Self {
+                stage,
+                top,
+                modules,
+            },
+            view,
+        ))
     }
 
     /// Forks a helper that adds the app's bundle, and exits.
@@ -44,7 +51,9 @@ impl Share {
             let add = || {
                 forked.close_descriptors_except(&[self.stage.as_fd(), reporter.as_fd()])?;
                 let (spec, host_mounts) = (oci::load(app)?, mount_table::read()?);
-                let tree = assemble(app, &spec, &self.stage, None, RootDevices::Denied, |step| reporter.step(step))?;
+                let tree = assemble(app, &spec, &self.stage, None, RootDevices::Denied, |step| {
+                    reporter.step(step)
+                })?;
                 publish(app, spec, tree, self.modules.as_deref(), &host_mounts)
                     .context("share the app's files with the guest")
             };
@@ -60,13 +69,17 @@ impl Share {
     /// Removing a mount point from outside its namespace detaches the mounts on it, in every namespace.
     pub fn remove(&self, app_id: &str) {
         let removed = unlinkat(&self.top, app_id, AtFlags::REMOVEDIR).or_absent();
-        removed.map(drop).context("take an app's files from the guest").unwrap_or_else(|error| warn(&error));
+        removed
+            .map(drop)
+            .context("take an app's files from the guest")
+            .unwrap_or_else(|error| warn(&error));
     }
 }
 
 /// The app as the guest is to start it.
 pub fn for_guest(mut app: App) -> App {
-    app.sources.retain(|_, source| matches!(source.kind, Some(source::Kind::PodShm(_))));
+    app.sources
+        .retain(|_, source| matches!(source.kind, Some(source::Kind::PodShm(_))));
     App {
         bundle: format!("{SHARE}/{}", app.id),
         layer_store: SHARE.into(),
@@ -96,11 +109,21 @@ fn publish(
     let is_privileged = may_use_any_device(&spec);
     let is_read_only = spec.root().as_ref().and_then(Root::readonly) == Some(true);
     let is_pod_shm = |mount: &Mount| {
-        for_guest(app.clone())
-            .sources
-            .contains_key(mount.source().as_deref().and_then(Path::to_str).unwrap_or_default())
+        for_guest(app.clone()).sources.contains_key(
+            mount
+                .source()
+                .as_deref()
+                .and_then(Path::to_str)
+                .unwrap_or_default(),
+        )
     };
-    for (place, (mount, volume)) in spec.mounts_mut().iter_mut().flatten().zip(&volumes).enumerate() {
+    for (place, (mount, volume)) in spec
+        .mounts_mut()
+        .iter_mut()
+        .flatten()
+        .zip(&volumes)
+        .enumerate()
+    {
         let kind = volume.as_ref().map_or(Ok(Kind::Directory), Kind::of)?;
         if is_read_only {
             // The guest could not make it. If we cannot either, the guest says so.
@@ -115,11 +138,19 @@ fn publish(
             }
             // There, the mounts below it would be read-only with it. We have made it so here already.
             if has_mounts_below(mount, host_mounts) {
-                mount.options_mut().iter_mut().for_each(|options| options.retain(|option| option != "ro"));
+                mount
+                    .options_mut()
+                    .iter_mut()
+                    .for_each(|options| options.retain(|option| option != "ro"));
             }
             // The guest mounts each of our mounts by itself once a path leads into it, hence the dot.
             mount.set_source(Some(
-                format!("{SHARE}/{}/{name}{}", app.id, if kind == Kind::Directory { "/." } else { "" }).into(),
+                format!(
+                    "{SHARE}/{}/{name}{}",
+                    app.id,
+                    if kind == Kind::Directory { "/." } else { "" }
+                )
+                .into(),
             ));
         } else if is_privileged && mount.destination() == Path::new("/dev") {
             mount.set_typ(Some("devtmpfs".into())).set_options(None);
@@ -129,18 +160,30 @@ fn publish(
         let _ = paths::ensure(&root, oci::process(&spec)?.cwd(), Kind::Directory);
         Change::read_only().apply(&root)?;
     }
-    mounts::attach(mounts::copy_tree(&root)?, paths::ensure(&bundle, Path::new(bundle::ROOTFS), Kind::Directory)?)?;
-    spec.linux_mut().iter_mut().flat_map(|linux| linux.resources_mut()).for_each(translate_limits);
+    mounts::attach(
+        mounts::copy_tree(&root)?,
+        paths::ensure(&bundle, Path::new(bundle::ROOTFS), Kind::Directory)?,
+    )?;
+    spec.linux_mut()
+        .iter_mut()
+        .flat_map(|linux| linux.resources_mut())
+        .for_each(translate_limits);
     inode::create_file(&bundle, bundle::CONFIG.as_ref())?.write_all(&serde_json::to_vec(&spec)?)?;
 
     // It is whole and read-only before the file server can see any of it.
     Change::read_only().apply(&bundle)?;
     let place = Path::new(assemble::SHARE).join(&app.id);
     fs::create_dir(&place)?;
-    Ok(mounts::attach(mounts::copy_tree(&bundle)?, paths::open_dir(place)?)?)
+    Ok(mounts::attach(
+        mounts::copy_tree(&bundle)?,
+        paths::open_dir(place)?,
+    )?)
 }
 
 fn has_mounts_below(mount: &Mount, table: &[mount_table::Entry]) -> bool {
     let mut points = table.iter().filter_map(|entry| entry.point.parent());
-    mount.source().as_ref().is_some_and(|source| points.any(|parent| parent.starts_with(source)))
+    mount
+        .source()
+        .as_ref()
+        .is_some_and(|source| points.any(|parent| parent.starts_with(source)))
 }

@@ -26,13 +26,30 @@ impl CgroupView {
         let whole = cgroup.is_unified() && !oci::makes(spec, LinuxNamespaceType::Cgroup);
         let mut views = Vec::new();
         // Beside v1, the v2 tree only tracks processes and filters devices. That is not the app's to see or change.
-        for hierarchy in cgroup.hierarchies().iter().filter(|hierarchy| cgroup.is_unified() || !hierarchy.v2) {
-            let dir = if whole { hierarchy.mount_point.clone().into() } else { cgroup.dir_in(hierarchy) };
-            let view = mounts::copy_private(&dir).with_context(|| format!("open the cgroup {}", dir.display()))?;
+        for hierarchy in cgroup
+            .hierarchies()
+            .iter()
+            .filter(|hierarchy| cgroup.is_unified() || !hierarchy.v2)
+        {
+            let dir = if whole {
+                hierarchy.mount_point.clone().into()
+            } else {
+                cgroup.dir_in(hierarchy)
+            };
+            let view = mounts::copy_private(&dir)
+                .with_context(|| format!("open the cgroup {}", dir.display()))?;
             if cgroup.is_unified() {
                 return Ok(Self::Unified(view));
             }
-            views.push((hierarchy.mount_point.rsplit('/').next().unwrap_or_default().to_owned(), view));
+            views.push((
+                hierarchy
+                    .mount_point
+                    .rsplit('/')
+                    .next()
+                    .unwrap_or_default()
+                    .to_owned(),
+                view,
+            ));
         }
         Ok(Self::Several(views))
     }
@@ -43,14 +60,20 @@ impl CgroupView {
             Self::Unified(view) => vec![view],
             Self::Several(views) => views.iter_mut().map(|(_, view)| view).collect(),
         };
-        trees.iter().try_for_each(|tree| Change::read_only().apply(tree))?;
+        trees
+            .iter()
+            .try_for_each(|tree| Change::read_only().apply(tree))?;
         Ok(trees)
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         match self {
             Self::Unified(view) => vec![view.as_fd()].into_iter(),
-            Self::Several(views) => views.iter().map(|(_, view)| view.as_fd()).collect::<Vec<_>>().into_iter(),
+            Self::Several(views) => views
+                .iter()
+                .map(|(_, view)| view.as_fd())
+                .collect::<Vec<_>>()
+                .into_iter(),
         }
     }
 

@@ -6,21 +6,32 @@ use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use oci_spec::runtime::{Capabilities, LinuxCapabilities, Process};
 use rustix::io::Errno;
 use rustix::thread::{
-    CapabilitySet, CapabilitySets, clear_ambient_capability_set, configure_capability_in_ambient_set,
-    remove_capability_from_bounding_set, set_capabilities,
+    CapabilitySet, CapabilitySets, clear_ambient_capability_set,
+    configure_capability_in_ambient_set, remove_capability_from_bounding_set, set_capabilities,
 };
 
 /// Takes on the process's identity. `until_exec` is held besides; an exec computes the permitted and effective sets
 /// afresh from the other three, so the program never has it.
 pub fn assume(process: &Process, until_exec: CapabilitySet) -> Result<()> {
     let set = |which: fn(&LinuxCapabilities) -> &Option<Capabilities>| {
-        to_set(process.capabilities().as_ref().and_then(|sets| which(sets).as_ref()))
+        to_set(
+            process
+                .capabilities()
+                .as_ref()
+                .and_then(|sets| which(sets).as_ref()),
+        )
     };
     limit_bounding_set(set(LinuxCapabilities::bounding)?)?;
 
     let user = process.user();
     let (uid, gid) = (Uid::from_raw(user.uid()), Gid::from_raw(user.gid()));
-    let groups: Vec<_> = user.additional_gids().iter().flatten().copied().map(Gid::from_raw).collect();
+    let groups: Vec<_> = user
+        .additional_gids()
+        .iter()
+        .flatten()
+        .copied()
+        .map(Gid::from_raw)
+        .collect();
     prctl::set_keepcaps(true)?;
     setgroups(&groups).context("set the supplementary groups")?;
     setresgid(gid, gid, gid).with_context(|| format!("become group {gid}"))?;
@@ -36,7 +47,8 @@ pub fn assume(process: &Process, until_exec: CapabilitySet) -> Result<()> {
     set_capabilities(None, sets).context("set the capabilities")?;
     clear_ambient_capability_set()?;
     for capability in set(LinuxCapabilities::ambient)?.iter() {
-        configure_capability_in_ambient_set(capability, true).context("raise an ambient capability")?;
+        configure_capability_in_ambient_set(capability, true)
+            .context("raise an ambient capability")?;
     }
     if process.no_new_privileges() == Some(true) {
         prctl::set_no_new_privs().context("forbid new privileges")?;
@@ -47,7 +59,14 @@ pub fn assume(process: &Process, until_exec: CapabilitySet) -> Result<()> {
 pub fn drop_all() -> Result<()> {
     let none = CapabilitySet::empty();
     limit_bounding_set(none)?;
-    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    set_capabilities(
+        None,
+        CapabilitySets {
+            effective: none,
+            permitted: none,
+            inheritable: none,
+        },
+    )?;
     Ok(prctl::set_no_new_privs()?)
 }
 
@@ -64,6 +83,9 @@ fn limit_bounding_set(keep: CapabilitySet) -> Result<()> {
 }
 
 fn to_set(names: Option<&Capabilities>) -> Result<CapabilitySet> {
-    let bit = |name| CapabilitySet::from_name(&format!("{name}")).with_context(|| format!("unknown capability {name}"));
+    let bit = |name| {
+        CapabilitySet::from_name(&format!("{name}"))
+            .with_context(|| format!("unknown capability {name}"))
+    };
     names.into_iter().flatten().map(bit).collect()
 }

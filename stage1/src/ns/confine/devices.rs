@@ -10,8 +10,14 @@ use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, makedev};
 use rustix::io::Errno;
 
-pub(super) const STANDARD: [(&str, u32, u32); 6] =
-    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+pub(super) const STANDARD: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
 
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -24,8 +30,12 @@ const LINKS: [(&str, &str); 5] = [
 /// A `/dev` that is a volume, not the app's `own_dev`, is somebody else's and is left as it is.
 pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedFd>) -> Result<()> {
     nix::sys::stat::umask(nix::sys::stat::Mode::empty());
-    for device in requested.iter().filter(|device| own_dev.is_some() || !device.path().starts_with("/dev")) {
-        create_node(root, device).with_context(|| format!("create the device {}", device.path().display()))?;
+    for device in requested
+        .iter()
+        .filter(|device| own_dev.is_some() || !device.path().starts_with("/dev"))
+    {
+        create_node(root, device)
+            .with_context(|| format!("create the device {}", device.path().display()))?;
     }
     if let Some(dev) = own_dev {
         create_standard(root, dev).context("fill /dev")?;
@@ -37,7 +47,13 @@ pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedF
 fn create_standard(root: &OwnedFd, dev: &OwnedFd) -> rustix::io::Result<()> {
     for (name, major, minor) in STANDARD {
         let mode = Mode::from_raw_mode(0o666);
-        unless_taken(fs::mknodat(dev, name, FileType::CharacterDevice, mode, makedev(major, minor)))?;
+        unless_taken(fs::mknodat(
+            dev,
+            name,
+            FileType::CharacterDevice,
+            mode,
+            makedev(major, minor),
+        ))?;
     }
     for (name, target) in LINKS {
         unless_taken(fs::symlinkat(target, dev, name))?;
@@ -57,19 +73,32 @@ fn create_node(root: &OwnedFd, device: &LinuxDevice) -> Result<()> {
     let (dir, name) = paths::ensure_parent(root, device.path())?;
     let mode = Mode::from_raw_mode(device.file_mode().unwrap_or(0o666) & 0o777);
     let number = makedev(device.major().try_into()?, device.minor().try_into()?);
-    let (uid, gid) = (device.uid().map(Uid::from_raw), device.gid().map(Gid::from_raw));
+    let (uid, gid) = (
+        device.uid().map(Uid::from_raw),
+        device.gid().map(Gid::from_raw),
+    );
     let made = fs::mknodat(&dir, name, kind, mode, number);
-    Ok(unless_taken(made.and_then(|()| fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)))?)
+    Ok(unless_taken(made.and_then(|()| {
+        fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)
+    }))?)
 }
 
 /// A volume or a requested device takes precedence over what we would put there.
 fn unless_taken(made: rustix::io::Result<()>) -> rustix::io::Result<()> {
-    if made == Err(Errno::EXIST) { Ok(()) } else { made }
+    if made == Err(Errno::EXIST) {
+        Ok(())
+    } else {
+        made
+    }
 }
 
 pub fn make_console(root: &OwnedFd, terminal: &OwnedFd) -> Result<()> {
-    let bind =
-        || mounts::attach(mounts::copy_tree(terminal)?, paths::ensure(root, Path::new("/dev/console"), Kind::File)?);
+    let bind = || {
+        mounts::attach(
+            mounts::copy_tree(terminal)?,
+            paths::ensure(root, Path::new("/dev/console"), Kind::File)?,
+        )
+    };
     bind().context("create /dev/console")
 }
 
@@ -87,9 +116,12 @@ fn open_verified(root: &OwnedFd, path: &str, major: u32, minor: u32) -> Result<O
         let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         let opened = fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)?;
         let stat = fs::fstat(&opened)?;
-        let genuine = FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(major, minor);
+        let genuine = FileType::from_raw_mode(stat.st_mode).is_char_device()
+            && stat.st_rdev == makedev(major, minor);
         ensure!(genuine, "it is not the device {major}:{minor}");
         Ok(opened)
     };
-    open(OFlags::PATH).and_then(|_| open(OFlags::RDWR | OFlags::NOCTTY)).with_context(|| format!("open {path}"))
+    open(OFlags::PATH)
+        .and_then(|_| open(OFlags::RDWR | OFlags::NOCTTY))
+        .with_context(|| format!("open {path}"))
 }

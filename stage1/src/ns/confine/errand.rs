@@ -32,7 +32,10 @@ pub fn begin(step: impl FnOnce(&Reporter) -> Result<()>) -> Result<Errand> {
         step(&reporter).unwrap_or_else(|error| reporter.failure(&error));
         0
     });
-    Ok(Errand { child: child.context("fork a helper")?, reports })
+    Ok(Errand {
+        child: child.context("fork a helper")?,
+        reports,
+    })
 }
 
 /// Returns once the child has exited, and any child of its own has let go of the reporter.

@@ -46,8 +46,16 @@ struct Location {
 
 impl Location {
     fn of(file: &OwnedFd) -> rustix::io::Result<Self> {
-        let found = fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)?;
-        Ok(Self { mount: found.stx_mnt_id, inode: found.stx_ino })
+        let found = fs::statx(
+            file,
+            "",
+            AtFlags::EMPTY_PATH,
+            StatxFlags::MNT_ID | StatxFlags::INO,
+        )?;
+        Ok(Self {
+            mount: found.stx_mnt_id,
+            inode: found.stx_ino,
+        })
     }
 
     /// Where `path` leads inside `root`, if anywhere.
@@ -73,10 +81,14 @@ pub fn mount_all(
             reporter.step(&action);
             let propagation = Options::of(mount).propagation;
             let attached = if follows_shared_volume {
-                let is_implied = app.implied_mounts.iter().any(|implied| destination == Path::new(implied));
+                let is_implied = app
+                    .implied_mounts
+                    .iter()
+                    .any(|implied| destination == Path::new(implied));
                 attach_beside_shared_volumes(root, destination, volume, propagation, is_implied)
             } else {
-                place_for(root, destination, volume).and_then(|target| Ok(mounts::attach(volume, target)?))
+                place_for(root, destination, volume)
+                    .and_then(|target| Ok(mounts::attach(volume, target)?))
             };
             attached.with_context(|| action.clone())?;
             follows_shared_volume |= propagation == Propagation::SHARED;
@@ -86,13 +98,19 @@ pub fn mount_all(
         }
         if destination == Path::new("/dev") {
             let is_fresh = mount.typ().as_deref() == Some("tmpfs");
-            own_dev = if is_fresh { Some(paths::resolve(root, destination)?) } else { None };
+            own_dev = if is_fresh {
+                Some(paths::resolve(root, destination)?)
+            } else {
+                None
+            };
         } else if let Some(dev) = &own_dev {
             check_dev(root, dev).context(action)?;
         }
     }
     for dir in read_only_later {
-        Change::read_only().apply(dir).context("make the cgroups' directory read-only")?;
+        Change::read_only()
+            .apply(dir)
+            .context("make the cgroups' directory read-only")?;
     }
     Ok(own_dev)
 }
@@ -103,7 +121,9 @@ pub fn enter_root(spec: &Spec, root: &OwnedFd) -> Result<()> {
     mounts::pivot_into(&ordered).context("pivot into the root filesystem")?;
     // Programs that mount things for other pods check that their root is shared.
     if oci::has_shared_root(spec) {
-        Change::propagation(Propagation::SHARED).apply_recursively(&ordered).context("make the root shared")?;
+        Change::propagation(Propagation::SHARED)
+            .apply_recursively(&ordered)
+            .context("make the root shared")?;
     }
     Ok(())
 }
@@ -123,7 +143,10 @@ fn place_for(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<Own
     let kind = Kind::of(volume)?;
     let target = mount_point(root, destination, kind)?;
     if Kind::of(&target)? != kind {
-        bail_with_code!(InvalidArgument, "the volume and its destination must both be directories, or neither");
+        bail_with_code!(
+            InvalidArgument,
+            "the volume and its destination must both be directories, or neither"
+        );
     }
     check_proc(root, &target, is_in_procfs(volume)?)?;
     Ok(target)
@@ -149,12 +172,27 @@ fn attach_beside_shared_volumes(
 
 fn is_on_shared_mount(root: &OwnedFd, file: &OwnedFd) -> Result<bool> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    let opened = fs::openat2(root, "/proc/self/mountinfo", flags, Mode::empty(), ResolveFlags::IN_ROOT);
+    let opened = fs::openat2(
+        root,
+        "/proc/self/mountinfo",
+        flags,
+        Mode::empty(),
+        ResolveFlags::IN_ROOT,
+    );
     let mut table = Vec::new();
-    File::from(opened.context("open the mount table")?).read_to_end(&mut table).context("read the mount table")?;
+    File::from(opened.context("open the mount table")?)
+        .read_to_end(&mut table)
+        .context("read the mount table")?;
     let id = Location::of(file)?.mount;
-    let is_shared = |mount: &mount_table::Entry| mount.propagation.iter().any(|tag| tag.starts_with("shared:"));
-    Ok(mount_table::parse_all(&table).iter().any(|mount| mount.id == id && is_shared(mount)))
+    let is_shared = |mount: &mount_table::Entry| {
+        mount
+            .propagation
+            .iter()
+            .any(|tag| tag.starts_with("shared:"))
+    };
+    Ok(mount_table::parse_all(&table)
+        .iter()
+        .any(|mount| mount.id == id && is_shared(mount)))
 }
 
 /// A volume may be a folder of the host. If it came to be `/dev`, we would go on to put mounts and devices in it.
@@ -181,7 +219,10 @@ fn mount_kernel_filesystem(
     if matches!(filesystem, "cgroup" | "cgroup2") {
         return cgroup_view.attach(&target, &Options::of(mount));
     }
-    mounts::attach(Options::of(mount).labelled(label).create(filesystem)?, target)?;
+    mounts::attach(
+        Options::of(mount).labelled(label).create(filesystem)?,
+        target,
+    )?;
     Ok(None)
 }
 
@@ -194,7 +235,9 @@ fn real_directory(root: &OwnedFd, name: &str) -> Result<OwnedFd> {
         }
         opened => opened,
     };
-    opened.context_with_code(Code::InvalidArgument, || "in the image, it must be a directory and no link".into())
+    opened.context_with_code(Code::InvalidArgument, || {
+        "in the image, it must be a directory and no link".into()
+    })
 }
 
 fn mount_point(root: &OwnedFd, destination: &Path, kind: Kind) -> Result<OwnedFd> {
@@ -209,7 +252,9 @@ fn mount_point(root: &OwnedFd, destination: &Path, kind: Kind) -> Result<OwnedFd
 /// Keeps the app's `/proc` genuine. A mount is judged by where it lands, since a link in the image may lead anywhere.
 /// The host's procfs at another place, such as `/host/proc`, is a volume like any other.
 fn check_proc(root: &OwnedFd, target: &OwnedFd, mounts_procfs: bool) -> Result<()> {
-    let Ok(proc) = paths::open_subdir(root, "proc") else { return Ok(()) };
+    let Ok(proc) = paths::open_subdir(root, "proc") else {
+        return Ok(());
+    };
     let (place, top) = (Location::of(target)?, Location::of(&proc)?);
     if place == top {
         if !mounts_procfs {
@@ -219,7 +264,9 @@ fn check_proc(root: &OwnedFd, target: &OwnedFd, mounts_procfs: bool) -> Result<(
             );
         }
     } else if place.mount == top.mount && is_in_procfs(target)? {
-        let is_replaceable = REPLACEABLE_IN_PROC.iter().any(|file| Location::find(&proc, file) == Some(place));
+        let is_replaceable = REPLACEABLE_IN_PROC
+            .iter()
+            .any(|file| Location::find(&proc, file) == Some(place));
         if !is_replaceable {
             bail_with_code!(InvalidArgument, "nothing may be mounted inside /proc");
         }

@@ -29,7 +29,13 @@ fn find(passwd: impl Read, uid: u32) -> Option<Vec<u8>> {
     let (mut passwd, mut line) = (BufReader::new(passwd.take(MAX_FILE)), Vec::new());
     loop {
         line.clear();
-        if passwd.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).ok()? == 0 {
+        if passwd
+            .by_ref()
+            .take(MAX_LINE)
+            .read_until(b'\n', &mut line)
+            .ok()?
+            == 0
+        {
             return None;
         }
         let fields: Vec<_> = line.trim_ascii().splitn(7, |byte| *byte == b':').collect();

@@ -45,8 +45,14 @@ pub struct Host<'a> {
 
 impl<'a> Host<'a> {
     pub fn open(network: &'a File) -> Result<Self> {
-        let open = |kind| File::open(format!("/proc/self/ns/{kind}")).context("open the host's namespaces");
-        Ok(Self { mounts: open("mnt")?, pids: open("pid")?, network })
+        let open = |kind| {
+            File::open(format!("/proc/self/ns/{kind}")).context("open the host's namespaces")
+        };
+        Ok(Self {
+            mounts: open("mnt")?,
+            pids: open("pid")?,
+            network,
+        })
     }
 
     /// Moves the root into a new copy of the host's mount namespace.
@@ -55,8 +61,14 @@ impl<'a> Host<'a> {
             tree.root = mounts::copy_tree(&tree.root)?;
             setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
-            mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-            Ok(mounts::attach(&tree.root, paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS))?)?)
+            mount_change(
+                "/",
+                MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
+            )?;
+            Ok(mounts::attach(
+                &tree.root,
+                paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS))?,
+            )?)
         };
         show().context("mount the root filesystem for hooks")
     }
@@ -67,7 +79,9 @@ impl<'a> Host<'a> {
             (&self.pids, CloneFlags::CLONE_NEWPID),
             (self.network, CloneFlags::CLONE_NEWNET),
         ];
-        all.into_iter().try_for_each(|(namespace, kind)| setns(namespace, kind)).context("enter the host's namespaces")
+        all.into_iter()
+            .try_for_each(|(namespace, kind)| setns(namespace, kind))
+            .context("enter the host's namespaces")
     }
 }
 
@@ -81,12 +95,18 @@ impl AsFd for Turn {
 }
 
 pub fn turns() -> Result<(UnixStream, Turn)> {
-    UnixStream::pair().map(|(helpers, apps)| (helpers, Turn(apps))).context("create a socket pair")
+    UnixStream::pair()
+        .map(|(helpers, apps)| (helpers, Turn(apps)))
+        .context("create a socket pair")
 }
 
 impl<'a> Runner<'a> {
     pub fn new(app: &'a App, spec: &'a Spec, reporter: &'a Reporter) -> Self {
-        Self { app, spec, reporter }
+        Self {
+            app,
+            spec,
+            reporter,
+        }
     }
 
     /// The helper's part. If the process fails, it says so itself.
@@ -97,7 +117,12 @@ impl<'a> Runner<'a> {
             return Ok(());
         }
         self.run("prestart", Hooks::prestart, "creating", pid.as_raw())?;
-        self.run("createRuntime", Hooks::create_runtime, "creating", pid.as_raw())?;
+        self.run(
+            "createRuntime",
+            Hooks::create_runtime,
+            "creating",
+            pid.as_raw(),
+        )?;
         socket.write_all(&pid.as_raw().to_ne_bytes())?;
         // It closes with the exec.
         socket.read_to_end(&mut Vec::new())?;
@@ -112,7 +137,8 @@ impl<'a> Runner<'a> {
             .and_then(|()| socket.read_exact(&mut pid))
             .context("wait for the runtime's hooks")?;
         let pid = i32::from_ne_bytes(pid);
-        self.run("createContainer", Hooks::create_container, "creating", pid).map(|()| pid)
+        self.run("createContainer", Hooks::create_container, "creating", pid)
+            .map(|()| pid)
     }
 
     /// These are the app's own programs, so the caller has given up everything by now.
@@ -129,34 +155,62 @@ impl<'a> Runner<'a> {
             "ociVersion": self.spec.version(), "id": self.app.id, "status": status, "pid": pid,
             "bundle": self.app.bundle, "annotations": self.spec.annotations(),
         });
-        self.spec.hooks().iter().flat_map(|hooks| stage(hooks).iter().flatten()).try_for_each(|hook| {
-            let action = format!("run the {name} hook {}", hook.path().display());
-            self.reporter.step(&action);
-            execute(hook, &state.to_string()).context(action)
-        })
+        self.spec
+            .hooks()
+            .iter()
+            .flat_map(|hooks| stage(hooks).iter().flatten())
+            .try_for_each(|hook| {
+                let action = format!("run the {name} hook {}", hook.path().display());
+                self.reporter.step(&action);
+                execute(hook, &state.to_string()).context(action)
+            })
     }
 }
 
 fn execute(hook: &Hook, state: &str) -> Result<()> {
     let scratch = || memfd_create("hook", MemfdFlags::CLOEXEC).map(File::from);
     let (mut input, mut output) = (scratch()?, scratch()?);
-    input.write_all(state.as_bytes()).and_then(|()| input.rewind())?;
+    input
+        .write_all(state.as_bytes())
+        .and_then(|()| input.rewind())?;
     let mut command = Command::new(hook.path());
     if let Some((name, args)) = hook.args().as_deref().and_then(<[_]>::split_first) {
         command.arg0(name).args(args);
     }
-    command.env_clear().envs(hook.env().iter().flatten().filter_map(|entry| entry.split_once('=')));
-    let mut child = command.stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?;
+    command.env_clear().envs(
+        hook.env()
+            .iter()
+            .flatten()
+            .filter_map(|entry| entry.split_once('=')),
+    );
+    let mut child = command
+        .stdin(input)
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?)
+        .spawn()?;
 
     if let Some(seconds) = hook.timeout().filter(|seconds| *seconds > 0) {
         let process = open_pidfd(Pid::from_raw(child.id().cast_signed()))?;
-        if poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec { tv_sec: seconds, tv_nsec: 0 }))? == 0 {
+        if poll(
+            &mut [PollFd::new(&process, PollFlags::IN)],
+            Some(&Timespec {
+                tv_sec: seconds,
+                tv_nsec: 0,
+            }),
+        )? == 0
+        {
             child.kill().and_then(|()| child.wait())?;
             bail!("it timed out after {seconds}s");
         }
     }
     let (status, mut said) = (child.wait()?, Vec::new());
-    output.rewind().and_then(|()| output.take(2048).read_to_end(&mut said))?;
-    ensure!(status.success(), "{status}: {}", String::from_utf8_lossy(&said).trim());
+    output
+        .rewind()
+        .and_then(|()| output.take(2048).read_to_end(&mut said))?;
+    ensure!(
+        status.success(),
+        "{status}: {}",
+        String::from_utf8_lossy(&said).trim()
+    );
     Ok(())
 }

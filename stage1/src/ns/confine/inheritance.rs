@@ -26,12 +26,19 @@ pub fn set(process: &Process) -> Result<()> {
 /// Both labels take effect at the next exec, and pass through a fork.
 pub fn set_labels(process: &Process) -> Result<()> {
     if let Some(profile) = process.apparmor_profile() {
-        let set = fs::write("/proc/thread-self/attr/apparmor/exec", format!("exec {profile}"));
-        set.context_with_code(Code::FailedPrecondition, || format!("apply the AppArmor profile {profile}"))?;
+        let set = fs::write(
+            "/proc/thread-self/attr/apparmor/exec",
+            format!("exec {profile}"),
+        );
+        set.context_with_code(Code::FailedPrecondition, || {
+            format!("apply the AppArmor profile {profile}")
+        })?;
     }
     if let Some(label) = process.selinux_label() {
         let set = fs::write("/proc/thread-self/attr/exec", label);
-        set.context_with_code(Code::FailedPrecondition, || format!("apply the SELinux label {label}"))?;
+        set.context_with_code(Code::FailedPrecondition, || {
+            format!("apply the SELinux label {label}")
+        })?;
     }
     Ok(())
 }
@@ -40,9 +47,8 @@ pub fn set_labels(process: &Process) -> Result<()> {
 fn set_rlimit(limit: &PosixRlimit) -> nix::Result<()> {
     let resource = resource(limit.typ());
     match setrlimit(resource, limit.soft(), limit.hard()) {
-        Err(Errno::EPERM) => {
-            getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, limit.soft().min(hard), hard))
-        }
+        Err(Errno::EPERM) => getrlimit(resource)
+            .and_then(|(_, hard)| setrlimit(resource, limit.soft().min(hard), hard)),
         set => set,
     }
 }

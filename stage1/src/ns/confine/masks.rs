@@ -18,19 +18,27 @@ pub fn apply(spec: &Spec, root: &OwnedFd) -> Result<()> {
     for path in oci::list(spec, Linux::readonly_paths) {
         make_read_only(root, path).with_context(|| format!("make {path} read-only"))?;
     }
-    let mut covers = Covers { root, directory: None, file: None };
+    let mut covers = Covers {
+        root,
+        directory: None,
+        file: None,
+    };
     for path in oci::list(spec, Linux::masked_paths) {
         covers.mask(path).with_context(|| format!("mask {path}"))?;
     }
     if spec.root().as_ref().and_then(Root::readonly) == Some(true) {
-        Change::read_only().apply(root).context("make the root read-only")?;
+        Change::read_only()
+            .apply(root)
+            .context("make the root read-only")?;
     }
     Ok(())
 }
 
 /// A volume below `path` stays as writable as it was asked to be.
 fn make_read_only(root: &OwnedFd, path: &str) -> Result<()> {
-    let Some(target) = paths::resolve(root, Path::new(path)).or_absent()? else { return Ok(()) };
+    let Some(target) = paths::resolve(root, Path::new(path)).or_absent()? else {
+        return Ok(());
+    };
     let copy = mounts::copy_tree(&target)?;
     Change::read_only().apply(&copy)?;
     Ok(mounts::attach(copy, target)?)
@@ -47,7 +55,9 @@ struct Covers<'a> {
 
 impl Covers<'_> {
     fn mask(&mut self, path: &str) -> Result<()> {
-        let Some(target) = paths::resolve(self.root, Path::new(path)).or_absent()? else { return Ok(()) };
+        let Some(target) = paths::resolve(self.root, Path::new(path)).or_absent()? else {
+            return Ok(());
+        };
         match (Kind::of(&target)?, &self.directory) {
             (Kind::Directory, Some(empty)) => mounts::attach(mounts::copy_tree(empty)?, target)?,
             (Kind::Directory, None) => {

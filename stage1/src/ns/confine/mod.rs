@@ -56,34 +56,59 @@ pub struct Job<'a> {
 pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
     let (pod, users) = (job.pod, job.pod.users.as_ref());
     let pid_source = pid_target.or(pod.init());
-    let handles = [Some(pod.stage.as_fd()), pid_source, job.app.has_hooks.then(|| pod.host_network.as_fd())];
+    let handles = [
+        Some(pod.stage.as_fd()),
+        pid_source,
+        job.app.has_hooks.then(|| pod.host_network.as_fd()),
+    ];
     fork_helper(job, handles.into_iter().flatten().collect(), |spec| {
         let birthplace = job.cgroup.create_v2()?;
         job.cgroup.enter_v1()?;
         resctrl::join(spec, &job.app.id)?;
-        oci::resources(spec).map(|resources| job.cgroup.limit(resources)).transpose()?;
+        oci::resources(spec)
+            .map(|resources| job.cgroup.limit(resources))
+            .transpose()?;
         // The kernel takes as long to verify the filter as we do to assemble the root.
         let restricting = errand::begin(|_| job.cgroup.restrict_devices(oci::device_rules(spec)))?;
         inheritance::set(oci::process(spec)?)?;
-        let host = job.app.has_hooks.then(|| hooks::Host::open(&pod.host_network)).transpose()?;
+        let host = job
+            .app
+            .has_hooks
+            .then(|| hooks::Host::open(&pod.host_network))
+            .transpose()?;
         if host.is_none() {
             inheritance::set_labels(oci::process(spec)?)?;
         }
         let mut cgroup_view = CgroupView::open(job.cgroup, spec)?;
-        let mut tree =
-            assemble(job.app, spec, &pod.stage, users, RootDevices::Allowed, |step| job.reporter.step(step))?;
+        let mut tree = assemble(
+            job.app,
+            spec,
+            &pod.stage,
+            users,
+            RootDevices::Allowed,
+            |step| job.reporter.step(step),
+        )?;
         errand::finish(restricting)?;
-        let (socket, turn) =
-            host.as_ref().map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns())).transpose()?.unzip();
+        let (socket, turn) = host
+            .as_ref()
+            .map(|host| host.show(&mut tree, job.app).and_then(|()| hooks::turns()))
+            .transpose()?
+            .unzip();
         let hooks = hooks::Runner::new(job.app, spec, &job.reporter);
         if oci::joins(spec, LinuxNamespaceType::Pid) {
-            let source =
-                pid_source.ok_or_else(|| error_with_code!(FailedPrecondition, "the pod shares no PID namespace"))?;
+            let source = pid_source.ok_or_else(|| {
+                error_with_code!(FailedPrecondition, "the pod shares no PID namespace")
+            })?;
             setns(source, CloneFlags::CLONE_NEWPID).context("join the PID namespace")?;
         }
         if let Some(users) = users {
-            let detached = tree.volumes.iter_mut().flatten().chain(cgroup_view.read_only_trees()?);
-            handover::enter(users, &mut tree.root, detached).context("take the mounts into the user namespace")?;
+            let detached = tree
+                .volumes
+                .iter_mut()
+                .flatten()
+                .chain(cgroup_view.read_only_trees()?);
+            handover::enter(users, &mut tree.root, detached)
+                .context("take the mounts into the user namespace")?;
         }
         let options = Spawn {
             as_sibling: true,
@@ -91,13 +116,25 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
             cgroup: birthplace.as_ref().map(AsFd::as_fd),
         };
         let pid = spawn_reporting(options, &job.reporter, |forked| {
-            let to_the_end: Vec<_> = turn.iter().map(AsFd::as_fd).chain([job.reporter.as_fd()]).collect();
-            let keep = tree.descriptors().chain(cgroup_view.descriptors()).chain(to_the_end.iter().copied());
+            let to_the_end: Vec<_> = turn
+                .iter()
+                .map(AsFd::as_fd)
+                .chain([job.reporter.as_fd()])
+                .collect();
+            let keep = tree
+                .descriptors()
+                .chain(cgroup_view.descriptors())
+                .chain(to_the_end.iter().copied());
             forked.close_descriptors_except(&keep.collect::<Vec<_>>())?;
             users.map(UserNamespace::become_root).transpose()?;
             let has_own_dev = furnish_root(job, spec, &tree, &cgroup_view)?;
-            let hooked_pid = turn.as_ref().map(|turn| hooks.before_pivot(turn)).transpose()?;
-            hooked_pid.map(|_| inheritance::set_labels(oci::process(spec)?)).transpose()?;
+            let hooked_pid = turn
+                .as_ref()
+                .map(|turn| hooks.before_pivot(turn))
+                .transpose()?;
+            hooked_pid
+                .map(|_| inheritance::set_labels(oci::process(spec)?))
+                .transpose()?;
             masks::apply(spec, &tree.root)?;
             filesystems::enter_root(spec, &tree.root)?;
             connect_stdio(job, spec, has_own_dev)?;
@@ -124,7 +161,9 @@ pub fn run_last_hooks(app: &App, pod: &PodNamespaces) -> Result<Pid> {
             hooks::Host::open(&pod.host_network)?.enter()?;
             hooks::Runner::new(app, &oci::load(app)?, &report::channel()?.0).after_exit()
         };
-        run().inspect_err(protocol::error::warn).map_or(SETUP_FAILED, |()| 0)
+        run()
+            .inspect_err(protocol::error::warn)
+            .map_or(SETUP_FAILED, |()| 0)
     });
     helper.context("fork a helper")
 }
@@ -138,24 +177,48 @@ pub fn exec(job: &Job<'_>, command: &Exec, pid: Pid, pidfd: &OwnedFd) -> Result<
         inheritance::set(oci::process(spec)?)?;
         inheritance::set_labels(oci::process(spec)?)?;
         setns(pidfd, namespaces::of_app(spec)).context("enter the app's namespaces")?;
-        job.pod.users.as_ref().map(UserNamespace::enter).transpose()?;
+        job.pod
+            .users
+            .as_ref()
+            .map(UserNamespace::enter)
+            .transpose()?;
 
-        let options = Spawn { as_sibling: true, cgroup: birthplace.as_ref().map(AsFd::as_fd), ..Spawn::default() };
+        let options = Spawn {
+            as_sibling: true,
+            cgroup: birthplace.as_ref().map(AsFd::as_fd),
+            ..Spawn::default()
+        };
         let pid = spawn_reporting(options, &job.reporter, |forked| {
             forked.close_descriptors_except(&[pidfd.as_fd(), job.reporter.as_fd()])?;
             // Only now: from within it, the helper's own cgroup would be out of sight, and the clone refused.
             if oci::makes(spec, LinuxNamespaceType::Cgroup) {
-                setns(pidfd, CloneFlags::CLONE_NEWCGROUP).context("enter the app's cgroup namespace")?;
+                setns(pidfd, CloneFlags::CLONE_NEWCGROUP)
+                    .context("enter the app's cgroup namespace")?;
             }
-            job.pod.users.as_ref().map(UserNamespace::become_root).transpose()?;
+            job.pod
+                .users
+                .as_ref()
+                .map(UserNamespace::become_root)
+                .transpose()?;
             let run = |forked: &Forked| {
-                job.stdio.connect(&paths::open_dir("/")?, oci::process(spec)?.user(), &job.reporter)?;
-                Program::of_command(job.app, spec, command)?
-                    .run(forked, &job.reporter, &[job.reporter.as_fd()], || Ok(()))
+                job.stdio.connect(
+                    &paths::open_dir("/")?,
+                    oci::process(spec)?.user(),
+                    &job.reporter,
+                )?;
+                Program::of_command(job.app, spec, command)?.run(
+                    forked,
+                    &job.reporter,
+                    &[job.reporter.as_fd()],
+                    || Ok(()),
+                )
             };
             if command.track_descendants {
                 reaper::adopt_orphans()?;
-                reaper::wait_for(forked, spawn_reporting(Spawn::default(), &job.reporter, run)?);
+                reaper::wait_for(
+                    forked,
+                    spawn_reporting(Spawn::default(), &job.reporter, run)?,
+                );
             }
             run(forked)
         })?;
@@ -178,9 +241,16 @@ fn furnish_root(job: &Job<'_>, spec: &Spec, tree: &Tree, cgroup_view: &CgroupVie
 /// This comes after the pivot, so that the streams have their names in the final root, as `ttyname` needs.
 fn connect_stdio(job: &Job<'_>, spec: &Spec, has_own_dev: bool) -> Result<()> {
     let root = paths::open_dir("/")?;
-    let Some(terminal) = job.stdio.connect(&root, oci::process(spec)?.user(), &job.reporter)? else { return Ok(()) };
+    let Some(terminal) = job
+        .stdio
+        .connect(&root, oci::process(spec)?.user(), &job.reporter)?
+    else {
+        return Ok(());
+    };
     // Nothing is created in a /dev that is a volume, and nothing is mounted there that could spread to the host.
-    if has_own_dev || (!oci::has_shared_root(spec) && paths::resolve(&root, Path::new("/dev/console")).is_ok()) {
+    if has_own_dev
+        || (!oci::has_shared_root(spec) && paths::resolve(&root, Path::new("/dev/console")).is_ok())
+    {
         devices::make_console(&root, &terminal)?;
     }
     Ok(())
@@ -192,14 +262,28 @@ fn fork_helper<'a>(
     mut handles: Vec<BorrowedFd<'a>>,
     body: impl FnOnce(&Spec) -> Result<()>,
 ) -> Result<Pid> {
-    handles.extend(job.pod.users.iter().map(AsFd::as_fd).chain([job.reporter.as_fd()]));
+    handles.extend(
+        job.pod
+            .users
+            .iter()
+            .map(AsFd::as_fd)
+            .chain([job.reporter.as_fd()]),
+    );
     let helper = process::spawn(Spawn::default(), |forked| {
         let outcome = || {
             job.stdio.install()?;
             forked.close_descriptors_except(&handles)?;
             let spec = oci::load(job.app)?;
-            let root = job.pod.users.as_ref().map(|users| users.map).unwrap_or_default();
-            job.stdio.hand_over(root.uid.saturating_add(oci::process(&spec)?.user().uid()), root.gid)?;
+            let root = job
+                .pod
+                .users
+                .as_ref()
+                .map(|users| users.map)
+                .unwrap_or_default();
+            job.stdio.hand_over(
+                root.uid.saturating_add(oci::process(&spec)?.user().uid()),
+                root.gid,
+            )?;
             body(&spec)
         };
         outcome().unwrap_or_else(|error| job.reporter.failure(&error));

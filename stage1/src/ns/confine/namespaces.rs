@@ -48,30 +48,49 @@ pub struct PodNamespaces {
 
 impl PodNamespaces {
     pub fn create(pod: &Pod, pod_dir: &Path) -> Result<Self> {
-        let host_network = File::open("/proc/self/ns/net").context("open the host's network namespace")?;
+        let host_network =
+            File::open("/proc/self/ns/net").context("open the host's network namespace")?;
         let mut users = None;
         if !pod.network_namespace.is_empty() {
             let network = join_network(&pod.network_namespace)?;
-            users = pod.users.map(|map| UserNamespace::owning(&network, map)).transpose()?;
+            users = pod
+                .users
+                .map(|map| UserNamespace::owning(&network, map))
+                .transpose()?;
         }
         let mut own = CloneFlags::empty();
         own.set(CloneFlags::CLONE_NEWUTS, !pod.network_namespace.is_empty());
         own.set(CloneFlags::CLONE_NEWIPC, !pod.host_ipc);
-        ensure!(users.is_some() == pod.users.is_some(), "a user namespace needs a network namespace");
-        users.as_ref().map_or_else(|| Ok(unshare(own)?), create_for).context("create the UTS and IPC namespaces")?;
+        ensure!(
+            users.is_some() == pod.users.is_some(),
+            "a user namespace needs a network namespace"
+        );
+        users
+            .as_ref()
+            .map_or_else(|| Ok(unshare(own)?), create_for)
+            .context("create the UTS and IPC namespaces")?;
         if own.contains(CloneFlags::CLONE_NEWUTS) && !pod.hostname.is_empty() {
-            sethostname(&pod.hostname)
-                .context_with_code(Code::InvalidArgument, || format!("set the hostname {}", pod.hostname))?;
+            sethostname(&pod.hostname).context_with_code(Code::InvalidArgument, || {
+                format!("set the hostname {}", pod.hostname)
+            })?;
         }
         sysctl::set_all(&pod.sysctls, users.as_ref())?;
-        let stage =
-            Stage::create(pod_dir, Some(pod.mount_label.as_str()).filter(|label| !label.is_empty()), users.as_ref())?;
+        let stage = Stage::create(
+            pod_dir,
+            Some(pod.mount_label.as_str()).filter(|label| !label.is_empty()),
+            users.as_ref(),
+        )?;
         let init = pod
             .share_pid
             .then(|| reaper::start_init(&stage, users.as_ref()))
             .transpose()
             .context("start the pod's init")?;
-        Ok(Self { stage, host_network, users, init })
+        Ok(Self {
+            stage,
+            host_network,
+            users,
+            init,
+        })
     }
 
     pub fn init_pid(&self) -> Option<Pid> {
@@ -93,7 +112,8 @@ impl Drop for PodNamespaces {
 }
 
 pub fn join_network(pin: &str) -> Result<File> {
-    let joined = File::open(pin).and_then(|pin| Ok(setns(&pin, CloneFlags::CLONE_NEWNET).map(|()| pin)?));
+    let joined =
+        File::open(pin).and_then(|pin| Ok(setns(&pin, CloneFlags::CLONE_NEWNET).map(|()| pin)?));
     joined.with_context(|| format!("join the network namespace {pin}"))
 }
 
@@ -103,9 +123,12 @@ fn create_for(users: &UserNamespace) -> Result<()> {
         let own = paths::open_dir("/proc/self/ns")?;
         users.enter()?;
         unshare(CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)?;
-        ["uts", "ipc"]
-            .into_iter()
-            .try_for_each(|kind| Ok(reporter.namespace(openat(&own, kind, OFlags::RDONLY, Mode::empty())?.as_fd())?))
+        ["uts", "ipc"].into_iter().try_for_each(|kind| {
+            Ok(reporter.namespace(openat(&own, kind, OFlags::RDONLY, Mode::empty())?.as_fd())?)
+        })
     })?;
-    Ok(made.namespaces.iter().try_for_each(|namespace| setns(namespace, CloneFlags::empty()))?)
+    Ok(made
+        .namespaces
+        .iter()
+        .try_for_each(|namespace| setns(namespace, CloneFlags::empty()))?)
 }

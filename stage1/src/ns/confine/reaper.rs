@@ -17,8 +17,14 @@ use crate::assemble::Stage;
 pub fn start_init(stage: &Stage, users: Option<&UserNamespace>) -> Result<(Pid, OwnedFd)> {
     let started = errand::run(|reporter| {
         stage.enter_void()?;
-        users.map(|users| users.enter().and_then(|()| users.become_root())).transpose()?;
-        let options = Spawn { as_sibling: true, new_pid_namespace: true, ..Spawn::default() };
+        users
+            .map(|users| users.enter().and_then(|()| users.become_root()))
+            .transpose()?;
+        let options = Spawn {
+            as_sibling: true,
+            new_pid_namespace: true,
+            ..Spawn::default()
+        };
         reporter.pid(spawn_reporting(options, reporter, |forked| {
             prctl::set_name(c"nacelle-init")?;
             forked.ignore_children();
@@ -39,7 +45,11 @@ pub fn adopt_orphans() -> Result<()> {
 }
 
 pub fn wait_for(forked: &Forked, command: Pid) -> ! {
-    let allowed = [libc::SYS_wait4, libc::SYS_exit_group, libc::SYS_restart_syscall];
+    let allowed = [
+        libc::SYS_wait4,
+        libc::SYS_exit_group,
+        libc::SYS_restart_syscall,
+    ];
     if disarm(forked, &[]).is_err() || seccomp::allow_only(&allowed).is_err() {
         // Our exit code is the command's, so this is how the failure gets out.
         let _ = process::signal(command, libc::SIGKILL);

@@ -10,8 +10,8 @@ use prost::Message;
 use protocol::Failure;
 use rustix::io::Errno;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 
 const STEP: u8 = 1;
@@ -40,7 +40,12 @@ pub struct Reporter(OwnedFd);
 pub struct Reports(OwnedFd);
 
 pub fn channel() -> io::Result<(Reporter, Reports)> {
-    let (sending, receiving) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (sending, receiving) = socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     Ok((Reporter(sending), Reports(receiving)))
 }
 
@@ -56,7 +61,11 @@ impl Reporter {
 
     pub fn failure(&self, error: &anyhow::Error) {
         let whole = Failure::from_error(error);
-        let _ = self.send(FAILURE, &Failure::new(whole.code(), shorten(&whole.message)).encode_to_vec(), &[]);
+        let _ = self.send(
+            FAILURE,
+            &Failure::new(whole.code(), shorten(&whole.message)).encode_to_vec(),
+            &[],
+        );
     }
 
     pub fn terminal(&self, master: BorrowedFd<'_>) -> io::Result<()> {
@@ -79,13 +88,21 @@ impl Reporter {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(descriptors));
-        sendmsg(&self.0, &[IoSlice::new(&[tag]), IoSlice::new(body)], &mut control, SendFlags::NOSIGNAL)?;
+        sendmsg(
+            &self.0,
+            &[IoSlice::new(&[tag]), IoSlice::new(body)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
         Ok(())
     }
 }
 
 fn shorten(text: &str) -> &str {
-    (0..=MAX_TEXT).rev().find_map(|end| text.get(..end)).unwrap_or_default()
+    (0..=MAX_TEXT)
+        .rev()
+        .find_map(|end| text.get(..end))
+        .unwrap_or_default()
 }
 
 impl Reports {
@@ -103,7 +120,12 @@ impl Reports {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = flags | RecvFlags::CMSG_CLOEXEC;
-        let length = match recvmsg(&self.0, &mut [IoSliceMut::new(&mut packet)], &mut control, flags) {
+        let length = match recvmsg(
+            &self.0,
+            &mut [IoSliceMut::new(&mut packet)],
+            &mut control,
+            flags,
+        ) {
             Err(Errno::AGAIN) => return Ok(None),
             received => received?.bytes,
         };

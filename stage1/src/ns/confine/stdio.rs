@@ -16,7 +16,11 @@ use super::devices;
 use super::report::Reporter;
 
 pub enum ChildStdio {
-    Pipes { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
+    Pipes {
+        stdin: Option<OwnedFd>,
+        stdout: OwnedFd,
+        stderr: OwnedFd,
+    },
     Terminal(TerminalSize),
 }
 
@@ -24,7 +28,12 @@ impl ChildStdio {
     /// The helper's part: lets go of the supervisor's own streams.
     pub(super) fn install(&self) -> Result<()> {
         disconnect()?;
-        if let Self::Pipes { stdin, stdout, stderr } = self {
+        if let Self::Pipes {
+            stdin,
+            stdout,
+            stderr,
+        } = self
+        {
             stdin.as_ref().map(dup2_stdin).transpose()?;
             dup2_stdout(stdout)?;
             dup2_stderr(stderr)?;
@@ -48,12 +57,19 @@ impl ChildStdio {
     }
 
     /// The real process's part, once the app's `/dev` exists. Returns the terminal, if there is one.
-    pub(super) fn connect(&self, root: &OwnedFd, user: &User, reporter: &Reporter) -> Result<Option<OwnedFd>> {
+    pub(super) fn connect(
+        &self,
+        root: &OwnedFd,
+        user: &User,
+        reporter: &Reporter,
+    ) -> Result<Option<OwnedFd>> {
         rustix::process::setsid().context("start a session")?;
         let owner = Some(Uid::from_raw(user.uid()));
         match self {
             Self::Terminal(size) => {
-                return open_terminal(root, owner, *size, reporter).map(Some).context("open a terminal");
+                return open_terminal(root, owner, *size, reporter)
+                    .map(Some)
+                    .context("open a terminal");
             }
             Self::Pipes { stdin: Some(_), .. } => {}
             // An app may have no /dev/null, or have replaced it. The input then stays the empty pipe that it is now.
@@ -70,15 +86,28 @@ impl ChildStdio {
 
 pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {
     let clamp = |cells| u16::try_from(cells).unwrap_or(u16::MAX);
-    let size = Winsize { ws_row: clamp(size.rows), ws_col: clamp(size.columns), ws_xpixel: 0, ws_ypixel: 0 };
+    let size = Winsize {
+        ws_row: clamp(size.rows),
+        ws_col: clamp(size.columns),
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
     Ok(tcsetwinsize(terminal, size)?)
 }
 
-fn open_terminal(root: &OwnedFd, owner: Option<Uid>, size: TerminalSize, reporter: &Reporter) -> Result<OwnedFd> {
+fn open_terminal(
+    root: &OwnedFd,
+    owner: Option<Uid>,
+    size: TerminalSize,
+    reporter: &Reporter,
+) -> Result<OwnedFd> {
     let master = devices::open_ptmx(root)?;
     unlockpt(&master)?;
     set_terminal_size(&master, size)?;
-    let terminal = ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    let terminal = ioctl_tiocgptpeer(
+        &master,
+        OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
+    )?;
     fchown(&terminal, owner, None)?;
     rustix::process::ioctl_tiocsctty(&terminal)?;
     replace_all(&terminal)?;
@@ -92,5 +121,7 @@ pub(super) fn disconnect() -> io::Result<()> {
 }
 
 fn replace_all(fd: &OwnedFd) -> io::Result<()> {
-    Ok(dup2_stdin(fd).and_then(|()| dup2_stdout(fd)).and_then(|()| dup2_stderr(fd))?)
+    Ok(dup2_stdin(fd)
+        .and_then(|()| dup2_stdout(fd))
+        .and_then(|()| dup2_stderr(fd))?)
 }

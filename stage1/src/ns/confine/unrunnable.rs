@@ -24,13 +24,19 @@ const MAX_FIRST_LINE: u64 = 256;
 /// Ends the process with an explanation. Returns only if `program` is not an executable file at all.
 pub fn exit_if_executable(forked: &Forked, program: &CStr, cause: Errno) {
     let program = Path::new(OsStr::from_bytes(program.to_bytes()));
-    let may_be_about_the_path =
-        matches!(cause, Errno::ENOENT | Errno::EACCES | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG);
+    let may_be_about_the_path = matches!(
+        cause,
+        Errno::ENOENT | Errno::EACCES | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG
+    );
     if may_be_about_the_path && !is_executable_file(program) {
         return;
     }
     // This line has the words that people search for. It goes first, as the app's seccomp filter may forbid the rest.
-    say(&format!("exec {}: {}", program.display(), cause.desc().to_lowercase()));
+    say(&format!(
+        "exec {}: {}",
+        program.display(),
+        cause.desc().to_lowercase()
+    ));
     if let Some(explanation) = explain(program, cause) {
         say(&format!("nacelle: {explanation}"));
     }
@@ -56,25 +62,36 @@ fn explain(program: &Path, cause: Errno) -> Option<String> {
 
     if let Some(rest) = start.strip_prefix(b"#!") {
         let line = rest.split(|byte| *byte == b'\n').next()?;
-        let interpreter = line.split(|byte| matches!(byte, b' ' | b'\t')).find(|word| !word.is_empty());
-        let Some(interpreter) = interpreter else { return Some("its #! line names no interpreter".into()) };
+        let interpreter = line
+            .split(|byte| matches!(byte, b' ' | b'\t'))
+            .find(|word| !word.is_empty());
+        let Some(interpreter) = interpreter else {
+            return Some("its #! line names no interpreter".into());
+        };
         return Some(blame_interpreter(interpreter, cause));
     }
     if !start.starts_with(&ELFMAG) {
         return Some("it is not a program, and has no #! line that names an interpreter".into());
     }
     if cause == Errno::ENOEXEC {
-        return Some(format!("it is damaged, or is for another architecture than {}", std::env::consts::ARCH));
+        return Some(format!(
+            "it is damaged, or is for another architecture than {}",
+            std::env::consts::ARCH
+        ));
     }
     let file = ReadCache::new(file);
-    let loader = loader_of::<FileHeader64<_>>(&file).or_else(|| loader_of::<FileHeader32<_>>(&file))?;
+    let loader =
+        loader_of::<FileHeader64<_>>(&file).or_else(|| loader_of::<FileHeader32<_>>(&file))?;
     Some(blame_interpreter(loader, cause))
 }
 
 fn blame_interpreter(interpreter: &[u8], cause: Errno) -> String {
     let path = Path::new(OsStr::from_bytes(interpreter));
     if path.exists() {
-        return format!("its interpreter {path:?} cannot be run: {}", cause.desc().to_lowercase());
+        return format!(
+            "its interpreter {path:?} cannot be run: {}",
+            cause.desc().to_lowercase()
+        );
     }
     if interpreter.ends_with(b"\r") {
         return format!("its interpreter {path:?} is missing; the script has CRLF line ends");
@@ -87,5 +104,7 @@ fn loader_of<Header: FileHeader<Endian = Endianness>>(file: &ReadCache<File>) ->
     let header = Header::parse(file).ok()?;
     let endian = header.endian().ok()?;
     let segments = header.program_headers(endian, file).ok()?;
-    segments.iter().find_map(|segment| segment.interpreter(endian, file).ok()?)
+    segments
+        .iter()
+        .find_map(|segment| segment.interpreter(endian, file).ok()?)
 }

@@ -48,8 +48,14 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     let registry = prepare_node();
     let base = standins::push_basic(&registry);
     // The suite's RuntimeClass specs ask for it by this name.
-    write("/etc/nacelle/config.toml", "handler-alias = ['test-handler=ns']");
-    arguments.handler.iter().for_each(|name| lab::flavour::build(nacelle, name, "--accel tcg"));
+    write(
+        "/etc/nacelle/config.toml",
+        "handler-alias = ['test-handler=ns']",
+    );
+    arguments
+        .handler
+        .iter()
+        .for_each(|name| lab::flavour::build(nacelle, name, "--accel tcg"));
     if arguments.rootless {
         rootless::add_user(nacelle, &["critest"]);
         rootless::start_user_manager();
@@ -69,16 +75,41 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     let _ = std::fs::remove_file(output.join("report.json"));
     write(output.join("suite.log"), "");
     let log = std::fs::File::create(output.join("suite.log")).unwrap();
-    let status = suite.stdout(log.try_clone().unwrap()).stderr(log).status().unwrap();
+    let status = suite
+        .stdout(log.try_clone().unwrap())
+        .stderr(log)
+        .status()
+        .unwrap();
     if arguments.rootless {
-        sh(&format!("cp {}/{{junit.xml,report.json}} '{}'", rootless::HOME, output.display()));
+        sh(&format!(
+            "cp {}/{{junit.xml,report.json}} '{}'",
+            rootless::HOME,
+            output.display()
+        ));
     }
-    sh(&format!("journalctl _COMM=nacelle _COMM=containerd --no-pager >'{}/runtime.log'", output.display()));
+    sh(&format!(
+        "journalctl _COMM=nacelle _COMM=containerd --no-pager >'{}/runtime.log'",
+        output.display()
+    ));
     summarize(output);
-    if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if status.success() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
-fn critest(Arguments { output, websocket, focus, rootless, handler, .. }: &Arguments, endpoint: &str) -> Command {
+fn critest(
+    Arguments {
+        output,
+        websocket,
+        focus,
+        rootless,
+        handler,
+        ..
+    }: &Arguments,
+    endpoint: &str,
+) -> Command {
     let (program, endpoint, output) = match rootless {
         true => (
             format!("{} critest", rootless::among_the_pods()),
@@ -89,30 +120,97 @@ fn critest(Arguments { output, websocket, focus, rootless, handler, .. }: &Argum
     };
     let mut command = Command::new("env");
     command.args(program.split_whitespace());
-    command.args(["--runtime-endpoint", &endpoint, "--ginkgo.no-color", "--ginkgo.timeout", "3h"]);
+    command.args([
+        "--runtime-endpoint",
+        &endpoint,
+        "--ginkgo.no-color",
+        "--ginkgo.timeout",
+        "3h",
+    ]);
     command.args(handler.iter().flat_map(|name| ["--runtime-handler", name]));
     command.args(["--ginkgo.skip", NEEDS_THE_INTERNET, "--ginkgo.focus", focus]);
-    command.arg("--ginkgo.junit-report").arg(output.join("junit.xml"));
-    command.arg("--ginkgo.json-report").arg(output.join("report.json"));
-    command.args(["--websocket-exec", "--websocket-attach", "--websocket-portforward"].iter().filter(|_| *websocket));
+    command
+        .arg("--ginkgo.junit-report")
+        .arg(output.join("junit.xml"));
+    command
+        .arg("--ginkgo.json-report")
+        .arg(output.join("report.json"));
+    command.args(
+        [
+            "--websocket-exec",
+            "--websocket-attach",
+            "--websocket-portforward",
+        ]
+        .iter()
+        .filter(|_| *websocket),
+    );
     command
 }
 
-fn node_e2e(Arguments { output, focus, user_namespaces, .. }: &Arguments, endpoint: &str) -> Command {
+fn node_e2e(
+    Arguments {
+        output,
+        focus,
+        user_namespaces,
+        ..
+    }: &Arguments,
+    endpoint: &str,
+) -> Command {
     let settings = json!({
         "cgroupDriver": "systemd", "cgroupRoot": "/", "serializeImagePulls": false,
         "volumeStatsAggPeriod": "10s", "fileCheckFrequency": "10s",
     });
     write("/var/e2e/kubelet.json", kubelet_config(settings));
     // The suite looks for kubelet beside itself.
-    sh(&format!("cp --dereference '{}' '{}' /var/e2e", tool("kubelet").display(), tool("e2e_node.test").display()));
+    sh(&format!(
+        "cp --dereference '{}' '{}' /var/e2e",
+        tool("kubelet").display(),
+        tool("e2e_node.test").display()
+    ));
     let mut command = Command::new(tool("ginkgo"));
-    command.current_dir("/var/e2e").args(["--no-color", "--procs", "8", "--timeout", "3h", "--focus", focus]);
-    let label = if *user_namespaces { "/UserNamespacesSupport/" } else { "NodeConformance" };
-    command.args(["--label-filter", &format!("{label} && !Serial && !Slow && !Flaky && !Disruptive")]);
-    command.args(["--junit-report", "junit.xml", "--json-report", "report.json", "--output-dir"]).arg(output);
-    command.args(["./e2e_node.test", "--", "--container-runtime-endpoint", endpoint, "--prepull-images=false"]);
-    command.args(["--node-name", &sh("uname -n"), "--kubelet-config-file", "kubelet.json", "--report-dir"]).arg(output);
+    command.current_dir("/var/e2e").args([
+        "--no-color",
+        "--procs",
+        "8",
+        "--timeout",
+        "3h",
+        "--focus",
+        focus,
+    ]);
+    let label = if *user_namespaces {
+        "/UserNamespacesSupport/"
+    } else {
+        "NodeConformance"
+    };
+    command.args([
+        "--label-filter",
+        &format!("{label} && !Serial && !Slow && !Flaky && !Disruptive"),
+    ]);
+    command
+        .args([
+            "--junit-report",
+            "junit.xml",
+            "--json-report",
+            "report.json",
+            "--output-dir",
+        ])
+        .arg(output);
+    command.args([
+        "./e2e_node.test",
+        "--",
+        "--container-runtime-endpoint",
+        endpoint,
+        "--prepull-images=false",
+    ]);
+    command
+        .args([
+            "--node-name",
+            &sh("uname -n"),
+            "--kubelet-config-file",
+            "kubelet.json",
+            "--report-dir",
+        ])
+        .arg(output);
     command.args(["--feature-gates", "PodAndContainerStatsFromCRI=true"]);
     command
 }
@@ -120,14 +218,26 @@ fn node_e2e(Arguments { output, focus, user_namespaces, .. }: &Arguments, endpoi
 fn summarize(output: &Path) {
     let report = std::fs::read(output.join("report.json"));
     let report = report.unwrap_or_else(|_| {
-        panic!("the suite did not run:\n{}", sh(&format!("tail '{}/suite.log'", output.display())))
+        panic!(
+            "the suite did not run:\n{}",
+            sh(&format!("tail '{}/suite.log'", output.display()))
+        )
     });
     let report: Value = serde_json::from_slice(&report).unwrap();
     let (mut passed, mut failed, mut skipped) = (0, 0, BTreeMap::new());
     for spec in report[0]["SpecReports"].as_array().unwrap() {
-        let parts = spec["ContainerHierarchyTexts"].as_array().into_iter().flatten().chain([&spec["LeafNodeText"]]);
-        let name = parts.filter_map(Value::as_str).collect::<Vec<_>>().join(" ");
-        let why = spec["Failure"]["Message"].as_str().and_then(|message| message.lines().next());
+        let parts = spec["ContainerHierarchyTexts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .chain([&spec["LeafNodeText"]]);
+        let name = parts
+            .filter_map(Value::as_str)
+            .collect::<Vec<_>>()
+            .join(" ");
+        let why = spec["Failure"]["Message"]
+            .as_str()
+            .and_then(|message| message.lines().next());
         match (spec["State"].as_str().unwrap(), why) {
             ("passed", _) => passed += u32::from(spec["LeafNodeType"] == "It"),
             // It was not selected.
@@ -141,6 +251,11 @@ fn summarize(output: &Path) {
             }
         }
     }
-    skipped.iter().for_each(|(why, count)| println!("{count} skipped: {why}"));
-    println!("{passed} passed, {failed} failed, {} skipped", skipped.values().sum::<u32>());
+    skipped
+        .iter()
+        .for_each(|(why, count)| println!("{count} skipped: {why}"));
+    println!(
+        "{passed} passed, {failed} failed, {} skipped",
+        skipped.values().sum::<u32>()
+    );
 }

@@ -15,10 +15,15 @@ pub enum Way {
 
 impl Way {
     fn install(self, packages: &Path) {
-        let (packages, unit) = (packages.display(), lab::shell::repository().join("dist/nacelle.service"));
+        let (packages, unit) = (
+            packages.display(),
+            lab::shell::repository().join("dist/nacelle.service"),
+        );
         let start = "systemctl daemon-reload; systemctl enable nacelle; systemctl restart nacelle";
         sh(&match self {
-            Self::Deb => format!("dpkg --install '{packages}'/*.deb 2>&1 | grep -v 'files list file'"),
+            Self::Deb => {
+                format!("dpkg --install '{packages}'/*.deb 2>&1 | grep -v 'files list file'")
+            }
             Self::Tarball => format!("tar -C /usr/local -xf '{packages}'/*.tar.gz; {start}"),
             Self::Cargo => format!(
                 "install '{packages}'/cargo/bin/* /usr/local/bin
@@ -39,7 +44,11 @@ impl Way {
 
 pub fn run(packages: &Path, first: Way) {
     prepare_node().push("library/busybox:latest", &Image::busybox());
-    assert_eq!(sh("findmnt --noheadings --output FSTYPE /usr"), "overlay", "this needs hack/node's --own-usr");
+    assert_eq!(
+        sh("findmnt --noheadings --output FSTYPE /usr"),
+        "overlay",
+        "this needs hack/node's --own-usr"
+    );
     std::env::set_current_dir("/").unwrap();
     sh(&format!(
         "mkdir -p /var/lib/dpkg/{{info,updates}}; cp '{}/dpkg-status' /var/lib/dpkg/status",
@@ -54,7 +63,11 @@ pub fn run(packages: &Path, first: Way) {
     let before = pids();
 
     // cargo's supervisor is dynamic, and the others' is static.
-    let other = if first == Way::Cargo { Way::Deb } else { Way::Cargo };
+    let other = if first == Way::Cargo {
+        Way::Deb
+    } else {
+        Way::Cargo
+    };
     for (step, (from, to)) in [(first, other), (other, first)].into_iter().enumerate() {
         let daemon = || sh("systemctl show --value --property MainPID nacelle");
         let old_daemon = daemon();
@@ -62,14 +75,21 @@ pub fn run(packages: &Path, first: Way) {
         to.install(packages);
         assert_ne!(daemon(), old_daemon);
         assert_eq!(pids(), before);
-        sh(&format!("nacelle app add --name added-{step} steady busybox -- sleep 1000000"));
+        sh(&format!(
+            "nacelle app add --name added-{step} steady busybox -- sleep 1000000"
+        ));
         for app in ["busybox".into(), format!("added-{step}")] {
-            assert_eq!(sh(&format!("nacelle enter steady/{app} hostname")), "steady");
+            assert_eq!(
+                sh(&format!("nacelle enter steady/{app} hostname")),
+                "steady"
+            );
         }
         if step == 0 {
             assert!(sh("nacelle doctor").contains("of an older build: cli/steady"));
         }
-        println!("from {from:?} to {to:?}: the PIDs are still {before}, and exec and adding an app work");
+        println!(
+            "from {from:?} to {to:?}: the PIDs are still {before}, and exec and adding an app work"
+        );
     }
     sh("nacelle rm steady");
     leftovers::assert_none();

@@ -19,13 +19,16 @@ pub fn run(nacelle: &Path) {
 
     registry.push("library/busybox:latest", &Image::busybox());
     standins::push_pause(&registry);
-    for name in
-        sh("kubeadm config images list --config /etc/kubeadm.yaml").lines().filter(|name| !name.contains("pause"))
+    for name in sh("kubeadm config images list --config /etc/kubeadm.yaml")
+        .lines()
+        .filter(|name| !name.contains("pause"))
     {
         let name = name.split_once('/').unwrap().1;
         let program = name.split(':').next().unwrap();
-        let layer =
-            Layer::default().program(&format!("usr/local/bin/{program}"), std::fs::read(tool(program)).unwrap());
+        let layer = Layer::default().program(
+            &format!("usr/local/bin/{program}"),
+            std::fs::read(tool(program)).unwrap(),
+        );
         registry.push(name, &Image::empty().layer(layer));
     }
 
@@ -35,8 +38,10 @@ pub fn run(nacelle: &Path) {
     println!("==> kubeadm init is done\n{}", kubectl("get nodes -o wide"));
     assert!(kubectl("get nodes").contains("NotReady"));
 
-    let mut installer =
-        lab::cluster::container("install", &format!("echo '{network}' >/net.d/10-lab.conflist; exec sleep 1000000"));
+    let mut installer = lab::cluster::container(
+        "install",
+        &format!("echo '{network}' >/net.d/10-lab.conflist; exec sleep 1000000"),
+    );
     installer["volumeMounts"] = json!([{"name": "config", "mountPath": "/net.d"}]);
     let volumes = json!([{"name": "config", "hostPath": {"path": "/etc/cni/net.d"}}]);
     let tolerations = json!([{"operator": "Exists"}]);
@@ -45,13 +50,26 @@ pub fn run(nacelle: &Path) {
         "cni",
         json!({"hostNetwork": true, "tolerations": tolerations, "containers": [installer], "volumes": volumes}),
     );
-    let server = lab::cluster::container("server", "hostname >/var/www/index.html; exec httpd -f -h /var/www");
+    let server = lab::cluster::container(
+        "server",
+        "hostname >/var/www/index.html; exec httpd -f -h /var/www",
+    );
     roll_out("Deployment", "web", json!({"containers": [server]}));
     let address = kubectl("get pods --selector app=web -o 'jsonpath={.items[0].status.podIP}'");
-    assert!(until("the pod answers", || try_sh(&format!("curl --silent --fail {address}"))).starts_with("web-"));
-    println!("==> the DaemonSet and the Deployment run\n{}", sh(&format!("'{}' list", nacelle.display())));
+    assert!(
+        until("the pod answers", || try_sh(&format!(
+            "curl --silent --fail {address}"
+        )))
+        .starts_with("web-")
+    );
+    println!(
+        "==> the DaemonSet and the Deployment run\n{}",
+        sh(&format!("'{}' list", nacelle.display()))
+    );
 
-    sh(&format!("kubeadm reset --force --cri-socket unix://{SOCKET}"));
+    sh(&format!(
+        "kubeadm reset --force --cri-socket unix://{SOCKET}"
+    ));
     eventually("no pod is left", || cri.pods().is_empty());
     leftovers::assert_none();
     println!("==> kubeadm reset has left nothing behind");
@@ -66,7 +84,10 @@ fn configure() {
     let in_a_node = "failCgroupV1: false\nfailSwapOn: false\nimageGCHighThresholdPercent: 100\nevictionHard: {memory.available: 100Mi}";
     write(
         "/etc/kubeadm.yaml",
-        format!("{}{in_a_node}\n---\n{cluster}\n", include_str!("../../../../../dist/kubeadm.yaml")),
+        format!(
+            "{}{in_a_node}\n---\n{cluster}\n",
+            include_str!("../../../../../dist/kubeadm.yaml")
+        ),
     );
     let unit = format!(
         "[Service]\nRestart=always\nEnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env\nExecStart={} \
@@ -87,7 +108,8 @@ fn roll_out(kind: &str, name: &str, pod: Value) {
     let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
     write(
         "/run/object.json",
-        json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}).to_string(),
+        json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+            .to_string(),
     );
     kubectl("create -f /run/object.json");
     kubectl(&format!("rollout status --timeout 5m {kind}/{name}"));

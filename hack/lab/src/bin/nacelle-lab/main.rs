@@ -26,7 +26,10 @@ enum Verb {
         keep: bool,
     },
     /// In a node: install one of the packages in this directory, change to another, and go back
-    Install { packages: std::path::PathBuf, first: install::Way },
+    Install {
+        packages: std::path::PathBuf,
+        first: install::Way,
+    },
     /// In a node: bring up a cluster with kubeadm, use it, and reset it
     Kubeadm,
     /// In a node: make random calls under random faults
@@ -52,7 +55,10 @@ fn main() -> ExitCode {
         Verb::Install { packages, first } => install::run(&packages, first),
         Verb::Kubeadm => kubeadm::run(&nacelle),
         Verb::Chaos { seed, faults } => {
-            println!("survived {:?}", lab::chaos::run(&mut lab::Node::start(), seed, faults))
+            println!(
+                "survived {:?}",
+                lab::chaos::run(&mut lab::Node::start(), seed, faults)
+            )
         }
         Verb::Power(arguments) => power::run(&arguments),
         Verb::Report { chart } => bench::report::run(chart.as_deref()),

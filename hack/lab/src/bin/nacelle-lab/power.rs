@@ -29,7 +29,13 @@ pub struct Arguments {
     ending: Ending,
 }
 
-pub fn run(Arguments { ledger, seed, ending }: &Arguments) {
+pub fn run(
+    Arguments {
+        ledger,
+        seed,
+        ending,
+    }: &Arguments,
+) {
     sh("mknod /dev/vdb b $(tr : ' ' </sys/block/vdb/dev); mkdir -p /var/disk /var/log/pods; mount /dev/vdb /var/disk
         mkdir -p /var/disk/{lib,logs}; mount --bind /var/disk/lib /var/lib; mount --bind /var/disk/logs /var/log/pods");
     let node = Node::start();
@@ -44,22 +50,39 @@ pub fn run(Arguments { ledger, seed, ending }: &Arguments) {
 }
 
 fn note(ledger: &Path, line: &str) {
-    std::fs::File::options().append(true).open(ledger).unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
+    std::fs::File::options()
+        .append(true)
+        .open(ledger)
+        .unwrap()
+        .write_all(format!("{line}\n").as_bytes())
+        .unwrap();
 }
 
 /// Each file's path and content.
 fn files(image: u64, layer: u64) -> impl Iterator<Item = (String, Vec<u8>)> {
     (0..FILES_IN_A_LAYER).map(move |file| {
-        (format!("{layer}/{file}"), format!("{image} {layer} {file}\n").repeat(500 << (file % 5)).into_bytes())
+        (
+            format!("{layer}/{file}"),
+            format!("{image} {layer} {file}\n")
+                .repeat(500 << (file % 5))
+                .into_bytes(),
+        )
     })
 }
 
 fn check(node: &Node, told: &str) {
-    let (old_pods, images) =
-        (node.pods(), call!(node.images.list_images(ListImagesRequest::default())).unwrap().images);
+    let (old_pods, images) = (
+        node.pods(),
+        call!(node.images.list_images(ListImagesRequest::default()))
+            .unwrap()
+            .images,
+    );
     for line in told.lines() {
         match line.split(' ').collect::<Vec<_>>()[..] {
-            ["pod", id] => assert!(old_pods.iter().any(|pod| pod.id == id), "the {line} is lost"),
+            ["pod", id] => assert!(
+                old_pods.iter().any(|pod| pod.id == id),
+                "the {line} is lost"
+            ),
             ["image", name] => assert!(node.image(name).is_some(), "the {line} is lost"),
             ["exit", id, code] => {
                 assert_eq!(node.status(id).exit_code.to_string(), code);
@@ -68,22 +91,39 @@ fn check(node: &Node, told: &str) {
             _ => {}
         }
     }
-    assert!(old_pods.iter().all(|pod| pod.state() == PodSandboxState::SandboxNotready));
-    assert!(node.apps().iter().all(|app| node.status(&app.id).finished_at != 0));
+    assert!(
+        old_pods
+            .iter()
+            .all(|pod| pod.state() == PodSandboxState::SandboxNotready)
+    );
+    assert!(
+        node.apps()
+            .iter()
+            .all(|app| node.status(&app.id).finished_at != 0)
+    );
     old_pods.iter().for_each(|pod| node.remove_pod(&pod.id));
     leftovers::wait_for_none();
     assert_eq!(sh("ls /var/lib/nacelle/damaged"), "");
 
-    let numbers: Vec<u64> =
-        images.iter().filter_map(|image| image.repo_tags[0].rsplit(':').next()?.parse().ok()).collect();
+    let numbers: Vec<u64> = images
+        .iter()
+        .filter_map(|image| image.repo_tags[0].rsplit(':').next()?.parse().ok())
+        .collect();
     let volume = |number| Mount {
         image: request::image(&format!("lab/data:{number}")),
         readonly: true,
         ..request::volume("", &format!("/{number}"))
     };
     let reader = node.quick_pod();
-    let pid = node
-        .pid(&node.add(&reader, numbers.iter().map(volume).fold(idle("reader"), |app, volume| app.mounting(volume))));
+    let pid = node.pid(
+        &node.add(
+            &reader,
+            numbers
+                .iter()
+                .map(volume)
+                .fold(idle("reader"), |app, volume| app.mounting(volume)),
+        ),
+    );
     for &number in &numbers {
         for (path, content) in (0..LAYERS).flat_map(|layer| files(number, layer)) {
             assert!(
@@ -106,10 +146,15 @@ fn work_until_cut(node: &Node, ledger: &Path, seed: u64) {
         scope.spawn(|| {
             for number in seed * 1000.. {
                 let layer = |layer| {
-                    files(number, layer).fold(Layer::default(), |all, (path, content)| all.file(&path, content))
+                    files(number, layer).fold(Layer::default(), |all, (path, content)| {
+                        all.file(&path, content)
+                    })
                 };
                 let name = format!("lab/data:{number}");
-                node.publish(&name, &(0..LAYERS).map(layer).fold(Image::empty(), Image::layer));
+                node.publish(
+                    &name,
+                    &(0..LAYERS).map(layer).fold(Image::empty(), Image::layer),
+                );
                 note(ledger, &format!("image {name}"));
             }
         });
@@ -122,7 +167,9 @@ fn work_until_cut(node: &Node, ledger: &Path, seed: u64) {
         });
         // However slow the machine, the next boot has something to look for.
         let has_both = |told: String| told.contains("image ") && told.contains("pod ");
-        lab::eventually("an image and a pod are acknowledged", || std::fs::read_to_string(ledger).is_ok_and(has_both));
+        lab::eventually("an image and a pod are acknowledged", || {
+            std::fs::read_to_string(ledger).is_ok_and(has_both)
+        });
         std::thread::sleep(Duration::from_millis(Rng::with_seed(seed).u64(..5000)));
         note(ledger, "ended");
         // An immediate reset, with nothing written back. QEMU then exits.
@@ -132,13 +179,22 @@ fn work_until_cut(node: &Node, ledger: &Path, seed: u64) {
 
 fn shut_down(node: &Node, ledger: &Path) {
     for code in 1..=3 {
-        let script = format!("trap 'echo last line; exit {code}' TERM; echo ready; sleep 1000000 & wait");
-        let id = node.add(&node.run_pod(pod(&format!("clean-{code}"))), app("app", &script));
+        let script =
+            format!("trap 'echo last line; exit {code}' TERM; echo ready; sleep 1000000 & wait");
+        let id = node.add(
+            &node.run_pod(pod(&format!("clean-{code}"))),
+            app("app", &script),
+        );
         node.wait_for_output(&id, "ready");
         note(ledger, &format!("exit {id} {code}"));
     }
-    sh(&format!("kill {}; systemctl start --job-mode replace-irreversibly shutdown.target", node.daemon_pid()));
-    lab::eventually("the pods have stopped", || lab::shell::try_sh("pgrep nacelle-stage1").is_err());
+    sh(&format!(
+        "kill {}; systemctl start --job-mode replace-irreversibly shutdown.target",
+        node.daemon_pid()
+    ));
+    lab::eventually("the pods have stopped", || {
+        lab::shell::try_sh("pgrep nacelle-stage1").is_err()
+    });
     sh("sync");
     note(ledger, "ended");
 }

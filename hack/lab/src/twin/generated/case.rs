@@ -135,7 +135,9 @@ impl Case {
         } else if place < self.pod.len() + self.app.len() {
             smaller.app.remove(place - self.pod.len());
         } else {
-            smaller.image.remove(place - self.pod.len() - self.app.len());
+            smaller
+                .image
+                .remove(place - self.pod.len() - self.app.len());
         }
         smaller
     }

@@ -50,21 +50,32 @@ impl Tree {
             self.paths.retain(|other, _| !other.starts_with(path));
             self.ever_other.insert(path.into());
         }
-        self.paths.extend(path.ancestors().skip(1).map(|parent| (parent.into(), true)));
+        self.paths
+            .extend(path.ancestors().skip(1).map(|parent| (parent.into(), true)));
         self.paths.insert(path.into(), is_directory);
         self.touched.insert(path.into());
         true
     }
 
     fn hide(&mut self, marker: &Path) -> bool {
-        let (parent, name) = (marker.parent().unwrap(), marker.file_name().unwrap().to_str().unwrap());
+        let (parent, name) = (
+            marker.parent().unwrap(),
+            marker.file_name().unwrap().to_str().unwrap(),
+        );
         let is_opaque = name == OPAQUE;
-        let path = if is_opaque { parent.into() } else { parent.join(&name[WHITEOUT.len()..]) };
-        let Some(&is_directory) = self.paths.get(&path) else { return false };
+        let path = if is_opaque {
+            parent.into()
+        } else {
+            parent.join(&name[WHITEOUT.len()..])
+        };
+        let Some(&is_directory) = self.paths.get(&path) else {
+            return false;
+        };
         if !self.is_free(&path) || (is_opaque && !is_directory) {
             return false;
         }
-        self.paths.retain(|other, _| !other.starts_with(&path) || (is_opaque && *other == path));
+        self.paths
+            .retain(|other, _| !other.starts_with(&path) || (is_opaque && *other == path));
         self.ever_other.insert(path.clone());
         self.touched.insert(path);
         true
@@ -73,14 +84,22 @@ impl Tree {
     /// True if the top layer says nothing yet of `path` or what is in it, and only directories lead to it.
     fn is_free(&self, path: &Path) -> bool {
         // Builders write an entry for each parent. containerd does without only where it never was anything else.
-        let needs_parent = path.ancestors().skip(1).any(|parent| self.ever_other.contains(parent));
-        if needs_parent && !path.parent().is_some_and(|parent| self.touched.contains(parent)) {
+        let needs_parent = path
+            .ancestors()
+            .skip(1)
+            .any(|parent| self.ever_other.contains(parent));
+        if needs_parent
+            && !path
+                .parent()
+                .is_some_and(|parent| self.touched.contains(parent))
+        {
             return false;
         }
         let is_in_the_way = |parent: &Path| match self.paths.get(parent) {
             Some(is_directory) => !is_directory,
             None => self.touched.contains(parent),
         };
-        !self.touched.iter().any(|other| other.starts_with(path)) && !path.ancestors().skip(1).any(is_in_the_way)
+        !self.touched.iter().any(|other| other.starts_with(path))
+            && !path.ancestors().skip(1).any(is_in_the_way)
     }
 }

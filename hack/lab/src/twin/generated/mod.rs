@@ -39,7 +39,9 @@ pub struct Outcome {
 /// In a node, observes each case that the outer run sends, and returns true once there are no more. In the outer run it
 /// returns false.
 fn serve_if_in_node() -> bool {
-    let Some(runtime) = nodes::runtime_of_this_node() else { return false };
+    let Some(runtime) = nodes::runtime_of_this_node() else {
+        return false;
+    };
     let side = Side::start(runtime);
     let mut observer = Observer::new(&side);
     for line in std::io::stdin().lines() {
@@ -77,7 +79,10 @@ pub fn check_seeds(seeds: Range<u64>) {
                 report(&case, &outcome)
             );
             failures.push(seed);
-            assert!(failures.len() < MAX_FAILURES, "these seeds differ, and the run ends here: {failures:?}");
+            assert!(
+                failures.len() < MAX_FAILURES,
+                "these seeds differ, and the run ends here: {failures:?}"
+            );
         }
         if count % 50 == 0 || seed + 1 == seeds.end {
             eprintln!(
@@ -98,14 +103,21 @@ pub fn check_seeds(seeds: Range<u64>) {
 
 impl Twins {
     fn start() -> Self {
-        Self { nodes: Nodes::start(), list: List::load() }
+        Self {
+            nodes: Nodes::start(),
+            list: List::load(),
+        }
     }
 
     /// nacelle's notes on a case that must show no unlisted difference.
     #[track_caller]
     pub fn run(&mut self, case: &Case) -> Notes {
         let outcome = self.compare(case);
-        assert!(outcome.unlisted.is_empty(), "nacelle differs from containerd\n{}", report(case, &outcome));
+        assert!(
+            outcome.unlisted.is_empty(),
+            "nacelle differs from containerd\n{}",
+            report(case, &outcome)
+        );
         outcome.nacelle
     }
 
@@ -117,7 +129,12 @@ impl Twins {
             nacelle.values.retain(|key, _| key == "outcome");
             containerd.values.retain(|key, _| key == "outcome");
         }
-        Outcome { unlisted: self.list.unlisted(&nodes::test_name(), &nacelle, &containerd), nacelle }
+        Outcome {
+            unlisted: self
+                .list
+                .unlisted(&nodes::test_name(), &nacelle, &containerd),
+            nacelle,
+        }
     }
 
     /// Takes away each choice without which the case still differs in the same key.
@@ -127,7 +144,11 @@ impl Twins {
         for place in (0..case.facts().len()).rev() {
             let smaller = case.without(place);
             let smaller_outcome = self.compare(&smaller);
-            if smaller_outcome.unlisted.iter().any(|difference| key(difference) == wanted) {
+            if smaller_outcome
+                .unlisted
+                .iter()
+                .any(|difference| key(difference) == wanted)
+            {
                 (case, outcome) = (smaller, smaller_outcome);
             }
         }

@@ -29,7 +29,13 @@ impl<'a> Observer<'a> {
     pub fn new(side: &'a Side) -> Self {
         scratch::mount();
         let (base_image, host_mounts) = (requests::base_image(), HostMounts::read());
-        Self { side, base_image, pod: None, pulled: BTreeSet::new(), host_mounts }
+        Self {
+            side,
+            base_image,
+            pod: None,
+            pulled: BTreeSet::new(),
+            host_mounts,
+        }
     }
 
     pub fn observe(&mut self, case: &Case) {
@@ -51,7 +57,9 @@ impl<'a> Observer<'a> {
 
     fn run(&mut self, case: &Case) -> Result<(), (&'static str, Status)> {
         let image = self.pull(case).map_err(|status| ("PullImage", status))?;
-        let mut pod = self.pod_for(case).map_err(|status| ("RunPodSandbox", status))?;
+        let mut pod = self
+            .pod_for(case)
+            .map_err(|status| ("RunPodSandbox", status))?;
         // kubelet describes the pod anew in each request, as privileged if any of its apps is.
         pod.config.security().privileged |= case.app.contains(&AppChoice::Privileged);
         let config = requests::app(&case.app, &pod.config, &image);
@@ -68,7 +76,10 @@ impl<'a> Observer<'a> {
             self.pulled.insert(id.clone());
         }
         let image = self.side.image(&id).unwrap();
-        self.side.note("image: user", format!("{:?} {:?}", image.uid, image.username));
+        self.side.note(
+            "image: user",
+            format!("{:?} {:?}", image.uid, image.username),
+        );
         Ok(image)
     }
 
@@ -88,7 +99,9 @@ impl<'a> Observer<'a> {
     fn run_app(&self, pod: &Pod, config: ContainerConfig) -> Result<(), (&'static str, Status)> {
         let side = self.side;
         let log_path = format!("{}/{}", pod.config.log_directory, config.log_path);
-        let id = side.try_create(pod, config).map_err(|status| ("CreateContainer", status))?;
+        let id = side
+            .try_create(pod, config)
+            .map_err(|status| ("CreateContainer", status))?;
         let started = side.try_start(&id);
         if started.is_ok() {
             self.look_at(&id, &log_path);
@@ -103,7 +116,11 @@ impl<'a> Observer<'a> {
         let log = until("the probe has looked or has ended", || {
             let has_exited = side.status(id).state() == ContainerState::ContainerExited;
             let log = Log::read(log_path);
-            if has_exited || log.stdout.ends_with(inside::WAITING) { Ok(log) } else { Err(log.stderr) }
+            if has_exited || log.stdout.ends_with(inside::WAITING) {
+                Ok(log)
+            } else {
+                Err(log.stderr)
+            }
         });
         inside::note_all(side, "app", id, &log.stdout);
         side.note("app: stderr", log.stderr);
@@ -134,8 +151,17 @@ fn note_status(side: &Side, status: &ContainerStatus) {
     side.note("status: reason", &status.reason);
     side.note("status: stop signal", status.stop_signal().as_str_name());
     side.note("status: user", format!("{:?}", status.user));
-    side.note("status: resources", format!("{:?}", status.resources.as_ref().and_then(|it| it.linux.as_ref())));
+    side.note(
+        "status: resources",
+        format!(
+            "{:?}",
+            status.resources.as_ref().and_then(|it| it.linux.as_ref())
+        ),
+    );
     for (place, mount) in status.mounts.iter().enumerate() {
-        side.note(format!("status: mount {place}"), mounts::without_ids(&format!("{mount:?}")));
+        side.note(
+            format!("status: mount {place}"),
+            mounts::without_ids(&format!("{mount:?}")),
+        );
     }
 }

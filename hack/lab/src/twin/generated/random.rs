@@ -16,7 +16,10 @@ const HOST_PATHS: [(&str, &[&str]); 13] = [
     ("/dev/null", &["/dev/zero", "/etc/hosts", "/proc/meminfo"]),
     ("/proc", &["/proc", "/host/proc"]),
     ("/proc/sys", &["/host/proc/sys", "/proc/sys"]),
-    ("/proc/sys/kernel/ns_last_pid", &["/proc/sys/kernel/ns_last_pid"]),
+    (
+        "/proc/sys/kernel/ns_last_pid",
+        &["/proc/sys/kernel/ns_last_pid"],
+    ),
     ("/sys", &["/sys", "/host/sys"]),
     ("/sys/fs", &["/sys/fs"]),
     ("/sys/fs/cgroup", &["/sys/fs/cgroup", "/host/sys/fs/cgroup"]),
@@ -93,7 +96,11 @@ struct Chooser(Rng);
 pub fn case(seed: u64) -> Case {
     let pod = Chooser::new(!(seed / SEEDS_PER_POD)).pod();
     let mut chooser = Chooser::new(seed);
-    Case { app: chooser.app(&pod), image: chooser.image(), pod }
+    Case {
+        app: chooser.app(&pod),
+        image: chooser.image(),
+        pod,
+    }
 }
 
 impl Chooser {
@@ -119,7 +126,11 @@ impl Chooser {
 
     /// Keeps each choice once in as many times as its number says.
     fn some_of<T>(&mut self, choices: impl IntoIterator<Item = (u32, T)>) -> Vec<T> {
-        choices.into_iter().filter(|(rarity, _)| self.one_in(*rarity)).map(|(_, choice)| choice).collect()
+        choices
+            .into_iter()
+            .filter(|(rarity, _)| self.one_in(*rarity))
+            .map(|(_, choice)| choice)
+            .collect()
     }
 
     fn pod(&mut self) -> Vec<PodChoice> {
@@ -155,7 +166,11 @@ impl Chooser {
         use AppChoice::*;
 
         let has_user_namespace = pod.contains(&PodChoice::UserNamespace);
-        let is_privileged = self.one_in(if pod.contains(&PodChoice::PrivilegedPod) { 2 } else { 12 });
+        let is_privileged = self.one_in(if pod.contains(&PodChoice::PrivilegedPod) {
+            2
+        } else {
+            12
+        });
         let variables = ["HOME", "PATH", "TERM", "HOSTNAME", "A", "a.b-c"];
         let choices = [
             (3, User(self.pick(&[0, 1000, 1000, 1003, 65534]))),
@@ -173,17 +188,39 @@ impl Chooser {
             (6, Stdin),
             (4, Command),
             (4, Argument(self.text(&["", "two words", "ü"]))),
-            (3, Variable(self.text(&variables), self.text(&["", "/x", "a=b\nc"]))),
+            (
+                3,
+                Variable(self.text(&variables), self.text(&["", "/x", "a=b\nc"])),
+            ),
             (6, Variable(self.text(&variables), self.text(&["/y", "ü"]))),
-            (5, WorkingDirectory(self.text(&["/data", "/data/a/new", "/new/deep/", "/tmp/../etc", "/proc", "/dev/x"]))),
+            (
+                5,
+                WorkingDirectory(self.text(&[
+                    "/data",
+                    "/data/a/new",
+                    "/new/deep/",
+                    "/tmp/../etc",
+                    "/proc",
+                    "/dev/x",
+                ])),
+            ),
             (2, KubeletsMounts),
             (3, CpuShares(self.pick(&[2, 102, 1024, 262_144]))),
             (4, CpuQuota(self.pick(&[50_000, 100_000, 123_400, 250_000]))),
             (6, Cpus(self.text(&["0", "0-1"]))),
             (3, MemoryMib(self.pick(&[64, 129, 4096]))),
             (3, OomScore(self.pick(&[2, 500, 1000]))),
-            (10, StopSignal(self.text(&["SIGNAL_SIGUSR1", "SIGNAL_SIGRTMINPLUS3", "SIGNAL_SIGHUP"]))),
-            (12, ImageVolume { sub_path: self.text(&["", "etc"]), destination: self.text(&["/data/image", "/mnt"]) }),
+            (
+                10,
+                StopSignal(self.text(&["SIGNAL_SIGUSR1", "SIGNAL_SIGRTMINPLUS3", "SIGNAL_SIGHUP"])),
+            ),
+            (
+                12,
+                ImageVolume {
+                    sub_path: self.text(&["", "etc"]),
+                    destination: self.text(&["/data/image", "/mnt"]),
+                },
+            ),
         ];
         let mut app = self.some_of(choices);
         if is_privileged {
@@ -200,7 +237,10 @@ impl Chooser {
         for _ in 0..self.pick(&[0, 1, 1, 2, 3, 4]) {
             // In a user namespace each volume is idmapped, which the host's kernel filesystems cannot be.
             let volume = self.volume(!has_user_namespace, is_privileged && !has_user_namespace);
-            if !app.iter().any(|earlier| share_what_spreads(earlier, &volume)) {
+            if !app
+                .iter()
+                .any(|earlier| share_what_spreads(earlier, &volume))
+            {
                 app.push(volume);
             }
         }
@@ -210,8 +250,18 @@ impl Chooser {
 
     fn device(&mut self) -> AppChoice {
         let source = self.text(&["/dev/fuse", "/dev/net/tun", "/dev/net"]);
-        let destination = self.text(&[&source, "/dev/given", "/dev/deep/given", "/data/device", "/device"]);
-        AppChoice::Device { source, destination, permissions: self.text(&["rwm", "rw", "r", "mrw"]) }
+        let destination = self.text(&[
+            &source,
+            "/dev/given",
+            "/dev/deep/given",
+            "/data/device",
+            "/device",
+        ]);
+        AppChoice::Device {
+            source,
+            destination,
+            permissions: self.text(&["rwm", "rw", "r", "mrw"]),
+        }
     }
 
     fn volume(&mut self, may_be_the_hosts: bool, may_be_bidirectional: bool) -> AppChoice {
@@ -219,9 +269,17 @@ impl Chooser {
             let (source, destinations) = self.pick(&HOST_PATHS);
             (source.into(), self.text(destinations), true)
         } else if self.one_in(4) {
-            (self.text(&scratch::FILES), self.text(&FILE_DESTINATIONS), false)
+            (
+                self.text(&scratch::FILES),
+                self.text(&FILE_DESTINATIONS),
+                false,
+            )
         } else {
-            (self.text(&scratch::DIRECTORIES), self.text(&DIRECTORY_DESTINATIONS), false)
+            (
+                self.text(&scratch::DIRECTORIES),
+                self.text(&DIRECTORY_DESTINATIONS),
+                false,
+            )
         };
         let propagation = match self.0.u32(..6) {
             0 | 1 if may_be_bidirectional => Propagation::Bidirectional,
@@ -233,7 +291,12 @@ impl Chooser {
             2.. if !is_the_hosts => Access::Writable,
             _ => Access::ReadOnly,
         };
-        AppChoice::Volume { source, destination, access, propagation }
+        AppChoice::Volume {
+            source,
+            destination,
+            access,
+            propagation,
+        }
     }
 
     fn image(&mut self) -> Vec<ImageChoice> {
@@ -243,28 +306,74 @@ impl Chooser {
         if self.one_in(3) {
             return Vec::new();
         }
-        let users =
-            ["1000", "app", "alias", "1003:1004", "app:staff", "1000:50", "1003:nosuch", "nosuch", "root", "0:0"];
-        let variables = ["PATH=/bin", "HOME=/image", "HOME=", "A=1", "A=2", "TERM=vt100", "HOSTNAME", "NOVALUE"];
-        let file = |path: &str, text: String| File { path: path.into(), mode: 0o644, owner: 0, text };
-        let link = |path: &str, target: String| Symlink { path: path.into(), target };
+        let users = [
+            "1000",
+            "app",
+            "alias",
+            "1003:1004",
+            "app:staff",
+            "1000:50",
+            "1003:nosuch",
+            "nosuch",
+            "root",
+            "0:0",
+        ];
+        let variables = [
+            "PATH=/bin",
+            "HOME=/image",
+            "HOME=",
+            "A=1",
+            "A=2",
+            "TERM=vt100",
+            "HOSTNAME",
+            "NOVALUE",
+        ];
+        let file = |path: &str, text: String| File {
+            path: path.into(),
+            mode: 0o644,
+            owner: 0,
+            text,
+        };
+        let link = |path: &str, target: String| Symlink {
+            path: path.into(),
+            target,
+        };
         let choices = [
             (3, ImageUser(self.text(&users))),
             (3, ImageVariable(self.text(&variables))),
             (4, ImageVariable(self.text(&variables))),
-            (5, ImageWorkingDirectory(self.text(&["/data", "/data/b", "/srv/new"]))),
+            (
+                5,
+                ImageWorkingDirectory(self.text(&["/data", "/data/b", "/srv/new"])),
+            ),
             (
                 4,
-                DeclaredVolume(
-                    self.text(&["/data", "data", "/data/a/", "/tmp", "/run", "/etc", "/dev/shm", "/var/run"]),
-                ),
+                DeclaredVolume(self.text(&[
+                    "/data", "data", "/data/a/", "/tmp", "/run", "/etc", "/dev/shm", "/var/run",
+                ])),
             ),
-            (6, ImageStopSignal(self.text(&["SIGQUIT", "usr2", "3", "SIGRTMIN+3"]))),
+            (
+                6,
+                ImageStopSignal(self.text(&["SIGQUIT", "usr2", "3", "SIGRTMIN+3"])),
+            ),
             (4, Cmd(self.text(&["from-image", ""]))),
             (4, file("etc/passwd", self.text(&PASSWD_FILES))),
             (4, file("etc/group", self.text(&GROUP_FILES))),
-            (8, Directory { path: "./".into(), mode: self.pick(&[0o700, 0o555, 0o777]), owner: self.pick(&[0, 1000]) }),
-            (8, link("etc/resolv.conf", self.text(&["../run/resolve/stub", "/data/resolv"]))),
+            (
+                8,
+                Directory {
+                    path: "./".into(),
+                    mode: self.pick(&[0o700, 0o555, 0o777]),
+                    owner: self.pick(&[0, 1000]),
+                },
+            ),
+            (
+                8,
+                link(
+                    "etc/resolv.conf",
+                    self.text(&["../run/resolve/stub", "/data/resolv"]),
+                ),
+            ),
             (5, link("var/run", self.text(&["/run", "../run"]))),
             (25, link("dev", self.text(&["/devices", "tmp"]))),
         ];
@@ -284,12 +393,29 @@ impl Chooser {
 
         let (path, owner) = (self.text(&LAYER_PATHS), self.pick(&[0, 0, 1000]));
         let (parent, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
-        let marker = |path: String| File { path, mode: 0o644, owner: 0, text: String::new() };
+        let marker = |path: String| File {
+            path,
+            mode: 0o644,
+            owner: 0,
+            text: String::new(),
+        };
         match self.0.u32(..17) {
             0..3 | 14 => NextLayer,
-            3..6 => Directory { path, mode: self.pick(&[0o755, 0o750, 0o2775, 0o1777]), owner },
-            6 | 7 => File { path, mode: self.pick(&[0o644, 0o600, 0o4755]), owner, text: self.text(&["one", "two"]) },
-            8 => Symlink { path, target: self.text(&["/tmp", "../etc", "missing"]) },
+            3..6 => Directory {
+                path,
+                mode: self.pick(&[0o755, 0o750, 0o2775, 0o1777]),
+                owner,
+            },
+            6 | 7 => File {
+                path,
+                mode: self.pick(&[0o644, 0o600, 0o4755]),
+                owner,
+                text: self.text(&["one", "two"]),
+            },
+            8 => Symlink {
+                path,
+                target: self.text(&["/tmp", "../etc", "missing"]),
+            },
             9 | 15 | 16 => marker(format!("{parent}.wh.{name}")),
             10 => marker(format!("{path}/.wh..wh..opq")),
             11 => LinkedFiles(format!("{path}/first"), format!("{path}/second")),
@@ -304,7 +430,12 @@ impl Chooser {
 fn keep_the_nodes_folders_uncovered(app: &mut Vec<AppChoice>) {
     let mut shared = Vec::new();
     for choice in app.iter() {
-        if let AppChoice::Volume { source, destination, propagation: Propagation::Bidirectional, .. } = choice
+        if let AppChoice::Volume {
+            source,
+            destination,
+            propagation: Propagation::Bidirectional,
+            ..
+        } = choice
             && !source.starts_with("/var/twin")
         {
             shared.push((choice.clone(), destination.replace("/var/run", "/run")));
@@ -324,9 +455,14 @@ fn keep_the_nodes_folders_uncovered(app: &mut Vec<AppChoice>) {
 /// once more for the second, in ways that no rule could follow.
 fn share_what_spreads(first: &AppChoice, second: &AppChoice) -> bool {
     let describe = |choice: &AppChoice| match choice {
-        AppChoice::Volume { source, propagation, .. } => {
-            Some((source.replace("/link", "/full"), *propagation == Propagation::Bidirectional))
-        }
+        AppChoice::Volume {
+            source,
+            propagation,
+            ..
+        } => Some((
+            source.replace("/link", "/full"),
+            *propagation == Propagation::Bidirectional,
+        )),
         _ => None,
     };
     match (describe(first), describe(second)) {

@@ -19,9 +19,11 @@ pub const FILES: [&str; 2] = ["/var/twin/plain/file", "/var/twin/hardened/file"]
 
 /// Once in each node.
 pub fn mount() {
-    sh("mkdir -p /var/twin/{plain,hardened,nested/inner}; cd /var/twin
+    sh(
+        "mkdir -p /var/twin/{plain,hardened,nested/inner}; cd /var/twin
         mount --bind hardened hardened; mount -o remount,bind,nosuid,nodev,noexec hardened
-        mount --bind nested/inner nested/inner");
+        mount --bind nested/inner nested/inner",
+    );
 }
 
 pub fn reset() {
@@ -29,14 +31,19 @@ pub fn reset() {
         for entry in fs::read_dir(format!("/var/twin/{top}")).unwrap() {
             let path = entry.unwrap().path();
             if !path.ends_with("nested/inner") {
-                fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
+                fs::remove_file(&path)
+                    .or_else(|_| fs::remove_dir_all(&path))
+                    .unwrap();
             }
         }
     }
     for top in ["/var/twin/plain", "/var/twin/hardened"] {
         write(format!("{top}/full/a/note"), "from the host");
         // It is a passwd file, for the cases that mount it as one.
-        write(format!("{top}/file"), "root:x:0:0::/mounted/root:\nmounted:x:1000:1000::/mounted/home:\n");
+        write(
+            format!("{top}/file"),
+            "root:x:0:0::/mounted/root:\nmounted:x:1000:1000::/mounted/home:\n",
+        );
     }
     fs::create_dir("/var/twin/plain/empty").unwrap();
     fs::set_permissions("/var/twin/plain/empty", Permissions::from_mode(0o777)).unwrap();

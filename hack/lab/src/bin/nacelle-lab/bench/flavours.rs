@@ -30,8 +30,13 @@ const COSTS: [&str; 5] = [
 
 pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
     registry.push("lab/large:latest", &large_image());
-    registry.push("lab/iperf:latest", &Image::busybox().layer(Layer::default().with_libraries(&["/usr/bin/iperf3"])));
-    ["lab/large", "lab/iperf"].iter().for_each(|name| drop(cri.pull(name)));
+    registry.push(
+        "lab/iperf:latest",
+        &Image::busybox().layer(Layer::default().with_libraries(&["/usr/bin/iperf3"])),
+    );
+    ["lab/large", "lab/iperf"]
+        .iter()
+        .for_each(|name| drop(cri.pull(name)));
     flavour::build(&lab::node::nacelle(), "kvm", "--accel tcg");
     flavour::build(&lab::node::nacelle(), "kaslr", "--accel tcg --kaslr");
     let (mut ours, mut plain) = (Rows::new(), Rows::new());
@@ -42,9 +47,19 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
 
     for (image, size) in [("busybox", "2 MiB"), ("lab/large", "333 MiB")] {
         // In turns, so that a slow spell of the machine falls on both.
-        let sample = |index, is_mapped| pod_start(cri, index, |config| start_with_users(cri, config, image, is_mapped));
-        let (mapped, ordinary) = (0..REPEATS).map(|index| (sample(index, true), sample(index, false))).unzip();
-        compare(&format!("user-namespace pod, {size} image, beside an ordinary pod (ms)"), mapped, ordinary);
+        let sample = |index, is_mapped| {
+            pod_start(cri, index, |config| {
+                start_with_users(cri, config, image, is_mapped)
+            })
+        };
+        let (mapped, ordinary) = (0..REPEATS)
+            .map(|index| (sample(index, true), sample(index, false)))
+            .unzip();
+        compare(
+            &format!("user-namespace pod, {size} image, beside an ordinary pod (ms)"),
+            mapped,
+            ordinary,
+        );
     }
 
     let boot = |handler, number| {
@@ -54,17 +69,39 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Vec<(String, Rows)> {
     };
     let bare_boot = |(kernel, cmdline)| timed(|| sh(&bare_qemu(kernel, cmdline, "null"))).0;
     prepare_bare_boots();
-    let [direct, kaslr, shipped, tuned] =
-        columns((0..BOOTS).map(|it| [boot("kvm", it), boot("kaslr", it), bare_boot(SHIPPED), bare_boot(TUNED)]));
-    compare("kvm pod with one app, beside a bare boot (ms)", direct.clone(), shipped.clone());
-    compare("the same, beside a bare boot that takes the pod's shortcuts (ms)", direct, tuned);
+    let [direct, kaslr, shipped, tuned] = columns((0..BOOTS).map(|it| {
+        [
+            boot("kvm", it),
+            boot("kaslr", it),
+            bare_boot(SHIPPED),
+            bare_boot(TUNED),
+        ]
+    }));
+    compare(
+        "kvm pod with one app, beside a bare boot (ms)",
+        direct.clone(),
+        shipped.clone(),
+    );
+    compare(
+        "the same, beside a bare boot that takes the pod's shortcuts (ms)",
+        direct,
+        tuned,
+    );
     compare("with --kaslr, beside a bare boot (ms)", kaslr, shipped);
 
     let [direct, kaslr, namespaces] =
         ["kvm", "kaslr", "ns"].map(|handler| columns((0..ROUNDS).map(|_| costs(cri, handler))));
     for (place, name) in COSTS.into_iter().enumerate() {
-        compare(&format!("{name}, kvm beside ns"), direct[place].clone(), namespaces[place].clone());
-        compare(&format!("{name}, with --kaslr"), kaslr[place].clone(), namespaces[place].clone());
+        compare(
+            &format!("{name}, kvm beside ns"),
+            direct[place].clone(),
+            namespaces[place].clone(),
+        );
+        compare(
+            &format!("{name}, with --kaslr"),
+            kaslr[place].clone(),
+            namespaces[place].clone(),
+        );
     }
     vec![("measured".into(), ours), ("beside".into(), plain)]
 }
@@ -75,7 +112,9 @@ fn columns<const N: usize>(samples: impl Iterator<Item = [f64; N]>) -> [Vec<f64>
 }
 
 fn start(cri: &Cri, handler: &str, number: usize) -> Pod {
-    let pod = cri.try_run_pod_as(handler, request::pod(&format!("{handler}-{number}"))).unwrap();
+    let pod = cri
+        .try_run_pod_as(handler, request::pod(&format!("{handler}-{number}")))
+        .unwrap();
     cri.add(&pod, idle("app"));
     pod
 }
@@ -88,11 +127,21 @@ fn costs(cri: &Cri, handler: &str) -> [f64; COSTS.len()] {
         // The guest reports its free pages a while after they are freed.
         sleep(Duration::from_secs(15));
         let after = settled_pss_kib();
-        (pod, (after - std::mem::replace(&mut before, after)) / 1024.0)
+        (
+            pod,
+            (after - std::mem::replace(&mut before, after)) / 1024.0,
+        )
     });
     let stats = || {
-        let request = PodSandboxStatsRequest { pod_sandbox_id: client.id.clone() };
-        call!(cri.runtime.pod_sandbox_stats(request)).unwrap().stats.unwrap().linux.unwrap()
+        let request = PodSandboxStatsRequest {
+            pod_sandbox_id: client.id.clone(),
+        };
+        call!(cri.runtime.pod_sandbox_stats(request))
+            .unwrap()
+            .stats
+            .unwrap()
+            .linux
+            .unwrap()
     };
     let cpu_nanos = || stats().cpu.unwrap().usage_core_nano_seconds.unwrap().value;
     let (millis, nanos) = timed(|| {
@@ -101,35 +150,68 @@ fn costs(cri: &Cri, handler: &str) -> [f64; COSTS.len()] {
         cpu_nanos() - before
     });
     let charged = stats().memory.unwrap().usage_bytes.unwrap().value as f64 / f64::from(1 << 20);
-    let costs = [first_pss, second_pss, charged, nanos as f64 / millis / 1e3, throughput(cri, &client, &server)];
-    [server, client].iter().for_each(|pod| cri.remove_pod(&pod.id));
+    let costs = [
+        first_pss,
+        second_pss,
+        charged,
+        nanos as f64 / millis / 1e3,
+        throughput(cri, &client, &server),
+    ];
+    [server, client]
+        .iter()
+        .for_each(|pod| cri.remove_pod(&pod.id));
     costs
 }
 
 fn start_with_users(cri: &Cri, mut config: PodSandboxConfig, image: &str, is_mapped: bool) -> Pod {
-    let range = vec![IdMapping { container_id: 0, host_id: 1 << 20, length: 65536 }];
-    let users = UserNamespace { mode: NamespaceMode::Pod.into(), uids: range.clone(), gids: range };
+    let range = vec![IdMapping {
+        container_id: 0,
+        host_id: 1 << 20,
+        length: 65536,
+    }];
+    let users = UserNamespace {
+        mode: NamespaceMode::Pod.into(),
+        uids: range.clone(),
+        gids: range,
+    };
     config.namespaces().userns_options = is_mapped.then_some(users);
-    let app = idle("app").of_image(image).with(|app| *app.namespaces() = config.namespaces().clone());
+    let app = idle("app")
+        .of_image(image)
+        .with(|app| *app.namespaces() = config.namespaces().clone());
     let pod = cri.run_pod(config);
     cri.add(&pod, app);
     pod
 }
 
 fn throughput(cri: &Cri, from: &Pod, to: &Pod) -> f64 {
-    cri.add(to, app("server", &["iperf3", "--server"]).of_image("lab/iperf"));
+    cri.add(
+        to,
+        app("server", &["iperf3", "--server"]).of_image("lab/iperf"),
+    );
     let client = cri.add(from, idle("client").of_image("lab/iperf"));
-    let command = ["iperf3", "--json", "--time", "5", "--client", &cri.address(to)];
+    let command = [
+        "iperf3",
+        "--json",
+        "--time",
+        "5",
+        "--client",
+        &cri.address(to),
+    ];
     let bits = until("iperf3 has a result", || {
         let result: serde_json::Value =
             serde_json::from_slice(&cri.try_exec(&client, &command, 60).unwrap().stdout).unwrap();
-        result["end"]["sum_received"]["bits_per_second"].as_f64().ok_or(result)
+        result["end"]["sum_received"]["bits_per_second"]
+            .as_f64()
+            .ok_or(result)
     });
     bits / 1e6
 }
 
 fn prepare_bare_boots() {
-    write("/var/bare/init", compile("#include <sys/reboot.h>\nint main(void) { return reboot(RB_AUTOBOOT); }"));
+    write(
+        "/var/bare/init",
+        compile("#include <sys/reboot.h>\nint main(void) { return reboot(RB_AUTOBOOT); }"),
+    );
     sh(&format!(
         "cd /var/bare; chmod +x init; echo init | cpio --quiet --create --format newc >initramfs; \
          cp '{}/vmlinuz' image; lz4 -dc /var/lib/nacelle/flavours/kvm/kernel >unpacked",

@@ -21,7 +21,10 @@ pub fn large_image() -> Image {
            done; mv '{dir}.new' '{dir}'"#
     ));
     (0..6).fold(Image::busybox(), |image, layer| {
-        let (id, blob) = (sh(&format!("cat '{dir}/{layer}.id'")), std::fs::read(format!("{dir}/{layer}.gz")).unwrap());
+        let (id, blob) = (
+            sh(&format!("cat '{dir}/{layer}.id'")),
+            std::fs::read(format!("{dir}/{layer}.gz")).unwrap(),
+        );
         image.blob(format!("sha256:{id}"), Compression::Gzip, blob)
     })
 }

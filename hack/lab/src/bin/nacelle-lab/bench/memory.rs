@@ -7,7 +7,13 @@ use lab::sh;
 /// A figure from one of a process's files in `/proc`.
 pub fn figure(pid: impl std::fmt::Display, file: &str, key: &str) -> Option<f64> {
     let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+    text.lines().find_map(|line| {
+        line.strip_prefix(key)?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }
 
 pub fn daemon_pid() -> String {
@@ -23,8 +29,14 @@ pub fn settled_pss_kib() -> f64 {
             .filter(|name| name != "sleep\n" && pid != std::process::id())?;
         let pss = figure(pid, "smaps_rollup", "Pss:");
         // One that has ended since has no memory at all.
-        assert!(pss.is_some() || figure(pid, "status", "VmRSS:").is_none(), "cannot read the memory of {pid}");
+        assert!(
+            pss.is_some() || figure(pid, "status", "VmRSS:").is_none(),
+            "cannot read the memory of {pid}"
+        );
         pss
     };
-    std::fs::read_dir("/proc").unwrap().filter_map(|entry| pss(entry.ok()?.file_name().to_str()?.parse().ok()?)).sum()
+    std::fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| pss(entry.ok()?.file_name().to_str()?.parse().ok()?))
+        .sum()
 }

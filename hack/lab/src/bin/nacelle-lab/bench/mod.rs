@@ -48,5 +48,7 @@ pub fn measure(part: Part, runtime: Runtime) {
         Part::Scale => growth::scale(&cri),
         Part::Creep => growth::creep(&cri, &registry),
     };
-    columns.iter().for_each(|(name, rows)| println!("{}", serde_json::json!({"column": name, "rows": rows})));
+    columns
+        .iter()
+        .for_each(|(name, rows)| println!("{}", serde_json::json!({"column": name, "rows": rows})));
 }

@@ -16,8 +16,14 @@ pub fn run(chart_file: Option<&Path>) {
         }
     }
     let ((our_name, ours), others) = columns.split_first().expect("no round has finished");
-    let titles: String = others.iter().map(|(name, _)| format!(" {name} | ratio |")).collect();
-    println!("| median (p99) | {our_name} |{titles}\n|---|--:|{}", "--:|--:|".repeat(others.len()));
+    let titles: String = others
+        .iter()
+        .map(|(name, _)| format!(" {name} | ratio |"))
+        .collect();
+    println!(
+        "| median (p99) | {our_name} |{titles}\n|---|--:|{}",
+        "--:|--:|".repeat(others.len())
+    );
     for (row, (work, samples)) in ours.iter().enumerate() {
         let compare = |(_, theirs): &(String, Rows)| {
             let ratio = match median(samples) / median(&theirs[row].1) {
@@ -27,16 +33,25 @@ pub fn run(chart_file: Option<&Path>) {
             };
             format!(" {} | {ratio} |", summary(&theirs[row].1))
         };
-        println!("| {work} | {} |{}", summary(samples), others.iter().map(compare).collect::<String>());
+        println!(
+            "| {work} | {} |{}",
+            summary(samples),
+            others.iter().map(compare).collect::<String>()
+        );
     }
-    chart_file.into_iter().for_each(|file| lab::shell::write(file, chart::draw(&columns)));
+    chart_file
+        .into_iter()
+        .for_each(|file| lab::shell::write(file, chart::draw(&columns)));
 }
 
 fn entry<'a, T: Default>(list: &'a mut Vec<(String, T)>, key: &str) -> &'a mut T {
-    let index = list.iter().position(|(name, _)| name == key).unwrap_or_else(|| {
-        list.push((key.into(), T::default()));
-        list.len() - 1
-    });
+    let index = list
+        .iter()
+        .position(|(name, _)| name == key)
+        .unwrap_or_else(|| {
+            list.push((key.into(), T::default()));
+            list.len() - 1
+        });
     &mut list[index].1
 }
 
@@ -55,6 +70,10 @@ pub fn rounded(value: f64) -> String {
 }
 
 fn summary(samples: &[f64]) -> String {
-    let p99 = if samples.len() > 1 { format!(" ({})", rounded(percentile(samples, 99))) } else { String::new() };
+    let p99 = if samples.len() > 1 {
+        format!(" ({})", rounded(percentile(samples, 99)))
+    } else {
+        String::new()
+    };
     rounded(median(samples)) + &p99
 }

@@ -59,7 +59,8 @@ pub fn pod_start(cri: &Cri, index: usize, start: impl Fn(PodSandboxConfig) -> Po
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
     let worker = || {
-        for index in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|index| *index < count)
+        for index in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|index| *index < count)
         {
             let result = work(index);
             results.lock().unwrap().push(result);
