@@ -60,7 +60,7 @@ fn assert_dependencies_point_down(source_dir: &str) {
         let path = entry.unwrap().path();
         let module = path.file_stem().unwrap().to_str().unwrap();
         // These are entry points, which may use anything.
-        if ["bin", "fuzzing", "lib"].contains(&module) {
+        if ["bin", "fuzzing", "lib", "main"].contains(&module) {
             continue;
         }
 
