@@ -1,4 +1,5 @@
-//! Records: small files that are either the old version or the new one after a power cut, never a mixture.
+//! Helpers for the daemon's own files. After a power cut, a saved file is either the old version or
+//! the new one, never a mixture.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
@@ -9,81 +10,99 @@ use anyhow::{Context, Result};
 use protocol::error::OrAbsent;
 use serde::Serialize;
 
-const PRIVATE: u32 = 0o700;
+const PRIVATE_DIR_MODE: u32 = 0o700;
 
-/// Durable on return. The caller keeps two writers of one path apart.
+/// Saves `record` as JSON, in the same way as [`save_bytes`].
 pub fn save(path: &Path, record: &impl Serialize) -> Result<()> {
     save_bytes(path, &serde_json::to_vec(record)?)
 }
 
+/// Replaces the file at `path` atomically, and makes it durable before returning. The caller must
+/// make sure that one path has only one writer at a time.
 pub fn save_bytes(path: &Path, content: &[u8]) -> Result<()> {
-    let draft = path.with_extension("new");
-    let write = || -> io::Result<()> {
-        let mut file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(&draft)?;
-        file.write_all(content)?;
-        file.sync_data()?;
-        fs::rename(&draft, path)?;
-        sync_parent(path)
-    };
-    write()
-        .inspect_err(|_| drop(fs::remove_file(&draft)))
-        .with_context(|| format!("write {}", path.display()))
+    let temporary = path.with_extension("new");
+    let outcome = write_and_rename(&temporary, path, content);
+    if outcome.is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
+    outcome.with_context(|| format!("write {}", path.display()))
 }
 
-/// Makes the name `path` durable.
+fn write_and_rename(temporary: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
+    let mut file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(temporary)?;
+    file.write_all(content)?;
+    file.sync_data()?;
+    fs::rename(temporary, path)?;
+    sync_parent(path)
+}
+
+/// Syncs the directory that holds `path`, which makes the name durable.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent()
-        .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+    match path.parent() {
+        Some(parent) => File::open(parent)?.sync_all(),
+        None => Ok(()),
+    }
 }
 
+/// Removes a file. It is not an error if the file is already gone.
 pub fn remove_file(path: &Path) -> Result<()> {
     fs::remove_file(path)
         .or_absent()
-        .map(drop)
-        .with_context(|| format!("remove {}", path.display()))
+        .with_context(|| format!("remove {}", path.display()))?;
+    Ok(())
 }
 
-/// Creates the directory, or corrects its mode: the host's users must not reach set-ID files or pods' data.
+/// Creates a directory that only its owner may enter, or corrects the mode of an existing one. The
+/// host's users must not reach set-ID files or pods' data.
 pub fn private_dir(path: &Path) -> Result<()> {
-    let parents = path.parent().map_or(Ok(()), fs::create_dir_all);
-    let made = parents.and_then(|()| DirBuilder::new().recursive(true).mode(PRIVATE).create(path));
-    made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(PRIVATE)))
-        .with_context(|| format!("create {}", path.display()))
+    let action = || format!("create {}", path.display());
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent).with_context(action)?;
+    }
+    DirBuilder::new()
+        .recursive(true)
+        .mode(PRIVATE_DIR_MODE)
+        .create(path)
+        .with_context(action)?;
+    fs::set_permissions(path, Permissions::from_mode(PRIVATE_DIR_MODE)).with_context(action)
 }
 
-/// Sorted, and empty if the directory does not exist.
+/// Returns the sorted paths of a directory's entries, or none if the directory does not exist.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
-    let read = || -> io::Result<Vec<_>> {
-        fs::read_dir(dir)
-            .or_absent()?
-            .into_iter()
-            .flatten()
-            .map(|it| Ok(it?.path()))
-            .collect()
+    let action = || format!("list {}", dir.display());
+    let Some(entries) = fs::read_dir(dir).or_absent().with_context(action)? else {
+        return Ok(Vec::new());
     };
-    let mut paths = read().with_context(|| format!("list {}", dir.display()))?;
+
+    let mut paths = Vec::new();
+    for entry in entries {
+        paths.push(entry.with_context(action)?.path());
+    }
     paths.sort();
     Ok(paths)
 }
 
-/// The last part of a path that we named, and so is text.
+/// Returns the last component of a path, or an empty string if that is not UTF-8. It is meant for
+/// paths that we named ourselves, which always are.
 pub fn name(path: &Path) -> &str {
     path.file_name()
         .and_then(|name| name.to_str())
         .unwrap_or_default()
 }
 
-/// For the stage1 protocol and JSON, which carry paths as text. The daemon's directories are checked at its start.
+/// Converts a path for the stage1 protocol or JSON, which carry paths as text. The conversion is
+/// lossy, but the daemon checks at its start that its directories are UTF-8.
 pub fn to_text(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-/// Moves what cannot be read to where an admin can look at it, and says so.
+/// Moves something that cannot be read into `damaged_dir`, where an admin can look at it, and logs
+/// the reason.
 pub fn set_aside(path: &Path, damaged_dir: &Path, why: &anyhow::Error) {
     let target = damaged_dir.join(format!("{}-{}", protocol::now(), name(path)));
     match fs::rename(path, &target) {

@@ -1,4 +1,4 @@
-//! The 64 hex digits that name pods, apps and content.
+//! IDs: the 64 hex digits that name pods, apps and content.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use protocol::bail_with_code;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+/// Returns a new ID from the kernel's random number generator.
 pub fn random() -> Result<String> {
     let mut bytes = [0; 32];
     // The kernel never cuts a request this small short.
@@ -15,35 +16,46 @@ pub fn random() -> Result<String> {
     Ok(hex(&bytes))
 }
 
+/// Returns `bytes` as lower-case hex digits.
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut text, byte| {
+    let mut text = String::new();
+    for byte in bytes {
         let _ = write!(text, "{byte:02x}");
-        text
-    })
+    }
+    text
 }
 
+/// Returns whether `text` has only lower-case hex digits. An empty string passes.
 pub fn is_hex(text: &str) -> bool {
     text.bytes()
         .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// Returns whether `text` is a whole ID, and not just a prefix of one.
 pub fn is_valid(text: &str) -> bool {
     text.len() == 64 && is_hex(text)
 }
 
-/// The one entry whose key begins with `prefix`.
+/// Returns the entry whose key begins with `prefix`, and fails if there are several. An empty
+/// prefix matches nothing.
 pub fn find<'a, T>(entries: &'a BTreeMap<String, T>, prefix: &str) -> Result<Option<&'a T>> {
-    let onwards = entries.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-    let mut matches = onwards.take_while(|(id, _)| !prefix.is_empty() && id.starts_with(prefix));
-    match (matches.next(), matches.next()) {
-        (Some((first, _)), Some((second, _))) => {
-            bail_with_code!(
-                InvalidArgument,
-                "the ID {prefix} could be {first} or {second}"
-            )
-        }
-        (found, _) => Ok(found.map(|(_, entry)| entry)),
+    if prefix.is_empty() {
+        return Ok(None);
     }
+
+    let mut matches = entries
+        .range::<str, _>((Bound::Included(prefix), Bound::Unbounded))
+        .take_while(|(id, _)| id.starts_with(prefix));
+    let Some((first, entry)) = matches.next() else {
+        return Ok(None);
+    };
+    if let Some((second, _)) = matches.next() {
+        bail_with_code!(
+            InvalidArgument,
+            "the ID {prefix} could be {first} or {second}"
+        );
+    }
+    Ok(Some(entry))
 }
 
 #[cfg(test)]

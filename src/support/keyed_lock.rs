@@ -1,4 +1,4 @@
-//! A lock for each key, which exists only while someone holds it or waits for it.
+//! Mutual exclusion by key.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
+/// An async lock for each key. A key's lock exists only while someone holds it or waits for it.
 pub struct KeyedLock<K>(parking_lot::Mutex<HashMap<K, Weak<Mutex<()>>>>);
 
 impl<K> Default for KeyedLock<K> {
@@ -15,15 +16,20 @@ impl<K> Default for KeyedLock<K> {
 }
 
 impl<K: Eq + Hash> KeyedLock<K> {
+    /// Waits until nobody else holds the lock for `key`, and takes it.
     pub async fn lock(&self, key: K) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut locks = self.0.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let entry = locks.entry(key).or_default();
-            let lock = entry.upgrade().unwrap_or_default();
-            *entry = Arc::downgrade(&lock);
-            lock
-        };
-        lock.lock_owned().await
+        self.mutex_for(key).lock_owned().await
+    }
+
+    /// Returns the mutex for `key`, creating it if needed. Keys that are no longer in use are
+    /// removed.
+    fn mutex_for(&self, key: K) -> Arc<Mutex<()>> {
+        let mut mutexes = self.0.lock();
+        mutexes.retain(|_, mutex| mutex.strong_count() > 0);
+
+        let entry = mutexes.entry(key).or_default();
+        let mutex = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&mutex);
+        mutex
     }
 }

@@ -10,7 +10,7 @@ pub mod tree;
 
 use anyhow::{Context, Result};
 
-/// Runs file work off the async threads.
+/// Runs `work` on a thread that may block, so that file I/O does not hold up the async threads.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -19,14 +19,12 @@ pub async fn blocking<T: Send + 'static>(
         .context("a worker thread panicked")?
 }
 
-/// For work that leaves its thread in another namespace, so that the thread must not be one that is used again.
+/// Runs `work` on a new thread and waits for it. This is for work that leaves its thread in another
+/// namespace, so that the thread must not be used again.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        std::thread::Builder::new()
-            .spawn_scoped(scope, work)?
-            .join()
-            .ok()
-            .context("a thread panicked")?
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().ok().context("a thread panicked")?
     })
 }
 

@@ -1,56 +1,64 @@
-//! Text from outside: reading it from files, and showing it safely.
+//! Reads text that comes from outside, and shows it safely.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 
-/// Without the byte order mark that some editors add.
+/// Reads a text file, and drops the byte order mark that some editors add.
 pub fn read(path: &Path) -> std::io::Result<String> {
     let text = std::fs::read_to_string(path)?;
-    Ok(text
-        .strip_prefix('\u{feff}')
-        .map(String::from)
-        .unwrap_or(text))
+    match text.strip_prefix('\u{feff}') {
+        Some(rest) => Ok(rest.to_owned()),
+        None => Ok(text),
+    }
 }
 
-/// An error is one line, with the file and the line's number.
+/// Parses `text`, which was read from `path`. An error is one line that names the file and the line
+/// number.
 pub fn parse_toml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| {
-        let before = error
-            .span()
-            .and_then(|span| text.get(..span.start))
-            .unwrap_or_default();
-        let number = before.matches('\n').count();
-        let line = text.lines().nth(number).unwrap_or_default();
-        // The key, and not the value, which may be a secret.
-        let key = line
-            .split_once('=')
-            .map(|(key, _)| format!(" {}:", key.trim()))
-            .unwrap_or_default();
-        anyhow!(
-            "{}:{}:{key} {}",
-            path.display(),
-            number + 1,
-            error.message()
-        )
-    })
+    toml::from_str(text).map_err(|error| describe_toml_error(path, text, &error))
 }
 
+fn describe_toml_error(path: &Path, text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let before = error
+        .span()
+        .and_then(|span| text.get(..span.start))
+        .unwrap_or_default();
+    let line_index = before.matches('\n').count();
+    let line = text.lines().nth(line_index).unwrap_or_default();
+
+    // Show the key but not the value, which may be a secret.
+    let key = match line.split_once('=') {
+        Some((key, _)) => format!(" {}:", key.trim()),
+        None => String::new(),
+    };
+    anyhow!(
+        "{}:{}:{key} {}",
+        path.display(),
+        line_index + 1,
+        error.message()
+    )
+}
+
+/// Reads a JSON file by serde's rules. For Go's rules, see [`super::go::json_file`].
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let parse = || Ok::<_, anyhow::Error>(serde_json::from_str(&read(path)?)?);
-    parse().with_context(|| format!("read {}", path.display()))
+    let action = || format!("read {}", path.display());
+    let text = read(path).with_context(action)?;
+    serde_json::from_str(&text).with_context(action)
 }
 
-/// For a log, a table or a unit's description, where a control character could forge a line or reverse one.
+/// Escapes the characters that could forge or reverse a line in a log, a table or a unit's
+/// description.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .flat_map(|it| {
-            if it.is_control() || matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-                it.escape_default().collect()
-            } else {
-                vec![it]
-            }
-        })
-        .collect()
+    let mut escaped = String::new();
+    for letter in text.chars() {
+        let sets_direction = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if letter.is_control() || sets_direction {
+            escaped.extend(letter.escape_default());
+        } else {
+            escaped.push(letter);
+        }
+    }
+    escaped
 }

@@ -1,5 +1,6 @@
-//! Walking a tree that an app or an image made. It may be any depth and full of links, so the walk keeps one
-//! descriptor, uses no recursion, follows no link and enters no other mount.
+//! Walks a directory tree that an app or an image made. Such a tree may be of any depth and full of
+//! links, so the walk keeps one descriptor, uses no recursion, follows no link and enters no other
+//! mount.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -20,6 +21,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+/// The disk space and the number of inodes that a tree takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub bytes: u64,
@@ -28,19 +30,22 @@ pub struct Usage {
 
 impl std::iter::Sum for Usage {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, it| Self {
-            bytes: sum.bytes + it.bytes,
-            inodes: sum.inodes + it.inodes,
-        })
+        let mut sum = Self::default();
+        for usage in all {
+            sum.bytes += usage.bytes;
+            sum.inodes += usage.inodes;
+        }
+        sum
     }
 }
 
-/// Removes `path` and all below it. It may be gone already.
+/// Removes `path` and everything below it. It is not an error if `path` is already gone.
 pub fn remove(path: &Path) -> Result<()> {
     in_parent(path, |parent, name| remove_at(parent, name))
         .with_context(|| format!("remove {}", path.display()))
 }
 
+/// Removes `name` in the directory `parent`, and everything below it.
 pub fn remove_at(parent: impl AsFd, name: &OsStr) -> io::Result<()> {
     walk(parent, name, |dir, name, stat| {
         let flags = if is_dir(stat) {
@@ -48,126 +53,157 @@ pub fn remove_at(parent: impl AsFd, name: &OsStr) -> io::Result<()> {
         } else {
             AtFlags::empty()
         };
-        unlinkat(dir, name, flags).or_absent().map(drop)
+        unlinkat(dir, name, flags).or_absent()?;
+        Ok(())
     })
 }
 
-/// The space that `path` takes on disk.
+/// Returns the space that `path` and everything below it take. Hard links count once.
 pub fn measure(path: &Path) -> Result<Usage> {
-    let (mut usage, mut linked) = (Usage::default(), HashSet::new());
-    let mut count = |_: &OwnedFd, _: &OsStr, stat: &Stat| {
-        if is_dir(stat) || stat.st_nlink < 2 || linked.insert(stat.st_ino) {
+    let mut usage = Usage::default();
+    let mut hard_links = HardLinks::default();
+    walk_path(path, |_, _, stat| {
+        if is_dir(stat) || hard_links.is_first_visit(stat) {
             usage.bytes += u64::try_from(stat.st_blocks).unwrap_or(0) * 512;
             usage.inodes += 1;
         }
         Ok(())
-    };
-    in_parent(path, |parent, name| walk(parent, name, &mut count))
-        .with_context(|| format!("measure {}", path.display()))?;
+    })
+    .with_context(|| format!("measure {}", path.display()))?;
     Ok(usage)
 }
 
-/// A checksum of the names, modes, owners and contents at and below `path`, in whatever order they are listed.
+/// The inodes with several names that a walk has visited.
+#[derive(Default)]
+struct HardLinks(HashSet<u64>);
+
+impl HardLinks {
+    /// Records a visit to a file. Returns false if it was visited before under another name.
+    fn is_first_visit(&mut self, stat: &Stat) -> bool {
+        stat.st_nlink < 2 || self.0.insert(stat.st_ino)
+    }
+}
+
+/// Returns a checksum of the names, modes, owners and contents at and below `path`. It does not
+/// depend on the order in which they are listed.
 pub fn fingerprint(path: &Path) -> Result<u64> {
-    let (mut sum, mut buffer, mut linked) = (0_u64, vec![0; 128 << 10], HashSet::new());
-    let mut add = |dir: &OwnedFd, name: &OsStr, stat: &Stat| {
-        let (mut about, mut content) = (flate2::Crc::new(), flate2::Crc::new());
-        about.update(name.as_bytes());
-        about.update(
-            [stat.st_mode, stat.st_uid, stat.st_gid]
-                .map(u32::to_le_bytes)
-                .as_flattened(),
-        );
-        match FileType::from_raw_mode(stat.st_mode) {
-            FileType::Symlink => about.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
-            FileType::RegularFile if stat.st_nlink < 2 || linked.insert(stat.st_ino) => {
-                content.update(&stat.st_size.to_le_bytes());
-                checksum(&inode::open_file(dir, name)?, &mut buffer, &mut content)?;
-            }
-            _ => {}
-        }
-        sum = sum.wrapping_add(u64::from(about.sum()) << 32 | u64::from(content.sum()));
+    let mut sum = 0_u64;
+    let mut buffer = vec![0; 128 << 10];
+    let mut hard_links = HardLinks::default();
+    walk_path(path, |dir, name, stat| {
+        let entry = fingerprint_entry(dir, name, stat, &mut buffer, &mut hard_links)?;
+        sum = sum.wrapping_add(entry);
         Ok(())
-    };
-    in_parent(path, |parent, name| walk(parent, name, &mut add))
-        .with_context(|| format!("read {}", path.display()))?;
+    })
+    .with_context(|| format!("read {}", path.display()))?;
     Ok(sum)
 }
 
-/// Holes are not read, and count the same as zeros that have been written.
+/// Returns the CRC of an entry's metadata in the upper half, and that of its content in the lower.
+fn fingerprint_entry(
+    dir: &OwnedFd,
+    name: &OsStr,
+    stat: &Stat,
+    buffer: &mut [u8],
+    hard_links: &mut HardLinks,
+) -> io::Result<u64> {
+    let mut metadata = flate2::Crc::new();
+    metadata.update(name.as_bytes());
+    let mode_and_owner = [stat.st_mode, stat.st_uid, stat.st_gid].map(u32::to_le_bytes);
+    metadata.update(mode_and_owner.as_flattened());
+
+    let mut content = flate2::Crc::new();
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Symlink => metadata.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
+        FileType::RegularFile if hard_links.is_first_visit(stat) => {
+            content.update(&stat.st_size.to_le_bytes());
+            checksum(&inode::open_file(dir, name)?, buffer, &mut content)?;
+        }
+        _ => {}
+    }
+    Ok(u64::from(metadata.sum()) << 32 | u64::from(content.sum()))
+}
+
+/// Adds a file's content to `sum`. Holes are not read, and count the same as written zeros.
 fn checksum(file: &File, buffer: &mut [u8], sum: &mut flate2::Crc) -> io::Result<()> {
-    let (window, mut offset) = (buffer.len() as u64, 0);
+    let window = buffer.len() as u64;
+    let mut offset = 0;
     loop {
         let length = file.read_at(buffer, offset)?;
         if buffer[..length].iter().any(|byte| *byte != 0) {
             sum.update(&offset.to_le_bytes());
             sum.update(&buffer[..length]);
         }
-        offset = match (length == buffer.len()).then(|| seek(file, SeekFrom::Data(offset + window)))
-        {
-            None | Some(Err(Errno::NXIO)) => return Ok(()),
-            Some(data) => data? / window * window,
-        };
+        if length != buffer.len() {
+            return Ok(());
+        }
+
+        // Skip to the next window that holds data. `NXIO` means that there is none.
+        match seek(file, SeekFrom::Data(offset + window)) {
+            Ok(next_data) => offset = next_data / window * window,
+            Err(Errno::NXIO) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
     }
 }
 
-/// Sets an extended attribute on `path` and all below it, links included.
+/// Sets an extended attribute on `path` and everything below it, including symlinks.
 pub fn set_attribute(path: &Path, key: &str, value: &[u8]) -> Result<()> {
-    let set = |dir: &OwnedFd, name: &OsStr, _: &Stat| {
-        lsetxattr(
-            paths::through_proc(dir).join(name),
-            key,
-            value,
-            XattrFlags::empty(),
-        )
-        .or_absent()
-        .map(drop)
-    };
-    Ok(in_parent(path, |parent, name| walk(parent, name, set))?)
+    walk_path(path, |dir, name, _| {
+        let entry = paths::through_proc(dir).join(name);
+        lsetxattr(entry, key, value, XattrFlags::empty()).or_absent()?;
+        Ok(())
+    })?;
+    Ok(())
 }
 
+/// Calls [`walk`] on a path.
+fn walk_path(
+    path: &Path,
+    visit: impl FnMut(&OwnedFd, &OsStr, &Stat) -> io::Result<()>,
+) -> io::Result<()> {
+    in_parent(path, |parent, name| walk(parent, name, visit))
+}
+
+/// Calls `action` with the directory that holds `path`, and the name of `path` in it. It does
+/// nothing if that directory does not exist.
 fn in_parent(
     path: &Path,
     action: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (parent, name) = path
-        .parent()
-        .zip(path.file_name())
-        .ok_or(io::ErrorKind::InvalidInput)?;
-    paths::open_dir(parent)
-        .or_absent()?
-        .map_or(Ok(()), |parent| action(&parent, name))
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    match paths::open_dir(parent).or_absent()? {
+        Some(parent) => action(&parent, name),
+        None => Ok(()),
+    }
 }
 
 fn is_dir(stat: &Stat) -> bool {
     FileType::from_raw_mode(stat.st_mode).is_dir()
 }
 
-/// Visits everything at and below `name`, a directory after its contents. What vanishes meanwhile is skipped.
+/// A directory that the walk has left for a subdirectory, and will come back to.
+struct Ancestor {
+    /// Used to check that `..` leads back to this directory.
+    stat: Stat,
+    subdir_name: OsString,
+    subdir_stat: Stat,
+    /// The entries that have not been visited yet.
+    remaining: Vec<OsString>,
+}
+
+/// Visits everything at and below `name`, each directory after its contents. `visit` gets an
+/// entry's directory, name and status. Entries that vanish meanwhile are skipped.
 fn walk(
     parent: impl AsFd,
     name: &OsStr,
     mut visit: impl FnMut(&OwnedFd, &OsStr, &Stat) -> io::Result<()>,
 ) -> io::Result<()> {
-    /// A directory that we have left for its subdirectory `entered`.
-    struct Level {
-        identity: Stat,
-        entered: (OsString, Stat),
-        remaining: Vec<OsString>,
-    }
-    let open = |dir: &OwnedFd, name: &OsStr| {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        openat2(
-            dir,
-            name,
-            flags,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV,
-        )
-    };
-
     let mut dir = parent.as_fd().try_clone_to_owned()?;
-    let (mut remaining, mut above) = (vec![name.to_owned()], Vec::new());
+    let mut remaining = vec![name.to_owned()];
+    let mut ancestors = Vec::new();
     loop {
         while let Some(name) = remaining.pop() {
             let Some(stat) = statat(&dir, &name, AtFlags::SYMLINK_NOFOLLOW).or_absent()? else {
@@ -175,27 +211,37 @@ fn walk(
             };
             if !is_dir(&stat) {
                 visit(&dir, &name, &stat)?;
-            } else if let Some(subdir) = open(&dir, &name).or_absent()? {
+            } else if let Some(subdir) = open_in_same_mount(&dir, &name).or_absent()? {
                 let contents = inode::list(&subdir).or_absent()?.unwrap_or_default();
-                let remaining = std::mem::replace(&mut remaining, contents);
-                above.push(Level {
-                    identity: fstat(&dir)?,
-                    entered: (name, stat),
+                ancestors.push(Ancestor {
+                    stat: fstat(&dir)?,
+                    subdir_name: name,
+                    subdir_stat: stat,
                     remaining,
                 });
                 dir = subdir;
+                remaining = contents;
             }
         }
-        let Some(level) = above.pop() else {
+
+        // The contents of `dir` are done. Go back up, and visit `dir` itself.
+        let Some(ancestor) = ancestors.pop() else {
             return Ok(());
         };
-        dir = open(&dir, OsStr::new(".."))?;
-        if fstat(&dir)?.st_ino != level.identity.st_ino {
+        dir = open_in_same_mount(&dir, OsStr::new(".."))?;
+        if fstat(&dir)?.st_ino != ancestor.stat.st_ino {
             return Err(io::Error::other("a directory was moved meanwhile"));
         }
-        visit(&dir, &level.entered.0, &level.entered.1)?;
-        remaining = level.remaining;
+        visit(&dir, &ancestor.subdir_name, &ancestor.subdir_stat)?;
+        remaining = ancestor.remaining;
     }
+}
+
+/// Opens the directory `name` in `dir`. It fails on a symlink or a mount point.
+fn open_in_same_mount(dir: &OwnedFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    openat2(dir, name, flags, Mode::empty(), resolve)
 }
 
 #[cfg(test)]
@@ -207,7 +253,8 @@ mod tests {
     #[test]
     fn a_tree_deeper_than_any_path_is_measured_and_removed_without_following_links() {
         let scratch = tempfile::tempdir().unwrap();
-        let (tree, outside) = (scratch.path().join("tree"), scratch.path().join("outside"));
+        let tree = scratch.path().join("tree");
+        let outside = scratch.path().join("outside");
         fs::create_dir_all(outside.join("kept")).unwrap();
         fs::create_dir(&tree).unwrap();
         std::os::unix::fs::symlink(&outside, tree.join("link")).unwrap();

@@ -1,4 +1,5 @@
-//! A response's body, with its `Content-Encoding` undone. We ask for none, but some proxies compress regardless.
+//! Reads a response's body and undoes its `Content-Encoding`. We ask for no encoding, but some
+//! proxies compress regardless.
 
 use std::io::{self, Write};
 use std::mem::take;
@@ -17,15 +18,16 @@ const MAX_ENCODINGS: usize = 4;
 /// 8 MiB, the most that RFC 9659 allows in HTTP.
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 
+/// A response's body, which is read in chunks.
 pub struct Body {
     response: Response,
-    /// In the order in which bytes pass through them.
+    /// One stage for each encoding, in the order in which bytes pass through them.
     stages: Vec<Stage>,
 }
 
 struct Stage {
     decoder: Decoder,
-    /// What the decoder has yet to take.
+    /// The bytes that the decoder has not consumed yet.
     input: Bytes,
 }
 
@@ -36,7 +38,7 @@ enum Decoder {
 }
 
 impl Body {
-    /// The bytes as they were sent.
+    /// Reads the bytes as they were sent, whatever `Content-Encoding` says.
     pub fn raw(response: Response) -> Self {
         Self {
             response,
@@ -44,27 +46,21 @@ impl Body {
         }
     }
 
+    /// Reads the bytes with each known encoding undone.
     pub fn decoded(response: Response) -> Result<Self> {
-        let header = response
+        let encodings = response
             .headers()
             .get(CONTENT_ENCODING)
-            .and_then(|value| value.to_str().ok());
-        let mut stages = Vec::new();
-        for name in header
+            .and_then(|value| value.to_str().ok())
             .unwrap_or_default()
-            .to_ascii_lowercase()
-            .rsplit([',', ' ', '\t'])
-        {
-            let decoder = match name {
-                "gzip" => Decoder::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
-                "deflate" => Decoder::Deflate(DeflateDecoder::new(Vec::new())),
-                "zstd" => {
-                    let mut decoder = zstd::stream::write::Decoder::new(Vec::new())?;
-                    decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
-                    Decoder::Zstd(decoder)
-                }
-                // Storage services put labels such as `utf-8` here. If one did change the bytes, their digest shows it.
-                _ => continue,
+            .to_ascii_lowercase();
+
+        let mut stages = Vec::new();
+        for name in encodings.rsplit([',', ' ', '\t']) {
+            let Some(decoder) = Decoder::for_encoding(name)? else {
+                // Storage services put labels such as `utf-8` here. If an unknown encoding did
+                // change the bytes, their digest shows it.
+                continue;
             };
             if stages.len() == MAX_ENCODINGS {
                 bail_with_code!(
@@ -80,29 +76,31 @@ impl Body {
         Ok(Self { response, stages })
     }
 
-    /// The next piece, which may be empty. `None` at the end.
+    /// Returns the next chunk, which may be empty, or `None` at the end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         loop {
             // The stage nearest to the output goes first, so that little is held at a time.
-            let (bytes, next_stage) = match self
+            let pending = self
                 .stages
                 .iter()
-                .rposition(|stage| !stage.input.is_empty())
-            {
+                .rposition(|stage| !stage.input.is_empty());
+            let (bytes, next_stage) = match pending {
                 Some(index) => {
                     let decoded = self.stages[index]
                         .step()
                         .context_with_code(Code::DataLoss, || "decode the answer".into())?;
-                    // Lets a timeout or a cancellation end an answer that decodes to nothing for ever.
+                    // Yield, so that a timeout or a cancellation can end a body that decodes to
+                    // nothing for ever.
                     tokio::task::yield_now().await;
                     (decoded, index + 1)
                 }
                 None => match self.response.chunk().await {
                     Ok(Some(bytes)) => (bytes, 0),
                     Ok(None) => return Ok(None),
-                    Err(cause) => return Err(transport::explain(cause.into())),
+                    Err(cause) => return Err(transport::network_error(cause.into())),
                 },
             };
+
             match self.stages.get_mut(next_stage) {
                 Some(stage) => stage.input = bytes,
                 None => return Ok(Some(bytes)),
@@ -111,8 +109,26 @@ impl Body {
     }
 }
 
+impl Decoder {
+    /// Returns `None` if `name` is not a known encoding.
+    fn for_encoding(name: &str) -> io::Result<Option<Self>> {
+        let decoder = match name {
+            "gzip" => Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new()))),
+            "deflate" => Self::Deflate(DeflateDecoder::new(Vec::new())),
+            "zstd" => {
+                let mut decoder = zstd::stream::write::Decoder::new(Vec::new())?;
+                decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+                Self::Zstd(decoder)
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(decoder))
+    }
+}
+
 impl Stage {
-    /// One write takes only as much input as fills the decoder's buffer, however well that was compressed.
+    /// Decodes part of the input. The output is bounded however well the input was compressed,
+    /// because one write consumes only as much as fills the decoder's buffer.
     fn step(&mut self) -> io::Result<Bytes> {
         let writer: &mut dyn Write = match &mut self.decoder {
             Decoder::Gzip(decoder) => decoder,
@@ -124,6 +140,7 @@ impl Stage {
             taken => self.input.advance(taken),
         }
         writer.flush()?;
+
         let output = match &mut self.decoder {
             Decoder::Gzip(decoder) => take(decoder.get_mut()),
             Decoder::Deflate(decoder) => take(decoder.get_mut()),

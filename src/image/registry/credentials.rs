@@ -10,15 +10,16 @@ use crate::image::reference::DOCKER_HUB;
 /// What a caller gave to prove that it may pull an image.
 #[derive(Clone, Default)]
 pub struct Credentials {
-    /// The host that they are for. Empty means the registry in the image's name.
+    /// The host that the credentials are for. Empty means the registry in the image's name.
     pub server: String,
-    /// `user:password`.
+    /// A login in the form `user:password`.
     pub login: Option<String>,
     /// An OAuth 2 refresh token.
     pub identity_token: Option<String>,
     /// A bearer token, to be sent as it is.
     pub registry_token: Option<String>,
-    /// The caller's login could not be decoded. That is an error only if a registry asks for one.
+    /// Whether the caller's login could not be decoded. That is an error only if a registry asks
+    /// for a login.
     pub is_unreadable: bool,
 }
 
@@ -33,58 +34,62 @@ impl Credentials {
         Some(format!("{user}:{}", password.trim_matches('\0')))
     }
 
-    /// Whether there is no secret to send.
+    /// Returns whether there is no secret to send.
     pub fn is_empty(&self) -> bool {
         self.login.is_none() && self.identity_token.is_none() && self.registry_token.is_none()
     }
 
-    /// Whether `url` is on the host that they are for.
+    /// Returns whether `url` is on the host that the credentials are for.
     pub(super) fn belong_to(&self, url: &Url, image_registry: &str) -> bool {
-        is_same_registry(
-            url,
-            if self.server.is_empty() {
-                image_registry
-            } else {
-                &self.server
-            },
-        )
+        let registry = if self.server.is_empty() {
+            image_registry
+        } else {
+            &self.server
+        };
+        is_same_registry(url, registry)
     }
 
-    /// The user and the secret for a token server. With no user, the secret is a refresh token.
+    /// Returns the user and the secret for a token server. If the user is empty, the secret is a
+    /// refresh token.
     pub(super) fn user_and_secret(&self) -> Option<(&str, &str)> {
         if let Some(token) = &self.identity_token {
             return Some(("", token));
         }
-        self.login
-            .as_ref()?
-            .split_once(':')
-            .filter(|(_, password)| !password.is_empty())
+        let (user, password) = self.login.as_ref()?.split_once(':')?;
+        if password.is_empty() {
+            return None;
+        }
+        Some((user, password))
     }
 }
 
-/// `registry` is a host and port, or a URL as in Docker's `config.json`.
+/// Returns whether `url` is on `registry`, which is a host and port, or a URL as in Docker's
+/// `config.json`.
 fn is_same_registry(url: &Url, registry: &str) -> bool {
-    let authority = registry
-        .split_once("://")
-        .map_or(registry, |(_, rest)| rest);
+    let authority = match registry.split_once("://") {
+        Some((_, rest)) => rest,
+        None => registry,
+    };
     let Ok(named) = Url::parse(&format!("{}://{authority}", url.scheme())) else {
         return false;
     };
-    let identity = |url: &Url| match url.host_str() {
-        Some("registry-1.docker.io" | "index.docker.io") => {
-            (Some(DOCKER_HUB.to_owned()), url.port())
-        }
-        host => (host.map(String::from), url.port()),
-    };
-    identity(url) == identity(&named)
+    canonical_host(url) == canonical_host(&named) && url.port() == named.port()
 }
 
-/// An `Authorization` header for `user:password`.
+/// Returns the host of `url`, with one name for all of Docker Hub's.
+fn canonical_host(url: &Url) -> Option<&str> {
+    match url.host_str() {
+        Some("registry-1.docker.io" | "index.docker.io") => Some(DOCKER_HUB),
+        host => host,
+    }
+}
+
+/// Returns the `Authorization` header for `user:password`.
 pub fn basic_header(login: &str) -> Result<HeaderValue> {
     secret_header(&format!("Basic {}", BASE64_STANDARD.encode(login)))
 }
 
-/// An `Authorization` header for a token.
+/// Returns the `Authorization` header for a token.
 pub fn bearer_header(token: &str) -> Result<HeaderValue> {
     secret_header(&format!("Bearer {token}"))
 }

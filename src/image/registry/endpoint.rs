@@ -1,4 +1,4 @@
-//! Requests to one registry or mirror: logging in, redirects and retries.
+//! Sends requests to one registry or mirror, and handles logins, redirects and retries.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -16,162 +16,196 @@ use tokio::sync::Mutex;
 use super::challenge::{self, BearerChallenge};
 use super::credentials::{Credentials, basic_header, bearer_header};
 use super::hosts::Host;
-use super::retry::{Retries, Turn};
+use super::retry::{Fallback, Retries};
 use super::token::TokenRequest;
 use super::transport::{self, MAX_REDIRECTS, Transport};
 use crate::image::reference::{DOCKER_HUB, Reference};
 
-/// For one request. More than one, since a redirect may lead to a host that wants another.
+/// How many logins one request may take. A redirect may lead to a host that wants its own.
 const MAX_LOGINS: usize = 4;
-const WITHHELD_FROM_HOST: &str = "the credentials are for another host, and were not sent; `forward_credentials = true` in hosts.toml sends them";
+const WITHHELD_FROM_HOST: &str = "the credentials are for another host, and were not sent; \
+    `forward_credentials = true` in hosts.toml sends them";
 const WITHHELD_FROM_REALM: &str = "the token server does not use TLS, so it got no credentials; \
-                                   `allow_plain_token_server = true` in hosts.toml sends them";
+    `allow_plain_token_server = true` in hosts.toml sends them";
 
+/// One registry or mirror, with the logins that this pull has made there.
 pub struct Endpoint {
     transport: Transport,
     reference: Reference,
     credentials: Credentials,
-    /// By origin, since each host that we are redirected to has its own. The lock is held while a token is fetched, so
-    /// that the layers of a pull share one.
+    /// The logins by origin, since each host that we are redirected to has its own. The lock is
+    /// held while a token is fetched, so that the layers of a pull share one token.
     logins: Mutex<HashMap<String, Login>>,
-    times_put_last: AtomicUsize,
+    demotions: AtomicUsize,
 }
 
 /// The answer to a server's challenge.
 #[derive(Clone)]
 struct Login {
     authorization: HeaderValue,
-    /// When a token runs out, and how to get the next.
+    /// When the token expires, and the challenge with which to get the next one.
     renewal: Option<(Instant, BearerChallenge)>,
     /// Says which secrets were kept from the token server.
     hint: Option<&'static str>,
 }
 
+impl Login {
+    /// Returns a login that is never renewed.
+    fn permanent(authorization: HeaderValue) -> Self {
+        Self {
+            authorization,
+            renewal: None,
+            hint: None,
+        }
+    }
+}
+
 impl Endpoint {
+    /// Creates an endpoint that has not logged in yet.
     pub fn new(
         host: Host,
         reference: &Reference,
         credentials: &Credentials,
-        patience: Duration,
+        stall_timeout: Duration,
     ) -> Self {
         Self {
-            transport: Transport::new(host, patience),
+            transport: Transport::new(host, stall_timeout),
             reference: reference.clone(),
             credentials: credentials.clone(),
             logins: Mutex::default(),
-            times_put_last: 0.into(),
+            demotions: 0.into(),
         }
     }
 
-    /// For one of a descriptor's `urls`. The image chose that host, so nothing is forwarded to it.
+    /// Returns an endpoint for one of a descriptor's `urls`. The image chose that host, so no
+    /// credentials are forwarded to it.
     pub fn for_foreign_url(&self, url: &Url) -> Self {
         let host = Host {
             forwards_credentials: false,
             ..self.host().clone()
         };
-        let is_theirs = self.credentials.belong_to(url, &self.reference.registry);
-        let credentials = if is_theirs {
+        let credentials = if self.credentials.belong_to(url, &self.reference.registry) {
             &self.credentials
         } else {
             &Credentials::default()
         };
-        Self::new(host, &self.reference, credentials, self.transport.patience)
+        Self::new(
+            host,
+            &self.reference,
+            credentials,
+            self.transport.stall_timeout,
+        )
     }
 
+    /// Returns the host's configuration.
     pub fn host(&self) -> &Host {
         &self.transport.host
     }
 
-    /// For the rest of this pull, other hosts are asked before this one.
-    pub fn put_last(&self) {
-        self.times_put_last.fetch_add(1, Relaxed);
+    /// Makes the rest of this pull try other hosts before this one.
+    pub fn demote(&self) {
+        self.demotions.fetch_add(1, Relaxed);
     }
 
-    pub fn times_put_last(&self) -> usize {
-        self.times_put_last.load(Relaxed)
+    /// Returns how often [`Self::demote`] has been called.
+    pub fn demotions(&self) -> usize {
+        self.demotions.load(Relaxed)
     }
 
-    /// `path` is below the repository.
+    /// Returns the URL of `path`, which is relative to the repository.
     pub fn url_of(&self, path: &str) -> Result<Url> {
         let root = self.transport.root().as_str().trim_end_matches('/');
         let mut url: Url = format!("{root}/{}/{path}", self.reference.repository).parse()?;
-        let (registry, address) = (
-            self.reference.registry.as_str(),
-            self.host().address.as_str(),
-        );
+
+        let registry = self.reference.registry.as_str();
+        let address = self.host().address.as_str();
         if registry != address && (registry, address) != (DOCKER_HUB, "registry-1.docker.io") {
-            // It tells a mirror whose repository this is.
+            // `ns` tells a mirror which registry the repository belongs to.
             url.query_pairs_mut().append_pair("ns", registry);
         }
         Ok(url)
     }
 
-    /// A successful response.
-    pub async fn get(&self, url: &Url, headers: &HeaderMap, turn: Turn) -> Result<Response> {
-        let response = self.ask(Method::GET, url, headers, turn).await?;
+    /// Sends a GET, and turns any status other than success into an error.
+    pub async fn get(
+        &self,
+        url: &Url,
+        headers: &HeaderMap,
+        fallback: Fallback,
+    ) -> Result<Response> {
+        let response = self.send(Method::GET, url, headers, fallback).await?;
         if response.status().is_success() {
             Ok(response)
         } else {
-            Err(self.refusal(response).await)
+            Err(self.status_error(response).await)
         }
     }
 
-    /// The last response, whatever its status.
-    pub async fn ask(
+    /// Sends a request, logging in and retrying as needed. Returns the last response, whatever its
+    /// status.
+    pub async fn send(
         &self,
         method: Method,
         url: &Url,
         headers: &HeaderMap,
-        turn: Turn,
+        fallback: Fallback,
     ) -> Result<Response> {
-        let (mut retries, mut answered) = (Retries::new(turn), Vec::new());
+        let mut retries = Retries::new(fallback);
+        let mut answered = Vec::new();
         loop {
-            let (response, shown) = match self.follow(&method, url.clone(), headers, turn).await {
+            let outcome = self
+                .follow_redirects(&method, url.clone(), headers, fallback)
+                .await;
+            let (response, sent_login) = match outcome {
                 Ok(outcome) => outcome,
                 Err(failure) if retries.after_failure(&failure).await => continue,
                 Err(failure) => {
-                    self.put_last();
-                    return Err(transport::explain(failure));
+                    self.demote();
+                    return Err(transport::network_error(failure));
                 }
             };
-            let is_worth_repeating = if response.status() == StatusCode::UNAUTHORIZED {
-                let login = self.log_in(&response, shown, &mut answered, turn).await;
+
+            let should_retry = if response.status() == StatusCode::UNAUTHORIZED {
+                let login = self
+                    .log_in(&response, sent_login, &mut answered, fallback)
+                    .await;
                 // A token server that has failed once is likely to fail for each blob.
-                login.inspect_err(|_| self.put_last())?
+                login.inspect_err(|_| self.demote())?
             } else {
                 retries.after_answer(&response).await
             };
-            if !is_worth_repeating {
+            if !should_retry {
                 return Ok(response);
             }
         }
     }
 
-    /// The error for a failed response, with the setting that might cure it.
-    pub async fn refusal(&self, response: Response) -> anyhow::Error {
-        let hint = match self
-            .logins
-            .lock()
-            .await
-            .get(&self.login_key(response.url()))
-        {
-            Some(login) => login.hint,
-            None => self.hint_about_host(response.url()),
-        };
-        with_hint(transport::refusal(response).await, hint)
+    /// Returns the error for a failed response, with a hint at the setting that might fix it.
+    pub async fn status_error(&self, response: Response) -> anyhow::Error {
+        let hint = self.hint_for(response.url()).await;
+        with_hint(transport::status_error(response).await, hint)
     }
 
-    /// Redirects are followed here, so that each host gets only the secrets that are meant for it. Also returns the
-    /// login that the last host was shown.
-    async fn follow(
+    /// Returns a hint that says which secrets were withheld when logging in to the host of `url`.
+    async fn hint_for(&self, url: &Url) -> Option<&'static str> {
+        let logins = self.logins.lock().await;
+        match logins.get(&self.login_key(url)) {
+            Some(login) => login.hint,
+            None => self.hint_about_host(url),
+        }
+    }
+
+    /// Sends a request and follows its redirects, giving each host only the secrets that are meant
+    /// for it. Returns the last response, and the login that was sent to the last host.
+    async fn follow_redirects(
         &self,
         method: &Method,
         mut url: Url,
         headers: &HeaderMap,
-        turn: Turn,
+        fallback: Fallback,
     ) -> Result<(Response, Option<HeaderValue>)> {
         for _ in 0..=MAX_REDIRECTS {
-            let authorization = self.authorization_for(&url, turn).await?;
+            let authorization = self.authorization_for(&url, fallback).await?;
             let mut request = Request::new(method.clone(), url.clone());
             *request.headers_mut() = headers.clone();
             request
@@ -182,8 +216,9 @@ impl Endpoint {
                     .headers_mut()
                     .insert(AUTHORIZATION, authorization.clone());
             }
+
             let response = self.transport.send(request).await?;
-            match transport::redirection(&response)? {
+            match transport::redirect_target(&response)? {
                 Some(next) => url = next,
                 None => return Ok((response, authorization)),
             }
@@ -191,12 +226,14 @@ impl Endpoint {
         bail_with_code!(Unavailable, "more than {MAX_REDIRECTS} redirects")
     }
 
+    /// Returns whether `url` is on this endpoint's own host.
     fn is_own(&self, url: &Url) -> bool {
         transport::is_same_server(self.transport.root(), url)
             || url.origin() == self.host().url.origin()
     }
 
-    /// The key of a host's login. Our own host has one, whichever scheme it is reached by.
+    /// Returns the key in `logins` for the host of `url`. Our own host has a single key, whichever
+    /// scheme it is reached by.
     fn login_key(&self, url: &Url) -> String {
         if self.is_own(url) {
             String::new()
@@ -205,7 +242,8 @@ impl Endpoint {
         }
     }
 
-    /// Any of the operator's headers may be a secret, so by default they stay with the host that they were set for.
+    /// Returns the operator's headers that may be sent to `url`. Any of them may be a secret, so by
+    /// default they go only to the host that they were set for.
     fn configured_headers_for(&self, url: &Url) -> HeaderMap {
         let mut headers = self.host().headers.clone();
         if self.is_own(url) {
@@ -223,22 +261,33 @@ impl Endpoint {
         headers
     }
 
-    /// The caller's credentials, if the host of `url` may have them.
+    /// Returns the caller's credentials, if the host of `url` may have them.
     fn credentials_for(&self, url: &Url) -> Option<&Credentials> {
         let is_forwarded = self.host().forwards_credentials && self.credentials.server.is_empty();
         let is_allowed = is_forwarded || self.credentials.belong_to(url, &self.reference.registry);
-        (is_allowed && !transport::loses_tls(self.transport.root(), url))
-            .then_some(&self.credentials)
+        if !is_allowed || transport::loses_tls(self.transport.root(), url) {
+            return None;
+        }
+        Some(&self.credentials)
     }
 
+    /// Returns a hint if the host of `url` gets no credentials because forwarding is off.
     fn hint_about_host(&self, url: &Url) -> Option<&'static str> {
         let could_be_forwarded = !self.credentials.is_empty() && self.credentials.server.is_empty();
         let is_withheld = !self.host().forwards_credentials && self.credentials_for(url).is_none();
-        (could_be_forwarded && is_withheld).then_some(WITHHELD_FROM_HOST)
+        if could_be_forwarded && is_withheld {
+            Some(WITHHELD_FROM_HOST)
+        } else {
+            None
+        }
     }
 
-    /// What to show the host of `url`. A token that has run out is replaced first.
-    async fn authorization_for(&self, url: &Url, turn: Turn) -> Result<Option<HeaderValue>> {
+    /// Returns the `Authorization` header for the host of `url`. An expired token is renewed first.
+    async fn authorization_for(
+        &self,
+        url: &Url,
+        fallback: Fallback,
+    ) -> Result<Option<HeaderValue>> {
         let mut logins = self.logins.lock().await;
         let Some(login) = logins.get_mut(&self.login_key(url)) else {
             return Ok(None);
@@ -246,37 +295,43 @@ impl Endpoint {
         if let Some((expires_at, challenge)) = &login.renewal
             && *expires_at <= Instant::now()
         {
-            *login = self.fetch_token(url, challenge, turn).await?;
+            *login = self.fetch_token(url, challenge, fallback).await?;
         }
         Ok(Some(login.authorization.clone()))
     }
 
-    /// Answers the challenge in `denial`. False if asking again would not help. `answered` has the hosts whose
-    /// challenges were answered for this request.
+    /// Answers the challenge in `denial`, and returns whether repeating the request may help.
+    ///
+    /// `sent_login` is the login that was denied. `answered` holds the keys of the hosts whose
+    /// challenges have been answered for this request.
     async fn log_in(
         &self,
         denial: &Response,
-        shown: Option<HeaderValue>,
+        sent_login: Option<HeaderValue>,
         answered: &mut Vec<String>,
-        turn: Turn,
+        fallback: Fallback,
     ) -> Result<bool> {
-        let (url, challenge) = (denial.url(), challenge::bearer(denial.headers()));
+        let url = denial.url();
+        let challenge = challenge::bearer(denial.headers());
         let key = self.login_key(url);
-        let is_final =
-            answered.contains(&key) && challenge.as_ref().is_some_and(|it| !it.error.is_empty());
+
+        let is_token_rejected = challenge
+            .as_ref()
+            .is_some_and(|challenge| !challenge.error.is_empty());
+        let is_final = answered.contains(&key) && is_token_rejected;
         if is_final || answered.len() == MAX_LOGINS {
             return Ok(false);
         }
         answered.push(key.clone());
 
         let mut logins = self.logins.lock().await;
-        if logins
-            .get(&key)
-            .is_some_and(|login| Some(&login.authorization) != shown.as_ref())
+        if let Some(login) = logins.get(&key)
+            && Some(&login.authorization) != sent_login.as_ref()
         {
             // Another layer's request has logged in meanwhile.
             return Ok(true);
         }
+
         let credentials = self.credentials_for(url).cloned().unwrap_or_default();
         if credentials.is_unreadable {
             bail_with_code!(
@@ -284,30 +339,31 @@ impl Endpoint {
                 "it wants a login, and auth is not user:password in base64"
             );
         }
-        let lasting = |authorization| Login {
-            authorization,
-            renewal: None,
-            hint: None,
+        let login = if let Some(token) = &credentials.registry_token {
+            Login::permanent(bearer_header(token)?)
+        } else if let Some(challenge) = &challenge {
+            self.fetch_token(url, challenge, fallback).await?
+        } else if let Some(login) = &credentials.login {
+            Login::permanent(basic_header(login)?)
+        } else {
+            return Ok(false);
         };
-        let login = match (&credentials.registry_token, &challenge, &credentials.login) {
-            (Some(token), _, _) => lasting(bearer_header(token)?),
-            (None, Some(challenge), _) => self.fetch_token(url, challenge, turn).await?,
-            (None, None, Some(login)) => lasting(basic_header(login)?),
-            (None, None, None) => return Ok(false),
-        };
-        // A wrong password is not tried again, which could lock the account. A new token may just not be valid yet.
+
+        // A wrong password is not sent again, because that could lock the account. A new token is,
+        // because it may just not be valid yet.
         let is_new_token = challenge.is_some() && credentials.registry_token.is_none();
-        let may_help = is_new_token || Some(&login.authorization) != shown.as_ref();
+        let may_help = is_new_token || Some(&login.authorization) != sent_login.as_ref();
         logins.insert(key, login);
         Ok(may_help)
     }
 
-    /// `url` is on the host that made the challenge.
+    /// Gets a token from the server that `challenge` names. `url` is on the host that made the
+    /// challenge.
     async fn fetch_token(
         &self,
         url: &Url,
         challenge: &BearerChallenge,
-        turn: Turn,
+        fallback: Fallback,
     ) -> Result<Login> {
         let realm: Url = challenge
             .realm
@@ -322,19 +378,24 @@ impl Endpoint {
             user_and_secret: self
                 .credentials_for(url)
                 .and_then(Credentials::user_and_secret),
-            turn,
+            fallback,
         };
+
         let mut hint = self.hint_about_host(url);
         let is_exposed = transport::loses_tls(url, &realm)
             || transport::loses_tls(self.transport.root(), &realm);
         let has_secrets = request.user_and_secret.is_some() || !request.headers.is_empty();
         if is_exposed && has_secrets && !self.host().allows_plain_token_server {
-            (request.user_and_secret, request.headers, hint) =
-                (None, HeaderMap::new(), Some(WITHHELD_FROM_REALM));
+            request.user_and_secret = None;
+            request.headers = HeaderMap::new();
+            hint = Some(WITHHELD_FROM_REALM);
         }
 
-        let token = request.send().await.map_err(|error| with_hint(error, hint));
-        let token = token.with_context(|| format!("get a token from {realm}"))?;
+        let token = request
+            .send()
+            .await
+            .map_err(|error| with_hint(error, hint))
+            .with_context(|| format!("get a token from {realm}"))?;
         let renewal = token
             .expires_at
             .map(|expires_at| (expires_at, challenge.clone()));

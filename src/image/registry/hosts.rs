@@ -1,4 +1,5 @@
-//! Where a registry's images come from, by containerd's `certs.d` layout. It is read anew for each pull.
+//! Finds the hosts that serve a registry's images, from containerd's `certs.d` layout. The files
+//! are read again for each pull.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -16,70 +17,87 @@ use crate::support::{disk, go, text};
 /// A registry or one of its mirrors.
 #[derive(Clone, Debug)]
 pub struct Host {
-    /// Its name and port, as they were written.
+    /// The host's name and port, as they were written.
     pub address: String,
     /// The root of the API, which normally ends in `/v2`.
     pub url: Url,
-    /// The same without TLS, for a host that may turn out not to speak it.
+    /// `url` without TLS, for a host that may turn out not to speak TLS.
     pub plain_url: Option<Url>,
+    /// Whether the host is trusted to resolve tags.
     pub resolves: bool,
+    /// Whether content may be fetched from the host.
     pub pulls: bool,
+    /// The files of the certificate authorities that are trusted besides the system's.
     pub authorities: Vec<PathBuf>,
+    /// The client certificates that may be shown to the host.
     pub client_pairs: Vec<ClientPair>,
+    /// Whether any server certificate is accepted.
     pub skip_verify: bool,
-    /// `skip_verify` was only implied, by an address on loopback, and so holds for no host elsewhere.
+    /// Whether `skip_verify` was only implied by a loopback address. It then does not apply to
+    /// hosts elsewhere.
     pub verifies_remote_hosts: bool,
+    /// The operator's extra headers for each request.
     pub headers: HeaderMap,
+    /// The time limit for making a TCP connection.
     pub dial_timeout: Option<Duration>,
-    /// It gets credentials that name no host, and so do the hosts that it redirects to.
+    /// Whether credentials that name no host are sent to this host and to those it redirects to.
     pub forwards_credentials: bool,
+    /// Whether secrets may be sent to a token server without TLS, although the host uses TLS.
     pub allows_plain_token_server: bool,
+    /// Whether a blob may be fetched from the `urls` in its descriptor.
     pub fetches_foreign_layers: bool,
 }
 
-/// The files of a client certificate. They may be one and the same.
+/// The files of a client certificate and its key. Both may be the same file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClientPair {
     pub certificate: PathBuf,
     pub key: PathBuf,
 }
 
+/// The configuration of one registry.
 pub struct Config {
-    /// In the order in which they are tried: the mirrors, then the registry itself.
+    /// The hosts in the order in which they are tried: the mirrors, then the registry itself.
     pub hosts: Vec<Host>,
-    /// Why `hosts.toml` was passed over.
+    /// Why `hosts.toml` was ignored, if it was.
     pub error: Option<String>,
 }
 
-/// `config_dir` may be several directories, with colons between them.
+/// Reads the configuration of `registry`. `config_dir` may be several directories, separated by
+/// colons.
 pub fn load(config_dir: &Path, registry: &str) -> Result<Config> {
-    let config = || match find_directory(config_dir, registry)? {
+    find_and_load(config_dir, registry).context_with_code(Code::FailedPrecondition, || {
+        "read the registry configuration".into()
+    })
+}
+
+fn find_and_load(config_dir: &Path, registry: &str) -> Result<Config> {
+    match find_directory(config_dir, registry)? {
         Some(dir) => load_directory(&dir, registry),
         None => Ok(Config {
             hosts: vec![own_host(Section::default(), registry, Path::new(""))?],
             error: None,
         }),
-    };
-    config().context_with_code(Code::FailedPrecondition, || {
-        "read the registry configuration".into()
-    })
+    }
 }
 
+/// Returns the registry's directory, or else `_default`, from the first root that has either.
 fn find_directory(config_dir: &Path, registry: &str) -> Result<Option<PathBuf>> {
     let roots = if config_dir.is_dir() {
         vec![config_dir.into()]
     } else {
         std::env::split_paths(config_dir).collect()
     };
-    let without_colon = registry
-        .rsplit_once(':')
-        .map(|(host, port)| format!("{host}_{port}_"));
+
+    let mut names = Vec::new();
+    if let Some((host, port)) = registry.rsplit_once(':') {
+        names.push(format!("{host}_{port}_"));
+    }
+    names.push(registry.to_owned());
+    names.push("_default".to_owned());
+
     for root in roots.iter().filter(|root: &&PathBuf| root.is_absolute()) {
-        for name in without_colon
-            .as_deref()
-            .into_iter()
-            .chain([registry, "_default"])
-        {
+        for name in &names {
             let dir = root.join(name);
             let found = std::fs::metadata(&dir)
                 .or_absent()
@@ -92,14 +110,17 @@ fn find_directory(config_dir: &Path, registry: &str) -> Result<Option<PathBuf>> 
     Ok(None)
 }
 
-/// Docker's certificate files count if `hosts.toml` is missing, empty or invalid.
+/// Reads `hosts.toml`. If that is missing, empty or invalid, Docker's certificate files are used.
 fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
     let path = dir.join("hosts.toml");
     let content = std::fs::read(&path)
         .or_absent()
         .with_context(|| format!("read {}", path.display()))?;
+
     let mut error = None;
-    if let Some(content) = content.filter(|content| !content.is_empty()) {
+    if let Some(content) = content
+        && !content.is_empty()
+    {
         match hosts_of_file(&path, &content, dir, registry) {
             Ok(hosts) => return Ok(Config { hosts, error: None }),
             Err(cause) => {
@@ -109,6 +130,7 @@ fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
             }
         }
     }
+
     let mut host = own_host(Section::default(), registry, dir)?;
     add_certificate_files(&mut host, dir)?;
     warn_of_unused_authorities(&host, &dir.join("*.crt").display().to_string());
@@ -118,8 +140,10 @@ fn load_directory(dir: &Path, registry: &str) -> Result<Config> {
     })
 }
 
+/// Returns the mirrors in a `hosts.toml`, followed by its `server` or the registry itself.
 fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Result<Vec<Host>> {
     let mut top = hosts_file::parse(path, content)?;
+
     let mut hosts = Vec::new();
     for (address, section) in std::mem::take(&mut top.host.0) {
         if !section.server.is_empty() || !section.host.0.is_empty() {
@@ -128,11 +152,12 @@ fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Res
                 path.display()
             ));
         }
-        let host = section.into_host(&address, dir);
-        hosts.push(
-            host.with_context(|| format!("read {}: mirror {}", path.display(), hosts.len() + 1))?,
-        );
+        let host = section
+            .into_host(&address, dir)
+            .with_context(|| format!("read {}: mirror {}", path.display(), hosts.len() + 1))?;
+        hosts.push(host);
     }
+
     let server = std::mem::take(&mut top.server);
     if server.is_empty() && (!top.capabilities.is_empty() || top.override_path) {
         go::warn_once(&format!(
@@ -151,43 +176,48 @@ fn hosts_of_file(path: &Path, content: &[u8], dir: &Path, registry: &str) -> Res
     Ok(hosts)
 }
 
-/// The registry in the image's name. One on this machine needs no valid certificate, and no TLS at all.
+/// Returns the host for the registry in the image's name. A registry on this machine needs no valid
+/// certificate, and need not use TLS at all.
 fn own_host(mut section: Section, registry: &str, dir: &Path) -> Result<Host> {
-    (section.capabilities, section.override_path) = (Vec::new(), false);
+    section.capabilities = Vec::new();
+    section.override_path = false;
     if registry == DOCKER_HUB {
         return section.into_host("registry-1.docker.io", dir);
     }
+
     let plain = format!("http://{registry}");
     let is_local = plain.parse().is_ok_and(|url| is_loopback(&url));
     if !is_local || section.skip_verify == Some(false) {
         return section.into_host(registry, dir);
     }
+
     let verifies_remote_hosts = section.skip_verify.is_none();
     section.skip_verify = Some(true);
-    let host = section.into_host(
-        if registry.ends_with(":443") {
-            registry
-        } else {
-            &plain
-        },
-        dir,
-    )?;
+    let server = if registry.ends_with(":443") {
+        registry
+    } else {
+        &plain
+    };
+    let host = section.into_host(server, dir)?;
     Ok(Host {
         verifies_remote_hosts,
         ..host
     })
 }
 
-/// To use them could refuse a registry that containerd accepts. `setting` says where they were set.
+/// Warns that a registry on loopback is not verified against its configured authorities. Using them
+/// could reject a registry that containerd accepts. `setting` says where they were set.
 fn warn_of_unused_authorities(host: &Host, setting: &str) {
     if host.verifies_remote_hosts && !host.authorities.is_empty() {
         go::warn_once(&format!(
-            "{setting} is not used for {}, which is on loopback; `skip_verify = false` in hosts.toml has it verified",
+            "{setting} is not used for {}, which is on loopback; \
+             `skip_verify = false` in hosts.toml has it verified",
             host.address
         ));
     }
 }
 
+/// Returns whether the host of `url` is `localhost` or a loopback address.
 pub fn is_loopback(url: &Url) -> bool {
     let name = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     name == "localhost"
@@ -196,8 +226,8 @@ pub fn is_loopback(url: &Url) -> bool {
             .is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
-/// Docker's layout: `*.crt` are authorities, and `NAME.cert` is a client certificate. Its key is in `NAME.key`, or else
-/// in the same file.
+/// Adds the files of Docker's layout to `host`. `*.crt` are authorities, and `NAME.cert` is a
+/// client certificate, whose key is in `NAME.key` or else in the same file.
 fn add_certificate_files(host: &mut Host, dir: &Path) -> Result<()> {
     for file in disk::list(dir)?.into_iter().filter(|file| !file.is_dir()) {
         let name = disk::name(&file).to_owned();
@@ -247,8 +277,10 @@ mod tests {
 
     #[test]
     fn mirrors_keep_their_order_and_come_before_the_registry() {
-        let file = "\u{feff}[host.'z.example']\r\ncapabilities = ['Pull']\r\nclient = [['c.pem', 'k.pem'], 'b.pem']\r\n\
-                    [host.\"http://a.example//v2/cache/\"]\r\noverride_path = true\r\ndial_timeout = '1m30.5s'\r\n\
+        let file = "\u{feff}[host.'z.example']\r\ncapabilities = ['Pull']\r\n\
+                    client = [['c.pem', 'k.pem'], 'b.pem']\r\n\
+                    [host.\"http://a.example//v2/cache/\"]\r\n\
+                    override_path = true\r\ndial_timeout = '1m30.5s'\r\n\
                     capabilities = []\r\nplain-http = true";
         let found = hosts(file, DOCKER_HUB);
         assert_eq!(

@@ -1,4 +1,4 @@
-//! The keys of a `hosts.toml`.
+//! Parses a `hosts.toml`, and turns its sections into hosts.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -15,16 +15,21 @@ use crate::support::go::{self, Ordered};
 /// The top of a `hosts.toml`, and each of its `[host."…"]` tables.
 #[derive(Default, Deserialize)]
 pub struct Section {
+    /// The URL that replaces the registry's own. It counts only at the top of the file.
     pub server: String,
+    /// The mirrors by address. They count only at the top of the file.
     pub host: Ordered<Section>,
+    /// What the host may be asked for. An empty list allows everything.
     pub capabilities: Vec<String>,
+    /// Whether any server certificate is accepted.
     pub skip_verify: Option<bool>,
+    /// Whether the URL is the root of the API as it stands, so that `/v2` is not added.
     pub override_path: bool,
-    ca: Option<Several<String>>,
-    client: Option<Several<Several<String>>>,
-    header: BTreeMap<String, Several<String>>,
+    ca: Option<OneOrMany<String>>,
+    client: Option<OneOrMany<OneOrMany<String>>>,
+    header: BTreeMap<String, OneOrMany<String>>,
     dial_timeout: String,
-    // The rest are our own. containerd ignores them, so one file serves both.
+    // The remaining keys are nacelle's own. containerd ignores them, so one file serves both.
     forward_credentials: bool,
     allow_plain_token_server: bool,
     foreign_layers: bool,
@@ -32,12 +37,12 @@ pub struct Section {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of them")]
-enum Several<T> {
+enum OneOrMany<T> {
     Many(Vec<T>),
     One(T),
 }
 
-impl<T> Several<T> {
+impl<T> OneOrMany<T> {
     fn into_vec(self) -> Vec<T> {
         match self {
             Self::Many(many) => many,
@@ -46,7 +51,7 @@ impl<T> Several<T> {
     }
 }
 
-/// An unknown key is ignored with a warning.
+/// Parses the content of the file at `path`. An unknown key is ignored with a warning.
 pub fn parse(path: &Path, content: &[u8]) -> Result<Section> {
     go::Reader::new(path.display())
         .warn_of_unknown_keys()
@@ -54,14 +59,16 @@ pub fn parse(path: &Path, content: &[u8]) -> Result<Section> {
 }
 
 impl Section {
-    /// `server` is a URL, whose scheme may be left out. Relative paths start from `dir`.
+    /// Returns the host at `server` with this section's settings. `server` is a URL, whose scheme
+    /// may be left out. Relative paths start from `dir`.
     pub fn into_host(self, server: &str, dir: &Path) -> Result<Host> {
         let (scheme, rest) = server.split_once("://").unwrap_or(("https", server));
         let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
         let address = authority.rsplit('@').next().unwrap_or_default();
+
         let mut url = api_root(scheme, rest, self.override_path)?;
         let mut plain_url = None;
-        // TLS settings on an `http` host leave it open which of the two the operator meant.
+        // An `http` host with TLS settings is ambiguous, so TLS is tried first and then plain HTTP.
         let has_tls_settings =
             self.skip_verify.is_some() || self.ca.is_some() || self.client.is_some();
         if url.scheme() == "http" && has_tls_settings && !address.ends_with(":80") {
@@ -69,18 +76,11 @@ impl Section {
             url = api_root("https", rest, self.override_path)?;
         }
 
-        let capabilities: Vec<_> = self
-            .capabilities
-            .iter()
-            .map(|name| name.to_lowercase())
-            .collect();
-        let is_known = |name: &str| ["pull", "resolve", "push", "referrers"].contains(&name);
-        if let Some(unknown) = capabilities.iter().find(|name| !is_known(name)) {
-            bail!("the capability {unknown:?} is not one of pull, resolve, push and referrers");
-        }
+        let capabilities = parse_capabilities(&self.capabilities)?;
         let can = |wanted: &str| {
             capabilities.is_empty() || capabilities.iter().any(|name| name == wanted)
         };
+        let client_entries = self.client.map(OneOrMany::into_vec).unwrap_or_default();
         Ok(Host {
             address: address.into(),
             url,
@@ -88,10 +88,7 @@ impl Section {
             resolves: can("resolve"),
             pulls: can("pull"),
             authorities: self.ca.map(|files| paths(files, dir)).unwrap_or_default(),
-            client_pairs: client_pairs(
-                self.client.map(Several::into_vec).unwrap_or_default(),
-                dir,
-            )?,
+            client_pairs: client_pairs(client_entries, dir)?,
             skip_verify: self.skip_verify == Some(true),
             verifies_remote_hosts: false,
             headers: headers(self.header)?,
@@ -103,10 +100,25 @@ impl Section {
     }
 }
 
+/// Returns the names in lower case, and fails if one is unknown.
+fn parse_capabilities(names: &[String]) -> Result<Vec<String>> {
+    let mut capabilities = Vec::new();
+    for name in names {
+        let name = name.to_lowercase();
+        if !["pull", "resolve", "push", "referrers"].contains(&name.as_str()) {
+            bail!("the capability {name:?} is not one of pull, resolve, push and referrers");
+        }
+        capabilities.push(name);
+    }
+    Ok(capabilities)
+}
+
+/// Returns the root of a host's API. `rest` is the part of its URL after `://`.
 fn api_root(scheme: &str, rest: &str, override_path: bool) -> Result<Url> {
     let mut url: Url = format!("{scheme}://{rest}")
         .parse()
         .context("read the address")?;
+
     let mut parts: Vec<_> = url
         .path()
         .split('/')
@@ -116,13 +128,14 @@ fn api_root(scheme: &str, rest: &str, override_path: bool) -> Result<Url> {
         parts.push("v2");
     }
     let path = parts.join("/");
+
     url.set_path(&path);
     url.set_query(None);
     url.set_fragment(None);
     Ok(url)
 }
 
-fn paths(files: Several<String>, dir: &Path) -> Vec<PathBuf> {
+fn paths(files: OneOrMany<String>, dir: &Path) -> Vec<PathBuf> {
     files
         .into_vec()
         .iter()
@@ -131,7 +144,7 @@ fn paths(files: Several<String>, dir: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-fn client_pairs(entries: Vec<Several<String>>, dir: &Path) -> Result<Vec<ClientPair>> {
+fn client_pairs(entries: Vec<OneOrMany<String>>, dir: &Path) -> Result<Vec<ClientPair>> {
     let mut pairs = Vec::new();
     for entry in entries {
         match paths(entry, dir).as_slice() {
@@ -150,7 +163,7 @@ fn client_pairs(entries: Vec<Several<String>>, dir: &Path) -> Result<Vec<ClientP
     Ok(pairs)
 }
 
-fn headers(table: BTreeMap<String, Several<String>>) -> Result<HeaderMap> {
+fn headers(table: BTreeMap<String, OneOrMany<String>>) -> Result<HeaderMap> {
     let mut headers = HeaderMap::new();
     for (name, values) in table {
         let action = || format!("read the header {name}");
@@ -162,27 +175,33 @@ fn headers(table: BTreeMap<String, Several<String>>) -> Result<HeaderMap> {
     Ok(headers)
 }
 
-/// `None` if it is not set, or zero.
+/// Parses `dial_timeout`. Returns `None` if it is not set, or is zero.
 fn dial_timeout(text: &str) -> Result<Option<Duration>> {
     if text.is_empty() {
         return Ok(None);
     }
     let duration = go_duration(text)
         .with_context(|| format!("dial_timeout must be like 500ms, 3s or 1m30s, not {text:?}"))?;
-    Ok(Some(duration).filter(|duration| !duration.is_zero()))
+    if duration.is_zero() {
+        return Ok(None);
+    }
+    Ok(Some(duration))
 }
 
-/// As Go's `time.ParseDuration`: one or more numbers, each with a unit.
+/// Parses one or more numbers, each with a unit, as Go's `time.ParseDuration` does.
 fn go_duration(text: &str) -> Option<Duration> {
     let mut rest = text.strip_prefix('+').unwrap_or(text);
     if rest == "0" {
         return Some(Duration::ZERO);
     }
-    let is_of_number = |letter: char| letter.is_ascii_digit() || letter == '.';
+
+    let is_numeric = |letter: char| letter.is_ascii_digit() || letter == '.';
     let mut seconds = 0.0;
     while !rest.is_empty() {
-        let (number, after) = rest.split_at(rest.find(|letter| !is_of_number(letter))?);
-        let (unit, after) = after.split_at(after.find(is_of_number).unwrap_or(after.len()));
+        let number_end = rest.find(|letter| !is_numeric(letter))?;
+        let (number, after) = rest.split_at(number_end);
+        let unit_end = after.find(is_numeric).unwrap_or(after.len());
+        let (unit, after) = after.split_at(unit_end);
         let unit_seconds = match unit {
             "ns" => 1e-9,
             "us" | "\u{b5}s" | "\u{3bc}s" => 1e-6,

@@ -1,7 +1,7 @@
-//! A client for one pull from one repository. Nothing, least of all a token, is shared between pulls.
+//! A client for one pull from one repository. Pulls share nothing, and in particular no tokens.
 //!
-//! [`Registry`] chooses among a registry's hosts. An `Endpoint` logs in to one of them and asks again after a passing
-//! fault. Its `Transport` sends single requests.
+//! [`Registry`] chooses among a registry's hosts. An `Endpoint` logs in to one of them and retries
+//! after a temporary fault. Its `Transport` sends single requests.
 
 mod blob;
 mod body;
@@ -10,10 +10,10 @@ mod credentials;
 mod endpoint;
 mod hosts;
 mod hosts_file;
-mod pace;
 mod proxy;
 mod resolve;
 mod retry;
+mod stall;
 mod tls;
 mod token;
 mod transport;
@@ -33,29 +33,30 @@ use protocol::error::{Code, Failure, code_of};
 pub use resolve::Resolved;
 
 use self::endpoint::Endpoint;
-use self::retry::Turn;
+use self::retry::Fallback;
 use super::document::{self, Descriptor};
 use super::reference::Reference;
 
-/// What the operator has decided for all pulls.
+/// The operator's settings for all pulls.
 pub struct Settings {
-    /// One directory, or several with colons between them.
+    /// Where the registries' configuration is: one directory, or several separated by colons.
     pub config_dir: PathBuf,
-    /// kubelet sets no deadline on a pull, so a stall must end here.
+    /// How long a transfer may stall before it fails. kubelet sets no deadline on a pull.
     pub patience: Duration,
 }
 
 /// The hosts that may have an image, and what one pull has learnt about them.
 pub struct Registry {
-    /// Mirrors first.
+    /// The mirrors, followed by the registry itself.
     sources: Vec<Arc<Source>>,
     /// The origin of the host that answered last.
     current: Mutex<String>,
     /// Why the registry's `hosts.toml` is not in use.
     config_error: Option<String>,
-    patience: Duration,
+    stall_timeout: Duration,
 }
 
+/// One host, and whether it can still be trusted to send blobs.
 struct Source {
     endpoint: Endpoint,
     has_sent_blob: AtomicBool,
@@ -65,9 +66,9 @@ struct Source {
 /// What a host is asked for, which its `capabilities` must allow.
 #[derive(Clone, Copy)]
 enum Purpose {
-    /// To say what a tag means. Only a trusted host may.
+    /// Resolving a tag to a digest. Only a trusted host may do this.
     Resolve,
-    /// To send content, which is verified by its digest.
+    /// Sending content, which is verified by its digest.
     Pull,
 }
 
@@ -88,6 +89,7 @@ impl Registry {
         credentials: &Credentials,
     ) -> Result<Self> {
         let config = hosts::load(&settings.config_dir, &reference.registry)?;
+
         let mut sources = Vec::new();
         for host in config.hosts {
             let endpoint = Endpoint::new(host, reference, credentials, settings.patience);
@@ -97,6 +99,7 @@ impl Registry {
                 is_corrupt: false.into(),
             }));
         }
+
         let first = sources
             .first()
             .map(|source| source.endpoint.to_string())
@@ -105,12 +108,12 @@ impl Registry {
             sources,
             current: Mutex::new(first),
             config_error: config.error,
-            patience: settings.patience,
+            stall_timeout: settings.patience,
         })
     }
 
-    /// For after a blob was corrupt: stops using the first host that has sent one, and returns its name. `None` if no
-    /// other host is left to try.
+    /// Stops using the first host that has sent a blob, and returns its name. Call this after a
+    /// blob turned out to be corrupt. Returns `None` if no other host is left to try.
     pub fn drop_suspect(&self) -> Option<String> {
         let candidates = self.candidates(Purpose::Pull);
         let suspect = candidates
@@ -119,17 +122,18 @@ impl Registry {
         if candidates.len() == 1 {
             return None;
         }
+
         suspect.is_corrupt.store(true, Relaxed);
-        suspect.endpoint.put_last();
+        suspect.endpoint.demote();
         Some(suspect.endpoint.to_string())
     }
 
-    /// The host that answered last.
+    /// Returns the origin of the host that answered last.
     pub fn current_source(&self) -> String {
         self.current.lock().clone()
     }
 
-    /// An image's configuration, verified.
+    /// Fetches an image's configuration and verifies its digest.
     pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<Vec<u8>> {
         if descriptor.size > document::MAX_SIZE {
             bail_with_code!(
@@ -138,7 +142,9 @@ impl Registry {
                 document::MAX_SIZE >> 20
             );
         }
-        let (mut blob, mut body) = (Blob::new(self.clone(), descriptor), Vec::new());
+
+        let mut blob = Blob::new(self.clone(), descriptor);
+        let mut body = Vec::new();
         while let Some(chunk) = blob.next().await? {
             body.extend_from_slice(&chunk);
         }
@@ -146,23 +152,24 @@ impl Registry {
         Ok(body)
     }
 
-    /// In the configured order, but with the hosts that have failed us last. So a dead mirror costs one wait, and not
-    /// one for each blob.
+    /// Returns the hosts that serve `purpose` in the configured order, except that those which have
+    /// failed come last. A dead mirror then costs one wait, and not one for each blob.
     fn candidates(&self, purpose: Purpose) -> Vec<&Arc<Source>> {
         let mut candidates: Vec<_> = self
             .sources
             .iter()
             .filter(|source| source.serves(purpose))
             .collect();
-        candidates.sort_by_key(|source| source.endpoint.times_put_last());
+        candidates.sort_by_key(|source| source.endpoint.demotions());
         candidates
     }
 
-    /// The first answer, or an error that lists every host with its own.
-    async fn ask_each<'a, T, F>(
+    /// Calls `ask` for each candidate until one succeeds. If none does, the error lists every host
+    /// with its own error.
+    async fn try_each_host<'a, T, F>(
         &'a self,
         purpose: Purpose,
-        ask: impl Fn(&'a Arc<Source>, Turn) -> F,
+        ask: impl Fn(&'a Arc<Source>, Fallback) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -174,38 +181,36 @@ impl Registry {
                 "no host in the registry's hosts.toml has the capability for it"
             );
         }
+
         // The registry itself is the last resort, even when a dead mirror has been put behind it.
         let last_resort = self.sources.iter().rfind(|source| source.serves(purpose));
-        let (mut code, mut complaints) = (Code::Unavailable, Vec::new());
+        let mut code = Code::Unavailable;
+        let mut messages = Vec::new();
         for source in candidates {
-            let is_last_resort = last_resort.is_some_and(|last| Arc::ptr_eq(last, source));
-            match ask(
-                source,
-                if is_last_resort {
-                    Turn::LastResort
-                } else {
-                    Turn::OthersFollow
-                },
-            )
-            .await
-            {
+            let fallback = match last_resort {
+                Some(last) if Arc::ptr_eq(last, source) => Fallback::Exhausted,
+                _ => Fallback::Available,
+            };
+            match ask(source, fallback).await {
                 Ok(answer) => {
                     *self.current.lock() = source.endpoint.to_string();
                     return Ok(answer);
                 }
                 Err(error) => {
-                    // A host that answered knows more about the image than one that could not be reached.
+                    // A host that answered knows more about the image than one that could not be
+                    // reached.
                     if code_of(&error) != Code::Unavailable {
                         code = code_of(&error);
                     }
-                    complaints.push(format!("{}: {error:#}", source.endpoint));
+                    messages.push(format!("{}: {error:#}", source.endpoint));
                 }
             }
         }
+
         if let Some(error) = &self.config_error {
             code = Code::FailedPrecondition;
-            complaints.push(error.clone());
+            messages.push(error.clone());
         }
-        Err(Failure::new(code, complaints.join("; ")).into())
+        Err(Failure::new(code, messages.join("; ")).into())
     }
 }

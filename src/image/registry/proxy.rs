@@ -1,4 +1,5 @@
-//! Which proxy a request goes through. The variables are read as Go reads them, since they were written for containerd.
+//! Chooses the proxy for a request. The environment variables are read as Go reads them, since they
+//! were written for containerd.
 
 use std::net::IpAddr;
 
@@ -8,6 +9,7 @@ use reqwest::Url;
 use super::hosts::is_loopback;
 use crate::support::go;
 
+/// The proxy for each scheme, and the hosts that are reached without one.
 pub struct Proxies {
     http: Option<Url>,
     https: Option<Url>,
@@ -18,7 +20,7 @@ pub struct Proxies {
 enum Exception {
     All,
     Network(IpNet),
-    /// With no port, it matches every port.
+    /// A name or an address. With no port, it matches every port.
     Host {
         pattern: String,
         port: Option<u16>,
@@ -26,45 +28,23 @@ enum Exception {
 }
 
 impl Proxies {
+    /// Reads `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`, in upper or lower case.
     pub fn from_environment() -> Self {
         Self::from_variables(|name| std::env::var(name).ok())
     }
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
-        let variable = |name: &str| {
-            let spellings = [lookup(name), lookup(&name.to_lowercase())];
-            spellings
-                .into_iter()
-                .flatten()
-                .find(|value| !value.is_empty())
-        };
-        let proxy = |name: &str| {
-            let url = parse_proxy(&variable(name).or_else(|| variable("ALL_PROXY"))?);
-            if url.is_none() {
-                go::warn_once(&format!("{name} is not a proxy's address, and is ignored"));
-            }
-            url
-        };
-        let exceptions = variable("NO_PROXY")
-            .unwrap_or_default()
-            .split(',')
-            .filter_map(Exception::parse)
-            .collect();
+        let no_proxy = read_variable(&lookup, "NO_PROXY").unwrap_or_default();
         Self {
-            http: proxy("HTTP_PROXY"),
-            https: proxy("HTTPS_PROXY"),
-            exceptions,
+            http: read_proxy(&lookup, "HTTP_PROXY"),
+            https: read_proxy(&lookup, "HTTPS_PROXY"),
+            exceptions: no_proxy.split(',').filter_map(Exception::parse).collect(),
         }
     }
 
-    /// `None` for a direct connection.
+    /// Returns the proxy for `url`, or `None` for a direct connection.
     pub fn for_url(&self, url: &Url) -> Option<&Url> {
-        if is_loopback(url)
-            || self
-                .exceptions
-                .iter()
-                .any(|exception| exception.covers(url))
-        {
+        if is_loopback(url) || self.exceptions.iter().any(|entry| entry.covers(url)) {
             return None;
         }
         if url.scheme() == "https" {
@@ -73,6 +53,22 @@ impl Proxies {
             self.http.as_ref()
         }
     }
+}
+
+/// Returns the variable `name`, or else its lower-case form. An empty value does not count.
+fn read_variable(lookup: &impl Fn(&str) -> Option<String>, name: &str) -> Option<String> {
+    let values = [lookup(name), lookup(&name.to_lowercase())];
+    values.into_iter().flatten().find(|value| !value.is_empty())
+}
+
+/// Returns the proxy in the variable `name`, or else the one in `ALL_PROXY`.
+fn read_proxy(lookup: &impl Fn(&str) -> Option<String>, name: &str) -> Option<Url> {
+    let value = read_variable(lookup, name).or_else(|| read_variable(lookup, "ALL_PROXY"))?;
+    let url = parse_proxy(&value);
+    if url.is_none() {
+        go::warn_once(&format!("{name} is not a proxy's address, and is ignored"));
+    }
+    url
 }
 
 fn parse_proxy(text: &str) -> Option<Url> {
@@ -95,19 +91,24 @@ impl Exception {
         if let Ok(network) = entry.parse() {
             return Some(Self::Network(network));
         }
+
         let is_bare_address = to_address(&entry).is_some();
         let (host, port) = match entry.rsplit_once(':') {
             Some((host, "")) if !is_bare_address => (host, None),
             Some((host, port)) if !is_bare_address => (host, Some(port.parse().ok()?)),
             _ => (entry.as_str(), None),
         };
+
         // `*.corp` and `.corp` both mean the names below `corp`.
         let pattern = if host.starts_with("*.") {
             &host[1..]
         } else {
             host
         };
-        (!pattern.is_empty()).then(|| Self::Host {
+        if pattern.is_empty() {
+            return None;
+        }
+        Some(Self::Host {
             pattern: pattern.into(),
             port,
         })

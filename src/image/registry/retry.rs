@@ -1,4 +1,4 @@
-//! When to ask the same host again after a passing fault.
+//! Decides when to repeat a request to the same host after a temporary fault.
 
 use std::error::Error;
 use std::io;
@@ -10,79 +10,85 @@ use reqwest::{Response, StatusCode};
 const MAX_RETRIES: u32 = 4;
 const MAX_RETRIES_OF_SERVER_ERROR: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// A server that asks for a longer pause is not waited for. kubelet has a back-off of its own.
+/// A `Retry-After` that is longer than this is ignored. kubelet has a back-off of its own.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Where a host stands among those that can be asked.
+/// Whether there is something else to try if a request fails.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Turn {
-    /// Nothing is waited for, since the next host is likely to be quicker.
-    OthersFollow,
-    LastResort,
+pub enum Fallback {
+    /// There is, such as the next host. That is likely to be quicker, so retries do not pause.
+    Available,
+    /// This request is the last resort.
+    Exhausted,
 }
 
 /// The retries of one request.
 pub struct Retries {
-    turn: Turn,
+    fallback: Fallback,
     count: u32,
 }
 
 impl Retries {
-    pub fn new(turn: Turn) -> Self {
-        Self { turn, count: 0 }
+    /// Starts with no retries counted.
+    pub fn new(fallback: Fallback) -> Self {
+        Self { fallback, count: 0 }
     }
 
-    /// Whether to ask again after this answer. If so, the pause has been made.
+    /// Returns whether to retry after this response, and if so makes any pause that is due first.
     pub async fn after_answer(&mut self, response: &Response) -> bool {
         let limit = match response.status() {
             StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => MAX_RETRIES,
             StatusCode::NOT_IMPLEMENTED => 0,
-            status if status.is_server_error() && self.turn == Turn::LastResort => {
+            status if status.is_server_error() && self.fallback == Fallback::Exhausted => {
                 MAX_RETRIES_OF_SERVER_ERROR
             }
             _ => 0,
         };
-        self.pause(limit, asked_pause(response)).await
+        self.pause(limit, requested_pause(response)).await
     }
 
-    /// Whether to ask again after no answer came. If so, the pause has been made.
+    /// Returns whether to retry after no response came, and if so makes any pause that is due
+    /// first.
     pub async fn after_failure(&mut self, failure: &anyhow::Error) -> bool {
         let limit = match failure.downcast_ref::<reqwest::Error>() {
-            Some(cause) if self.turn == Turn::LastResort => retries_after(cause),
+            Some(cause) if self.fallback == Fallback::Exhausted => max_retries_after(cause),
             _ => 0,
         };
         self.pause(limit, None).await
     }
 
-    async fn pause(&mut self, limit: u32, asked: Option<Duration>) -> bool {
+    /// Counts a retry and waits until it is due. Returns false if `limit` has been reached.
+    async fn pause(&mut self, limit: u32, requested: Option<Duration>) -> bool {
         if self.count >= limit {
             return false;
         }
-        if self.turn == Turn::LastResort {
-            tokio::time::sleep(asked.unwrap_or(FIRST_PAUSE * (1 << self.count))).await;
+        if self.fallback == Fallback::Exhausted {
+            let back_off = FIRST_PAUSE * (1 << self.count);
+            tokio::time::sleep(requested.unwrap_or(back_off)).await;
         }
         self.count += 1;
         true
     }
 }
 
-fn asked_pause(response: &Response) -> Option<Duration> {
-    let seconds = response
-        .headers()
-        .get(RETRY_AFTER)?
-        .to_str()
-        .ok()?
-        .parse()
-        .ok()?;
-    Some(Duration::from_secs(seconds)).filter(|pause| *pause <= LONGEST_PAUSE)
+/// Returns the pause in the `Retry-After` header, unless it is too long.
+fn requested_pause(response: &Response) -> Option<Duration> {
+    let header = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    let pause = Duration::from_secs(header.parse().ok()?);
+    if pause > LONGEST_PAUSE {
+        return None;
+    }
+    Some(pause)
 }
 
-/// A connection that was made and then broke is worth another. One that was refused, or failed a check, is not.
-fn retries_after(failure: &reqwest::Error) -> u32 {
+/// Returns how many retries a failure deserves. A connection that was made and then broke is
+/// retried. One that was refused, or failed a check, is not.
+fn max_retries_after(failure: &reqwest::Error) -> u32 {
     if failure.is_timeout() {
-        // Each of these has taken long.
-        return u32::from(!failure.is_connect());
+        // Each timeout takes long, so there is one retry at most.
+        return if failure.is_connect() { 0 } else { 1 };
     }
+
     let was_cut = causes(failure).any(|cause| {
         let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind);
         matches!(
@@ -97,7 +103,8 @@ fn retries_after(failure: &reqwest::Error) -> u32 {
     }
 }
 
-/// The error and all that is behind it. `source` alone would skip an error that is wrapped in an `io::Error`.
+/// Returns the error and all of its causes. `source` alone would skip an error that is wrapped in
+/// an `io::Error`.
 pub fn causes<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {

@@ -1,4 +1,4 @@
-//! Getting a token from the server that a bearer challenge names.
+//! Gets a token from the server that a bearer challenge names.
 
 use std::time::{Duration, Instant};
 
@@ -11,13 +11,14 @@ use serde::Deserialize;
 use super::body::Body;
 use super::challenge::BearerChallenge;
 use super::credentials::basic_header;
-use super::pace::Pace;
-use super::retry::{Retries, Turn};
+use super::retry::{Fallback, Retries};
+use super::stall::StallDetector;
 use super::transport::{self, MAX_REDIRECTS, Transport};
 use crate::support::go;
 
 const MAX_ANSWER_SIZE: u64 = 1 << 20;
 
+/// A bearer token, and when it expires if the server said so.
 pub struct Token {
     pub text: String,
     pub expires_at: Option<Instant>,
@@ -26,38 +27,44 @@ pub struct Token {
 /// All that is needed to ask for a token.
 pub struct TokenRequest<'a> {
     pub transport: &'a Transport,
+    /// The token server's URL.
     pub realm: &'a Url,
     pub challenge: &'a BearerChallenge,
     pub repository: &'a str,
-    /// The operator's, from `hosts.toml`.
+    /// The operator's headers, from `hosts.toml`.
     pub headers: HeaderMap,
-    /// With no user, the secret is a refresh token.
+    /// If the user is empty, the secret is a refresh token.
     pub user_and_secret: Option<(&'a str, &'a str)>,
-    pub turn: Turn,
+    pub fallback: Fallback,
 }
 
 impl TokenRequest<'_> {
-    /// A secret is offered by OAuth's POST first. Servers that know only the older GET refuse that in many ways.
+    /// Gets a token. A secret is offered by OAuth's POST first. After any failure the older GET is
+    /// tried, because servers that know only GET reject the POST in many different ways.
     pub async fn send(&self) -> Result<Token> {
         let Some((user, secret)) = self.user_and_secret else {
-            return self.ask(self.get(None), self.turn).await;
+            return self.fetch(self.build_get(None), self.fallback).await;
         };
-        let get = self.get(Some(basic_header(&format!("{user}:{secret}"))?));
-        let post = self.post(user, secret).await?;
+        let get = self.build_get(Some(basic_header(&format!("{user}:{secret}"))?));
+        let post = self.build_post(user, secret).await?;
+
         if user.is_empty() {
-            // POST is the proper way for a refresh token, so its error is the one that helps.
-            return match self.ask(post, self.turn).await {
+            // POST is the proper way to use a refresh token, so its error is the one to report.
+            return match self.fetch(post, self.fallback).await {
                 Ok(token) => Ok(token),
-                Err(error) => self.ask(get, Turn::OthersFollow).await.or(Err(error)),
+                Err(post_error) => self
+                    .fetch(get, Fallback::Available)
+                    .await
+                    .or(Err(post_error)),
             };
         }
-        match self.ask(post, Turn::OthersFollow).await {
+        match self.fetch(post, Fallback::Available).await {
             Ok(token) => Ok(token),
-            Err(_) => self.ask(get, self.turn).await,
+            Err(_) => self.fetch(get, self.fallback).await,
         }
     }
 
-    /// The challenge's scopes and our own.
+    /// Returns the challenge's scopes, and the scope for pulling from the repository.
     fn scopes(&self) -> Vec<String> {
         let mut scopes = self.challenge.scopes.clone();
         scopes.push(format!("repository:{}:pull", self.repository));
@@ -66,7 +73,7 @@ impl TokenRequest<'_> {
         scopes
     }
 
-    fn get(&self, authorization: Option<HeaderValue>) -> Request {
+    fn build_get(&self, authorization: Option<HeaderValue>) -> Request {
         let mut url = self.realm.clone();
         for scope in self.scopes() {
             url.query_pairs_mut().append_pair("scope", &scope);
@@ -75,6 +82,7 @@ impl TokenRequest<'_> {
             url.query_pairs_mut()
                 .append_pair("service", &self.challenge.service);
         }
+
         let mut request = Request::new(Method::GET, url);
         *request.headers_mut() = self.headers.clone();
         if let Some(authorization) = authorization {
@@ -83,7 +91,7 @@ impl TokenRequest<'_> {
         request
     }
 
-    async fn post(&self, user: &str, secret: &str) -> Result<Request> {
+    async fn build_post(&self, user: &str, secret: &str) -> Result<Request> {
         let scope = self.scopes().join(" ");
         let mut form = vec![
             ("client_id", "nacelle"),
@@ -100,44 +108,52 @@ impl TokenRequest<'_> {
             ]);
         }
         form.sort_unstable();
-        let builder = self
-            .transport
-            .client_for(self.realm)
-            .await?
+
+        let client = self.transport.client_for(self.realm).await?;
+        let mut request = client
             .post(self.realm.clone())
-            .headers(self.headers.clone());
-        let mut request = builder.form(&form).build()?;
+            .headers(self.headers.clone())
+            .form(&form)
+            .build()?;
         let content_type =
             HeaderValue::from_static("application/x-www-form-urlencoded; charset=utf-8");
         request.headers_mut().insert(CONTENT_TYPE, content_type);
         Ok(request)
     }
 
-    async fn ask(&self, request: Request, turn: Turn) -> Result<Token> {
-        let mut retries = Retries::new(turn);
+    /// Sends `request`, with retries, and reads the token from the response.
+    async fn fetch(&self, request: Request, fallback: Fallback) -> Result<Token> {
+        let mut retries = Retries::new(fallback);
         loop {
-            match self.follow(copy(&request)?).await {
-                Ok(response) if response.status().is_success() => {
-                    return read_token(response).await;
+            match self.follow_redirects(copy(&request)?).await {
+                Ok(response) => {
+                    if response.status().is_success() {
+                        return read_token(response).await;
+                    }
+                    if !retries.after_answer(&response).await {
+                        return Err(transport::status_error(response).await);
+                    }
                 }
-                Ok(response) if retries.after_answer(&response).await => {}
-                Ok(response) => return Err(transport::refusal(response).await),
-                Err(failure) if retries.after_failure(&failure).await => {}
-                Err(failure) => return Err(transport::explain(failure)),
+                Err(failure) => {
+                    if !retries.after_failure(&failure).await {
+                        return Err(transport::network_error(failure));
+                    }
+                }
             }
         }
     }
 
-    /// Secrets follow a redirect only within the token server.
-    async fn follow(&self, mut request: Request) -> Result<Response> {
+    /// Sends `request` and follows its redirects. Secrets are sent on only within the token server.
+    async fn follow_redirects(&self, mut request: Request) -> Result<Response> {
         for _ in 0..=MAX_REDIRECTS {
             let response = self.transport.send(copy(&request)?).await?;
-            let Some(next) = transport::redirection(&response)? else {
+            let Some(next) = transport::redirect_target(&response)? else {
                 return Ok(response);
             };
+
+            let may_forward = self.transport.host.forwards_credentials;
             let is_trusted = transport::is_same_server(request.url(), &next)
-                || self.transport.host.forwards_credentials
-                    && transport::is_in_domain(request.url(), &next);
+                || (may_forward && transport::is_in_domain(request.url(), &next));
             if is_trusted {
                 *request.url_mut() = next;
             } else if request.method() == Method::GET {
@@ -154,29 +170,31 @@ fn copy(request: &Request) -> Result<Request> {
     request.try_clone().context("repeat the request")
 }
 
+/// The body of a token server's response.
+#[derive(Deserialize)]
+struct Grant {
+    token: String,
+    access_token: String,
+    /// The token's lifetime in seconds. Some servers send a string, which is ignored.
+    expires_in: Option<serde_json::Value>,
+}
+
 async fn read_token(response: Response) -> Result<Token> {
-    #[derive(Deserialize)]
-    struct Grant {
-        token: String,
-        access_token: String,
-        /// Seconds. Some servers send a string, which is ignored.
-        expires_in: Option<serde_json::Value>,
-    }
-    let answer = Pace::BRISK
+    let answer = StallDetector::FOR_SMALL_BODY
         .read_at_most(Body::decoded(response)?, MAX_ANSWER_SIZE)
         .await?;
     let grant: Grant = go::Reader::new("the token server's answer").first_json(&answer)?;
+
     let text = if grant.access_token.is_empty() {
         grant.token
     } else {
         grant.access_token
     };
     anyhow::ensure!(!text.is_empty(), "its answer has no token");
-    let lifetime = grant
-        .expires_in
-        .and_then(|seconds| seconds.as_u64())
-        .filter(|seconds| *seconds > 0);
-    let expires_at =
-        lifetime.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
+
+    let expires_at = match grant.expires_in.and_then(|seconds| seconds.as_u64()) {
+        None | Some(0) => None,
+        Some(seconds) => Instant::now().checked_add(Duration::from_secs(seconds)),
+    };
     Ok(Token { text, expires_at })
 }

@@ -13,23 +13,28 @@ use super::error::Error;
 use super::node::Node;
 use super::{json, yaml};
 
-/// Only a field that takes any value can nest this deep. The limit protects the stack.
+/// The deepest nesting that is decoded, which protects the stack. Only a field that takes any value
+/// can nest this deep.
 const MAX_DEPTH: usize = 128;
-/// For the keys and values that are read, which take far more memory than their text. What an unknown key holds is not read.
+/// The most keys and values that are decoded, since they take far more memory than their text. The
+/// value of an unknown key is not decoded, and does not count.
 const MAX_PARTS: usize = 250_000;
-/// These two limits keep the findings about a hostile document small.
-const MAX_FINDINGS: usize = 4096;
+/// The most keys that are recorded in each list, which keeps it small for a hostile document.
+const MAX_RECORDED_KEYS: usize = 4096;
+/// The most characters of a key that are shown, for the same reason.
 const MAX_KEY_SHOWN: usize = 200;
 
-/// What is learnt of a document while it is read.
-pub struct Findings {
+/// What all the decoders of one document share.
+pub struct DocumentState {
+    /// How many more keys and values may be decoded.
     parts_left: Cell<usize>,
-    /// The paths of the keys that deserve a warning.
+    /// The paths of the keys that were given more than once.
     pub repeated_keys: RefCell<Vec<String>>,
+    /// The paths of the keys that matched no field.
     pub unknown_keys: RefCell<Vec<String>>,
 }
 
-impl Default for Findings {
+impl Default for DocumentState {
     fn default() -> Self {
         Self {
             parts_left: MAX_PARTS.into(),
@@ -39,24 +44,23 @@ impl Default for Findings {
     }
 }
 
-impl Findings {
-    /// The same value, but never `Node::Json`.
+impl DocumentState {
+    /// Parses the outermost level of a `Node::Json`. Any other node is returned as it is.
     fn open<'a>(&self, value: Node<'a>) -> Result<Node<'a>, Error> {
         let Node::Json(text) = value else {
             return Ok(value);
         };
-        let too_many = || {
+        json::open(text, &self.parts_left).ok_or_else(|| {
             Error::custom(format_args!(
                 "the document has more than {MAX_PARTS} keys and values"
             ))
-        };
-        json::open(text, &self.parts_left).ok_or_else(too_many)
+        })
     }
 }
 
-fn note(keys: &RefCell<Vec<String>>, place: &Place) {
+fn record_key(keys: &RefCell<Vec<String>>, place: &Place) {
     let mut keys = keys.borrow_mut();
-    if keys.len() < MAX_FINDINGS {
+    if keys.len() < MAX_RECORDED_KEYS {
         keys.push(place.to_string());
     }
 }
@@ -91,37 +95,42 @@ impl Display for Place<'_> {
 
 /// Fills one field, item or entry.
 pub struct Decoder<'a> {
-    /// All that the document gives for it: nothing if its key is missing, and several values if its key is repeated.
-    /// Go decodes each of them in turn into the same variable.
+    /// Every value that the document gives for it: none if its key is missing, and several if its
+    /// key is repeated. Go decodes each of them in turn into the same variable.
     values: Vec<Node<'a>>,
     place: Place<'a>,
-    findings: &'a Findings,
+    state: &'a DocumentState,
 }
 
 impl<'a> Decoder<'a> {
     /// Fills a `T` from a whole document.
-    pub fn decode<T: DeserializeOwned>(root: Node<'a>, findings: &'a Findings) -> Result<T, Error> {
+    pub fn decode<T: DeserializeOwned>(
+        root: Node<'a>,
+        state: &'a DocumentState,
+    ) -> Result<T, Error> {
         T::deserialize(Self {
-            values: vec![findings.open(root)?],
+            values: vec![state.open(root)?],
             place: Place::Root,
-            findings,
+            state,
         })
     }
 
-    /// Null leaves a string, a number or a boolean as it was.
+    /// Returns the last value that is not null. In Go, null leaves a string, a number or a boolean
+    /// as it was.
     fn last_scalar(self) -> Option<Node<'a>> {
         self.values
             .into_iter()
             .rfind(|value| !matches!(value, Node::Null))
     }
 
-    /// Null empties a pointer, a list or a map.
+    /// Drops the last null and every value before it. In Go, null empties a pointer, a list or a
+    /// map.
     fn forget_up_to_last_null(&mut self) {
-        if let Some(position) = self
+        let last_null = self
             .values
             .iter()
-            .rposition(|value| matches!(value, Node::Null))
-        {
+            .rposition(|value| matches!(value, Node::Null));
+        if let Some(position) = last_null {
             self.values.drain(..=position);
         }
     }
@@ -134,7 +143,7 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// The entries of each object in turn.
+    /// Takes the values, which must be objects or null, and returns all their entries in order.
     fn take_entries(&mut self) -> Result<Vec<(String, Node<'a>)>, Error> {
         let mut all = Vec::new();
         for value in std::mem::take(&mut self.values) {
@@ -159,16 +168,17 @@ impl<'a> Decoder<'a> {
                 "it is nested more than {MAX_DEPTH} deep"
             )));
         }
+
         let values = values
             .into_iter()
-            .map(|value| self.findings.open(value))
+            .map(|value| self.state.open(value))
             .collect::<Result<_, _>>()?;
-        seed.deserialize(Decoder {
+        let child = Decoder {
             values,
             place,
-            findings: self.findings,
-        })
-        .map_err(|error| error.at(place))
+            state: self.state,
+        };
+        seed.deserialize(child).map_err(|error| error.at(place))
     }
 
     fn visit_entries<'de, V: Visitor<'de>>(
@@ -184,7 +194,14 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// Whether Go takes `key` for the field `name`. Unicode folds the Kelvin sign to `k`, and the long s to `s`.
+/// Returns the index of the field that Go fills from `key`. An exact match is preferred.
+fn find_field(fields: &[&str], key: &str) -> Option<usize> {
+    let exact = fields.iter().position(|name| *name == key);
+    exact.or_else(|| fields.iter().position(|name| folds_to(key, name)))
+}
+
+/// Returns whether `key` matches the field `name` when case is ignored, as Go ignores it. Unicode
+/// folds the Kelvin sign to `k`, and the long s to `s`.
 fn folds_to(key: &str, name: &str) -> bool {
     let fold = |letter: char| match letter {
         '\u{212a}' => 'k',
@@ -204,6 +221,7 @@ fn visit_integer<'de, V: Visitor<'de>>(number: i128, visitor: V) -> Result<V::Va
     }
 }
 
+/// Implements each of the listed methods by calling `$target`.
 macro_rules! forward {
     ($($method:ident)* => $target:ident) => {
         $(fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -250,7 +268,10 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             Node::Scalar(text) => yaml::to_bool(text),
             _ => None,
         };
-        visitor.visit_bool(boolean.ok_or_else(|| Error::wrong_type("a boolean", value.kind()))?)
+        match boolean {
+            Some(boolean) => visitor.visit_bool(boolean),
+            None => Err(Error::wrong_type("a boolean", value.kind())),
+        }
     }
 
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -262,10 +283,10 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             Node::Scalar(text) => yaml::to_integer(text),
             _ => None,
         };
-        visit_integer(
-            number.ok_or_else(|| Error::wrong_type("an integer", value.kind()))?,
-            visitor,
-        )
+        match number {
+            Some(number) => visit_integer(number, visitor),
+            None => Err(Error::wrong_type("an integer", value.kind())),
+        }
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -273,14 +294,13 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             return visitor.visit_f64(0.0);
         };
         let number = match &value {
-            Node::Number(text) | Node::Scalar(text) => {
-                text.parse::<f64>().ok().filter(|number| number.is_finite())
-            }
+            Node::Number(text) | Node::Scalar(text) => text.parse::<f64>().ok(),
             _ => None,
         };
-        visitor.visit_f64(
-            number.ok_or_else(|| Error::wrong_type("a number of 64 bits", value.kind()))?,
-        )
+        match number {
+            Some(number) if number.is_finite() => visitor.visit_f64(number),
+            _ => Err(Error::wrong_type("a number of 64 bits", value.kind())),
+        }
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -305,9 +325,11 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         }
     }
 
-    /// A repeated list has the length of the last, whose items Go decodes over those of the earlier ones.
+    /// If a list is repeated, Go decodes each one's items over those of the earlier ones. The
+    /// result has the length of the last.
     fn deserialize_seq<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
         self.forget_up_to_last_null();
+
         let mut items: Vec<Vec<Node>> = Vec::new();
         let mut length = 0;
         for value in std::mem::take(&mut self.values) {
@@ -326,13 +348,14 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             }
         }
         items.truncate(length);
+
         visitor.visit_seq(Items {
             parent: self,
             items: items.into_iter().enumerate(),
         })
     }
 
-    /// A map's keys are exact, and a repeated one replaces the earlier value whole.
+    /// A map's keys match exactly, and a repeated key replaces the whole of the earlier value.
     fn deserialize_map<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
         self.forget_up_to_last_null();
         let mut entries: Vec<(String, Vec<Node>)> = Vec::new();
@@ -340,7 +363,7 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         for (key, value) in self.take_entries()? {
             let position = *positions.entry(key.clone()).or_insert(entries.len());
             if let Some((_, earlier)) = entries.get_mut(position) {
-                note(&self.findings.repeated_keys, &Place::Key(&self.place, &key));
+                record_key(&self.state.repeated_keys, &Place::Key(&self.place, &key));
                 *earlier = vec![value];
             } else {
                 entries.push((key, vec![value]));
@@ -349,8 +372,8 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         self.visit_entries(entries, visitor)
     }
 
-    /// Every field is visited, so that a missing one gets its zero value. Unknown keys follow, for a struct that has
-    /// `deny_unknown_fields`.
+    /// Every field is visited, so that a missing one gets its zero value. Unknown keys follow the
+    /// fields, so that a struct with `deny_unknown_fields` can reject them.
     fn deserialize_struct<V: Visitor<'de>>(
         mut self,
         _: &str,
@@ -362,16 +385,14 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             .map(|name| (name.to_string(), Vec::new()))
             .collect();
         for (key, value) in self.take_entries()? {
-            let exact = fields.iter().position(|name| *name == key);
-            let Some(field) = exact.or_else(|| fields.iter().position(|name| folds_to(&key, name)))
-            else {
-                note(&self.findings.unknown_keys, &Place::Key(&self.place, &key));
+            let Some(field) = find_field(fields, &key) else {
+                record_key(&self.state.unknown_keys, &Place::Key(&self.place, &key));
                 entries.push((key, Vec::new()));
                 continue;
             };
             let (name, values) = &mut entries[field];
             if values.len() == 1 {
-                note(&self.findings.repeated_keys, &Place::Key(&self.place, name));
+                record_key(&self.state.repeated_keys, &Place::Key(&self.place, name));
             }
             values.push(value);
         }
@@ -408,6 +429,7 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     }
 }
 
+/// Hands the items of a list to serde.
 struct Items<'a> {
     parent: Decoder<'a>,
     items: std::iter::Enumerate<std::vec::IntoIter<Vec<Node<'a>>>>,
@@ -423,12 +445,12 @@ impl<'de> SeqAccess<'de> for Items<'_> {
         let Some((index, values)) = self.items.next() else {
             return Ok(None);
         };
-        self.parent
-            .decode_child(Place::Index(&self.parent.place, index), values, seed)
-            .map(Some)
+        let place = Place::Index(&self.parent.place, index);
+        self.parent.decode_child(place, values, seed).map(Some)
     }
 }
 
+/// Hands the keys and values of a map or a struct to serde.
 struct Entries<'a> {
     parent: Decoder<'a>,
     entries: std::vec::IntoIter<(String, Vec<Node<'a>>)>,
@@ -453,7 +475,7 @@ impl<'de> MapAccess<'de> for Entries<'_> {
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
         let (key, values) = std::mem::take(&mut self.current);
-        self.parent
-            .decode_child(Place::Key(&self.parent.place, &key), values, seed)
+        let place = Place::Key(&self.parent.place, &key);
+        self.parent.decode_child(place, values, seed)
     }
 }

@@ -1,9 +1,10 @@
-//! Why a value does not fit its field.
+//! The error of decoding a document.
 
 use std::fmt::{self, Display};
 
 use serde::de::{Expected, Unexpected};
 
+/// Why a value does not fit its field.
 #[derive(Debug)]
 pub struct Error {
     /// The path of the innermost key that the error belongs to, such as `layers[2].size`.
@@ -12,6 +13,7 @@ pub struct Error {
 }
 
 impl Error {
+    /// Returns an error that names two kinds of value, such as "a list" and "a string".
     pub fn wrong_type(expected: &str, found: &str) -> Self {
         Self {
             key: None,
@@ -19,7 +21,7 @@ impl Error {
         }
     }
 
-    /// Names the key, unless a key further in is named already.
+    /// Adds the key's path to the error, unless it already has that of a deeper key.
     pub fn at(mut self, key: impl Display) -> Self {
         self.key.get_or_insert_with(|| key.to_string());
         self
@@ -45,7 +47,7 @@ impl serde::de::Error for Error {
         }
     }
 
-    /// serde's own message shows the value, which may be a secret.
+    /// Leaves out the value, which serde's own message shows and which may be a secret.
     fn invalid_type(_: Unexpected, expected: &dyn Expected) -> Self {
         Self::custom(format_args!("expected {expected}"))
     }

@@ -1,7 +1,7 @@
-//! JSON's syntax. serde_json checks it, and finds where each value ends.
+//! Parses JSON. serde_json checks the syntax, and finds where each value ends.
 //!
-//! serde_json does not build the values, because it refuses some that Go takes: a lone surrogate, or a huge number or
-//! a deep list under an unknown key.
+//! serde_json does not build the values, because it rejects some that Go accepts: a lone surrogate,
+//! or a huge number or a deep list under an unknown key.
 
 use std::cell::Cell;
 
@@ -12,13 +12,13 @@ use super::node::Node;
 
 const WHITESPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 
-/// `text` must be exactly one value.
+/// Checks that `text` is exactly one value, and returns it as a `Node::Json`.
 pub fn parse(text: &str) -> Result<Node<'_>> {
     serde_json::from_str::<IgnoredAny>(text)?;
     Ok(Node::Json(text.trim_matches(WHITESPACE)))
 }
 
-/// The first value of `text`, or null if it is blank.
+/// Returns the first value in `text`, or null if `text` is blank.
 pub fn parse_first(text: &str) -> Result<Node<'_>> {
     match split_first(text)? {
         Some((value, _)) => Ok(Node::Json(value)),
@@ -26,49 +26,49 @@ pub fn parse_first(text: &str) -> Result<Node<'_>> {
     }
 }
 
-/// The first value of `text`, and the rest.
+/// Returns the first value in `text` and the rest, or `None` if `text` is blank.
 fn split_first(text: &str) -> serde_json::Result<Option<(&str, &str)>> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
-    if values.next().transpose()?.is_none() {
-        return Ok(None);
+    match values.next() {
+        Some(Ok(IgnoredAny)) => {}
+        Some(Err(error)) => return Err(error),
+        None => return Ok(None),
     }
+
     let (value, rest) = text.split_at(values.byte_offset());
     Ok(Some((value.trim_start_matches(WHITESPACE), rest)))
 }
 
-/// Takes the outermost level of a valid value apart. `None` if it has more than `allowance` parts, which is reduced by
-/// their number.
-pub fn open<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Node<'a>> {
-    Some(match text.as_bytes().first() {
+/// Parses the outermost level of a valid value, and subtracts its number of parts from
+/// `parts_left`. Returns `None` if it has more parts than that.
+pub fn open<'a>(text: &'a str, parts_left: &Cell<usize>) -> Option<Node<'a>> {
+    let node = match text.as_bytes().first() {
         Some(b'n') | None => Node::Null,
         Some(b't') => Node::Bool(true),
         Some(b'f') => Node::Bool(false),
         Some(b'"') => Node::String(unquote(text)),
-        Some(b'[') => Node::List(
-            parts(text, allowance)?
-                .into_iter()
-                .map(Node::Json)
-                .collect(),
-        ),
+        Some(b'[') => {
+            let items = split_parts(text, parts_left)?;
+            Node::List(items.into_iter().map(Node::Json).collect())
+        }
         Some(b'{') => {
-            let parts = parts(text, allowance)?;
-            Node::Map(
-                parts
-                    .chunks_exact(2)
-                    .map(|pair| (unquote(pair[0]), Node::Json(pair[1])))
-                    .collect(),
-            )
+            let parts = split_parts(text, parts_left)?;
+            let entries = parts
+                .chunks_exact(2)
+                .map(|pair| (unquote(pair[0]), Node::Json(pair[1])));
+            Node::Map(entries.collect())
         }
         Some(_) => Node::Number(text.to_owned()),
-    })
+    };
+    Some(node)
 }
 
-/// The items of a list, or the keys and values of an object in turn.
-fn parts<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Vec<&'a str>> {
+/// Returns the items of a list, or the keys and values of an object alternately.
+fn split_parts<'a>(text: &'a str, parts_left: &Cell<usize>) -> Option<Vec<&'a str>> {
     let mut parts = Vec::new();
     let mut rest = without_ends(text);
     while let Ok(Some((part, after))) = split_first(rest) {
-        allowance.set(allowance.get().checked_sub(1)?);
+        parts_left.set(parts_left.get().checked_sub(1)?);
         parts.push(part);
         rest = after
             .trim_start_matches(WHITESPACE)
@@ -77,12 +77,13 @@ fn parts<'a>(text: &'a str, allowance: &Cell<usize>) -> Option<Vec<&'a str>> {
     Some(parts)
 }
 
-/// Without the brackets, braces or quotes.
+/// Returns `text` without its enclosing brackets, braces or quotes.
 fn without_ends(text: &str) -> &str {
     &text[1..text.len() - 1]
 }
 
-/// An escape gives a unit of UTF-16, so the string is gathered in UTF-16. A lone surrogate then becomes U+FFFD.
+/// Returns the string that a JSON literal stands for. It is gathered in UTF-16, because an escape
+/// gives one unit of that. A lone surrogate then becomes U+FFFD.
 fn unquote(quoted: &str) -> String {
     let mut units = Vec::new();
     let mut rest = without_ends(quoted);

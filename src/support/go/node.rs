@@ -1,22 +1,24 @@
-//! A value of a document, whatever the document's format.
+//! The tree that each format's parser produces.
 
+/// A value in a document, whatever the document's format.
 #[derive(Clone)]
 pub enum Node<'a> {
     Null,
     Bool(bool),
-    /// In decimal, as JSON writes it.
+    /// A number in decimal, as JSON writes it.
     Number(String),
     String(String),
-    /// A scalar of YAML. The type of the field decides whether it is a string, a number or a boolean.
+    /// A YAML scalar. The field's type decides whether it is a string, a number or a boolean.
     Scalar(String),
     List(Vec<Node<'a>>),
     Map(Vec<(String, Node<'a>)>),
-    /// The text of a valid JSON value. It is taken apart only if a field wants it, so an unknown key costs no memory.
+    /// The text of a valid JSON value. It is parsed only if a field wants it, so an unknown key
+    /// costs no memory.
     Json(&'a str),
 }
 
 impl Node<'_> {
-    /// For an error.
+    /// Returns the words for this kind of value in an error message.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Null => "null",

@@ -1,3 +1,5 @@
+//! Tests that documents are read as Go reads them.
+
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
@@ -46,7 +48,8 @@ fn error_of(text: &str) -> String {
 #[test]
 fn keys_match_in_any_case_but_a_maps_keys_are_exact() {
     let sample = from_json(
-        "\u{feff} {\"U\u{17f}ER\": \"1\", \"\u{212a}ept\": true, \"Labels\": {\"a\": \"\", \"A\": \"\"}}\n",
+        "\u{feff} {\"U\u{17f}ER\": \"1\", \"\u{212a}ept\": true, \
+         \"Labels\": {\"a\": \"\", \"A\": \"\"}}\n",
     );
     assert_eq!(
         (sample.user.as_str(), sample.kept, sample.labels.len()),
@@ -74,8 +77,9 @@ fn null_and_missing_are_the_zero_value() {
 #[test]
 fn a_repeated_key_is_decoded_over_the_earlier_value() {
     let sample = from_json(
-        r#"{"user": "0", "User": "1", "user": null, "limit": 1, "limit": null, "args": ["a", "b"], "args": ["c"],
-            "inner": {"a": "1"}, "inner": {"b": "2"}, "items": [{"a": "1"}], "items": [{"b": "2"}],
+        r#"{"user": "0", "User": "1", "user": null, "limit": 1, "limit": null,
+            "args": ["a", "b"], "args": ["c"], "inner": {"a": "1"}, "inner": {"b": "2"},
+            "items": [{"a": "1"}], "items": [{"b": "2"}],
             "labels": {"a": "1"}, "labels": {"b": "2"}, "raw": {"a": 1}, "raw": {"b": 2}}"#,
     );
     assert_eq!(
@@ -91,11 +95,11 @@ fn a_repeated_key_is_decoded_over_the_earlier_value() {
 
 #[test]
 fn repeated_and_unknown_keys_are_found_with_their_paths() {
-    let findings = Findings::default();
+    let state = DocumentState::default();
     let root = json::parse(r#"{"user": "0", "USER": "1", "items": [{}, {"c": 1}]}"#).unwrap();
-    Decoder::decode::<Sample>(root, &findings).unwrap();
-    assert_eq!(findings.repeated_keys.take(), ["user"]);
-    assert_eq!(findings.unknown_keys.take(), ["items[1].c"]);
+    Decoder::decode::<Sample>(root, &state).unwrap();
+    assert_eq!(state.repeated_keys.take(), ["user"]);
+    assert_eq!(state.unknown_keys.take(), ["items[1].c"]);
 }
 
 #[test]
@@ -178,7 +182,8 @@ fn a_stream_gives_its_first_value() {
 
 #[test]
 fn yaml_scalars_take_the_type_of_their_field() {
-    let text = "user: 1.10\nfileMode: 0660\nkept: yes\nlimit: -0x1_0\nargs: [0, true, ~, '~', !x y]\nlabels:\n---\nuser: b";
+    let text = "user: 1.10\nfileMode: 0660\nkept: yes\nlimit: -0x1_0\n\
+                args: [0, true, ~, '~', !x y]\nlabels:\n---\nuser: b";
     let sample: Sample = Reader::new("x").yaml(text.as_bytes()).unwrap();
     assert_eq!(
         (

@@ -1,4 +1,4 @@
-//! TOML's syntax.
+//! Parses TOML.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use toml::Value;
 use super::node::Node;
 use crate::support::text;
 
+/// Parses a whole document. `name` says in a syntax error where it is from.
 pub fn parse(name: &str, text: &str) -> Result<Node<'static>> {
     let table = text::parse_toml(Path::new(name), text)?;
     Ok(to_node(Value::Table(table)))

@@ -1,4 +1,4 @@
-//! Warnings about files that are read again and again.
+//! Logs each warning only once, for files that are read again and again.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::support::text;
 
-/// Past this many, all are forgotten, and each may be logged once more.
+/// When this many messages are remembered, all are forgotten, and each may be logged once more.
 const MAX_REMEMBERED: usize = 4096;
 
 /// The hashes of the messages that were logged.
@@ -20,9 +20,11 @@ pub fn warn_once(message: &str) {
     }
 }
 
+/// Remembers `message`, and returns whether it was new.
 fn is_new(message: &str) -> bool {
     let mut hasher = DefaultHasher::new();
     message.hash(&mut hasher);
+
     let mut logged = LOGGED.lock();
     if logged.len() >= MAX_REMEMBERED {
         logged.clear();

@@ -1,7 +1,8 @@
-//! YAML's syntax, and what its scalars mean to Go.
+//! Parses YAML, and interprets its scalars as Go does.
 //!
-//! yaml_serde gives a scalar's own text only to a caller who asks for a string, and `1.10` must stay `1.10` as a name.
-//! So a document is read twice: first for its shape, and then for the text of each scalar.
+//! yaml_serde gives a scalar's own text only to a caller who asks for a string, and `1.10` must
+//! stay `1.10` as a name. So a document is read twice: first for its shape, and then for the text
+//! of each scalar.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -16,6 +17,7 @@ use super::node::Node;
 
 const MERGE_KEY: &str = "<<";
 
+/// Parses the first document in `text`.
 pub fn parse(text: &str) -> Result<Node<'static>> {
     let first_document = || {
         yaml_serde::Deserializer::from_str(text)
@@ -26,7 +28,7 @@ pub fn parse(text: &str) -> Result<Node<'static>> {
     Ok(shape.deserialize(first_document()?)?)
 }
 
-/// With the words of YAML 1.1, which Go takes for a field that is a boolean.
+/// Interprets a scalar as a boolean. For a boolean field, Go also accepts the words of YAML 1.1.
 pub fn to_bool(scalar: &str) -> Option<bool> {
     match scalar.to_ascii_lowercase().as_str() {
         "true" | "y" | "yes" | "on" => Some(true),
@@ -35,7 +37,8 @@ pub fn to_bool(scalar: &str) -> Option<bool> {
     }
 }
 
-/// As Go writes numbers: with `_` between digits, and in octal after a leading zero.
+/// Interprets a scalar as an integer in Go's notation, which allows `_` between digits and is octal
+/// after a leading zero.
 pub fn to_integer(scalar: &str) -> Option<i128> {
     let text = scalar.replace('_', "").to_ascii_lowercase();
     let sign = if text.starts_with('-') { -1 } else { 1 };
@@ -50,10 +53,13 @@ pub fn to_integer(scalar: &str) -> Option<i128> {
     if let Ok(number) = u64::from_str_radix(digits, radix) {
         return Some(sign * i128::from(number));
     }
-    // Go cuts the fraction off.
-    text.parse::<f64>().ok()?.trunc().to_string().parse().ok()
+
+    // Go also accepts a float, and cuts its fraction off.
+    let whole = text.parse::<f64>().ok()?.trunc();
+    whole.to_string().parse().ok()
 }
 
+/// The structure of a value, without the text of its keys and scalars.
 enum Shape {
     Null,
     Scalar,
@@ -68,7 +74,7 @@ impl<'de> Deserialize<'de> for Shape {
     }
 }
 
-/// The first reading.
+/// The first reading, which finds a document's shape.
 struct ShapeVisitor;
 
 macro_rules! visit_scalars {
@@ -102,7 +108,7 @@ impl<'de> Visitor<'de> for ShapeVisitor {
         Ok(Shape::Null)
     }
 
-    /// A value with a tag of its own, such as `!gpu`. Go ignores the tag.
+    /// Visits a value with a tag of its own, such as `!gpu`. Go ignores the tag.
     fn visit_enum<A: EnumAccess<'de>>(self, tagged: A) -> Result<Shape, A::Error> {
         let (IgnoredAny, value) = tagged.variant()?;
         value.newtype_variant()
@@ -125,7 +131,7 @@ impl<'de> Visitor<'de> for ShapeVisitor {
     }
 }
 
-/// The second reading.
+/// The second reading, which uses the shape to ask for each scalar as a string.
 impl<'de> DeserializeSeed<'de> for Shape {
     type Value = Node<'static>;
 
@@ -170,18 +176,27 @@ impl<'de> Visitor<'de> for ContentsVisitor {
                 value => entries.push((key, value)),
             }
         }
-        // The map's own keys win, and then those of the earlier merged maps.
-        let mut keys: HashSet<String> = entries.iter().map(|(key, _)| key.clone()).collect();
-        for merged in to_merge {
-            let Node::Map(merged) = merged else {
-                return Err(A::Error::custom("<< needs a map or a list of maps"));
-            };
-            entries.extend(
-                merged
-                    .into_iter()
-                    .filter(|(key, _)| keys.insert(key.clone())),
-            );
-        }
+        merge(&mut entries, to_merge)?;
         Ok(Node::Map(entries))
     }
+}
+
+/// Adds the entries of `maps`, which a merge key named. The keys already in `entries` win, and then
+/// those of the earlier maps.
+fn merge<'a, E: Error>(
+    entries: &mut Vec<(String, Node<'a>)>,
+    maps: Vec<Node<'a>>,
+) -> Result<(), E> {
+    let mut keys: HashSet<String> = entries.iter().map(|(key, _)| key.clone()).collect();
+    for map in maps {
+        let Node::Map(map_entries) = map else {
+            return Err(E::custom("<< needs a map or a list of maps"));
+        };
+        for (key, value) in map_entries {
+            if keys.insert(key.clone()) {
+                entries.push((key, value));
+            }
+        }
+    }
+    Ok(())
 }

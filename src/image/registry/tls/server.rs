@@ -1,4 +1,4 @@
-//! Deciding whether to trust a server's certificate.
+//! Decides whether to trust a server's certificate.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -30,11 +30,13 @@ const SYSTEM_BUNDLES: [&str; 6] = [
 ];
 const SYSTEM_DIRS: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
+/// Checks servers' certificates against a host's own authorities and the system's.
 #[derive(Debug)]
 pub struct Verifier {
     skip_verify: bool,
+    /// The host's own authorities.
     configured: Vec<CertificateDer<'static>>,
-    /// Read on first use, so that a pull without TLS does not pay for it.
+    /// The roots are read on first use, so that a pull without TLS does not pay for them.
     roots: OnceLock<Roots>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -43,32 +45,37 @@ pub struct Verifier {
 #[derive(Debug)]
 struct Roots {
     certificates: Vec<CertificateDer<'static>>,
-    /// Those of them that may sign others. rustls does not check that of a root.
+    /// The certificates that may sign others. rustls does not check that of a root.
     store: RootCertStore,
 }
 
+impl Roots {
+    fn load(configured: &[CertificateDer<'static>]) -> Self {
+        let mut certificates = system_certificates();
+        certificates.extend(configured.iter().cloned());
+        certificates.sort_unstable_by(|one, other| one.as_ref().cmp(other.as_ref()));
+        certificates.dedup();
+
+        let signers = certificates.iter().filter(|der| {
+            Certificate::from_der(der).is_ok_and(|root| may_sign(&root.tbs_certificate))
+        });
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(signers.cloned());
+        Self {
+            certificates,
+            store,
+        }
+    }
+}
+
 impl Verifier {
+    /// Reads the host's authorities from the disk, and the system's too if they will be needed.
     pub fn new(host: &Host, algorithms: WebPkiSupportedAlgorithms) -> Result<Self> {
         let mut configured = Vec::new();
         for path in &host.authorities {
-            let certificates = read_certificates(path)?;
-            if certificates.is_empty() {
-                go::warn_once(&format!(
-                    "{} has no certificate in PEM, and is ignored",
-                    path.display()
-                ));
-            }
-            if certificates
-                .iter()
-                .any(|der| Certificate::from_der(der).is_err())
-            {
-                go::warn_once(&format!(
-                    "{} has a malformed certificate, which is ignored",
-                    path.display()
-                ));
-            }
-            configured.extend(certificates);
+            configured.extend(read_authorities(path)?);
         }
+
         let verifier = Self {
             skip_verify: host.skip_verify,
             configured,
@@ -76,32 +83,20 @@ impl Verifier {
             algorithms,
         };
         if host.url.scheme() == "https" && !host.skip_verify {
-            // Now, while this thread may block.
+            // Load the roots now, while this thread may block.
             verifier.roots();
         }
         Ok(verifier)
     }
 
     fn roots(&self) -> &Roots {
-        self.roots.get_or_init(|| {
-            let mut certificates = system_certificates();
-            certificates.extend(self.configured.iter().cloned());
-            certificates.sort_unstable_by(|one, other| one.as_ref().cmp(other.as_ref()));
-            certificates.dedup();
-            let mut store = RootCertStore::empty();
-            let is_signer = |der: &&CertificateDer| {
-                Certificate::from_der(der).is_ok_and(|it| may_sign(&it.tbs_certificate))
-            };
-            store.add_parsable_certificates(certificates.iter().filter(is_signer).cloned());
-            Roots {
-                certificates,
-                store,
-            }
-        })
+        self.roots.get_or_init(|| Roots::load(&self.configured))
     }
 
-    /// Two kinds of certificate have no chain that rustls accepts: one that is itself among the roots, and one that a
-    /// root has signed but that is marked as an authority. `openssl req -x509` marks all that it makes.
+    /// Returns whether a certificate is trusted although rustls accepts no chain for it.
+    ///
+    /// There are two such kinds. One is itself among the roots. The other is signed by a root but
+    /// marked as an authority, as is every certificate that `openssl req -x509` makes.
     fn is_trusted_directly(&self, der: &CertificateDer, certificate: &Certificate) -> bool {
         let roots = &self.roots().certificates;
         if roots.iter().any(|root| root == der) {
@@ -114,7 +109,8 @@ impl Verifier {
             && parsed_roots.any(|root| self.has_signed(&root.tbs_certificate, certificate))
     }
 
-    /// False too for a root with name constraints, which are not checked here.
+    /// Returns whether `root` has signed `certificate`. A root with name constraints never counts,
+    /// because they are not checked here.
     fn has_signed(&self, root: &TbsCertificate, certificate: &Certificate) -> bool {
         let is_unconstrained = matches!(root.get::<NameConstraints>(), Ok(None));
         if root.subject != certificate.tbs_certificate.issuer
@@ -123,6 +119,7 @@ impl Verifier {
         {
             return false;
         }
+
         let Ok(message) = certificate.tbs_certificate.to_der() else {
             return false;
         };
@@ -147,7 +144,9 @@ impl ServerCertVerifier for Verifier {
         if self.skip_verify {
             return Ok(ServerCertVerified::assertion());
         }
-        let (parsed, store) = (ParsedCertificate::try_from(der)?, &self.roots().store);
+
+        let parsed = ParsedCertificate::try_from(der)?;
+        let store = &self.roots().store;
         let chain = verify_server_cert_signed_by_trust_anchor(
             &parsed,
             store,
@@ -163,6 +162,7 @@ impl ServerCertVerifier for Verifier {
                 _ => return Err(error),
             }
         }
+
         verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())
     }
@@ -196,15 +196,37 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
+/// Reads a file of authorities, and warns if it has none or if one is malformed.
+fn read_authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates = read_certificates(path)?;
+    if certificates.is_empty() {
+        go::warn_once(&format!(
+            "{} has no certificate in PEM, and is ignored",
+            path.display()
+        ));
+    }
+    if certificates
+        .iter()
+        .any(|der| Certificate::from_der(der).is_err())
+    {
+        go::warn_once(&format!(
+            "{} has a malformed certificate, which is ignored",
+            path.display()
+        ));
+    }
+    Ok(certificates)
+}
+
 fn is_authority(fields: &TbsCertificate) -> bool {
     matches!(fields.get::<BasicConstraints>(), Ok(Some((_, constraints))) if constraints.ca)
 }
 
-/// Go's rule for an issuer. Version 1 has no extensions, so it cannot say that it is an authority.
+/// Returns whether a certificate may issue others, by Go's rule. Version 1 always may, because it
+/// has no extensions with which to say that it is an authority.
 fn may_sign(fields: &TbsCertificate) -> bool {
     let is_for_other_uses =
         matches!(fields.get::<KeyUsage>(), Ok(Some((_, usage))) if !usage.key_cert_sign());
-    fields.version == Version::V1 || is_authority(fields) && !is_for_other_uses
+    fields.version == Version::V1 || (is_authority(fields) && !is_for_other_uses)
 }
 
 fn check_dates_and_purpose(fields: &TbsCertificate, now: UnixTime) -> Result<(), CertificateError> {
@@ -214,10 +236,11 @@ fn check_dates_and_purpose(fields: &TbsCertificate, now: UnixTime) -> Result<(),
     if now.as_secs() > fields.validity.not_after.to_unix_duration().as_secs() {
         return Err(CertificateError::Expired);
     }
-    let Some((_, purposes)) = fields
-        .get::<ExtendedKeyUsage>()
-        .or(Err(CertificateError::BadEncoding))?
-    else {
+
+    let Ok(extension) = fields.get::<ExtendedKeyUsage>() else {
+        return Err(CertificateError::BadEncoding);
+    };
+    let Some((_, purposes)) = extension else {
         return Ok(());
     };
     if !purposes.0.contains(&ID_KP_SERVER_AUTH) && !purposes.0.contains(&ANY_EXTENDED_KEY_USAGE) {
@@ -226,7 +249,8 @@ fn check_dates_and_purpose(fields: &TbsCertificate, now: UnixTime) -> Result<(),
     Ok(())
 }
 
-/// As for Go, `SSL_CERT_FILE` replaces only the bundle, and `SSL_CERT_DIR` only the directories.
+/// Reads the system's authorities. As in Go, `SSL_CERT_FILE` replaces only the bundle, and
+/// `SSL_CERT_DIR` only the directories.
 fn system_certificates() -> Vec<CertificateDer<'static>> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let bundle = match variable("SSL_CERT_FILE") {
@@ -239,9 +263,9 @@ fn system_certificates() -> Vec<CertificateDer<'static>> {
     };
     let mut certificates =
         rustls_native_certs::load_certs_from_paths(bundle.as_deref(), None).certs;
-    for dir in
-        std::env::split_paths(&variable("SSL_CERT_DIR").unwrap_or_else(|| SYSTEM_DIRS.into()))
-    {
+
+    let dirs = variable("SSL_CERT_DIR").unwrap_or_else(|| SYSTEM_DIRS.into());
+    for dir in std::env::split_paths(&dirs) {
         certificates.extend(rustls_native_certs::load_certs_from_paths(None, Some(&dir)).certs);
     }
     certificates

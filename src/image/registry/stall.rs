@@ -1,4 +1,4 @@
-//! Reading a response that must keep coming. A trickle is no better than a stall.
+//! Fails a response that has stalled. A body that only trickles in counts as stalled too.
 
 use std::time::{Duration, Instant};
 
@@ -8,22 +8,26 @@ use protocol::bail_with_code;
 
 use super::body::Body;
 
-/// Only time spent waiting for the network counts, so a slow disk is not taken for a slow registry.
-pub struct Pace {
-    patience: Duration,
+/// Reads bodies, and fails if too little arrives within the timeout. Only time spent waiting for
+/// the network counts, so a slow disk is not mistaken for a slow registry.
+pub struct StallDetector {
+    stall_timeout: Duration,
+    /// The time spent waiting in the current period.
     waited: Duration,
+    /// The bytes received in the current period.
     received: u64,
 }
 
-impl Pace {
-    /// What must arrive within each period of patience.
-    pub const STRIDE: u64 = 64 << 10;
-    /// For a token or an error's text.
-    pub const BRISK: Self = Self::new(Duration::from_secs(20));
+impl StallDetector {
+    /// How many bytes must arrive within the timeout. A new period starts when they have.
+    pub const MIN_PROGRESS: u64 = 64 << 10;
+    /// A detector for a token or the text of an error.
+    pub const FOR_SMALL_BODY: Self = Self::new(Duration::from_secs(20));
 
-    pub const fn new(patience: Duration) -> Self {
+    /// Starts the first period.
+    pub const fn new(stall_timeout: Duration) -> Self {
         Self {
-            patience,
+            stall_timeout,
             waited: Duration::ZERO,
             received: 0,
         }
@@ -34,32 +38,35 @@ impl Pace {
         self.waited += time;
     }
 
-    /// Whether the patience is used up.
+    /// Returns whether the timeout has been used up.
     pub fn has_stalled(&self) -> bool {
-        self.waited >= self.patience
+        self.waited >= self.stall_timeout
     }
 
+    /// Returns the next chunk of `body`, or `None` at its end.
     pub async fn chunk(&mut self, body: &mut Body) -> Result<Option<Bytes>> {
         let start = Instant::now();
-        let outcome =
-            tokio::time::timeout(self.patience.saturating_sub(self.waited), body.chunk()).await;
+        let time_left = self.stall_timeout.saturating_sub(self.waited);
+        let outcome = tokio::time::timeout(time_left, body.chunk()).await;
         self.waited += start.elapsed();
         let Ok(chunk) = outcome else {
             bail_with_code!(
                 Unavailable,
                 "it has stalled: less than {} KiB came in {:?}",
-                Self::STRIDE >> 10,
-                self.patience
+                Self::MIN_PROGRESS >> 10,
+                self.stall_timeout
             );
         };
         let chunk = chunk?;
+
         self.received += chunk.as_ref().map_or(0, Bytes::len) as u64;
-        if self.received >= Self::STRIDE {
-            *self = Self::new(self.patience);
+        if self.received >= Self::MIN_PROGRESS {
+            *self = Self::new(self.stall_timeout);
         }
         Ok(chunk)
     }
 
+    /// Reads all of `body`, and fails if it is longer than `limit` bytes.
     pub async fn read_at_most(mut self, mut body: Body, limit: u64) -> Result<Vec<u8>> {
         let mut content = Vec::new();
         while let Some(chunk) = self.chunk(&mut body).await? {
