@@ -1,5 +1,5 @@
-//! Which AppArmor profile an app gets. The default one is loaded each time the daemon starts, so that an upgrade
-//! replaces it.
+//! Chooses an app's AppArmor profile. The default profile is loaded each time the daemon starts, so
+//! that an upgrade replaces it.
 
 use std::fs;
 use std::io::Write;
@@ -15,35 +15,44 @@ use crate::request::{Profile, Security};
 const DEFAULT: &str = "nacelle-default";
 const DEFAULT_TEXT: &str = include_str!("../../dist/nacelle-default.apparmor");
 const PARSER: &str = "/sbin/apparmor_parser";
+/// The kernel's list of the loaded profiles.
 const LOADED: &str = "/sys/kernel/security/apparmor/profiles";
 
+/// The state of AppArmor on this node.
 pub struct AppArmor {
     is_usable: bool,
-    /// Whether this daemon has loaded the default profile. Held while it is being loaded.
+    /// Whether this daemon has loaded the default profile. The lock is held during the load.
     has_loaded_default: Mutex<bool>,
 }
 
 impl AppArmor {
+    /// Finds out whether apps can use AppArmor, and if so loads the default profile.
     pub fn probe() -> Self {
         let is_enabled = fs::read("/sys/module/apparmor/parameters/enabled")
             .is_ok_and(|flag| flag.starts_with(b"Y"));
         let is_usable = is_enabled && Path::new(PARSER).exists() && fs::File::open(LOADED).is_ok();
         if is_enabled && !is_usable {
             tracing::warn!(
-                "the kernel has AppArmor, but apps cannot: that needs {PARSER}, and access to {LOADED}"
+                "the kernel has AppArmor, but apps cannot: that needs {PARSER}, \
+                 and access to {LOADED}"
             );
         }
-        // After a failure, each app that needs the profile tries again.
-        let has_loaded_default = is_usable
-            && load_default()
-                .inspect_err(|error| tracing::warn!("{error:#}"))
-                .is_ok();
+
+        // If this fails, each app that needs the profile tries again.
+        let mut has_loaded_default = false;
+        if is_usable {
+            match load_default() {
+                Ok(()) => has_loaded_default = true,
+                Err(error) => tracing::warn!("{error:#}"),
+            }
+        }
         Self {
             is_usable,
             has_loaded_default: Mutex::new(has_loaded_default),
         }
     }
 
+    /// Returns the name of the app's profile, which is loaded, or `None` if the app is unconfined.
     pub fn profile_for(&self, security: &Security) -> Result<Option<String>> {
         let name = match &security.apparmor {
             Some(Profile::Unconfined) => return Ok(None),
@@ -58,13 +67,21 @@ impl AppArmor {
             None | Some(Profile::Default) => DEFAULT,
             Some(Profile::Local(name)) => name,
         };
-        // Looked up each time: restarting the AppArmor service can unload profiles that it does not know.
+        self.ensure_loaded(name)?;
+        Ok(Some(name.into()))
+    }
+
+    /// Checks that the kernel has a profile, and loads the default one if need be. This is done for
+    /// each app, because a restart of the AppArmor service can unload profiles that the service
+    /// does not know.
+    fn ensure_loaded(&self, name: &str) -> Result<()> {
         let mut has_loaded_default = self.has_loaded_default.lock();
         let loaded = fs::read_to_string(LOADED).with_context(|| format!("read {LOADED}"))?;
         let is_loaded = loaded.lines().any(|line| {
             line.rsplit_once(" (")
                 .is_some_and(|(listed, _)| listed == name)
         });
+
         if name == DEFAULT && !(is_loaded && *has_loaded_default) {
             load_default()?;
             *has_loaded_default = true;
@@ -74,7 +91,7 @@ impl AppArmor {
                 "the AppArmor profile {name:?} is not loaded"
             );
         }
-        Ok(Some(name.into()))
+        Ok(())
     }
 }
 
@@ -83,28 +100,30 @@ fn load_default() -> Result<()> {
 }
 
 fn run_parser() -> Result<()> {
-    // Without it, a parser of version 3 or later may enforce classes of rules that the profile does not know.
+    // Without an ABI line, a parser of version 3 or later may enforce classes of rules that the
+    // profile does not know.
     let abi = if Path::new("/etc/apparmor.d/abi/3.0").exists() {
         "abi <abi/3.0>,\n"
     } else {
         ""
     };
-    let mut parser = Command::new(PARSER);
-    parser
+    let mut parser = Command::new(PARSER)
         .args(["--replace", "--skip-cache"])
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
-        .stderr(Stdio::piped());
-    let mut parser = parser.spawn().with_context(|| format!("run {PARSER}"))?;
-    let written = parser
-        .stdin
-        .take()
-        .map(|mut stdin| write!(stdin, "{abi}{DEFAULT_TEXT}"));
+        .stderr(Stdio::piped())
+        .spawn()
+        .with_context(|| format!("run {PARSER}"))?;
+    let written = match parser.stdin.take() {
+        Some(mut stdin) => write!(stdin, "{abi}{DEFAULT_TEXT}"),
+        None => Ok(()),
+    };
+
     let output = parser.wait_with_output()?;
     ensure!(
         output.status.success(),
         "{}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
-    Ok(written.unwrap_or(Ok(()))?)
+    Ok(written?)
 }

@@ -1,4 +1,4 @@
-//! Which capabilities an app gets.
+//! Chooses an app's capabilities.
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{Capabilities, Capability, LinuxCapabilities, LinuxCapabilitiesBuilder};
@@ -7,7 +7,7 @@ use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
 use crate::request::Security;
 
-/// What Docker settled on, and so what images expect.
+/// Docker's default set, which images expect.
 const DEFAULT: [Capability; 14] = [
     Capability::AuditWrite,
     Capability::Chown,
@@ -25,37 +25,43 @@ const DEFAULT: [Capability; 14] = [
     Capability::SysChroot,
 ];
 
-/// Those that the daemon has, and so can give.
-pub struct Held(Capabilities);
+/// The capabilities that can be given to apps.
+pub struct AvailableCapabilities(Capabilities);
 
-pub struct Granted {
+/// The capabilities that one app gets.
+pub struct GrantedCapabilities {
+    /// The bounding set, which is also the permitted and the effective set.
     pub bounding: Capabilities,
     ambient: Capabilities,
     /// The names in the request that stand for no capability.
     pub unknown: Vec<String>,
 }
 
-impl Held {
-    /// As on a kernel of the pod's own.
+impl AvailableCapabilities {
+    /// Returns every capability, for a pod that has its own kernel.
     pub fn all() -> Self {
-        Self(
-            CapabilitySet::all()
-                .iter_names()
-                .filter_map(|(name, _)| parse(name))
-                .collect(),
-        )
+        let all = CapabilitySet::all()
+            .iter_names()
+            .filter_map(|(name, _)| parse(name))
+            .collect();
+        Self(all)
     }
 
+    /// Returns the capabilities in the daemon's bounding set, and warns of those that it lacks.
     pub fn probe() -> Result<Self> {
-        let (mut held, mut missing) = (Capabilities::new(), Vec::new());
+        let mut held = Capabilities::new();
+        let mut missing = Vec::new();
         for (name, bit) in CapabilitySet::all().iter_names() {
             match (parse(name), capability_is_in_bounding_set(bit)) {
-                (Some(capability), Ok(true)) => drop(held.insert(capability)),
+                (Some(capability), Ok(true)) => {
+                    held.insert(capability);
+                }
                 (_, Ok(false)) => missing.push(name),
-                // It is newer than the kernel.
+                // The capability is newer than the kernel.
                 _ => {}
             }
         }
+
         if !missing.is_empty() {
             tracing::warn!(
                 "the daemon lacks {}; for apps, \"all capabilities\" means all the others",
@@ -64,60 +70,65 @@ impl Held {
         }
         if !held.contains(&Capability::SysResource) {
             tracing::warn!(
-                "without SYS_RESOURCE, apps get no lower OOM score and no higher hard rlimit than their supervisor"
+                "without SYS_RESOURCE, apps get no lower OOM score and no higher hard rlimit \
+                 than their supervisor"
             );
         }
         Ok(Self(held))
     }
 
-    /// `ALL` is added, then dropped; then names are added, then dropped.
+    /// Applies a request to the default set. First `ALL` is added, then `ALL` is dropped, then
+    /// single names are added, and last single names are dropped.
     ///
-    /// Kubernetes' names have no `CAP_` in front. Adding one that has grants nothing, since admission policies do not look
-    /// for that spelling. Dropping one does drop it, unless the operator wants it ignored.
-    pub fn grant(&self, security: &Security, ignore_prefixed_drops: bool) -> Result<Granted> {
-        let has_all = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case("ALL"));
-        let mut unknown = Vec::new();
-        let mut named = |names: &[String], takes_prefix: bool| {
-            let mut found = Capabilities::new();
-            for name in names
-                .iter()
-                .filter(|name| !name.eq_ignore_ascii_case("ALL"))
-            {
-                match parse(if takes_prefix {
-                    without_prefix(name)
-                } else {
-                    name
-                }) {
-                    Some(capability) => drop(found.insert(capability)),
-                    None => unknown.push(name.clone()),
-                }
-            }
-            found
+    /// Kubernetes' names have no `CAP_` in front. Adding a name with that prefix grants nothing,
+    /// since admission policies do not look for that spelling. Dropping such a name does work,
+    /// unless `ignore_prefixed_drops` is set.
+    pub fn grant(
+        &self,
+        security: &Security,
+        ignore_prefixed_drops: bool,
+    ) -> Result<GrantedCapabilities> {
+        let to_add = &security.add_capabilities;
+        let to_drop = &security.drop_capabilities;
+        let drop_prefix = if ignore_prefixed_drops {
+            Prefix::Rejected
+        } else {
+            Prefix::Accepted
         };
-        let (add, drop) = (&security.add_capabilities, &security.drop_capabilities);
-        let added = named(add, false);
-        let dropped = named(drop, !ignore_prefixed_drops);
-        let ambient = &named(&security.ambient_capabilities, true) - &dropped;
+
+        let mut unknown = Vec::new();
+        let added = parse_list(to_add, Prefix::Rejected, &mut unknown);
+        let dropped = parse_list(to_drop, drop_prefix, &mut unknown);
+        let ambient = parse_list(
+            &security.ambient_capabilities,
+            Prefix::Accepted,
+            &mut unknown,
+        );
+        let ambient = &ambient - &dropped;
         if security.privileged {
-            return Ok(Granted {
+            return Ok(GrantedCapabilities {
                 bounding: self.0.clone(),
                 ambient,
                 unknown,
             });
         }
-        let base = match (has_all(add), has_all(drop)) {
-            (_, true) => Capabilities::new(),
-            (true, false) => self.0.clone(),
-            (false, false) => &Capabilities::from(DEFAULT) & &self.0,
+
+        let base = if to_drop.iter().any(|name| is_all(name)) {
+            Capabilities::new()
+        } else if to_add.iter().any(|name| is_all(name)) {
+            self.0.clone()
+        } else {
+            &Capabilities::from(DEFAULT) & &self.0
         };
-        let bounding = &(&(&base | &added) | &ambient) - &dropped;
+        let wanted = &(&base | &added) | &ambient;
+        let bounding = &wanted - &dropped;
         if let Some(missing) = bounding.difference(&self.0).next() {
             bail_with_code!(
                 FailedPrecondition,
                 "the daemon itself lacks the capability {missing}"
             );
         }
-        Ok(Granted {
+        Ok(GrantedCapabilities {
             bounding,
             ambient,
             unknown,
@@ -125,21 +136,52 @@ impl Held {
     }
 }
 
-impl Granted {
+impl GrantedCapabilities {
+    /// Returns the five sets of an OCI spec.
     pub fn to_oci(&self) -> Result<LinuxCapabilities> {
-        let sets = LinuxCapabilitiesBuilder::default()
+        LinuxCapabilitiesBuilder::default()
             .inheritable(self.ambient.clone())
-            .ambient(self.ambient.clone());
-        let all = || self.bounding.clone();
-        sets.bounding(all())
-            .permitted(all())
-            .effective(all())
+            .ambient(self.ambient.clone())
+            .bounding(self.bounding.clone())
+            .permitted(self.bounding.clone())
+            .effective(self.bounding.clone())
             .build()
             .context("build the capability sets")
     }
 }
 
-/// In any case, and without `CAP_`.
+/// Whether a name with `CAP_` in front stands for a capability.
+#[derive(Clone, Copy)]
+enum Prefix {
+    Accepted,
+    Rejected,
+}
+
+/// Parses each name but `ALL`, and appends those that stand for no capability to `unknown`.
+fn parse_list(names: &[String], prefix: Prefix, unknown: &mut Vec<String>) -> Capabilities {
+    let mut found = Capabilities::new();
+    for name in names {
+        if is_all(name) {
+            continue;
+        }
+        let parsed = match prefix {
+            Prefix::Accepted => parse(without_prefix(name)),
+            Prefix::Rejected => parse(name),
+        };
+        if let Some(capability) = parsed {
+            found.insert(capability);
+        } else {
+            unknown.push(name.clone());
+        }
+    }
+    found
+}
+
+fn is_all(name: &str) -> bool {
+    name.eq_ignore_ascii_case("ALL")
+}
+
+/// Parses a name in upper or lower case. It must not have `CAP_` in front.
 pub fn parse(name: &str) -> Option<Capability> {
     let upper = name.to_ascii_uppercase();
     upper
@@ -148,7 +190,7 @@ pub fn parse(name: &str) -> Option<Capability> {
         .filter(|capability: &Capability| capability.to_string() == upper)
 }
 
-/// The name without the `CAP_` that the kernel's spelling has in front, in any case.
+/// Removes the `CAP_` that the kernel's spelling has in front, in upper or lower case.
 pub fn without_prefix(name: &str) -> &str {
     match name.split_at_checked("CAP_".len()) {
         Some((prefix, rest)) if prefix.eq_ignore_ascii_case("CAP_") => rest,
@@ -161,18 +203,15 @@ mod tests {
     use super::*;
 
     fn grant(add: &[&str], drop: &[&str]) -> Result<Capabilities> {
-        let held = Held(DEFAULT.into_iter().chain([Capability::NetAdmin]).collect());
+        let available =
+            AvailableCapabilities(DEFAULT.into_iter().chain([Capability::NetAdmin]).collect());
         let list = |names: &[&str]| names.iter().map(|name| name.to_string()).collect();
-        Ok(held
-            .grant(
-                &Security {
-                    add_capabilities: list(add),
-                    drop_capabilities: list(drop),
-                    ..Security::default()
-                },
-                false,
-            )?
-            .bounding)
+        let security = Security {
+            add_capabilities: list(add),
+            drop_capabilities: list(drop),
+            ..Security::default()
+        };
+        Ok(available.grant(&security, false)?.bounding)
     }
 
     #[test]

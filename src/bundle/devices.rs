@@ -1,4 +1,4 @@
-//! The host's devices that an app gets, and the rules that deny it all others.
+//! Lists the host's devices that an app gets, and the cgroup rules that deny it all others.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -12,22 +12,22 @@ use protocol::error::{Code, ContextWithCode};
 use super::Policy;
 use crate::request::{AppConfig, Device, Security};
 
-/// null, zero, full, random, urandom, tty, ptmx, the terminals of the app's own devpts, and tun. VPN images make their own
-/// node for tun, which does nothing without NET_ADMIN.
-const HARMLESS: [(i64, Option<i64>); 9] = [
-    (1, Some(3)),
-    (1, Some(5)),
-    (1, Some(7)),
-    (1, Some(8)),
-    (1, Some(9)),
-    (5, Some(0)),
-    (5, Some(2)),
-    (136, None),
-    (10, Some(200)),
+/// The major and minor numbers of the character devices that every app may use.
+const ALWAYS_ALLOWED: [(i64, Option<i64>); 9] = [
+    (1, Some(3)),    // null
+    (1, Some(5)),    // zero
+    (1, Some(7)),    // full
+    (1, Some(8)),    // random
+    (1, Some(9)),    // urandom
+    (5, Some(0)),    // tty
+    (5, Some(2)),    // ptmx
+    (136, None),     // the terminals of the app's own devpts
+    (10, Some(200)), // tun: VPN images make their own node, which does nothing without NET_ADMIN
 ];
 
-/// Each app has its own of the first six. The rest are other programs' private copies.
-const NOT_THE_HOSTS: [&str; 9] = [
+/// The entries of the host's `/dev` that no app gets. Each app has its own of the first six, and
+/// the rest are other programs' private copies.
+const SKIPPED_IN_DEV: [&str; 9] = [
     "pts",
     "shm",
     "mqueue",
@@ -39,44 +39,62 @@ const NOT_THE_HOSTS: [&str; 9] = [
     ".udev",
 ];
 
+/// Returns the app's device nodes and its cgroup rules. `on_host` says whether the app runs on the
+/// host's kernel.
 pub fn build(
     app: &AppConfig,
     on_host: bool,
     policy: &Policy,
 ) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
-    let mut rules = vec![rule(false, None, None, None, "rwm")];
-    // Making a node is harmless, as opening it is what is checked; package managers do it.
-    rules.extend(
-        [LinuxDeviceType::C, LinuxDeviceType::B]
-            .map(|kind| rule(true, Some(kind), None, None, "m")),
-    );
-    rules.extend(
-        HARMLESS
-            .map(|(major, minor)| rule(true, Some(LinuxDeviceType::C), Some(major), minor, "rwm")),
-    );
-
+    let mut rules = default_rules();
     let mut nodes = Vec::new();
     for device in &app.devices {
-        let found = requested(device).context_with_code(Code::InvalidArgument, || {
+        let found = requested_nodes(device).context_with_code(Code::InvalidArgument, || {
             format!("add the device {}", device.host_path)
         })?;
         rules.extend(found.iter().map(|node| allow(node, &device.permissions)));
         nodes.extend(found);
     }
+
     if policy.devices_belong_to_app {
-        nodes
-            .iter_mut()
-            .for_each(|node| give_to_app(node, &app.security));
+        for node in &mut nodes {
+            set_owner(node, &app.security);
+        }
     }
+
     if app.security.privileged {
-        nodes.extend(on_host.then(of_host).into_iter().flatten());
+        if on_host {
+            nodes.extend(host_nodes());
+        }
         rules = vec![allow_all()];
     }
     Ok((nodes, rules))
 }
 
-/// Only numbers in the request count, and not root's: the host's group may be what lets the app in.
-fn give_to_app(node: &mut LinuxDevice, security: &Security) {
+fn default_rules() -> Vec<LinuxDeviceCgroup> {
+    let deny_all = rule(false, None, None, None, "rwm");
+    let mut rules = vec![deny_all];
+
+    // An app may make any node, as package managers do. That is harmless, because opening the node
+    // is checked.
+    for kind in [LinuxDeviceType::C, LinuxDeviceType::B] {
+        rules.push(rule(true, Some(kind), None, None, "m"));
+    }
+    for (major, minor) in ALWAYS_ALLOWED {
+        rules.push(rule(
+            true,
+            Some(LinuxDeviceType::C),
+            Some(major),
+            minor,
+            "rwm",
+        ));
+    }
+    rules
+}
+
+/// Gives a node to the user and group that the request names by number. Root's IDs are not applied,
+/// because the node's group on the host may be what gives the app access.
+fn set_owner(node: &mut LinuxDevice, security: &Security) {
     let uid = security
         .user
         .as_ref()
@@ -89,35 +107,40 @@ fn give_to_app(node: &mut LinuxDevice, security: &Security) {
     }
 }
 
-pub(super) fn of_host() -> Vec<LinuxDevice> {
-    below(Path::new("/dev"), Path::new("/dev"))
+/// Returns the nodes in the host's `/dev`.
+pub(super) fn host_nodes() -> Vec<LinuxDevice> {
+    nodes_below(Path::new("/dev"), Path::new("/dev"))
 }
 
+/// Returns a rule that allows any access to any device.
 pub(super) fn allow_all() -> LinuxDeviceCgroup {
     rule(true, None, None, None, "rwm")
 }
 
-fn requested(
-    Device {
+/// Returns the node that a request names, or all nodes below it if it is a directory.
+fn requested_nodes(device: &Device) -> Result<Vec<LinuxDevice>> {
+    let Device {
         destination,
         host_path,
         permissions,
-    }: &Device,
-) -> Result<Vec<LinuxDevice>> {
+    } = device;
     if !permissions.chars().all(|letter| "rwm".contains(letter)) {
         bail_with_code!(
             InvalidArgument,
             "its permissions {permissions:?} must be some of r, w and m"
         );
     }
-    let destination = Path::new("/").join(if destination.is_empty() {
+
+    let destination = if destination.is_empty() {
         host_path
     } else {
         destination
-    });
+    };
+    let destination = Path::new("/").join(destination);
+
     let metadata = fs::metadata(host_path)?;
     if metadata.is_dir() {
-        return Ok(below(Path::new(host_path), &destination));
+        return Ok(nodes_below(Path::new(host_path), &destination));
     }
     match node(destination, &metadata) {
         Some(node) => Ok(vec![node]),
@@ -125,18 +148,24 @@ fn requested(
     }
 }
 
-/// Devices come and go while we look, so what cannot be read is passed over.
-fn below(host_dir: &Path, destination: &Path) -> Vec<LinuxDevice> {
+/// Returns the nodes in a tree of the host, with their paths moved to `destination`. What cannot be
+/// read is skipped, because devices may come and go meanwhile.
+fn nodes_below(host_dir: &Path, destination: &Path) -> Vec<LinuxDevice> {
+    let Ok(entries) = fs::read_dir(host_dir) else {
+        return Vec::new();
+    };
+
     let mut found = Vec::new();
-    for entry in fs::read_dir(host_dir).into_iter().flatten().flatten() {
-        let (name, Ok(metadata)) = (entry.file_name(), entry.metadata()) else {
+    for entry in entries.flatten() {
+        let name = entry.file_name();
+        let Ok(metadata) = entry.metadata() else {
             continue;
         };
-        if host_dir == Path::new("/dev") && NOT_THE_HOSTS.iter().any(|skipped| name == *skipped) {
+        if host_dir == Path::new("/dev") && SKIPPED_IN_DEV.iter().any(|skipped| name == *skipped) {
             continue;
         }
         if metadata.is_dir() {
-            found.extend(below(&entry.path(), &destination.join(name)));
+            found.extend(nodes_below(&entry.path(), &destination.join(name)));
         } else if name.to_str().is_some() {
             found.extend(node(destination.join(name), &metadata));
         }
@@ -144,23 +173,26 @@ fn below(host_dir: &Path, destination: &Path) -> Vec<LinuxDevice> {
     found
 }
 
+/// Describes a node at `path` that is like the host's, or returns `None` if that is no device.
 pub(super) fn node(path: PathBuf, metadata: &Metadata) -> Option<LinuxDevice> {
     let kind = match metadata.file_type() {
         kind if kind.is_block_device() => LinuxDeviceType::B,
         kind if kind.is_char_device() => LinuxDeviceType::C,
         _ => return None,
     };
+
     let mut node = LinuxDevice::default();
     node.set_path(path)
         .set_typ(kind)
-        .set_file_mode(Some(metadata.mode() & 0o777));
-    node.set_major(rustix::fs::major(metadata.rdev()).into())
-        .set_minor(rustix::fs::minor(metadata.rdev()).into());
-    node.set_uid(Some(metadata.uid()))
+        .set_file_mode(Some(metadata.mode() & 0o777))
+        .set_major(rustix::fs::major(metadata.rdev()).into())
+        .set_minor(rustix::fs::minor(metadata.rdev()).into())
+        .set_uid(Some(metadata.uid()))
         .set_gid(Some(metadata.gid()));
     Some(node)
 }
 
+/// Returns a rule that allows access to one node. Empty `permissions` allow any access.
 pub(super) fn allow(node: &LinuxDevice, permissions: &str) -> LinuxDeviceCgroup {
     let access = if permissions.is_empty() {
         "rwm"

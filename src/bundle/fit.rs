@@ -1,4 +1,5 @@
-//! Fitting a request to the pod's flavour. What the flavour cannot do is refused by name.
+//! Checks a request against the pod's flavour, and adapts the request to it. An error names what
+//! the flavour cannot do.
 
 use anyhow::Result;
 use protocol::bail_with_code;
@@ -7,6 +8,8 @@ use super::cdi;
 use crate::flavour::{Feature, FlavourInfo};
 use crate::request::{AppConfig, PodConfig, Profile, Propagation, Scope, SeLinuxOptions, Volume};
 
+/// Checks that the flavour can give a pod its namespaces. If the flavour has no namespaces of its
+/// own, the pod is changed to use the host's.
 pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
     let namespaces = &mut pod.namespaces;
     for (kind, scope) in [
@@ -25,8 +28,11 @@ pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
         namespaces.users.is_some(),
         "a user namespace",
     )?;
+
     if !flavour.has(Feature::OwnNamespaces) {
-        // kubelet would wait for an address. It does not mind about the others, which the flavour's name has asked for.
+        // The pod must ask for the host's network, or kubelet would wait for an address. kubelet
+        // does not mind about the other namespaces, and naming the flavour counts as asking for the
+        // host's.
         if namespaces.network != Scope::Node {
             bail_with_code!(
                 InvalidArgument,
@@ -34,78 +40,76 @@ pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
                 flavour.name
             );
         }
-        (namespaces.pid, namespaces.ipc) = (Scope::Node, Scope::Node);
+        namespaces.pid = Scope::Node;
+        namespaces.ipc = Scope::Node;
     }
     Ok(())
 }
 
-pub(super) fn app(asked: &AppConfig, flavour: &FlavourInfo) -> Result<AppConfig> {
-    let security = &asked.security;
+/// Checks that the flavour can run an app, and returns the app's configuration with the flavour's
+/// own mounts and PID namespace.
+pub(super) fn app(requested: &AppConfig, flavour: &FlavourInfo) -> Result<AppConfig> {
+    check_host_access(requested, flavour)?;
+    for volume in &requested.volumes {
+        check_volume(volume, flavour)?;
+    }
+
+    let mut app = requested.clone();
+    if !flavour.has(Feature::OwnNamespaces) {
+        app.security.pid = Scope::Node;
+    }
+    for (destination, host_path) in &flavour.mounts {
+        let is_taken = requested
+            .volumes
+            .iter()
+            .any(|volume| volume.destination == *destination);
+        if !is_taken {
+            app.volumes.push(Volume {
+                destination: destination.clone(),
+                host_path: host_path.clone(),
+                read_only: true,
+                ..Volume::default()
+            });
+        }
+    }
+    Ok(app)
+}
+
+/// Checks the app's use of the host's processes, devices and security modules.
+fn check_host_access(app: &AppConfig, flavour: &FlavourInfo) -> Result<()> {
+    let security = &app.security;
     flavour.require(
         Feature::HostNamespaces,
         security.pid == Scope::Node,
         "the host's PID namespace",
     )?;
-    for name in asked
-        .devices
-        .iter()
-        .map(|device| device.host_path.clone())
-        .chain(cdi::names(asked))
-    {
+
+    let host_paths = app.devices.iter().map(|device| device.host_path.clone());
+    for name in host_paths.chain(cdi::device_names(app)) {
         flavour.require(
             Feature::HostKernel,
             true,
             &format!("the host's device {name}"),
         )?;
     }
-    flavour.require(
-        Feature::HostKernel,
-        security
-            .apparmor
-            .as_ref()
-            .is_some_and(|it| *it != Profile::Unconfined),
-        "an AppArmor profile",
-    )?;
-    flavour.require(
-        Feature::HostKernel,
-        security.selinux != SeLinuxOptions::default(),
-        "an SELinux label",
-    )?;
-    for Volume {
-        destination,
-        propagation,
-        recursive_read_only,
-        ..
-    } in &asked.volumes
-    {
-        flavour.require(
-            Feature::MountPropagation,
-            *propagation != Propagation::Private,
-            &format!("mount propagation for {destination}"),
-        )?;
-        flavour.require(
-            Feature::RecursiveReadOnly,
-            *recursive_read_only,
-            &format!("a recursive read-only mount at {destination}"),
-        )?;
-    }
 
-    let mut app = asked.clone();
-    if !flavour.has(Feature::OwnNamespaces) {
-        app.security.pid = Scope::Node;
-    }
-    let free = flavour.mounts.iter().filter(|(destination, _)| {
-        asked
-            .volumes
-            .iter()
-            .all(|volume| volume.destination != **destination)
-    });
-    app.volumes
-        .extend(free.map(|(destination, host_path)| Volume {
-            destination: destination.clone(),
-            host_path: host_path.clone(),
-            read_only: true,
-            ..Volume::default()
-        }));
-    Ok(app)
+    let wants_apparmor = !matches!(security.apparmor, None | Some(Profile::Unconfined));
+    flavour.require(Feature::HostKernel, wants_apparmor, "an AppArmor profile")?;
+
+    let wants_selinux = security.selinux != SeLinuxOptions::default();
+    flavour.require(Feature::HostKernel, wants_selinux, "an SELinux label")
+}
+
+fn check_volume(volume: &Volume, flavour: &FlavourInfo) -> Result<()> {
+    let destination = &volume.destination;
+    flavour.require(
+        Feature::MountPropagation,
+        volume.propagation != Propagation::Private,
+        &format!("mount propagation for {destination}"),
+    )?;
+    flavour.require(
+        Feature::RecursiveReadOnly,
+        volume.recursive_read_only,
+        &format!("a recursive read-only mount at {destination}"),
+    )
 }

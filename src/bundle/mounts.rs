@@ -1,4 +1,5 @@
-//! An app's mounts: the kernel's filesystems, the pod's files, the image's VOLUMEs, and the volumes asked for.
+//! Lists an app's mounts: the kernel's filesystems, the pod's files, the image's VOLUMEs, and the
+//! volumes in the request.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -8,35 +9,42 @@ use oci_spec::runtime::Mount;
 use protocol::{Empty, ImageVolume, Source, bail_with_code, source};
 
 use super::{Request, layer_names, pod_file};
-use crate::flavour::Feature;
-use crate::request::{AppConfig, Propagation, Volume};
+use crate::request::{AppConfig, ImageName, Propagation, Volume};
 use crate::support::disk;
 
-/// The options that a volume may ask for. Each only takes something away.
+/// The options that a volume may ask for. Each of them only restricts the mount.
 const ALLOWED_OPTIONS: [&str; 3] = ["noexec", "nodev", "nosuid"];
 
-/// What a stage1 is to put in for a mount's source, where that is no path on the host.
+/// The mount sources that are not paths on the host, by the names that stand for them in the spec.
+/// The stage1 provides them.
 type Sources = BTreeMap<String, Source>;
 
+/// An app's mounts, and what the stage1 must know of them beyond the spec.
 pub struct Mounts {
+    /// The mounts for the spec, in the order in which they are made.
     pub list: Vec<Mount>,
     pub sources: Sources,
-    /// The destinations of the mounts that the request has not asked for: the pod's files, and the image's VOLUMEs.
+    /// The destinations of the mounts that the request has not asked for: the pod's files and the
+    /// image's VOLUMEs.
     pub implied: Vec<String>,
 }
 
-/// The kernel's filesystems come first, so that a volume above one covers it and none is ever mounted inside a volume.
-/// The others follow, each before those that are inside it.
+/// Returns all of an app's mounts.
+///
+/// The kernel's filesystems come first, so that a volume above one covers it, and none is ever
+/// mounted inside a volume. The other mounts follow, each before those that are inside it.
 pub fn build(request: &Request<'_>) -> Result<Mounts> {
     let mut sources = Sources::new();
     let mut binds = Vec::new();
     for volume in &request.app.volumes {
-        let mount = from_volume(volume, request, &mut sources);
-        binds.push(mount.with_context(|| format!("mount {}", volume.destination))?);
+        let mount = volume_mount(volume, request, &mut sources)
+            .with_context(|| format!("mount {}", volume.destination))?;
+        binds.push(mount);
     }
+
     let mut implied = pod_mounts(request, &mut sources);
     implied.extend(declared_volumes(request, &mut sources));
-    implied.retain(|mount| !gives_way_to_a_volume(mount.destination(), request.app));
+    implied.retain(|mount| !conflicts_with_a_volume(mount.destination(), request.app));
     let implied_destinations = implied
         .iter()
         .map(|mount| disk::to_text(mount.destination()))
@@ -44,49 +52,63 @@ pub fn build(request: &Request<'_>) -> Result<Mounts> {
     binds.extend(implied);
     binds.sort_by_key(|mount| mount.destination().components().count());
 
-    let is_taken = |path: &Path| binds.iter().any(|mount| mount.destination() == path);
-    let mut mounts = kernel_filesystems(request.app);
-    // An image's VOLUME does not displace /proc. The stage1 refuses to mount it there.
-    let keeps_proc = request
-        .app
-        .volumes
-        .iter()
-        .all(|volume| clean(&volume.destination) != Path::new("/proc"));
-    mounts.retain(|mount| {
-        !is_taken(mount.destination()) || (keeps_proc && mount.destination() == Path::new("/proc"))
-    });
-    if is_taken(Path::new("/dev")) {
-        mounts.retain(|mount| !mount.destination().starts_with("/dev"));
-    }
-    mounts.extend(binds);
+    let mut list = kernel_filesystems(request.app);
+    remove_replaced(&mut list, &binds, request.app);
+    list.extend(binds);
     Ok(Mounts {
-        list: mounts,
+        list,
         sources,
         implied: implied_destinations,
     })
 }
 
-/// An app that mounts things for the host has a shared root.
-pub fn root_propagation(app: &AppConfig) -> Option<String> {
-    app.volumes
+/// Removes the kernel's filesystems whose places are taken by `binds`.
+fn remove_replaced(filesystems: &mut Vec<Mount>, binds: &[Mount], app: &AppConfig) {
+    let is_taken = |path: &Path| binds.iter().any(|mount| mount.destination() == path);
+
+    // Only a volume in the request replaces /proc. The stage1 refuses to mount an image's VOLUME
+    // there.
+    let keeps_proc = app
+        .volumes
         .iter()
-        .any(|volume| volume.propagation == Propagation::Bidirectional)
-        .then(|| "rshared".into())
+        .all(|volume| clean(&volume.destination) != Path::new("/proc"));
+    filesystems.retain(|mount| {
+        !is_taken(mount.destination()) || (keeps_proc && mount.destination() == Path::new("/proc"))
+    });
+
+    if is_taken(Path::new("/dev")) {
+        filesystems.retain(|mount| !mount.destination().starts_with("/dev"));
+    }
 }
 
-/// A mount that nobody has asked for is left out where a volume has its place. It is also left out inside a bidirectional
-/// volume, from where it would spread to the host and cover the host's own files.
-fn gives_way_to_a_volume(destination: &Path, app: &AppConfig) -> bool {
+/// Returns the propagation of the app's root, which is shared if the app mounts things for the
+/// host.
+pub fn root_propagation(app: &AppConfig) -> Option<String> {
+    let mounts_for_host = app
+        .volumes
+        .iter()
+        .any(|volume| volume.propagation == Propagation::Bidirectional);
+    if mounts_for_host {
+        Some("rshared".into())
+    } else {
+        None
+    }
+}
+
+/// Returns whether an implied mount must be left out. That is so if a volume has the same
+/// destination. It is also so inside a bidirectional volume, from where the mount would spread to
+/// the host and cover the host's own files.
+fn conflicts_with_a_volume(destination: &Path, app: &AppConfig) -> bool {
     app.volumes.iter().any(|volume| {
-        let place = clean(&volume.destination);
-        place == destination
-            || (volume.propagation == Propagation::Bidirectional && destination.starts_with(place))
+        let volume_path = clean(&volume.destination);
+        let is_bidirectional = volume.propagation == Propagation::Bidirectional;
+        volume_path == destination || (is_bidirectional && destination.starts_with(volume_path))
     })
 }
 
 fn kernel_filesystems(app: &AppConfig) -> Vec<Mount> {
     let sys_access = if app.security.privileged { "rw" } else { "ro" };
-    let terminals = [
+    let devpts_options = [
         "nosuid",
         "noexec",
         "newinstance",
@@ -102,7 +124,7 @@ fn kernel_filesystems(app: &AppConfig) -> Vec<Mount> {
             "tmpfs",
             &["nosuid", "mode=755", "size=65536k"],
         ),
-        mount("/dev/pts", "devpts", "devpts", &terminals),
+        mount("/dev/pts", "devpts", "devpts", &devpts_options),
         mount(
             "/dev/mqueue",
             "mqueue",
@@ -124,41 +146,28 @@ fn kernel_filesystems(app: &AppConfig) -> Vec<Mount> {
     ]
 }
 
-/// What the pod's apps share: its files in `/etc`, and `/dev/shm`.
-fn pod_mounts(
-    request @ Request {
-        app, pod, pod_dir, ..
-    }: &Request<'_>,
-    sources: &mut Sources,
-) -> Vec<Mount> {
-    let mut options = bind_options(
-        request,
-        if app.security.readonly_root {
-            "ro"
-        } else {
-            "rw"
-        },
-    );
+/// Returns the mounts that the pod's apps share: its files in `/etc`, and `/dev/shm`.
+fn pod_mounts(request: &Request<'_>, sources: &mut Sources) -> Vec<Mount> {
+    let Request { app, pod, .. } = request;
+    let access = if app.security.readonly_root {
+        "ro"
+    } else {
+        "rw"
+    };
+    let mut options = bind_options(request, access);
     if pod.namespaces.users.is_some() {
         options.push("idmap");
     }
-    let in_etc = |name: &str| {
-        mount(
-            Path::new("/etc").join(name),
-            "bind",
-            pod_dir.join(name),
-            &options,
-        )
-    };
-    let mut mounts = Vec::from(pod_file::ALL.map(in_etc));
+
+    let mut mounts = Vec::new();
+    for name in pod_file::ALL {
+        let destination = Path::new("/etc").join(name);
+        let source = request.pod_dir.join(name);
+        mounts.push(mount(destination, "bind", source, &options));
+    }
 
     let shm = if pod.has_own_ipc() {
-        sources.insert(
-            "pod-shm".into(),
-            Source {
-                kind: Some(source::Kind::PodShm(Empty {})),
-            },
-        );
+        add_source(sources, "pod-shm", source::Kind::PodShm(Empty {}));
         "pod-shm"
     } else {
         "/dev/shm"
@@ -167,44 +176,54 @@ fn pod_mounts(
     mounts
 }
 
-/// The image's VOLUMEs.
+/// Returns a mount for each of the image's VOLUMEs.
 fn declared_volumes(request: &Request<'_>, sources: &mut Sources) -> Vec<Mount> {
     let mut mounts = Vec::new();
     for path in request.image.run.volumes.keys() {
         let name = format!("volume-{}", sources.len());
-        mounts.push(mount(
-            clean(path),
-            "bind",
-            &name,
-            &bind_options(request, "rw"),
-        ));
-        sources.insert(
-            name.clone(),
-            Source {
-                kind: Some(source::Kind::SeededDirectory(name)),
-            },
-        );
+        let options = bind_options(request, "rw");
+        mounts.push(mount(clean(path), "bind", &name, &options));
+        add_source(sources, &name, source::Kind::SeededDirectory(name.clone()));
     }
     mounts
 }
 
-/// kubelet's pods expect to run programs from any volume, although many hosts mount `/var` and `/dev/shm` with `noexec`.
-/// So a volume sheds the restrictions of the host's mount, except in a user namespace or a virtual machine.
-fn bind_options(
-    Request {
-        app, pod, flavour, ..
-    }: &Request<'_>,
-    access: &'static str,
-) -> Vec<&'static str> {
+fn add_source(sources: &mut Sources, name: &str, kind: source::Kind) {
+    sources.insert(name.into(), Source { kind: Some(kind) });
+}
+
+/// Returns the options of a bind mount, where `access` is `ro` or `rw`.
+///
+/// kubelet's pods expect to run programs from any volume, although many hosts mount `/var` and
+/// `/dev/shm` with `noexec`. So their volumes do not keep the restrictions of the host's mount,
+/// except in a user namespace or a virtual machine.
+fn bind_options(request: &Request<'_>, access: &'static str) -> Vec<&'static str> {
     let mut options = vec!["rbind", access];
-    let has_the_hosts_root = pod.namespaces.users.is_none() && !linux::users::is_rootless();
-    if has_the_hosts_root && !app.by_cli && flavour.has(Feature::HostKernel) {
+    let root_is_host_root = request.pod.namespaces.users.is_none() && !linux::users::is_rootless();
+    if root_is_host_root && !request.app.by_cli && request.uses_host_kernel() {
         options.extend(["suid", "dev", "exec"]);
     }
     options
 }
 
-fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) -> Result<Mount> {
+/// Checks a volume in the request, and returns its mount.
+fn volume_mount(volume: &Volume, request: &Request<'_>, sources: &mut Sources) -> Result<Mount> {
+    check_volume(volume)?;
+
+    let source = match &volume.image {
+        Some(image_name) => add_image_source(volume, image_name, request, sources)?,
+        None if volume.host_path.starts_with('/') => volume.host_path.clone(),
+        None => bail_with_code!(
+            InvalidArgument,
+            "the host path {:?} is not absolute",
+            volume.host_path
+        ),
+    };
+    let options = volume_options(volume, request);
+    Ok(mount(clean(&volume.destination), "bind", source, &options))
+}
+
+fn check_volume(volume: &Volume) -> Result<()> {
     if volume.recursive_read_only
         && (!volume.read_only || volume.propagation != Propagation::Private)
     {
@@ -213,17 +232,17 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
             "a recursive read-only volume must be read-only, with private propagation"
         );
     }
-    if let Some(option) = volume
-        .options
-        .iter()
-        .find(|option| !ALLOWED_OPTIONS.contains(&option.as_str()))
-    {
-        bail_with_code!(
-            InvalidArgument,
-            "the option {option:?} is not one of {}",
-            ALLOWED_OPTIONS.join(", ")
-        );
+
+    for option in &volume.options {
+        if !ALLOWED_OPTIONS.contains(&option.as_str()) {
+            bail_with_code!(
+                InvalidArgument,
+                "the option {option:?} is not one of {}",
+                ALLOWED_OPTIONS.join(", ")
+            );
+        }
     }
+
     if clean(&volume.destination) == Path::new("/proc")
         && clean(&volume.host_path) != Path::new("/proc")
     {
@@ -232,64 +251,57 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
             "nothing but the host's /proc may take the place of /proc"
         );
     }
-    let source = match &volume.image {
-        Some(_) if !volume.host_path.is_empty() => {
-            bail_with_code!(InvalidArgument, "it names both an image and a host path")
-        }
-        Some(_) if !volume.read_only => {
-            bail_with_code!(InvalidArgument, "an image volume must be read-only")
-        }
-        Some(name) => {
-            let image = request
-                .volume_images
-                .get(&name.reference)
-                .context("its image was not looked up")?;
-            let sub_path = Path::new(&volume.image_sub_path);
-            if sub_path
-                .components()
-                .any(|part| matches!(part, Component::ParentDir | Component::RootDir))
-            {
-                bail_with_code!(
-                    InvalidArgument,
-                    "the image's sub-path {} must be relative, without \"..\"",
-                    sub_path.display()
-                );
-            }
-            if !image.contains(sub_path)? {
-                bail_with_code!(
-                    InvalidArgument,
-                    "the image {} has no {}",
-                    name.reference,
-                    sub_path.display()
-                );
-            }
-            let (key, sub_path) = (
-                format!("image-{}", sources.len()),
-                volume.image_sub_path.clone(),
-            );
-            sources.insert(
-                key.clone(),
-                Source {
-                    kind: Some(source::Kind::Image(ImageVolume {
-                        layers: layer_names(image),
-                        sub_path,
-                    })),
-                },
-            );
-            key
-        }
-        None if volume.host_path.starts_with('/') => volume.host_path.clone(),
-        None => bail_with_code!(
+    Ok(())
+}
+
+/// Checks a volume that comes from an image, adds it to `sources`, and returns its name there.
+fn add_image_source(
+    volume: &Volume,
+    image_name: &ImageName,
+    request: &Request<'_>,
+    sources: &mut Sources,
+) -> Result<String> {
+    if !volume.host_path.is_empty() {
+        bail_with_code!(InvalidArgument, "it names both an image and a host path");
+    }
+    if !volume.read_only {
+        bail_with_code!(InvalidArgument, "an image volume must be read-only");
+    }
+    let image = request
+        .volume_images
+        .get(&image_name.reference)
+        .context("its image was not looked up")?;
+
+    let sub_path = Path::new(&volume.image_sub_path);
+    if sub_path
+        .components()
+        .any(|part| matches!(part, Component::ParentDir | Component::RootDir))
+    {
+        bail_with_code!(
             InvalidArgument,
-            "the host path {:?} is not absolute",
-            volume.host_path
-        ),
+            "the image's sub-path {} must be relative, without \"..\"",
+            sub_path.display()
+        );
+    }
+    if !image.contains(sub_path)? {
+        bail_with_code!(
+            InvalidArgument,
+            "the image {} has no {}",
+            image_name.reference,
+            sub_path.display()
+        );
+    }
+
+    let name = format!("image-{}", sources.len());
+    let image_volume = ImageVolume {
+        layers: layer_names(image),
+        sub_path: volume.image_sub_path.clone(),
     };
-    let propagation = match volume.propagation {
-        Propagation::Private => "rprivate",
-        Propagation::FromHost => "rslave",
-        Propagation::Bidirectional => "rshared",
-    };
+    add_source(sources, &name, source::Kind::Image(image_volume));
+    Ok(name)
+}
+
+fn volume_options<'a>(volume: &'a Volume, request: &Request<'_>) -> Vec<&'a str> {
     let mut options = if volume.recursive_read_only {
         vec!["rbind", "ro", "rro"]
     } else if volume.image.is_some() {
@@ -297,35 +309,38 @@ fn from_volume(volume: &Volume, request: &Request<'_>, sources: &mut Sources) ->
     } else {
         bind_options(request, if volume.read_only { "ro" } else { "rw" })
     };
-    options.push(propagation);
-    // The layers of an image are mapped already.
-    options.extend(
-        volume
-            .id_map
-            .filter(|_| volume.image.is_none())
-            .map(|_| "idmap"),
-    );
+
+    options.push(match volume.propagation {
+        Propagation::Private => "rprivate",
+        Propagation::FromHost => "rslave",
+        Propagation::Bidirectional => "rshared",
+    });
+    // The IDs in an image's layers are mapped already.
+    if volume.id_map.is_some() && volume.image.is_none() {
+        options.push("idmap");
+    }
     options.extend(volume.options.iter().map(String::as_str));
-    Ok(mount(clean(&volume.destination), "bind", source, &options))
+    options
 }
 
+/// Returns an entry for a spec's list of mounts.
 pub(super) fn mount(
     destination: impl Into<PathBuf>,
     kind: &str,
     source: impl Into<PathBuf>,
     options: &[&str],
 ) -> Mount {
+    let options = options.iter().map(|option| (*option).to_owned()).collect();
     let mut mount = Mount::default();
     mount
         .set_destination(destination.into())
         .set_typ(Some(kind.into()))
-        .set_source(Some(source.into()));
-    mount.set_options(Some(
-        options.iter().map(|option| (*option).to_owned()).collect(),
-    ));
+        .set_source(Some(source.into()))
+        .set_options(Some(options));
     mount
 }
 
+/// Returns a path in its absolute form, without `.` or `..`.
 fn clean(path: &str) -> PathBuf {
     Path::new("/").join(linux::paths::clean(Path::new(path)))
 }

@@ -1,4 +1,4 @@
-//! What the operator has decided for all apps.
+//! The operator's settings for all apps.
 
 use std::path::PathBuf;
 
@@ -6,17 +6,23 @@ use serde::{Deserialize, Serialize};
 
 use super::{SeccompDialect, Ulimit};
 
+/// The daemon's settings that affect how bundles are built.
 pub struct Policy {
+    /// The directories that hold CDI specs. A later one takes precedence.
     pub cdi_dirs: Vec<PathBuf>,
     pub seccomp_dialect: SeccompDialect,
+    /// Whether every unprivileged app gets SELinux labels, and not only those that ask.
     pub label_all: bool,
+    /// Whether apps in user namespaces may make the standard device nodes.
     pub emulate_mknod: bool,
-    /// The only cgroup controllers that there are, where the daemon is rootless.
+    /// The cgroup controllers that a rootless daemon may use. It is `None` for root's daemon.
     pub delegated: Option<Vec<String>>,
+    /// Whether an app runs even if its limits need a controller that is not delegated.
     pub ignore_limits: bool,
-    /// These replace our own defaults.
+    /// Limits that replace the built-in defaults.
     pub ulimits: Vec<Ulimit>,
-    /// Whether a device's node belongs to the user and group that the app's request names, rather than the host's.
+    /// Whether a device's node belongs to the user and group in the app's request, and not to its
+    /// owner on the host.
     pub devices_belong_to_app: bool,
     pub quirks: Vec<Quirk>,
 }
@@ -34,6 +40,7 @@ pub enum Quirk {
 }
 
 impl Policy {
+    /// Returns whether the operator has turned a quirk on.
     pub(super) fn has(&self, quirk: Quirk) -> bool {
         self.quirks.contains(&quirk)
     }

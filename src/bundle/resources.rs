@@ -2,82 +2,120 @@
 
 use anyhow::Result;
 use oci_spec::runtime::{LinuxCpu, LinuxHugepageLimitBuilder, LinuxMemory, LinuxResources};
-use protocol::error_with_code;
+use protocol::bail_with_code;
 
 use crate::request::Resources;
 
-/// What these controllers can enforce, and a controller that the rest would need.
-pub(super) fn within(asked: &Resources, controllers: &[String]) -> (Resources, Option<String>) {
-    let (mut rest, mut lacking) = (asked.clone(), None);
-    let mut without = |controller: &str, strip: &dyn Fn(&mut Resources)| {
-        if !controllers.iter().any(|it| it == controller) {
-            let before = rest.clone();
-            strip(&mut rest);
-            if rest != before {
-                lacking = Some(controller.to_owned());
-            }
+/// Returns the limits that `controllers` can enforce. If any limit was left out, it also returns a
+/// controller that is missing.
+pub(super) fn enforceable(
+    requested: &Resources,
+    controllers: &[String],
+) -> (Resources, Option<String>) {
+    let mut remaining = requested.clone();
+    let mut missing = None;
+    let mut clear_if_missing = |controller: &str, clear: &dyn Fn(&mut Resources)| {
+        if controllers.iter().any(|name| name == controller) {
+            return;
+        }
+        let before = remaining.clone();
+        clear(&mut remaining);
+        if remaining != before {
+            missing = Some(controller.to_owned());
         }
     };
-    without("cpu", &|it| {
-        (it.cpu_shares, it.cpu_quota, it.cpu_period) = (0, 0, 0)
+
+    clear_if_missing("cpu", &|limits| {
+        limits.cpu_shares = 0;
+        limits.cpu_quota = 0;
+        limits.cpu_period = 0;
     });
-    without("cpuset", &|it| {
-        (it.cpus, it.memory_nodes) = Default::default()
+    clear_if_missing("cpuset", &|limits| {
+        limits.cpus.clear();
+        limits.memory_nodes.clear();
     });
-    without("memory", &|it| (it.memory, it.memory_and_swap) = (0, 0));
-    without("hugetlb", &|it| it.hugepages.retain(|_, limit| *limit == 0));
-    for key in asked.unified.keys() {
-        without(key.split('.').next().unwrap_or_default(), &|it| {
-            drop(it.unified.remove(key))
+    clear_if_missing("memory", &|limits| {
+        limits.memory = 0;
+        limits.memory_and_swap = 0;
+    });
+    clear_if_missing("hugetlb", &|limits| {
+        limits.hugepages.retain(|_, limit| *limit == 0);
+    });
+    for file in requested.unified.keys() {
+        let controller = file.split('.').next().unwrap_or_default();
+        clear_if_missing(controller, &|limits| {
+            limits.unified.remove(file);
         });
     }
-    (rest, lacking)
+    (remaining, missing)
 }
 
-pub(super) fn to_oci(asked: &Resources) -> Result<LinuxResources> {
-    let said = |value: i64| (value != 0).then_some(value.max(-1));
-    let positive = |name: &str, value: i64| {
-        let value = u64::try_from(value)
-            .map_err(|_| error_with_code!(InvalidArgument, "the {name} cannot be {value}"));
-        value.map(|value| (value != 0).then_some(value))
-    };
-    let list = |list: &String| (!list.is_empty()).then(|| list.clone());
-
+/// Converts limits to the OCI form, and leaves out those that are not set.
+pub(super) fn to_oci(requested: &Resources) -> Result<LinuxResources> {
     let mut cpu = LinuxCpu::default();
-    cpu.set_shares(positive("CPU shares", asked.cpu_shares)?)
-        .set_period(positive("CPU period", asked.cpu_period)?);
-    cpu.set_quota(said(asked.cpu_quota))
-        .set_cpus(list(&asked.cpus))
-        .set_mems(list(&asked.memory_nodes));
+    cpu.set_shares(unsigned("CPU shares", requested.cpu_shares)?)
+        .set_period(unsigned("CPU period", requested.cpu_period)?)
+        .set_quota(signed(requested.cpu_quota))
+        .set_cpus(non_empty(&requested.cpus))
+        .set_mems(non_empty(&requested.memory_nodes));
+
+    let memory_limit = signed(requested.memory);
     let mut memory = LinuxMemory::default();
     memory
-        .set_limit(said(asked.memory))
-        .set_swap(said(asked.memory_and_swap).or(said(asked.memory)));
-    let hugepages = asked.hugepages.iter().map(|(size, limit)| {
-        LinuxHugepageLimitBuilder::default()
+        .set_limit(memory_limit)
+        .set_swap(signed(requested.memory_and_swap).or(memory_limit));
+
+    let mut hugepages = Vec::new();
+    for (size, limit) in &requested.hugepages {
+        let limit = LinuxHugepageLimitBuilder::default()
             .page_size(size)
             .limit(i64::try_from(*limit).unwrap_or(i64::MAX))
-            .build()
-    });
+            .build()?;
+        hugepages.push(limit);
+    }
 
     let mut resources = LinuxResources::default();
     resources
         .set_cpu(Some(cpu))
-        .set_memory(Some(memory).filter(|memory| *memory != LinuxMemory::default()));
-    resources.set_hugepage_limits(Some(hugepages.collect::<Result<_, _>>()?));
-    resources.set_unified(Some(asked.unified.clone().into_iter().collect()));
+        .set_memory(Some(memory).filter(|memory| *memory != LinuxMemory::default()))
+        .set_hugepage_limits(Some(hugepages))
+        .set_unified(Some(requested.unified.clone().into_iter().collect()));
     Ok(resources)
 }
 
-pub(super) fn oom_score(asked: &Resources) -> Result<i32> {
-    let score = i32::try_from(asked.oom_score_adj)
-        .ok()
-        .filter(|score| (-1000..=1000).contains(score));
-    score.ok_or_else(|| {
-        error_with_code!(
+/// Converts a limit for which zero means "not set" and any negative value means "unlimited".
+fn signed(value: i64) -> Option<i64> {
+    match value {
+        0 => None,
+        _ => Some(value.max(-1)),
+    }
+}
+
+/// Converts a value for which zero means "not set" and a negative value is an error.
+fn unsigned(name: &str, value: i64) -> Result<Option<u64>> {
+    match u64::try_from(value) {
+        Ok(0) => Ok(None),
+        Ok(value) => Ok(Some(value)),
+        Err(_) => bail_with_code!(InvalidArgument, "the {name} cannot be {value}"),
+    }
+}
+
+fn non_empty(list: &str) -> Option<String> {
+    if list.is_empty() {
+        None
+    } else {
+        Some(list.to_owned())
+    }
+}
+
+/// Returns the app's OOM score adjustment, which must be in the kernel's range.
+pub(super) fn oom_score(requested: &Resources) -> Result<i32> {
+    match i32::try_from(requested.oom_score_adj) {
+        Ok(score @ -1000..=1000) => Ok(score),
+        _ => bail_with_code!(
             InvalidArgument,
             "the OOM score adjustment {} is out of range",
-            asked.oom_score_adj
-        )
-    })
+            requested.oom_score_adj
+        ),
+    }
 }

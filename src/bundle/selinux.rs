@@ -1,4 +1,4 @@
-//! SELinux labels, from the policy's defaults for containers and what a pod asks for.
+//! Chooses SELinux labels, from the policy's defaults for containers and what a pod asks for.
 
 use std::path::Path;
 
@@ -11,22 +11,30 @@ use crate::request::{SeLinuxOptions, Security};
 use crate::support::{go, text, tree};
 
 const CATEGORIES: u32 = 1024;
-/// A volume here is the host's own, and relabelling it would break the host.
-const NEVER_RELABELLED: &str = "/ /bin /boot /dev /etc /home /lib /lib64 /media /opt /proc /root /run /sbin /srv /sys /tmp /usr /var /var/lib /var/log";
 
+/// The host's own directories. Relabelling one of them as a volume would break the host.
+const NEVER_RELABELLED: [&str; 21] = [
+    "/", "/bin", "/boot", "/dev", "/etc", "/home", "/lib", "/lib64", "/media", "/opt", "/proc",
+    "/root", "/run", "/sbin", "/srv", "/sys", "/tmp", "/usr", "/var", "/var/lib", "/var/log",
+];
+
+/// The labels for an app's processes and for its files.
 #[derive(Debug, PartialEq)]
 pub struct Contexts {
     pub process: String,
     pub files: String,
 }
 
+/// The state of SELinux on this node.
 pub struct SeLinux {
-    /// The policy's defaults, where SELinux is active.
+    /// The policy's defaults, or `None` if SELinux is not active.
     defaults: Option<Contexts>,
+    /// Whether every unprivileged app gets labels, and not only those that ask.
     labels_all: bool,
 }
 
 impl SeLinux {
+    /// Finds out whether SELinux is active, and if so reads the policy's defaults.
     pub fn probe(labels_all: bool) -> Result<Self> {
         let is_active = Path::new("/sys/fs/selinux/enforce").exists()
             && Path::new("/etc/selinux/config").exists();
@@ -34,40 +42,57 @@ impl SeLinux {
             is_active || !labels_all,
             "--selinux was given, and SELinux is not active"
         );
+
+        let defaults = if is_active {
+            Some(read_defaults()?)
+        } else {
+            None
+        };
         Ok(Self {
-            defaults: is_active.then(read_defaults).transpose()?,
+            defaults,
             labels_all,
         })
     }
 
-    /// Two categories, which keep the pod from others' files. `is_taken` knows the other pods' levels.
+    /// Returns a pod's level, or `None` if SELinux is not active.
+    ///
+    /// Unless the pod asks for a level, it gets a free pair of categories, which keeps it from
+    /// other pods' files. `is_taken` says whether another pod has a level.
     pub fn level_for(
         &self,
-        asked: &SeLinuxOptions,
+        requested: &SeLinuxOptions,
         pod_id: &str,
         is_taken: impl Fn(&str) -> bool,
     ) -> Option<String> {
         self.defaults.as_ref()?;
         let start = u32::from_str_radix(pod_id.get(..5)?, 16).ok()?;
-        let pairs = (start..start + CATEGORIES * CATEGORIES)
-            .map(|index| (index / CATEGORIES % CATEGORIES, index % CATEGORIES));
-        let mut levels = pairs
-            .filter(|(low, high)| low < high)
-            .map(|(low, high)| format!("s0:c{low},c{high}"));
-        Some(asked.level.clone())
-            .filter(|level| !level.is_empty())
-            .or_else(|| levels.find(|level| !is_taken(level)))
+        if !requested.level.is_empty() {
+            return Some(requested.level.clone());
+        }
+
+        // Try every pair once, from a starting point that the pod's ID gives.
+        for index in start..start + CATEGORIES * CATEGORIES {
+            let low = index / CATEGORIES % CATEGORIES;
+            let high = index % CATEGORIES;
+            if low < high {
+                let level = format!("s0:c{low},c{high}");
+                if !is_taken(&level) {
+                    return Some(level);
+                }
+            }
+        }
+        None
     }
 
-    /// For what a pod's apps share.
+    /// Returns the label for the files that a pod's apps share.
     pub fn files_label(&self, pod_level: Option<&str>) -> Option<String> {
-        Some(with(
-            &self.defaults.as_ref()?.files,
-            ["", "", "", pod_level?],
-        ))
+        let defaults = self.defaults.as_ref()?;
+        let level = pod_level?;
+        Some(replace_parts(&defaults.files, ["", "", "", level]))
     }
 
-    /// Where SELinux is not active, labels mean nothing and there are none.
+    /// Returns an app's labels, if it gets any. It gets none if SELinux is not active, as labels
+    /// mean nothing there.
     pub(super) fn contexts_for(
         &self,
         security: &Security,
@@ -79,66 +104,76 @@ impl SeLinux {
             kind,
             level,
         } = &security.selinux;
-        let is_wanted = !security.privileged
-            && (self.labels_all || security.selinux != SeLinuxOptions::default());
-        let Some(defaults) = self.defaults.as_ref().filter(|_| is_wanted) else {
+        let Some(defaults) = &self.defaults else {
             return Ok(None);
         };
-        let is_plain = |text: &str, extra: &str| {
-            text.chars()
-                .all(|it| it.is_ascii_alphanumeric() || extra.contains(it))
-        };
-        if ![user, role, kind].iter().all(|part| is_plain(part, "_.-")) || !is_plain(level, ":,.-")
-        {
+        let asks_for_label = security.selinux != SeLinuxOptions::default();
+        if security.privileged || !(self.labels_all || asks_for_label) {
+            return Ok(None);
+        }
+
+        let has_valid_names = [user, role, kind]
+            .iter()
+            .all(|part| is_alphanumeric_or(part, "_.-"));
+        if !has_valid_names || !is_alphanumeric_or(level, ":,.-") {
             bail_with_code!(
                 InvalidArgument,
                 "{:?} is not an SELinux label",
                 format!("{user}:{role}:{kind}:{level}")
             );
         }
+
         let level = if level.is_empty() {
             pod_level.unwrap_or_default()
         } else {
             level
         };
         Ok(Some(Contexts {
-            process: with(&defaults.process, [user, role, kind, level]),
-            files: with(&defaults.files, [user, "", "", level]),
+            process: replace_parts(&defaults.process, [user, role, kind, level]),
+            files: replace_parts(&defaults.files, [user, "", "", level]),
         }))
     }
 }
 
-/// Gives `path` and all below it the label. A filesystem without labels, such as NFS, is left as it is.
+/// Returns whether `text` has only ASCII letters, digits, and characters from `punctuation`.
+fn is_alphanumeric_or(text: &str, punctuation: &str) -> bool {
+    text.chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || punctuation.contains(letter))
+}
+
+/// Sets the label of `path` and of all below it. A filesystem without labels, such as NFS, is left
+/// as it is.
 pub fn relabel(path: &Path, label: &str) -> Result<()> {
-    let relabel = || {
-        let real = path.canonicalize()?;
-        ensure!(
-            !NEVER_RELABELLED
-                .split(' ')
-                .any(|system| real == Path::new(system)),
-            "it is a system directory"
-        );
-        match tree::set_attribute(&real, "security.selinux", label.as_bytes()) {
-            Err(error) if is_unsupported(&error) => {
-                go::warn_once(&format!(
-                    "{} is not relabelled, as its filesystem has no labels",
-                    path.display()
-                ));
-                Ok(())
-            }
-            outcome => outcome,
-        }
-    };
-    relabel().context_with_code(Code::FailedPrecondition, || {
+    relabel_tree(path, label).context_with_code(Code::FailedPrecondition, || {
         format!("relabel {}", path.display())
     })
+}
+
+fn relabel_tree(path: &Path, label: &str) -> Result<()> {
+    let real_path = path.canonicalize()?;
+    let is_system_directory = NEVER_RELABELLED
+        .iter()
+        .any(|directory| real_path == Path::new(directory));
+    ensure!(!is_system_directory, "it is a system directory");
+
+    match tree::set_attribute(&real_path, "security.selinux", label.as_bytes()) {
+        Err(error) if is_unsupported(&error) => {
+            go::warn_once(&format!(
+                "{} is not relabelled, as its filesystem has no labels",
+                path.display()
+            ));
+            Ok(())
+        }
+        outcome => outcome,
+    }
 }
 
 fn is_unsupported(error: &anyhow::Error) -> bool {
     error.downcast_ref().and_then(Errno::from_io_error) == Some(Errno::NOTSUP)
 }
 
-fn with(label: &str, changes: [&str; 4]) -> String {
+/// Replaces the user, role, type and level of a label. An empty change keeps that part.
+fn replace_parts(label: &str, changes: [&str; 4]) -> String {
     let parts: Vec<_> = label
         .splitn(4, ':')
         .zip(changes)
@@ -148,23 +183,23 @@ fn with(label: &str, changes: [&str; 4]) -> String {
 }
 
 fn read_defaults() -> Result<Contexts> {
-    let setting = |path: &str, key: &str| {
-        let text = text::read(Path::new(path)).with_context(|| format!("read {path}"))?;
-        let value = text
-            .lines()
-            .find_map(|line| line.split_once('=').filter(|(name, _)| name.trim() == key));
-        value
-            .map(|(_, value)| value.trim().trim_matches('"').to_owned())
-            .with_context(|| format!("{path} has no {key}"))
-    };
-    let contexts = format!(
-        "/etc/selinux/{}/contexts/lxc_contexts",
-        setting("/etc/selinux/config", "SELINUXTYPE")?
-    );
+    let policy = read_setting("/etc/selinux/config", "SELINUXTYPE")?;
+    let path = format!("/etc/selinux/{policy}/contexts/lxc_contexts");
     Ok(Contexts {
-        process: setting(&contexts, "process")?,
-        files: setting(&contexts, "file")?,
+        process: read_setting(&path, "process")?,
+        files: read_setting(&path, "file")?,
     })
+}
+
+/// Returns the first value of `key`, without quotes, from a file of `KEY=VALUE` lines.
+fn read_setting(path: &str, key: &str) -> Result<String> {
+    let text = text::read(Path::new(path)).with_context(|| format!("read {path}"))?;
+    let (_, value) = text
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .find(|(name, _)| name.trim() == key)
+        .with_context(|| format!("{path} has no {key}"))?;
+    Ok(value.trim().trim_matches('"').to_owned())
 }
 
 #[cfg(test)]
@@ -172,10 +207,8 @@ mod tests {
     use super::*;
 
     fn active(labels_all: bool) -> SeLinux {
-        let (process, files) = (
-            "system_u:system_r:container_t:s0".into(),
-            "system_u:object_r:container_file_t:s0".into(),
-        );
+        let process = "system_u:system_r:container_t:s0".into();
+        let files = "system_u:object_r:container_file_t:s0".into();
         SeLinux {
             defaults: Some(Contexts { process, files }),
             labels_all,
@@ -216,7 +249,7 @@ mod tests {
                 .unwrap()
                 .is_some()
         );
-        // It goes into a list of mount options.
+        // A label goes into a list of mount options, so it must not be able to add one.
         assert!(
             active(true)
                 .contexts_for(&asking("", "s0\",upperdir=/"), None)

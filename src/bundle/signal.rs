@@ -1,31 +1,45 @@
-//! Signals by name, as images and Kubernetes write them.
+//! Parses the names of signals, as images and Kubernetes write them.
 
 use nix::libc::{SIGRTMAX, SIGRTMIN};
 use nix::sys::signal::Signal;
 
-/// `15`, `TERM`, `SIGTERM` or `SIGRTMIN+3`.
+/// Returns the number of a signal that is written like `15`, `TERM`, `SIGTERM` or `SIGRTMIN+3`.
 pub fn parse(text: &str) -> Option<i32> {
     let upper = text.to_ascii_uppercase();
     let name = upper.strip_prefix("SIG").unwrap_or(&upper);
-    let offset = |rest: &str| {
-        if rest.is_empty() {
-            Some(0)
-        } else {
-            rest.parse::<i8>().ok().map(i32::from)
-        }
+    let number = if let Some(offset) = name.strip_prefix("RTMIN") {
+        SIGRTMIN() + parse_offset(offset)?
+    } else if let Some(offset) = name.strip_prefix("RTMAX") {
+        SIGRTMAX() + parse_offset(offset)?
+    } else if let Ok(number) = name.parse() {
+        number
+    } else {
+        parse_name(name)? as i32
     };
-    let number = match (name, name.split_at_checked(5)) {
-        (_, Some(("RTMIN", rest))) => SIGRTMIN() + offset(rest)?,
-        (_, Some(("RTMAX", rest))) => SIGRTMAX() + offset(rest)?,
-        ("CLD", _) => Signal::SIGCHLD as i32,
-        ("IOT", _) => Signal::SIGABRT as i32,
-        ("POLL", _) => Signal::SIGIO as i32,
-        _ => name
-            .parse()
-            .ok()
-            .or_else(|| Some(format!("SIG{name}").parse::<Signal>().ok()? as i32))?,
-    };
-    (1..=SIGRTMAX()).contains(&number).then_some(number)
+
+    if (1..=SIGRTMAX()).contains(&number) {
+        Some(number)
+    } else {
+        None
+    }
+}
+
+/// Parses what follows `RTMIN` or `RTMAX`, such as `+3`.
+fn parse_offset(text: &str) -> Option<i32> {
+    if text.is_empty() {
+        return Some(0);
+    }
+    text.parse::<i8>().ok().map(i32::from)
+}
+
+/// Parses a name in upper case that has no `SIG` in front.
+fn parse_name(name: &str) -> Option<Signal> {
+    match name {
+        "CLD" => Some(Signal::SIGCHLD),
+        "IOT" => Some(Signal::SIGABRT),
+        "POLL" => Some(Signal::SIGIO),
+        _ => format!("SIG{name}").parse().ok(),
+    }
 }
 
 #[cfg(test)]

@@ -1,16 +1,17 @@
-//! A pod's sysctls. Only those that live in a namespace of the pod's own are allowed.
+//! Lists a pod's sysctls. Only those that belong to one of the pod's own namespaces are allowed.
 
 use anyhow::Result;
 use protocol::{Sysctl, bail_with_code};
 
 use crate::request::PodConfig;
 
-/// In a network of its own, any user may ping and listen on low ports.
+/// In a pod with its own network, these let any user listen on low ports and ping.
 const NETWORK_DEFAULTS: [(&str, &str); 2] = [
     ("net/ipv4/ip_unprivileged_port_start", "0"),
     ("net/ipv4/ping_group_range", "0 2147483647"),
 ];
 
+/// The sysctls below `kernel` that belong to the IPC namespace.
 const IPC_KEYS: [&str; 11] = [
     "msgmax",
     "msgmnb",
@@ -25,41 +26,12 @@ const IPC_KEYS: [&str; 11] = [
     "shm_rmid_forced",
 ];
 
+/// Returns the defaults and the pod's own sysctls, by their paths below `/proc/sys`.
 pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
-    // The range of groups would reach beyond a user namespace's.
-    let has_all_groups = pod.namespaces.users.is_none() && !linux::users::is_rootless();
-    let defaults = NETWORK_DEFAULTS.iter().filter(|(path, _)| {
-        pod.has_own_network() && (has_all_groups || !path.ends_with("group_range"))
-    });
-    let mut sysctls: Vec<_> = defaults
-        .map(|&(path, value)| Sysctl {
-            path: path.into(),
-            value: value.into(),
-        })
-        .collect();
+    let mut sysctls = defaults(pod);
     for (key, value) in &pod.sysctls {
         let path = to_path(key);
-        let parts: Vec<_> = path.split('/').collect();
-        if parts.iter().any(|part| matches!(*part, "" | "." | "..")) {
-            bail_with_code!(InvalidArgument, "{key:?} is not the name of a sysctl");
-        }
-        let (namespace, is_own) = match parts[..] {
-            ["net", _, ..] => ("network", pod.has_own_network()),
-            ["kernel", "domainname" | "hostname"] => ("UTS", pod.has_own_network()),
-            ["kernel", name] if IPC_KEYS.contains(&name) => ("IPC", pod.has_own_ipc()),
-            ["fs", "mqueue", _] => ("IPC", pod.has_own_ipc()),
-            ["user", _] => ("user", pod.namespaces.users.is_some()),
-            _ => bail_with_code!(
-                InvalidArgument,
-                "the sysctl {key} belongs to no namespace, so it would change the host"
-            ),
-        };
-        if !is_own {
-            bail_with_code!(
-                InvalidArgument,
-                "the sysctl {key} would change the host, whose {namespace} namespace the pod uses"
-            );
-        }
+        check_allowed(key, &path, pod)?;
         sysctls.retain(|earlier| earlier.path != path);
         sysctls.push(Sysctl {
             path,
@@ -69,12 +41,54 @@ pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
     Ok(sysctls)
 }
 
-/// As in sysctl.d: where the first separator is a dot, dots and slashes change places, so `eth0/100` is a VLAN.
+fn defaults(pod: &PodConfig) -> Vec<Sysctl> {
+    // The default range of groups would reach beyond the groups of a user namespace.
+    let has_all_groups = pod.namespaces.users.is_none() && !linux::users::is_rootless();
+
+    let mut sysctls = Vec::new();
+    for (path, value) in NETWORK_DEFAULTS {
+        if pod.has_own_network() && (has_all_groups || !path.ends_with("group_range")) {
+            sysctls.push(Sysctl {
+                path: path.into(),
+                value: value.into(),
+            });
+        }
+    }
+    sysctls
+}
+
+/// Checks that setting the sysctl at `path` cannot change the host. `key` is its name in errors.
+fn check_allowed(key: &str, path: &str, pod: &PodConfig) -> Result<()> {
+    let parts: Vec<_> = path.split('/').collect();
+    if parts.iter().any(|part| matches!(*part, "" | "." | "..")) {
+        bail_with_code!(InvalidArgument, "{key:?} is not the name of a sysctl");
+    }
+
+    let (namespace, is_own) = match parts[..] {
+        ["net", _, ..] => ("network", pod.has_own_network()),
+        ["kernel", "domainname" | "hostname"] => ("UTS", pod.has_own_network()),
+        ["kernel", name] if IPC_KEYS.contains(&name) => ("IPC", pod.has_own_ipc()),
+        ["fs", "mqueue", _] => ("IPC", pod.has_own_ipc()),
+        ["user", _] => ("user", pod.namespaces.users.is_some()),
+        _ => bail_with_code!(
+            InvalidArgument,
+            "the sysctl {key} belongs to no namespace, so it would change the host"
+        ),
+    };
+    if !is_own {
+        bail_with_code!(
+            InvalidArgument,
+            "the sysctl {key} would change the host, whose {namespace} namespace the pod uses"
+        );
+    }
+    Ok(())
+}
+
+/// Converts a name to a path by the rule of sysctl.d: if the first separator is a dot, dots and
+/// slashes change places. So `eth0/100` in a dotted name is the VLAN `eth0.100`.
 fn to_path(key: &str) -> String {
-    if key
-        .find(['.', '/'])
-        .is_none_or(|first| key[first..].starts_with('/'))
-    {
+    let first_separator = key.chars().find(|letter| matches!(letter, '.' | '/'));
+    if first_separator != Some('.') {
         return key.into();
     }
     key.split('/')

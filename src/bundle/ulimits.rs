@@ -1,4 +1,4 @@
-//! An app's resource limits. They are the same for every app, however the daemon was started.
+//! An app's rlimits. They are the same for every app, however the daemon was started.
 
 use std::fmt;
 use std::str::FromStr;
@@ -66,18 +66,17 @@ pub struct Ulimit {
     hard: u64,
 }
 
-/// Our defaults, with the operator's `configured` limits in place of their namesakes.
+/// Returns the default limits, where each of the `configured` ones replaces that of its kind.
 pub(super) fn for_app(configured: &[Ulimit]) -> Result<Vec<PosixRlimit>> {
     let mut limits = Vec::<PosixRlimit>::new();
-    for Ulimit { kind, soft, hard } in DEFAULTS.iter().chain(configured) {
-        limits.retain(|earlier| earlier.typ() != *kind);
-        limits.push(
-            PosixRlimitBuilder::default()
-                .typ(*kind)
-                .soft(*soft)
-                .hard(*hard)
-                .build()?,
-        );
+    for &Ulimit { kind, soft, hard } in DEFAULTS.iter().chain(configured) {
+        let limit = PosixRlimitBuilder::default()
+            .typ(kind)
+            .soft(soft)
+            .hard(hard)
+            .build()?;
+        limits.retain(|earlier| earlier.typ() != kind);
+        limits.push(limit);
     }
     Ok(limits)
 }
@@ -95,17 +94,19 @@ fn parse(text: &str) -> Result<Ulimit> {
         .split_once('=')
         .context("it must be NAME=SOFT:HARD, or NAME=BOTH")?;
     let name = name.trim().to_ascii_uppercase();
-    let kind = format!("RLIMIT_{}", name.trim_start_matches("RLIMIT_")).parse();
-    let kind = kind
+    let kind = format!("RLIMIT_{}", name.trim_start_matches("RLIMIT_"))
+        .parse()
         .ok()
         .context("there is no such limit; the names are nofile, memlock, core and so on")?;
+
     let (soft, hard) = values.split_once(':').unwrap_or((values, values));
-    let (soft, hard) = (parse_value(soft)?, parse_value(hard)?);
+    let soft = parse_value(soft)?;
+    let hard = parse_value(hard)?;
     ensure!(soft <= hard, "the soft limit is above the hard one");
     Ok(Ulimit { kind, soft, hard })
 }
 
-/// Takes the words of the shell, of systemd and of Docker for no limit.
+/// Parses a number, or the word that the shell, systemd or Docker has for no limit.
 fn parse_value(text: &str) -> Result<u64> {
     match text.trim() {
         "unlimited" | "infinity" | "-1" => Ok(UNLIMITED),
@@ -123,14 +124,17 @@ impl fmt::Display for Ulimit {
             .to_string()
             .trim_start_matches("RLIMIT_")
             .to_ascii_lowercase();
-        let value = |value: u64| {
-            if value == UNLIMITED {
-                "unlimited".into()
-            } else {
-                value.to_string()
-            }
-        };
-        write!(f, "{name}={}:{}", value(self.soft), value(self.hard))
+        let soft = format_value(self.soft);
+        let hard = format_value(self.hard);
+        write!(f, "{name}={soft}:{hard}")
+    }
+}
+
+fn format_value(value: u64) -> String {
+    if value == UNLIMITED {
+        "unlimited".into()
+    } else {
+        value.to_string()
     }
 }
 

@@ -1,43 +1,64 @@
-//! What changes in a spec where the app's root is not the host's: in a pod's user namespace, or under a rootless daemon.
+//! Adapts a spec for an app whose root user is not the host's. That is so in a pod with a user
+//! namespace, and under a rootless daemon.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use oci_spec::runtime::{LinuxIdMappingBuilder, LinuxNamespaceBuilder, LinuxNamespaceType, Spec};
+use oci_spec::runtime::{
+    LinuxDevice, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespaceBuilder, LinuxNamespaceType,
+    Mount, Spec,
+};
 use protocol::{bail_with_code, oci};
 
 use super::mounts::mount;
 use super::{Identity, Request, devices};
-use crate::request::{IdMap, IdRange, PodConfig, Propagation, Scope};
+use crate::request::{AppConfig, IdMap, IdRange, PodConfig, Propagation, Scope};
 
-/// A user namespace has no power over a namespace of the host's, not even to mount its filesystem.
+/// The nodes in `/dev` that every app gets.
+const STANDARD_DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+
+/// Refuses a pod that has a user namespace and also uses a namespace of the host. A user namespace
+/// has no power over such a namespace, not even to mount its filesystem.
 pub fn check_pod(pod: &PodConfig) -> Result<()> {
     let namespaces = &pod.namespaces;
-    let shared = [
+    if namespaces.users.is_none() {
+        return Ok(());
+    }
+
+    for (kind, scope) in [
         ("network", &namespaces.network),
         ("PID", &namespaces.pid),
         ("IPC", &namespaces.ipc),
-    ];
-    match shared
-        .iter()
-        .find(|(_, scope)| **scope == Scope::Node && namespaces.users.is_some())
-    {
-        Some((kind, _)) => {
+    ] {
+        if *scope == Scope::Node {
             bail_with_code!(
                 InvalidArgument,
                 "a pod with a user namespace cannot use the host's {kind} namespace"
-            )
+            );
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
-pub(super) fn adapt(
-    spec: &mut Spec,
-    Request { app, pod, .. }: &Request<'_>,
-    identity: &Identity,
-) -> Result<()> {
-    let users = pod.namespaces.users;
+/// Changes the spec for the pod's user namespace, or for a rootless daemon. With neither, the spec
+/// stays as it is.
+pub(super) fn adapt(spec: &mut Spec, request: &Request<'_>, identity: &Identity) -> Result<()> {
+    let users = request.pod.namespaces.users;
+    check_app(request.app, users)?;
+
+    if let Some(users) = users {
+        check_ids_are_mapped(identity, users)?;
+        join_user_namespace(spec, users)?;
+        bind_devices(spec)?;
+    } else if linux::users::is_rootless() {
+        adapt_to_rootless(spec);
+        bind_devices(spec)?;
+    }
+    Ok(())
+}
+
+/// Checks that an app and its volumes agree with `users`, the pod's user namespace.
+fn check_app(app: &AppConfig, users: Option<IdMap>) -> Result<()> {
     if app.security.users != users {
         bail_with_code!(InvalidArgument, "its user namespace differs from its pod's");
     }
@@ -57,56 +78,47 @@ pub(super) fn adapt(
             );
         }
     }
-    if let Some(users) = users {
-        enter_user_namespace(spec, users, identity)?;
-    } else if linux::users::is_rootless() {
-        do_without_root(spec);
-    } else {
-        return Ok(());
-    }
-    bind_devices(spec)
+    Ok(())
 }
 
-fn enter_user_namespace(
-    spec: &mut Spec,
-    IdMap { uids, gids }: IdMap,
-    identity: &Identity,
-) -> Result<()> {
-    let mut ids = identity
-        .groups
-        .iter()
-        .map(|gid| ("group", *gid, gids))
-        .chain([("user", identity.uid, uids)]);
-    if let Some((kind, id, range)) = ids.find(|(_, id, range)| *id >= range.length) {
+fn check_ids_are_mapped(identity: &Identity, users: IdMap) -> Result<()> {
+    for gid in &identity.groups {
+        check_id_is_mapped("group", *gid, users.gids)?;
+    }
+    check_id_is_mapped("user", identity.uid, users.uids)
+}
+
+fn check_id_is_mapped(kind: &str, id: u32, range: IdRange) -> Result<()> {
+    if id >= range.length {
         bail_with_code!(
             InvalidArgument,
             "the {kind} {id} is not among the {} IDs of the pod's user namespace",
             range.length
         );
     }
+    Ok(())
+}
+
+/// Adds the pod's user namespace to the spec, unless the spec has something that cannot work there.
+fn join_user_namespace(spec: &mut Spec, users: IdMap) -> Result<()> {
     if spec.hooks().is_some() {
         bail_with_code!(
             Unimplemented,
             "a CDI device that has hooks cannot be used in a user namespace"
         );
     }
-    if !oci::makes(spec, LinuxNamespaceType::Pid) && !oci::joins(spec, LinuxNamespaceType::Pid) {
+    if uses_host_namespace(spec, LinuxNamespaceType::Pid) {
         bail_with_code!(
             InvalidArgument,
             "an app in a user namespace cannot use the host's PID namespace"
         );
     }
-    let mapping = |range: IdRange| {
-        LinuxIdMappingBuilder::default()
-            .host_id(range.host)
-            .size(range.length)
-            .build()
-            .map(|it| Some(vec![it]))
-    };
+
     let linux = spec.linux_mut().get_or_insert_default();
     linux
-        .set_uid_mappings(mapping(uids)?)
-        .set_gid_mappings(mapping(gids)?);
+        .set_uid_mappings(Some(vec![to_oci_mapping(users.uids)?]))
+        .set_gid_mappings(Some(vec![to_oci_mapping(users.gids)?]));
+
     let namespace = LinuxNamespaceBuilder::default()
         .typ(LinuxNamespaceType::User)
         .path("pod")
@@ -118,21 +130,40 @@ fn enter_user_namespace(
     Ok(())
 }
 
-fn do_without_root(spec: &mut Spec) {
-    // The filesystem of a namespace that is the real host's cannot be mounted anew.
-    let is_hosts = |kind| !oci::makes(spec, kind) && !oci::joins(spec, kind);
-    let borrowed = [
-        ("proc", is_hosts(LinuxNamespaceType::Pid)),
-        ("mqueue", is_hosts(LinuxNamespaceType::Ipc)),
-    ];
-    spec.mounts_mut().get_or_insert_default().retain_mut(|it| {
-        let is_borrowed = borrowed.contains(&(it.typ().as_deref().unwrap_or_default(), true));
-        if is_borrowed {
-            *it = mount(it.destination(), "bind", it.destination(), &["rbind"]);
+fn to_oci_mapping(range: IdRange) -> Result<LinuxIdMapping> {
+    let mapping = LinuxIdMappingBuilder::default()
+        .host_id(range.host)
+        .size(range.length)
+        .build()?;
+    Ok(mapping)
+}
+
+fn uses_host_namespace(spec: &Spec, kind: LinuxNamespaceType) -> bool {
+    !oci::makes(spec, kind) && !oci::joins(spec, kind)
+}
+
+fn adapt_to_rootless(spec: &mut Spec) {
+    // The filesystem of one of the real host's namespaces cannot be mounted anew. So the host's
+    // mount is bound, if there is one.
+    let uses_host_pid = uses_host_namespace(spec, LinuxNamespaceType::Pid);
+    let uses_host_ipc = uses_host_namespace(spec, LinuxNamespaceType::Ipc);
+    let mounts = spec.mounts_mut().get_or_insert_default();
+    for entry in std::mem::take(mounts) {
+        let belongs_to_host = match entry.typ().as_deref() {
+            Some("proc") => uses_host_pid,
+            Some("mqueue") => uses_host_ipc,
+            _ => false,
+        };
+        let path = entry.destination();
+        if !belongs_to_host {
+            mounts.push(entry);
+        } else if path.exists() {
+            mounts.push(mount(path, "bind", path, &["rbind"]));
         }
-        !is_borrowed || it.destination().exists()
-    });
-    // Only root may filter devices. An app can open none that its user could not.
+    }
+
+    // Only root may filter devices. Without a filter, an app can still open no device that its user
+    // could not.
     let resources = spec
         .linux_mut()
         .get_or_insert_default()
@@ -141,41 +172,59 @@ fn do_without_root(spec: &mut Spec) {
     resources.set_devices(Some(vec![devices::allow_all()]));
 }
 
-/// Nodes cannot be made in a user namespace, so the host's are bound.
+/// Replaces the spec's device nodes with bind mounts of the host's, because nodes cannot be made in
+/// a user namespace.
 fn bind_devices(spec: &mut Spec) -> Result<()> {
-    let standard = ["null", "zero", "full", "random", "urandom", "tty"]
-        .map(|name| Path::new("/dev").join(name));
-    let mut pairs = Vec::from(standard.map(|path| (path.clone(), path)));
-    let asked = spec
+    let requested = spec
         .linux_mut()
         .get_or_insert_default()
         .devices_mut()
         .take()
         .unwrap_or_default();
-    let hosts = if asked.is_empty() {
-        Vec::new()
-    } else {
-        devices::of_host()
-    };
-    for node in asked {
-        let twin = hosts.iter().find(|it| {
-            (it.typ(), it.major(), it.minor()) == (node.typ(), node.major(), node.minor())
-        });
-        let twin =
-            twin.with_context(|| format!("find the device for {} in /dev", node.path().display()))?;
-        pairs.push((node.path().clone(), twin.path().clone()));
-    }
+    let binds = device_binds(&requested)?;
+
     let mounts = spec.mounts_mut().get_or_insert_default();
-    let has_own_dev = mounts
-        .iter()
-        .any(|it| it.destination() == Path::new("/dev") && it.typ().as_deref() == Some("tmpfs"));
-    for (destination, source) in pairs
-        .into_iter()
-        .filter(|(destination, _)| has_own_dev || !destination.starts_with("/dev"))
-    {
-        if mounts.iter().all(|it| *it.destination() != destination) {
+    let has_own_dev = mounts.iter().any(is_dev_tmpfs);
+    for (destination, source) in binds {
+        if !has_own_dev && destination.starts_with("/dev") {
+            continue;
+        }
+        if mounts
+            .iter()
+            .all(|mount| *mount.destination() != destination)
+        {
             mounts.push(mount(destination, "bind", source, &["bind"]));
         }
     }
     Ok(())
+}
+
+fn is_dev_tmpfs(mount: &Mount) -> bool {
+    mount.destination() == Path::new("/dev") && mount.typ().as_deref() == Some("tmpfs")
+}
+
+/// Returns the path in the app and the path on the host of each standard or requested device.
+fn device_binds(requested: &[LinuxDevice]) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let mut binds = Vec::new();
+    for name in STANDARD_DEVICES {
+        let path = Path::new("/dev").join(name);
+        binds.push((path.clone(), path));
+    }
+    if requested.is_empty() {
+        return Ok(binds);
+    }
+
+    let host_nodes = devices::host_nodes();
+    for node in requested {
+        let host_node = host_nodes
+            .iter()
+            .find(|host_node| is_same_device(host_node, node))
+            .with_context(|| format!("find the device for {} in /dev", node.path().display()))?;
+        binds.push((node.path().clone(), host_node.path().clone()));
+    }
+    Ok(binds)
+}
+
+fn is_same_device(a: &LinuxDevice, b: &LinuxDevice) -> bool {
+    a.typ() == b.typ() && a.major() == b.major() && a.minor() == b.minor()
 }

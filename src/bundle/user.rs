@@ -1,32 +1,38 @@
-//! Who an app runs as. No failure here ever falls back to root.
+//! Finds the user and the groups that an app runs as. No failure here ever falls back to root.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use protocol::{bail_with_code, error_with_code};
+use protocol::bail_with_code;
 use serde::{Deserialize, Serialize};
 
 use crate::image::{Accounts, Principal};
 use crate::request::Security;
 
+/// The user and the groups that an app runs as.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
-    /// Sorted, and with the primary group. Leaving that out would let a set-group-ID program shed it.
+    /// The supplementary groups, sorted. They include the primary group, which a set-group-ID
+    /// program could otherwise drop.
     pub groups: Vec<u32>,
+    /// The user's home directory in the image, or `/`.
     pub home: String,
 }
 
+/// Looks up the request's user, or else the image's, in the image's `accounts`.
 pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Result<Identity> {
     let (user, group) = match &security.user {
-        // The image's group goes with the image's user only. kubelet always names a user, and so leaves that group out.
-        Some(asked) => Principal::parse_pair(asked)?,
+        // The image's group applies only with the image's user. kubelet always names a user, and so
+        // leaves that group out.
+        Some(requested) => Principal::parse_pair(requested)?,
         None if security.group.is_some() => {
             bail_with_code!(InvalidArgument, "a group was given without a user")
         }
         None => Principal::parse_pair(image_user)?,
     };
+
     let user = user.unwrap_or(Principal::Id(0));
     let account = accounts.user(&user);
     let uid = match (&user, account) {
@@ -41,27 +47,28 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
     };
     let gid = match security.group.map(Principal::Id).or(group) {
         Some(Principal::Id(gid)) => gid,
-        Some(Principal::Name(name)) => accounts.gid_of(&name).ok_or_else(|| {
-            error_with_code!(
+        Some(Principal::Name(name)) => match accounts.gid_of(&name) {
+            Some(gid) => gid,
+            None => bail_with_code!(
                 InvalidArgument,
                 "the image's /etc/group has no group {name:?}"
-            )
-        })?,
+            ),
+        },
         None => account.map_or(0, |account| account.gid),
     };
 
-    let memberships = account
-        .filter(|_| !security.strict_groups)
-        .into_iter()
-        .flat_map(|account| accounts.memberships(account));
-    let groups: BTreeSet<_> = memberships
-        .chain(security.groups.iter().copied())
-        .chain([gid])
-        .collect();
-    let home = account
-        .map(|account| account.home.clone())
-        .filter(|home| !home.is_empty())
-        .unwrap_or_else(|| "/".into());
+    let mut groups = BTreeSet::from([gid]);
+    groups.extend(&security.groups);
+    if let Some(account) = account
+        && !security.strict_groups
+    {
+        groups.extend(accounts.memberships(account));
+    }
+
+    let home = match account {
+        Some(account) if !account.home.is_empty() => account.home.clone(),
+        _ => "/".into(),
+    };
     Ok(Identity {
         uid,
         gid,
@@ -75,7 +82,8 @@ mod tests {
     use super::*;
 
     fn ids(security: Security, image_user: &str) -> Result<(u32, Vec<u32>)> {
-        let passwd = "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
+        let passwd = "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n\
+                      1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
         let accounts =
             Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
         resolve(&security, image_user, &accounts).map(|identity| (identity.uid, identity.groups))

@@ -1,9 +1,10 @@
-//! What an app was asked to be.
+//! The configuration that a caller gives an app.
 
 use serde::{Deserialize, Serialize};
 
 use super::{IdMap, Labels, Resources, Scope, SeLinuxOptions};
 
+/// All that a caller has asked of one app.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AppConfig {
@@ -11,45 +12,50 @@ pub struct AppConfig {
     pub image: ImageName,
     pub labels: Labels,
     pub annotations: Labels,
+    /// If it is not empty, this replaces the image's entry point and the image's arguments.
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub working_directory: String,
     pub env: Vec<(String, EnvValue)>,
     pub volumes: Vec<Volume>,
     pub devices: Vec<Device>,
-    /// Such as `vendor.com/gpu=0`.
+    /// The names of CDI devices, such as `vendor.com/gpu=0`.
     pub cdi_devices: Vec<String>,
-    /// Relative to the pod's log directory.
+    /// The path of the app's log, relative to the pod's log directory.
     pub log_path: String,
     pub stdin: bool,
+    /// Whether the app's stdin is closed after the first client that attached to it has left.
     pub stdin_once: bool,
     pub terminal: bool,
+    /// The number of the signal that stops the app. Without one, the image's is used.
     pub stop_signal: Option<i32>,
     pub resources: Resources,
     pub security: Security,
-    /// Whether the request calls the pod privileged. kubelet does so for a privileged app that is added to a plain pod
-    /// later, as by `kubectl debug`.
+    /// Whether the request calls the pod privileged. kubelet does so for a privileged app that is
+    /// added to a plain pod later, as by `kubectl debug`.
     pub pod_is_privileged: bool,
-    /// kubelet is not told of it.
+    /// Whether the command line made the app. kubelet is not told of such an app.
     pub by_cli: bool,
 }
 
-/// No two apps of a pod have the same.
+/// The caller's name for an app. No two apps of a pod have the same one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AppName {
     pub name: String,
     pub attempt: u32,
 }
 
+/// The two names by which a request refers to an image.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ImageName {
-    /// From kubelet, this is the ID.
+    /// The name that the image is looked up by. kubelet gives the image's ID.
     pub reference: String,
-    /// As the pod's author wrote it.
+    /// The name as the pod's author wrote it.
     pub as_written: String,
 }
 
+/// The value of an environment variable, which need not be UTF-8.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum EnvValue {
@@ -57,22 +63,29 @@ pub enum EnvValue {
     Bytes(Vec<u8>),
 }
 
+/// A path of the host, or an image, that is mounted in an app.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Volume {
     pub destination: String,
     pub host_path: String,
-    /// Instead of a host path.
+    /// The image to mount, instead of a host path.
     pub image: Option<ImageName>,
+    /// The part of the image to mount. If it is empty, the whole image is mounted.
     pub image_sub_path: String,
     pub read_only: bool,
+    /// Whether the mounts below the volume are read-only too.
     pub recursive_read_only: bool,
     pub propagation: Propagation,
+    /// Further mount options, such as `noexec`.
     pub options: Vec<String>,
+    /// Whether the volume's files get the app's SELinux label.
     pub relabel: bool,
+    /// The mapping for the owners of the volume's files. It must be the same as the pod's.
     pub id_map: Option<IdMap>,
 }
 
+/// The directions in which later mounts below a volume pass between the host and the app.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Propagation {
@@ -82,25 +95,30 @@ pub enum Propagation {
     Bidirectional,
 }
 
+/// A device of the host, or a directory of devices, that an app gets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     pub destination: String,
     pub host_path: String,
-    /// Some of `r`, `w` and `m`.
+    /// Some of the letters `r`, `w` and `m`, for read, write and mknod.
     pub permissions: String,
 }
 
+/// The settings that say who an app runs as and how it is confined.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Security {
     pub privileged: bool,
+    /// Who shares the app's PID namespace.
     pub pid: Scope,
+    /// The app's user namespace, which must be the same as the pod's.
     pub users: Option<IdMap>,
-    /// A number or a name. Without one, the image chooses both user and group.
+    /// The user's number or name. Without one, the image chooses both the user and the group.
     pub user: Option<String>,
     pub group: Option<u32>,
+    /// The supplementary groups.
     pub groups: Vec<u32>,
-    /// Leaves out the groups that the image's `/etc/group` gives the user.
+    /// Whether to leave out the groups that the image's `/etc/group` gives the user.
     pub strict_groups: bool,
     pub add_capabilities: Vec<String>,
     pub drop_capabilities: Vec<String>,
@@ -110,17 +128,19 @@ pub struct Security {
     pub masked_paths: Vec<String>,
     pub readonly_paths: Vec<String>,
     pub seccomp: Profile,
-    /// Without one, the default applies where there is AppArmor.
+    /// The AppArmor profile. Without one, the default profile applies if the node has AppArmor.
     pub apparmor: Option<Profile>,
     pub selinux: SeLinuxOptions,
 }
 
+/// A choice of seccomp or AppArmor profile.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
     #[default]
     Unconfined,
     Default,
-    /// One that the node's operator has installed.
+    /// A profile that the node's operator has installed: a path for seccomp, or a name for
+    /// AppArmor.
     Local(String),
 }

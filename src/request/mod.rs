@@ -1,6 +1,6 @@
-//! What a caller asked a pod or an app to be, whether it asked through CRI or through the admin API.
+//! Plain types that say what a caller asked of a pod or an app, through CRI or the admin API.
 //!
-//! These types are stored in records, so a field may be added, with a default, but never renamed.
+//! These types are stored in records. So a field may be added, with a default, but never renamed.
 
 mod app;
 mod id_map;

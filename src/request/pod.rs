@@ -1,4 +1,4 @@
-//! What a pod was asked to be.
+//! The configuration that a caller gives a pod.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,41 +7,49 @@ use serde::{Deserialize, Serialize};
 
 use super::{IdMap, Labels, Resources, SeLinuxOptions};
 
+/// All that a caller has asked of one pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodConfig {
     pub name: PodName,
+    /// CRI's runtime handler, which names the pod's flavour.
     pub handler: String,
     pub labels: Labels,
     pub annotations: Labels,
     pub hostname: String,
     pub log_directory: String,
-    /// Without it, the pod gets the host's `resolv.conf`.
+    /// The DNS settings. Without them, the pod gets the host's `resolv.conf`.
     pub dns: Option<Dns>,
     pub ports: Vec<Port>,
     pub cgroup_parent: String,
     pub namespaces: Namespaces,
     pub privileged: bool,
     pub sysctls: BTreeMap<String, String>,
-    /// kubelet is not told of it, and its logs are in its own directory.
+    /// Whether the command line made the pod. kubelet is not told of such a pod, and its logs are
+    /// in its own directory.
     pub by_cli: bool,
-    /// Rather than on the node's CNI configuration, whose plugins may want a Kubernetes pod.
+    /// Whether the pod is on the command line's network, and not on that of the node's CNI
+    /// configuration, whose plugins may expect a Kubernetes pod.
     pub on_cli_network: bool,
-    /// Those of all its apps together. kubelet enforces them; a virtual machine is sized by them.
+    /// The limits of all the pod's apps together. kubelet enforces them, and they set the size of a
+    /// virtual machine.
     pub resources: Resources,
     pub selinux: SeLinuxOptions,
 }
 
 impl PodConfig {
-    /// And its own hostname with it.
+    /// Returns whether the pod has its own network namespace, and with it its own hostname.
     pub fn has_own_network(&self) -> bool {
         self.namespaces.network != Scope::Node
     }
 
+    /// Returns whether the pod has its own IPC namespace, and with it its own `/dev/shm`.
     pub fn has_own_ipc(&self) -> bool {
         self.namespaces.ipc != Scope::Node
     }
 
+    /// Returns the pod's hostname. That is the host's if the pod names none or uses the host's
+    /// network.
     pub fn effective_hostname(&self) -> String {
         if self.has_own_network() && !self.hostname.is_empty() {
             return self.hostname.clone();
@@ -50,7 +58,7 @@ impl PodConfig {
     }
 }
 
-/// No two pods have the same.
+/// The caller's name for a pod. No two pods have the same one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodName {
     pub namespace: String,
@@ -65,6 +73,7 @@ impl fmt::Display for PodName {
     }
 }
 
+/// The content of a pod's `resolv.conf`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dns {
     pub servers: Vec<String>,
@@ -72,13 +81,14 @@ pub struct Dns {
     pub options: Vec<String>,
 }
 
+/// The namespaces that a pod asks for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Namespaces {
     pub network: Scope,
     pub pid: Scope,
     pub ipc: Scope,
-    /// Without one, the host's.
+    /// The pod's user namespace. Without one, the pod uses the host's.
     pub users: Option<IdMap>,
 }
 
@@ -90,7 +100,7 @@ pub enum Scope {
     Pod,
     App,
     Node,
-    /// The app with this ID.
+    /// The namespace is that of the app with this ID.
     Target(String),
 }
 

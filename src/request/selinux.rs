@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The parts of a label. Empty means the default.
+/// The parts of a label. An empty part stands for the default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SeLinuxOptions {
     pub user: String,
     pub role: String,
+    /// The label's type.
     pub kind: String,
     pub level: String,
 }

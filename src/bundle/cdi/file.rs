@@ -1,4 +1,4 @@
-//! One spec of the Container Device Interface, in JSON or YAML.
+//! Reads one spec of the Container Device Interface, in JSON or YAML.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,16 +9,20 @@ use serde::de::IgnoredAny;
 
 use crate::support::go;
 
+/// What a spec file holds.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Content {
     pub cdi_version: String,
+    /// The vendor and the class of the devices, such as `vendor.com/gpu`.
     pub kind: String,
     pub annotations: BTreeMap<String, IgnoredAny>,
+    /// The edits that apply if an app uses any of the file's devices.
     pub container_edits: Edits,
     pub devices: Vec<Device>,
 }
 
+/// A device that an app can ask for by name.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Device {
@@ -27,6 +31,7 @@ pub struct Device {
     pub container_edits: Edits,
 }
 
+/// Changes to an app's OCI spec.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Edits {
@@ -39,6 +44,7 @@ pub struct Edits {
     pub additional_gids: Vec<u32>,
 }
 
+/// A device node to make in the app.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Node {
@@ -54,6 +60,7 @@ pub struct Node {
     pub gid: Option<u32>,
 }
 
+/// A network interface of the host to give to the pod.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NetDevice {
@@ -61,6 +68,7 @@ pub struct NetDevice {
     pub name: String,
 }
 
+/// A mount to add to the app.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mount {
@@ -71,6 +79,7 @@ pub struct Mount {
     pub options: Vec<String>,
 }
 
+/// An OCI hook to add to the app.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hook {
@@ -81,6 +90,7 @@ pub struct Hook {
     pub timeout: Option<i64>,
 }
 
+/// The app's share of the cache and the memory bandwidth, under Intel RDT.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct IntelRdt {
@@ -92,24 +102,25 @@ pub struct IntelRdt {
     pub enable_monitoring: bool,
 }
 
+/// A spec file that has been parsed, but not validated.
 pub struct File {
     pub path: PathBuf,
     pub content: Content,
-    /// Their paths, such as `devices[0].containerEdits.gadgets`.
+    /// The paths of the keys that were not understood, such as `devices[0].containerEdits.gadgets`.
     pub unknown_keys: Vec<String>,
 }
 
 impl File {
-    /// `None` for a file whose name is not that of a spec.
+    /// Reads a spec, or returns `None` if the file's extension is not that of a spec.
     pub fn load(path: &Path) -> Result<Option<Self>> {
-        let Some(extension @ ("json" | "yaml" | "yml")) =
-            path.extension().and_then(|it| it.to_str())
-        else {
+        let extension = path.extension().and_then(|extension| extension.to_str());
+        let Some(extension @ ("json" | "yaml" | "yml")) = extension else {
             return Ok(None);
         };
+
         let bytes = std::fs::read(path).with_context(|| format!("read {}", path.display()))?;
         let reader = go::Reader::new(path.display());
-        // The CDI library reads even a .json file as YAML.
+        // The CDI library reads even a .json file as YAML, so that is tried if JSON fails.
         let content = match extension {
             "json" => reader
                 .json(&bytes)
@@ -123,13 +134,14 @@ impl File {
         }))
     }
 
-    /// An edit that we do not know, among those of the whole file and of its device at `index`.
+    /// Returns the key of an unknown edit, among those of the whole file and those of its device at
+    /// `index`.
     pub fn unknown_edit(&self, index: usize) -> Option<&String> {
-        let of_device = format!("devices[{index}].containerEdits.");
+        let device_prefix = format!("devices[{index}].containerEdits.");
         self.unknown_keys.iter().find(|key| {
             let edit = key
                 .strip_prefix("containerEdits.")
-                .or_else(|| key.strip_prefix(&of_device));
+                .or_else(|| key.strip_prefix(&device_prefix));
             edit.is_some_and(|edit| !edit.contains('.'))
         })
     }

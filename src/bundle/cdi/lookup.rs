@@ -1,5 +1,5 @@
-//! Finding a device's spec. The directories are read when an app names a device, so a spec that a driver has just
-//! written is found.
+//! Finds the spec of a CDI device. The directories are read each time an app names a device, so a
+//! spec that a driver has just written is found.
 
 use std::path::PathBuf;
 
@@ -11,16 +11,20 @@ use super::file::{Edits, File};
 use super::validation;
 use crate::support::{disk, go};
 
+/// A spec in which a device may be found.
 struct Candidate {
     file: File,
-    /// Why containerd would not use it.
+    /// The reason why containerd would not use this spec, if there is one.
     flaw: Option<anyhow::Error>,
 }
 
-/// For each of `names`, such as `vendor.com/gpu=0`: the edits of its file, once, and then its own.
+/// Returns the edits for devices with names such as `vendor.com/gpu=0`. The edits of a whole file
+/// come once, before those of the first device that is taken from it.
 pub fn edits_for(names: &[String], dirs: &[PathBuf]) -> Result<Vec<Edits>> {
     let (candidates, unreadable) = read_all(dirs)?;
-    let (mut edits, mut used) = (Vec::new(), Vec::new());
+
+    let mut edits = Vec::new();
+    let mut used_files = Vec::new();
     for name in names {
         let Some((file, index)) = find(name, &candidates)? else {
             bail_with_code!(
@@ -29,32 +33,38 @@ pub fn edits_for(names: &[String], dirs: &[PathBuf]) -> Result<Vec<Edits>> {
             );
         };
         let path = file.path.display();
-        // The device would not work without it.
+        // An unknown edit cannot be skipped, as the device would not work without it.
         if let Some(key) = file.unknown_edit(index) {
             bail_with_code!(
                 FailedPrecondition,
                 "the CDI device {name} needs the unknown edit {key} of {path}"
             );
         }
-        let of_file = (!used.contains(&&file.path)).then_some(&file.content.container_edits);
-        for own in of_file
-            .into_iter()
-            .chain([&file.content.devices[index].container_edits])
-        {
-            validation::check_edits(own).context_with_code(Code::FailedPrecondition, || {
+
+        let mut needed = Vec::new();
+        if !used_files.contains(&&file.path) {
+            used_files.push(&file.path);
+            needed.push(&file.content.container_edits);
+        }
+        needed.push(&file.content.devices[index].container_edits);
+
+        for next in needed {
+            validation::check_edits(next).context_with_code(Code::FailedPrecondition, || {
                 format!("read the edits for {name} in {path}")
             })?;
-            edits.push(own.clone());
+            edits.push(next.clone());
         }
-        used.push(&file.path);
     }
     Ok(edits)
 }
 
-/// The specs, best first, and a text that says why any others could not be read. A later directory's are better. One
-/// that containerd would set aside comes after all others, so it serves only a device that containerd would not find.
+/// Returns the specs, best first, and a text that says why any others could not be read.
+///
+/// A spec in a later directory is better. A spec that containerd would reject comes after all
+/// others, so it serves only a device that containerd would not find.
 fn read_all(dirs: &[PathBuf]) -> Result<(Vec<Candidate>, String)> {
-    let (mut candidates, mut unreadable) = (Vec::new(), String::new());
+    let mut candidates = Vec::new();
+    let mut unreadable = String::new();
     for dir in dirs.iter().rev() {
         for path in disk::list(dir)? {
             match File::load(&path) {
@@ -63,7 +73,7 @@ fn read_all(dirs: &[PathBuf]) -> Result<(Vec<Candidate>, String)> {
                     file,
                 }),
                 Ok(None) => {}
-                // One vendor's broken file costs the others nothing.
+                // One vendor's broken file must not keep other vendors' devices from working.
                 Err(error) => {
                     go::warn_once(&format!("{error:#}"));
                     unreadable += &format!("; {error:#}");
@@ -71,6 +81,7 @@ fn read_all(dirs: &[PathBuf]) -> Result<(Vec<Candidate>, String)> {
             }
         }
     }
+
     candidates.sort_by_key(|candidate| candidate.flaw.is_some());
     for Candidate { file, flaw } in &candidates {
         if let Some(flaw) = flaw {
@@ -83,7 +94,8 @@ fn read_all(dirs: &[PathBuf]) -> Result<(Vec<Candidate>, String)> {
     Ok((candidates, unreadable))
 }
 
-/// The device's file, and its place among that file's devices.
+/// Returns the best file that has a device, and the device's index in it. It is an error if two
+/// equally good files have the device.
 fn find<'a>(name: &str, candidates: &'a [Candidate]) -> Result<Option<(&'a File, usize)>> {
     let Some((kind, wanted)) = name.split_once('=') else {
         bail_with_code!(
@@ -91,30 +103,35 @@ fn find<'a>(name: &str, candidates: &'a [Candidate]) -> Result<Option<(&'a File,
             "the CDI device {name:?} is not VENDOR/CLASS=NAME"
         );
     };
-    let mut found = candidates
-        .iter()
-        .filter(|it| it.file.content.kind == kind)
-        .filter_map(|candidate| {
-            let index = candidate
-                .file
-                .content
-                .devices
-                .iter()
-                .position(|device| device.name == wanted)?;
-            Some((candidate, index))
-        });
+
+    let mut found = candidates.iter().filter_map(|candidate| {
+        let index = device_index(&candidate.file, kind, wanted)?;
+        Some((candidate, index))
+    });
     let Some((best, index)) = found.next() else {
         return Ok(None);
     };
-    if let Some((rival, _)) = found.next()
-        && rival.file.path.parent() == best.file.path.parent()
-        && rival.flaw.is_some() == best.flaw.is_some()
+    if let Some((next_best, _)) = found.next()
+        && next_best.file.path.parent() == best.file.path.parent()
+        && next_best.flaw.is_some() == best.flaw.is_some()
     {
-        let (first, second) = (best.file.path.display(), rival.file.path.display());
+        let first = best.file.path.display();
+        let second = next_best.file.path.display();
         bail_with_code!(
             FailedPrecondition,
             "the CDI device {name} is in both {first} and {second}"
         );
     }
     Ok(Some((&best.file, index)))
+}
+
+fn device_index(file: &File, kind: &str, name: &str) -> Option<usize> {
+    let content = &file.content;
+    if content.kind != kind {
+        return None;
+    }
+    content
+        .devices
+        .iter()
+        .position(|device| device.name == name)
 }

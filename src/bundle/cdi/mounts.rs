@@ -1,4 +1,4 @@
-//! A CDI device's mounts, and their place among the app's others.
+//! Adds a CDI device's mounts, and sorts them among the app's other mounts.
 
 use std::path::Path;
 
@@ -7,58 +7,64 @@ use oci_spec::runtime::Mount;
 
 use super::file;
 
-pub fn add(mounts: &mut Vec<Mount>, asked: &file::Mount, has_user_namespace: bool) -> Result<()> {
+/// Appends a mount, and removes any earlier one with the same destination.
+pub fn add(
+    mounts: &mut Vec<Mount>,
+    requested: &file::Mount,
+    has_user_namespace: bool,
+) -> Result<()> {
+    let destination = linux::paths::clean(Path::new(&requested.container_path));
+    let kind = if requested.kind.is_empty() {
+        "bind"
+    } else {
+        &requested.kind
+    };
     let mut mount = Mount::default();
-    mount.set_destination(
-        Path::new("/").join(linux::paths::clean(Path::new(&asked.container_path))),
-    );
     mount
-        .set_source(Some(asked.host_path.as_str().into()))
-        .set_options(Some(asked.options.clone()));
-    mount.set_typ(Some(
-        if asked.kind.is_empty() {
-            "bind"
-        } else {
-            &asked.kind
-        }
-        .into(),
-    ));
+        .set_destination(Path::new("/").join(destination))
+        .set_source(Some(requested.host_path.as_str().into()))
+        .set_options(Some(requested.options.clone()))
+        .set_typ(Some(kind.into()));
+
     if is_bind(&mount) {
-        // As a volume, a missing one would become an empty directory.
-        std::fs::metadata(&asked.host_path).with_context(|| format!("find {}", asked.host_path))?;
+        // The source must exist. A missing one would be made as an empty directory, as for a
+        // volume.
+        std::fs::metadata(&requested.host_path)
+            .with_context(|| format!("find {}", requested.host_path))?;
         if has_user_namespace {
-            mount
-                .options_mut()
-                .get_or_insert_default()
-                .push("idmap".into());
+            let options = mount.options_mut().get_or_insert_default();
+            options.push("idmap".into());
         }
     }
+
     mounts.retain(|earlier| earlier.destination() != mount.destination());
     mounts.push(mount);
     Ok(())
 }
 
-/// The CDI library sorts all of an app's mounts by depth. We do too, but a kernel filesystem stays before a volume that
-/// covers it. Otherwise it would be mounted inside that volume, and from there it could propagate to the host.
+/// Sorts all of an app's mounts by depth, as the CDI library does.
+///
+/// The exception is that a kernel filesystem stays before a volume that covers it. Otherwise it
+/// would be mounted inside that volume, and from there it could propagate to the host.
 pub fn sort(mounts: &mut Vec<Mount>) {
     let mut ranked = Vec::new();
-    for (place, mount) in mounts.iter().enumerate() {
+    for (index, mount) in mounts.iter().enumerate() {
         let mut rank = depth(mount);
         if !is_bind(mount) {
-            let volumes = mounts[place..].iter().filter(|later| is_bind(later));
-            for covering in
-                volumes.filter(|volume| mount.destination().starts_with(volume.destination()))
-            {
-                rank = rank.min(depth(covering));
+            for later in &mounts[index..] {
+                if is_bind(later) && mount.destination().starts_with(later.destination()) {
+                    rank = rank.min(depth(later));
+                }
             }
         }
         ranked.push((rank, mount.clone()));
     }
+
     ranked.sort_by_key(|(rank, _)| *rank);
     *mounts = ranked.into_iter().map(|(_, mount)| mount).collect();
 }
 
-/// The number of slashes in the destination, so `/` counts as much as `/dev`.
+/// Returns the number of slashes in the destination, so `/` is as deep as `/dev`.
 fn depth(mount: &Mount) -> usize {
     mount.destination().iter().skip(1).count().max(1)
 }

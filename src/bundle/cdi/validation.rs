@@ -1,12 +1,12 @@
-//! The rules by which the CDI library, and so containerd, sets a whole spec aside.
+//! The rules by which the CDI library, and so containerd, rejects a whole spec.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::file::{Content, Edits, File};
+use super::file::{Content, Edits, File, NetDevice, Node};
 
-/// Oldest first.
+/// The known versions of CDI, oldest first.
 const VERSIONS: [&str; 10] = [
     "0.1.0", "0.2.0", "0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0",
 ];
@@ -19,36 +19,41 @@ const HOOKS: [&str; 6] = [
     "poststop",
 ];
 
-pub fn check(
-    File {
-        path,
-        content,
-        unknown_keys,
-    }: &File,
-) -> Result<()> {
+/// Returns an error that says why containerd would reject a spec, if it would.
+pub fn check(file: &File) -> Result<()> {
     ensure!(
-        path.extension().is_some_and(|it| it != "yml"),
+        file.path
+            .extension()
+            .is_some_and(|extension| extension != "yml"),
         "its name ends in .yml, not .yaml"
     );
-    if let Some(key) = unknown_keys.first() {
+    if let Some(key) = file.unknown_keys.first() {
         bail!("the key {key} is unknown");
     }
-    let (version, needed) = (
-        content.cdi_version.trim_start_matches('v'),
-        oldest_version_for(content),
-    );
-    let place = |version| VERSIONS.iter().position(|known| *known == version);
+
+    let content = &file.content;
+    check_version(content)?;
+    check_edits(&content.container_edits)?;
+    check_variables(&content.container_edits)?;
+    check_devices(content)
+}
+
+fn check_version(content: &Content) -> Result<()> {
+    let version = content.cdi_version.trim_start_matches('v');
+    let needed = oldest_version_for(content);
+    let index_of = |version| VERSIONS.iter().position(|known| *known == version);
     ensure!(
-        place(version).is_some(),
+        index_of(version).is_some(),
         "its cdiVersion {version:?} is unknown"
     );
     ensure!(
-        place(version) >= place(needed),
+        index_of(version) >= index_of(needed),
         "its cdiVersion must be at least {needed}"
     );
+    Ok(())
+}
 
-    check_edits(&content.container_edits)?;
-    check_variables(&content.container_edits)?;
+fn check_devices(content: &Content) -> Result<()> {
     let mut names = HashSet::new();
     for device in &content.devices {
         let name = &device.name;
@@ -73,50 +78,59 @@ fn is_device_name(name: &str) -> bool {
             .all(|letter| is_alphanumeric(letter) || "_-.:".contains(letter))
 }
 
-/// The first version that had all that the spec uses.
+/// Returns the first version of CDI that has all the features which a spec uses.
 fn oldest_version_for(content: &Content) -> &'static str {
-    let devices = || content.devices.iter();
-    let edits = || {
-        devices()
-            .map(|device| &device.container_edits)
-            .chain([&content.container_edits])
-    };
-    let rdt = || edits().filter_map(|edits| edits.intel_rdt.as_ref());
-    let class = content.kind.split_once('/').unwrap_or_default().1;
+    let devices = &content.devices;
+    let mut all_edits = vec![&content.container_edits];
+    all_edits.extend(devices.iter().map(|device| &device.container_edits));
 
-    if edits().any(|it| !it.net_devices.is_empty())
-        || rdt().any(|it| it.enable_monitoring || !it.schemata.is_empty())
-    {
-        "1.1.0"
-    } else if edits().any(|it| it.intel_rdt.is_some() || !it.additional_gids.is_empty()) {
-        "0.7.0"
-    } else if !content.annotations.is_empty()
-        || devices().any(|it| !it.annotations.is_empty())
-        || class.contains('.')
-    {
-        "0.6.0"
-    } else if devices().any(|it| it.name.starts_with(|letter: char| letter.is_ascii_digit()))
-        || edits()
-            .flat_map(|it| &it.device_nodes)
-            .any(|node| !node.host_path.is_empty())
-    {
-        "0.5.0"
-    } else if edits()
-        .flat_map(|it| &it.mounts)
-        .any(|mount| !mount.kind.is_empty())
-    {
-        "0.4.0"
-    } else {
-        "0.3.0"
+    let has_net_devices = all_edits.iter().any(|edits| !edits.net_devices.is_empty());
+    let has_newer_rdt_keys = all_edits
+        .iter()
+        .filter_map(|edits| edits.intel_rdt.as_ref())
+        .any(|rdt| rdt.enable_monitoring || !rdt.schemata.is_empty());
+    if has_net_devices || has_newer_rdt_keys {
+        return "1.1.0";
     }
+
+    let has_rdt = all_edits.iter().any(|edits| edits.intel_rdt.is_some());
+    let has_groups = all_edits
+        .iter()
+        .any(|edits| !edits.additional_gids.is_empty());
+    if has_rdt || has_groups {
+        return "0.7.0";
+    }
+
+    let has_annotations = !content.annotations.is_empty()
+        || devices.iter().any(|device| !device.annotations.is_empty());
+    let (_, class) = content.kind.split_once('/').unwrap_or_default();
+    if has_annotations || class.contains('.') {
+        return "0.6.0";
+    }
+
+    let has_name_with_leading_digit = devices.iter().any(|device| {
+        device
+            .name
+            .starts_with(|letter: char| letter.is_ascii_digit())
+    });
+    let has_host_path = all_edits
+        .iter()
+        .flat_map(|edits| &edits.device_nodes)
+        .any(|node| !node.host_path.is_empty());
+    if has_name_with_leading_digit || has_host_path {
+        return "0.5.0";
+    }
+
+    let has_mount_type = all_edits
+        .iter()
+        .flat_map(|edits| &edits.mounts)
+        .any(|mount| !mount.kind.is_empty());
+    if has_mount_type { "0.4.0" } else { "0.3.0" }
 }
 
 fn check_variables(edits: &Edits) -> Result<()> {
-    for entry in edits
-        .env
-        .iter()
-        .chain(edits.hooks.iter().flat_map(|hook| &hook.env))
-    {
+    let hook_entries = edits.hooks.iter().flat_map(|hook| &hook.env);
+    for entry in edits.env.iter().chain(hook_entries) {
         ensure!(
             entry.find('=').is_some_and(|at| at > 0),
             "the variable {entry:?} is not NAME=VALUE"
@@ -125,22 +139,10 @@ fn check_variables(edits: &Edits) -> Result<()> {
     Ok(())
 }
 
-/// Edits that fail this cannot be applied at all.
+/// Checks the rules without which edits cannot be applied at all.
 pub fn check_edits(edits: &Edits) -> Result<()> {
     for node in &edits.device_nodes {
-        let (path, permissions) = (&node.path, &node.permissions);
-        ensure!(!path.is_empty(), "a device node has no path");
-        ensure!(
-            ["", "b", "c", "u", "p"].contains(&node.kind.as_str()),
-            "{path} has the unknown type {:?}",
-            node.kind
-        );
-        let is_known =
-            permissions == "none" || permissions.chars().all(|letter| "rwm".contains(letter));
-        ensure!(
-            is_known,
-            "the permissions {permissions:?} of {path} must be none, or some of r, w and m"
-        );
+        check_node(node)?;
     }
     for hook in &edits.hooks {
         ensure!(
@@ -160,22 +162,44 @@ pub fn check_edits(edits: &Edits) -> Result<()> {
             "a mount lacks one of its paths"
         );
     }
-    if let Some(name) = edits
-        .intel_rdt
-        .as_ref()
-        .map(|it| it.clos_id.as_str())
-        .filter(|name| *name != "/")
-    {
-        ensure!(
-            name != "." && name != ".." && !name.contains(['/', '\n']),
-            "{name:?} cannot be a closID"
-        );
+    if let Some(rdt) = &edits.intel_rdt {
+        check_clos_id(&rdt.clos_id)?;
     }
-    let (mut on_host, mut in_pod) = (HashSet::new(), HashSet::new());
-    for device in &edits.net_devices {
+    check_net_devices(&edits.net_devices)
+}
+
+fn check_node(node: &Node) -> Result<()> {
+    let Node {
+        path,
+        kind,
+        permissions,
+        ..
+    } = node;
+    ensure!(!path.is_empty(), "a device node has no path");
+    ensure!(
+        ["", "b", "c", "u", "p"].contains(&kind.as_str()),
+        "{path} has the unknown type {kind:?}"
+    );
+    ensure!(
+        permissions == "none" || permissions.chars().all(|letter| "rwm".contains(letter)),
+        "the permissions {permissions:?} of {path} must be none, or some of r, w and m"
+    );
+    Ok(())
+}
+
+fn check_clos_id(name: &str) -> Result<()> {
+    let is_file_name = name != "." && name != ".." && !name.contains(['/', '\n']);
+    ensure!(name == "/" || is_file_name, "{name:?} cannot be a closID");
+    Ok(())
+}
+
+fn check_net_devices(devices: &[NetDevice]) -> Result<()> {
+    let mut host_names = HashSet::new();
+    let mut pod_names = HashSet::new();
+    for device in devices {
         for (name, seen) in [
-            (&device.host_interface_name, &mut on_host),
-            (&device.name, &mut in_pod),
+            (&device.host_interface_name, &mut host_names),
+            (&device.name, &mut pod_names),
         ] {
             ensure!(!name.is_empty(), "a network device lacks one of its names");
             ensure!(seen.insert(name), "two network devices are named {name}");

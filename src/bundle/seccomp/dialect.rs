@@ -1,5 +1,7 @@
-//! Docker's additions to a profile: `archMap`, and a rule's `name`, `includes` and `excludes`. containerd ignores all
-//! four, so one file can mean two things. Here a profile is reduced to the OCI form.
+//! Reduces a profile with Docker's additions to the OCI form.
+//!
+//! The additions are `archMap`, and a rule's `name`, `includes` and `excludes`. containerd ignores
+//! all four, so one file can mean two things.
 
 use serde::{Deserialize, Serialize};
 
@@ -22,14 +24,11 @@ pub enum Dialect {
     Docker,
 }
 
-/// Afterwards only the keys of the OCI form matter. `file` is for warnings.
+/// Applies or ignores each of Docker's additions, so that afterwards only the keys of the OCI form
+/// matter. `file` names the profile in warnings.
 pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], file: &str) {
-    let ignore = |key: &str| {
-        warn_once(&format!(
-            "{file}: {key} is ignored, as containerd does; see seccomp-dialect"
-        ))
-    };
-    // The oldest profiles have `name` alone. containerd can start no app with one, so no app gains by our reading it.
+    // The oldest profiles use only `name`. containerd can start no app with such a profile, so
+    // reading `name` there gives no app more than it had.
     let names_execve = profile
         .syscalls
         .iter()
@@ -39,11 +38,12 @@ pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], 
 
     for family in std::mem::take(&mut profile.arch_map) {
         if dialect != Dialect::Docker {
-            ignore("archMap");
+            warn_ignored(file, "archMap");
         } else if architectures::is_native(&family.architecture) {
             profile.architectures.extend(family.sub_architectures);
         }
     }
+
     for rule in &mut profile.syscalls {
         let holds = conditions_hold(rule, capabilities);
         let (reads_name, reads_conditions) = match dialect {
@@ -56,30 +56,35 @@ pub fn reduce(profile: &mut Profile, dialect: Dialect, capabilities: &[String], 
             Dialect::Oci => (false, false),
             Dialect::Docker => (true, true),
         };
+
         if !rule.name.is_empty() {
             if reads_name {
                 rule.names.push(rule.name.clone());
             } else {
-                ignore(&format!("the rule with the name {}", rule.name));
+                warn_ignored(file, &format!("the rule with the name {}", rule.name));
             }
         }
         if !holds {
             if reads_conditions {
                 rule.names.clear();
             } else {
-                ignore("a rule's includes or excludes");
+                warn_ignored(file, "a rule's includes or excludes");
             }
         }
     }
 }
 
-/// All that the rule includes must hold, and nothing that it excludes.
-fn conditions_hold(
-    Rule {
+fn warn_ignored(file: &str, key: &str) {
+    warn_once(&format!(
+        "{file}: {key} is ignored, as containerd does; see seccomp-dialect"
+    ));
+}
+
+/// Returns whether all that the rule includes holds, and nothing that it excludes.
+fn conditions_hold(rule: &Rule, capabilities: &[String]) -> bool {
+    let Rule {
         includes, excludes, ..
-    }: &Rule,
-    capabilities: &[String],
-) -> bool {
+    } = rule;
     let has_capability = |name: &String| capabilities.contains(name);
     let is_native = |name: &String| *name == Platform::native()[0].architecture;
     let has_kernel = |minimum: &String| {
@@ -118,7 +123,8 @@ mod tests {
     fn by_default_an_addition_only_takes_away() {
         let rules = json!([
             {"names": ["execve"], "action": "SCMP_ACT_ALLOW"},
-            {"names": ["mount"], "action": "SCMP_ACT_ALLOW", "includes": {"caps": ["CAP_SYS_ADMIN"]}},
+            {"names": ["mount"], "action": "SCMP_ACT_ALLOW",
+             "includes": {"caps": ["CAP_SYS_ADMIN"]}},
             {"names": ["kill"], "action": "SCMP_ACT_KILL", "excludes": {"caps": ["CAP_KILL"]}},
             {"name": "bpf", "action": "SCMP_ACT_ALLOW"},
             {"name": "acct", "action": "SCMP_ACT_KILL"},
@@ -135,7 +141,8 @@ mod tests {
     fn a_rule_that_traces_is_no_permission() {
         let rules = json!([
             {"names": ["execve"], "action": "SCMP_ACT_ALLOW"},
-            {"names": ["mount"], "action": "SCMP_ACT_TRACE", "includes": {"caps": ["CAP_SYS_ADMIN"]}},
+            {"names": ["mount"], "action": "SCMP_ACT_TRACE",
+             "includes": {"caps": ["CAP_SYS_ADMIN"]}},
             {"name": "bpf", "action": "SCMP_ACT_TRACE"},
         ]);
         assert_eq!(names_left(rules, Dialect::Strictest), "execve mount");

@@ -1,4 +1,5 @@
-//! Seccomp profiles, compiled once. A stage1 only ever sees the resulting bytes.
+//! Compiles each seccomp profile once, and keeps the result. A stage1 only ever sees the compiled
+//! bytes.
 
 mod architectures;
 mod compile;
@@ -20,7 +21,8 @@ use protocol::error::{Code, ContextWithCode};
 use crate::request::Profile;
 use crate::support::go;
 
-/// Far more than a node has profiles and sets of capabilities.
+/// The cache is emptied at this size, which is far more than a node has profiles and sets of
+/// capabilities.
 const MAX_CACHED: usize = 256;
 
 /// A local profile's path and content.
@@ -30,15 +32,23 @@ struct File {
     content: Vec<u8>,
 }
 
-/// The profile, or none for the default, and the app's capabilities, on which rules may depend.
-type Key = (Option<File>, Vec<String>);
+/// All that a filter depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    /// The local profile, or `None` for the default one.
+    file: Option<File>,
+    /// The app's capabilities, sorted. A profile's rules may depend on them.
+    capabilities: Vec<String>,
+}
 
+/// The filters that have been compiled so far.
 pub struct Cache {
     dialect: Dialect,
     filters: Mutex<HashMap<Key, Option<Arc<Filter>>>>,
 }
 
 impl Cache {
+    /// Returns an empty cache, which reads local profiles in `dialect`.
     pub fn new(dialect: Dialect) -> Self {
         Self {
             dialect,
@@ -46,7 +56,8 @@ impl Cache {
         }
     }
 
-    /// A local profile is read each time, so an edit applies to the next app.
+    /// Returns an app's filter, if it gets one. A local profile is read each time, so an edit
+    /// applies to the next app.
     pub fn filter(
         &self,
         profile: &Profile,
@@ -54,26 +65,25 @@ impl Cache {
     ) -> Result<Option<Arc<Filter>>> {
         match profile {
             Profile::Unconfined => Ok(None),
-            Profile::Default => self.compiled(None, capabilities),
-            Profile::Local(path) => {
-                let load = || {
-                    anyhow::ensure!(path.starts_with('/'), "its path is not absolute");
-                    self.compiled(
-                        Some(File {
-                            path: path.clone(),
-                            content: std::fs::read(path)?,
-                        }),
-                        capabilities,
-                    )
-                };
-                load().context_with_code(Code::InvalidArgument, || {
+            Profile::Default => self.get_or_compile(None, capabilities),
+            Profile::Local(path) => self
+                .local_filter(path, capabilities)
+                .context_with_code(Code::InvalidArgument, || {
                     format!("load the seccomp profile {path}")
-                })
-            }
+                }),
         }
     }
 
-    fn compiled(
+    fn local_filter(&self, path: &str, capabilities: &Capabilities) -> Result<Option<Arc<Filter>>> {
+        anyhow::ensure!(path.starts_with('/'), "its path is not absolute");
+        let file = File {
+            path: path.to_owned(),
+            content: std::fs::read(path)?,
+        };
+        self.get_or_compile(Some(file), capabilities)
+    }
+
+    fn get_or_compile(
         &self,
         file: Option<File>,
         capabilities: &Capabilities,
@@ -83,20 +93,27 @@ impl Cache {
             .map(|capability| format!("CAP_{capability}"))
             .collect();
         names.sort();
-        let key = (file, names);
-        // Held while compiling: libseccomp has global state, and a burst of apps then compiles once.
+        let key = Key {
+            file,
+            capabilities: names,
+        };
+
+        // The lock is held while compiling, because libseccomp has global state. It also makes a
+        // burst of apps compile their filter only once.
         let mut cache = self.filters.lock();
         if let Some(filter) = cache.get(&key) {
             return Ok(filter.clone());
         }
-        let filter = match &key {
-            (Some(file), capabilities) => self.compile_file(file, capabilities)?,
-            (None, capabilities) => Some(compile::compile(
-                &default::profile(capabilities),
-                "the default profile",
-            )?),
+
+        let filter = match &key.file {
+            Some(file) => self.compile_file(file, &key.capabilities)?,
+            None => {
+                let profile = default::profile(&key.capabilities);
+                Some(compile::compile(&profile, "the default profile")?)
+            }
         };
         let filter = filter.map(Arc::new);
+
         if cache.len() == MAX_CACHED {
             cache.clear();
         }
@@ -104,25 +121,25 @@ impl Cache {
         Ok(filter)
     }
 
-    fn compile_file(
-        &self,
-        File { path, content }: &File,
-        capabilities: &[String],
-    ) -> Result<Option<Filter>> {
+    /// Compiles a local profile. An empty profile gives no filter.
+    fn compile_file(&self, file: &File, capabilities: &[String]) -> Result<Option<Filter>> {
+        let File { path, content } = file;
         let reader = go::Reader::new(path).warn_of_unknown_keys();
         let mut profile: profile::Profile = reader.json(content)?;
+
         if profile.default_action.is_empty() && profile.syscalls.is_empty() {
             if let Some(key) = reader.unknown_keys().first() {
                 anyhow::bail!(
                     "it has neither defaultAction nor syscalls, and the key {key:?} is unknown"
                 );
             }
-            // runc takes this to mean that no filter is wanted.
+            // runc takes an empty profile to mean that no filter is wanted.
             go::warn_once(&format!(
                 "{path}: it has neither defaultAction nor syscalls, so its apps get no filter"
             ));
             return Ok(None);
         }
+
         dialect::reduce(&mut profile, self.dialect, capabilities, path);
         compile::compile(&profile, path).map(Some)
     }
