@@ -151,10 +151,7 @@ pub fn relabel(path: &Path, label: &str) -> Result<()> {
 
 fn relabel_tree(path: &Path, label: &str) -> Result<()> {
     let real_path = path.canonicalize()?;
-    let is_system_directory = NEVER_RELABELLED
-        .iter()
-        .any(|directory| real_path == Path::new(directory));
-    ensure!(!is_system_directory, "it is a system directory");
+    ensure!(!is_system_directory(&real_path), "it is a system directory");
 
     match tree::set_attribute(&real_path, "security.selinux", label.as_bytes()) {
         Err(error) if is_unsupported(&error) => {
@@ -166,6 +163,14 @@ fn relabel_tree(path: &Path, label: &str) -> Result<()> {
         }
         outcome => outcome,
     }
+}
+
+/// Follows links in the list's names too, as `/bin` is a link to `/usr/bin` on most hosts.
+fn is_system_directory(real_path: &Path) -> bool {
+    NEVER_RELABELLED
+        .iter()
+        .filter_map(|directory| Path::new(directory).canonicalize().ok())
+        .any(|directory| directory == real_path)
 }
 
 fn is_unsupported(error: &anyhow::Error) -> bool {
@@ -224,6 +229,15 @@ mod tests {
             },
             ..Security::default()
         }
+    }
+
+    #[test]
+    fn a_system_directory_is_known_behind_its_link() {
+        for name in ["/", "/etc", "/bin", "/lib", "/sbin"] {
+            let real_path = Path::new(name).canonicalize().unwrap();
+            assert!(is_system_directory(&real_path), "{name}");
+        }
+        assert!(!is_system_directory(Path::new("/var/lib/kubelet")));
     }
 
     #[test]
