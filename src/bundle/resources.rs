@@ -43,6 +43,10 @@ pub(super) fn enforceable(
     });
     for file in requested.unified.keys() {
         let controller = file.split('.').next().unwrap_or_default();
+        // Files such as `cgroup.max.depth` belong to no controller.
+        if controller == "cgroup" {
+            continue;
+        }
         clear_if_missing(controller, &|limits| {
             limits.unified.remove(file);
         });
@@ -117,5 +121,23 @@ pub(super) fn oom_score(requested: &Resources) -> Result<i32> {
             "the OOM score adjustment {} is out of range",
             requested.oom_score_adj
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_files_of_every_cgroup_need_no_controller() {
+        let mut requested = Resources::default();
+        requested
+            .unified
+            .insert("cgroup.max.depth".into(), "3".into());
+        assert_eq!(enforceable(&requested, &[]), (requested.clone(), None));
+
+        let expected = (requested.clone(), Some("pids".to_owned()));
+        requested.unified.insert("pids.max".into(), "10".into());
+        assert_eq!(enforceable(&requested, &[]), expected);
     }
 }
