@@ -28,10 +28,11 @@ fn describe_toml_error(path: &Path, text: &str, error: &toml::de::Error) -> anyh
     let line_index = before.matches('\n').count();
     let line = text.lines().nth(line_index).unwrap_or_default();
 
-    // Show the key but not the value, which may be a secret.
+    // Show the key but not the value, which may be a secret. In a mistyped line the first `=` can
+    // be part of the value, so what precedes it is shown only if it looks like a key.
     let key = match line.split_once('=') {
-        Some((key, _)) => format!(" {}:", key.trim()),
-        None => String::new(),
+        Some((key, _)) if is_bare_key(key.trim()) => format!(" {}:", key.trim()),
+        _ => String::new(),
     };
     anyhow!(
         "{}:{}:{key} {}",
@@ -39,6 +40,11 @@ fn describe_toml_error(path: &Path, text: &str, error: &toml::de::Error) -> anyh
         line_index + 1,
         error.message()
     )
+}
+
+fn is_bare_key(text: &str) -> bool {
+    text.chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
 }
 
 /// Reads a JSON file by serde's rules. For Go's rules, see [`super::go::json_file`].
@@ -61,4 +67,28 @@ pub fn printable(text: &str) -> String {
         }
     }
     escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error_in(text: &str) -> String {
+        let parsed = parse_toml::<toml::Table>(Path::new("hosts.toml"), text);
+        parsed.unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_syntax_error_names_the_key_and_never_the_secret() {
+        let unquoted = error_in("authorization = Basic dXNlcjpwdw==");
+        assert!(
+            unquoted.starts_with("hosts.toml:1: authorization: "),
+            "{unquoted}"
+        );
+        assert!(!unquoted.contains("dXNlcjpwdw"), "{unquoted}");
+
+        let like_yaml = error_in("authorization: \"Basic dXNlcjpwdw==\"");
+        assert!(like_yaml.starts_with("hosts.toml:1: "), "{like_yaml}");
+        assert!(!like_yaml.contains("dXNlcjpwdw"), "{like_yaml}");
+    }
 }
