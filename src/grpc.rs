@@ -1,4 +1,4 @@
-//! What the two gRPC edges share.
+//! What the two gRPC services, CRI and the admin API, share.
 
 use anyhow::Result;
 use futures_util::stream::{self, BoxStream, StreamExt};
@@ -9,13 +9,16 @@ use tonic::{Request, Response, Status};
 use crate::pod::{Event, Pods};
 use crate::support::{detached, text};
 
+/// What a service's method returns.
 pub type Answer<T> = Result<Response<T>, Status>;
+/// The body of a streamed response.
 pub type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
-/// The one place where an error is printed: to the caller, and once to the log.
+/// Converts an error for the caller, and logs it. This is the only place that logs a call's error,
+/// so each is logged once.
 pub fn to_status(error: anyhow::Error) -> Status {
     let failure = Failure::from_error(&error);
-    // kubelet asks after things that have just been removed all the time.
+    // `NotFound` is routine, because kubelet often asks about things that have just been removed.
     if failure.code() == Code::NotFound {
         tracing::debug!("{}", text::printable(&failure.message));
     } else {
@@ -24,42 +27,52 @@ pub fn to_status(error: anyhow::Error) -> Status {
     Status::new(failure.code.into(), failure.message)
 }
 
-/// The process that made the call, for the log: `kubelet[812]`.
+/// Names the process that made the call, for the log. An example is `kubelet[812]`.
 pub fn caller<T>(request: &Request<T>) -> String {
     let peer = request
         .extensions()
         .get::<UdsConnectInfo>()
         .and_then(|connection| connection.peer_cred);
-    // A process outside our PID namespace has the number 0.
-    let Some(pid) = peer.and_then(|peer| peer.pid()).filter(|pid| *pid != 0) else {
+    // A process outside the daemon's PID namespace has the number 0.
+    let pid = peer.and_then(|peer| peer.pid()).unwrap_or(0);
+    if pid == 0 {
         return "unknown".into();
-    };
+    }
+
     let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
     format!("{}[{pid}]", text::printable(name.trim_end()))
 }
 
+/// Converts an outcome to a response, and logs it if it is an error.
 pub fn answer<T>(outcome: Result<T>) -> Answer<T> {
     outcome.map(Response::new).map_err(to_status)
 }
 
-/// A call is dropped at the caller's deadline. A change must still finish or roll back, and its error be logged.
+/// Runs work that changes something in a task of its own, and answers with its outcome.
+///
+/// A call is dropped at the caller's deadline. The change must still finish or roll back, and its
+/// error must still be logged.
 pub async fn change<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Answer<T> {
-    detached(async move { Ok(answer(work.await)) })
-        .await
-        .unwrap_or_else(|error| Err(to_status(error)))
+    match detached(async move { Ok(answer(work.await)) }).await {
+        Ok(response) => response,
+        Err(error) => Err(to_status(error)),
+    }
 }
 
-/// Those from now on that `describe` has words for. An error ends the stream, so no gap goes unnoticed.
+/// Streams the events from now on, except those for which `describe` returns `None`. If the reader
+/// falls behind, an error ends the stream, so that no gap goes unnoticed.
 pub fn events<T: Send + 'static>(pods: &Pods, describe: fn(Event) -> Option<T>) -> Stream<T> {
     let all = stream::unfold(pods.subscribe(), |mut events| async {
         Some((events.recv().await, events))
     });
     Box::pin(all.filter_map(move |event| async move {
-        event
-            .map(describe)
-            .map_err(|_| Status::data_loss("events came faster than they were read"))
-            .transpose()
+        match event {
+            Ok(event) => describe(event).map(Ok),
+            Err(_) => Some(Err(Status::data_loss(
+                "events came faster than they were read",
+            ))),
+        }
     }))
 }

@@ -10,12 +10,16 @@ use crate::pod::{App, Pods};
 use crate::request::{ImageName, Labels, Propagation, Resources, Volume};
 use crate::support::disk;
 
-/// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.
+/// Returns the apps that match a filter, except those that the command line made.
+///
+/// An empty ID or selector matches every app. An unknown or ambiguous ID matches none.
 pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Vec<Arc<App>> {
-    let mut found = match (id, pod_id) {
-        ("", "") => pods.apps(),
-        ("", _) => pods.pod(pod_id).map(|pod| pod.apps()).unwrap_or_default(),
-        _ => Vec::from_iter(pods.app(id)),
+    let mut found = if !id.is_empty() {
+        Vec::from_iter(pods.app(id))
+    } else if !pod_id.is_empty() {
+        pods.pod(pod_id).map(|pod| pod.apps()).unwrap_or_default()
+    } else {
+        pods.apps()
     };
     found.retain(|app| {
         !app.record.config.by_cli
@@ -25,6 +29,7 @@ pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Vec<Arc
     found
 }
 
+/// Returns a summary of each app that matches the filter.
 pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Container> {
     let filter = filter.unwrap_or_default();
     let selected = select(
@@ -33,7 +38,15 @@ pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Conta
         &filter.pod_sandbox_id,
         &filter.label_selector,
     );
-    let listed = selected.iter().map(|app| api::Container {
+    selected
+        .iter()
+        .map(|app| summary(app))
+        .filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state))
+        .collect()
+}
+
+fn summary(app: &App) -> api::Container {
+    api::Container {
         id: app.id.clone(),
         pod_sandbox_id: app.pod.id.clone(),
         metadata: Some(metadata(app)),
@@ -44,15 +57,15 @@ pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Conta
         created_at: app.record.created_at,
         labels: app.record.config.labels.clone(),
         annotations: app.record.config.annotations.clone(),
-    });
-    listed
-        .filter(|app| filter.state.is_none_or(|wanted| wanted.state == app.state))
-        .collect()
+    }
 }
 
+/// Returns the app's full status.
 pub fn status(app: &App) -> api::ContainerStatus {
-    let (record, status) = (&app.record, app.status());
-    let (config, image_id) = (&record.config, record.image_id.to_string());
+    let record = &app.record;
+    let config = &record.config;
+    let status = app.status();
+    let image_id = record.image_id.to_string();
 
     let user = api::LinuxContainerUser {
         uid: record.identity.uid.into(),
@@ -103,6 +116,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
     }
 }
 
+/// Returns the name and the attempt number that kubelet gave the app.
 pub fn metadata(app: &App) -> api::ContainerMetadata {
     let name = &app.record.config.name;
     api::ContainerMetadata {
@@ -112,19 +126,23 @@ pub fn metadata(app: &App) -> api::ContainerMetadata {
 }
 
 fn state(status: &AppStatus) -> api::ContainerState {
-    match (status.has_exited(), status.is_running()) {
-        (true, _) => api::ContainerState::ContainerExited,
-        (_, true) => api::ContainerState::ContainerRunning,
-        _ => api::ContainerState::ContainerCreated,
+    if status.has_exited() {
+        api::ContainerState::ContainerExited
+    } else if status.is_running() {
+        api::ContainerState::ContainerRunning
+    } else {
+        api::ContainerState::ContainerCreated
     }
 }
 
+/// Returns CRI's value for a signal number, or the default value if CRI has none.
 pub fn signal(number: i32) -> api::Signal {
     let mut all = (1..).map_while(|value| api::Signal::try_from(value).ok());
     all.find(|signal| signal_number(*signal) == Some(number))
         .unwrap_or_default()
 }
 
+/// Converts an image's name to CRI's form.
 pub fn image_spec(name: &ImageName) -> api::ImageSpec {
     api::ImageSpec {
         image: name.reference.clone(),
@@ -133,6 +151,7 @@ pub fn image_spec(name: &ImageName) -> api::ImageSpec {
     }
 }
 
+/// Converts one of the app's volumes to CRI's form.
 pub fn mount(app: &App, volume: &Volume) -> api::Mount {
     let image = |name: &ImageName| {
         let id = app.record.volume_images.get(&name.reference);
@@ -169,6 +188,7 @@ pub fn mount(app: &App, volume: &Volume) -> api::Mount {
     }
 }
 
+/// Converts an app's limits to CRI's form.
 pub fn resources(resources: Resources) -> api::LinuxContainerResources {
     api::LinuxContainerResources {
         cpu_period: resources.cpu_period,

@@ -3,33 +3,45 @@
 use super::{Stream, api, containers, sandboxes};
 use crate::pod::{Change, Event, Pods};
 
+/// Streams the events from now on, except those of pods and apps that the command line made.
 pub fn stream(pods: &Pods) -> Stream<api::ContainerEventResponse> {
     crate::grpc::events(pods, |event| {
-        (!event.pod.config.by_cli
-            && event
-                .app
-                .as_ref()
-                .is_none_or(|app| !app.record.config.by_cli))
-        .then(|| describe(event))
+        if is_by_cli(&event) {
+            None
+        } else {
+            Some(describe(event))
+        }
     })
 }
 
-fn describe(
-    Event {
+fn is_by_cli(event: &Event) -> bool {
+    event.pod.config.by_cli
+        || event
+            .app
+            .as_ref()
+            .is_some_and(|app| app.record.config.by_cli)
+}
+
+fn describe(event: Event) -> api::ContainerEventResponse {
+    let Event {
         change,
         at,
         pod,
         app,
-    }: Event,
-) -> api::ContainerEventResponse {
+    } = event;
     let kind = match change {
         Change::Created => api::ContainerEventType::ContainerCreatedEvent,
         Change::Started => api::ContainerEventType::ContainerStartedEvent,
         Change::Stopped => api::ContainerEventType::ContainerStoppedEvent,
         Change::Removed => api::ContainerEventType::ContainerDeletedEvent,
     };
+    let container_id = match app {
+        Some(app) => app.id.clone(),
+        None => pod.id.clone(),
+    };
+
     api::ContainerEventResponse {
-        container_id: app.map_or_else(|| pod.id.clone(), |app| app.id.clone()),
+        container_id,
         container_event_type: kind.into(),
         created_at: at,
         pod_sandbox_status: Some(sandboxes::status(&pod)),

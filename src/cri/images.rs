@@ -7,9 +7,11 @@ use serde_json::{Value, json};
 use tonic::Request;
 
 use super::api::image_service_server::ImageService;
+use super::requests::non_empty;
 use super::{Answer, Stream, answer, api, change, in_batches, stats};
 use crate::image::{Credentials, Images, Listed, Principal, Shares};
 
+/// Answers CRI's image calls from the image store.
 pub struct Service(pub Arc<Images>);
 
 #[tonic::async_trait]
@@ -20,10 +22,8 @@ impl ImageService for Service {
         &self,
         request: Request<api::ListImagesRequest>,
     ) -> Answer<api::ListImagesResponse> {
-        answer(
-            self.list(request.into_inner().filter)
-                .map(|images| api::ListImagesResponse { images }),
-        )
+        let listed = self.list(request.into_inner().filter);
+        answer(listed.map(|images| api::ListImagesResponse { images }))
     }
 
     async fn stream_images(
@@ -40,18 +40,7 @@ impl ImageService for Service {
         request: Request<api::ImageStatusRequest>,
     ) -> Answer<api::ImageStatusResponse> {
         let request = request.into_inner();
-        answer(self.0.find(&name(request.image)).map(|found| {
-            api::ImageStatusResponse {
-                image: found
-                    .as_ref()
-                    .map(|listed| describe(listed, &self.0.shares())),
-                info: found
-                    .iter()
-                    .filter(|_| request.verbose)
-                    .map(|listed| ("info".into(), info(listed)))
-                    .collect(),
-            }
-        }))
+        answer(self.status(&name(request.image), request.verbose))
     }
 
     async fn pull_image(
@@ -59,14 +48,9 @@ impl ImageService for Service {
         request: Request<api::PullImageRequest>,
     ) -> Answer<api::PullImageResponse> {
         let request = request.into_inner();
-        let pulled = self
-            .0
-            .clone()
-            .pull(
-                &name(request.image),
-                credentials(request.auth.unwrap_or_default()),
-            )
-            .await;
+        let name = name(request.image);
+        let credentials = credentials(request.auth.unwrap_or_default());
+        let pulled = self.0.clone().pull(&name, credentials).await;
         answer(pulled.map(|image| api::PullImageResponse {
             image_ref: image.id.to_string(),
         }))
@@ -93,6 +77,18 @@ impl ImageService for Service {
 }
 
 impl Service {
+    /// Describes an image. An image that is absent gives an empty response, not an error.
+    fn status(&self, name: &str, verbose: bool) -> Result<api::ImageStatusResponse> {
+        let mut response = api::ImageStatusResponse::default();
+        if let Some(listed) = self.0.find(name)? {
+            response.image = Some(describe(&listed, &self.0.shares()));
+            if verbose {
+                response.info.insert("info".into(), info(&listed));
+            }
+        }
+        Ok(response)
+    }
+
     fn list(&self, filter: Option<api::ImageFilter>) -> Result<Vec<api::Image>> {
         let found = match name(filter.unwrap_or_default().image).as_str() {
             "" => self.0.list(),
@@ -112,13 +108,16 @@ fn name(spec: Option<api::ImageSpec>) -> String {
 
 fn describe(listed: &Listed, shares: &Shares) -> api::Image {
     let user = listed.image.run.user.split(':').next().unwrap_or_default();
-    // A number out of range goes as a name: kubelet then cannot take it for a user other than root, and a start fails.
+    // A number that is out of range is reported as a name. kubelet then cannot mistake it for a
+    // user other than root, and a start fails.
     let (uid, username) = match Principal::parse(user) {
         Ok(Principal::Id(uid)) => (Some(api::Int64Value { value: uid.into() }), String::new()),
         _ => (None, user.into()),
     };
+
     let mut repo_digests = listed.digests.clone();
     repo_digests.sort();
+
     api::Image {
         id: listed.image.id.to_string(),
         repo_tags: listed.tags().cloned().collect(),
@@ -133,17 +132,17 @@ fn describe(listed: &Listed, shares: &Shares) -> api::Image {
 
 fn info(listed: &Listed) -> String {
     let config: Value = listed.image.raw_config().unwrap_or_default();
-    json!({"chainID": listed.image.layers.last().map(|layer| &layer.chain_id), "imageSpec": config})
-        .to_string()
+    let chain_id = listed.image.layers.last().map(|layer| &layer.chain_id);
+    json!({"chainID": chain_id, "imageSpec": config}).to_string()
 }
 
-/// Where a request has several kinds, a user with a password comes first, then the identity token, then `auth`.
+/// Converts a pull's credentials. If the request has several kinds, a user with a password comes
+/// first, then the identity token, then `auth`.
 fn credentials(auth: api::AuthConfig) -> Credentials {
-    let present = |text: String| (!text.is_empty()).then_some(text);
     let mut credentials = Credentials {
         server: auth.server_address,
-        identity_token: present(auth.identity_token),
-        registry_token: present(auth.registry_token),
+        identity_token: non_empty(auth.identity_token),
+        registry_token: non_empty(auth.registry_token),
         ..Credentials::default()
     };
     if !auth.username.is_empty() {

@@ -1,26 +1,30 @@
-//! The `info` of a verbose status, under containerd's keys, so that `crictl inspect` templates carry over.
+//! The `info` of a verbose status. It uses containerd's keys, so that templates for `crictl
+//! inspect` keep working.
 
 use protocol::bundle;
 use serde_json::{Value, json};
 
 use super::{containers, sandboxes};
 use crate::pod::{App, Pod, Pods};
-use crate::request::{AppConfig, EnvValue, Labels, PodConfig};
+use crate::request::{Labels, PodConfig, Volume};
 use crate::support::text;
 
+/// Returns the `info` of a pod.
 pub fn pod(pod: &Pod) -> Labels {
-    let (network, pid) = (pod.network(), pod.supervisor_pid());
-    let held = |kind: &str| {
-        pid.filter(|_| pod.config.has_own_network() || kind == "ipc")
-            .map(|pid| json!({"type": kind, "path": format!("/proc/{pid}/ns/{kind}")}))
-    };
-    let pinned = network
-        .as_ref()
-        .map(|network| json!({"type": "network", "path": network.namespace()}));
-    let namespaces: Vec<_> = [pinned, held("uts"), held("ipc")]
-        .into_iter()
-        .flatten()
-        .collect();
+    let network = pod.network();
+    let pid = pod.supervisor_pid();
+
+    let mut namespaces = Vec::new();
+    if let Some(network) = &network {
+        namespaces.push(json!({"type": "network", "path": network.namespace()}));
+    }
+    if let Some(pid) = pid {
+        if pod.config.has_own_network() {
+            namespaces.push(json!({"type": "uts", "path": format!("/proc/{pid}/ns/uts")}));
+        }
+        namespaces.push(json!({"type": "ipc", "path": format!("/proc/{pid}/ns/ipc")}));
+    }
+
     wrap(json!({
         "pid": pid.unwrap_or(0),
         "processStatus": if pid.is_some() { "running" } else { "deleted" },
@@ -28,29 +32,32 @@ pub fn pod(pod: &Pod) -> Labels {
         "runtimeHandler": pod.config.handler,
         "failure": pod.last_words(),
         "config": pod_config(pod),
-        "runtimeSpec": {"hostname": pod.config.hostname, "linux": {"cgroupsPath": pod.cgroup_path, "namespaces": namespaces}},
+        "runtimeSpec": {
+            "hostname": pod.config.hostname,
+            "linux": {"cgroupsPath": pod.cgroup_path, "namespaces": namespaces},
+        },
         "cniResult": network.as_ref().and_then(|network| network.result()).map(cni_result),
     }))
 }
 
+/// Returns the `info` of an app.
 pub fn app(pods: &Pods, app: &App) -> Labels {
-    let (mut spec, pid) = (
-        text::read_json::<Value>(&app.bundle().join(bundle::CONFIG)).unwrap_or_default(),
-        app.status().pid,
-    );
-    // The stage1 needs no path to find the namespaces that it holds. Others do.
-    for namespace in spec["linux"]["namespaces"]
-        .as_array_mut()
-        .into_iter()
-        .flatten()
-        .filter(|it| it["path"].is_string())
-    {
-        let kind = namespace["type"]
-            .as_str()
-            .unwrap_or_default()
-            .replace("network", "net");
-        namespace["path"] = format!("/proc/{pid}/ns/{kind}").into();
+    let spec_path = app.bundle().join(bundle::CONFIG);
+    let mut spec = text::read_json::<Value>(&spec_path).unwrap_or_default();
+    let pid = app.status().pid;
+
+    // Give each joined namespace a real path. The stage1 needs none to find the namespaces that
+    // it holds, but other readers do.
+    if let Some(namespaces) = spec["linux"]["namespaces"].as_array_mut() {
+        for namespace in namespaces {
+            if namespace["path"].is_string() {
+                let kind = namespace["type"].as_str().unwrap_or_default();
+                let file_name = kind.replace("network", "net");
+                namespace["path"] = format!("/proc/{pid}/ns/{file_name}").into();
+            }
+        }
     }
+
     let image = pods.images.find(app.record.image_id.hex()).ok().flatten();
     wrap(json!({
         "pid": pid,
@@ -61,7 +68,8 @@ pub fn app(pods: &Pods, app: &App) -> Labels {
     }))
 }
 
-/// What ADD returned, and beside its keys `Interfaces`, where containerd has each interface's addresses.
+/// Returns the result of CNI ADD with one more key, `Interfaces`, under which containerd lists each
+/// interface's addresses.
 fn cni_result(result: &Value) -> Value {
     let mut by_name = json!({});
     for interface in result["interfaces"].as_array().into_iter().flatten() {
@@ -69,6 +77,7 @@ fn cni_result(result: &Value) -> Value {
         by_name[name] =
             json!({"Mac": interface["mac"], "Sandbox": interface["sandbox"], "IPConfigs": []});
     }
+
     for entry in result["ips"].as_array().into_iter().flatten() {
         let index = entry["interface"]
             .as_u64()
@@ -79,6 +88,7 @@ fn cni_result(result: &Value) -> Value {
         let address = entry["address"]
             .as_str()
             .and_then(|cidr| cidr.split('/').next());
+
         let mut configs = by_name[name]["IPConfigs"]
             .as_array()
             .cloned()
@@ -86,6 +96,7 @@ fn cni_result(result: &Value) -> Value {
         configs.push(json!({"IP": address, "Gateway": entry["gateway"]}));
         by_name[name]["IPConfigs"] = configs.into();
     }
+
     let mut shown = result.as_object().cloned().unwrap_or_default();
     shown.insert("Interfaces".into(), by_name);
     shown.into()
@@ -110,45 +121,103 @@ fn pod_config(pod: &Pod) -> Value {
         ..
     } = &pod.config;
     let mode = |scope| i32::from(sandboxes::mode(scope));
-    let options = json!({"network": mode(&namespaces.network), "pid": mode(&namespaces.pid), "ipc": mode(&namespaces.ipc)});
-    let ports: Vec<_> = ports
-        .iter()
-        .map(|it| json!({"container_port": it.container_port, "host_port": it.host_port, "host_ip": it.host_ip}))
-        .collect();
+    let options = json!({
+        "network": mode(&namespaces.network),
+        "pid": mode(&namespaces.pid),
+        "ipc": mode(&namespaces.ipc),
+    });
+
+    let mut port_mappings = Vec::new();
+    for port in ports {
+        port_mappings.push(json!({
+            "container_port": port.container_port,
+            "host_port": port.host_port,
+            "host_ip": port.host_ip,
+        }));
+    }
+
     let security = json!({"privileged": pod.config.privileged, "namespace_options": options});
     json!({
-        "metadata": name, "hostname": hostname, "log_directory": log_directory, "dns_config": dns,
-        "port_mappings": ports, "labels": labels, "annotations": annotations,
+        "metadata": name,
+        "hostname": hostname,
+        "log_directory": log_directory,
+        "dns_config": dns,
+        "port_mappings": port_mappings,
+        "labels": labels,
+        "annotations": annotations,
         "linux": {"cgroup_parent": cgroup_parent, "sysctls": sysctls, "security_context": security},
     })
 }
 
 fn app_config(app: &App) -> Value {
-    let config @ AppConfig { security, .. } = &app.record.config;
-    let variable = |(key, value): &(String, EnvValue)| json!({"key": key, "value": value});
-    let mount = |volume| {
-        let it = containers::mount(app, volume);
-        json!({"container_path": it.container_path, "host_path": it.host_path, "readonly": it.readonly, "propagation": it.propagation})
-    };
-    let limits = app.resources();
-    let resources = json!({
-        "cpu_period": limits.cpu_period, "cpu_quota": limits.cpu_quota, "cpu_shares": limits.cpu_shares,
-        "cpuset_cpus": limits.cpus, "memory_limit_in_bytes": limits.memory, "oom_score_adj": limits.oom_score_adj,
-        "unified": limits.unified,
-    });
-    let security = json!({
-        "privileged": security.privileged, "run_as_user": {"value": app.record.identity.uid},
-        "capabilities": {"add_capabilities": security.add_capabilities, "drop_capabilities": security.drop_capabilities},
-        "readonly_rootfs": security.readonly_root, "no_new_privs": security.no_new_privileges,
-        "masked_paths": security.masked_paths, "readonly_paths": security.readonly_paths,
-    });
+    let config = &app.record.config;
+    let envs: Vec<_> = config
+        .env
+        .iter()
+        .map(|(key, value)| json!({"key": key, "value": value}))
+        .collect();
+    let mounts: Vec<_> = config
+        .volumes
+        .iter()
+        .map(|volume| mount(app, volume))
+        .collect();
+
     json!({
-        "metadata": config.name, "image": {"image": config.image.reference, "user_specified_image": config.image.as_written},
-        "command": config.command, "args": config.args, "working_dir": config.working_directory,
-        "envs": config.env.iter().map(variable).collect::<Vec<_>>(),
-        "mounts": config.volumes.iter().map(mount).collect::<Vec<_>>(),
-        "labels": config.labels, "annotations": config.annotations, "log_path": config.log_path,
-        "stdin": config.stdin, "stdin_once": config.stdin_once, "tty": config.terminal,
-        "linux": {"resources": resources, "security_context": security},
+        "metadata": config.name,
+        "image": {
+            "image": config.image.reference,
+            "user_specified_image": config.image.as_written,
+        },
+        "command": config.command,
+        "args": config.args,
+        "working_dir": config.working_directory,
+        "envs": envs,
+        "mounts": mounts,
+        "labels": config.labels,
+        "annotations": config.annotations,
+        "log_path": config.log_path,
+        "stdin": config.stdin,
+        "stdin_once": config.stdin_once,
+        "tty": config.terminal,
+        "linux": {"resources": resources(app), "security_context": security_context(app)},
+    })
+}
+
+fn mount(app: &App, volume: &Volume) -> Value {
+    let mount = containers::mount(app, volume);
+    json!({
+        "container_path": mount.container_path,
+        "host_path": mount.host_path,
+        "readonly": mount.readonly,
+        "propagation": mount.propagation,
+    })
+}
+
+fn resources(app: &App) -> Value {
+    let limits = app.resources();
+    json!({
+        "cpu_period": limits.cpu_period,
+        "cpu_quota": limits.cpu_quota,
+        "cpu_shares": limits.cpu_shares,
+        "cpuset_cpus": limits.cpus,
+        "memory_limit_in_bytes": limits.memory,
+        "oom_score_adj": limits.oom_score_adj,
+        "unified": limits.unified,
+    })
+}
+
+fn security_context(app: &App) -> Value {
+    let security = &app.record.config.security;
+    json!({
+        "privileged": security.privileged,
+        "run_as_user": {"value": app.record.identity.uid},
+        "capabilities": {
+            "add_capabilities": security.add_capabilities,
+            "drop_capabilities": security.drop_capabilities,
+        },
+        "readonly_rootfs": security.readonly_root,
+        "no_new_privs": security.no_new_privileges,
+        "masked_paths": security.masked_paths,
+        "readonly_paths": security.readonly_paths,
     })
 }

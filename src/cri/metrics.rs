@@ -1,4 +1,4 @@
-//! Metrics, which kubelet serves as they are in place of cAdvisor's.
+//! Metrics, which kubelet serves unchanged in place of cAdvisor's.
 
 use anyhow::Result;
 
@@ -7,26 +7,30 @@ use crate::pod::metrics::{self, CATALOGUE, Part, Readings};
 use crate::pod::{Pod, Pods};
 use crate::support::blocking;
 
-/// Those that kubelet has cAdvisor put on every series.
+/// The labels that kubelet has cAdvisor put on every series.
 const LABELS: [&str; 6] = ["container", "id", "image", "name", "namespace", "pod"];
-/// Dashboards take the series that have an image, so as not to count a pod twice.
+/// The `image` label of the supervisor's series. Dashboards select the series that have an image,
+/// so as not to count a pod twice.
 const SUPERVISORS_IMAGE: &str = "nacelle-stage1";
 
+/// Describes every series that [`list`] can return.
 pub fn descriptors() -> Vec<api::MetricDescriptor> {
-    let describe = |series: &metrics::Series| api::MetricDescriptor {
-        name: format!("container_{}", series.name),
-        help: series.help.into(),
-        label_keys: LABELS
-            .iter()
-            .chain(series.labels())
-            .map(|key| (*key).to_owned())
-            .collect(),
-    };
-    CATALOGUE.iter().map(describe).collect()
+    CATALOGUE.iter().map(descriptor).collect()
 }
 
+fn descriptor(series: &metrics::Series) -> api::MetricDescriptor {
+    let keys = LABELS.iter().chain(series.labels());
+    api::MetricDescriptor {
+        name: format!("container_{}", series.name),
+        help: series.help.into(),
+        label_keys: keys.map(|key| (*key).to_owned()).collect(),
+    }
+}
+
+/// Reads the metrics of every ready pod, except those that the command line made.
 pub async fn list(pods: &Pods) -> Result<Vec<api::PodSandboxMetrics>> {
-    let (all, store) = (pods.pods(), pods.images.layer_dir().to_owned());
+    let all = pods.pods();
+    let store = pods.images.layer_dir().to_owned();
     blocking(move || {
         Ok(all
             .iter()
@@ -37,56 +41,63 @@ pub async fn list(pods: &Pods) -> Result<Vec<api::PodSandboxMetrics>> {
     .await
 }
 
-fn of_pod(pod: &Pod, readings: Vec<Readings>) -> api::PodSandboxMetrics {
-    let mut of_pod = api::PodSandboxMetrics {
+fn of_pod(pod: &Pod, all_readings: Vec<Readings>) -> api::PodSandboxMetrics {
+    let mut pod_metrics = api::PodSandboxMetrics {
         pod_sandbox_id: pod.id.clone(),
         ..Default::default()
     };
-    for Readings {
-        part,
-        cgroup,
-        samples,
-    } in readings
-    {
-        let (container, image, name) = match &part {
-            Part::Whole => ("", String::new(), ""),
-            Part::Supervisor => ("", SUPERVISORS_IMAGE.into(), pod.id.as_str()),
-            Part::App(app) => (
-                app.record.config.name.name.as_str(),
-                app.image_name(),
-                app.id.as_str(),
-            ),
-        };
-        let whose = [
-            container,
-            &cgroup,
-            &image,
-            name,
-            &pod.config.name.namespace,
-            &pod.config.name.name,
-        ];
-        let metrics = samples
-            .into_iter()
-            .map(|(series, (labels, value))| api::Metric {
-                name: format!("container_{}", series.name),
-                // It was read just now.
-                timestamp: 0,
-                metric_type: if series.is_counter() {
-                    api::MetricType::Counter
-                } else {
-                    api::MetricType::Gauge
-                }
-                .into(),
-                label_values: whose.into_iter().map(String::from).chain(labels).collect(),
-                value: Some(api::UInt64Value { value }),
-            });
-        match &part {
-            Part::App(app) => of_pod.container_metrics.push(api::ContainerMetrics {
+    for readings in all_readings {
+        let common_labels = common_labels(pod, &readings);
+        let mut metrics = Vec::new();
+        for (series, (own_labels, value)) in readings.samples {
+            let labels = common_labels.iter().cloned().chain(own_labels).collect();
+            metrics.push(metric(series, labels, value));
+        }
+
+        match &readings.part {
+            Part::App(app) => pod_metrics.container_metrics.push(api::ContainerMetrics {
                 container_id: app.id.clone(),
-                metrics: metrics.collect(),
+                metrics,
             }),
-            _ => of_pod.metrics.extend(metrics),
+            Part::Whole | Part::Supervisor => pod_metrics.metrics.extend(metrics),
         }
     }
-    of_pod
+    pod_metrics
+}
+
+/// Returns the values of [`LABELS`] for one part of a pod.
+fn common_labels(pod: &Pod, readings: &Readings) -> [String; 6] {
+    let (container, image, name) = match &readings.part {
+        Part::Whole => ("", String::new(), ""),
+        Part::Supervisor => ("", SUPERVISORS_IMAGE.into(), pod.id.as_str()),
+        Part::App(app) => (
+            app.record.config.name.name.as_str(),
+            app.image_name(),
+            app.id.as_str(),
+        ),
+    };
+    [
+        container.into(),
+        readings.cgroup.clone(),
+        image,
+        name.into(),
+        pod.config.name.namespace.clone(),
+        pod.config.name.name.clone(),
+    ]
+}
+
+fn metric(series: &metrics::Series, label_values: Vec<String>, value: u64) -> api::Metric {
+    let kind = if series.is_counter() {
+        api::MetricType::Counter
+    } else {
+        api::MetricType::Gauge
+    };
+    api::Metric {
+        name: format!("container_{}", series.name),
+        // Zero means that the value was read just now.
+        timestamp: 0,
+        metric_type: kind.into(),
+        label_values,
+        value: Some(api::UInt64Value { value }),
+    }
 }

@@ -1,5 +1,8 @@
-//! The Container Runtime Interface: check, translate, and map errors to codes. CRI's own words stay in here; a sandbox
-//! is a pod and a container is an app everywhere else.
+//! The Container Runtime Interface. It checks each request, translates it, and maps errors to
+//! codes.
+//!
+//! CRI's own terms stay in this module. Everywhere else, a sandbox is a pod and a container is an
+//! app.
 
 mod containers;
 mod events;
@@ -31,11 +34,13 @@ use crate::grpc::{Answer, Stream, answer, change, to_status};
 use crate::pod::Pods;
 use crate::request::Labels;
 
-/// What kubelet may send, and will accept.
+/// The size of the largest message that kubelet sends or accepts.
 const MAX_MESSAGE: usize = 16 << 20;
-/// Far below that, however large the last item of a batch is.
+/// The size at which a batch is sent. It is far below [`MAX_MESSAGE`], to leave room for a large
+/// last item.
 const BATCH_BYTES: usize = 1 << 20;
 
+/// Returns the routes of CRI's runtime service and image service.
 pub fn routes(
     pods: Arc<Pods>,
     streams: Arc<crate::stream::Server>,
@@ -52,12 +57,14 @@ pub fn routes(
         .add_service(images)
 }
 
-/// A list as a stream of batches, none of them empty.
+/// Answers with a list as a stream of batches. No batch is empty.
 fn in_batches<T: prost::Message, B: Send + 'static>(
     items: Result<Vec<T>>,
     wrap: impl Fn(Vec<T>) -> B,
 ) -> Answer<Stream<B>> {
-    let (mut batches, mut batch, mut size) = (Vec::new(), Vec::new(), 0);
+    let mut batches = Vec::new();
+    let mut batch = Vec::new();
+    let mut size = 0;
     for item in items.map_err(to_status)? {
         size += item.encoded_len();
         batch.push(item);
@@ -66,10 +73,14 @@ fn in_batches<T: prost::Message, B: Send + 'static>(
             size = 0;
         }
     }
-    batches.extend((!batch.is_empty()).then(|| Ok(wrap(batch))));
+    if !batch.is_empty() {
+        batches.push(Ok(wrap(batch)));
+    }
+
     Ok(Response::new(Box::pin(stream::iter(batches))))
 }
 
+/// Returns true if `labels` has every label in `selector`.
 fn selects(selector: &Labels, labels: &Labels) -> bool {
     selector
         .iter()

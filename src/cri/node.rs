@@ -4,12 +4,13 @@ use super::api;
 use crate::flavour::Feature;
 use crate::pod::Pods;
 
-/// It becomes the prefix of every container ID in a pod's status, so it never changes.
+/// The prefix of every container ID in a pod's status. It must therefore never change.
 const RUNTIME_NAME: &str = "nacelle";
 
+/// Returns the runtime's name and versions.
 pub fn version() -> api::VersionResponse {
     api::VersionResponse {
-        // kubelet accepts no other.
+        // kubelet accepts no other version here.
         version: "0.1.0".into(),
         runtime_name: RUNTIME_NAME.into(),
         runtime_version: env!("CARGO_PKG_VERSION").into(),
@@ -17,6 +18,7 @@ pub fn version() -> api::VersionResponse {
     }
 }
 
+/// Returns whether the runtime and the network are ready, and what each handler supports.
 pub async fn status(pods: &Pods) -> api::StatusResponse {
     let ready = |kind: &str| api::RuntimeCondition {
         r#type: kind.into(),
@@ -32,17 +34,7 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
             ..ready("NetworkReady")
         },
     };
-    let handler = |name: String| {
-        let traits = pods.flavours.find(&name).ok()?.traits;
-        let features = api::RuntimeHandlerFeatures {
-            recursive_read_only_mounts: traits.has(Feature::RecursiveReadOnly),
-            user_namespaces: traits.has(Feature::UserNamespaces) && pods.user_namespaces.is_ok(),
-        };
-        Some(api::RuntimeHandler {
-            name,
-            features: Some(features),
-        })
-    };
+
     api::StatusResponse {
         status: Some(api::RuntimeStatus {
             conditions: vec![ready("RuntimeReady"), network],
@@ -51,7 +43,7 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
             .flavours
             .handlers()
             .into_iter()
-            .filter_map(handler)
+            .filter_map(|name| handler(pods, name))
             .collect(),
         features: Some(api::RuntimeFeatures {
             supplemental_groups_policy: true,
@@ -62,6 +54,20 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
     }
 }
 
+/// Describes a runtime handler. Returns `None` if its flavour cannot be loaded.
+fn handler(pods: &Pods, name: String) -> Option<api::RuntimeHandler> {
+    let flavour = pods.flavours.find(&name).ok()?.traits;
+    let features = api::RuntimeHandlerFeatures {
+        recursive_read_only_mounts: flavour.has(Feature::RecursiveReadOnly),
+        user_namespaces: flavour.has(Feature::UserNamespaces) && pods.user_namespaces.is_ok(),
+    };
+    Some(api::RuntimeHandler {
+        name,
+        features: Some(features),
+    })
+}
+
+/// Returns the cgroup driver that kubelet should use.
 pub fn config(pods: &Pods) -> api::RuntimeConfigResponse {
     let driver = if pods.launcher.uses_systemd() {
         api::CgroupDriver::Systemd

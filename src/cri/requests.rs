@@ -1,4 +1,5 @@
-//! From CRI's configurations to ours. What we cannot honour is refused, never dropped.
+//! Converts CRI's configurations to nacelle's. What nacelle cannot honour is refused, never
+//! dropped.
 
 use anyhow::{Context, Result};
 use protocol::{bail_with_code, error_with_code};
@@ -10,6 +11,7 @@ use crate::request::{
     PodName, Port, Profile, Propagation, Resources, Scope, SeLinuxOptions, Security, Volume,
 };
 
+/// Returns the configuration of the pod that the request asks for.
 pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     let config = request.config.unwrap_or_default();
     let Some(api::PodSandboxMetadata {
@@ -23,12 +25,14 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     };
     let linux = config.linux.unwrap_or_default();
     let security = linux.security_context.unwrap_or_default();
-    // kubelet lists every port that a pod declares.
+    // Keep only the ports that are published on the host. kubelet lists every port that a pod
+    // declares.
     let ports = config
         .port_mappings
         .into_iter()
         .filter(|mapping| mapping.host_port > 0)
         .map(port);
+
     Ok(PodConfig {
         name: PodName {
             namespace,
@@ -58,6 +62,7 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     })
 }
 
+/// Returns the configuration of the app that the request asks for.
 pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
     let pod_security = request
         .sandbox_config
@@ -68,17 +73,7 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
         bail_with_code!(InvalidArgument, "the container has no metadata");
     };
     let linux = config.linux.unwrap_or_default();
-    let value = |bytes| {
-        String::from_utf8(bytes).map_or_else(
-            |not_text| EnvValue::Bytes(not_text.into_bytes()),
-            EnvValue::Text,
-        )
-    };
-    let device = |it: api::Device| Device {
-        destination: it.container_path,
-        host_path: it.host_path,
-        permissions: it.permissions,
-    };
+
     Ok(AppConfig {
         name: AppName { name, attempt },
         by_cli: false,
@@ -91,7 +86,7 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
         env: config
             .envs
             .into_iter()
-            .map(|entry| (entry.key, value(entry.value)))
+            .map(|entry| (entry.key, env_value(entry.value)))
             .collect(),
         volumes: config
             .mounts
@@ -115,6 +110,7 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
     })
 }
 
+/// Converts CRI's limits to nacelle's.
 pub fn resources(resources: api::LinuxContainerResources) -> Resources {
     Resources {
         cpu_shares: resources.cpu_shares,
@@ -128,24 +124,45 @@ pub fn resources(resources: api::LinuxContainerResources) -> Resources {
         hugepages: resources
             .hugepage_limits
             .into_iter()
-            .map(|it| (it.page_size, it.limit))
+            .map(|hugepage| (hugepage.page_size, hugepage.limit))
             .collect(),
         unified: resources.unified,
     }
 }
 
-/// CRI's values are places in a list, not signal numbers.
+/// Returns the number of a signal. CRI's values are positions in a list, not signal numbers.
 pub fn signal_number(signal: api::Signal) -> Option<i32> {
-    signal::parse(
-        &signal
-            .as_str_name()
-            .trim_start_matches("SIGNAL_")
-            .replace("PLUS", "+")
-            .replace("MINUS", "-"),
-    )
+    let name = signal.as_str_name().trim_start_matches("SIGNAL_");
+    signal::parse(&name.replace("PLUS", "+").replace("MINUS", "-"))
 }
 
-/// prost would read a value from a newer client as the default, which may be the more lenient.
+/// Checks that a number is in the range of ports.
+pub fn port_number(port: i32) -> Result<u16> {
+    u16::try_from(port).map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"))
+}
+
+/// Returns `None` for an empty string, which is how CRI leaves a field unset.
+pub fn non_empty(text: String) -> Option<String> {
+    if text.is_empty() { None } else { Some(text) }
+}
+
+fn env_value(bytes: Vec<u8>) -> EnvValue {
+    match String::from_utf8(bytes) {
+        Ok(text) => EnvValue::Text(text),
+        Err(not_text) => EnvValue::Bytes(not_text.into_bytes()),
+    }
+}
+
+fn device(device: api::Device) -> Device {
+    Device {
+        destination: device.container_path,
+        host_path: device.host_path,
+        permissions: device.permissions,
+    }
+}
+
+/// Converts an enum's value, and refuses one that is unknown. prost would read a value from a newer
+/// client as the default, which may be more lenient.
 fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {
     value
         .try_into()
@@ -153,12 +170,9 @@ fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {
 }
 
 fn port(mapping: api::PortMapping) -> Result<Port> {
-    let number = |port: i32| {
-        u16::try_from(port).map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"))
-    };
     Ok(Port {
-        host_port: number(mapping.host_port)?,
-        container_port: number(mapping.container_port)?,
+        host_port: port_number(mapping.host_port)?,
+        container_port: port_number(mapping.container_port)?,
         protocol: known::<api::Protocol>(mapping.protocol, "protocol")?
             .as_str_name()
             .to_lowercase(),
@@ -168,50 +182,53 @@ fn port(mapping: api::PortMapping) -> Result<Port> {
 
 fn namespaces(options: Option<api::NamespaceOption>) -> Result<Namespaces> {
     let options = options.unwrap_or_default();
-    let users = match options
-        .userns_options
-        .as_ref()
-        .map(|it| Ok::<_, anyhow::Error>((known(it.mode, "namespace mode")?, it)))
-        .transpose()?
-    {
+    let users = match &options.userns_options {
+        Some(namespace) => user_namespace(namespace)?,
         None => None,
-        Some((api::NamespaceMode::Node, it)) if it.uids.is_empty() && it.gids.is_empty() => None,
-        Some((api::NamespaceMode::Pod, it)) => Some(id_map(&it.uids, &it.gids)?),
-        Some(_) => {
-            bail_with_code!(
-                InvalidArgument,
-                "a user namespace is either the pod's, with mappings, or the node's, without"
-            )
-        }
-    };
-    let scope = |mode| {
-        Ok::<_, anyhow::Error>(match known(mode, "namespace mode")? {
-            api::NamespaceMode::Pod => Scope::Pod,
-            api::NamespaceMode::Container => Scope::App,
-            api::NamespaceMode::Node => Scope::Node,
-            api::NamespaceMode::Target => Scope::Target(options.target_id.clone()),
-        })
     };
     Ok(Namespaces {
-        network: scope(options.network)?,
-        pid: scope(options.pid)?,
-        ipc: scope(options.ipc)?,
+        network: scope(options.network, &options.target_id)?,
+        pid: scope(options.pid, &options.target_id)?,
+        ipc: scope(options.ipc, &options.target_id)?,
         users,
     })
 }
 
-fn id_map(uids: &[api::IdMapping], gids: &[api::IdMapping]) -> Result<IdMap> {
-    let range = |mappings: &[api::IdMapping]| {
-        IdRange::new(&Vec::from_iter(
-            mappings
-                .iter()
-                .map(|it| [it.container_id, it.host_id, it.length]),
-        ))
-    };
-    Ok(IdMap {
-        uids: range(uids)?,
-        gids: range(gids)?,
+/// Returns the ID map of the pod's user namespace, or `None` if the pod uses the node's.
+fn user_namespace(namespace: &api::UserNamespace) -> Result<Option<IdMap>> {
+    let has_mappings = !namespace.uids.is_empty() || !namespace.gids.is_empty();
+    match known(namespace.mode, "namespace mode")? {
+        api::NamespaceMode::Node if !has_mappings => Ok(None),
+        api::NamespaceMode::Pod => Ok(Some(id_map(&namespace.uids, &namespace.gids)?)),
+        _ => bail_with_code!(
+            InvalidArgument,
+            "a user namespace is either the pod's, with mappings, or the node's, without"
+        ),
+    }
+}
+
+fn scope(mode: i32, target_id: &str) -> Result<Scope> {
+    Ok(match known(mode, "namespace mode")? {
+        api::NamespaceMode::Pod => Scope::Pod,
+        api::NamespaceMode::Container => Scope::App,
+        api::NamespaceMode::Node => Scope::Node,
+        api::NamespaceMode::Target => Scope::Target(target_id.into()),
     })
+}
+
+fn id_map(uids: &[api::IdMapping], gids: &[api::IdMapping]) -> Result<IdMap> {
+    Ok(IdMap {
+        uids: id_range(uids)?,
+        gids: id_range(gids)?,
+    })
+}
+
+fn id_range(mappings: &[api::IdMapping]) -> Result<IdRange> {
+    let triples: Vec<_> = mappings
+        .iter()
+        .map(|mapping| [mapping.container_id, mapping.host_id, mapping.length])
+        .collect();
+    IdRange::new(&triples)
 }
 
 fn image_name(spec: api::ImageSpec) -> ImageName {
@@ -223,10 +240,14 @@ fn image_name(spec: api::ImageSpec) -> ImageName {
 
 fn volume(mount: api::Mount) -> Result<Volume> {
     let is_mapped = !mount.uid_mappings.is_empty() || !mount.gid_mappings.is_empty();
-    let id_map = is_mapped
-        .then(|| id_map(&mount.uid_mappings, &mount.gid_mappings))
-        .transpose()
-        .with_context(|| format!("mount {}", mount.container_path))?;
+    let id_map = if is_mapped {
+        let map = id_map(&mount.uid_mappings, &mount.gid_mappings)
+            .with_context(|| format!("mount {}", mount.container_path))?;
+        Some(map)
+    } else {
+        None
+    };
+
     Ok(Volume {
         propagation: match known(mount.propagation, "mount propagation")? {
             api::MountPropagation::PropagationPrivate => Propagation::Private,
@@ -250,39 +271,31 @@ fn volume(mount: api::Mount) -> Result<Volume> {
 
 #[allow(deprecated, reason = "older clients name their profiles in strings")]
 fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
-    let id = |id: i64| {
-        let valid = u32::try_from(id).ok().filter(|id| *id != u32::MAX);
-        valid.ok_or_else(|| {
-            error_with_code!(
-                InvalidArgument,
-                "{id} is out of range for a user or group ID"
-            )
-        })
+    let user = match context.run_as_user {
+        Some(uid) => Some(user_or_group_id(uid.value)?.to_string()),
+        None => non_empty(context.run_as_username),
     };
-    let by_number = context
-        .run_as_user
-        .map(|user| id(user.value))
-        .transpose()?
-        .map(|uid| uid.to_string());
     let capabilities = context.capabilities.unwrap_or_default();
     let policy: api::SupplementalGroupsPolicy = known(
         context.supplemental_groups_policy,
         "supplemental groups policy",
     )?;
     let Namespaces { pid, users, .. } = namespaces(context.namespace_options)?;
+    let group = match context.run_as_group {
+        Some(gid) => Some(user_or_group_id(gid.value)?),
+        None => None,
+    };
+
     Ok(Security {
         privileged: context.privileged,
         pid,
         users,
-        user: by_number.or(Some(context.run_as_username).filter(|name| !name.is_empty())),
-        group: context
-            .run_as_group
-            .map(|group| id(group.value))
-            .transpose()?,
+        user,
+        group,
         groups: context
             .supplemental_groups
             .into_iter()
-            .map(id)
+            .map(user_or_group_id)
             .collect::<Result<_>>()?,
         strict_groups: policy == api::SupplementalGroupsPolicy::Strict,
         add_capabilities: capabilities.add_capabilities,
@@ -296,6 +309,16 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
         readonly_paths: context.readonly_paths,
         seccomp: profile(context.seccomp, &context.seccomp_profile_path)?.unwrap_or_default(),
     })
+}
+
+fn user_or_group_id(id: i64) -> Result<u32> {
+    match u32::try_from(id) {
+        Ok(valid) if valid != u32::MAX => Ok(valid),
+        _ => bail_with_code!(
+            InvalidArgument,
+            "{id} is out of range for a user or group ID"
+        ),
+    }
 }
 
 fn selinux_options(options: Option<api::SeLinuxOption>) -> SeLinuxOptions {
@@ -313,24 +336,35 @@ fn selinux_options(options: Option<api::SeLinuxOption>) -> SeLinuxOptions {
     }
 }
 
-/// An absent profile differs from an empty one, which asks for the default.
+/// Converts a seccomp or AppArmor profile, or else the string that older clients send.
+///
+/// An absent profile gives `None`. That differs from an empty one, which asks for the default.
 fn profile(profile: Option<api::SecurityProfile>, legacy: &str) -> Result<Option<Profile>> {
     use api::security_profile::ProfileType;
 
-    let local = |name: &str| Profile::Local(name.strip_prefix("localhost/").unwrap_or(name).into());
-    Ok(Some(match (profile, legacy) {
-        (Some(profile), _) => match known(profile.profile_type, "profile type")? {
-            ProfileType::RuntimeDefault => Profile::Default,
-            ProfileType::Unconfined => Profile::Unconfined,
-            ProfileType::Localhost => local(&profile.localhost_ref),
-        },
-        (None, "") => return Ok(None),
-        (None, "unconfined") => Profile::Unconfined,
-        (None, "runtime/default" | "docker/default") => Profile::Default,
-        (None, name) if name.starts_with("localhost/") => local(name),
-        (None, name) => bail_with_code!(
+    let Some(profile) = profile else {
+        return legacy_profile(legacy);
+    };
+    Ok(Some(match known(profile.profile_type, "profile type")? {
+        ProfileType::RuntimeDefault => Profile::Default,
+        ProfileType::Unconfined => Profile::Unconfined,
+        ProfileType::Localhost => local_profile(&profile.localhost_ref),
+    }))
+}
+
+fn legacy_profile(name: &str) -> Result<Option<Profile>> {
+    match name {
+        "" => Ok(None),
+        "unconfined" => Ok(Some(Profile::Unconfined)),
+        "runtime/default" | "docker/default" => Ok(Some(Profile::Default)),
+        _ if name.starts_with("localhost/") => Ok(Some(local_profile(name))),
+        _ => bail_with_code!(
             InvalidArgument,
             "the profile {name:?} must begin with localhost/"
         ),
-    }))
+    }
+}
+
+fn local_profile(name: &str) -> Profile {
+    Profile::Local(name.strip_prefix("localhost/").unwrap_or(name).into())
 }

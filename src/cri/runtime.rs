@@ -11,13 +11,15 @@ use super::{
     Answer, Stream, answer, change, containers, events, in_batches, inspect, metrics, node,
     requests, sandboxes, stats, streams,
 };
-use crate::grpc::caller;
+use crate::grpc::{caller, to_status};
 use crate::pod::Pods;
 use crate::support::blocking;
 
+/// Answers CRI's calls about pods and apps.
 pub struct Service {
     pub pods: Arc<Pods>,
     pub streams: Arc<crate::stream::Server>,
+    /// Whether `ExecSync` lasts until the command's background children have closed its output.
     pub exec_sync_awaits_output: bool,
 }
 
@@ -49,18 +51,13 @@ impl RuntimeService for Service {
         &self,
         request: Request<UpdateRuntimeConfigRequest>,
     ) -> Answer<UpdateRuntimeConfigResponse> {
-        let (pods, config) = (
-            self.pods.clone(),
-            request.into_inner().runtime_config.unwrap_or_default(),
-        );
-        let cidrs = config
-            .network_config
-            .map(|network| network.pod_cidr)
-            .filter(|cidrs| !cidrs.is_empty());
+        let pods = self.pods.clone();
+        let config = request.into_inner().runtime_config.unwrap_or_default();
+        let cidrs = config.network_config.unwrap_or_default().pod_cidr;
         change(blocking(move || {
-            cidrs
-                .map(|cidrs| pods.cni.set_pod_cidrs(&cidrs))
-                .transpose()?;
+            if !cidrs.is_empty() {
+                pods.cni.set_pod_cidrs(&cidrs)?;
+            }
             Ok(UpdateRuntimeConfigResponse {})
         }))
         .await
@@ -72,9 +69,8 @@ impl RuntimeService for Service {
     ) -> Answer<RunPodSandboxResponse> {
         let pods = self.pods.clone();
         change(async move {
-            let pod = pods
-                .run(requests::pod_config(request.into_inner())?)
-                .await?;
+            let config = requests::pod_config(request.into_inner())?;
+            let pod = pods.run(config).await?;
             Ok(RunPodSandboxResponse {
                 pod_sandbox_id: pod.id.clone(),
             })
@@ -86,7 +82,8 @@ impl RuntimeService for Service {
         &self,
         request: Request<StopPodSandboxRequest>,
     ) -> Answer<StopPodSandboxResponse> {
-        let (pods, caller) = (self.pods.clone(), caller(&request));
+        let pods = self.pods.clone();
+        let caller = caller(&request);
         change(async move {
             if let Some(pod) = pods.find_pod(&request.get_ref().pod_sandbox_id)? {
                 pod.log_stop_request(&caller, Duration::ZERO);
@@ -101,7 +98,8 @@ impl RuntimeService for Service {
         &self,
         request: Request<RemovePodSandboxRequest>,
     ) -> Answer<RemovePodSandboxResponse> {
-        let (pods, caller) = (self.pods.clone(), caller(&request));
+        let pods = self.pods.clone();
+        let caller = caller(&request);
         change(async move {
             if let Some(pod) = pods.find_pod(&request.get_ref().pod_sandbox_id)? {
                 pod.log_stop_request(&caller, Duration::ZERO);
@@ -117,19 +115,15 @@ impl RuntimeService for Service {
         request: Request<PodSandboxStatusRequest>,
     ) -> Answer<PodSandboxStatusResponse> {
         let request = request.into_inner();
-        answer(
-            self.pods
-                .pod(&request.pod_sandbox_id)
-                .map(|pod| PodSandboxStatusResponse {
-                    status: Some(sandboxes::status(&pod)),
-                    info: if request.verbose {
-                        inspect::pod(&pod)
-                    } else {
-                        Default::default()
-                    },
-                    ..Default::default()
-                }),
-        )
+        let pod = self.pods.pod(&request.pod_sandbox_id).map_err(to_status)?;
+        let mut response = PodSandboxStatusResponse {
+            status: Some(sandboxes::status(&pod)),
+            ..Default::default()
+        };
+        if request.verbose {
+            response.info = inspect::pod(&pod);
+        }
+        answer(Ok(response))
     }
 
     async fn list_pod_sandbox(
@@ -151,30 +145,25 @@ impl RuntimeService for Service {
         })
     }
 
-    /// kubelet has resized the pod's cgroup itself; this only tells us.
+    /// Only checks that the pod exists. kubelet has already resized the pod's cgroup itself.
     async fn update_pod_sandbox_resources(
         &self,
         request: Request<UpdatePodSandboxResourcesRequest>,
     ) -> Answer<UpdatePodSandboxResourcesResponse> {
-        answer(
-            self.pods
-                .pod(&request.get_ref().pod_sandbox_id)
-                .map(|_| UpdatePodSandboxResourcesResponse {}),
-        )
+        let found = self.pods.pod(&request.get_ref().pod_sandbox_id);
+        answer(found.map(|_| UpdatePodSandboxResourcesResponse {}))
     }
 
     async fn create_container(
         &self,
         request: Request<CreateContainerRequest>,
     ) -> Answer<CreateContainerResponse> {
-        let (pods, request) = (self.pods.clone(), request.into_inner());
+        let pods = self.pods.clone();
+        let request = request.into_inner();
         change(async move {
-            let app = pods
-                .add_app(
-                    pods.pod(&request.pod_sandbox_id)?,
-                    requests::app_config(request)?,
-                )
-                .await?;
+            let pod = pods.pod(&request.pod_sandbox_id)?;
+            let config = requests::app_config(request)?;
+            let app = pods.add_app(pod, config).await?;
             Ok(CreateContainerResponse {
                 container_id: app.id.clone(),
             })
@@ -188,8 +177,8 @@ impl RuntimeService for Service {
     ) -> Answer<StartContainerResponse> {
         let pods = self.pods.clone();
         change(async move {
-            pods.start_app(&pods.app(&request.get_ref().container_id)?)
-                .await?;
+            let app = pods.app(&request.get_ref().container_id)?;
+            pods.start_app(&app).await?;
             Ok(StartContainerResponse {})
         })
         .await
@@ -199,7 +188,9 @@ impl RuntimeService for Service {
         &self,
         request: Request<StopContainerRequest>,
     ) -> Answer<StopContainerResponse> {
-        let (pods, caller, request) = (self.pods.clone(), caller(&request), request.into_inner());
+        let pods = self.pods.clone();
+        let caller = caller(&request);
+        let request = request.into_inner();
         change(async move {
             if let Some(app) = pods.find_app(&request.container_id)? {
                 let grace = seconds(request.timeout).unwrap_or_default();
@@ -215,7 +206,8 @@ impl RuntimeService for Service {
         &self,
         request: Request<RemoveContainerRequest>,
     ) -> Answer<RemoveContainerResponse> {
-        let (pods, caller) = (self.pods.clone(), caller(&request));
+        let pods = self.pods.clone();
+        let caller = caller(&request);
         change(async move {
             if let Some(app) = pods.find_app(&request.get_ref().container_id)? {
                 app.log_stop_request(&caller, Duration::ZERO);
@@ -231,18 +223,15 @@ impl RuntimeService for Service {
         request: Request<ContainerStatusRequest>,
     ) -> Answer<ContainerStatusResponse> {
         let request = request.into_inner();
-        answer(
-            self.pods
-                .app(&request.container_id)
-                .map(|app| ContainerStatusResponse {
-                    status: Some(containers::status(&app)),
-                    info: if request.verbose {
-                        inspect::app(&self.pods, &app)
-                    } else {
-                        Default::default()
-                    },
-                }),
-        )
+        let app = self.pods.app(&request.container_id).map_err(to_status)?;
+        let mut response = ContainerStatusResponse {
+            status: Some(containers::status(&app)),
+            ..Default::default()
+        };
+        if request.verbose {
+            response.info = inspect::app(&self.pods, &app);
+        }
+        answer(Ok(response))
     }
 
     async fn list_containers(
@@ -268,11 +257,12 @@ impl RuntimeService for Service {
         &self,
         request: Request<UpdateContainerResourcesRequest>,
     ) -> Answer<UpdateContainerResourcesResponse> {
-        let (pods, request) = (self.pods.clone(), request.into_inner());
+        let pods = self.pods.clone();
+        let request = request.into_inner();
         change(async move {
             let patch = requests::resources(request.linux.unwrap_or_default());
-            pods.resize_app(&*pods.app(&request.container_id)?, &patch)
-                .await?;
+            let app = pods.app(&request.container_id)?;
+            pods.resize_app(&app, &patch).await?;
             Ok(UpdateContainerResourcesResponse {})
         })
         .await
@@ -282,12 +272,10 @@ impl RuntimeService for Service {
         &self,
         request: Request<ReopenContainerLogRequest>,
     ) -> Answer<ReopenContainerLogResponse> {
-        let reopen = async {
-            self.pods
-                .reopen_log(&*self.pods.app(&request.get_ref().container_id)?)
-                .await
-        };
-        answer(reopen.await.map(|()| ReopenContainerLogResponse {}))
+        let id = &request.get_ref().container_id;
+        let app = self.pods.app(id).map_err(to_status)?;
+        let reopened = self.pods.reopen_log(&app).await;
+        answer(reopened.map(|()| ReopenContainerLogResponse {}))
     }
 
     async fn exec_sync(&self, request: Request<ExecSyncRequest>) -> Answer<ExecSyncResponse> {
@@ -296,20 +284,15 @@ impl RuntimeService for Service {
             cmd,
             timeout,
         } = request.into_inner();
-        let run = async {
-            self.pods
-                .run_command(
-                    &*self.pods.app(&container_id)?,
-                    cmd,
-                    seconds(timeout),
-                    self.exec_sync_awaits_output,
-                )
-                .await
-        };
-        answer(run.await.map(|it| ExecSyncResponse {
-            stdout: it.stdout,
-            stderr: it.stderr,
-            exit_code: it.exit_code,
+        let app = self.pods.app(&container_id).map_err(to_status)?;
+        let outcome = self
+            .pods
+            .run_command(&app, cmd, seconds(timeout), self.exec_sync_awaits_output)
+            .await;
+        answer(outcome.map(|output| ExecSyncResponse {
+            stdout: output.stdout,
+            stderr: output.stderr,
+            exit_code: output.exit_code,
         }))
     }
 
@@ -317,28 +300,18 @@ impl RuntimeService for Service {
         &self,
         request: Request<ContainerStatsRequest>,
     ) -> Answer<ContainerStatsResponse> {
-        let read = async {
-            stats::of_apps(
-                &self.pods,
-                vec![self.pods.app(&request.get_ref().container_id)?],
-            )
-            .await
-        };
-        answer(
-            read.await
-                .map(|mut stats| ContainerStatsResponse { stats: stats.pop() }),
-        )
+        let id = &request.get_ref().container_id;
+        let app = self.pods.app(id).map_err(to_status)?;
+        let listed = stats::of_apps(&self.pods, vec![app]).await;
+        answer(listed.map(|mut stats| ContainerStatsResponse { stats: stats.pop() }))
     }
 
     async fn list_container_stats(
         &self,
         request: Request<ListContainerStatsRequest>,
     ) -> Answer<ListContainerStatsResponse> {
-        answer(
-            stats::list(&self.pods, request.into_inner().filter)
-                .await
-                .map(|stats| ListContainerStatsResponse { stats }),
-        )
+        let listed = stats::list(&self.pods, request.into_inner().filter).await;
+        answer(listed.map(|stats| ListContainerStatsResponse { stats }))
     }
 
     async fn stream_container_stats(
@@ -352,50 +325,34 @@ impl RuntimeService for Service {
     }
 
     async fn exec(&self, request: Request<ExecRequest>) -> Answer<ExecResponse> {
-        let purpose = streams::exec(&self.pods, request.into_inner());
-        answer(
-            purpose
-                .and_then(|purpose| self.streams.offer(purpose))
-                .map(|url| ExecResponse { url }),
-        )
+        let purpose = streams::exec(&self.pods, request.into_inner()).map_err(to_status)?;
+        let offered = self.streams.offer(purpose);
+        answer(offered.map(|url| ExecResponse { url }))
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> Answer<AttachResponse> {
-        let purpose = streams::attach(&self.pods, request.into_inner());
-        answer(
-            purpose
-                .and_then(|purpose| self.streams.offer(purpose))
-                .map(|url| AttachResponse { url }),
-        )
+        let purpose = streams::attach(&self.pods, request.into_inner()).map_err(to_status)?;
+        let offered = self.streams.offer(purpose);
+        answer(offered.map(|url| AttachResponse { url }))
     }
 
     async fn port_forward(
         &self,
         request: Request<PortForwardRequest>,
     ) -> Answer<PortForwardResponse> {
-        let purpose = streams::forward(&self.pods, request.into_inner());
-        answer(
-            purpose
-                .and_then(|purpose| self.streams.offer(purpose))
-                .map(|url| PortForwardResponse { url }),
-        )
+        let purpose = streams::forward(&self.pods, request.into_inner()).map_err(to_status)?;
+        let offered = self.streams.offer(purpose);
+        answer(offered.map(|url| PortForwardResponse { url }))
     }
 
     async fn pod_sandbox_stats(
         &self,
         request: Request<PodSandboxStatsRequest>,
     ) -> Answer<PodSandboxStatsResponse> {
-        let read = async {
-            stats::of_pods(
-                &self.pods,
-                vec![self.pods.pod(&request.get_ref().pod_sandbox_id)?],
-            )
-            .await
-        };
-        answer(
-            read.await
-                .map(|mut stats| PodSandboxStatsResponse { stats: stats.pop() }),
-        )
+        let id = &request.get_ref().pod_sandbox_id;
+        let pod = self.pods.pod(id).map_err(to_status)?;
+        let listed = stats::of_pods(&self.pods, vec![pod]).await;
+        answer(listed.map(|mut stats| PodSandboxStatsResponse { stats: stats.pop() }))
     }
 
     async fn list_pod_sandbox_stats(
@@ -429,11 +386,8 @@ impl RuntimeService for Service {
         &self,
         _: Request<ListPodSandboxMetricsRequest>,
     ) -> Answer<ListPodSandboxMetricsResponse> {
-        answer(
-            metrics::list(&self.pods)
-                .await
-                .map(|pod_metrics| ListPodSandboxMetricsResponse { pod_metrics }),
-        )
+        let listed = metrics::list(&self.pods).await;
+        answer(listed.map(|pod_metrics| ListPodSandboxMetricsResponse { pod_metrics }))
     }
 
     async fn stream_pod_sandbox_metrics(
@@ -473,11 +427,13 @@ impl RuntimeService for Service {
     }
 }
 
+/// Converts one of CRI's timeouts. Returns `None` if it is zero or negative.
 fn seconds(seconds: i64) -> Option<Duration> {
-    u64::try_from(seconds)
-        .ok()
-        .filter(|seconds| *seconds > 0)
-        .map(Duration::from_secs)
+    if seconds > 0 {
+        Some(Duration::from_secs(seconds.unsigned_abs()))
+    } else {
+        None
+    }
 }
 
 fn unsupported<T>(feature: &str) -> Answer<T> {

@@ -7,7 +7,8 @@ use crate::network::namespace;
 use crate::pod::{Pod, Pods};
 use crate::request::{IdRange, Labels, PodName, Scope};
 
-/// An empty ID or selector selects all. An ID that is unknown or ambiguous selects none.
+/// Returns the pods that match a filter, except those that the command line made. An empty ID or
+/// selector matches every pod. An unknown or ambiguous ID matches none.
 pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {
     let mut found = if id.is_empty() {
         pods.pods()
@@ -18,24 +19,29 @@ pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {
     found
 }
 
+/// Returns a summary of each pod that matches the filter.
 pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Vec<api::PodSandbox> {
     let filter = filter.unwrap_or_default();
-    let listed = select(pods, &filter.id, &filter.label_selector)
+    select(pods, &filter.id, &filter.label_selector)
         .into_iter()
-        .map(|pod| api::PodSandbox {
-            id: pod.id.clone(),
-            metadata: Some(metadata(&pod)),
-            state: state(&pod).into(),
-            created_at: pod.created_at,
-            labels: pod.config.labels.clone(),
-            annotations: pod.config.annotations.clone(),
-            runtime_handler: pod.config.handler.clone(),
-        });
-    listed
+        .map(|pod| summary(&pod))
         .filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state))
         .collect()
 }
 
+fn summary(pod: &Pod) -> api::PodSandbox {
+    api::PodSandbox {
+        id: pod.id.clone(),
+        metadata: Some(metadata(pod)),
+        state: state(pod).into(),
+        created_at: pod.created_at,
+        labels: pod.config.labels.clone(),
+        annotations: pod.config.annotations.clone(),
+        runtime_handler: pod.config.handler.clone(),
+    }
+}
+
+/// Returns the pod's full status.
 pub fn status(pod: &Pod) -> api::PodSandboxStatus {
     let mut addresses = pod.addresses();
     // After a reboot the pod still has its lease, but nothing answers at the address.
@@ -47,6 +53,7 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
         ip: addresses.next().unwrap_or_default(),
         additional_ips: addresses.map(|ip| api::PodIp { ip }).collect(),
     };
+
     let namespaces = &pod.config.namespaces;
     let options = api::NamespaceOption {
         network: mode(&namespaces.network).into(),
@@ -59,6 +66,7 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
         }),
         ..Default::default()
     };
+
     api::PodSandboxStatus {
         id: pod.id.clone(),
         metadata: Some(metadata(pod)),
@@ -76,6 +84,7 @@ pub fn status(pod: &Pod) -> api::PodSandboxStatus {
     }
 }
 
+/// Returns the names and the attempt number that kubelet gave the pod.
 pub fn metadata(pod: &Pod) -> api::PodSandboxMetadata {
     let PodName {
         namespace,
@@ -99,6 +108,7 @@ fn state(pod: &Pod) -> api::PodSandboxState {
     }
 }
 
+/// Converts a range of host IDs to CRI's form. Inside the pod, the range starts at 0.
 pub fn mapping(range: IdRange) -> api::IdMapping {
     api::IdMapping {
         container_id: 0,
@@ -107,6 +117,7 @@ pub fn mapping(range: IdRange) -> api::IdMapping {
     }
 }
 
+/// Converts a namespace's scope to CRI's form.
 pub fn mode(scope: &Scope) -> api::NamespaceMode {
     match scope {
         Scope::Pod => api::NamespaceMode::Pod,

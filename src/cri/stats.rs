@@ -11,7 +11,7 @@ use crate::pod::{self, App, AppUsage, Counters, Interface, Pod, Pods};
 use crate::support::tree::Usage;
 use crate::support::{blocking, disk};
 
-/// Of the running apps that the filter selects.
+/// Reads the statistics of the running apps that match the filter.
 pub async fn list(
     pods: &Pods,
     filter: Option<api::ContainerStatsFilter>,
@@ -27,12 +27,13 @@ pub async fn list(
     of_apps(pods, apps).await
 }
 
+/// Reads the statistics of these apps, on a blocking thread.
 pub async fn of_apps(pods: &Pods, apps: Vec<Arc<App>>) -> Result<Vec<api::ContainerStats>> {
     let store = pods.images.layer_dir().to_owned();
     blocking(move || Ok(of_each(&apps, &store))).await
 }
 
-/// Of the ready pods that the filter selects.
+/// Reads the statistics of the ready pods that match the filter.
 pub async fn list_pods(
     pods: &Pods,
     filter: Option<api::PodSandboxStatsFilter>,
@@ -43,6 +44,7 @@ pub async fn list_pods(
     of_pods(pods, selected).await
 }
 
+/// Reads the statistics of these pods, on a blocking thread.
 pub async fn of_pods(pods: &Pods, selected: Vec<Arc<Pod>>) -> Result<Vec<api::PodSandboxStats>> {
     let store = pods.images.layer_dir().to_owned();
     blocking(move || Ok(selected.iter().map(|pod| of_pod(pod, &store)).collect())).await
@@ -50,36 +52,27 @@ pub async fn of_pods(pods: &Pods, selected: Vec<Arc<Pod>>) -> Result<Vec<api::Po
 
 fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
     let usage = pod.usage();
-    let (counters, timestamp) = (&usage.counters, usage.counters.at);
-    let (default_interface, interfaces) = (
-        usage
-            .interfaces
-            .iter()
-            .find(|it| it.name == "eth0")
-            .map(interface),
-        usage.interfaces.iter().map(interface).collect(),
-    );
+    let counters = &usage.counters;
+    let timestamp = counters.at;
+    let eth0 = usage.interfaces.iter().find(|link| link.name == "eth0");
+
+    let mut apps = pod.running_apps();
+    apps.retain(|app| !app.record.config.by_cli);
+
     let linux = api::LinuxPodSandboxStats {
         cpu: cpu(counters),
         memory: memory(counters),
         io: io(counters),
         network: Some(api::NetworkUsage {
             timestamp,
-            default_interface,
-            interfaces,
+            default_interface: eth0.map(interface),
+            interfaces: usage.interfaces.iter().map(interface).collect(),
         }),
         process: Some(api::ProcessUsage {
             timestamp,
             process_count: usage.processes.and_then(value),
         }),
-        containers: of_each(
-            &Vec::from_iter(
-                pod.running_apps()
-                    .into_iter()
-                    .filter(|app| !app.record.config.by_cli),
-            ),
-            store,
-        ),
+        containers: of_each(&apps, store),
     };
     let attributes = api::PodSandboxAttributes {
         id: pod.id.clone(),
@@ -94,19 +87,13 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
     }
 }
 
-fn interface(
-    Interface {
-        name,
-        received,
-        sent,
-    }: &Interface,
-) -> api::NetworkInterfaceUsage {
+fn interface(interface: &Interface) -> api::NetworkInterfaceUsage {
     api::NetworkInterfaceUsage {
-        name: name.clone(),
-        rx_bytes: value(received.bytes),
-        rx_errors: value(received.errors),
-        tx_bytes: value(sent.bytes),
-        tx_errors: value(sent.errors),
+        name: interface.name.clone(),
+        rx_bytes: value(interface.received.bytes),
+        rx_errors: value(interface.received.errors),
+        tx_bytes: value(interface.sent.bytes),
+        tx_errors: value(interface.sent.errors),
     }
 }
 
@@ -118,18 +105,8 @@ fn of_each(apps: &[Arc<App>], store: &Path) -> Vec<api::ContainerStats> {
 }
 
 fn of_app(app: &App, usage: &AppUsage, store: &Path) -> api::ContainerStats {
-    let (config, counters, timestamp) = (&app.record.config, &usage.counters, usage.counters.at);
-    let swap = counters
-        .memory
-        .as_ref()
-        .and_then(|memory| memory.swap.as_ref())
-        .map(|swap| api::SwapUsage {
-            timestamp,
-            swap_usage_bytes: value(swap.usage),
-            swap_available_bytes: swap
-                .limit
-                .and_then(|limit| value(limit.saturating_sub(swap.usage))),
-        });
+    let config = &app.record.config;
+    let counters = &usage.counters;
     api::ContainerStats {
         attributes: Some(api::ContainerAttributes {
             id: app.id.clone(),
@@ -141,8 +118,18 @@ fn of_app(app: &App, usage: &AppUsage, store: &Path) -> api::ContainerStats {
         memory: memory(counters),
         io: io(counters),
         writable_layer: Some(filesystem(store, usage.writable_layer, usage.measured_at)),
-        swap,
+        swap: swap(counters),
     }
+}
+
+fn swap(counters: &Counters) -> Option<api::SwapUsage> {
+    let swap = counters.memory.as_ref()?.swap.as_ref()?;
+    let available = swap.limit.map(|limit| limit.saturating_sub(swap.usage));
+    Some(api::SwapUsage {
+        timestamp: counters.at,
+        swap_usage_bytes: value(swap.usage),
+        swap_available_bytes: available.and_then(value),
+    })
 }
 
 fn cpu(counters: &Counters) -> Option<api::CpuUsage> {
@@ -177,23 +164,23 @@ fn memory(counters: &Counters) -> Option<api::MemoryUsage> {
 }
 
 fn pressure(pressure: &Pressure) -> api::PsiStats {
-    let data = |&Stall {
-                    total,
-                    averages: [avg10, avg60, avg300],
-                }| {
-        Some(api::PsiData {
-            total,
-            avg10,
-            avg60,
-            avg300,
-        })
-    };
     api::PsiStats {
-        full: data(&pressure.full),
-        some: data(&pressure.some),
+        full: Some(stall(&pressure.full)),
+        some: Some(stall(&pressure.some)),
     }
 }
 
+fn stall(stall: &Stall) -> api::PsiData {
+    let [avg10, avg60, avg300] = stall.averages;
+    api::PsiData {
+        total: stall.total,
+        avg10,
+        avg60,
+        avg300,
+    }
+}
+
+/// Converts disk usage to CRI's form. `dir` identifies the filesystem.
 pub fn filesystem(dir: &Path, usage: Usage, timestamp: i64) -> api::FilesystemUsage {
     let fs_id = Some(api::FilesystemIdentifier {
         mountpoint: disk::to_text(dir),

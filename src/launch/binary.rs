@@ -1,5 +1,7 @@
-//! The copy of `nacelle-stage1` that pods run. It is on a tmpfs whose superblock is read-only, so no app can write to
-//! it through `/proc/PID/exe`, and an upgrade takes nothing away from a running pod.
+//! Installs the copy of `nacelle-stage1` that pods run.
+//!
+//! The copy is on a tmpfs whose superblock is read-only. No app can write to it through
+//! `/proc/PID/exe`, and an upgrade takes nothing away from a running pod.
 
 use std::fs;
 use std::io::Write;
@@ -15,40 +17,47 @@ use crate::support::{disk, id};
 
 const NAME: &str = "nacelle-stage1";
 
-/// Copies the stage1 that is beside this program, unless `bin_dir` has that very one.
+/// Copies the stage1 that is beside this program into `bin_dir`, unless an identical copy is there
+/// already. Removes any other copies, and returns the path of this one.
 pub fn install(bin_dir: &Path) -> Result<PathBuf> {
     let original = std::env::current_exe()
         .context("find this program")?
         .with_file_name(NAME);
     let content = fs::read(&original).with_context(|| format!("read {}", original.display()))?;
-    let home = bin_dir.join(id::hex(&digest(&SHA256, &content).as_ref()[..8]));
-    let program = home.join(NAME);
+    let copy_dir = bin_dir.join(id::hex(&digest(&SHA256, &content).as_ref()[..8]));
+    let program = copy_dir.join(NAME);
 
-    let sealed = program.exists()
-        && statvfs(&home).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
-    for old in disk::list(bin_dir)?
-        .into_iter()
-        .filter(|dir| !sealed || *dir != home)
-    {
-        // Supervisors that run an older copy keep it alive, out of sight.
+    let is_installed = program.exists() && is_read_only(&copy_dir);
+    for old in disk::list(bin_dir)? {
+        if is_installed && old == copy_dir {
+            continue;
+        }
+        // A detached copy stays alive for as long as a supervisor runs it.
         while unmount(&old, UnmountFlags::DETACH).is_ok() {}
         fs::remove_dir(&old).with_context(|| format!("remove {}", old.display()))?;
     }
-    if !sealed {
-        seal(&home, &content).with_context(|| format!("install {}", program.display()))?;
+
+    if !is_installed {
+        write_read_only_copy(&copy_dir, &content)
+            .with_context(|| format!("install {}", program.display()))?;
     }
     Ok(program)
 }
 
-fn seal(home: &Path, content: &[u8]) -> std::io::Result<()> {
+fn is_read_only(dir: &Path) -> bool {
+    statvfs(dir).is_ok_and(|filesystem| filesystem.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+/// Mounts a tmpfs on `copy_dir`, writes the program to it, and makes it read-only.
+fn write_read_only_copy(copy_dir: &Path, content: &[u8]) -> std::io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    fs::create_dir_all(home)?;
-    mount("nacelle", home, "tmpfs", flags, c"mode=700")?;
+    fs::create_dir_all(copy_dir)?;
+    mount("nacelle", copy_dir, "tmpfs", flags, c"mode=700")?;
     fs::File::options()
         .write(true)
         .create_new(true)
         .mode(0o500)
-        .open(home.join(NAME))?
+        .open(copy_dir.join(NAME))?
         .write_all(content)?;
-    Ok(mount_remount(home, flags | MountFlags::RDONLY, "")?)
+    Ok(mount_remount(copy_dir, flags | MountFlags::RDONLY, "")?)
 }

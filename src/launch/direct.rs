@@ -1,25 +1,27 @@
-//! Without systemd. The supervisor starts a session and leaves the daemon's cgroups by itself.
+//! Starts a stage1 without systemd. The supervisor starts a session and leaves the daemon's cgroups
+//! by itself.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{ChildStderr, Command};
 
 use super::Job;
-use crate::support::text;
+use crate::support::{disk, text};
 
+/// Returns the path of the pod's cgroup below `parent`, or below `nacelle` if that is empty.
 pub fn cgroup_for(pod_id: &str, parent: &str) -> String {
     let parent = if parent.is_empty() { "nacelle" } else { parent };
-    crate::support::disk::to_text(
-        &Path::new("/")
-            .join(parent)
-            .join(format!("nacelle-{pod_id}")),
-    )
+    let path = Path::new("/")
+        .join(parent)
+        .join(format!("nacelle-{pod_id}"));
+    disk::to_text(&path)
 }
 
+/// Runs `argv` as a child of the daemon.
 pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
     let mut command = Command::new(&argv[0]);
     command
@@ -32,16 +34,23 @@ pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
         .spawn()
         .with_context(|| format!("run {}", argv[0]))?;
 
-    // There is no journal, so its rare words go to our log for as long as we live. It does not mind when we are gone.
-    let (pod, stderr) = (job.pod_id.to_owned(), child.stderr.take());
+    let pod_id = job.pod_id.to_owned();
+    let stderr = child.stderr.take();
     tokio::spawn(async move {
+        // The reader outlives the loop, so the pipe stays open until the stage1 has exited.
         let mut lines = stderr.map(|stderr| BufReader::with_capacity(256, stderr).lines());
-        while let Some(lines) = &mut lines
-            && let Ok(Some(line)) = lines.next_line().await
-        {
-            tracing::warn!(pod, "{}", text::printable(&line));
+        if let Some(lines) = &mut lines {
+            log_lines(&pod_id, lines).await;
         }
         child.wait().await
     });
     Ok(())
+}
+
+/// Copies a stage1's rare messages to the daemon's log, since there is no journal. The stage1
+/// carries on if the daemon exits and nobody reads them.
+async fn log_lines(pod: &str, lines: &mut Lines<BufReader<ChildStderr>>) {
+    while let Ok(Some(line)) = lines.next_line().await {
+        tracing::warn!(pod, "{}", text::printable(&line));
+    }
 }

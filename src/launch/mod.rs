@@ -1,4 +1,4 @@
-//! Starting a pod's stage1, so that it owes the daemon nothing afterwards.
+//! Starts a pod's stage1, in such a way that it needs nothing from the daemon afterwards.
 
 mod binary;
 mod direct;
@@ -16,6 +16,7 @@ use self::systemd::Systemd;
 use crate::rootless::Rootless;
 use crate::support::disk;
 
+/// The setting that chooses how supervisors are started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Choice {
@@ -28,40 +29,49 @@ pub enum Choice {
     Direct,
 }
 
+/// Starts each pod's stage1, as a systemd unit or directly.
 pub struct Launcher {
     /// The read-only copy of `nacelle-stage1`.
     program: PathBuf,
     rootless: Option<Arc<Rootless>>,
+    /// This is `None` if the daemon starts each stage1 itself.
     systemd: Option<Systemd>,
 }
 
+/// What is needed to start one pod's stage1.
 pub struct Job<'a> {
-    /// Without one, our own stage1.
+    /// The flavour's own program. `None` stands for the built-in stage1.
     pub executable: Option<&'a Path>,
     pub pod_id: &'a str,
+    /// The description of the systemd unit.
     pub description: String,
     /// What [`Launcher::cgroup_for`] returned.
     pub cgroup: &'a str,
     pub pod_dir: &'a Path,
-    /// It becomes the stage1's standard input. A connection made to it beforehand is served once the stage1 runs, and
-    /// breaks if it never does, so nobody polls for either.
+    /// The socket that becomes the stage1's standard input. A connection made to it beforehand is
+    /// served once the stage1 runs, and breaks if it never does, so nobody polls for either.
     pub listener: UnixListener,
 }
 
 impl Launcher {
-    /// `bin_dir` is where the copy of the stage1 is mounted.
+    /// Chooses how to start pods, and mounts a copy of the stage1 below `bin_dir`.
     pub fn new(choice: Choice, bin_dir: &Path, rootless: Option<Arc<Rootless>>) -> Result<Self> {
-        let is_running = rootless
-            .as_ref()
-            .map_or_else(systemd::is_running, |it| it.delegation.by_systemd);
-        if choice == Choice::Systemd && !is_running {
+        let has_systemd = match &rootless {
+            Some(rootless) => rootless.delegation.by_systemd,
+            None => systemd::is_running(),
+        };
+        if choice == Choice::Systemd && !has_systemd {
             bail_with_code!(
                 FailedPrecondition,
                 "systemd is not running; use --launcher direct"
             );
         }
-        let systemd =
-            (choice != Choice::Direct && is_running).then(|| Systemd::new(rootless.clone()));
+
+        let systemd = if choice != Choice::Direct && has_systemd {
+            Some(Systemd::new(rootless.clone()))
+        } else {
+            None
+        };
         Ok(Self {
             program: binary::install(bin_dir)?,
             rootless,
@@ -69,70 +79,66 @@ impl Launcher {
         })
     }
 
-    /// Those in which pods get cgroups.
+    /// Returns the hierarchies in which pods get cgroups.
     pub fn hierarchies(&self) -> Result<Vec<Hierarchy>> {
-        self.rootless
-            .as_ref()
-            .map_or_else(linux::cgroup::mounted_hierarchies, |it| {
-                Ok(vec![it.delegation.hierarchy.clone()])
-            })
+        match &self.rootless {
+            Some(rootless) => Ok(vec![rootless.delegation.hierarchy.clone()]),
+            None => linux::cgroup::mounted_hierarchies(),
+        }
     }
 
+    /// Returns true if each pod is a systemd unit.
     pub fn uses_systemd(&self) -> bool {
         self.systemd.is_some()
     }
 
-    /// The pod's cgroup, below the one that kubelet has made for it.
+    /// Returns the path of the pod's cgroup, below the one that kubelet has made for it.
     pub fn cgroup_for(&self, pod_id: &str, parent: &str) -> Result<String> {
-        if Path::new(parent)
+        let goes_up = Path::new(parent)
             .components()
-            .any(|part| part == Component::ParentDir)
-            || parent.contains(char::is_control)
-        {
+            .any(|part| part == Component::ParentDir);
+        if goes_up || parent.contains(char::is_control) {
             bail_with_code!(
                 InvalidArgument,
                 "the cgroup parent {parent:?} is not a plain path"
             );
         }
+
         let below = if self.uses_systemd() {
             systemd::cgroup_for(pod_id, parent)?
         } else {
             direct::cgroup_for(pod_id, parent)
         };
-        Ok(format!("{}{below}", self.top()))
+        Ok(format!("{}{below}", self.base_cgroup()))
     }
 
-    /// The cgroup that kubelet's paths start from.
-    fn top(&self) -> &str {
-        self.rootless
-            .as_ref()
-            .map_or("", |it| it.delegation.cgroup.trim_end_matches('/'))
+    /// Returns the cgroup that kubelet's paths start from.
+    fn base_cgroup(&self) -> &str {
+        match &self.rootless {
+            Some(rootless) => rootless.delegation.cgroup.trim_end_matches('/'),
+            None => "",
+        }
     }
 
+    /// Starts a stage1. It does not wait for the stage1 to be ready.
     pub async fn launch(&self, job: Job<'_>) -> Result<()> {
-        let mut argv = self
-            .rootless
-            .as_ref()
-            .map(|it| it.command_prefix())
-            .unwrap_or_default();
-        argv.extend([job.executable.unwrap_or(&self.program), job.pod_dir].map(disk::to_text));
+        let mut argv = match &self.rootless {
+            Some(rootless) => rootless.command_prefix(),
+            None => Vec::new(),
+        };
+        argv.push(disk::to_text(job.executable.unwrap_or(&self.program)));
+        argv.push(disk::to_text(job.pod_dir));
+
         match &self.systemd {
             Some(systemd) => {
-                systemd
-                    .start(
-                        &argv,
-                        Job {
-                            cgroup: &job.cgroup[self.top().len()..],
-                            ..job
-                        },
-                    )
-                    .await
+                let cgroup = &job.cgroup[self.base_cgroup().len()..];
+                systemd.start(&argv, Job { cgroup, ..job }).await
             }
             None => direct::start(&argv, job),
         }
     }
 
-    /// Forgets a pod whose processes are gone.
+    /// Has systemd forget the unit of a pod whose processes are gone.
     pub async fn release(&self, pod_id: &str) -> Result<()> {
         match &self.systemd {
             Some(systemd) => systemd.stop(pod_id).await,
@@ -140,30 +146,26 @@ impl Launcher {
         }
     }
 
-    /// Whether this process runs another copy of our stage1 than new pods do.
+    /// Returns true if process `pid` runs a different copy of the built-in stage1 than new pods do.
     pub fn is_older(&self, pid: i32) -> bool {
         let device = |path: &Path| rustix::fs::stat(path).ok().map(|stat| stat.st_dev);
         let running = PathBuf::from(format!("/proc/{pid}/exe"));
-        running
+        let is_built_in = running
             .read_link()
-            .is_ok_and(|it| it.file_name() == self.program.file_name())
-            && device(&running) != device(&self.program)
+            .is_ok_and(|target| target.file_name() == self.program.file_name());
+        is_built_in && device(&running) != device(&self.program)
     }
 
-    /// Where to read what a stage1 has said.
+    /// Tells a user where to read a stage1's messages.
     pub fn log_hint(&self, pod_id: &str) -> String {
-        if self.uses_systemd() {
-            format!(
-                "journalctl {} {}",
-                if self.rootless.is_some() {
-                    "--user-unit"
-                } else {
-                    "-u"
-                },
-                systemd::unit_name(pod_id)
-            )
-        } else {
-            "the daemon's log".into()
+        if !self.uses_systemd() {
+            return "the daemon's log".into();
         }
+        let option = if self.rootless.is_some() {
+            "--user-unit"
+        } else {
+            "-u"
+        };
+        format!("journalctl {option} {}", systemd::unit_name(pod_id))
     }
 }

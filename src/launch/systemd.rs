@@ -1,4 +1,4 @@
-//! Each pod as a transient service, made over D-Bus.
+//! Runs each pod as a transient systemd service, which is created over D-Bus.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -19,30 +19,38 @@ use super::Job;
 use crate::rootless::Rootless;
 use crate::support::text;
 
+const ROOT_SLICE: &str = "-.slice";
 const DEFAULT_SLICE: &str = "nacelle.slice";
-/// Longer than the longest grace period that an app is given at shutdown.
+/// The unit's stop timeout. It is longer than any grace period that an app gets at shutdown.
 const STOP_TIMEOUT_MICROS: u64 = 90_000_000;
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// The bus limits a client's pending calls, and descriptors in flight.
+/// How many calls may be pending. The bus limits a client's pending calls, and its descriptors in
+/// flight.
 const CALLS_AT_ONCE: usize = 16;
 const NO_SUCH_UNIT: &str = "org.freedesktop.systemd1.NoSuchUnit";
 
+/// A client of systemd. It connects on its first call.
 pub struct Systemd {
     bus: Mutex<Option<Connection>>,
     calls: Semaphore,
-    /// With it, this is the user's own manager.
+    /// If this is set, the client talks to the user's own manager.
     rootless: Option<Arc<Rootless>>,
 }
 
+/// Returns true if the machine was booted with systemd.
 pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
+/// Returns the name of a pod's service.
 pub fn unit_name(pod_id: &str) -> String {
     format!("nacelle-{pod_id}.service")
 }
 
-/// A slice's name spells its ancestry: `a-b.slice` is in `a.slice`.
+/// Returns the path of the cgroup that systemd gives a pod's unit in the slice `parent`.
+///
+/// Only the last component of `parent` matters, because a slice's name lists its ancestors:
+/// `a-b.slice` is in `a.slice`.
 pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
     let slice = if parent.is_empty() {
         DEFAULT_SLICE
@@ -50,33 +58,37 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
         parent
             .rsplit('/')
             .find(|part| !part.is_empty())
-            .unwrap_or("-.slice")
+            .unwrap_or(ROOT_SLICE)
     };
-    let is_word = |word: &str| {
-        !word.is_empty()
-            && word
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b":_.\\".contains(&byte))
-    };
-    let Some(name) = slice
-        .strip_suffix(".slice")
-        .filter(|name| *name == "-" || name.split('-').all(is_word))
-    else {
-        bail_with_code!(
+    if slice == ROOT_SLICE {
+        return Ok(format!("/{}", unit_name(pod_id)));
+    }
+
+    let name = match slice.strip_suffix(".slice") {
+        Some(name) if name.split('-').all(is_slice_word) => name,
+        _ => bail_with_code!(
             InvalidArgument,
-            "the cgroup parent {parent} is not a systemd slice; use kubelet's systemd cgroup driver, or --launcher direct"
-        );
+            "the cgroup parent {parent} is not a systemd slice; \
+             use kubelet's systemd cgroup driver, or --launcher direct"
+        ),
     };
-    let ends = name
+    let ancestors: String = name
         .match_indices('-')
-        .map(|(end, _)| end)
-        .chain([name.len()])
-        .filter(|_| name != "-");
-    let ancestry: String = ends.map(|end| format!("/{}.slice", &name[..end])).collect();
-    Ok(format!("{ancestry}/{}", unit_name(pod_id)))
+        .map(|(end, _)| format!("/{}.slice", &name[..end]))
+        .collect();
+    Ok(format!("{ancestors}/{slice}/{}", unit_name(pod_id)))
+}
+
+/// Returns true if `word` may stand between the dashes of a slice's name.
+fn is_slice_word(word: &str) -> bool {
+    !word.is_empty()
+        && word
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b":_.\\".contains(&byte))
 }
 
 impl Systemd {
+    /// Returns a client of the system's manager, or of the user's if `rootless` is set.
     pub fn new(rootless: Option<Arc<Rootless>>) -> Self {
         Self {
             bus: Mutex::default(),
@@ -85,7 +97,8 @@ impl Systemd {
         }
     }
 
-    /// Returns once the job is queued. Nothing that a pod says can add to or change these properties.
+    /// Creates the pod's unit, and returns once its start is queued. Nothing in a pod's
+    /// configuration can add to or change the unit's properties.
     pub async fn start(&self, argv: &[String], job: Job<'_>) -> Result<()> {
         let unit = unit_name(job.pod_id);
         let slice = job
@@ -93,9 +106,11 @@ impl Systemd {
             .rsplit('/')
             .nth(1)
             .filter(|slice| !slice.is_empty())
-            .unwrap_or("-.slice");
-        // ExecStartEx could turn expansion off, but systemd 252 writes it to a file that it cannot read after a reload.
+            .unwrap_or(ROOT_SLICE);
+        // Escape `$`, which systemd would expand. ExecStartEx could turn expansion off, but systemd
+        // 252 writes it to a file that it cannot read after a reload.
         let escaped: Vec<_> = argv.iter().map(|word| word.replace('$', "$$")).collect();
+
         let properties: [(&str, Value<'_>); 16] = [
             ("Description", text::printable(&job.description).into()),
             ("Slice", slice.into()),
@@ -116,71 +131,46 @@ impl Systemd {
             ("TasksMax", u64::MAX.into()),
             ("LimitNOFILE", (1_u64 << 20).into()),
             ("CollectMode", "inactive-or-failed".into()),
-            // Units stop in the reverse order, so apps still have both while they shut down.
+            // Units stop in reverse order, so apps keep the network and remote filesystems while
+            // they shut down.
             ("After", vec!["network.target", "remote-fs.target"].into()),
         ];
         let auxiliary: &[(&str, &[(&str, Value<'_>)])] = &[];
-        let started = self
-            .call(
-                "StartTransientUnit",
-                &(&unit, "fail", &properties[..], auxiliary),
-            )
-            .await;
-        started
-            .map(drop)
-            .with_context(|| format!("start the unit {unit}"))
+
+        let arguments = (&unit, "fail", &properties[..], auxiliary);
+        self.call("StartTransientUnit", &arguments)
+            .await
+            .with_context(|| format!("start the unit {unit}"))?;
+        Ok(())
     }
 
-    /// Returns once systemd has forgotten the unit.
+    /// Stops the pod's unit, and returns once systemd has forgotten it.
     pub async fn stop(&self, pod_id: &str) -> Result<()> {
         let unit = unit_name(pod_id);
-        // Mostly it is gone already. Subscribing to signals would have systemd tell us of every unit's every change.
-        let gone = async {
-            let mut pause = Duration::from_millis(1);
-            while self.call("GetUnit", &(&unit,)).await?
-                && self.call("StopUnit", &(&unit, "replace")).await?
-            {
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_millis(500));
-            }
-            Ok::<_, anyhow::Error>(())
-        };
-        timeout(CALL_TIMEOUT, gone)
+        timeout(CALL_TIMEOUT, self.stop_until_gone(&unit))
             .await
             .context("it does not stop")
             .flatten()
             .with_context(|| format!("stop the unit {unit}"))
     }
 
-    /// False if there is no such unit.
+    /// Polls, because the unit is usually gone already, and subscribing to signals would have
+    /// systemd report every change of every unit.
+    async fn stop_until_gone(&self, unit: &str) -> Result<()> {
+        let mut pause = Duration::from_millis(1);
+        while self.call("GetUnit", &(unit,)).await?
+            && self.call("StopUnit", &(unit, "replace")).await?
+        {
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(500));
+        }
+        Ok(())
+    }
+
+    /// Calls a method of systemd's manager. Returns false if there is no such unit.
     async fn call(&self, method: &str, arguments: &(impl Serialize + DynamicType)) -> Result<bool> {
-        let _turn = self.calls.acquire().await?;
-        let attempt = || async {
-            let bus = self.connect().await?;
-            let (service, manager) = (
-                "org.freedesktop.systemd1",
-                "org.freedesktop.systemd1.Manager",
-            );
-            bus.call_method(
-                Some(service),
-                "/org/freedesktop/systemd1",
-                Some(manager),
-                method,
-                arguments,
-            )
-            .await
-        };
-        let with_retry = async {
-            match attempt().await {
-                Err(error) if !matches!(error, zbus::Error::MethodError(..)) => {
-                    // The bus may have been restarted.
-                    *self.bus.lock().await = None;
-                    attempt().await
-                }
-                answered => answered,
-            }
-        };
-        match timeout(CALL_TIMEOUT, with_retry).await {
+        let _permit = self.calls.acquire().await?;
+        match timeout(CALL_TIMEOUT, self.call_with_retry(method, arguments)).await {
             Ok(Ok(_)) => Ok(true),
             Ok(Err(zbus::Error::MethodError(name, ..))) if name == NO_SUCH_UNIT => Ok(false),
             Ok(Err(error)) => bail_with_code!(Unknown, "call systemd: {error}"),
@@ -192,15 +182,52 @@ impl Systemd {
         }
     }
 
+    /// Tries once more on a new connection if the error is not systemd's own answer, since the
+    /// bus may have been restarted.
+    async fn call_with_retry(
+        &self,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+    ) -> zbus::Result<zbus::Message> {
+        match self.call_once(method, arguments).await {
+            Err(error) if !matches!(error, zbus::Error::MethodError(..)) => {
+                *self.bus.lock().await = None;
+                self.call_once(method, arguments).await
+            }
+            answered => answered,
+        }
+    }
+
+    async fn call_once(
+        &self,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+    ) -> zbus::Result<zbus::Message> {
+        let bus = self.connect().await?;
+        bus.call_method(
+            Some("org.freedesktop.systemd1"),
+            "/org/freedesktop/systemd1",
+            Some("org.freedesktop.systemd1.Manager"),
+            method,
+            arguments,
+        )
+        .await
+    }
+
+    /// Returns the connection to the bus, and makes it first if there is none.
     async fn connect(&self) -> zbus::Result<Connection> {
         let mut bus = self.bus.lock().await;
-        let builder = match (&*bus, &self.rootless) {
-            (Some(connection), _) => return Ok(connection.clone()),
-            // The bus knows us by our ID outside the user namespace.
-            (None, Some(it)) => {
-                Builder::unix_stream(UnixStream::connect(&it.delegation.bus).await?).user_id(it.uid)
+        if let Some(connection) = &*bus {
+            return Ok(connection.clone());
+        }
+
+        let builder = match &self.rootless {
+            Some(rootless) => {
+                let socket = UnixStream::connect(&rootless.delegation.bus).await?;
+                // The bus knows the daemon by its ID outside the user namespace.
+                Builder::unix_stream(socket).user_id(rootless.uid)
             }
-            (None, None) => Builder::system()?,
+            None => Builder::system()?,
         };
         Ok(bus.insert(builder.build().await?).clone())
     }

@@ -1,13 +1,14 @@
-//! Running as an ordinary user.
+//! Sets up the namespaces of a daemon that runs as an ordinary user.
 //!
-//! A holder process keeps a user, a mount and a network namespace alive across restarts of the daemon, and slirp4netns
-//! connects that network to the host's. To pods, those namespaces are "the host". The daemon joins the first two. It
-//! stays on the real network, where registries and clients are, and visits the other only to run CNI plugins.
+//! A holder process keeps a user, a mount and a network namespace alive across restarts of the
+//! daemon, and slirp4netns connects that network to the host's. To pods, those namespaces are "the
+//! host". The daemon joins the first two. It stays on the real network, where registries and
+//! clients are, and enters the pods' network only to run CNI plugins and to listen for streams.
 
+mod background;
 mod delegation;
 mod ids;
 mod mounts;
-mod resident;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -16,12 +17,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 pub use delegation::Delegation;
 use nix::sched::{CloneFlags, setns};
 
-use self::resident::Resident;
+use self::background::BackgroundProcess;
 use crate::support::disk;
 
-/// slirp4netns answers DNS queries here.
+/// A `resolv.conf` that names the address at which slirp4netns answers DNS queries.
 pub const RESOLV_CONF: &str = "nameserver 10.0.2.3\n";
-/// Each with Debian's package for it.
+/// The programs that are needed, each with the Debian package that has it.
 const PROGRAMS: [(&str, &str); 4] = [
     ("newuidmap", "uidmap"),
     ("newgidmap", "uidmap"),
@@ -29,49 +30,53 @@ const PROGRAMS: [(&str, &str); 4] = [
     ("nsenter", "util-linux"),
 ];
 
+/// The namespaces and the cgroup of a daemon that runs without root.
 pub struct Rootless {
-    /// Ours, as the host knows it.
+    /// The daemon's user ID, as the host knows it.
     pub uid: u32,
     pub delegation: Delegation,
+    /// The socket of slirp4netns's API.
     pub slirp_socket: PathBuf,
+    /// The PID of the process that keeps the namespaces alive.
     holder: u32,
     nsenter: PathBuf,
+    /// The pods' network namespace.
     network: File,
 }
 
 impl Rootless {
-    /// Makes this process root of the namespaces. It must have no second thread yet.
+    /// Makes this process root of the namespaces, which are created if they do not exist. The
+    /// process must not have a second thread yet.
     pub fn enter(root: &Path, state: &Path, may_use_systemd: bool) -> Result<Self> {
-        let (uid, ranges, programs) = (
-            nix::unistd::geteuid().as_raw(),
-            ids::Ranges::of_this_user(),
-            PROGRAMS.map(find),
-        );
+        let uid = nix::unistd::geteuid().as_raw();
+        let ranges = ids::Ranges::of_this_user();
+        let programs = PROGRAMS.map(|(program, package)| find_program(program, package));
         let delegation = Delegation::find(may_use_systemd);
-        // All at once, so that the admin is asked only once.
-        let lacks = programs
-            .iter()
-            .filter_map(|it| it.as_ref().err())
-            .chain(ranges.as_ref().err())
-            .chain(delegation.as_ref().err());
-        let lacks: Vec<_> = lacks.map(|error| format!("{error:#}")).collect();
-        ensure!(
-            lacks.is_empty(),
-            "cannot run without root: {}",
-            lacks.join("; ")
-        );
-        let (ranges, delegation, [.., nsenter]) = (ranges?, delegation?, programs);
 
-        let resident = |name: &str| Resident::new(state, name, delegation.by_systemd);
-        let (holder, slirp, slirp_socket) = (
-            resident("namespaces"),
-            resident("slirp4netns"),
-            state.join("slirp4netns.sock"),
+        // Report everything that is missing at once, so that the admin is asked only once.
+        let problems: Vec<_> = programs
+            .iter()
+            .filter_map(|program| program.as_ref().err())
+            .chain(ranges.as_ref().err())
+            .chain(delegation.as_ref().err())
+            .map(|error| format!("{error:#}"))
+            .collect();
+        ensure!(
+            problems.is_empty(),
+            "cannot run without root: {}",
+            problems.join("; ")
         );
+        let ranges = ranges?;
+        let delegation = delegation?;
+        let [.., nsenter] = programs;
+
+        let holder = BackgroundProcess::new(state, "namespaces", delegation.by_systemd);
+        let slirp = BackgroundProcess::new(state, "slirp4netns", delegation.by_systemd);
+        let slirp_socket = state.join("slirp4netns.sock");
         let pid = match holder.pid()? {
             Some(pid) => pid,
             None => {
-                slirp.end()?;
+                slirp.kill()?;
                 start_holder(&holder, &ranges).context("create the user namespace")?
             }
         };
@@ -79,14 +84,8 @@ impl Rootless {
             start_slirp(&slirp, pid, &slirp_socket).context("start slirp4netns")?;
         }
 
-        let open = |kind: &str| File::open(format!("/proc/{pid}/ns/{kind}"));
-        let join = || -> Result<File> {
-            let (users, mounts, network) = (open("user")?, open("mnt")?, open("net")?);
-            setns(users, CloneFlags::CLONE_NEWUSER)
-                .and_then(|()| setns(mounts, CloneFlags::CLONE_NEWNS))?;
-            Ok(network)
-        };
-        let network = join().with_context(|| format!("join the namespaces of process {pid}"))?;
+        let network = join_namespaces(pid)
+            .with_context(|| format!("join the namespaces of process {pid}"))?;
         mounts::prepare(root).context("set up the mount namespace")?;
         Ok(Self {
             uid,
@@ -98,25 +97,24 @@ impl Rootless {
         })
     }
 
-    /// What goes in front of a supervisor's command line. One that systemd starts is in none of the namespaces yet.
+    /// Returns the `nsenter` command that goes in front of a supervisor's command line.
     pub fn command_prefix(&self) -> Vec<String> {
-        let kinds: &[&str] = if self.delegation.by_systemd {
-            &["--user", "--mount", "--net"]
-        } else {
-            &["--net"]
-        };
-        let target = [
+        let mut prefix = vec![
             disk::to_text(&self.nsenter),
             "--preserve-credentials".into(),
             format!("--target={}", self.holder),
         ];
-        target
-            .into_iter()
-            .chain(kinds.iter().map(|kind| (*kind).to_owned()))
-            .collect()
+        // A supervisor that systemd starts is in none of the namespaces yet.
+        if self.delegation.by_systemd {
+            prefix.push("--user".into());
+            prefix.push("--mount".into());
+        }
+        prefix.push("--net".into());
+        prefix
     }
 
-    /// Runs `work` in the pods' network namespace, on a thread of its own, since there is no way back.
+    /// Runs `work` in the pods' network namespace. It uses a thread of its own, because a thread
+    /// cannot return to the real network.
     pub fn in_network<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let runtime = tokio::runtime::Handle::current();
         crate::support::on_own_thread(|| {
@@ -128,7 +126,19 @@ impl Rootless {
     }
 }
 
-fn find((program, package): (&str, &str)) -> Result<PathBuf> {
+/// Joins the user and mount namespaces of process `pid`, and returns its network namespace.
+fn join_namespaces(pid: u32) -> Result<File> {
+    let open = |kind: &str| File::open(format!("/proc/{pid}/ns/{kind}"));
+    let users = open("user")?;
+    let mounts = open("mnt")?;
+    let network = open("net")?;
+
+    setns(users, CloneFlags::CLONE_NEWUSER)?;
+    setns(mounts, CloneFlags::CLONE_NEWNS)?;
+    Ok(network)
+}
+
+fn find_program(program: &str, package: &str) -> Result<PathBuf> {
     let dirs = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&dirs)
         .map(|dir| dir.join(program))
@@ -136,7 +146,7 @@ fn find((program, package): (&str, &str)) -> Result<PathBuf> {
     found.ok_or_else(|| anyhow!("{program} is missing (install the package {package})"))
 }
 
-fn start_holder(holder: &Resident, ranges: &ids::Ranges) -> Result<u32> {
+fn start_holder(holder: &BackgroundProcess, ranges: &ids::Ranges) -> Result<u32> {
     let command = [
         "unshare",
         "--user",
@@ -150,18 +160,21 @@ fn start_holder(holder: &Resident, ranges: &ids::Ranges) -> Result<u32> {
     let pid = holder
         .start(&command)
         .context("this machine may forbid unprivileged user namespaces")?;
-    ranges.apply(pid).inspect_err(|_| drop(holder.end()))?;
+    if let Err(error) = ranges.apply(pid) {
+        let _ = holder.kill();
+        return Err(error);
+    }
     Ok(pid)
 }
 
-fn start_slirp(slirp: &Resident, holder: u32, socket: &Path) -> Result<u32> {
+fn start_slirp(slirp: &BackgroundProcess, holder: u32, socket: &Path) -> Result<u32> {
     disk::remove_file(socket)?;
-    let (api, holder) = (
-        format!("--api-socket={}", socket.display()),
-        holder.to_string(),
-    );
-    // It says on standard output when it is ready, and its chatter there would be taken for that.
-    let quietly = ["sh", "-c", "exec \"$@\" 3>&1 >/dev/null", "-"];
+    let api = format!("--api-socket={}", socket.display());
+    let holder = holder.to_string();
+
+    // Standard output must carry only the signal that slirp4netns is ready. Its other output is
+    // discarded, since that would be mistaken for the signal.
+    let redirect = ["sh", "-c", "exec \"$@\" 3>&1 >/dev/null", "-"];
     let command = [
         "slirp4netns",
         "--configure",
@@ -173,5 +186,5 @@ fn start_slirp(slirp: &Resident, holder: u32, socket: &Path) -> Result<u32> {
         &holder,
         "tap0",
     ];
-    slirp.start(&[&quietly[..], &command].concat())
+    slirp.start(&[&redirect[..], &command].concat())
 }

@@ -1,24 +1,28 @@
-//! Exec and attach: standard streams, terminal sizes, and a status that follows the last byte.
+//! Exec and attach sessions. They carry the standard streams and the terminal's size, and end with
+//! a status after the last byte of output.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::channel::{Arrival, Opened, Outlet, Stream};
+use super::channel::{NewStream, Opened, Stream, StreamWriter, receive};
+use super::sizes::Sizes;
 use super::stopping::Stopping;
-use crate::pod::{App, Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
+use crate::pod::{App, Chunk, Command, CommandHandle, Input, Output, Session};
 
-/// SPDY's names, in the order of WebSocket's numbers.
+/// SPDY's names for the streams, in the order of WebSocket's channel numbers.
 const NAMES: [&str; CHANNELS] = ["stdin", "stdout", "stderr", "error", "resize"];
+/// How many streams a session can have.
 pub const CHANNELS: usize = 5;
-/// A client says its terminal's size at once, if it has one. Waiting for it spares a program a terminal of 0 by 0.
-const FIRST_SIZE_PATIENCE: Duration = Duration::from_millis(100);
+/// How long to wait for the terminal's size, so that a program does not start on a terminal with no
+/// rows or columns. A client that has a size sends it at once.
+const FIRST_SIZE_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// Which standard streams the client has asked for, and whether it wants a terminal.
 #[derive(Clone, Copy)]
 pub struct Wanted {
     pub stdin: bool,
@@ -29,16 +33,27 @@ pub struct Wanted {
 
 struct Streams {
     stdin: Option<Stream>,
-    stdout: Option<Outlet>,
-    stderr: Option<Outlet>,
-    status: Outlet,
+    stdout: Option<StreamWriter>,
+    stderr: Option<StreamWriter>,
+    status: StreamWriter,
     resize: Option<Stream>,
 }
 
 impl Streams {
-    /// `None` if the client goes away first.
+    /// Gathers the session's streams. Returns `None` if the client does not open them in time.
+    async fn open(opened: Opened, wanted: Wanted, version: u8) -> Option<Self> {
+        match opened {
+            Opened::Numbered(channels) => Self::from_numbered(channels, wanted).await,
+            Opened::Named(new_streams) => {
+                let opening = Self::await_named(new_streams, wanted, version);
+                timeout(super::SETUP_TIMEOUT, opening).await.ok()?
+            }
+        }
+    }
+
+    /// Waits for a SPDY client to open each stream. Returns `None` if the client goes away first.
     async fn await_named(
-        mut arrivals: mpsc::Receiver<Arrival>,
+        mut new_streams: mpsc::Receiver<NewStream>,
         wanted: Wanted,
         version: u8,
     ) -> Option<Self> {
@@ -55,50 +70,48 @@ impl Streams {
             .zip(&streams)
             .any(|(needed, stream)| *needed && stream.is_none())
         {
-            let Arrival { headers, stream } = arrivals.recv().await?;
-            if let Some(place) = NAMES
-                .iter()
-                .position(|name| headers.get("streamtype").is_some_and(|it| it == name))
-            {
-                streams[place] = Some(stream);
+            let NewStream { headers, stream } = new_streams.recv().await?;
+            let Some(kind) = headers.get("streamtype") else {
+                continue;
+            };
+            if let Some(index) = NAMES.iter().position(|name| name == kind) {
+                streams[index] = Some(stream);
             }
         }
         Self::new(streams, wanted)
     }
 
     async fn from_numbered(channels: Vec<Stream>, wanted: Wanted) -> Option<Self> {
-        let streams = Self::new(
-            <[Stream; CHANNELS]>::try_from(channels).ok()?.map(Some),
-            wanted,
-        )?;
-        // This tells the client that the session has begun.
-        streams
-            .stdout
-            .as_ref()
-            .or(streams.stderr.as_ref())
+        let channels = <[Stream; CHANNELS]>::try_from(channels).ok()?;
+        let streams = Self::new(channels.map(Some), wanted)?;
+
+        // An empty message on the first output stream tells the client that the session has begun.
+        let first_output = streams.stdout.as_ref().or(streams.stderr.as_ref());
+        first_output
             .unwrap_or(&streams.status)
             .send(Bytes::new())
             .await;
         Some(streams)
     }
 
-    fn new(
-        [stdin, stdout, stderr, status, resize]: [Option<Stream>; CHANNELS],
-        wanted: Wanted,
-    ) -> Option<Self> {
+    /// Keeps the streams that are wanted. Returns `None` if there is none for the status.
+    fn new(streams: [Option<Stream>; CHANNELS], wanted: Wanted) -> Option<Self> {
+        let [stdin, stdout, stderr, status, resize] = streams;
+        let stdout = stdout.map(|stream| stream.output);
+        let stderr = stderr.map(|stream| stream.output);
         Some(Self {
-            stdin: stdin.filter(|_| wanted.stdin),
-            stdout: stdout.filter(|_| wanted.stdout).map(|stream| stream.output),
-            stderr: stderr.filter(|_| wanted.stderr).map(|stream| stream.output),
+            stdin: if wanted.stdin { stdin } else { None },
+            stdout: if wanted.stdout { stdout } else { None },
+            stderr: if wanted.stderr { stderr } else { None },
             status: status?.output,
-            resize: resize.filter(|_| wanted.terminal),
+            resize: if wanted.terminal { resize } else { None },
         })
     }
 }
 
-/// Runs `args` in the app, or attaches to it if there are none.
+/// Runs `args` in the app, or attaches to the app if `args` is `None`.
 ///
-/// A command is killed when its client goes, and runs on when the daemon does.
+/// A command is killed if its client disconnects. It keeps running if the daemon stops.
 pub async fn run(
     app: &App,
     args: Option<Vec<String>>,
@@ -107,86 +120,108 @@ pub async fn run(
     version: u8,
     stopping: &Stopping,
 ) {
-    let streams = match opened {
-        Opened::Numbered(channels) => Streams::from_numbered(channels, wanted).await,
-        Opened::Named(arrivals) => timeout(
-            super::SETUP_TIMEOUT,
-            Streams::await_named(arrivals, wanted, version),
-        )
-        .await
-        .ok()
-        .flatten(),
+    let Some(streams) = Streams::open(opened, wanted, version).await else {
+        super::log_error(&anyhow::anyhow!(
+            "a client of {app} did not open its streams"
+        ));
+        return;
     };
-    let Some(Streams {
+    let Streams {
         stdin,
         stdout,
         stderr,
         status,
         resize,
-    }) = streams
-    else {
-        return super::report(&anyhow::anyhow!(
-            "a client of {app} did not open its streams"
-        ));
-    };
-    let (stdin, stdin_outlet) = stdin.map(|stream| (stream.input, stream.output)).unzip();
-    // An app that takes no input stays attached when its client's input ends.
-    let stdin = stdin.filter(|_| args.is_some() || app.record.config.stdin);
-    let mut sizes = Sizes {
-        input: resize.map(|stream| stream.input),
-        received: Vec::new(),
-    };
-    let converse = async {
-        let handle = args.is_some().then(CommandHandle::unique);
-        let Session {
-            mut input,
-            mut output,
-        } = match args {
-            Some(args) => {
-                let mut terminal = None;
-                if wanted.terminal {
-                    terminal = Some(
-                        timeout(FIRST_SIZE_PATIENCE, sizes.next())
-                            .await
-                            .unwrap_or_default(),
-                    );
-                }
-                app.exec(Command {
-                    args,
-                    stdin: stdin.is_some(),
-                    terminal,
-                    handle,
-                })
-                .await?
-            }
-            None => app.attach(stdin.is_some()).await?,
-        };
-        tokio::select! {
-            () = status.client_gone() => {
-                if let Some(handle) = handle {
-                    app.kill_command(handle).await;
-                }
-                Ok(0)
-            }
-            never = feed(&mut input, stdin, sizes) => match never {},
-            // An app's own exit code is in its status, and is no failure of the attach.
-            code = drain(&mut output, stdout.as_ref(), stderr.as_ref()) => code.map(|code| if handle.is_some() { code } else { 0 }),
-        }
-    };
-    let outcome = stopping
-        .interrupt(converse)
-        .await
-        .inspect_err(super::report);
-    for outlet in [stdout, stderr, stdin_outlet].iter().flatten() {
-        outlet.finish().await;
+    } = streams;
+    let (mut stdin, stdin_writer) = stdin.map(|stream| (stream.input, stream.output)).unzip();
+    // Ignore stdin for an app that takes no input, so that the client stays attached when its
+    // input ends.
+    if args.is_none() && !app.record.config.stdin {
+        stdin = None;
     }
-    if let Some(text) = describe(outcome, version) {
+    let client = Client {
+        stdin,
+        sizes: Sizes::new(resize.map(|stream| stream.input)),
+        stdout: stdout.as_ref(),
+        stderr: stderr.as_ref(),
+        status: &status,
+    };
+
+    let outcome = stopping
+        .interrupt(relay(app, args, wanted.terminal, client))
+        .await
+        .inspect_err(super::log_error);
+
+    for writer in [stdout, stderr, stdin_writer].iter().flatten() {
+        writer.finish().await;
+    }
+    if let Some(text) = status_text(outcome, version) {
         status.send(text).await;
     }
     status.finish().await;
 }
 
-async fn feed(
+/// The client's side of a session, as [`relay`] uses it.
+struct Client<'a> {
+    stdin: Option<mpsc::Receiver<Bytes>>,
+    sizes: Sizes,
+    stdout: Option<&'a StreamWriter>,
+    stderr: Option<&'a StreamWriter>,
+    status: &'a StreamWriter,
+}
+
+/// Starts the command or attaches, and copies in both directions until either side ends. Returns
+/// the exit code to report.
+async fn relay(
+    app: &App,
+    args: Option<Vec<String>>,
+    wants_terminal: bool,
+    mut client: Client<'_>,
+) -> Result<i32> {
+    let has_stdin = client.stdin.is_some();
+    let mut handle = None;
+    let session = match args {
+        Some(args) => {
+            handle = Some(CommandHandle::unique());
+            let terminal = if wants_terminal {
+                let first_size = timeout(FIRST_SIZE_TIMEOUT, client.sizes.next()).await;
+                Some(first_size.unwrap_or_default())
+            } else {
+                None
+            };
+            let command = Command {
+                args,
+                stdin: has_stdin,
+                terminal,
+                handle,
+            };
+            app.exec(command).await?
+        }
+        None => app.attach(has_stdin).await?,
+    };
+
+    let Session {
+        mut input,
+        mut output,
+    } = session;
+    tokio::select! {
+        () = client.status.wait_for_disconnect() => {
+            if let Some(handle) = handle {
+                app.kill_command(handle).await;
+            }
+            Ok(0)
+        }
+        never = copy_input(&mut input, client.stdin, client.sizes) => match never {},
+        code = copy_output(&mut output, client.stdout, client.stderr) => {
+            let code = code?;
+            // An app's own exit code is in its status, and is not a failure of the attach.
+            Ok(if handle.is_some() { code } else { 0 })
+        }
+    }
+}
+
+/// Passes the client's input and terminal sizes to the process. It never returns.
+async fn copy_input(
     input: &mut Input,
     mut stdin: Option<mpsc::Receiver<Bytes>>,
     mut sizes: Sizes,
@@ -202,123 +237,54 @@ async fn feed(
     }
 }
 
-async fn drain(
+/// Passes the process's output to the client, and returns its exit code.
+async fn copy_output(
     output: &mut Output,
-    stdout: Option<&Outlet>,
-    stderr: Option<&Outlet>,
+    stdout: Option<&StreamWriter>,
+    stderr: Option<&StreamWriter>,
 ) -> Result<i32> {
     loop {
-        let (outlet, bytes) = match output.next().await? {
+        let (writer, bytes) = match output.next().await? {
             Chunk::Stdout(bytes) => (stdout, bytes),
             Chunk::Stderr(bytes) => (stderr, bytes),
             Chunk::Exit(code) => return Ok(code),
             Chunk::Detached => return Ok(0),
         };
-        if let Some(outlet) = outlet {
-            outlet.send(bytes).await;
+        if let Some(writer) = writer {
+            writer.send(bytes).await;
         }
     }
 }
 
-/// Reports the end once, and waits for ever after that.
-async fn receive(input: &mut Option<mpsc::Receiver<Bytes>>) -> Option<Bytes> {
-    let Some(open) = input else {
-        return std::future::pending().await;
-    };
-    let bytes = open.recv().await;
-    input.take_if(|_| bytes.is_none());
-    bytes
-}
-
-/// A Kubernetes `Status`, or before version 4 the text of a failure.
-fn describe(outcome: Result<i32>, version: u8) -> Option<String> {
-    let failure = |reason: &str, message: String, cause| {
-        let status = json!({"metadata": {}, "status": "Failure", "reason": reason, "message": message, "details": {"causes": [cause]}});
-        Some(if version >= 4 {
-            status.to_string()
-        } else {
-            message
-        })
-    };
-    match outcome {
-        Ok(0) => (version >= 4).then(|| json!({"metadata": {}, "status": "Success"}).to_string()),
-        Ok(code) => {
-            let message = format!("command terminated with non-zero exit code: {code}");
-            failure(
-                "NonZeroExitCode",
-                message,
-                json!({"reason": "ExitCode", "message": code.to_string()}),
-            )
-        }
-        Err(error) => failure(
+/// Returns what to send on the status stream.
+///
+/// From version 4 that is a Kubernetes `Status`. Earlier versions get the text of a failure, and
+/// nothing for a success.
+fn status_text(outcome: Result<i32>, version: u8) -> Option<String> {
+    let (reason, message, cause) = match outcome {
+        Ok(0) if version < 4 => return None,
+        Ok(0) => return Some(json!({"metadata": {}, "status": "Success"}).to_string()),
+        Ok(code) => (
+            "NonZeroExitCode",
+            format!("command terminated with non-zero exit code: {code}"),
+            json!({"reason": "ExitCode", "message": code.to_string()}),
+        ),
+        Err(error) => (
             "InternalError",
             format!("{error:#}"),
             json!({"message": format!("{error:#}")}),
         ),
+    };
+    if version < 4 {
+        return Some(message);
     }
-}
 
-/// JSON objects, one after another, cut into messages anywhere.
-struct Sizes {
-    input: Option<mpsc::Receiver<Bytes>>,
-    received: Vec<u8>,
-}
-
-impl Sizes {
-    /// Safe to cancel.
-    async fn next(&mut self) -> TerminalSize {
-        #[derive(Deserialize)]
-        struct Size {
-            #[serde(alias = "Width")]
-            width: u32,
-            #[serde(alias = "Height")]
-            height: u32,
-        }
-        loop {
-            let mut objects =
-                serde_json::Deserializer::from_slice(&self.received).into_iter::<Size>();
-            match objects.next() {
-                Some(Ok(Size { width, height })) => {
-                    self.received.drain(..objects.byte_offset());
-                    // A client sends 0 when it does not know.
-                    if width == 0 || height == 0 {
-                        continue;
-                    }
-                    return TerminalSize {
-                        columns: width,
-                        rows: height,
-                    };
-                }
-                Some(Err(error)) if error.is_eof() && self.received.len() < 1024 => {}
-                _ => self.received.clear(),
-            }
-            self.received
-                .extend(receive(&mut self.input).await.unwrap_or_default());
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn sizes_need_not_be_aligned_with_messages() {
-        let (sender, input) = mpsc::channel(8);
-        for piece in [
-            "nonsense",
-            "{\"Width\":80,\"He",
-            "ight\":24}\n{\"Width\":0,\"Height\":0}{\"Width\":1,\"Height\":2}",
-        ] {
-            sender.send(piece.into()).await.unwrap();
-        }
-        let mut sizes = Sizes {
-            input: Some(input),
-            received: Vec::new(),
-        };
-        assert_eq!(
-            [sizes.next().await, sizes.next().await].map(|size| (size.columns, size.rows)),
-            [(80, 24), (1, 2)]
-        );
-    }
+    let status = json!({
+        "metadata": {},
+        "status": "Failure",
+        "reason": reason,
+        "message": message,
+        "details": {"causes": [cause]},
+    });
+    Some(status.to_string())
 }

@@ -1,4 +1,4 @@
-//! The HTTP request that opens a session, and the choice of protocol in it.
+//! Reads the HTTP request that opens a session, and chooses a protocol from those that it offers.
 
 use std::io::Cursor;
 
@@ -9,6 +9,7 @@ use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 const MAX_HEAD: usize = 64 << 10;
 const SPDY_VERSIONS: &str = "x-stream-protocol-version";
 
+/// The protocol that a session runs over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Transport {
     Spdy {
@@ -23,7 +24,8 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// Of Kubernetes' channel protocol. Resizing came with 3, exit codes with 4, and WebSocket's end of input with 5.
+    /// Returns the version of Kubernetes' channel protocol. Version 3 added resizing, 4 added exit
+    /// codes, and 5 added the end of input over WebSocket.
     pub fn version(self) -> u8 {
         match self {
             Self::Spdy { version } | Self::WebSocket { version, .. } => version,
@@ -31,27 +33,37 @@ impl Transport {
         }
     }
 
-    /// `name` is empty for a WebSocket client that offers none.
-    fn named(name: &str, websocket: bool, forwarding: bool) -> Option<Self> {
-        let channels = |version, base64| Self::WebSocket { version, base64 };
-        Some(match (websocket, forwarding, name) {
-            (false, true, "portforward.k8s.io") | (false, false, "channel.k8s.io") => {
-                Self::Spdy { version: 1 }
-            }
-            (false, false, "v2.channel.k8s.io") => Self::Spdy { version: 2 },
-            (false, false, "v3.channel.k8s.io") => Self::Spdy { version: 3 },
-            (false, false, "v4.channel.k8s.io") => Self::Spdy { version: 4 },
-            (true, true, "SPDY/3.1+portforward.k8s.io") => Self::Tunnel,
-            (true, _, "") | (true, false, "channel.k8s.io") => channels(1, false),
-            (true, false, "base64.channel.k8s.io") => channels(1, true),
-            (true, _, "v4.channel.k8s.io") => channels(4, false),
-            (true, _, "v4.base64.channel.k8s.io") => channels(4, true),
-            (true, false, "v5.channel.k8s.io") => channels(5, false),
+    /// Looks up a protocol that a SPDY client offers.
+    fn for_spdy(name: &str, forwarding: bool) -> Option<Self> {
+        let version = match name {
+            "portforward.k8s.io" if forwarding => 1,
+            _ if forwarding => return None,
+            "channel.k8s.io" => 1,
+            "v2.channel.k8s.io" => 2,
+            "v3.channel.k8s.io" => 3,
+            "v4.channel.k8s.io" => 4,
             _ => return None,
-        })
+        };
+        Some(Self::Spdy { version })
+    }
+
+    /// Looks up a protocol that a WebSocket client offers. `name` is empty if it offers none.
+    fn for_websocket(name: &str, forwarding: bool) -> Option<Self> {
+        let (version, base64) = match name {
+            "SPDY/3.1+portforward.k8s.io" if forwarding => return Some(Self::Tunnel),
+            "" => (1, false),
+            "channel.k8s.io" if !forwarding => (1, false),
+            "base64.channel.k8s.io" if !forwarding => (1, true),
+            "v4.channel.k8s.io" => (4, false),
+            "v4.base64.channel.k8s.io" => (4, true),
+            "v5.channel.k8s.io" if !forwarding => (5, false),
+            _ => return None,
+        };
+        Some(Self::WebSocket { version, base64 })
     }
 }
 
+/// Why a request gets no session.
 #[derive(Debug, PartialEq)]
 pub enum Refusal {
     TooLong,
@@ -61,6 +73,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// Returns the whole HTTP response to send.
     pub fn response(&self) -> String {
         let (status, why) = match self {
             Self::TooLong => (
@@ -78,106 +91,132 @@ impl Refusal {
             ),
         };
         format!(
-            "HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{why}",
+            "HTTP/1.1 {status}\r\n\
+             Content-Type: text/plain\r\n\
+             Content-Length: {}\r\n\
+             Connection: close\r\n\
+             \r\n\
+             {why}",
             why.len()
         )
     }
 }
 
+/// The head of a client's HTTP request.
 pub struct Request {
     path: String,
-    /// With lower-case names.
+    /// The headers, with lower-case names.
     headers: Vec<(String, String)>,
-    /// What came after the head belongs to the session.
+    /// The bytes that were read after the head. They belong to the session.
     early: Vec<u8>,
 }
 
 impl Request {
-    /// `None` for what is no HTTP.
+    /// Reads a request's head. Returns `None` if the client does not speak HTTP, or disconnects.
     pub async fn read(socket: &mut (impl AsyncRead + Unpin)) -> Option<Result<Self, Refusal>> {
         let mut received = Vec::with_capacity(1024);
         while received.len() < MAX_HEAD && socket.read_buf(&mut received).await.ok()? > 0 {
             let mut headers = [httparse::EMPTY_HEADER; 128];
             let mut head = httparse::Request::new(&mut headers);
             if let httparse::Status::Complete(length) = head.parse(&received).ok()? {
-                let header = |it: &httparse::Header<'_>| {
-                    (
-                        it.name.to_ascii_lowercase(),
-                        String::from_utf8_lossy(it.value).into(),
-                    )
-                };
                 return Some(Ok(Self {
                     path: head.path?.into(),
-                    headers: head.headers.iter().map(header).collect(),
+                    headers: head.headers.iter().map(owned_header).collect(),
                     early: received[length..].into(),
                 }));
             }
         }
-        (received.len() >= MAX_HEAD).then_some(Err(Refusal::TooLong))
+        if received.len() >= MAX_HEAD {
+            Some(Err(Refusal::TooLong))
+        } else {
+            None
+        }
     }
 
+    /// Returns the last component of the URL's path.
     pub fn token(&self) -> Option<&str> {
         self.path.split('?').next()?.rsplit('/').next()
     }
 
-    /// The client's first choice that we know, and the response that says so.
+    /// Returns the first supported protocol that the client offers, and the HTTP response that
+    /// accepts it. `forwarding` says whether the session is a port-forward.
     pub fn negotiate(&self, forwarding: bool) -> Result<(Transport, String), Refusal> {
-        let upgrades_to = |protocol: &str| {
-            self.values("upgrade")
-                .any(|it| it.eq_ignore_ascii_case(protocol))
+        let (transport, headers) = match self.values("sec-websocket-key").next() {
+            Some(key) if self.upgrades_to("websocket") => {
+                self.negotiate_websocket(key, forwarding)?
+            }
+            _ => self.negotiate_spdy(forwarding)?,
         };
-        let key = self
-            .values("sec-websocket-key")
-            .next()
-            .filter(|_| upgrades_to("websocket"));
-        let mut offers: Vec<_> = self
-            .values(if key.is_some() {
-                "sec-websocket-protocol"
-            } else {
-                SPDY_VERSIONS
-            })
-            .collect();
-        match key {
-            Some(_) if offers.is_empty() => offers.push(""),
-            None if offers.is_empty() || !upgrades_to("SPDY/3.1") => {
-                return Err(Refusal::NoUpgrade);
-            }
-            _ => {}
-        }
-        let known = offers
-            .into_iter()
-            .find_map(|name| Some((name, Transport::named(name, key.is_some(), forwarding)?)));
-        let (name, transport) = known.ok_or(Refusal::NoProtocolInCommon)?;
-        let headers = match key.map(|key| derive_accept_key(key.as_bytes())) {
-            None => format!("Upgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: {name}"),
-            Some(accept) if name.is_empty() => {
-                format!("Upgrade: websocket\r\nSec-WebSocket-Accept: {accept}")
-            }
-            Some(accept) => {
-                format!(
-                    "Upgrade: websocket\r\nSec-WebSocket-Accept: {accept}\r\nSec-WebSocket-Protocol: {name}"
-                )
-            }
-        };
-        Ok((
-            transport,
-            format!("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n{headers}\r\n\r\n"),
-        ))
+        let response =
+            format!("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n{headers}\r\n\r\n");
+        Ok((transport, response))
     }
 
+    /// Returns the protocol, and the response's headers that name it.
+    fn negotiate_websocket(
+        &self,
+        key: &str,
+        forwarding: bool,
+    ) -> Result<(Transport, String), Refusal> {
+        let mut offers: Vec<_> = self.values("sec-websocket-protocol").collect();
+        if offers.is_empty() {
+            offers.push("");
+        }
+
+        for name in offers {
+            if let Some(transport) = Transport::for_websocket(name, forwarding) {
+                let accept = derive_accept_key(key.as_bytes());
+                let mut headers = format!("Upgrade: websocket\r\nSec-WebSocket-Accept: {accept}");
+                if !name.is_empty() {
+                    headers += &format!("\r\nSec-WebSocket-Protocol: {name}");
+                }
+                return Ok((transport, headers));
+            }
+        }
+        Err(Refusal::NoProtocolInCommon)
+    }
+
+    /// Returns the protocol, and the response's headers that name it.
+    fn negotiate_spdy(&self, forwarding: bool) -> Result<(Transport, String), Refusal> {
+        let offers: Vec<_> = self.values(SPDY_VERSIONS).collect();
+        if offers.is_empty() || !self.upgrades_to("SPDY/3.1") {
+            return Err(Refusal::NoUpgrade);
+        }
+
+        for name in offers {
+            if let Some(transport) = Transport::for_spdy(name, forwarding) {
+                let headers = format!("Upgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: {name}");
+                return Ok((transport, headers));
+            }
+        }
+        Err(Refusal::NoProtocolInCommon)
+    }
+
+    fn upgrades_to(&self, protocol: &str) -> bool {
+        self.values("upgrade")
+            .any(|value| value.eq_ignore_ascii_case(protocol))
+    }
+
+    /// Returns the session's connection, which first yields the bytes that were read after the
+    /// head.
     pub fn into_connection(self, socket: TcpStream) -> impl AsyncRead + AsyncWrite + Unpin {
         let (reading, writing) = socket.into_split();
         tokio::io::join(Cursor::new(self.early).chain(reading), writing)
     }
 
-    /// A header may be repeated, and each may be a list.
+    /// Returns every value of a header. A header may be repeated, and each may be a list.
     fn values(&self, name: &'static str) -> impl Iterator<Item = &str> {
-        let lists = self.headers.iter().filter(move |(it, _)| it == name);
+        let lists = self.headers.iter().filter(move |(key, _)| key == name);
         lists
             .flat_map(|(_, list)| list.split(','))
             .map(str::trim)
             .filter(|value| !value.is_empty())
     }
+}
+
+fn owned_header(header: &httparse::Header<'_>) -> (String, String) {
+    let name = header.name.to_ascii_lowercase();
+    (name, String::from_utf8_lossy(header.value).into())
 }
 
 #[cfg(test)]

@@ -1,16 +1,18 @@
 //! The server for exec, attach and port-forward.
 //!
-//! A CRI call only hands out a URL. Whoever opens it gets a session over SPDY or WebSocket, each of which yields the
-//! one [`Stream`](channel::Stream) type, so `command` and `forward` serve both. Nothing here has flow control of its own
-//! or an unbounded queue: a slow end holds up the other through TCP.
+//! A CRI call only hands out a URL. Whoever opens it gets a session over SPDY or WebSocket. Both
+//! transports yield the same [`Stream`](channel::Stream) type, so `command` and `forward` serve
+//! both. Nothing here has flow control of its own or an unbounded queue: a slow end holds up the
+//! other through TCP.
 
 mod channel;
 mod command;
 mod forward;
 mod handshake;
+mod sizes;
 mod spdy;
 mod stopping;
-mod tickets;
+mod tokens;
 mod websocket;
 
 use std::net::SocketAddr;
@@ -25,45 +27,53 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use self::channel::{Opened, Outgoing};
+use self::channel::{Link, NewStream, Opened, Outgoing, TransportEnd};
 use self::handshake::{Refusal, Request, Transport};
 pub use self::spdy::fuzz as fuzz_spdy;
 use self::stopping::Stopping;
-use self::tickets::Tickets;
+use self::tokens::StreamTokens;
 use crate::pod::{App, Pod};
 use crate::rootless::Rootless;
 use crate::support::text;
 
-/// For a client to say what it wants, and to open the streams for it.
+/// How long a client gets to send its request, and then again to open its streams.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a port-forward's last errors get to reach its client, when the daemon stops.
-const LAST_ERRORS: Duration = Duration::from_millis(200);
+const FINAL_ERRORS_DELAY: Duration = Duration::from_millis(200);
 
+/// The session that a streaming URL stands for.
 pub enum Purpose {
+    /// Runs this command line in the app.
     Exec(Arc<App>, Vec<String>, Wanted),
     Attach(Arc<App>, Wanted),
-    /// The ports matter to plain WebSocket clients alone; the others name one for each connection.
+    /// Forwards connections into the pod. Only plain WebSocket clients use the list of ports. The
+    /// others name a port for each connection.
     Forward(Arc<Pod>, Vec<u16>),
 }
 
+/// Hands out streaming URLs, and serves the clients that open them.
 pub struct Server {
     address: SocketAddr,
-    tickets: Tickets<Purpose>,
+    tokens: StreamTokens<Purpose>,
     stopping: Stopping,
 }
 
 impl Server {
-    /// Without root, a client may be on the real network or in the pods' own, so both get the same address.
+    /// Starts to listen on `address`. Without root, a client may be on the real network or on the
+    /// pods', so the server listens on a loopback address in both.
     pub async fn start(address: SocketAddr, rootless: Option<&Rootless>) -> Result<Arc<Self>> {
         let listener = TcpListener::bind(address)
             .await
             .with_context(|| format!("listen for streams on {address}"))?;
         let server = Arc::new(Self {
             address: listener.local_addr()?,
-            tickets: Tickets::default(),
+            tokens: StreamTokens::default(),
             stopping: Stopping::default(),
         });
-        if let Some(rootless) = rootless.filter(|_| address.ip().is_loopback()) {
+
+        if let Some(rootless) = rootless
+            && address.ip().is_loopback()
+        {
             let inner = rootless
                 .in_network(|| Ok(std::net::TcpListener::bind(server.address)?))
                 .context("listen for streams among the pods")?;
@@ -74,21 +84,18 @@ impl Server {
         Ok(server)
     }
 
-    /// The URL, which is the only credential. It works once, within a minute.
+    /// Returns a URL for a session. The URL is the only credential. It works once, within a minute.
     pub fn offer(&self, purpose: Purpose) -> Result<String> {
         let verb = match purpose {
             Purpose::Exec(..) => "exec",
             Purpose::Attach(..) => "attach",
             Purpose::Forward(..) => "portforward",
         };
-        Ok(format!(
-            "http://{}/{verb}/{}",
-            self.address,
-            self.tickets.issue(purpose)?
-        ))
+        let token = self.tokens.issue(purpose)?;
+        Ok(format!("http://{}/{verb}/{token}", self.address))
     }
 
-    /// Ends every session with an error. The commands run on.
+    /// Ends every session with an error. The sessions' commands keep running.
     pub async fn stop(&self) {
         self.stopping.stop().await;
     }
@@ -99,10 +106,9 @@ impl Server {
                 Ok((socket, _)) => {
                     let server = self.clone();
                     tokio::spawn(async move {
-                        server
-                            .serve(socket)
-                            .await
-                            .unwrap_or_else(|error| report(&error))
+                        if let Err(error) = server.serve(socket).await {
+                            log_error(&error);
+                        }
                     });
                 }
                 Err(cause) => {
@@ -116,107 +122,141 @@ impl Server {
     async fn serve(&self, mut socket: TcpStream) -> Result<()> {
         socket.set_nodelay(true)?;
         rustix::net::sockopt::set_socket_keepalive(&socket, true)?;
-        // Anyone on the node can connect, so those without a ticket are not worth a line in the log.
+
+        // A client without a valid token is not logged, because anyone on the node can connect.
         let Ok(Some(request)) = timeout(SETUP_TIMEOUT, Request::read(&mut socket)).await else {
             return Ok(());
         };
-        let ((purpose, transport, response), request) =
-            match request.and_then(|request| Ok((self.admit(&request)?, request))) {
-                Ok(admitted) => admitted,
-                Err(refusal) => {
-                    let _ = socket.write_all(refusal.response().as_bytes()).await;
-                    return Ok(());
-                }
-            };
-        let _session = self.stopping.hold_up();
+        let admitted = match request.and_then(|request| self.admit(request)) {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                let _ = socket.write_all(refusal.response().as_bytes()).await;
+                return Ok(());
+            }
+        };
+        let Admitted {
+            purpose,
+            transport,
+            response,
+            request,
+        } = admitted;
+
+        let _session = self.stopping.track_session();
         socket
             .write_all(response.as_bytes())
             .await
             .context("accept a stream")?;
-        converse(
-            request.into_connection(socket),
-            transport,
-            purpose,
-            &self.stopping,
-        )
-        .await
+        let connection = request.into_connection(socket);
+        relay(connection, transport, purpose, &self.stopping).await
     }
 
-    fn admit(&self, request: &Request) -> Result<(Purpose, Transport, String), Refusal> {
-        let purpose = request
-            .token()
-            .and_then(|token| self.tickets.redeem(token))
-            .ok_or(Refusal::NotFound)?;
+    /// Uses up the request's token, and chooses a protocol.
+    fn admit(&self, request: Request) -> Result<Admitted, Refusal> {
+        let token = request.token().ok_or(Refusal::NotFound)?;
+        let purpose = self.tokens.redeem(token).ok_or(Refusal::NotFound)?;
         let (transport, response) = request.negotiate(matches!(purpose, Purpose::Forward(..)))?;
-        Ok((purpose, transport, response))
+        Ok(Admitted {
+            purpose,
+            transport,
+            response,
+            request,
+        })
     }
 }
 
-async fn converse(
+/// A request that has a valid token and a protocol in common with the server.
+struct Admitted {
+    purpose: Purpose,
+    transport: Transport,
+    /// The HTTP response that accepts the request.
+    response: String,
+    request: Request,
+}
+
+/// Runs a transport and its session side by side, until either ends.
+async fn relay(
     connection: impl AsyncRead + AsyncWrite + Unpin,
     transport: Transport,
     purpose: Purpose,
     stopping: &Stopping,
 ) -> Result<()> {
-    let (link, wire) = channel::link();
-    let (opened, carry) = if let Transport::WebSocket { base64, version } = transport {
-        let count = if let Purpose::Forward(_, ports) = &purpose {
-            2 * ports.len()
-        } else {
-            command::CHANNELS
+    let (link, end) = channel::link();
+    let (opened, serving) = if let Transport::WebSocket { base64, version } = transport {
+        let count = match &purpose {
+            Purpose::Forward(_, ports) => 2 * ports.len(),
+            Purpose::Exec(..) | Purpose::Attach(..) => command::CHANNELS,
         };
-        let (streams, inlets) = link.numbered(count);
-        (
-            Opened::Numbered(streams),
-            Either::Left(websocket::carry(connection, wire, inlets, base64, version)),
-        )
+        let (streams, feeders) = link.numbered(count);
+        let serving = websocket::serve(connection, end, feeders, base64, version);
+        (Opened::Numbered(streams), Either::Left(serving))
     } else {
-        let (listener, arrivals) = mpsc::channel(1);
-        let carry = async {
-            if transport == Transport::Tunnel {
-                websocket::tunnel(connection, |inner| spdy::carry(inner, wire, listener)).await
-            } else {
-                spdy::carry(connection, wire, listener).await
-            }
-        };
-        (Opened::Named(arrivals), Either::Right(carry))
+        let (listener, new_streams) = mpsc::channel(1);
+        let serving = serve_spdy(connection, transport, end, listener);
+        (Opened::Named(new_streams), Either::Right(serving))
     };
-    let work = async {
-        let (is_forward, version) = (matches!(purpose, Purpose::Forward(..)), transport.version());
-        match (purpose, opened) {
-            (Purpose::Forward(pod, ports), Opened::Numbered(streams)) => {
-                forward::listed_ports(&pod, &ports, streams, stopping).await
-            }
-            (Purpose::Forward(pod, _), Opened::Named(arrivals)) => {
-                forward::on_demand(&pod, arrivals, stopping).await
-            }
-            (Purpose::Exec(app, args, wanted), opened) => {
-                // In a task of its own, which is still there to kill the command once its client has gone.
-                let stopping = stopping.clone();
-                tokio::spawn(async move {
-                    command::run(&app, Some(args), wanted, opened, version, &stopping).await
-                })
-                .await?
-            }
-            (Purpose::Attach(app, wanted), opened) => {
-                command::run(&app, None, wanted, opened, version, stopping).await
-            }
-        }
-        link.send(Outgoing::Close).await;
-        if is_forward && stopping.has_begun() {
-            // An idle client has no stream for an error and never hangs up. It reports the lost connection as one.
-            tokio::time::sleep(LAST_ERRORS).await;
-            return Ok(());
-        }
-        std::future::pending().await
-    };
-    // When the client goes, an attach or a port-forward is dropped, and so ended.
+
+    // When the client disconnects, the session is dropped. That ends an attach or a port-forward.
     tokio::select! {
-        done = carry => done,
-        done = work => done,
+        done = serving => done,
+        done = run_session(purpose, opened, transport.version(), &link, stopping) => done,
     }
 }
 
-fn report(error: &anyhow::Error) {
+/// Speaks SPDY, either on the connection itself or inside WebSocket messages.
+async fn serve_spdy(
+    connection: impl AsyncRead + AsyncWrite + Unpin,
+    transport: Transport,
+    end: TransportEnd,
+    listener: mpsc::Sender<NewStream>,
+) -> Result<()> {
+    if transport == Transport::Tunnel {
+        websocket::tunnel(connection, |inner| spdy::serve(inner, end, listener)).await
+    } else {
+        spdy::serve(connection, end, listener).await
+    }
+}
+
+/// Does the session's work, and asks the transport to close. After that it usually never returns,
+/// so that the transport can wait for the client to hang up.
+async fn run_session(
+    purpose: Purpose,
+    opened: Opened,
+    version: u8,
+    link: &Link,
+    stopping: &Stopping,
+) -> Result<()> {
+    let is_forward = matches!(purpose, Purpose::Forward(..));
+    match (purpose, opened) {
+        (Purpose::Forward(pod, ports), Opened::Numbered(streams)) => {
+            forward::listed_ports(&pod, &ports, streams, stopping).await
+        }
+        (Purpose::Forward(pod, _), Opened::Named(new_streams)) => {
+            forward::on_demand(&pod, new_streams, stopping).await
+        }
+        (Purpose::Exec(app, args, wanted), opened) => {
+            // An exec has a task of its own, which survives to kill the command once its client
+            // has gone.
+            let stopping = stopping.clone();
+            tokio::spawn(async move {
+                command::run(&app, Some(args), wanted, opened, version, &stopping).await
+            })
+            .await?
+        }
+        (Purpose::Attach(app, wanted), opened) => {
+            command::run(&app, None, wanted, opened, version, stopping).await
+        }
+    }
+
+    link.send(Outgoing::Close).await;
+    if is_forward && stopping.has_begun() {
+        // Drop the connection, which the client reports as an error. An idle client has no stream
+        // on which to receive one, and never hangs up.
+        tokio::time::sleep(FINAL_ERRORS_DELAY).await;
+        return Ok(());
+    }
+    std::future::pending().await
+}
+
+fn log_error(error: &anyhow::Error) {
     tracing::warn!("{}", text::printable(&format!("{error:#}")));
 }

@@ -1,6 +1,7 @@
-//! Ending the sessions when the daemon stops.
+//! Ends the sessions when the daemon stops.
 //!
-//! A client takes a connection that just closes for a command that has succeeded. So each must be sent an error first.
+//! Each client must be sent an error first. If its connection just closes, a client concludes that
+//! its command has succeeded.
 
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 /// How long the daemon's stop waits for clients that are slow to read.
-const PATIENCE: Duration = Duration::from_secs(3);
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Tells sessions that the daemon is stopping, and counts those that are still open.
 #[derive(Clone, Default)]
 pub struct Stopping {
     begun: CancellationToken,
@@ -24,10 +26,9 @@ impl Stopping {
     pub async fn stop(&self) {
         self.begun.cancel();
         self.sessions.close();
-        if tokio::time::timeout(PATIENCE, self.sessions.wait())
-            .await
-            .is_err()
-        {
+
+        let waited = tokio::time::timeout(HANG_UP_TIMEOUT, self.sessions.wait()).await;
+        if waited.is_err() {
             tracing::warn!(
                 "{} clients of streams have not hung up, and may have missed their error",
                 self.sessions.len()
@@ -35,20 +36,24 @@ impl Stopping {
         }
     }
 
-    /// The stop waits until this is dropped.
-    pub fn hold_up(&self) -> TaskTrackerToken {
+    /// Returns a guard for a session. [`Self::stop`] waits for it to be dropped.
+    pub fn track_session(&self) -> TaskTrackerToken {
         self.sessions.token()
     }
 
+    /// Returns true once the daemon has begun to stop.
     pub fn has_begun(&self) -> bool {
         self.begun.is_cancelled()
     }
 
-    /// Runs `work`, but gives the error for its client as soon as the daemon stops.
+    /// Runs `work`. If the daemon stops first, drops it and returns the error to send to the
+    /// client.
     pub async fn interrupt<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.begun.cancelled() => Err(error_with_code!(Unavailable, "the container runtime is stopping")),
+            () = self.begun.cancelled() => {
+                Err(error_with_code!(Unavailable, "the container runtime is stopping"))
+            }
             outcome = work => outcome,
         }
     }

@@ -1,4 +1,5 @@
-//! SPDY's frames. No length from the client decides an allocation before it has been checked.
+//! Decodes and encodes SPDY's frames. Every length from the client is checked before it decides an
+//! allocation.
 
 use std::collections::HashMap;
 
@@ -11,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use super::dictionary;
 use crate::stream::channel::Outgoing;
 
+/// The bits that mark a control frame of version 3. The frame's type goes in the low bits.
 const CONTROL: u32 = 0x8003_0000;
 const SYN_STREAM: u32 = CONTROL | 1;
 const SYN_REPLY: u32 = CONTROL | 2;
@@ -21,9 +23,11 @@ const FIN: u8 = 1;
 const REFUSED_STREAM: u32 = 3;
 const ID_MASK: u32 = 0x7fff_ffff;
 
-/// For a control frame, for its headers once inflated, and for each piece in which a data frame is passed on.
+/// The size limit for a control frame, for its headers once inflated, and for each piece in which a
+/// data frame is passed on.
 const MAX_PIECE: usize = 64 << 10;
 
+/// A frame from the client. `is_last` means that the client sends no more on that stream.
 #[derive(Debug, PartialEq)]
 pub enum Frame {
     Open {
@@ -38,17 +42,39 @@ pub enum Frame {
     },
     Reset(u32),
     Ping(u32),
+    /// A control frame that needs no action.
     Other,
 }
 
+/// Reads frames from a client. A long data frame is returned in several pieces.
 pub struct Decoder<R> {
     reader: R,
     zlib: Decompress,
-    /// The stream, the flags and the remaining length of a data frame.
-    unfinished: Option<(u32, u8, usize)>,
+    /// A data frame that has been read in part, with the length that remains.
+    unfinished: Option<Head>,
+}
+
+/// The eight bytes that begin every frame.
+struct Head {
+    /// The type of a control frame, or the stream ID of a data frame.
+    kind: u32,
+    flags: u8,
+    length: usize,
+}
+
+impl Head {
+    fn parse(bytes: [u8; 8]) -> Result<Self> {
+        let [a, b, c, d, flags, e, f, g] = bytes;
+        Ok(Self {
+            kind: u32::from_be_bytes([a, b, c, d]),
+            flags,
+            length: u32::from_be_bytes([0, e, f, g]).try_into()?,
+        })
+    }
 }
 
 impl<R: AsyncRead + Unpin> Decoder<R> {
+    /// Returns a decoder for a connection on which no frame has been read yet.
     pub fn new(reader: R) -> Self {
         Self {
             reader,
@@ -57,21 +83,20 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
         }
     }
 
-    /// `None` once the connection has ended, in whatever way.
+    /// Returns the next frame, or `None` once the connection has ended in any way.
     pub async fn next(&mut self) -> Result<Option<Frame>> {
-        let (kind, flags, length) = match self.unfinished.take() {
+        let Head {
+            kind,
+            flags,
+            length,
+        } = match self.unfinished.take() {
             Some(unfinished) => unfinished,
             None => {
-                let mut head = [0; 8];
-                let Ok(_) = self.reader.read_exact(&mut head).await else {
+                let mut bytes = [0; 8];
+                if self.reader.read_exact(&mut bytes).await.is_err() {
                     return Ok(None);
-                };
-                let [a, b, c, d, flags, e, f, g] = head;
-                (
-                    u32::from_be_bytes([a, b, c, d]),
-                    flags,
-                    u32::from_be_bytes([0, e, f, g]).try_into()?,
-                )
+                }
+                Head::parse(bytes)?
             }
         };
         let is_data = kind <= ID_MASK;
@@ -79,14 +104,22 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
             is_data || length <= MAX_PIECE,
             "a control frame of {length} bytes is too long"
         );
+
         let mut body = vec![0; length.min(MAX_PIECE)];
-        let Ok(_) = self.reader.read_exact(&mut body).await else {
+        if self.reader.read_exact(&mut body).await.is_err() {
             return Ok(None);
-        };
+        }
         if !is_data {
             return self.control(kind, flags, &body).map(Some);
         }
-        self.unfinished = (length > body.len()).then(|| (kind, flags, length - body.len()));
+
+        if length > body.len() {
+            self.unfinished = Some(Head {
+                kind,
+                flags,
+                length: length - body.len(),
+            });
+        }
         Ok(Some(Frame::Data {
             id: kind,
             bytes: body.into(),
@@ -98,7 +131,7 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
         Ok(match kind {
             SYN_STREAM => {
                 let id = body.try_get_u32()? & ID_MASK;
-                // An associated stream, a priority and a slot come first.
+                // Skip the associated stream, the priority and the slot.
                 let headers = self.headers(body.get(6..).context("it is cut short")?)?;
                 Frame::Open {
                     id,
@@ -108,7 +141,8 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
             }
             SYN_REPLY | HEADERS => {
                 let id = body.try_get_u32()? & ID_MASK;
-                // All blocks are one zlib stream, so none may be skipped.
+                // Inflate the headers although they are not used. All blocks form one zlib stream,
+                // so none may be skipped.
                 self.headers(body)?;
                 Frame::Data {
                     id,
@@ -122,50 +156,69 @@ impl<R: AsyncRead + Unpin> Decoder<R> {
         })
     }
 
+    /// Decodes a block of headers. Their names are returned in lower case.
     fn headers(&mut self, block: &[u8]) -> Result<HashMap<String, String>> {
-        let (mut plain, start) = (Vec::with_capacity(MAX_PIECE), self.zlib.total_in());
+        let plain = self.inflate(block)?;
+        let mut rest = plain.as_slice();
+        let count = rest.try_get_u32()?;
+
+        let mut headers = HashMap::new();
+        for _ in 0..count {
+            let name = take_text(&mut rest)?.to_ascii_lowercase();
+            let value = take_text(&mut rest)?;
+            headers.insert(name, value);
+        }
+        Ok(headers)
+    }
+
+    fn inflate(&mut self, block: &[u8]) -> Result<Vec<u8>> {
+        let mut plain = Vec::with_capacity(MAX_PIECE);
+        let start = self.zlib.total_in();
         if let Err(error) = self
             .zlib
             .decompress_vec(block, &mut plain, FlushDecompress::Sync)
         {
-            error.needs_dictionary().ok_or(error)?;
+            if error.needs_dictionary().is_none() {
+                return Err(error.into());
+            }
             self.zlib.set_dictionary(&dictionary::bytes())?;
-            let rest = &block[usize::try_from(self.zlib.total_in() - start)?..];
+            let consumed = usize::try_from(self.zlib.total_in() - start)?;
             self.zlib
-                .decompress_vec(rest, &mut plain, FlushDecompress::Sync)?;
+                .decompress_vec(&block[consumed..], &mut plain, FlushDecompress::Sync)?;
         }
         ensure!(plain.len() < MAX_PIECE, "its headers are too long");
-        let mut rest = plain.as_slice();
-        let count = rest.try_get_u32()?;
-        let mut text = || -> Result<String> {
-            let length = rest.try_get_u32()?.try_into()?;
-            Ok(String::from_utf8_lossy(
-                rest.split_off(..length)
-                    .context("its headers are cut short")?,
-            )
-            .into())
-        };
-        (0..count)
-            .map(|_| Ok((text()?.to_ascii_lowercase(), text()?)))
-            .collect()
+        Ok(plain)
     }
 }
 
+/// Takes a string, which is preceded by its length, off the front of `rest`.
+fn take_text(rest: &mut &[u8]) -> Result<String> {
+    let length = rest.try_get_u32()?.try_into()?;
+    let bytes = rest
+        .split_off(..length)
+        .context("its headers are cut short")?;
+    Ok(String::from_utf8_lossy(bytes).into())
+}
+
+/// Encodes the frames for one connection, whose headers all share a zlib stream.
 pub struct Encoder(Compress);
 
 impl Encoder {
+    /// Returns an encoder for a connection on which no frame has been sent yet.
     pub fn new() -> Result<Self> {
         let mut zlib = Compress::new(Compression::none(), true);
         zlib.set_dictionary(&dictionary::bytes())?;
         Ok(Self(zlib))
     }
 
+    /// Returns the frame for a message. [`Outgoing::Close`] has none, and gives no bytes.
     pub fn encode(&mut self, message: Outgoing) -> Result<Vec<u8>> {
         match message {
             Outgoing::Data(id, bytes) => frame(id, 0, &bytes),
             Outgoing::Finish(id) => frame(id, FIN, &[]),
             Outgoing::Accept(id) => {
-                let (mut body, no_headers) = (Vec::with_capacity(64), [0; 4]);
+                let no_headers = [0; 4];
+                let mut body = Vec::with_capacity(64);
                 body.extend(id.to_be_bytes());
                 self.0
                     .compress_vec(&no_headers, &mut body, FlushCompress::Sync)?;
@@ -189,7 +242,7 @@ fn frame(kind: u32, flags: u8, body: &[u8]) -> Result<Vec<u8>> {
     Ok([&kind.to_be_bytes()[..], &[flags, a, b, c], body].concat())
 }
 
-/// Whatever a client sends, no frame that comes of it is larger than a piece.
+/// Decodes arbitrary input, and asserts that no resulting frame is larger than a piece.
 pub fn fuzz(input: &[u8]) {
     let mut decoder = Decoder::new(input);
     while let Some(Ok(Some(frame))) = decoder.next().now_or_never() {
@@ -229,7 +282,8 @@ pub mod tests {
     }
 
     async fn decode(wire: &[u8]) -> Result<Vec<Frame>> {
-        let (mut decoder, mut frames) = (Decoder::new(wire), Vec::new());
+        let mut decoder = Decoder::new(wire);
+        let mut frames = Vec::new();
         while let Some(frame) = decoder.next().await? {
             frames.push(frame);
         }

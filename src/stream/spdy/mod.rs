@@ -1,5 +1,6 @@
-//! The server's side of SPDY/3.1, as Go's `spdystream` speaks it: that has no flow control, and a server that honoured
-//! the window would hang.
+//! The server's side of SPDY/3.1, as Go's `spdystream` speaks it.
+//!
+//! That library has no flow control, so a server that honoured the window would hang.
 
 mod dictionary;
 mod frame;
@@ -12,83 +13,100 @@ use tokio::sync::{Notify, mpsc};
 
 pub use self::frame::fuzz;
 use self::frame::{Decoder, Encoder, Frame};
-use super::channel::{Arrival, Inlet, LINGER, Link, Outgoing, Wire};
+use super::channel::{Link, NewStream, Outgoing, StreamFeeder, TransportEnd, linger};
 
-/// A forwarded connection takes two.
+/// How many streams one client may have open. A forwarded connection takes two.
 const MAX_STREAMS: usize = 2048;
 
-/// Returns when the client has gone, or has had its time to go after [`Outgoing::Close`].
-pub async fn carry(
+/// Carries streams over the connection, and sends each one that the client opens to `listener`.
+///
+/// Returns when the client has gone, or has fallen silent after [`Outgoing::Close`].
+pub async fn serve(
     connection: impl AsyncRead + AsyncWrite,
-    wire: Wire,
-    listener: mpsc::Sender<Arrival>,
+    end: TransportEnd,
+    listener: mpsc::Sender<NewStream>,
 ) -> Result<()> {
-    let ((reading, mut writing), Wire { mut outgoing, link }) =
-        (tokio::io::split(connection), wire);
-    let heard = Notify::new();
-    let write = async {
-        let mut encoder = Encoder::new()?;
-        while let Some(message) = outgoing
-            .recv()
-            .await
-            .filter(|message| !matches!(message, Outgoing::Close))
-        {
-            if writing.write_all(&encoder.encode(message)?).await.is_err() {
-                return Ok(());
-            }
-        }
-        outgoing.close();
-        while tokio::time::timeout(LINGER, heard.notified()).await.is_ok() {}
-        Ok(())
-    };
+    let (reading, mut writing) = tokio::io::split(connection);
+    let TransportEnd { mut outgoing, link } = end;
+    let client_activity = Notify::new();
     tokio::select! {
-        read = read(reading, &link, listener, &heard) => read.context("read a SPDY frame"),
-        written = write => written,
+        done = read(reading, &link, listener, &client_activity) => {
+            done.context("read a SPDY frame")
+        }
+        done = write(&mut writing, &mut outgoing, &client_activity) => done,
     }
 }
 
+/// Sends the session's messages until it closes, and then waits for the client to fall silent.
+async fn write(
+    writing: &mut (impl AsyncWrite + Unpin),
+    outgoing: &mut mpsc::Receiver<Outgoing>,
+    client_activity: &Notify,
+) -> Result<()> {
+    let mut encoder = Encoder::new()?;
+    while let Some(message) = outgoing.recv().await {
+        if matches!(message, Outgoing::Close) {
+            break;
+        }
+        if writing.write_all(&encoder.encode(message)?).await.is_err() {
+            return Ok(());
+        }
+    }
+
+    outgoing.close();
+    linger(client_activity).await;
+    Ok(())
+}
+
+/// Handles the client's frames until the connection ends.
 async fn read(
     reading: impl AsyncRead + Unpin,
     link: &Link,
-    listener: mpsc::Sender<Arrival>,
-    heard: &Notify,
+    listener: mpsc::Sender<NewStream>,
+    client_activity: &Notify,
 ) -> Result<()> {
     let mut decoder = Decoder::new(BufReader::new(reading));
-    let mut inlets: HashMap<u32, Inlet> = HashMap::new();
+    let mut feeders: HashMap<u32, StreamFeeder> = HashMap::new();
     while let Some(frame) = decoder.next().await? {
-        heard.notify_one();
+        client_activity.notify_one();
         match frame {
             Frame::Open {
                 id,
                 headers,
                 is_last,
             } => {
-                inlets.retain(|_, inlet| !inlet.is_abandoned());
-                if inlets.len() == MAX_STREAMS || listener.is_closed() {
+                feeders.retain(|_, feeder| !feeder.is_abandoned());
+                if feeders.len() == MAX_STREAMS || listener.is_closed() {
                     link.send(Outgoing::Reject(id)).await;
                     continue;
                 }
-                // First: the client drops whatever precedes the reply.
+
+                // Accept the stream before the session can write to it. The client drops whatever
+                // precedes the reply.
                 link.send(Outgoing::Accept(id)).await;
-                let (stream, mut inlet) = link.stream(id);
+                let (stream, mut feeder) = link.stream(id);
                 if is_last {
-                    inlet.end_input();
+                    feeder.end_input();
                 }
-                inlets.insert(id, inlet);
-                let _ = listener.send(Arrival { headers, stream }).await;
+                feeders.insert(id, feeder);
+                let _ = listener.send(NewStream { headers, stream }).await;
             }
             Frame::Data { id, bytes, is_last } => {
-                let Some(inlet) = inlets.get_mut(&id) else {
+                let Some(feeder) = feeders.get_mut(&id) else {
                     continue;
                 };
-                inlet.deliver(bytes).await;
+                feeder.deliver(bytes).await;
                 if is_last {
-                    inlet.end_input();
+                    feeder.end_input();
                 }
             }
-            Frame::Reset(id) => inlets.remove(&id).into_iter().for_each(Inlet::reset),
-            // The client's are odd. The even ones are our heartbeats, coming back.
-            Frame::Ping(id) if id % 2 == 1 => link.offer(Outgoing::Pong(id)),
+            Frame::Reset(id) => {
+                if let Some(feeder) = feeders.remove(&id) {
+                    feeder.reset();
+                }
+            }
+            // The client's pings have odd IDs. Even ones are our own heartbeats, coming back.
+            Frame::Ping(id) if id % 2 == 1 => link.try_send(Outgoing::Pong(id)),
             Frame::Ping(_) | Frame::Other => {}
         }
     }
@@ -102,18 +120,16 @@ mod tests {
 
     #[tokio::test]
     async fn one_stream_too_many_is_refused_until_another_has_ended() {
-        let (most, mut client) = (
-            u32::try_from(MAX_STREAMS).unwrap(),
-            frame::tests::Client::new(),
-        );
+        let most = u32::try_from(MAX_STREAMS).unwrap();
+        let mut client = frame::tests::Client::new();
         let mut sent: Vec<_> = (1..=most + 1)
             .flat_map(|id| client.open(id, &[0; 4]))
             .collect();
         sent.extend(Encoder::new().unwrap().encode(Outgoing::Reject(1)).unwrap());
         sent.extend(client.open(most + 2, &[0; 4]));
 
-        let ((_, Wire { mut outgoing, link }), (listener, arrivals)) =
-            (channel::link(), mpsc::channel(2 * MAX_STREAMS));
+        let (_, TransportEnd { mut outgoing, link }) = channel::link();
+        let (listener, new_streams) = mpsc::channel(2 * MAX_STREAMS);
         let refusals = async {
             let mut refused = Vec::new();
             for _ in 0..most + 2 {
@@ -123,10 +139,15 @@ mod tests {
             }
             refused
         };
-        let heard = Notify::new();
-        let (outcome, refused) =
-            tokio::join!(read(sent.as_slice(), &link, listener, &heard), refusals);
+        let client_activity = Notify::new();
+        let (outcome, refused) = tokio::join!(
+            read(sent.as_slice(), &link, listener, &client_activity),
+            refusals
+        );
         outcome.unwrap();
-        assert_eq!((refused, arrivals.len()), (vec![most + 1], MAX_STREAMS + 1));
+        assert_eq!(
+            (refused, new_streams.len()),
+            (vec![most + 1], MAX_STREAMS + 1)
+        );
     }
 }

@@ -1,18 +1,24 @@
-//! Errors are `anyhow` chains. One that is not simply our own fault has a [`Failure`] in it, whose code says whose.
+//! Errors and their codes.
+//!
+//! Errors are `anyhow` chains. An error that is not simply nacelle's own fault has a [`Failure`] in
+//! its chain, whose code says whose fault it is.
 
 use std::fmt;
 
 pub use crate::{Code, Failure};
 
-/// An error with a code: `error_with_code!(NotFound, "no app {id}")`.
+/// Makes an error with a code, as in `error_with_code!(NotFound, "no app {id}")`.
 #[macro_export]
 macro_rules! error_with_code {
     ($code:ident, $($message:tt)+) => {
-        ::anyhow::Error::new($crate::error::Failure::new($crate::error::Code::$code, format!($($message)+)))
+        ::anyhow::Error::new($crate::error::Failure::new(
+            $crate::error::Code::$code,
+            format!($($message)+),
+        ))
     };
 }
 
-/// Returns a [`error_with_code!`].
+/// Returns early with an error. It takes the arguments of [`error_with_code!`].
 #[macro_export]
 macro_rules! bail_with_code {
     ($($failure:tt)+) => {
@@ -21,6 +27,7 @@ macro_rules! bail_with_code {
 }
 
 impl Failure {
+    /// Returns a failure with this code and message.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self {
             code: code.into(),
@@ -28,18 +35,18 @@ impl Failure {
         }
     }
 
-    /// The whole chain as one message, under the outermost code in it.
+    /// Turns a whole chain into one message, with the outermost code in the chain.
     pub fn from_error(error: &anyhow::Error) -> Self {
         Self::new(code_of(error), format!("{error:#}"))
     }
 }
 
+/// Returns the outermost code in the error's chain, or `Unknown` if that is absent or unspecified.
 pub fn code_of(error: &anyhow::Error) -> Code {
-    error
-        .downcast_ref::<Failure>()
-        .map(Failure::code)
-        .filter(|code| *code != Code::Unspecified)
-        .unwrap_or(Code::Unknown)
+    match error.downcast_ref::<Failure>().map(Failure::code) {
+        None | Some(Code::Unspecified) => Code::Unknown,
+        Some(code) => code,
+    }
 }
 
 impl fmt::Display for Failure {
@@ -50,8 +57,9 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// Like `anyhow::Context`, with a code.
+/// Like `anyhow::Context`, but also sets the error's code.
 pub trait ContextWithCode<T> {
+    /// Adds `code` to an error, with the text of the action that failed.
     fn context_with_code(self, code: Code, action: impl FnOnce() -> String) -> anyhow::Result<T>;
 }
 
@@ -61,8 +69,9 @@ impl<T, E: Into<anyhow::Error>> ContextWithCode<T> for Result<T, E> {
     }
 }
 
-/// Lets an undo be repeated: what is already gone is no error.
+/// Treats a missing file as no error, so that an undo can be repeated.
 pub trait OrAbsent<T> {
+    /// Turns a `NotFound` error into `Ok(None)`.
     fn or_absent(self) -> std::io::Result<Option<T>>;
 }
 
@@ -76,7 +85,8 @@ impl<T, E: Into<std::io::Error>> OrAbsent<T> for Result<T, E> {
     }
 }
 
-/// Says what went wrong on standard error, which is the journal. If nobody listens there, so be it.
+/// Writes an error to standard error, which is the journal. A failed write is ignored, since nobody
+/// may be reading.
 pub fn warn(error: &anyhow::Error) {
     use std::io::Write;
     let _ = std::io::stderr().write_all(format!("{error:#}\n").as_bytes());

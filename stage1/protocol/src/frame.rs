@@ -1,25 +1,29 @@
-//! A message on the wire: its length as four little-endian bytes, then its protobuf encoding.
+//! The framing of messages. Each is sent as its length in four little-endian bytes, followed by its
+//! protobuf encoding.
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 
-/// Above the kernel's limit on a command line, which is the largest thing sent.
+/// The length of the longest message. It is above the kernel's limit on a command line, which is
+/// the largest thing sent.
 pub const MAX_LENGTH: usize = 8 << 20;
 
+/// Appends a framed message to `out`. Fails if the message is too long.
 pub fn encode(message: &impl Message, out: &mut Vec<u8>) -> Result<()> {
     let length = message.encoded_len();
-    check(length)?;
+    check_length(length)?;
     out.extend_from_slice(&u32::try_from(length)?.to_le_bytes());
     Ok(message.encode(out)?)
 }
 
-/// Takes the first message off `received`, if all of it is there.
+/// Takes the first message off `received`. Returns `None` if it has not all arrived yet.
 pub fn decode<M: Message + Default>(received: &mut Vec<u8>) -> Result<Option<M>> {
     let Some((prefix, rest)) = received.split_first_chunk() else {
         return Ok(None);
     };
     let length = usize::try_from(u32::from_le_bytes(*prefix))?;
-    check(length)?;
+    check_length(length)?;
+
     let Some(body) = rest.get(..length) else {
         return Ok(None);
     };
@@ -28,7 +32,7 @@ pub fn decode<M: Message + Default>(received: &mut Vec<u8>) -> Result<Option<M>>
     Ok(Some(message))
 }
 
-fn check(length: usize) -> Result<()> {
+fn check_length(length: usize) -> Result<()> {
     ensure!(
         length <= MAX_LENGTH,
         "a stage1 message of {length} bytes is over the limit of {MAX_LENGTH}"
@@ -51,10 +55,12 @@ mod tests {
         ]
         .map(Request::from);
         let mut wire = Vec::new();
-        sent.iter()
-            .for_each(|message| encode(message, &mut wire).unwrap());
+        for message in &sent {
+            encode(message, &mut wire).unwrap();
+        }
 
-        let (mut received, mut messages) = (Vec::new(), Vec::new());
+        let mut received = Vec::new();
+        let mut messages = Vec::new();
         for byte in wire {
             received.push(byte);
             messages.extend(decode::<Request>(&mut received).unwrap());

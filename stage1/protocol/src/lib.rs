@@ -1,7 +1,7 @@
 //! The contract between nacelle's daemon and a stage1, which is the program that runs a pod.
 //!
-//! This crate has the messages of `stage1.proto`, their framing, the status file and the parts of an app's bundle.
-//! `docs/stage1.md` explains how to write a stage1 with them.
+//! This crate has the messages of `stage1.proto`, their framing, the status file and the parts of
+//! an app's bundle. `docs/stage1.md` explains how to write a stage1 with them.
 
 pub mod error;
 pub mod frame;
@@ -10,19 +10,26 @@ pub mod status_file;
 
 include!(concat!(env!("OUT_DIR"), "/nacelle.stage1.rs"));
 
+/// The version of this protocol, which a stage1 states in its [`Hello`].
 pub const VERSION: u32 = 1;
 
-/// A file in the pod's directory, in which a stage1 that gives up says why.
+/// The name of a file in the pod's directory, in which a stage1 that gives up writes the reason.
 pub const LAST_WORDS: &str = "last-words";
-/// Links of the pod's network that have this name are the stage1's own, and are left out of statistics.
+/// A network link in a pod whose name begins with this belongs to the stage1, and is left out of
+/// statistics.
 pub const TAP_PREFIX: &str = "nacelle";
 
-/// The parts of an app's bundle.
+/// The names of the files and directories in an app's bundle.
 pub mod bundle {
+    /// The OCI runtime spec.
     pub const CONFIG: &str = "config.json";
+    /// The mount point of the app's root.
     pub const ROOTFS: &str = "rootfs";
+    /// The app's writable layer.
     pub const UPPER: &str = "upper";
+    /// The overlay's work directory.
     pub const WORK: &str = "work";
+    /// The [status file](crate::status_file).
     pub const STATUS: &str = "status";
 }
 
@@ -49,6 +56,7 @@ impl AppStatus {
     /// The exit code of an app that could not start, as other runtimes report it.
     const START_FAILED: i32 = 128;
 
+    /// Returns the final status of an app that could not start.
     pub fn start_failed(id: String, failure: Failure) -> Self {
         Self {
             id,
@@ -60,7 +68,7 @@ impl AppStatus {
         }
     }
 
-    /// For an app whose true end died with its supervisor.
+    /// Returns the final status of an app whose real exit is unknown, because its supervisor died.
     pub fn lost(self, why: Option<String>) -> Self {
         Self {
             pid: 0,
@@ -72,43 +80,46 @@ impl AppStatus {
         }
     }
 
-    /// Why it could not start, or why its exit is unknown.
+    /// Returns why the app could not start, or why its exit is unknown. It is empty otherwise.
     pub fn failure(&self) -> &str {
-        match self {
-            Self {
-                lost: false,
-                start_error,
-                ..
-            } => start_error,
-            Self { why_lost, .. } if !why_lost.is_empty() => why_lost,
-            _ => "the pod's supervisor ended before the app did",
+        if !self.lost {
+            &self.start_error
+        } else if !self.why_lost.is_empty() {
+            &self.why_lost
+        } else {
+            "the pod's supervisor ended before the app did"
         }
     }
 
-    /// How it ended, in CRI's word. Empty until it has.
+    /// Returns CRI's word for how the app ended. It is empty until the app has ended.
     pub fn reason(&self) -> &'static str {
-        match self {
-            _ if !self.has_exited() => "",
-            _ if !self.start_error.is_empty() => "StartError",
-            Self { lost: true, .. } => "Unknown",
-            Self {
-                oom_killed: true, ..
-            } => "OOMKilled",
-            Self { exit_code: 0, .. } => "Completed",
-            _ => "Error",
+        if !self.has_exited() {
+            ""
+        } else if !self.start_error.is_empty() {
+            "StartError"
+        } else if self.lost {
+            "Unknown"
+        } else if self.oom_killed {
+            "OOMKilled"
+        } else if self.exit_code == 0 {
+            "Completed"
+        } else {
+            "Error"
         }
     }
 
+    /// Returns true if the app has started and has not exited.
     pub fn is_running(&self) -> bool {
         self.started_at != 0 && !self.has_exited()
     }
 
+    /// Returns true if the app has ended, which includes a failed start and a lost exit.
     pub fn has_exited(&self) -> bool {
         self.finished_at != 0
     }
 }
 
-/// Unix nanoseconds, the unit of every time in the protocol.
+/// Returns the current time in Unix nanoseconds, the unit of every time in the protocol.
 pub fn now() -> i64 {
     let since_epoch = std::time::SystemTime::UNIX_EPOCH
         .elapsed()

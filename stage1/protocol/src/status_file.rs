@@ -1,7 +1,7 @@
-//! An app's start and exit, on disk, where they outlive both the supervisor and the daemon.
+//! Records an app's start and exit on disk, where they outlive both the supervisor and the daemon.
 //!
-//! The file is appended to rather than replaced: the exit then lands in the block that the start took, so it can be
-//! recorded on a full disk. A torn line is ignored.
+//! The file is appended to rather than replaced. The exit then lands in the block that the start
+//! allocated, so it can be recorded on a full disk. A torn line is ignored.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,6 +10,7 @@ use std::path::Path;
 use super::{AppStatus, bundle};
 use crate::error::OrAbsent;
 
+/// Appends a status as a line of JSON. The newline comes first, to end any torn line before it.
 pub fn append(bundle_dir: &Path, status: &AppStatus) -> io::Result<()> {
     let mut line = vec![b'\n'];
     serde_json::to_writer(&mut line, status)?;
@@ -20,7 +21,7 @@ pub fn append(bundle_dir: &Path, status: &AppStatus) -> io::Result<()> {
         .write_all(&line)
 }
 
-/// `None` if the app never started.
+/// Returns the last complete status, or `None` if the app never started.
 pub fn read(bundle_dir: &Path) -> io::Result<Option<AppStatus>> {
     let text = fs::read(bundle_dir.join(bundle::STATUS))
         .or_absent()?
