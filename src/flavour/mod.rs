@@ -1,7 +1,8 @@
-//! Flavours: the kinds of stage1 that a pod can ask for by its RuntimeClass's handler. `docs/stage1.md` has the contract.
+//! Flavours, the kinds of stage1 that a pod can ask for by its RuntimeClass's handler.
+//! `docs/stage1.md` has the contract.
 //!
-//! Manifests are read whenever they are needed, so a new one takes effect at once. The daemon knows a flavour by the
-//! features that it declares, never by its name.
+//! Manifests are read whenever they are needed, so a new one takes effect at once. The daemon knows
+//! a flavour by the features that it declares, never by its name.
 
 pub mod kvm;
 
@@ -15,48 +16,61 @@ use serde::{Deserialize, Serialize};
 
 use crate::support::{disk, text};
 
+/// The name of the built-in flavour, which needs no manifest.
 pub const DEFAULT: &str = "ns";
 
+/// Something that a flavour declares that it supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Feature {
-    /// Apps run on the host's kernel, so its devices, security modules, capabilities and cgroups are theirs.
+    /// Apps run on the host's kernel, so they use its devices, security modules, capabilities and
+    /// cgroups.
     HostKernel,
     /// A pod may ask for the host's network, PID and IPC namespaces.
     HostNamespaces,
-    /// Without it, apps have a root of their own and all else of the host's.
+    /// Apps get namespaces of their own. Without this feature, they have their own root and share
+    /// all else with the host.
     OwnNamespaces,
+    /// A pod may ask for a user namespace.
     UserNamespaces,
+    /// A volume may ask for mount propagation.
     MountPropagation,
+    /// A volume may be read-only together with the mounts below it.
     RecursiveReadOnly,
 }
 
-/// What a pod needs to know of its flavour for all of its life, whatever becomes of the manifest.
+/// What a pod keeps of its flavour for its whole life, even if the manifest changes or goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FlavourInfo {
     pub name: String,
     pub features: BTreeSet<Feature>,
+    /// The manifest's `mounts`.
     pub mounts: BTreeMap<String, String>,
 }
 
+/// The content of a flavour's `NAME.toml`.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Manifest {
-    /// Without one, our own stage1.
+    /// The stage1 program. Without one, nacelle's own is used.
     pub executable: Option<PathBuf>,
     pub features: BTreeSet<Feature>,
-    /// Paths of the host that every app sees read-only, by where it sees them.
+    /// Host paths that every app sees read-only, keyed by their paths in the app.
     pub mounts: BTreeMap<String, String>,
-    /// The stage1 gets them as JSON.
+    /// Settings for the stage1, which gets them as JSON.
     pub options: toml::Table,
 }
 
+/// A flavour whose manifest has been read, with all that is needed to start its stage1.
 pub struct Flavour {
     pub traits: FlavourInfo,
+    /// The stage1 program. Without one, nacelle's own is used.
     pub executable: Option<PathBuf>,
+    /// The manifest's options as JSON. It is empty for the default flavour.
     pub options: String,
 }
 
+/// The directory of manifests, and the aliases of handlers.
 pub struct Flavours {
     dir: PathBuf,
     aliases: BTreeMap<String, String>,
@@ -82,11 +96,13 @@ impl Default for FlavourInfo {
 }
 
 impl FlavourInfo {
+    /// Returns whether the flavour declares `feature`.
     pub fn has(&self, feature: Feature) -> bool {
         self.features.contains(&feature)
     }
 
-    /// `what` was asked for, if `is_asked`.
+    /// Fails if `is_asked` is true and the flavour lacks `feature`. `what` describes the request in
+    /// the error.
     pub fn require(&self, feature: Feature, is_asked: bool, what: &str) -> Result<()> {
         if is_asked && !self.has(feature) {
             bail_with_code!(
@@ -100,49 +116,44 @@ impl FlavourInfo {
 }
 
 impl Flavour {
-    /// Why it cannot run here, as far as can be told without starting a pod.
+    /// Checks that the flavour can run here, as far as that can be told without starting a pod.
     pub fn check(&self) -> Result<()> {
-        for path in self
-            .traits
-            .mounts
-            .values()
-            .map(Path::new)
-            .chain(self.executable.as_deref())
-        {
+        let mount_sources = self.traits.mounts.values().map(Path::new);
+        for path in mount_sources.chain(self.executable.as_deref()) {
             std::fs::metadata(path).with_context(|| format!("find {}", path.display()))?;
         }
-        if self.executable.is_some() {
-            Ok(())
-        } else {
-            stage1::builtin::check_options(&self.options)
+        if self.executable.is_none() {
+            stage1::builtin::check_options(&self.options)?;
         }
+        Ok(())
     }
 }
 
 impl Flavours {
-    /// Each alias is `ALIAS=HANDLER`.
+    /// Returns the flavours whose manifests are in `dir`. Each alias is `ALIAS=HANDLER`.
     pub fn new(dir: PathBuf, aliases: &[String]) -> Result<Self> {
-        let mut flavours = Self {
-            dir,
-            aliases: [(String::new(), DEFAULT.into())].into(),
-        };
+        // A pod that names no handler gets the default flavour.
+        let mut handlers = BTreeMap::from([(String::new(), DEFAULT.to_owned())]);
         for text in aliases {
             let (alias, handler) = text.split_once('=').unwrap_or_default();
             ensure!(
                 is_name(alias) && is_name(handler),
                 "the handler alias {text:?} is not ALIAS=HANDLER"
             );
-            let is_new = alias != DEFAULT
-                && flavours
-                    .aliases
-                    .insert(alias.into(), handler.into())
-                    .is_none();
-            ensure!(is_new, "the handler alias {text} is a name that is taken");
+            ensure!(
+                alias != DEFAULT && !handlers.contains_key(alias),
+                "the handler alias {text} is a name that is taken"
+            );
+            handlers.insert(alias.into(), handler.into());
         }
-        Ok(flavours)
+        Ok(Self {
+            dir,
+            aliases: handlers,
+        })
     }
 
-    /// Of the flavours themselves, including those whose manifest is broken.
+    /// Returns the flavours' names, without aliases. A flavour whose manifest is broken is
+    /// included.
     pub fn names(&self) -> BTreeSet<String> {
         let manifests = disk::list(&self.dir).unwrap_or_default();
         let names = manifests
@@ -152,7 +163,7 @@ impl Flavours {
         names.chain([DEFAULT]).map(String::from).collect()
     }
 
-    /// Every name that a pod can ask for.
+    /// Returns every name that a pod can ask for, including aliases.
     pub fn handlers(&self) -> BTreeSet<String> {
         self.names()
             .into_iter()
@@ -160,10 +171,12 @@ impl Flavours {
             .collect()
     }
 
+    /// Returns where the manifest of `name` belongs, whether or not it exists.
     pub fn manifest_path(&self, name: &str) -> PathBuf {
         self.dir.join(format!("{name}.toml"))
     }
 
+    /// Returns the flavour that a handler or an alias stands for, reading its manifest afresh.
     pub fn find(&self, handler: &str) -> Result<Flavour> {
         let name = self.aliases.get(handler).map_or(handler, String::as_str);
         if name == DEFAULT {
@@ -173,43 +186,41 @@ impl Flavours {
                 options: String::new(),
             });
         }
+
         let path = self.manifest_path(name);
         if !is_name(name) || !path.exists() {
             bail_with_code!(InvalidArgument, "there is no runtime handler {name:?}");
         }
-        let load = || -> Result<Flavour> {
-            let text = text::read(&path)?;
-            let Manifest {
-                executable,
-                features,
-                mounts,
-                options,
-            } = text::parse_toml(&path, &text)?;
-            executable
-                .is_none()
-                .then(|| kvm::check_options(&path, &text, &options))
-                .transpose()?;
-            ensure!(
-                executable.as_ref().is_none_or(|path| path.is_absolute()),
-                "its executable is not an absolute path"
-            );
-            Ok(Flavour {
-                traits: FlavourInfo {
-                    name: name.into(),
-                    features,
-                    mounts,
-                },
-                executable,
-                options: serde_json::to_string(&options)?,
-            })
-        };
-        load().context_with_code(Code::FailedPrecondition, || {
+        load(name, &path).context_with_code(Code::FailedPrecondition, || {
             format!("read the flavour {name}")
         })
     }
 }
 
-/// Kubernetes allows a handler no other characters.
+fn load(name: &str, path: &Path) -> Result<Flavour> {
+    let text = text::read(path)?;
+    let manifest: Manifest = text::parse_toml(path, &text)?;
+    match &manifest.executable {
+        Some(executable) => ensure!(
+            executable.is_absolute(),
+            "its executable is not an absolute path"
+        ),
+        None => kvm::check_options(path, &text, &manifest.options)?,
+    }
+
+    Ok(Flavour {
+        traits: FlavourInfo {
+            name: name.into(),
+            features: manifest.features,
+            mounts: manifest.mounts,
+        },
+        executable: manifest.executable,
+        options: serde_json::to_string(&manifest.options)?,
+    })
+}
+
+/// Returns whether `text` is lower-case letters, digits and dashes. Kubernetes allows no other
+/// characters in a handler.
 pub fn is_name(text: &str) -> bool {
     !text.is_empty()
         && text

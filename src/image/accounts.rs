@@ -18,7 +18,8 @@ pub enum Principal {
 }
 
 impl Principal {
-    /// What looks like a number is never looked up as a name, whatever the account files say.
+    /// Reads an ID or a name. Text that looks like a number is never looked up as a name, whatever
+    /// the account files say.
     pub fn parse(text: &str) -> Result<Self> {
         let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
         if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -33,25 +34,34 @@ impl Principal {
         }
     }
 
-    /// The halves of `user[:group]`; each may be empty.
+    /// Reads `user[:group]`. A half that is empty or missing is `None`.
     pub fn parse_pair(text: &str) -> Result<(Option<Self>, Option<Self>)> {
         let (user, group) = text.split_once(':').unwrap_or((text, ""));
-        let half = |half: &str| (!half.is_empty()).then(|| Self::parse(half)).transpose();
-        Ok((half(user)?, half(group)?))
+        Ok((Self::parse_optional(user)?, Self::parse_optional(group)?))
+    }
+
+    fn parse_optional(text: &str) -> Result<Option<Self>> {
+        if text.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self::parse(text)?))
     }
 }
 
-/// To the kernel, the highest value means "do not change".
+/// Reads a user or group ID. The highest value is rejected, since to the kernel it means "do not
+/// change".
 fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
+/// The users and groups that an image defines.
 #[derive(Debug, Default)]
 pub struct Accounts {
     users: Vec<User>,
     groups: Vec<Group>,
 }
 
+/// One line of `/etc/passwd`.
 #[derive(Debug)]
 pub struct User {
     pub name: String,
@@ -68,61 +78,22 @@ struct Group {
 }
 
 impl Accounts {
+    /// Reads both files from an image's root. A missing file counts as empty.
     pub(super) fn read(root: &Merged) -> Result<Self> {
-        let read = |path: &str| -> Result<String> {
-            let mut bytes = Vec::new();
-            if let Some(file) = root.open_file(Path::new(path))? {
-                file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
-            }
-            if bytes.len() as u64 > MAX_FILE_SIZE {
-                bail_with_code!(
-                    InvalidArgument,
-                    "it is larger than {} MiB",
-                    MAX_FILE_SIZE >> 20
-                );
-            }
-            Ok(String::from_utf8_lossy(&bytes).into())
-        };
-        let read = |path| read(path).with_context(|| format!("read the image's {path}"));
-        Ok(Self::parse(&read("/etc/passwd")?, &read("/etc/group")?))
+        let passwd = read_file(root, "/etc/passwd").context("read the image's /etc/passwd")?;
+        let group = read_file(root, "/etc/group").context("read the image's /etc/group")?;
+        Ok(Self::parse(&passwd, &group))
     }
 
-    /// As the C library does, it skips lines that make no sense.
+    /// Reads the text of both files. Malformed lines are skipped, as the C library skips them.
     pub fn parse(passwd: &str, group: &str) -> Self {
-        fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
-            text.lines()
-                .map(str::trim)
-                .filter(|line| !line.starts_with('#'))
-                .map(|line| line.splitn(7, ':').collect())
-        }
-        let user = |row: Vec<&str>| {
-            // A line without a user ID makes no account, least of all root's. One without a group ID has group 0.
-            let uid = parse_id(row.get(2)?)?;
-            let gid = match row.get(3) {
-                None | Some(&"") => 0,
-                Some(text) => parse_id(text)?,
-            };
-            Some(User {
-                name: row[0].into(),
-                uid,
-                gid,
-                home: row.get(5).copied().unwrap_or_default().into(),
-            })
-        };
-        let to_group = |row: Vec<&str>| {
-            let gid = parse_id(row.get(2)?)?;
-            Some(Group {
-                name: row[0].into(),
-                gid,
-                members: row.get(3).copied().unwrap_or_default().into(),
-            })
-        };
         Self {
-            users: rows(passwd).filter_map(user).collect(),
-            groups: rows(group).filter_map(to_group).collect(),
+            users: rows(passwd).filter_map(|row| User::parse(&row)).collect(),
+            groups: rows(group).filter_map(|row| Group::parse(&row)).collect(),
         }
     }
 
+    /// Returns the first user with that ID or name.
     pub fn user(&self, principal: &Principal) -> Option<&User> {
         self.users.iter().find(|user| match principal {
             Principal::Id(uid) => user.uid == *uid,
@@ -130,6 +101,7 @@ impl Accounts {
         })
     }
 
+    /// Returns the ID of the first group with that name.
     pub fn gid_of(&self, name: &str) -> Option<u32> {
         self.groups
             .iter()
@@ -137,17 +109,69 @@ impl Accounts {
             .map(|group| group.gid)
     }
 
-    /// The groups that list the user. One that has the user's own name is meant as its primary group, and is left out.
+    /// Returns the IDs of the groups that list the user. A group with the user's own name is left
+    /// out, since it is meant as the primary group.
     pub fn memberships(&self, user: &User) -> impl Iterator<Item = u32> {
-        let lists_user = |group: &Group| {
-            group
-                .members
-                .split(',')
-                .any(|member| !member.is_empty() && member == user.name)
-        };
         self.groups
             .iter()
-            .filter(move |group| group.name != user.name && lists_user(group))
+            .filter(move |group| group.name != user.name && group.has_member(&user.name))
             .map(|group| group.gid)
     }
+}
+
+impl User {
+    fn parse(row: &[&str]) -> Option<Self> {
+        // A line without a user ID is skipped, so that it cannot be taken for root.
+        let uid = parse_id(row.get(2)?)?;
+        let gid = match row.get(3) {
+            None | Some(&"") => 0,
+            Some(text) => parse_id(text)?,
+        };
+        Some(Self {
+            name: row[0].into(),
+            uid,
+            gid,
+            home: row.get(5).copied().unwrap_or_default().into(),
+        })
+    }
+}
+
+impl Group {
+    fn parse(row: &[&str]) -> Option<Self> {
+        let gid = parse_id(row.get(2)?)?;
+        Some(Self {
+            name: row[0].into(),
+            gid,
+            members: row.get(3).copied().unwrap_or_default().into(),
+        })
+    }
+
+    fn has_member(&self, name: &str) -> bool {
+        self.members
+            .split(',')
+            .any(|member| !member.is_empty() && member == name)
+    }
+}
+
+fn read_file(root: &Merged, path: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    if let Some(file) = root.open_file(Path::new(path))? {
+        file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
+    }
+    if bytes.len() as u64 > MAX_FILE_SIZE {
+        bail_with_code!(
+            InvalidArgument,
+            "it is larger than {} MiB",
+            MAX_FILE_SIZE >> 20
+        );
+    }
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+/// Splits each line that is not a comment into its fields.
+fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
+    text.lines()
+        .map(str::trim)
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| line.splitn(7, ':').collect())
 }

@@ -1,4 +1,4 @@
-//! Content digests. One that exists has been checked, and is safe in a path or a URL.
+//! Content digests, and checking content against them.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -11,18 +11,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::support::id;
 
+/// A digest in the form `ALGORITHM:HEX`. Its form has been checked, so it is safe in a path or a
+/// URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest(String);
 
 impl Digest {
+    /// Returns the SHA-256 digest of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         Self::from_hash(aws_lc_rs::digest::digest(&SHA256, bytes))
     }
 
+    /// Reads `stream` to its end, and returns its SHA-256 digest.
     pub fn of_stream(stream: impl Read) -> io::Result<Self> {
         let mut hashing = Verifying::new(stream, &Self::of(&[]));
-        io::copy(&mut hashing, &mut io::sink()).map(|_| Self::from_hash(hashing.hash.finish()))
+        io::copy(&mut hashing, &mut io::sink())?;
+        Ok(Self::from_hash(hashing.hash.finish()))
     }
 
     fn from_hash(hash: aws_lc_rs::digest::Digest) -> Self {
@@ -33,6 +38,7 @@ impl Digest {
         ))
     }
 
+    /// Returns the digits, without the algorithm's name.
     pub fn hex(&self) -> &str {
         self.0.split_once(':').map_or("", |(_, hex)| hex)
     }
@@ -45,11 +51,12 @@ impl Digest {
         }
     }
 
+    /// Fails with `DataLoss` unless `bytes` have this digest.
     pub fn verify(&self, bytes: &[u8]) -> Result<()> {
-        self.expect(aws_lc_rs::digest::digest(self.algorithm(), bytes))
+        self.compare(aws_lc_rs::digest::digest(self.algorithm(), bytes))
     }
 
-    fn expect(&self, hash: aws_lc_rs::digest::Digest) -> Result<()> {
+    fn compare(&self, hash: aws_lc_rs::digest::Digest) -> Result<()> {
         let actual = Self::from_hash(hash);
         if actual != *self {
             bail_with_code!(DataLoss, "the content has the digest {actual}, not {self}");
@@ -57,12 +64,13 @@ impl Digest {
         Ok(())
     }
 
-    /// A layer's chain ID, which names it together with all below it.
+    /// Returns the chain ID of the layer with this diff ID, given the chain ID of the layer below.
+    /// A chain ID names a layer together with all of those below it.
     pub fn on_top_of(&self, below: Option<&Self>) -> Self {
-        below.map_or_else(
-            || self.clone(),
-            |below| Self::of(format!("{below} {self}").as_bytes()),
-        )
+        match below {
+            Some(below) => Self::of(format!("{below} {self}").as_bytes()),
+            None => self.clone(),
+        }
     }
 }
 
@@ -70,18 +78,18 @@ impl FromStr for Digest {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text
-            .split_once(':')
-            .map(|(algorithm, hex)| (algorithm, hex.len(), id::is_hex(hex)))
-        {
-            Some(("sha256", 64, true) | ("sha384", 96, true) | ("sha512", 128, true)) => {
-                Ok(Self(text.into()))
-            }
-            _ => bail_with_code!(
+        let (algorithm, hex) = text.split_once(':').unwrap_or_default();
+        let is_known = matches!(
+            (algorithm, hex.len()),
+            ("sha256", 64) | ("sha384", 96) | ("sha512", 128)
+        );
+        if !is_known || !id::is_hex(hex) {
+            bail_with_code!(
                 InvalidArgument,
                 "{text:?} is not a sha256, sha384 or sha512 digest"
-            ),
+            );
         }
+        Ok(Self(text.into()))
     }
 }
 
@@ -99,7 +107,7 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Hashes what is read through it.
+/// A reader that hashes what passes through it.
 pub struct Verifying<R> {
     inner: R,
     hash: Context,
@@ -107,6 +115,7 @@ pub struct Verifying<R> {
 }
 
 impl<R: Read> Verifying<R> {
+    /// Wraps `inner`, and hashes it with the algorithm of `expected`.
     pub fn new(inner: R, expected: &Digest) -> Self {
         Self {
             inner,
@@ -115,10 +124,10 @@ impl<R: Read> Verifying<R> {
         }
     }
 
-    /// Reads the rest, and compares.
+    /// Reads the rest, and fails with `DataLoss` unless the whole has the expected digest.
     pub fn finish(mut self) -> Result<()> {
         io::copy(&mut self, &mut io::sink())?;
-        self.expected.expect(self.hash.finish())
+        self.expected.compare(self.hash.finish())
     }
 }
 

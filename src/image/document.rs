@@ -1,4 +1,6 @@
-//! The JSON of an image, OCI's and Docker's alike. These types take only what we use, and are read as Go reads them.
+//! The JSON documents of an image, in OCI's format or Docker's.
+//!
+//! These types have only the fields that nacelle uses, and are read by Go's rules.
 
 use std::collections::BTreeMap;
 
@@ -13,14 +15,17 @@ use super::Digest;
 use super::platform::Platform;
 use crate::support::go;
 
-/// For a manifest, an index and a configuration alike.
+/// The size limit of a manifest, an index or a configuration, in bytes.
 pub const MAX_SIZE: u64 = 8 << 20;
 
+/// How many indexes may be nested above a manifest.
 pub const MAX_INDEX_DEPTH: usize = 4;
+/// The media types of a manifest. OCI's comes first.
 pub const MANIFEST_TYPES: [&str; 2] = [
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 ];
+/// The media types of an index. OCI's comes first.
 pub const INDEX_TYPES: [&str; 2] = [
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
@@ -34,6 +39,7 @@ const LAYER_TYPE_PREFIXES: [&str; 2] = [
     "application/vnd.docker.image.rootfs.",
 ];
 
+/// A pointer to a blob or to another document.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
@@ -46,7 +52,8 @@ pub struct Descriptor {
     pub data: String,
 }
 
-/// One of an index's manifests. Nothing of it is checked unless it is chosen, so another platform's can do no harm.
+/// One of an index's manifests. Its fields are checked only if it is chosen, so that a bad entry
+/// for another platform does no harm.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct IndexEntry {
@@ -59,6 +66,7 @@ pub struct IndexEntry {
 }
 
 impl IndexEntry {
+    /// Checks the entry's digest, and returns a descriptor of what the entry points to.
     pub fn descriptor(&self) -> Result<Descriptor> {
         let digest = self.digest.parse().context("read an entry of the index")?;
         Ok(Descriptor {
@@ -71,13 +79,15 @@ impl IndexEntry {
     }
 }
 
+/// The blobs that make up an image for one platform.
 pub struct Manifest {
     pub config: Descriptor,
     pub layers: Vec<Descriptor>,
 }
 
 impl Manifest {
-    /// Reads the configuration that this manifest names, and returns it with the blobs of its layers.
+    /// Reads the configuration that this manifest names, and returns it with the blobs of its
+    /// layers.
     pub fn with_config(self, json: &[u8]) -> Result<(Config, Vec<Descriptor>)> {
         let config = Config::parse(json);
         // Old registries give a real configuration a vague type, so the type alone decides nothing.
@@ -88,30 +98,36 @@ impl Manifest {
         if !has_layers && !kind.is_empty() && !CONFIG_TYPES.contains(&kind) {
             bail_with_code!(
                 FailedPrecondition,
-                "it is an artifact, not a container image: its configuration is of the type {kind}"
+                "it is an artifact, not a container image: \
+                 its configuration is of the type {kind}"
             );
         }
-        let (config, mut layers) = (config?, self.layers);
+
+        let config = config?;
+        let mut layers = self.layers;
         if layers.len() != config.rootfs.diff_ids.len() {
-            // Such as an attestation among the layers, which containerd passes over.
-            layers.retain(|blob| {
-                LAYER_TYPE_PREFIXES
-                    .iter()
-                    .any(|prefix| blob.media_type.starts_with(prefix))
-            });
+            // Skip blobs that are not layers, such as an attestation, as containerd does.
+            layers.retain(is_layer);
         }
         Ok((config, layers))
     }
 }
 
+fn is_layer(blob: &Descriptor) -> bool {
+    LAYER_TYPE_PREFIXES
+        .iter()
+        .any(|prefix| blob.media_type.starts_with(prefix))
+}
+
+/// What an image's name, or an entry of an index, points to.
 pub enum Document {
     Manifest(Manifest),
     Index(Vec<IndexEntry>),
 }
 
 impl Document {
-    /// `announced` is the type that its descriptor or the HTTP response gave. A document that two programs could read
-    /// as two different images is refused.
+    /// Reads a manifest or an index. `announced` is the media type that its descriptor or the HTTP
+    /// response gave. A document that two programs could read as two different images is refused.
     pub fn parse(bytes: &[u8], announced: &str) -> Result<Self> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
@@ -122,70 +138,82 @@ impl Document {
             config: Option<Descriptor>,
             layers: Option<Vec<Descriptor>>,
         }
+
         let either: Either = go::json(format_args!("the manifest {}", Digest::of(bytes)), bytes)?;
-        let (document, contradicting) = match (either.manifests, either.config, either.layers) {
+        let document = match (either.manifests, either.config, either.layers) {
             (None, None, _) if either.schema_version == 1 => {
                 bail_with_code!(
                     FailedPrecondition,
                     "it is a Docker schema 1 image; push it again with a current tool"
                 )
             }
-            (Some(manifests), None, None) => (Self::Index(manifests), MANIFEST_TYPES),
-            (None, Some(config), layers) => (
-                Self::Manifest(Manifest {
-                    config,
-                    layers: layers.unwrap_or_default(),
-                }),
-                INDEX_TYPES,
-            ),
+            (Some(manifests), None, None) => Self::Index(manifests),
+            (None, Some(config), layers) => Self::Manifest(Manifest {
+                config,
+                layers: layers.unwrap_or_default(),
+            }),
             _ => bail_with_code!(
                 FailedPrecondition,
                 "the manifest is not clearly either an image or an index"
             ),
         };
-        if let Some(claimed) = [announced, &either.media_type]
-            .into_iter()
-            .find(|it| contradicting.contains(it))
-        {
-            bail_with_code!(
-                FailedPrecondition,
-                "the manifest's content contradicts its type, {claimed}"
-            );
+
+        let contradicting_types = match document {
+            Self::Index(_) => MANIFEST_TYPES,
+            Self::Manifest(_) => INDEX_TYPES,
+        };
+        for claimed in [announced, &either.media_type] {
+            if contradicting_types.contains(&claimed) {
+                bail_with_code!(
+                    FailedPrecondition,
+                    "the manifest's content contradicts its type, {claimed}"
+                );
+            }
         }
         Ok(document)
     }
 }
 
-/// This machine's, among the entries of an index.
+/// Returns the entry of an index that suits this machine best.
 pub fn choose(entries: Vec<IndexEntry>) -> Result<Descriptor> {
     let native = Platform::native();
-    let rank = |entry: &IndexEntry| match &entry.platform {
-        // It is for any platform, and comes after those that name ours.
-        None => Some(native.len()),
-        Some(platform) if platform.os_features.is_empty() => platform.rank(&native),
-        // It needs something more of the host, such as EROFS, and is the last resort.
-        Some(platform) => platform.rank(&native).map(|rank| native.len() + 1 + rank),
-    };
     let best = entries
         .iter()
-        .filter_map(|entry| Some((rank(entry)?, entry)))
+        .filter_map(|entry| Some((rank(entry, &native)?, entry)))
         .min_by_key(|(rank, _)| *rank);
-    let Some((_, best)) = best else {
-        let offered: Vec<_> = entries
-            .iter()
-            .filter_map(|entry| entry.platform.as_ref())
-            .map(Platform::to_string)
-            .collect();
-        return Err(error_with_code!(
-            NotFound,
-            "it has nothing for {}, only for: {}",
-            native[0],
-            offered.join(", ")
-        ));
-    };
-    best.descriptor()
+    if let Some((_, best)) = best {
+        return best.descriptor();
+    }
+
+    let offered: Vec<_> = entries
+        .iter()
+        .filter_map(|entry| entry.platform.as_ref())
+        .map(Platform::to_string)
+        .collect();
+    Err(error_with_code!(
+        NotFound,
+        "it has nothing for {}, only for: {}",
+        native[0],
+        offered.join(", ")
+    ))
 }
 
+/// Returns how well an entry suits this machine, where lower is better, or `None` if it cannot run.
+fn rank(entry: &IndexEntry, native: &[Platform]) -> Option<usize> {
+    let Some(platform) = &entry.platform else {
+        // An entry for any platform comes after those that name ours.
+        return Some(native.len());
+    };
+    let rank = platform.rank(native)?;
+    if platform.os_features.is_empty() {
+        Some(rank)
+    } else {
+        // An entry that needs more of the host, such as EROFS, is the last resort.
+        Some(native.len() + 1 + rank)
+    }
+}
+
+/// An image's configuration.
 #[derive(Debug, Deserialize)]
 pub struct Config {
     pub os: String,
@@ -195,8 +223,10 @@ pub struct Config {
     pub rootfs: RootFs,
 }
 
+/// The part of a configuration that lists the layers.
 #[derive(Debug, Deserialize)]
 pub struct RootFs {
+    /// The digests of the uncompressed layers, lowest first.
     pub diff_ids: Vec<Digest>,
 }
 
@@ -214,12 +244,13 @@ pub struct RunConfig {
 }
 
 impl Config {
+    /// Reads a configuration. As in Go, the case of a key does not matter.
     pub fn parse(json: &[u8]) -> Result<Self> {
         Self::reader(json).json(json)
     }
 
-    /// Ignores a key that is in another case than the specification's. Version 0.1 did so, and may have stored an image
-    /// that can be read in no other way.
+    /// Reads a configuration, but ignores each key whose case is not the specification's. Version
+    /// 0.1 did so, and may have stored an image that can be read in no other way.
     pub fn parse_exact_keys(json: &[u8]) -> Result<Self> {
         let all: Value = Self::reader(json).json(json)?;
         let keys = [
@@ -232,8 +263,8 @@ impl Config {
             "Volumes",
         ];
         let run = BTreeMap::from(keys.map(|key| (key, &all["config"][key])));
-        Self::reader(json)
-            .json_value(&json!({"config": run, "rootfs": {"diff_ids": all["rootfs"]["diff_ids"]}}))
+        let exact = json!({"config": run, "rootfs": {"diff_ids": all["rootfs"]["diff_ids"]}});
+        Self::reader(json).json_value(&exact)
     }
 
     fn reader(json: &[u8]) -> go::Reader {
@@ -243,34 +274,32 @@ impl Config {
         ))
     }
 
-    /// `count` is how many its manifest has.
+    /// Checks that the configuration has `count` layers, as its manifest does, and that the kernel
+    /// can mount that many.
     pub fn expect_layers(&self, count: usize) -> Result<()> {
-        match self.rootfs.diff_ids.len() {
-            own if own != count => {
-                bail_with_code!(
-                    FailedPrecondition,
-                    "its manifest has {count} layers and its configuration {own}"
-                )
-            }
-            own if own > MAX_LAYERS => {
-                bail_with_code!(
-                    FailedPrecondition,
-                    "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}"
-                )
-            }
-            _ => Ok(()),
+        let own = self.rootfs.diff_ids.len();
+        if own != count {
+            bail_with_code!(
+                FailedPrecondition,
+                "its manifest has {count} layers and its configuration {own}"
+            );
         }
+        if own > MAX_LAYERS {
+            bail_with_code!(
+                FailedPrecondition,
+                "it has {count} layers, and the kernel mounts at most {MAX_LAYERS}"
+            );
+        }
+        Ok(())
     }
 
-    /// Lowest first.
+    /// Returns the chain ID of each layer, lowest first.
     pub fn chain_ids(&self) -> Vec<Digest> {
-        self.rootfs
-            .diff_ids
-            .iter()
-            .fold(Vec::new(), |mut chain, diff_id| {
-                chain.push(diff_id.on_top_of(chain.last()));
-                chain
-            })
+        let mut chain = Vec::new();
+        for diff_id in &self.rootfs.diff_ids {
+            chain.push(diff_id.on_top_of(chain.last()));
+        }
+        chain
     }
 }
 
@@ -300,11 +329,22 @@ mod tests {
 
     #[test]
     fn only_the_chosen_entry_of_an_index_must_make_sense() {
-        let (ours, architecture) = (Digest::of(b"ours"), &Platform::native()[0].architecture);
+        let ours = Digest::of(b"ours");
+        let architecture = &Platform::native()[0].architecture;
         let index = json!({"Manifests": [
             {"digest": "blake3:00", "size": -1, "platform": {"os": "plan9"}},
-            {"digest": Digest::of(b""), "platform": {"architecture": architecture, "os.features": ["erofs"]}},
-            {"DIGEST": ours, "platform": {"os": "Linux", "architecture": architecture.to_uppercase(), "variant": null}},
+            {
+                "digest": Digest::of(b""),
+                "platform": {"architecture": architecture, "os.features": ["erofs"]},
+            },
+            {
+                "DIGEST": ours,
+                "platform": {
+                    "os": "Linux",
+                    "architecture": architecture.to_uppercase(),
+                    "variant": null,
+                },
+            },
         ]});
         let Ok(Document::Index(entries)) = Document::parse(index.to_string().as_bytes(), "") else {
             panic!()

@@ -1,13 +1,15 @@
-//! What must hold for whatever an image contains.
+//! Fuzz targets, which assert what must hold whatever an image contains.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
 
 use super::unpack::{Stacking, unpack};
 use super::view::Merged;
 use super::{Accounts, Digest, Principal, Reference};
 use crate::support::{disk, id, tree};
 
-/// A name that we accept reads the same once completed, and can bend no URL.
+/// Checks that an accepted name reads the same once it is completed, and is safe in a URL.
 pub fn references(input: &[u8]) {
     let Ok(reference) = String::from_utf8_lossy(input).parse::<Reference>() else {
         return;
@@ -21,15 +23,15 @@ pub fn references(input: &[u8]) {
     );
 }
 
-/// `user:group`, the passwd file and the group file, with NULs between them.
+/// Checks the lookup of a user. The input is `user:group`, the passwd file and the group file, with
+/// NULs between them.
 pub fn accounts(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let [asked, passwd, group] = text.splitn(3, '\0').collect::<Vec<_>>()[..] else {
         return;
     };
-    let (accounts, Ok((Some(principal), _))) =
-        (Accounts::parse(passwd, group), Principal::parse_pair(asked))
-    else {
+    let accounts = Accounts::parse(passwd, group);
+    let Ok((Some(principal), _)) = Principal::parse_pair(asked) else {
         return;
     };
     let Some(user) = accounts.user(&principal) else {
@@ -50,51 +52,55 @@ pub fn accounts(input: &[u8]) {
     );
 }
 
-/// Two archives, parted by an empty block. The second goes on top of the first, and nothing else may change.
+/// Unpacks two archives, the second on top of the first, and checks that nothing else changes. An
+/// empty block separates them in the input.
 pub fn layers(input: &[u8]) {
     let blocks: Vec<_> = input.chunks(512).map(with_checksum).collect();
-    let run = || -> anyhow::Result<()> {
-        let scratch = std::env::temp_dir().join(id::random()?);
-        let (outside, mut stack) = (scratch.join("outside"), Vec::new());
-        std::fs::create_dir_all(outside.join("dir"))?;
-        std::fs::write(outside.join("file"), "untouched")?;
-        for archive in blocks
-            .splitn(2, |block| block.iter().all(|byte| *byte == 0))
-            .map(<[_]>::concat)
-        {
-            let state = || {
-                stack
-                    .iter()
-                    .chain([&outside])
-                    .map(|dir| tree::fingerprint(dir))
-                    .collect::<Result<Vec<_>, _>>()
-            };
-            let (before, target) = (state()?, scratch.join(stack.len().to_string()));
-            let lower = || Ok(Merged::root(stack.iter().cloned())?);
-            let unpacked = unpack(
-                archive.as_slice(),
-                None,
-                &Digest::of(&archive),
-                &target,
-                Stacking::InOrder,
-                lower,
-            );
-            assert_eq!(
-                (state()?, disk::list(&scratch)?.len()),
-                (before, stack.len() + 2)
-            );
-            if unpacked.is_err() {
-                break;
-            }
-            stack.push(target);
-            let _ = Merged::root(stack.iter().cloned())?.open_file(Path::new("etc/passwd"));
-        }
-        tree::remove(&scratch)
-    };
-    run().unwrap_or_else(|error| panic!("{error:#}"));
+    if let Err(error) = unpack_archives(&blocks) {
+        panic!("{error:#}");
+    }
 }
 
-/// Or hardly any change to a header would get past it.
+fn unpack_archives(blocks: &[Vec<u8>]) -> Result<()> {
+    let scratch = std::env::temp_dir().join(id::random()?);
+    let outside = scratch.join("outside");
+    std::fs::create_dir_all(outside.join("dir"))?;
+    std::fs::write(outside.join("file"), "untouched")?;
+
+    let mut stack = Vec::new();
+    for archive_blocks in blocks.splitn(2, |block| block.iter().all(|byte| *byte == 0)) {
+        let archive = archive_blocks.concat();
+        let before = fingerprints(&stack, &outside)?;
+        let target = scratch.join(stack.len().to_string());
+        let lower = || Ok(Merged::root(stack.iter().cloned())?);
+        let unpacked = unpack(
+            archive.as_slice(),
+            None,
+            &Digest::of(&archive),
+            &target,
+            Stacking::InOrder,
+            lower,
+        );
+
+        assert_eq!(fingerprints(&stack, &outside)?, before);
+        assert_eq!(disk::list(&scratch)?.len(), stack.len() + 2);
+        if unpacked.is_err() {
+            break;
+        }
+
+        stack.push(target);
+        let _ = Merged::root(stack.iter().cloned())?.open_file(Path::new("etc/passwd"));
+    }
+    tree::remove(&scratch)
+}
+
+fn fingerprints(stack: &[PathBuf], outside: &Path) -> Result<Vec<u64>> {
+    let dirs = stack.iter().map(PathBuf::as_path).chain([outside]);
+    dirs.map(tree::fingerprint).collect()
+}
+
+/// Corrects the checksum of a tar header. Without that, nearly every mutated header would be
+/// rejected at once.
 fn with_checksum(block: &[u8]) -> Vec<u8> {
     if block.len() != 512 || !block[257..].starts_with(b"ustar") {
         return block.into();

@@ -3,6 +3,7 @@
 mod accounts;
 mod digest;
 mod document;
+mod download;
 pub mod fuzzing;
 mod layers;
 mod platform;
@@ -14,6 +15,7 @@ mod store;
 mod transfer;
 mod unpack;
 mod view;
+mod walk;
 
 pub use accounts::{Accounts, Principal};
 pub use digest::Digest;

@@ -1,20 +1,22 @@
-//! Choosing this machine's image from an index.
+//! Platforms, and which of them this machine can run.
 
 use std::fmt;
 
 use serde::Deserialize;
 
+/// The operating system and processor that an image is for, in Go's spelling.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Platform {
     pub os: String,
     pub architecture: String,
     pub variant: String,
+    /// What else the image needs of the host.
     #[serde(rename = "os.features")]
     pub os_features: Vec<String>,
 }
 
 impl Platform {
-    /// What this machine runs, best first, in Go's spelling.
+    /// Returns the platforms that this machine can run, best first.
     pub fn native() -> Vec<Self> {
         let machine = rustix::system::uname();
         Self::runnable_on(std::env::consts::ARCH, &machine.machine().to_string_lossy())
@@ -44,15 +46,14 @@ impl Platform {
         choices.iter().map(platform).collect()
     }
 
-    /// Its place in `runnable`, if it has one.
+    /// Returns this platform's position in `runnable`, allowing for its other spellings.
     pub fn rank(&self, runnable: &[Self]) -> Option<usize> {
         if !self.os.is_empty() && !self.os.eq_ignore_ascii_case("linux") {
             return None;
         }
-        let (architecture, variant) = (
-            self.architecture.to_lowercase(),
-            self.variant.to_lowercase(),
-        );
+
+        let architecture = self.architecture.to_lowercase();
+        let variant = self.variant.to_lowercase();
         let (architecture, variant) = match (architecture.as_str(), variant.as_str()) {
             ("amd64" | "x86_64" | "x86-64", "" | "v1") => ("amd64", ""),
             ("i386", _) => ("386", ""),
@@ -65,7 +66,7 @@ impl Platform {
         };
         runnable
             .iter()
-            .position(|it| it.architecture == architecture && it.variant == variant)
+            .position(|native| native.architecture == architecture && native.variant == variant)
     }
 }
 

@@ -1,20 +1,20 @@
-//! A pull: from a name to a recorded image. It always asks the registry, with the caller's credentials alone, since
-//! kubelet takes success as proof that the pod may use the image.
+//! Pulling an image, from its name to its record in the store.
+//!
+//! A pull always asks the registry, and uses only the caller's credentials, since kubelet takes
+//! success as proof that the pod may use the image.
 
-use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream};
 use protocol::bail_with_code;
-use protocol::error::{Code, Failure, code_of};
-use tokio::runtime::Handle;
+use protocol::error::{Code, code_of};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::document::{Config, Descriptor, Document, MAX_INDEX_DEPTH, Manifest, choose};
+use super::download::Download;
 use super::platform::Platform;
 use super::reference::Reference;
 use super::registry::{Blob, Credentials, Registry, Resolved};
@@ -27,6 +27,7 @@ const LAYERS_AT_ONCE: usize = 8;
 /// A layer and those below it, lowest first.
 type Stack = Vec<Arc<Layer>>;
 
+/// One attempt at a pull.
 struct Pull {
     images: Arc<Images>,
     reference: Reference,
@@ -35,7 +36,8 @@ struct Pull {
     progress: Arc<Progress>,
 }
 
-/// One layer's share of a pull. It gets the stack below it from its predecessor, and passes it on with itself on top.
+/// The part of a pull that concerns one layer. The job receives the stack of lower layers from
+/// `below`, adds its own layer, and sends the result to `above`.
 struct LayerJob {
     blob: Descriptor,
     diff_id: Digest,
@@ -46,29 +48,39 @@ struct LayerJob {
 }
 
 impl Images {
-    /// If the caller goes away, the pull stops and cleans up.
+    /// Pulls an image and records it. If the caller goes away, the pull stops and cleans up.
     pub async fn pull(self: Arc<Self>, name: &str, credentials: Credentials) -> Result<Arc<Image>> {
         let reference: Reference = name.parse()?;
         let action = format!("pull {reference}");
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
-        detached(async move {
-            tracing::info!(image = %reference, "Pulling");
-            let start = Instant::now();
-            let pulled = self.pull_from_any_host(&reference, &credentials, &cancel).await;
-            match &pulled {
-                Ok(image) => tracing::info!(image = %reference, id = %image.id, took = ?start.elapsed(), "Pulled"),
-                Err(_) => {
-                    blocking(move || self.collect_garbage()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-                }
-            }
-            pulled
-        })
-        .await
-        .context(action)
+        detached(self.pull_or_clean_up(reference, credentials, cancel))
+            .await
+            .context(action)
     }
 
-    /// Starts again without a host that has sent something corrupt.
+    /// Runs and logs a pull. After a failure, it deletes the layers that nothing holds.
+    async fn pull_or_clean_up(
+        self: Arc<Self>,
+        reference: Reference,
+        credentials: Credentials,
+        cancel: CancellationToken,
+    ) -> Result<Arc<Image>> {
+        tracing::info!(image = %reference, "Pulling");
+        let start = Instant::now();
+        let pulled = self
+            .pull_from_any_host(&reference, &credentials, &cancel)
+            .await;
+
+        if let Ok(image) = &pulled {
+            tracing::info!(image = %reference, id = %image.id, took = ?start.elapsed(), "Pulled");
+        } else if let Err(error) = blocking(move || self.collect_garbage()).await {
+            tracing::warn!("{error:#}");
+        }
+        pulled
+    }
+
+    /// Pulls the image. If a host sends something corrupt, the pull starts again without that host.
     async fn pull_from_any_host(
         self: &Arc<Self>,
         reference: &Reference,
@@ -82,7 +94,9 @@ impl Images {
                 reference: reference.clone(),
                 registry: registry.clone(),
                 cancel: cancel.child_token(),
-                progress: self.board.post(reference.to_string(), registry.clone()),
+                progress: self
+                    .tracker
+                    .register(reference.to_string(), registry.clone()),
             };
             let error = match pull.run().await {
                 Err(error) if code_of(&error) == Code::DataLoss => error,
@@ -102,44 +116,51 @@ impl Pull {
             .unless_cancelled(self.registry.resolve(&self.reference.version))
             .await?;
         let digest = resolved.digest.clone();
-        // Any registry can state any digest. So only an image that came from this very repository is taken on its word.
-        let image = match self
-            .images
-            .find(&self.reference.at(digest.clone()).to_string())?
-        {
-            Some(listed) => listed.image,
+
+        // Any registry can claim any digest. So a stored image is reused only if it came from this
+        // same repository.
+        let name_with_digest = self.reference.at(digest.clone()).to_string();
+        let image = match self.images.find(&name_with_digest)? {
+            Some(entry) => entry.image,
             None => Arc::new(self.fetch(resolved).await?),
         };
-        let (images, reference) = (self.images.clone(), self.reference.clone());
+
+        let images = self.images.clone();
+        let reference = self.reference.clone();
         blocking(move || images.add(image, &reference, Some(digest))).await
     }
 
     async fn fetch(&self, resolved: Resolved) -> Result<Image> {
-        let manifest = self.unless_cancelled(self.manifest(resolved)).await?;
+        let manifest = self.unless_cancelled(self.fetch_manifest(resolved)).await?;
         let config_json = self
             .unless_cancelled(self.registry.config(&manifest.config))
             .await
             .context("fetch the configuration")?;
         let (config, blobs) = manifest.with_config(&config_json)?;
+        self.warn_of_foreign_platform(&config);
+
+        let stack = self.fetch_layers(blobs, &config).await?;
+        Ok(Image::new(config_json, config, stack))
+    }
+
+    /// Only warns, since cross-built images often have the wrong label and still work.
+    fn warn_of_foreign_platform(&self, config: &Config) {
         let platform = Platform {
             os: config.os.clone(),
             architecture: config.architecture.clone(),
             ..Platform::default()
         };
         if platform.rank(&Platform::native()).is_none() {
-            // Cross-built images are often mislabelled, and work.
             tracing::warn!(
                 "{} says that it is for {:?}",
                 self.reference,
                 platform.to_string()
             );
         }
-        let stack = self.layers(blobs, &config).await?;
-        Ok(Image::new(config_json, config, stack))
     }
 
-    /// This machine's manifest in what the name points to.
-    async fn manifest(&self, resolved: Resolved) -> Result<Manifest> {
+    /// Returns this machine's manifest, following any indexes that the name points to.
+    async fn fetch_manifest(&self, resolved: Resolved) -> Result<Manifest> {
         let mut document = self.registry.top_document(resolved).await?;
         for _ in 0..=MAX_INDEX_DEPTH {
             let entry = match document {
@@ -154,33 +175,13 @@ impl Pull {
         )
     }
 
-    async fn layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {
-        let diff_ids = &config.rootfs.diff_ids;
+    async fn fetch_layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {
         config.expect_layers(blobs.len())?;
-        let progress = self.progress.expect(&blobs).iter().cloned();
-        let (ground, mut top) = oneshot::channel();
-        let _ = ground.send(Stack::new());
-        let mut jobs = Vec::new();
-        for (((blob, diff_id), chain_id), progress) in blobs
-            .into_iter()
-            .zip(diff_ids.clone())
-            .zip(config.chain_ids())
-            .zip(progress)
-        {
-            let (above, next) = oneshot::channel();
-            jobs.push(LayerJob {
-                blob,
-                diff_id,
-                chain_id,
-                progress,
-                below: std::mem::replace(&mut top, next),
-                above,
-            });
-        }
+        let (jobs, mut whole_stack) = self.plan_jobs(blobs, config);
 
-        // After a failure the others are stopped, and waited for, so that nothing of them is left.
+        // After a failure, cancel the other jobs and wait for them, so that they leave nothing.
         let mut outcomes = stream::iter(jobs)
-            .map(|job| self.layer(job))
+            .map(|job| self.run_job(job))
             .buffered(LAYERS_AT_ONCE);
         let mut first_error = None;
         while let Some(outcome) = outcomes.next().await {
@@ -189,22 +190,51 @@ impl Pull {
                 first_error.get_or_insert(error);
             }
         }
-        first_error.map_or(Ok(top.try_recv().unwrap_or_default()), Err)
+
+        let stack = whole_stack.try_recv().unwrap_or_default();
+        match first_error {
+            Some(error) => Err(error),
+            None => Ok(stack),
+        }
     }
 
-    async fn layer(
+    /// Returns a job for each layer, and the channel on which the last job sends the whole stack.
+    fn plan_jobs(
         &self,
-        LayerJob {
+        blobs: Vec<Descriptor>,
+        config: &Config,
+    ) -> (Vec<LayerJob>, oneshot::Receiver<Stack>) {
+        let progress = self.progress.set_layers(&blobs);
+        let (bottom, mut below) = oneshot::channel();
+        let _ = bottom.send(Stack::new());
+
+        let mut jobs = Vec::new();
+        for (index, (blob, chain_id)) in blobs.into_iter().zip(config.chain_ids()).enumerate() {
+            let (above, next_below) = oneshot::channel();
+            jobs.push(LayerJob {
+                blob,
+                diff_id: config.rootfs.diff_ids[index].clone(),
+                chain_id,
+                progress: progress[index].clone(),
+                below,
+                above,
+            });
+            below = next_below;
+        }
+        (jobs, below)
+    }
+
+    /// Fetches one layer, unless the store has it, and passes the stack on to the next job.
+    async fn run_job(&self, job: LayerJob) -> Result<()> {
+        let LayerJob {
             blob,
             diff_id,
             chain_id,
             progress,
             below,
             above,
-        }: LayerJob,
-    ) -> Result<()> {
+        } = job;
         let action = format!("layer {}", blob.digest);
-        let lower_failed = |_| anyhow!("a layer below it failed");
         let key = (
             self.reference.registry.clone(),
             blob.digest.clone(),
@@ -213,37 +243,21 @@ impl Pull {
         let fetching = self
             .unless_cancelled(async { Ok(self.images.fetching.lock(key).await) })
             .await?;
+
         let (mut stack, layer) = if let Some(layer) = self.images.layer(&chain_id) {
             drop(fetching);
-            (below.await.map_err(lower_failed)?, layer)
+            (below.await.map_err(lower_layer_failed)?, layer)
         } else {
             let images = self.images.clone();
-            let mut download = Download::new(
-                Blob::new(self.registry.clone(), &blob),
-                self.cancel.clone(),
-                progress.clone(),
-            );
-            let fetch = move || {
-                let (draft, mut stack) = (images.layers.draft()?, Stack::new());
-                let unpacked = unpack(
-                    &mut download,
-                    Some(&blob.digest),
-                    &diff_id,
-                    &draft.files(),
-                    images.stacking,
-                    || {
-                        stack = below.blocking_recv().map_err(lower_failed)?;
-                        Layer::view(&stack)
-                    },
-                );
-                // Whatever the decompressor made of it, a failed download is the cause.
-                download
-                    .failure
-                    .map_or(unpacked, |failure| Err(failure.into()))?;
-                Ok((stack, images.layers.publish(draft, chain_id)?))
-            };
-            blocking(fetch).await.context(action)?
+            let source = Blob::new(self.registry.clone(), &blob);
+            let download = Download::new(source, self.cancel.clone(), progress.clone());
+            blocking(move || {
+                store_layer(&images, download, &blob.digest, &diff_id, chain_id, below)
+            })
+            .await
+            .context(action)?
         };
+
         stack.push(layer);
         progress.finish();
         // The next layer may have failed already.
@@ -259,46 +273,39 @@ impl Pull {
     }
 }
 
-/// A blob, for a blocking thread to read.
-struct Download {
-    blob: Blob,
-    cancel: CancellationToken,
-    runtime: Handle,
-    progress: Arc<LayerProgress>,
-    chunk: Bytes,
-    failure: Option<Failure>,
+/// Unpacks a download and publishes it. Returns the stack below the new layer, and the layer. It
+/// blocks.
+fn store_layer(
+    images: &Images,
+    mut download: Download,
+    blob_digest: &Digest,
+    diff_id: &Digest,
+    chain_id: Digest,
+    below: oneshot::Receiver<Stack>,
+) -> Result<(Stack, Arc<Layer>)> {
+    let staging = images.layers.create_staging_dir()?;
+    let mut stack = Stack::new();
+    let wait_for_lower = || {
+        stack = below.blocking_recv().map_err(lower_layer_failed)?;
+        Layer::view(&stack)
+    };
+    let unpacked = unpack(
+        &mut download,
+        Some(blob_digest),
+        diff_id,
+        &staging.files(),
+        images.stacking,
+        wait_for_lower,
+    );
+
+    // A failed download is the real cause, whatever error the decompressor gave.
+    if let Some(failure) = download.failure {
+        return Err(failure.into());
+    }
+    unpacked?;
+    Ok((stack, images.layers.publish(staging, chain_id)?))
 }
 
-impl Download {
-    fn new(blob: Blob, cancel: CancellationToken, progress: Arc<LayerProgress>) -> Self {
-        Self {
-            blob,
-            cancel,
-            progress,
-            runtime: Handle::current(),
-            chunk: Bytes::new(),
-            failure: None,
-        }
-    }
-}
-
-impl Read for Download {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.chunk.is_empty() && self.failure.is_none() {
-            let next = self
-                .runtime
-                .block_on(self.cancel.run_until_cancelled(self.blob.next()));
-            match next.context("the pull was cancelled").flatten() {
-                Ok(chunk) => self.chunk = chunk.unwrap_or_default(),
-                Err(error) => self.failure = Some(Failure::from_error(&error)),
-            }
-        }
-        if self.failure.is_some() {
-            return Err(io::Error::other("the download failed"));
-        }
-        let length = buffer.len().min(self.chunk.len());
-        self.chunk.copy_to_slice(&mut buffer[..length]);
-        self.progress.advance(length);
-        Ok(length)
-    }
+fn lower_layer_failed(_: oneshot::error::RecvError) -> anyhow::Error {
+    anyhow!("a layer below it failed")
 }

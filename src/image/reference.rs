@@ -9,16 +9,19 @@ use protocol::error::{Code, ContextWithCode};
 use super::Digest;
 use crate::support::id;
 
+/// The registry of a name that gives none.
 pub const DOCKER_HUB: &str = "docker.io";
 
+/// A complete and valid image name.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reference {
+    /// A host name or an address, with an optional port.
     pub registry: String,
     pub repository: String,
     pub version: Version,
 }
 
-/// Where a name has both, the digest decides and the tag is only a remark.
+/// Which image of a repository is meant. If a name has both a tag and a digest, the digest decides.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Version {
     Tag(String),
@@ -26,6 +29,7 @@ pub enum Version {
 }
 
 impl Reference {
+    /// Returns the name of `digest` in the same repository.
     pub fn at(&self, digest: Digest) -> Self {
         Self {
             version: Version::Digest(digest),
@@ -49,28 +53,21 @@ fn parse(text: &str) -> Result<Reference> {
         !id::is_valid(text),
         "64 hexadecimal digits are an image's ID, and not a name"
     );
-    let (name, digest) = text
-        .split_once('@')
-        .map_or((text, None), |(name, digest)| (name, Some(digest)));
-    let (name, tag) = name
-        .rsplit_once(':')
-        .filter(|(_, tag)| !tag.contains('/'))
-        .unwrap_or((name, "latest"));
-    let is_host = |first: &str| {
-        first == "localhost"
-            || first.contains(|it: char| it == '.' || it == ':' || it.is_uppercase())
+    let (name, digest) = match text.split_once('@') {
+        Some((name, digest)) => (name, Some(digest)),
+        None => (text, None),
     };
-    let (registry, path) = name
-        .split_once('/')
-        .filter(|(first, _)| is_host(first))
-        .unwrap_or((DOCKER_HUB, name));
-    let registry = if registry == "index.docker.io" {
-        DOCKER_HUB
-    } else {
-        registry
+    let (name, tag) = match name.rsplit_once(':') {
+        Some((name, tag)) if !tag.contains('/') => (name, tag),
+        _ => (name, "latest"),
+    };
+    let (registry, path) = match name.split_once('/') {
+        Some(("index.docker.io", path)) => (DOCKER_HUB, path),
+        Some((first, path)) if looks_like_host(first) => (first, path),
+        _ => (DOCKER_HUB, name),
     };
 
-    // Docker's grammar also lets a host through that reads as a part of a path, such as `my_host.lan`.
+    // Docker's grammar also accepts a host that is valid as part of a path, such as `my_host.lan`.
     let is_valid_host = is_registry(registry) || is_path_part(registry);
     ensure!(
         is_valid_host,
@@ -80,23 +77,17 @@ fn parse(text: &str) -> Result<Reference> {
         path.split('/').all(is_path_part),
         "the repository must be lower-case words between slashes"
     );
-    let library = if registry == DOCKER_HUB && !path.contains('/') {
-        "library/"
+
+    let repository = if registry == DOCKER_HUB && !path.contains('/') {
+        format!("library/{path}")
     } else {
-        ""
+        path.to_owned()
     };
-    let repository = format!("{library}{path}");
     ensure!(
         repository.len() <= 255,
         "the repository's full name must have at most 255 characters"
     );
-    let tag_letters = tag
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
-    ensure!(
-        tag_letters && (1..=128).contains(&tag.len()) && !tag.starts_with(['.', '-']),
-        "the tag is not valid"
-    );
+    ensure!(is_tag(tag), "the tag is not valid");
 
     let version = match digest {
         Some(digest) => Version::Digest(digest.parse()?),
@@ -109,27 +100,38 @@ fn parse(text: &str) -> Result<Reference> {
     })
 }
 
+/// Returns whether the first part of a name is meant as a registry, and not as part of the path.
+fn looks_like_host(part: &str) -> bool {
+    part == "localhost" || part.contains(['.', ':']) || part.contains(char::is_uppercase)
+}
+
+fn is_tag(tag: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+    tag.bytes().all(is_allowed) && (1..=128).contains(&tag.len()) && !tag.starts_with(['.', '-'])
+}
+
 fn is_registry(text: &str) -> bool {
-    let host = text
-        .rsplit_once(':')
-        .filter(|(_, port)| port.parse::<u16>().is_ok())
-        .map_or(text, |(host, _)| host);
-    if let Some(address) = host
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'))
+    let host = match text.rsplit_once(':') {
+        Some((host, port)) if port.parse::<u16>().is_ok() => host,
+        _ => text,
+    };
+    if let Some(rest) = host.strip_prefix('[')
+        && let Some(address) = rest.strip_suffix(']')
     {
         return address.parse::<std::net::Ipv6Addr>().is_ok();
     }
-    host.split('.').all(|label| {
-        !label.is_empty()
-            && label
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-    })
+    host.split('.').all(is_host_label)
+}
+
+fn is_host_label(label: &str) -> bool {
+    !label.is_empty()
+        && label
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 fn is_path_part(part: &str) -> bool {
-    let is_letter = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit();
+    let is_letter = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_separator =
         |run: &str| matches!(run, "." | "_" | "__") || run.bytes().all(|byte| byte == b'-');
     part.starts_with(is_letter)
@@ -148,10 +150,9 @@ impl fmt::Display for Version {
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separator = if matches!(self.version, Version::Tag(_)) {
-            ':'
-        } else {
-            '@'
+        let separator = match self.version {
+            Version::Tag(_) => ':',
+            Version::Digest(_) => '@',
         };
         write!(
             f,

@@ -1,5 +1,7 @@
-//! The form in which a flavour keeps its kernel. QEMU would hold a copy of a bzImage for as long as each pod lives, and
-//! each guest would have to unpack it. So where the ELF file inside can be started by its PVH entry, that is kept.
+//! Converts a kernel to the form in which a flavour keeps it.
+//!
+//! QEMU would hold a copy of a bzImage for as long as each pod lives, and each guest would have to
+//! unpack it. So if the ELF file inside can be started by its PVH entry, that file is kept instead.
 
 use std::io::Write;
 
@@ -7,22 +9,26 @@ use anyhow::{Context, Result, ensure};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use object::LittleEndian;
 use object::elf::NoteType;
-use object::read::elf::{ElfFile64, Note, ProgramHeader};
+use object::read::elf::{ElfFile64, ProgramHeader};
 
 use super::bzimage::BzImage;
 use super::compression;
 
-/// XEN_ELFNOTE_PHYS32_ENTRY.
+/// The type of the note that holds the PVH entry point, `XEN_ELFNOTE_PHYS32_ENTRY`.
 const PVH_ENTRY: NoteType = NoteType(18);
-const KASAN_GREETING: &[u8] = b"KernelAddressSanitizer initialized";
+/// A log message that marks a kernel as built with KASAN.
+const KASAN_MESSAGE: &[u8] = b"KernelAddressSanitizer initialized";
 
+/// A kernel in the form in which a flavour keeps it.
 pub struct Bootable {
     pub file: Vec<u8>,
-    /// Only that can put the kernel at a random address.
+    /// Whether it is still a bzImage. Only a bzImage's decompressor can put the kernel at a random
+    /// address.
     pub has_decompressor: bool,
 }
 
-/// It goes by the kernel itself, since a configuration that lies beside it may be of another build.
+/// Chooses the form of a kernel, and converts it. It looks only at the kernel itself, since a
+/// configuration file beside it may be from another build.
 pub fn prepare(file: Vec<u8>, kaslr: bool) -> Result<Bootable> {
     let Some(image) = BzImage::recognise(&file) else {
         ensure!(!kaslr, "--kaslr needs a bzImage");
@@ -36,41 +42,50 @@ pub fn prepare(file: Vec<u8>, kaslr: bool) -> Result<Bootable> {
             has_decompressor: false,
         });
     };
+
     let payload = image.payload().context("it is cut short")?;
-    let elf = if kaslr {
-        None
-    } else {
-        compression::unpack(payload).context("unpack it, which --kaslr skips")?
-    };
-    // In many releases, that entry runs instrumented code before KASAN is set up.
-    let Some(elf) =
-        elf.filter(|elf| has_pvh_entry(elf) && memchr::memmem::find(elf, KASAN_GREETING).is_none())
-    else {
+    if !kaslr
+        && let Some(elf) = compression::unpack(payload).context("unpack it, which --kaslr skips")?
+        && can_start_directly(&elf)
+    {
         return Ok(Bootable {
-            file,
-            has_decompressor: true,
+            file: compress(&elf)?,
+            has_decompressor: false,
         });
-    };
-    // Small blocks, since each supervisor holds one.
-    let mut frame =
-        FrameEncoder::with_frame_info(FrameInfo::new().block_size(BlockSize::Max64KB), Vec::new());
-    frame.write_all(&elf)?;
+    }
     Ok(Bootable {
-        file: frame.finish()?,
-        has_decompressor: false,
+        file,
+        has_decompressor: true,
     })
+}
+
+/// Returns whether the PVH entry can start this kernel. It is not used with KASAN, since in many
+/// releases that entry runs instrumented code before KASAN is set up.
+fn can_start_directly(elf: &[u8]) -> bool {
+    has_pvh_entry(elf) && memchr::memmem::find(elf, KASAN_MESSAGE).is_none()
+}
+
+/// Compresses with LZ4. The blocks are small, since each supervisor holds one in memory.
+fn compress(elf: &[u8]) -> Result<Vec<u8>> {
+    let info = FrameInfo::new().block_size(BlockSize::Max64KB);
+    let mut frame = FrameEncoder::with_frame_info(info, Vec::new());
+    frame.write_all(elf)?;
+    Ok(frame.finish()?)
 }
 
 fn has_pvh_entry(file: &[u8]) -> bool {
     let Ok(elf) = ElfFile64::<LittleEndian>::parse(file) else {
         return false;
     };
-    let is_entry =
-        |note: Note<'_, _>| note.name() == b"Xen" && note.n_type(LittleEndian) == PVH_ENTRY;
-    let segments = elf.elf_program_headers().iter();
-    segments
-        .filter_map(|segment| segment.notes(LittleEndian, file).ok()?)
-        .flatten()
-        .flatten()
-        .any(is_entry)
+    for segment in elf.elf_program_headers() {
+        let Ok(Some(notes)) = segment.notes(LittleEndian, file) else {
+            continue;
+        };
+        for note in notes.flatten() {
+            if note.name() == b"Xen" && note.n_type(LittleEndian) == PVH_ENTRY {
+                return true;
+            }
+        }
+    }
+    false
 }

@@ -1,5 +1,7 @@
-//! An x86 kernel as it is installed: a header, a decompressor, and the packed ELF file. The offsets are those of the
-//! kernel's boot protocol.
+//! Reads a bzImage, the form in which an x86 kernel is installed.
+//!
+//! It has a header, a decompressor and the packed ELF file. The offsets are those of the kernel's
+//! boot protocol.
 
 const SETUP_SECTORS: usize = 0x1f1;
 const SYSTEM_PARAGRAPHS: usize = 0x1f4;
@@ -10,40 +12,47 @@ const PAYLOAD_LENGTH: usize = 0x24c;
 const SECTOR: usize = 512;
 const PARAGRAPH: usize = 16;
 
+/// The bytes of a bzImage.
 pub struct BzImage<'a>(&'a [u8]);
 
 impl<'a> BzImage<'a> {
+    /// Returns `None` unless `file` has a bzImage's magic number.
     pub fn recognise(file: &'a [u8]) -> Option<Self> {
-        file.get(MAGIC..)?
-            .starts_with(b"HdrS")
-            .then_some(Self(file))
+        if file.get(MAGIC..)?.starts_with(b"HdrS") {
+            Some(Self(file))
+        } else {
+            None
+        }
     }
 
+    /// Returns the kernel's release, which is the first word of its version string.
     pub fn release(&self) -> Option<String> {
-        let version = self.0.get(SECTOR + self.number(VERSION_OFFSET, 2)?..)?;
-        String::from_utf8(version.split(|byte| b" \0".contains(byte)).next()?.into()).ok()
+        let start = SECTOR + self.number(VERSION_OFFSET, 2)?;
+        let version = self.0.get(start..)?;
+        let release = version.split(|byte| b" \0".contains(byte)).next()?;
+        String::from_utf8(release.into()).ok()
     }
 
-    /// `None` if the image is cut short, even if only in the decompressor, which follows the payload.
+    /// Returns the packed ELF file. Returns `None` if the image is cut short, even if only in the
+    /// decompressor, which follows the payload.
     pub fn payload(&self) -> Option<&'a [u8]> {
-        let after_setup = self
-            .0
-            .get((1 + self.number(SETUP_SECTORS, 1)?) * SECTOR..)?;
+        let setup_size = (1 + self.number(SETUP_SECTORS, 1)?) * SECTOR;
+        let after_setup = self.0.get(setup_size..)?;
         if after_setup.len().div_ceil(PARAGRAPH) < self.number(SYSTEM_PARAGRAPHS, 4)? {
             return None;
         }
-        after_setup
-            .get(self.number(PAYLOAD_OFFSET, 4)?..)?
-            .get(..self.number(PAYLOAD_LENGTH, 4)?)
+
+        let offset = self.number(PAYLOAD_OFFSET, 4)?;
+        let length = self.number(PAYLOAD_LENGTH, 4)?;
+        after_setup.get(offset..)?.get(..length)
     }
 
+    /// Reads a little-endian number of `width` bytes.
     fn number(&self, offset: usize, width: usize) -> Option<usize> {
-        let little_endian = self.0.get(offset..offset + width)?;
-        Some(
-            little_endian
-                .iter()
-                .rev()
-                .fold(0, |number, byte| number << 8 | usize::from(*byte)),
-        )
+        let mut number = 0;
+        for byte in self.0.get(offset..offset + width)?.iter().rev() {
+            number = number << 8 | usize::from(*byte);
+        }
+        Some(number)
     }
 }

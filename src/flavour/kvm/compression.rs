@@ -1,13 +1,13 @@
-//! The ways in which a kernel's build packs the kernel and its modules.
+//! Unpacks the formats in which a kernel's build compresses the kernel and its modules.
 
 use std::io::{self, Read};
 
-/// An x86 kernel cannot be larger.
-const LARGEST: u64 = 1 << 30;
+/// The limit on the unpacked size. An x86 kernel cannot be larger.
+const MAX_SIZE: u64 = 1 << 30;
 
-/// Of the one stream that `packed` begins with. `None` if it is in no format that is known here.
+/// Unpacks the one stream that `packed` begins with. Returns `None` if its format is not known.
 pub fn unpack(packed: &[u8]) -> io::Result<Option<Vec<u8>>> {
-    unpack_at_most(LARGEST, packed)
+    unpack_at_most(MAX_SIZE, packed)
 }
 
 fn unpack_at_most(limit: u64, packed: &[u8]) -> io::Result<Option<Vec<u8>>> {
@@ -23,8 +23,10 @@ fn unpack_at_most(limit: u64, packed: &[u8]) -> io::Result<Option<Vec<u8>>> {
         )),
         _ => return Ok(None),
     };
+
     let mut plain = Vec::new();
-    if stream.take(limit + 1).read_to_end(&mut plain)? as u64 > limit {
+    stream.take(limit + 1).read_to_end(&mut plain)?;
+    if plain.len() as u64 > limit {
         return Err(io::Error::other(format!(
             "it unpacks to more than {limit} bytes"
         )));
@@ -36,10 +38,12 @@ fn unpack_at_most(limit: u64, packed: &[u8]) -> io::Result<Option<Vec<u8>>> {
 mod tests {
     use super::*;
 
-    /// By gzip, xz, zstd and lz4, with the options of the kernel's build, and the size that it appends to all but gzip's.
+    /// The output of gzip, xz, zstd and lz4, with the options of the kernel's build. All but gzip's
+    /// end with the size that the build appends.
     const PAYLOADS: [&str; 4] = [
         "1f8b08000000000002034b54c84e2dca4bcd0100d87dce5a08000000",
-        "fd377a585a0000016922de3602010400210116000d86351f01000761206b65726e656c00d87dce5a00011c0844602ac89042990d010000000001595a08000000",
+        "fd377a585a0000016922de3602010400210116000d86351f01000761206b65726e656c00d87dce5a\
+         00011c0844602ac89042990d010000000001595a08000000",
         "28b52ffd048841000061206b65726e656c4d7cd29c08000000",
         "02214c18090000008061206b65726e656c08000000",
     ];

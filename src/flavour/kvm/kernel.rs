@@ -1,4 +1,4 @@
-//! What a kernel has built in, and which of its modules a guest must load.
+//! Finds out what a kernel has built in, and which of its modules a guest must load.
 
 use std::path::{Path, PathBuf};
 
@@ -8,41 +8,56 @@ use super::bzimage::BzImage;
 use super::compression;
 use crate::support::{number, text};
 
-/// Each module with the option that builds it.
+/// The modules that a guest needs, each with the option that builds it.
 const DRIVERS: [(&str, &str); 4] = [
     ("virtio_pci", "VIRTIO_PCI"),
     ("virtio_console", "VIRTIO_CONSOLE"),
     ("virtiofs", "VIRTIO_FS"),
     ("virtio_net", "VIRTIO_NET"),
 ];
-/// It only gives free memory back to the host.
+/// This module is optional, since it only gives free memory back to the host.
 const BALLOON: &str = "virtio_balloon";
-const BUILT_IN: &str = "BLK_DEV_INITRD DEVTMPFS TMPFS MEMCG CFS_BANDWIDTH CGROUP_BPF BPF_SYSCALL SECCOMP_FILTER PID_NS IPC_NS POSIX_MQUEUE UNIX";
-const OLDEST: [u32; 2] = [5, 12];
+/// The options that must be built in.
+const REQUIRED_OPTIONS: [&str; 12] = [
+    "BLK_DEV_INITRD",
+    "DEVTMPFS",
+    "TMPFS",
+    "MEMCG",
+    "CFS_BANDWIDTH",
+    "CGROUP_BPF",
+    "BPF_SYSCALL",
+    "SECCOMP_FILTER",
+    "PID_NS",
+    "IPC_NS",
+    "POSIX_MQUEUE",
+    "UNIX",
+];
+const OLDEST_VERSION: [u32; 2] = [5, 12];
 
+/// A kernel that is installed on the host.
 pub struct Kernel {
     pub release: String,
+    /// The directory of its modules, which need not exist.
     pub modules: PathBuf,
+    /// The content of the kernel's file.
     pub image: Vec<u8>,
-    /// Without it, only the drivers can be checked for.
+    /// The text of its configuration. Without that, only the drivers can be checked for.
     config: Option<String>,
 }
 
 impl Kernel {
+    /// Reads the kernel at `image`, and finds its release, its modules and its configuration.
     pub fn inspect(image: &Path, modules: Option<PathBuf>) -> Result<Self> {
         let bytes = std::fs::read(image).with_context(|| format!("read {}", image.display()))?;
-        let named = || Some(modules.as_ref()?.file_name()?.to_str()?.to_owned());
-        let release = BzImage::recognise(&bytes)
-            .and_then(|image| image.release())
-            .or_else(named)
-            .with_context(|| {
-                format!(
-                    "{} is no bzImage; name its modules with --modules",
-                    image.display()
-                )
-            })?;
+        let release = find_release(&bytes, modules.as_deref()).with_context(|| {
+            format!(
+                "{} is no bzImage; name its modules with --modules",
+                image.display()
+            )
+        })?;
         let modules = modules.unwrap_or_else(|| Path::new("/lib/modules").join(&release));
-        // As a package has it, and as a build tree does.
+
+        // Look for the configuration where packages put it, and where a build tree has it.
         let configs = [
             image.with_file_name(format!("config-{release}")),
             modules.join("config"),
@@ -56,63 +71,36 @@ impl Kernel {
         })
     }
 
-    fn is_configured(&self, option: &str) -> Option<bool> {
-        let wanted = format!("CONFIG_{option}=y");
-        self.config
-            .as_ref()
-            .map(|config| config.lines().any(|line| line == wanted))
+    /// Returns the file name and content of each module that a guest must load, in the order to
+    /// load them in. If the kernel is not suitable, the error names all that it lacks.
+    pub fn modules_to_load(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        let lists = ModuleLists::read(&self.modules);
+        self.check(&lists)?;
+
+        let mut modules = Vec::new();
+        for path in lists.load_order() {
+            let content = read_module(&self.modules.join(path))
+                .with_context(|| format!("read the module {path}"))?;
+            modules.push((file_name(path).to_owned(), content));
+        }
+        Ok(modules)
     }
 
-    /// Their names and contents, in the order to load them in. An error names all that the kernel lacks.
-    pub fn modules_to_load(&self) -> Result<Vec<(String, Vec<u8>)>> {
-        let list = |name| text::read(&self.modules.join(name)).ok();
-        let (dependencies, built_in) = (list("modules.dep"), list("modules.builtin"));
+    /// Checks that the kernel has all that a guest needs.
+    fn check(&self, lists: &ModuleLists) -> Result<()> {
         ensure!(
-            dependencies.is_some() || built_in.is_none(),
+            lists.dependencies.is_some() || lists.built_in.is_none(),
             "{} has no modules.dep; run depmod",
             self.modules.display()
         );
         ensure!(
-            self.config.is_some() || built_in.is_some(),
-            "there is no telling what the kernel {0} has: name its modules with --modules, or put config-{0} beside it",
+            self.config.is_some() || lists.built_in.is_some(),
+            "there is no telling what the kernel {0} has: name its modules with --modules, \
+             or put config-{0} beside it",
             self.release
         );
-        let is_file_of = |path: &str, module: &str| {
-            path.rsplit('/')
-                .next()
-                .and_then(|file| file.split('.').next())
-                .is_some_and(|name| name.replace('-', "_") == module)
-        };
-        let line_of = |module| {
-            dependencies
-                .iter()
-                .flat_map(|text| text.lines())
-                .find(|line| {
-                    line.split(':')
-                        .next()
-                        .is_some_and(|path| is_file_of(path, module))
-                })
-        };
-        let is_built_in = |module, option| {
-            self.is_configured(option).or_else(|| {
-                Some(
-                    built_in
-                        .as_ref()?
-                        .lines()
-                        .any(|path| is_file_of(path, module)),
-                )
-            })
-        };
 
-        let drivers = DRIVERS.iter().filter(|(module, option)| {
-            line_of(module).is_none() && is_built_in(module, option) == Some(false)
-        });
-        let options = drivers.map(|(_, option)| *option).chain(
-            BUILT_IN
-                .split(' ')
-                .filter(|option| self.is_configured(option) == Some(false)),
-        );
-        let lacking: Vec<_> = options.map(|option| format!("CONFIG_{option}")).collect();
+        let lacking = self.lacking_options(lists);
         ensure!(
             lacking.is_empty(),
             "the kernel {} lacks {}, built in or in {}",
@@ -121,34 +109,110 @@ impl Kernel {
             self.modules.display()
         );
         ensure!(
-            number::version(&self.release)[..] >= OLDEST[..],
+            number::version(&self.release)[..] >= OLDEST_VERSION[..],
             "the kernel {} is older than {}.{}",
             self.release,
-            OLDEST[0],
-            OLDEST[1]
+            OLDEST_VERSION[0],
+            OLDEST_VERSION[1]
         );
+        Ok(())
+    }
 
-        let mut paths = Vec::new();
-        for line in DRIVERS
-            .iter()
-            .map(|(module, _)| *module)
-            .chain([BALLOON])
-            .filter_map(line_of)
-        {
-            // A module comes before what it needs.
-            for path in line.split([':', ' ']).rev().filter(|path| !path.is_empty()) {
-                paths.extend((!paths.contains(&path)).then_some(path));
+    /// Returns the options that a guest needs and that the kernel is known to lack.
+    fn lacking_options(&self, lists: &ModuleLists) -> Vec<String> {
+        let mut lacking = Vec::new();
+        for (module, option) in DRIVERS {
+            let is_built_in = self
+                .is_configured(option)
+                .or_else(|| lists.is_built_in(module));
+            if lists.dependency_line(module).is_none() && is_built_in == Some(false) {
+                lacking.push(format!("CONFIG_{option}"));
             }
         }
-        let read = |path: &str| {
-            let content = read_module(&self.modules.join(path))
-                .with_context(|| format!("read the module {path}"))?;
-            Ok((path.rsplit('/').next().unwrap_or(path).to_owned(), content))
-        };
-        paths.into_iter().map(read).collect()
+        for option in REQUIRED_OPTIONS {
+            if self.is_configured(option) == Some(false) {
+                lacking.push(format!("CONFIG_{option}"));
+            }
+        }
+        lacking
+    }
+
+    /// Returns whether `option` is built in, or `None` if the configuration was not found.
+    fn is_configured(&self, option: &str) -> Option<bool> {
+        let config = self.config.as_ref()?;
+        let wanted = format!("CONFIG_{option}=y");
+        Some(config.lines().any(|line| line == wanted))
     }
 }
 
+/// The lists in a kernel's directory of modules. Each is `None` if it cannot be read.
+struct ModuleLists {
+    /// The text of `modules.dep`. Each line has a module's path, a colon, and the paths it needs.
+    dependencies: Option<String>,
+    /// The text of `modules.builtin`, which has one path on each line.
+    built_in: Option<String>,
+}
+
+impl ModuleLists {
+    fn read(dir: &Path) -> Self {
+        Self {
+            dependencies: text::read(&dir.join("modules.dep")).ok(),
+            built_in: text::read(&dir.join("modules.builtin")).ok(),
+        }
+    }
+
+    fn dependency_line(&self, module: &str) -> Option<&str> {
+        self.dependencies.as_ref()?.lines().find(|line| {
+            let path = line.split(':').next().unwrap_or(line);
+            is_file_of(path, module)
+        })
+    }
+
+    fn is_built_in(&self, module: &str) -> Option<bool> {
+        let paths = self.built_in.as_ref()?;
+        Some(paths.lines().any(|path| is_file_of(path, module)))
+    }
+
+    /// Returns the paths of the modules that a guest loads, each after those that it needs.
+    fn load_order(&self) -> Vec<&str> {
+        let drivers = DRIVERS.iter().map(|(module, _)| *module);
+        let mut paths = Vec::new();
+        for module in drivers.chain([BALLOON]) {
+            let Some(line) = self.dependency_line(module) else {
+                continue;
+            };
+            // Read the line backwards, since it lists a module before those that it needs.
+            for path in line.split([':', ' ']).rev() {
+                if !path.is_empty() && !paths.contains(&path) {
+                    paths.push(path);
+                }
+            }
+        }
+        paths
+    }
+}
+
+/// Returns the release that a bzImage states, or else the name of the directory of modules.
+fn find_release(image: &[u8], modules: Option<&Path>) -> Option<String> {
+    if let Some(image) = BzImage::recognise(image)
+        && let Some(release) = image.release()
+    {
+        return Some(release);
+    }
+    Some(modules?.file_name()?.to_str()?.to_owned())
+}
+
+/// Returns whether `path` is the file of `module`. A file's name may have dashes for underscores.
+fn is_file_of(path: &str, module: &str) -> bool {
+    let stem = file_name(path).split('.').next().unwrap_or_default();
+    stem.replace('-', "_") == module
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Reads a module, and unpacks it if it is compressed.
 fn read_module(path: &Path) -> std::io::Result<Vec<u8>> {
     let file = std::fs::read(path)?;
     Ok(compression::unpack(&file)?.unwrap_or(file))

@@ -1,24 +1,24 @@
-//! An OCI archive of an image. Layers are kept unpacked, so it gets one new layer, and new digests.
+//! Exports an image as an OCI archive.
+//!
+//! The store keeps layers only unpacked, so the archive gets a single new layer, and new digests.
 
-use std::collections::HashMap;
-use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use linux::inode::{self, Attributes};
-use rustix::fs::{AtFlags, FileType, Stat, fstat, major, minor, readlinkat, statat};
 use serde_json::{Value, json};
-use tar::{Builder, EntryType, Header};
+use tar::{Builder, Header};
 
 use super::NAME_ANNOTATIONS;
+use super::flatten::flatten;
 use crate::image::document::{INDEX_TYPES, MANIFEST_TYPES};
 use crate::image::reference::Reference;
-use crate::image::view::{Merged, Node};
-use crate::image::{Digest, Image, Images, Layer};
+use crate::image::view::Merged;
+use crate::image::{Digest, Image, Images};
+
+const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
+const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
 
 /// An app's writable layer.
 pub struct Changes {
@@ -28,7 +28,8 @@ pub struct Changes {
 }
 
 impl Images {
-    /// `name` may be empty. It blocks.
+    /// Writes `image`, with any `changes` on top, to the new file `path`. If `name` is empty, the
+    /// archive does not name the image. It blocks.
     pub fn export(
         &self,
         image: &Image,
@@ -36,221 +37,129 @@ impl Images {
         name: &str,
         path: &Path,
     ) -> Result<()> {
-        let name = (!name.is_empty())
-            .then(|| name.parse::<Reference>())
-            .transpose()?;
-        let export = || -> Result<()> {
-            let (scratch, first_ids) = (
-                self.layers.draft()?,
-                changes.as_ref().map_or((0, 0), |it| it.first_ids),
-            );
-            let root = Merged::root(
-                image
-                    .layers
-                    .iter()
-                    .map(|layer| Layer::files(layer))
-                    .chain(changes.map(|it| it.dir)),
-            )?;
-            let mut flattener = Flattener {
-                tar: Builder::new(BufWriter::new(File::create_new(scratch.files())?)),
-                linked: HashMap::new(),
-                first_ids,
-            };
-            flattener.add_all(root)?;
-            flattener.tar.into_inner()?.flush()?;
-            let file = File::create_new(path)?;
-            write_layout(&file, image, &scratch.files(), name)
-                .and_then(|()| Ok(file.sync_all()?))
-                .inspect_err(|_| drop(std::fs::remove_file(path)))
+        let name = match name {
+            "" => None,
+            name => Some(name.parse::<Reference>()?),
         };
-        export().with_context(|| format!("export to {}", path.display()))
+        self.write_archive(image, changes, name, path)
+            .with_context(|| format!("export to {}", path.display()))
+    }
+
+    fn write_archive(
+        &self,
+        image: &Image,
+        changes: Option<Changes>,
+        name: Option<Reference>,
+        path: &Path,
+    ) -> Result<()> {
+        let scratch = self.layers.create_staging_dir()?;
+        let layer_file = scratch.files();
+
+        let mut dirs: Vec<_> = image.layers.iter().map(|layer| layer.files()).collect();
+        let mut first_ids = (0, 0);
+        if let Some(changes) = changes {
+            dirs.push(changes.dir);
+            first_ids = changes.first_ids;
+        }
+        let root = Merged::root(dirs.into_iter())?;
+        flatten(
+            root,
+            first_ids,
+            BufWriter::new(File::create_new(&layer_file)?),
+        )?;
+
+        let file = File::create_new(path)?;
+        let written =
+            write_layout(&file, image, &layer_file, name).and_then(|()| Ok(file.sync_all()?));
+        if written.is_err() {
+            let _ = fs::remove_file(path);
+        }
+        written
     }
 }
 
+/// Writes an OCI layout, as a tar archive, whose only layer is `layer_file`.
 fn write_layout(
     file: &File,
     image: &Image,
     layer_file: &Path,
     name: Option<Reference>,
 ) -> Result<()> {
-    let mut tar = Builder::new(BufWriter::new(file));
-    let mut add = |name: &str, size: u64, content: &mut dyn Read| {
-        let mut header = Header::new_ustar();
-        header.set_size(size);
-        header.set_mode(0o644);
-        tar.append_data(&mut header, name, content)
-    };
-    let mut add_blob = |media_type: &str, digest: Digest, size: u64, content: &mut dyn Read| {
-        add(&format!("blobs/sha256/{}", digest.hex()), size, content)
-            .map(|()| json!({"mediaType": media_type, "digest": digest, "size": size}))
-    };
-    let (digest, size) = (
-        Digest::of_stream(File::open(layer_file)?)?,
-        std::fs::metadata(layer_file)?.len(),
-    );
-    let layer = add_blob(
-        "application/vnd.oci.image.layer.v1.tar",
-        digest,
-        size,
-        &mut File::open(layer_file)?,
-    )?;
-    let mut add_json = |media_type: &str, value: Value| {
-        let text = value.to_string();
-        add_blob(
-            media_type,
-            Digest::of(text.as_bytes()),
-            text.len() as u64,
-            &mut text.as_bytes(),
-        )
-    };
+    let mut layout = Layout(Builder::new(BufWriter::new(file)));
+
+    let digest = Digest::of_stream(File::open(layer_file)?)?;
+    let size = fs::metadata(layer_file)?.len();
+    let layer = layout.add_blob(LAYER_TYPE, digest, size, File::open(layer_file)?)?;
+
+    let config = config_with_one_layer(image, &layer["digest"])?;
+    let config = layout.add_json_blob(CONFIG_TYPE, &config)?;
+
+    let manifest = json!({
+        "schemaVersion": 2,
+        "mediaType": MANIFEST_TYPES[0],
+        "config": config,
+        "layers": [layer],
+    });
+    let mut manifest = layout.add_json_blob(MANIFEST_TYPES[0], &manifest)?;
+    manifest["annotations"] = json!({});
+    if let Some(name) = name {
+        for key in NAME_ANNOTATIONS {
+            manifest["annotations"][key] = name.to_string().into();
+        }
+    }
+
+    let index = json!({"schemaVersion": 2, "mediaType": INDEX_TYPES[0], "manifests": [manifest]});
+    layout.add_json_file("index.json", &index)?;
+    layout.add_json_file("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}))?;
+    Ok(layout.0.into_inner()?.flush()?)
+}
+
+/// Returns the image's configuration, with its layers and history replaced.
+fn config_with_one_layer(image: &Image, diff_id: &Value) -> Result<Value> {
     let mut config = image.raw_config()?;
-    // Go would read these in any case, and merge them with the new ones.
+    // Remove the old keys however they are capitalised, or Go would merge them with the new ones.
     if let Some(keys) = config.as_object_mut() {
         keys.retain(|key, _| {
             !key.eq_ignore_ascii_case("rootfs") && !key.eq_ignore_ascii_case("history")
         });
     }
-    (config["rootfs"], config["history"]) = (
-        json!({"type": "layers", "diff_ids": [layer["digest"]]}),
-        json!([{"created_by": "nacelle image export"}]),
-    );
-    let config = add_json("application/vnd.oci.image.config.v1+json", config)?;
-    let mut manifest = add_json(
-        MANIFEST_TYPES[0],
-        json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPES[0], "config": config, "layers": [layer]}),
-    )?;
-    manifest["annotations"] = name
-        .iter()
-        .flat_map(|name| NAME_ANNOTATIONS.map(|key| (key, name.to_string())))
-        .collect();
-    let index = json!({"schemaVersion": 2, "mediaType": INDEX_TYPES[0], "manifests": [manifest]});
-    for (name, value) in [
-        ("index.json", index),
-        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-    ] {
-        add(
-            name,
-            value.to_string().len() as u64,
-            &mut value.to_string().as_bytes(),
-        )?;
-    }
-    Ok(tar.into_inner()?.flush()?)
+    config["rootfs"] = json!({"type": "layers", "diff_ids": [diff_id]});
+    config["history"] = json!([{"created_by": "nacelle image export"}]);
+    Ok(config)
 }
 
-struct Flattener<W: Write> {
-    tar: Builder<W>,
-    /// The first path of each file that has several.
-    linked: HashMap<u64, PathBuf>,
-    first_ids: (u32, u32),
-}
+/// An OCI layout that is being written as a tar archive.
+struct Layout<W: Write>(Builder<W>);
 
-impl<W: Write> Flattener<W> {
-    fn add_all(&mut self, root: Merged) -> Result<()> {
-        let mut pending = vec![(PathBuf::from("."), root.names()?.into_iter(), root)];
-        while let Some((dir, names, merged)) = pending.last_mut() {
-            let Some(name) = names.next() else {
-                pending.pop();
-                continue;
-            };
-            let path = dir.join(&name);
-            let action = || format!("read {}", &path.to_string_lossy()[1..]);
-            match merged.child(&name).with_context(action)? {
-                Some(Node::Directory(child)) => {
-                    child
-                        .top()
-                        .map(|top| self.add_open(top, &path, EntryType::Directory, io::empty()))
-                        .transpose()
-                        .with_context(action)?;
-                    pending.push((path, child.names()?.into_iter(), child));
-                }
-                Some(Node::Leaf { parent, kind }) => self
-                    .add_leaf(&parent, &name, kind, &path)
-                    .with_context(action)?,
-                None => {}
-            }
-        }
-        Ok(())
+impl<W: Write> Layout<W> {
+    fn add_file(&mut self, name: &str, size: u64, content: impl Read) -> io::Result<()> {
+        let mut header = Header::new_ustar();
+        header.set_size(size);
+        header.set_mode(0o644);
+        self.0.append_data(&mut header, name, content)
     }
 
-    fn add_leaf(
-        &mut self,
-        parent: &OwnedFd,
-        name: &OsStr,
-        kind: FileType,
-        path: &Path,
-    ) -> io::Result<()> {
-        let stat = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let first = (stat.st_nlink > 1).then(|| {
-            self.linked
-                .entry(stat.st_ino)
-                .or_insert_with(|| path.into())
-                .clone()
-        });
-        let (entry_type, target) = match (kind, first.filter(|first| first != path)) {
-            (FileType::Socket | FileType::Unknown | FileType::Directory, _) => return Ok(()),
-            (_, Some(first)) => (EntryType::Link, Some(first)),
-            (FileType::RegularFile, _) => {
-                let file = inode::open_file(parent, name)?;
-                return self.add_open(&file.try_clone()?.into(), path, EntryType::Regular, file);
-            }
-            (FileType::Symlink, _) => (
-                EntryType::Symlink,
-                Some(OsStr::from_bytes(readlinkat(parent, name, Vec::new())?.as_bytes()).into()),
-            ),
-            (FileType::Fifo, _) => (EntryType::Fifo, None),
-            (FileType::CharacterDevice, _) => (EntryType::Char, None),
-            (FileType::BlockDevice, _) => (EntryType::Block, None),
-        };
-        let mut header = self.header(&stat, entry_type)?;
-        match target {
-            Some(target) => self.tar.append_link(&mut header, path, target),
-            None => self.tar.append_data(&mut header, path, io::empty()),
-        }
+    fn add_json_file(&mut self, name: &str, value: &Value) -> io::Result<()> {
+        let text = value.to_string();
+        self.add_file(name, text.len() as u64, text.as_bytes())
     }
 
-    fn add_open(
+    /// Adds a blob, and returns its descriptor.
+    fn add_blob(
         &mut self,
-        fd: &OwnedFd,
-        path: &Path,
-        kind: EntryType,
+        media_type: &str,
+        digest: Digest,
+        size: u64,
         content: impl Read,
-    ) -> io::Result<()> {
-        let extended = Attributes::of(fd)?.extended;
-        let records: Vec<_> = extended
-            .iter()
-            .map(|(name, value)| {
-                (
-                    format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)),
-                    value,
-                )
-            })
-            .collect();
-        self.tar.append_pax_extensions(
-            records
-                .iter()
-                .map(|(key, value)| (key.as_str(), value.as_slice())),
-        )?;
-        let mut header = self.header(&fstat(fd)?, kind)?;
-        self.tar.append_data(&mut header, path, content)
+    ) -> io::Result<Value> {
+        self.add_file(&format!("blobs/sha256/{}", digest.hex()), size, content)?;
+        Ok(json!({"mediaType": media_type, "digest": digest, "size": size}))
     }
 
-    fn header(&self, stat: &Stat, kind: EntryType) -> io::Result<Header> {
-        // The image's own files have their IDs as they are, and those are lower.
-        let inside = |id: u32, first: u32| u64::from(id.checked_sub(first).unwrap_or(id));
-        let mut header = Header::new_gnu();
-        header.set_entry_type(kind);
-        header.set_mode(stat.st_mode & 0o7777);
-        header.set_uid(inside(stat.st_uid, self.first_ids.0));
-        header.set_gid(inside(stat.st_gid, self.first_ids.1));
-        header.set_mtime(stat.st_mtime.try_into().unwrap_or(0));
-        header.set_size(if kind.is_file() {
-            stat.st_size.try_into().unwrap_or(0)
-        } else {
-            0
-        });
-        header
-            .set_device_major(major(stat.st_rdev))
-            .and_then(|()| header.set_device_minor(minor(stat.st_rdev)))
-            .map(|()| header)
+    /// Adds a document as a blob, and returns its descriptor.
+    fn add_json_blob(&mut self, media_type: &str, value: &Value) -> io::Result<Value> {
+        let bytes = value.to_string().into_bytes();
+        let size = bytes.len() as u64;
+        self.add_blob(media_type, Digest::of(&bytes), size, bytes.as_slice())
     }
 }

@@ -1,6 +1,9 @@
-//! OCI layouts and `docker save` archives. Digests are verified and kept, so a pod can name the image by its own.
+//! Imports OCI layouts and `docker save` archives.
+//!
+//! Digests are verified and kept, so a pod can name an imported image by its original digest.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use protocol::bail_with_code;
@@ -9,172 +12,202 @@ use serde::Deserialize;
 
 use super::NAME_ANNOTATIONS;
 use super::source::Source;
-use crate::image::document::{self, Config, Descriptor, Document, IndexEntry};
+use crate::image::document::{self, Config, Descriptor, Document, IndexEntry, Manifest};
 use crate::image::reference::{Reference, Version};
 use crate::image::unpack::unpack;
 use crate::image::{Digest, Image, Images, Layer};
 use crate::support::go;
 
 /// One image of the file.
-struct Entry {
+struct SavedImage {
     names: Vec<String>,
-    /// Of its manifest or index. An old `docker save` has none.
+    /// The digest of its manifest or index. An old `docker save` has none.
     digest: Option<Digest>,
-    config: Vec<u8>,
-    /// Their files, with their digests where those are known.
+    config_json: Vec<u8>,
+    /// The name of each layer's file, with its digest if that is known.
     layers: Vec<(String, Option<Digest>)>,
 }
 
 impl Images {
-    /// Returns the IDs. `name` takes the place of those in the file. It blocks.
+    /// Imports each image in a file or directory, and returns their IDs. `name` replaces the names
+    /// that the file gives. It blocks.
     pub fn import(&self, path: &Path, name: Option<&str>) -> Result<Vec<Digest>> {
-        let import = || {
-            let scratch = self.layers.draft()?;
-            let source = Source::open(path, &scratch.files())?;
-            let entries = match (source.file("index.json"), source.file("manifest.json")) {
-                (Ok(_), _) => read_layout(&source)?,
-                (_, Ok(_)) => read_docker_save(&source)?,
-                _ => bail_with_code!(
-                    InvalidArgument,
-                    "it has neither index.json nor manifest.json"
-                ),
-            };
-            if name.is_some() && entries.len() > 1 {
-                bail_with_code!(
-                    InvalidArgument,
-                    "it has {} images, and one name cannot be for them all",
-                    entries.len()
-                );
-            }
-            entries
-                .into_iter()
-                .map(|entry| self.import_one(&source, entry, name))
-                .collect::<Result<Vec<_>>>()
-        };
-        let imported = import().context_with_code(Code::InvalidArgument, || {
-            format!("import {}", path.display())
-        });
-        self.collect_garbage().and(imported)
+        let imported = self
+            .import_all(path, name)
+            .context_with_code(Code::InvalidArgument, || {
+                format!("import {}", path.display())
+            });
+        self.collect_garbage()?;
+        imported
     }
 
-    fn import_one(
+    fn import_all(&self, path: &Path, name: Option<&str>) -> Result<Vec<Digest>> {
+        let scratch = self.layers.create_staging_dir()?;
+        let source = Source::open(path, &scratch.files())?;
+        let images = match (source.file("index.json"), source.file("manifest.json")) {
+            (Ok(_), _) => read_layout(&source)?,
+            (_, Ok(_)) => read_docker_save(&source)?,
+            _ => bail_with_code!(
+                InvalidArgument,
+                "it has neither index.json nor manifest.json"
+            ),
+        };
+        if name.is_some() && images.len() > 1 {
+            bail_with_code!(
+                InvalidArgument,
+                "it has {} images, and one name cannot be for them all",
+                images.len()
+            );
+        }
+
+        let mut ids = Vec::new();
+        for mut image in images {
+            if let Some(name) = name {
+                image.names = vec![name.into()];
+            }
+            ids.push(self.import_one(&source, &image)?);
+        }
+        Ok(ids)
+    }
+
+    fn import_one(&self, source: &Source, saved: &SavedImage) -> Result<Digest> {
+        let references = saved.references()?;
+        let config = Config::parse(&saved.config_json)?;
+        config.expect_layers(saved.layers.len())?;
+
+        let mut stack = Vec::new();
+        for (index, chain_id) in config.chain_ids().into_iter().enumerate() {
+            let (file, digest) = &saved.layers[index];
+            let diff_id = &config.rootfs.diff_ids[index];
+            let layer = self
+                .import_layer(source, file, digest.as_ref(), diff_id, chain_id, &stack)
+                .with_context(|| format!("layer {file}"))?;
+            stack.push(layer);
+        }
+
+        for reference in &references {
+            let config = Config::parse(&saved.config_json)?;
+            let image = Image::new(saved.config_json.clone(), config, stack.clone());
+            self.add(image, reference, saved.digest.clone())?;
+        }
+        Ok(Digest::of(&saved.config_json))
+    }
+
+    /// Unpacks the layer in `file`, unless the store has it already.
+    fn import_layer(
         &self,
         source: &Source,
-        Entry {
-            mut names,
+        file: &str,
+        digest: Option<&Digest>,
+        diff_id: &Digest,
+        chain_id: Digest,
+        below: &[Arc<Layer>],
+    ) -> Result<Arc<Layer>> {
+        if let Some(layer) = self.layer(&chain_id) {
+            return Ok(layer);
+        }
+        let staging = self.layers.create_staging_dir()?;
+        unpack(
+            source.file(file)?,
             digest,
-            config: config_json,
-            layers,
-        }: Entry,
-        name: Option<&str>,
-    ) -> Result<Digest> {
-        names = name.map_or(names, |name| vec![name.into()]);
-        let references = names
+            diff_id,
+            &staging.files(),
+            self.stacking,
+            || Layer::view(below),
+        )?;
+        self.layers.publish(staging, chain_id)
+    }
+}
+
+impl SavedImage {
+    /// Parses the image's names. There must be at least one, and none may claim another digest.
+    fn references(&self) -> Result<Vec<Reference>> {
+        let references = self
+            .names
             .iter()
             .map(|name| name.parse())
             .collect::<Result<Vec<Reference>>>()?;
         if references.is_empty() {
             bail_with_code!(InvalidArgument, "it does not name its image; give a name");
         }
-        if let Some(liar) = references.iter().find(
-            |it| matches!(&it.version, Version::Digest(named) if Some(named) != digest.as_ref()),
-        ) {
-            bail_with_code!(
-                InvalidArgument,
-                "its image does not have the digest of {liar}"
-            );
-        }
-        let config = Config::parse(&config_json)?;
-        config.expect_layers(layers.len())?;
-
-        let mut stack = Vec::new();
-        for (((file, digest), diff_id), chain_id) in layers
-            .iter()
-            .zip(&config.rootfs.diff_ids)
-            .zip(config.chain_ids())
-        {
-            let add = || {
-                let draft = self.layers.draft()?;
-                unpack(
-                    source.file(file)?,
-                    digest.as_ref(),
-                    diff_id,
-                    &draft.files(),
-                    self.stacking,
-                    || Layer::view(&stack),
-                )?;
-                self.layers.publish(draft, chain_id.clone())
-            };
-            stack.push(
-                self.layer(&chain_id)
-                    .map_or_else(add, Ok)
-                    .with_context(|| format!("layer {file}"))?,
-            );
-        }
         for reference in &references {
-            self.add(
-                Image::new(
-                    config_json.clone(),
-                    Config::parse(&config_json)?,
-                    stack.clone(),
-                ),
-                reference,
-                digest.clone(),
-            )?;
+            if let Version::Digest(named) = &reference.version
+                && Some(named) != self.digest.as_ref()
+            {
+                bail_with_code!(
+                    InvalidArgument,
+                    "its image does not have the digest of {reference}"
+                );
+            }
         }
-        Ok(Digest::of(&config_json))
+        Ok(references)
     }
 }
 
-fn read_layout(source: &Source) -> Result<Vec<Entry>> {
+fn read_layout(source: &Source) -> Result<Vec<SavedImage>> {
     #[derive(Deserialize)]
     struct Index {
         manifests: Vec<IndexEntry>,
     }
-    let file = |digest: &Digest| format!("blobs/{}", digest.to_string().replace(':', "/"));
-    let blob = |it: &Descriptor| {
-        source
-            .document(&file(&it.digest))
-            .and_then(|bytes| it.digest.verify(&bytes).map(|()| bytes))
-    };
-    let entry = |listed: IndexEntry| {
-        let (descriptor, annotations) = (listed.descriptor()?, listed.annotations);
-        // The second annotation is often a bare tag, which names nothing.
-        let name = NAME_ANNOTATIONS
-            .iter()
-            .find_map(|key| annotations.get(*key))
-            .filter(|name| name.contains(['/', ':']));
-        let mut next = descriptor.clone();
-        for _ in 0..=document::MAX_INDEX_DEPTH {
-            match Document::parse(&blob(&next)?, &next.media_type)? {
-                Document::Index(entries) => next = document::choose(entries)?,
-                Document::Manifest(manifest) => {
-                    let config = blob(&manifest.config)?;
-                    let (_, layers) = manifest.with_config(&config)?;
-                    let layers = layers
-                        .into_iter()
-                        .map(|layer| (file(&layer.digest), Some(layer.digest)))
-                        .collect();
-                    return Ok(Entry {
-                        names: Vec::from_iter(name.cloned()),
-                        digest: Some(descriptor.digest),
-                        config,
-                        layers,
-                    });
-                }
-            }
-        }
-        bail_with_code!(
-            InvalidArgument,
-            "its indexes are nested more than {} deep",
-            document::MAX_INDEX_DEPTH
-        )
-    };
+
     let index: Index = go::json("index.json", &source.document("index.json")?)?;
-    index.manifests.into_iter().map(entry).collect()
+    index
+        .manifests
+        .iter()
+        .map(|entry| read_layout_entry(source, entry))
+        .collect()
 }
 
-fn read_docker_save(source: &Source) -> Result<Vec<Entry>> {
+fn read_layout_entry(source: &Source, entry: &IndexEntry) -> Result<SavedImage> {
+    let descriptor = entry.descriptor()?;
+    // The second annotation is often a bare tag, which names nothing.
+    let name = NAME_ANNOTATIONS
+        .iter()
+        .find_map(|key| entry.annotations.get(*key))
+        .filter(|name| name.contains(['/', ':']));
+
+    let manifest = find_manifest(source, descriptor.clone())?;
+    let config_json = read_blob(source, &manifest.config)?;
+    let (_, blobs) = manifest.with_config(&config_json)?;
+    let layers = blobs
+        .into_iter()
+        .map(|blob| (blob_path(&blob.digest), Some(blob.digest)))
+        .collect();
+    Ok(SavedImage {
+        names: Vec::from_iter(name.cloned()),
+        digest: Some(descriptor.digest),
+        config_json,
+        layers,
+    })
+}
+
+/// Returns this machine's manifest, following any indexes that `descriptor` points to.
+fn find_manifest(source: &Source, mut descriptor: Descriptor) -> Result<Manifest> {
+    for _ in 0..=document::MAX_INDEX_DEPTH {
+        match Document::parse(&read_blob(source, &descriptor)?, &descriptor.media_type)? {
+            Document::Index(entries) => descriptor = document::choose(entries)?,
+            Document::Manifest(manifest) => return Ok(manifest),
+        }
+    }
+    bail_with_code!(
+        InvalidArgument,
+        "its indexes are nested more than {} deep",
+        document::MAX_INDEX_DEPTH
+    )
+}
+
+/// Reads a small blob, and verifies its digest.
+fn read_blob(source: &Source, descriptor: &Descriptor) -> Result<Vec<u8>> {
+    let bytes = source.document(&blob_path(&descriptor.digest))?;
+    descriptor.digest.verify(&bytes)?;
+    Ok(bytes)
+}
+
+fn blob_path(digest: &Digest) -> String {
+    format!("blobs/{}", digest.to_string().replace(':', "/"))
+}
+
+fn read_docker_save(source: &Source) -> Result<Vec<SavedImage>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Saved {
@@ -182,19 +215,16 @@ fn read_docker_save(source: &Source) -> Result<Vec<Entry>> {
         repo_tags: Vec<String>,
         layers: Vec<String>,
     }
-    let entry = |Saved {
-                     config,
-                     repo_tags,
-                     layers,
-                 }| {
-        let layers = layers.into_iter().map(|file| (file, None)).collect();
-        Ok(Entry {
-            names: repo_tags,
+
+    let manifest: Vec<Saved> = go::json("manifest.json", &source.document("manifest.json")?)?;
+    let mut images = Vec::new();
+    for saved in manifest {
+        images.push(SavedImage {
+            names: saved.repo_tags,
             digest: None,
-            config: source.document(&config)?,
-            layers,
-        })
-    };
-    let saved: Vec<Saved> = go::json("manifest.json", &source.document("manifest.json")?)?;
-    saved.into_iter().map(entry).collect()
+            config_json: source.document(&saved.config)?,
+            layers: saved.layers.into_iter().map(|file| (file, None)).collect(),
+        });
+    }
+    Ok(images)
 }

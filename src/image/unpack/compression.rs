@@ -1,25 +1,27 @@
-//! Undoing a layer's compression, with a bound on the memory that this takes.
+//! Decompresses a layer, with a bound on the memory that this takes.
 
 use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::Result;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::BUFFER;
+use super::BUFFER_SIZE;
 
-/// 128 MiB, which zstd exceeds only when it is told to, as by `--long=28`.
+/// The usual limit on a zstd window, 128 MiB. zstd exceeds it only when told to, as by `--long=28`.
 const USUAL_WINDOW_LOG: u8 = 27;
-/// 512 MiB, as in containerd.
+/// The limit on a long window, 512 MiB, as in containerd.
 const LONG_WINDOW_LOG: u8 = 29;
 const MAX_FRAME_HEADER: u64 = 18;
 
-/// A tiny layer can fill its whole window, so only one decoder in the process has a long one at a time.
+/// Lets only one decoder in the process have a long window at a time, since even a tiny layer can
+/// fill its whole window.
 static LONG_WINDOW: Mutex<()> = Mutex::new(());
 
-/// By its first bytes: registries are full of layers with the wrong media type.
+/// Returns a reader of the blob's plain content. The format is detected from the first bytes, since
+/// registries are full of layers with the wrong media type.
 ///
-/// `prepare` is called before waiting for the turn to have a long window. It must wait for all that the reader's user
-/// will need from other layers, since those may want a turn too.
+/// `prepare` is called before this waits for the `LONG_WINDOW` lock. It must wait for everything
+/// that the caller will need from other layers, since those may need the lock too.
 pub fn decompress<'a>(
     mut blob: impl Read + 'a,
     prepare: impl FnOnce() -> Result<()>,
@@ -28,19 +30,21 @@ pub fn decompress<'a>(
     blob.by_ref()
         .take(MAX_FRAME_HEADER)
         .read_to_end(&mut head)?;
-    let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(
-        BUFFER,
-        io::Cursor::new(head.clone()).chain(blob),
-    ));
+    let rejoined = io::Cursor::new(head.clone()).chain(blob);
+    let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER_SIZE, rejoined));
+
     Ok(match head[..] {
+        // gzip.
         [0x1f, 0x8b, 0x08, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
+        // zstd, with a long window.
         [0x28, 0xb5, 0x2f, 0xfd, ..] if has_long_window(&head) => {
             prepare()?;
             Box::new(LongDecoder {
-                _turn: LONG_WINDOW.lock(),
+                _guard: LONG_WINDOW.lock(),
                 decoder: zstd_decoder(whole, LONG_WINDOW_LOG)?,
             })
         }
+        // zstd, which may start with a skippable frame.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd_decoder(whole, USUAL_WINDOW_LOG)?)
         }
@@ -54,7 +58,8 @@ fn zstd_decoder<R: BufRead>(input: R, max_window_log: u8) -> io::Result<zstd::De
     Ok(decoder)
 }
 
-/// Whether the zstd frame that starts with `head` needs more than the usual window. See RFC 8878, 3.1.1.1.
+/// Returns whether the zstd frame that starts with `head` needs more than the usual window. See RFC
+/// 8878, 3.1.1.1.
 fn has_long_window(head: &[u8]) -> bool {
     const SINGLE_SEGMENT: u8 = 1 << 5;
     let [_, _, _, _, flags, window, ..] = *head else {
@@ -69,10 +74,11 @@ fn has_long_window(head: &[u8]) -> bool {
     window > (USUAL_WINDOW_LOG - 10) << 3
 }
 
+/// A zstd decoder that holds the `LONG_WINDOW` lock.
 struct LongDecoder<R> {
     decoder: zstd::Decoder<'static, R>,
-    /// Last, so that it is given up after the decoder's memory.
-    _turn: MutexGuard<'static, ()>,
+    /// This field is last, so that the lock is released after the decoder's memory is freed.
+    _guard: MutexGuard<'static, ()>,
 }
 
 impl<R: BufRead> Read for LongDecoder<R> {

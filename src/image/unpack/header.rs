@@ -8,6 +8,7 @@ use tar::Header;
 /// A tar archive is made of blocks of this size, and a header fills one.
 pub const BLOCK: usize = 512;
 
+// Where each numeric field lies in a header.
 pub const MODE: Range<usize> = 100..108;
 pub const UID: Range<usize> = 108..116;
 pub const GID: Range<usize> = 116..124;
@@ -22,10 +23,11 @@ const MAGIC: Range<usize> = 257..265;
 const PREFIX: Range<usize> = 345..500;
 const STAR_PREFIX: Range<usize> = 345..476;
 const STAR_TRAILER: Range<usize> = 508..512;
-/// GNU's format has these two where the others have the prefix.
+/// GNU's format has two times where the other formats have the prefix.
 const GNU_TIMES: [Range<usize>; 2] = [345..357, 357..369];
 
-/// A field is in octal, with any spaces and NULs around it, or is a signed binary number after a first bit of 1.
+/// Reads a numeric field. If its first bit is 1, the rest is a signed binary number. Otherwise it
+/// is in octal, with any spaces and NULs around it.
 pub fn number(header: &Header, field: Range<usize>) -> Result<i64> {
     let bytes = &header.as_bytes()[field];
     let parsed = if bytes[0] & 0x80 == 0 {
@@ -55,31 +57,42 @@ fn binary(bytes: &[u8]) -> Option<i64> {
     number.try_into().ok()
 }
 
-/// The entry's name, after the prefix that some formats have.
+/// Returns the entry's name, joined to the prefix that some formats have.
 pub fn path(header: &Header) -> Vec<u8> {
-    let bytes = header.as_bytes();
-    let text = |field: Range<usize>| {
-        bytes[field]
-            .split(|byte| *byte == 0)
-            .next()
-            .unwrap_or_default()
-    };
-    let is_no_time =
-        |field: &Range<usize>| bytes[field.start] != 0 && number(header, field.clone()).is_err();
-    let prefix = match &bytes[MAGIC] {
-        [b'u', b's', b't', b'a', b'r', 0, ..] if &bytes[STAR_TRAILER] == b"tar\0" => {
-            text(STAR_PREFIX)
-        }
-        [b'u', b's', b't', b'a', b'r', 0, ..] => text(PREFIX),
-        // Before version 1.8, Go wrote a prefix into GNU's format too.
-        b"ustar  \0" if GNU_TIMES.iter().any(is_no_time) && text(PREFIX).is_ascii() => text(PREFIX),
-        _ => &[],
-    };
+    let name = text(header, NAME);
+    let prefix = prefix(header);
     if prefix.is_empty() {
-        text(NAME).into()
+        name.into()
     } else {
-        [prefix, b"/", text(NAME)].concat()
+        [prefix, b"/", name].concat()
     }
+}
+
+fn prefix(header: &Header) -> &[u8] {
+    let bytes = header.as_bytes();
+    let magic = &bytes[MAGIC];
+    if magic.starts_with(b"ustar\0") {
+        let is_star = &bytes[STAR_TRAILER] == b"tar\0";
+        return text(header, if is_star { STAR_PREFIX } else { PREFIX });
+    }
+
+    // Before version 1.8, Go wrote a prefix into GNU's format too, in place of the times.
+    if magic == b"ustar  \0" && has_malformed_gnu_time(header) && text(header, PREFIX).is_ascii() {
+        return text(header, PREFIX);
+    }
+    &[]
+}
+
+fn has_malformed_gnu_time(header: &Header) -> bool {
+    GNU_TIMES
+        .into_iter()
+        .any(|field| header.as_bytes()[field.start] != 0 && number(header, field).is_err())
+}
+
+/// Returns a field's bytes up to its first NUL.
+fn text(header: &Header, field: Range<usize>) -> &[u8] {
+    let bytes = &header.as_bytes()[field];
+    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
 #[cfg(test)]

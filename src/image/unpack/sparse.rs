@@ -1,4 +1,4 @@
-//! Where a sparse file has its data, in each of the four ways that GNU tar has of saying so.
+//! Reads where a sparse file has its data, in each of GNU tar's four formats.
 
 use std::io::Read;
 
@@ -10,15 +10,18 @@ use super::records::{Records, decimal};
 
 const MAX_EXTENTS: usize = 100_000;
 
-/// An offset and a length.
+/// A run of data in a file, as an offset and a length.
 pub type Extent = (u64, u64);
 
+/// Where a file has its data.
 pub struct Map {
+    /// The size of the file, including its holes.
     pub size: u64,
     pub extents: Vec<Extent>,
 }
 
 impl Map {
+    /// Returns the map of a file that has no holes.
     pub fn dense(size: u64) -> Self {
         Self {
             size,
@@ -26,21 +29,29 @@ impl Map {
         }
     }
 
-    /// `stored` is how much data the archive has for it.
+    /// Checks that the extents are in order and within the file, and that they add up to `stored`,
+    /// which is how much data the archive has for the file.
     pub fn checked(self, stored: u64) -> Result<Self> {
-        let end = self.extents.iter().try_fold(0, |end, &(offset, length)| {
-            offset.checked_add(length).filter(|_| offset >= end)
-        });
-        let total = || self.extents.iter().map(|(_, length)| length).sum::<u64>();
-        ensure!(
-            end.is_some_and(|end| end <= self.size) && total() == stored,
-            "its map of holes does not fit it"
-        );
+        ensure!(self.fits(stored), "its map of holes does not fit it");
         Ok(self)
+    }
+
+    fn fits(&self, stored: u64) -> bool {
+        let mut previous_end = 0;
+        let mut total = 0;
+        for &(offset, length) in &self.extents {
+            match offset.checked_add(length) {
+                Some(end) if offset >= previous_end => previous_end = end,
+                _ => return false,
+            }
+            total += length;
+        }
+        previous_end <= self.size && total == stored
     }
 }
 
-/// GNU's own format: in the header, and in blocks between that and the data.
+/// Reads a map in GNU's own format. It starts in the header, and may continue in blocks between the
+/// header and the data.
 pub fn in_headers(header: &Header, stream: &mut impl Read) -> Result<Option<Map>> {
     if !header.entry_type().is_gnu_sparse() {
         return Ok(None);
@@ -48,20 +59,15 @@ pub fn in_headers(header: &Header, stream: &mut impl Read) -> Result<Option<Map>
     let header = header
         .as_gnu()
         .context("it is sparse, but not in GNU's format")?;
-    let decode = |slots: &[GnuSparseHeader]| -> Result<Vec<Extent>> {
-        slots
-            .iter()
-            .filter(|slot| !slot.is_empty())
-            .map(|slot| Ok((slot.offset()?, slot.length()?)))
-            .collect()
-    };
-    let (mut extents, mut goes_on) = (decode(&header.sparse)?, header.is_extended());
-    while goes_on {
+
+    let mut extents = decode_slots(&header.sparse)?;
+    let mut has_more = header.is_extended();
+    while has_more {
         let mut block = GnuExtSparseHeader::new();
         stream.read_exact(block.as_mut_bytes())?;
-        extents.extend(decode(block.sparse())?);
-        expect_few(extents.len())?;
-        goes_on = block.is_extended();
+        extents.extend(decode_slots(block.sparse())?);
+        check_extent_count(extents.len())?;
+        has_more = block.is_extended();
     }
     Ok(Some(Map {
         size: header.real_size()?,
@@ -69,7 +75,15 @@ pub fn in_headers(header: &Header, stream: &mut impl Read) -> Result<Option<Map>
     }))
 }
 
-/// PAX: as a record for each number in version 0.0, as one record in 0.1, and at the front of the data in 1.0.
+fn decode_slots(slots: &[GnuSparseHeader]) -> Result<Vec<Extent>> {
+    slots
+        .iter()
+        .filter(|slot| !slot.is_empty())
+        .map(|slot| Ok((slot.offset()?, slot.length()?)))
+        .collect()
+}
+
+/// Reads a map in one of the three PAX formats. Returns `None` if the file is not sparse.
 pub fn in_records(records: &Records, data: &mut impl Read) -> Result<Option<Map>> {
     let Some(size) = records
         .get("GNU.sparse.realsize")
@@ -77,38 +91,40 @@ pub fn in_records(records: &Records, data: &mut impl Read) -> Result<Option<Map>
     else {
         return Ok(None);
     };
-    let numbers: Vec<u64> = match (
-        records.get("GNU.sparse.major"),
-        records.get("GNU.sparse.map"),
-    ) {
-        (Some(b"1"), _) => in_data(data)?,
-        (_, Some(list)) => list
-            .split(|byte| *byte == b',')
+
+    let numbers: Vec<u64> = if records.get("GNU.sparse.major") == Some(b"1") {
+        // Version 1.0 has the numbers at the front of the data.
+        in_data(data)?
+    } else if let Some(list) = records.get("GNU.sparse.map") {
+        // Version 0.1 has them all in one record.
+        list.split(|byte| *byte == b',')
             .map(decimal)
-            .collect::<Result<_>>()?,
-        _ => {
-            let parts = records
-                .with_prefix("GNU.sparse.")
-                .filter(|(key, _)| matches!(*key, b"offset" | b"numbytes"));
-            parts
-                .map(|(_, value)| decimal(value))
-                .collect::<Result<_>>()?
-        }
+            .collect::<Result<_>>()?
+    } else {
+        // Version 0.0 has a record for each.
+        records
+            .with_prefix("GNU.sparse.")
+            .filter(|(key, _)| matches!(*key, b"offset" | b"numbytes"))
+            .map(|(_, value)| decimal(value))
+            .collect::<Result<_>>()?
     };
+
+    let (pairs, _) = numbers.as_chunks();
     Ok(Some(Map {
         size: decimal(size)?,
-        extents: numbers
-            .as_chunks()
-            .0
+        extents: pairs
             .iter()
-            .map(|&pair| pair.into())
+            .map(|&[offset, length]| (offset, length))
             .collect(),
     }))
 }
 
-/// A line for the count and one for each number, padded to whole blocks.
+/// Reads the numbers at the front of a file's data. The first line has the count of extents, each
+/// further line has one number, and the whole is padded to full blocks.
 fn in_data(data: &mut impl Read) -> Result<Vec<u64>> {
-    let (mut numbers, mut digits, mut block) = (Vec::new(), Vec::new(), [0; BLOCK]);
+    let mut numbers = Vec::new();
+    let mut digits = Vec::new();
+    let mut block = [0; BLOCK];
     loop {
         data.read_exact(&mut block)?;
         for byte in block {
@@ -118,14 +134,17 @@ fn in_data(data: &mut impl Read) -> Result<Vec<u64>> {
                 continue;
             }
             numbers.push(decimal(&std::mem::take(&mut digits))?);
-            if numbers.len() == 1 + 2 * expect_few(numbers[0].try_into()?)? {
+
+            let extent_count = usize::try_from(numbers[0])?;
+            check_extent_count(extent_count)?;
+            if numbers.len() == 1 + 2 * extent_count {
                 return Ok(numbers.split_off(1));
             }
         }
     }
 }
 
-fn expect_few(count: usize) -> Result<usize> {
+fn check_extent_count(count: usize) -> Result<()> {
     ensure!(count <= MAX_EXTENTS, "it has more than {MAX_EXTENTS} holes");
-    Ok(count)
+    Ok(())
 }

@@ -1,7 +1,8 @@
-//! The directory that one layer is written to.
+//! Writes an archive's entries to the directory of one layer.
 //!
-//! Paths are resolved here, a step at a time, against this layer and those below it; the kernel is only ever given one
-//! name in one open directory, or a path with links forbidden. So no entry can reach outside.
+//! Paths are resolved here, one step at a time, against this layer and those below it. The kernel
+//! is only ever given one name in an open directory, or a path in which links are forbidden. So no
+//! entry can reach outside. A *resolved* path is one that has no link in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -23,37 +24,47 @@ use rustix::io::Errno;
 use super::Stacking;
 use super::archive::{Content, Entry};
 use super::sparse::Extent;
-use crate::image::view::{Merged, Node, Walk, opaque_attribute};
+use crate::image::view::{Merged, Node, opaque_attribute};
+use crate::image::walk::Walk;
 use crate::support::{text, tree};
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
-/// For what must be remembered until the end of the archive: its directories and whiteouts.
+/// The memory limit for directories and whiteouts, which must be remembered until the end of the
+/// archive.
 const MAX_REMEMBERED: usize = 256 << 20;
+/// What a path counts towards that limit, beyond its own length.
+const PATH_OVERHEAD: usize = 160;
+/// What an extended attribute counts towards that limit, beyond its name and value.
+const ATTRIBUTE_OVERHEAD: usize = 64;
 
-/// An open directory of this layer, and its path with no link in it.
-type Place = (Rc<OwnedFd>, PathBuf);
+/// An open directory of this layer, and its resolved path.
+type OpenDir = (Rc<OwnedFd>, PathBuf);
 
+/// A layer that is being written.
 pub struct LayerTree<'a> {
     root: Rc<OwnedFd>,
     stacking: Stacking,
     lower: Option<Merged>,
     wait_for_lower: Option<Box<dyn FnOnce() -> Result<Merged> + 'a>>,
-    /// Paths at which, and directories below which, lower layers no longer show.
+    /// The paths at which lower layers no longer show.
     hidden: BTreeSet<PathBuf>,
+    /// The directories below which lower layers no longer show.
     emptied: BTreeSet<PathBuf>,
-    /// Applied last, since filling a directory changes its time and would inherit its ACL.
+    /// The directories' attributes. They are applied last, since filling a directory changes its
+    /// time, and new files would inherit its ACL.
     directories: BTreeMap<PathBuf, Attributes>,
     /// The last entry's directory, which most entries share with the one before.
-    recent: Option<Place>,
+    last_dir: Option<OpenDir>,
     remembered_bytes: usize,
     /// The inodes of lower layers that this one has hard links to. They must not be changed.
-    borrowed: BTreeSet<u64>,
+    lower_inodes: BTreeSet<u64>,
     has_warned_of_attributes: bool,
     buffer: Vec<u8>,
 }
 
 impl<'a> LayerTree<'a> {
+    /// Creates the directory `target`. `lower` is called when the layers below are first needed.
     pub fn create(
         target: &Path,
         stacking: Stacking,
@@ -68,53 +79,53 @@ impl<'a> LayerTree<'a> {
             hidden: BTreeSet::new(),
             emptied: BTreeSet::new(),
             directories: BTreeMap::new(),
-            recent: None,
+            last_dir: None,
             remembered_bytes: 0,
-            borrowed: BTreeSet::new(),
+            lower_inodes: BTreeSet::new(),
             has_warned_of_attributes: false,
             buffer: vec![0; 128 << 10],
         })
     }
 
-    pub fn add(
-        &mut self,
-        Entry {
+    /// Writes one entry. A whiteout is only noted, for `finish` to write.
+    pub fn add(&mut self, entry: Entry<'_>) -> Result<()> {
+        let Entry {
             path,
             attributes,
             content,
-        }: Entry<'_>,
-    ) -> Result<()> {
+        } = entry;
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
-            // Nothing can take the place of the root.
-            return if matches!(content, Content::Directory) {
-                self.describe(path, attributes)
-            } else {
-                Ok(())
-            };
+            // Nothing can replace the root, but a directory entry gives it its attributes.
+            if matches!(content, Content::Directory) {
+                self.defer_attributes(path, attributes)?;
+            }
+            return Ok(());
         };
-        let (dir, dir_path) = self.enter(parent)?;
+        let (dir, dir_path) = self.open_or_create_dir(parent)?;
         let path = dir_path.join(name);
 
         if name.as_bytes() == OPAQUE_MARKER {
-            self.remember(&dir_path, 0)?;
+            self.charge_memory(&dir_path, 0)?;
             self.emptied.insert(dir_path);
             return Ok(());
         }
-        if let Some(victim) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
+        if let Some(hidden_name) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
             ensure!(
-                !matches!(victim, b"" | b"." | b".."),
+                !matches!(hidden_name, b"" | b"." | b".."),
                 "the whiteout names no file"
             );
-            self.remember(&path, 0)?;
-            self.hidden.insert(dir_path.join(OsStr::from_bytes(victim)));
+            self.charge_memory(&path, 0)?;
+            self.hidden
+                .insert(dir_path.join(OsStr::from_bytes(hidden_name)));
             return Ok(());
         }
+
         match content {
             Content::Directory => {
                 if kind_at(&dir, name)? != Some(FileType::Directory) {
                     self.replace(&dir, &path, || fs::mkdirat(&dir, name, Mode::RWXU))?;
                 }
-                self.describe(path, attributes)?;
+                self.defer_attributes(path, attributes)?;
             }
             Content::File {
                 data,
@@ -122,8 +133,8 @@ impl<'a> LayerTree<'a> {
                 extents,
             } => {
                 let file = self.replace(&dir, &path, || inode::create_file(&dir, name))?;
-                self.fill(&file, data, size, &extents)?;
-                self.apply(&attributes, &file, &path)?;
+                self.write_data(&file, data, size, &extents)?;
+                self.apply_attributes(&attributes, &file, &path)?;
             }
             Content::Symlink(target) => {
                 self.replace(&dir, &path, || fs::symlinkat(&target, &dir, name))?;
@@ -149,8 +160,8 @@ impl<'a> LayerTree<'a> {
         Ok(())
     }
 
-    /// Makes `path`, in `dir`, another name for `target`. As in containerd, the link's own header then says what
-    /// attributes the file has.
+    /// Makes `path`, in `dir`, a hard link to `target`. As in containerd, the link's own header
+    /// then sets the file's attributes.
     fn link(
         &mut self,
         dir: &OwnedFd,
@@ -166,41 +177,46 @@ impl<'a> LayerTree<'a> {
             !source_path.starts_with(path),
             "it would replace its own target"
         );
-        let (name, source) = (
-            path.file_name().unwrap_or_default(),
-            source_path.file_name().unwrap_or_default(),
-        );
+
+        let name = path.file_name().unwrap_or_default();
+        let source_name = source_path.file_name().unwrap_or_default();
         self.replace(dir, path, || {
-            fs::linkat(&source_dir, source, dir, name, AtFlags::empty())
+            fs::linkat(&source_dir, source_name, dir, name, AtFlags::empty())
         })?;
 
         let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        if !self.has(&source_path)? {
-            self.remember(path, 0)?;
-            self.borrowed.insert(stat.st_ino);
+        if !self.is_in_this_layer(&source_path)? {
+            self.charge_memory(path, 0)?;
+            self.lower_inodes.insert(stat.st_ino);
         }
+        if self.lower_inodes.contains(&stat.st_ino) {
+            return Ok(());
+        }
+
         match FileType::from_raw_mode(stat.st_mode) {
-            _ if self.borrowed.contains(&stat.st_ino) => Ok(()),
             FileType::RegularFile => {
-                Ok(self.apply(attributes, inode::open_file(dir, name)?, path)?)
+                self.apply_attributes(attributes, inode::open_file(dir, name)?, path)?
             }
-            kind => Ok(attributes.apply_at(dir, name, kind)?),
+            kind => attributes.apply_at(dir, name, kind)?,
         }
+        Ok(())
     }
 
-    /// One warning is enough for a layer, in which every file may have the same attribute.
-    fn apply(&mut self, attributes: &Attributes, file: impl AsFd, path: &Path) -> io::Result<()> {
+    /// Gives an open file its attributes, except those that the filesystem cannot hold. It warns of
+    /// that only once for a layer, since every file may have the same attribute.
+    fn apply_attributes(
+        &mut self,
+        attributes: &Attributes,
+        file: impl AsFd,
+        path: &Path,
+    ) -> io::Result<()> {
         let unsupported = attributes.apply_and_list_unsupported(file)?;
-        if let Some(name) = unsupported
-            .first()
-            .filter(|_| !self.has_warned_of_attributes)
+        if !self.has_warned_of_attributes
+            && let Some(name) = unsupported.first()
         {
             self.has_warned_of_attributes = true;
-            let what = format!(
-                "the attribute {} of /{}",
-                String::from_utf8_lossy(name),
-                path.display()
-            );
+            let name = String::from_utf8_lossy(name);
+            let what = format!("the attribute {name} of /{}", path.display());
             tracing::warn!(
                 "the store's filesystem cannot hold {}; leaving out all such",
                 text::printable(&what)
@@ -223,27 +239,28 @@ impl<'a> LayerTree<'a> {
         Ok(create().map_err(io::Error::from)?)
     }
 
+    /// Removes what this layer has at `path`, in `dir`, and hides what lower layers have there.
     fn clear(&mut self, dir: &OwnedFd, path: &Path) -> Result<()> {
-        self.remember(path, 0)?;
+        self.charge_memory(path, 0)?;
         self.hidden.insert(path.into());
         Ok(tree::remove_at(dir, path.file_name().unwrap_or_default())?)
     }
 
-    fn describe(&mut self, directory: PathBuf, attributes: Attributes) -> Result<()> {
-        self.remember(
-            &directory,
-            attributes
-                .extended
-                .iter()
-                .map(|(name, value)| name.len() + value.len() + 64)
-                .sum(),
-        )?;
+    /// Keeps a directory's attributes for `finish` to apply.
+    fn defer_attributes(&mut self, directory: PathBuf, attributes: Attributes) -> Result<()> {
+        let extended_bytes = attributes
+            .extended
+            .iter()
+            .map(|(name, value)| name.len() + value.len() + ATTRIBUTE_OVERHEAD)
+            .sum();
+        self.charge_memory(&directory, extended_bytes)?;
         self.directories.insert(directory, attributes);
         Ok(())
     }
 
-    fn remember(&mut self, path: &Path, more_bytes: usize) -> Result<()> {
-        self.remembered_bytes += path.as_os_str().len() + more_bytes + 160;
+    /// Counts a path and `more_bytes` towards `MAX_REMEMBERED`, and fails beyond that limit.
+    fn charge_memory(&mut self, path: &Path, more_bytes: usize) -> Result<()> {
+        self.remembered_bytes += path.as_os_str().len() + more_bytes + PATH_OVERHEAD;
         ensure!(
             self.remembered_bytes <= MAX_REMEMBERED,
             "the layer's directories and whiteouts take more than {} MiB to describe",
@@ -252,7 +269,8 @@ impl<'a> LayerTree<'a> {
         Ok(())
     }
 
-    fn fill(
+    /// Copies each extent from `data` to its place in `file`.
+    fn write_data(
         &mut self,
         file: &File,
         data: &mut dyn Read,
@@ -260,27 +278,30 @@ impl<'a> LayerTree<'a> {
         extents: &[Extent],
     ) -> io::Result<()> {
         for &(start, length) in extents {
-            for offset in (start..start + length).step_by(self.buffer.len()) {
-                let chunk = usize::try_from(start + length - offset)
-                    .unwrap_or(usize::MAX)
-                    .min(self.buffer.len());
+            let end = start + length;
+            for offset in (start..end).step_by(self.buffer.len()) {
+                let remaining = usize::try_from(end - offset).unwrap_or(usize::MAX);
+                let chunk = remaining.min(self.buffer.len());
                 data.read_exact(&mut self.buffer[..chunk])?;
                 file.write_all_at(&self.buffer[..chunk], offset)?;
             }
         }
-        // So that the disk works while we do, rather than at the end. It is only advice.
+
+        // Start writing a large file back now, so that the disk works during unpacking and not
+        // after it. This is only advice, so an error is ignored.
         if size >= self.buffer.len() as u64 {
             let _ = linux::sys::file::begin_write_back(file.as_fd());
         }
-        if extents == [(0, size)] {
-            Ok(())
-        } else {
-            file.set_len(size)
+        // A sparse file may end in a hole.
+        if extents != [(0, size)] {
+            file.set_len(size)?;
         }
+        Ok(())
     }
 
-    /// The directory that has `target`, and its path. That may be a lower layer's, since none ever changes.
-    fn link_source(&mut self, target: &Path) -> Result<Place> {
+    /// Returns the directory that holds a hard link's target, and the target's resolved path. The
+    /// directory may be a lower layer's, since those never change.
+    fn link_source(&mut self, target: &Path) -> Result<OpenDir> {
         let (parent, name) = target
             .parent()
             .zip(target.file_name())
@@ -293,49 +314,68 @@ impl<'a> LayerTree<'a> {
         }
     }
 
-    /// Opens the directory that `path` leads to, and brings it into this layer if it is missing.
-    fn enter(&mut self, path: &Path) -> Result<Place> {
-        if let Some(place) = self.recent.as_ref().filter(|(_, recent)| recent == path) {
-            return Ok(place.clone());
+    /// Opens the directory that `path` leads to. If this layer lacks it, it is created.
+    fn open_or_create_dir(&mut self, path: &Path) -> Result<OpenDir> {
+        if let Some((dir, last_path)) = &self.last_dir
+            && last_path == path
+        {
+            return Ok((dir.clone(), last_path.clone()));
         }
-        let place = match self.open(path) {
+
+        let opened = match self.open_dir(path) {
             Ok(dir) => (dir, path.to_owned()),
-            Err(_) => self.resolve(path).and_then(|real| self.bring_up(&real))?,
+            Err(_) => {
+                let resolved = self.resolve(path)?;
+                self.create_missing_dirs(&resolved)?
+            }
         };
-        Ok(self.recent.insert(place).clone())
+        self.last_dir = Some(opened.clone());
+        Ok(opened)
     }
 
-    /// The path with no link in it of the directory that `path` leads to, or would once it is made. A directory takes
-    /// the place of a lower layer's file, and of a lower layer's link that leads to a file.
+    /// Returns the resolved path of the directory that `path` leads to, or will lead to once it is
+    /// made. A directory replaces a lower layer's file, and a lower layer's link that leads to a
+    /// file.
     fn resolve(&mut self, path: &Path) -> Result<PathBuf> {
-        if self.open(path).is_ok() {
+        if self.open_dir(path).is_ok() {
             return Ok(path.into());
         }
-        let (mut at, mut walk) = (PathBuf::new(), Walk::new(path));
-        while let Some(name) = walk.next_name(&mut at) {
-            let next = at.join(&name);
+        let mut current = PathBuf::new();
+        let mut walk = Walk::new(path);
+        while let Some(name) = walk.next_name(&mut current) {
+            let next = current.join(&name);
             match self.find(&next)? {
-                None | Some((_, FileType::Directory)) => at = next,
+                None | Some((_, FileType::Directory)) => current = next,
                 Some((holder, FileType::Symlink)) if self.follows_link(&next)? => {
                     walk.follow(&holder, &name)?
                 }
-                Some(_) if self.has(&next)? => bail!("/{} is not a directory", next.display()),
-                Some(_) => at = next,
+                Some(_) if self.is_in_this_layer(&next)? => {
+                    bail!("/{} is not a directory", next.display())
+                }
+                Some(_) => current = next,
             }
         }
-        Ok(at)
+        Ok(current)
     }
 
+    /// Returns whether resolving a path follows `link`. If not, a directory replaces the link.
     fn follows_link(&mut self, link: &Path) -> Result<bool> {
-        Ok(self.has(link)? || (self.stacking == Stacking::InOrder && !self.leads_to_file(link)?))
+        if self.is_in_this_layer(link)? {
+            return Ok(true);
+        }
+        match self.stacking {
+            Stacking::InOrder => Ok(!self.leads_to_file(link)?),
+            Stacking::LikeContainerd => Ok(false),
+        }
     }
 
-    /// Whether following `path` meets something that is neither a directory nor a link.
+    /// Returns whether following `path` meets something that is neither a directory nor a link.
     fn leads_to_file(&mut self, path: &Path) -> Result<bool> {
-        let (mut at, mut walk) = (PathBuf::new(), Walk::new(path));
-        while let Some(name) = walk.next_name(&mut at) {
-            match self.find(&at.join(&name))? {
-                None | Some((_, FileType::Directory)) => at.push(name),
+        let mut current = PathBuf::new();
+        let mut walk = Walk::new(path);
+        while let Some(name) = walk.next_name(&mut current) {
+            match self.find(&current.join(&name))? {
+                None | Some((_, FileType::Directory)) => current.push(name),
                 Some((holder, FileType::Symlink)) => walk.follow(&holder, &name)?,
                 Some(_) => return Ok(true),
             }
@@ -343,48 +383,52 @@ impl<'a> LayerTree<'a> {
         Ok(false)
     }
 
-    /// Whether this layer itself has something at a path with no link in it.
-    fn has(&self, path: &Path) -> io::Result<bool> {
+    /// Returns whether this layer itself has something at a resolved path.
+    fn is_in_this_layer(&self, path: &Path) -> io::Result<bool> {
         let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))? else {
             return Ok(false);
         };
         Ok(kind_at(&dir, path.file_name().unwrap_or_default())?.is_some())
     }
 
-    /// What is at a path with no link in it, in this layer or below, and the real directory that has it if it is no
-    /// directory itself.
+    /// Returns the type of what is at a resolved path, in this layer or below. It comes with the
+    /// real directory that holds it, which is meaningful only if it is not a directory itself.
     fn find(&mut self, path: &Path) -> Result<Option<(Rc<OwnedFd>, FileType)>> {
         if let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))?
             && let Some(kind) = kind_at(&dir, path.file_name().unwrap_or_default())?
         {
             return Ok(Some((dir, kind)));
         }
-        Ok(self.visible_below(path)?.map(|node| match node {
-            Node::Leaf { parent, kind } => (parent, kind),
-            Node::Directory(_) => (self.root.clone(), FileType::Directory),
-        }))
+        match self.visible_below(path)? {
+            Some(Node::Leaf { parent, kind }) => Ok(Some((parent, kind))),
+            Some(Node::Directory(_)) => Ok(Some((self.root.clone(), FileType::Directory))),
+            None => Ok(None),
+        }
     }
 
-    /// Makes those directories of a resolved path that this layer lacks, each like its namesake below.
-    fn bring_up(&mut self, path: &Path) -> Result<Place> {
-        let (mut dir, mut at) = (self.root.clone(), PathBuf::new());
+    /// Creates the directories of a resolved path that this layer lacks. Each gets the attributes
+    /// of the directory at the same path in the lower layers.
+    fn create_missing_dirs(&mut self, path: &Path) -> Result<OpenDir> {
+        let mut dir = self.root.clone();
+        let mut current = PathBuf::new();
         for name in path {
-            at.push(name);
+            current.push(name);
             if kind_at(&dir, name)?.is_none() {
-                let below = self.directory_below(&at)?;
+                let below = self.directory_below(&current)?;
                 fs::mkdirat(&dir, name, Mode::RWXU).map_err(io::Error::from)?;
-                let mut attributes = inherited(below.as_ref())?;
+                let mut attributes = inherited_attributes(below.as_ref())?;
                 if below.is_none() {
-                    attributes.gid = self.group_for_new_directory(&at);
+                    attributes.gid = self.group_for_new_directory(&current);
                 }
-                self.describe(at.clone(), attributes)?;
+                self.defer_attributes(current.clone(), attributes)?;
             }
             dir = Rc::new(open_subdir(&dir, name).map_err(io::Error::from)?);
         }
-        Ok((dir, at))
+        Ok((dir, current))
     }
 
-    /// The directory that the lower layers have at `path`, or that their link there leads to.
+    /// Returns the directory that the lower layers have at `path`, or that their link there leads
+    /// to.
     fn directory_below(&mut self, path: &Path) -> Result<Option<Merged>> {
         let mut node = self.visible_below(path)?;
         if let Some(Node::Leaf {
@@ -394,25 +438,27 @@ impl<'a> LayerTree<'a> {
         {
             node = self.lower()?.resolve(path)?.map(|(target, _)| target);
         }
-        Ok(if let Some(Node::Directory(merged)) = node {
-            Some(merged)
-        } else {
-            None
-        })
-    }
-
-    /// As mkdir gives it: root's, or that of a parent with the set-group-ID bit. The root never has that bit.
-    fn group_for_new_directory(&self, path: &Path) -> u32 {
-        let parent = path
-            .parent()
-            .filter(|parent| !parent.as_os_str().is_empty());
-        match parent.and_then(|parent| self.directories.get(parent)) {
-            Some(parent) if parent.mode & Mode::SGID.bits() != 0 => parent.gid,
-            _ => 0,
+        match node {
+            Some(Node::Directory(merged)) => Ok(Some(merged)),
+            _ => Ok(None),
         }
     }
 
-    fn open(&self, path: &Path) -> rustix::io::Result<Rc<OwnedFd>> {
+    /// Returns the group that mkdir would give. That is root's, unless the parent has the
+    /// set-group-ID bit. The layer's root never counts as having that bit.
+    fn group_for_new_directory(&self, path: &Path) -> u32 {
+        if let Some(parent) = path.parent()
+            && !parent.as_os_str().is_empty()
+            && let Some(attributes) = self.directories.get(parent)
+            && attributes.mode & Mode::SGID.bits() != 0
+        {
+            return attributes.gid;
+        }
+        0
+    }
+
+    /// Opens a directory of this layer. It fails if the path has a link in it.
+    fn open_dir(&self, path: &Path) -> rustix::io::Result<Rc<OwnedFd>> {
         if path.as_os_str().is_empty() {
             return Ok(self.root.clone());
         }
@@ -427,7 +473,7 @@ impl<'a> LayerTree<'a> {
         .map(Rc::new)
     }
 
-    /// The layers below. The first call waits for them.
+    /// Returns the layers below. The first call waits for them.
     pub fn lower(&mut self) -> Result<Merged> {
         if let Some(wait) = self.wait_for_lower.take() {
             self.lower = Some(wait()?);
@@ -435,6 +481,7 @@ impl<'a> LayerTree<'a> {
         self.lower.clone().context("the layers below are missing")
     }
 
+    /// Returns what the lower layers have at `path`, unless this layer hides it in any way.
     fn visible_below(&mut self, path: &Path) -> Result<Option<Node>> {
         if self.hidden.contains(path) {
             Ok(None)
@@ -443,7 +490,8 @@ impl<'a> LayerTree<'a> {
         }
     }
 
-    /// What the lower layers have at `path`, unless this layer hides one of its parents' content.
+    /// Returns what the lower layers have at `path`, unless this layer hides the content of one of
+    /// its parents. A whiteout at `path` itself is ignored.
     fn below(&mut self, path: &Path) -> Result<Option<Node>> {
         if path
             .ancestors()
@@ -452,6 +500,7 @@ impl<'a> LayerTree<'a> {
         {
             return Ok(None);
         }
+
         let mut node = Some(Node::Directory(self.lower()?));
         for name in path {
             let Some(Node::Directory(dir)) = node else {
@@ -462,31 +511,43 @@ impl<'a> LayerTree<'a> {
         Ok(node)
     }
 
-    /// Writes the whiteouts and the directories' attributes.
+    /// Completes the layer, by writing the whiteouts and the directories' attributes.
     pub fn finish(mut self) -> Result<()> {
-        let (lower, top) = (self.lower()?, PathBuf::new());
-        // overlayfs ignores the opaque mark on a layer's root.
-        if self.emptied.remove(&top) && self.stacking == Stacking::InOrder {
+        let lower = self.lower()?;
+        self.write_whiteouts(&lower)?;
+        self.write_directory_attributes(&lower)
+    }
+
+    fn write_whiteouts(&mut self, lower: &Merged) -> Result<()> {
+        // overlayfs ignores the opaque mark on a layer's root, so hide each lower name instead.
+        let is_root_emptied = self.emptied.remove(Path::new(""));
+        if is_root_emptied && self.stacking == Stacking::InOrder {
             self.hidden
                 .extend(lower.names()?.into_iter().map(PathBuf::from));
         }
+
         for path in &self.hidden | &self.emptied {
             self.hide(&path)
                 .with_context(|| format!("hide /{}", path.display()))?;
         }
-        self.directories
-            .entry(top)
-            .or_insert(inherited(Some(&lower))?);
+        Ok(())
+    }
+
+    fn write_directory_attributes(&mut self, lower: &Merged) -> Result<()> {
+        let lower_root = inherited_attributes(Some(lower))?;
+        self.directories.entry(PathBuf::new()).or_insert(lower_root);
+
         for (path, attributes) in std::mem::take(&mut self.directories) {
             if let Some(dir) = self.open_if_still_there(&path)? {
-                self.apply(&attributes, &dir, &path)
+                self.apply_attributes(&attributes, &dir, &path)
                     .with_context(|| format!("set the attributes of /{}", path.display()))?;
             }
         }
         Ok(())
     }
 
-    /// A whiteout with nothing under it would show in a listing, so only needed ones are made.
+    /// Hides what the lower layers have at `path`, with a whiteout or an opaque mark. If they have
+    /// nothing, it does nothing, since a needless whiteout would show in a listing.
     fn hide(&mut self, path: &Path) -> Result<()> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             return Ok(());
@@ -494,26 +555,23 @@ impl<'a> LayerTree<'a> {
         let (Some(_), Some(dir)) = (self.below(path)?, self.open_if_still_there(parent)?) else {
             return Ok(());
         };
+
+        let may_be_opaque = self.stacking == Stacking::InOrder || self.emptied.contains(path);
         match kind_at(&dir, name)? {
             None => fs::mknodat(&dir, name, FileType::CharacterDevice, Mode::empty(), 0)?,
-            Some(FileType::Directory)
-                if self.stacking == Stacking::InOrder || self.emptied.contains(path) =>
-            {
-                fs::fsetxattr(
-                    open_subdir(&dir, name)?,
-                    opaque_attribute(),
-                    b"y",
-                    XattrFlags::empty(),
-                )?
+            Some(FileType::Directory) if may_be_opaque => {
+                let subdir = open_subdir(&dir, name)?;
+                fs::fsetxattr(subdir, opaque_attribute(), b"y", XattrFlags::empty())?;
             }
             Some(_) => {}
         }
         Ok(())
     }
 
-    /// A later entry may have put something else in the place of a directory, or of its parent.
+    /// Opens a directory of this layer, or returns `None` if it is not there. A later entry may
+    /// have replaced the directory, or one of its parents, with something else.
     fn open_if_still_there(&self, path: &Path) -> io::Result<Option<Rc<OwnedFd>>> {
-        match self.open(path) {
+        match self.open_dir(path) {
             Err(Errno::NOTDIR | Errno::LOOP) => Ok(None),
             opened => opened.or_absent(),
         }
@@ -521,21 +579,21 @@ impl<'a> LayerTree<'a> {
 }
 
 fn kind_at(dir: &OwnedFd, name: &OsStr) -> io::Result<Option<FileType>> {
-    Ok(fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)
-        .or_absent()?
-        .map(|stat| FileType::from_raw_mode(stat.st_mode)))
+    let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).or_absent()?;
+    Ok(stat.map(|stat| FileType::from_raw_mode(stat.st_mode)))
 }
 
-/// For a directory that the archive does not describe.
-fn inherited(below: Option<&Merged>) -> io::Result<Attributes> {
-    let plain = Attributes {
-        mode: 0o755,
-        uid: 0,
-        gid: 0,
-        modified: Timespec::default(),
-        extended: Vec::new(),
-    };
-    below
-        .and_then(Merged::top)
-        .map_or(Ok(plain), Attributes::of)
+/// Returns the attributes for a directory that the archive does not describe. They are those of the
+/// directory `below`, if there is one.
+fn inherited_attributes(below: Option<&Merged>) -> io::Result<Attributes> {
+    match below.and_then(Merged::top) {
+        Some(dir) => Attributes::of(dir),
+        None => Ok(Attributes {
+            mode: 0o755,
+            uid: 0,
+            gid: 0,
+            modified: Timespec::default(),
+            extended: Vec::new(),
+        }),
+    }
 }
