@@ -1,5 +1,6 @@
-//! Handing one of the host's network interfaces to a pod, as a CDI device's `netDevices` asks. When the pod's namespace
-//! goes, the kernel gives hardware back to the host.
+//! Hands one of the host's network interfaces to a pod, as a CDI device's `netDevices` asks.
+//!
+//! Nothing needs undoing. When the pod's namespace goes, the kernel gives hardware back to the host.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -14,10 +15,10 @@ use protocol::bail_with_code;
 use crate::support::on_own_thread;
 
 /// The size of struct ifaddrmsg.
-const ADDRESS_HEAD: usize = 8;
+const ADDRESS_HEADER_SIZE: usize = 8;
 
-/// Moves `host_name` into the namespace at `pin` as `name`, with its lasting addresses, and brings it up. The calling
-/// thread is in the host's network namespace.
+/// Moves the interface `host_name` into the namespace at `pin`, renames it to `name`, and brings it
+/// up with its permanent addresses. The calling thread must be in the host's network namespace.
 pub fn move_into(pin: &Path, host_name: &str, name: &str) -> Result<()> {
     let namespace = File::open(pin).with_context(|| format!("open {}", pin.display()))?;
     let host = Netlink::open()?;
@@ -25,9 +26,10 @@ pub fn move_into(pin: &Path, host_name: &str, name: &str) -> Result<()> {
         setns(&namespace, CloneFlags::CLONE_NEWNET).context("enter the pod's network")?;
         Ok(Netlink::open()?)
     })?;
-    let link = match (find(&host, host_name)?, find(&pod, name)?) {
+
+    let link = match (find_link(&host, host_name)?, find_link(&pod, name)?) {
         (Some(link), None) => link,
-        // Another app of the pod, or an earlier run of this one, has brought it.
+        // Another app of the pod, or an earlier run of this one, has already moved it.
         (None, Some(_)) => return Ok(()),
         (Some(_), Some(_)) => bail_with_code!(
             FailedPrecondition,
@@ -38,33 +40,29 @@ pub fn move_into(pin: &Path, host_name: &str, name: &str) -> Result<()> {
 
     // The kernel drops an interface's addresses when it moves.
     let mut addresses = host.dump(libc::RTM_GETADDR).context("list its addresses")?;
-    addresses.retain(|address| is_lasting(address, link.index));
-    let request = Body::of_link(link.index, false)
-        .with(libc::IFLA_NET_NS_FD, namespace.as_raw_fd().to_ne_bytes());
-    host.change(
-        libc::RTM_NEWLINK,
-        request.with_text(libc::IFLA_IFNAME, name),
-    )?;
+    addresses.retain(|address| is_permanent_address_of(address, link.index));
 
-    let moved = find(&pod, name)?.context("it has not arrived in the pod")?;
+    let request = Body::of_link(link.index, false)
+        .with(libc::IFLA_NET_NS_FD, namespace.as_raw_fd().to_ne_bytes())
+        .with_text(libc::IFLA_IFNAME, name);
+    host.change(libc::RTM_NEWLINK, request)?;
+
+    let moved = find_link(&pod, name)?.context("it has not arrived in the pod")?;
     for address in &addresses {
-        pod.create(libc::RTM_NEWADDR, for_link(address, moved.index))
+        pod.create(libc::RTM_NEWADDR, address_for_link(address, moved.index))
             .context("give it its address")?;
     }
     pod.change(libc::RTM_NEWLINK, Body::of_link(moved.index, true))
         .context("bring it up")
 }
 
-fn find(namespace: &Netlink, name: &str) -> Result<Option<Link>> {
-    Ok(namespace
-        .links()
-        .context("list the interfaces")?
-        .into_iter()
-        .find(|link| link.name == name))
+fn find_link(namespace: &Netlink, name: &str) -> Result<Option<Link>> {
+    let links = namespace.links().context("list the interfaces")?;
+    Ok(links.into_iter().find(|link| link.name == name))
 }
 
-/// Whether the address is the link's, is global, and has no lease that would run out.
-fn is_lasting(address: &[u8], index: u32) -> bool {
+/// Returns whether the address belongs to the link, is global, and has no lease that would run out.
+fn is_permanent_address_of(address: &[u8], index: u32) -> bool {
     let &[_family, _prefix_length, flags, scope, ..] = address else {
         return false;
     };
@@ -73,10 +71,11 @@ fn is_lasting(address: &[u8], index: u32) -> bool {
         && scope == libc::RT_SCOPE_UNIVERSE
 }
 
-/// The same address for another link. Its label is left out, because that has the link's old name.
-fn for_link(address: &[u8], index: u32) -> Body {
+/// Returns a request for the same address on another link. The address's label is left out, because
+/// it contains the link's old name.
+fn address_for_link(address: &[u8], index: u32) -> Body {
     let mut body = Body([&address[..4], &index.to_ne_bytes()].concat());
-    for (kind, value) in attributes(&address[ADDRESS_HEAD..]) {
+    for (kind, value) in attributes(&address[ADDRESS_HEADER_SIZE..]) {
         if [libc::IFA_ADDRESS, libc::IFA_LOCAL, libc::IFA_BROADCAST].contains(&kind) {
             body = body.with(kind, value);
         }

@@ -1,5 +1,7 @@
-//! Degrading a pod's network on purpose, with `tc`. Traffic can only be shaped as it leaves a link, so what goes into
-//! the pod is shaped at the host's end of its veth pair.
+//! Degrades a pod's network on purpose, with `tc`.
+//!
+//! Traffic can only be shaped as it leaves a link. What goes into the pod is therefore shaped at the
+//! host's end of the pod's veth pair.
 
 use std::fs::File;
 use std::path::Path;
@@ -13,85 +15,109 @@ use protocol::bail_with_code;
 use super::cni::INTERFACE;
 use crate::support::on_own_thread;
 
-/// It tells our queueing discipline from one that a CNI plugin has put there.
+/// The handle of our queueing discipline, which tells it from one that a CNI plugin has added.
 const HANDLE: &str = "7a:";
+/// The handle of the queueing discipline that the kernel gives a link by default.
+const DEFAULT_HANDLE: &str = "0:";
 
+/// How to degrade a pod's traffic. If the rate, delay and loss are all 0, shaping is turned off.
 pub struct Shape {
+    /// Whether this applies to what the pod receives.
     pub inward: bool,
+    /// Whether this applies to what the pod sends.
     pub outward: bool,
-    /// All three 0 means none.
     pub bits_per_second: u64,
     pub delay_microseconds: u64,
     pub loss_percent: f64,
 }
 
 impl Shape {
-    /// The calling thread is in the host's network namespace.
+    /// Shapes the traffic of the pod whose namespace is at `pin`, in place of any earlier shape.
+    /// The calling thread must be in the host's network namespace.
     pub fn apply(&self, pin: &Path) -> Result<()> {
-        let peer = on_own_thread(|| {
+        let peer_index = on_own_thread(|| {
             setns(File::open(pin)?, CloneFlags::CLONE_NEWNET).context("enter the pod's network")?;
-            self.outward.then(|| self.apply_to(INTERFACE)).transpose()?;
-            Ok(Netlink::open()?
-                .links()?
-                .into_iter()
-                .find(|link| link.name == INTERFACE && link.kind == "veth")
-                .and_then(|link| link.peer))
+            if self.outward {
+                self.apply_to(INTERFACE)?;
+            }
+            veth_peer_index()
         })?;
         if !self.inward {
             return Ok(());
         }
-        let peer = Netlink::open()?
-            .links()?
+
+        let links = Netlink::open()?.links()?;
+        let peer = links
             .into_iter()
-            .find(|link| Some(link.index) == peer);
-        self.apply_to(&peer.context("only a veth pair can be shaped inward")?.name)
+            .find(|link| Some(link.index) == peer_index)
+            .context("only a veth pair can be shaped inward")?;
+        self.apply_to(&peer.name)
     }
 
     fn apply_to(&self, link: &str) -> Result<()> {
         let current = tc(&format!("qdisc show dev {link} root"))?;
-        let handle = current.split_whitespace().nth(2).unwrap_or("0:");
+        let handle = current.split_whitespace().nth(2).unwrap_or(DEFAULT_HANDLE);
         if handle == HANDLE {
             tc(&format!("qdisc delete dev {link} root"))?;
         }
-        let Self {
-            bits_per_second: rate,
-            delay_microseconds: delay,
-            loss_percent: loss,
-            ..
-        } = *self;
-        let discipline = match (rate, delay != 0 || loss != 0.0) {
-            (0, false) => return Ok(()),
-            _ if handle != HANDLE && handle != "0:" => {
-                bail_with_code!(
-                    FailedPrecondition,
-                    "its network shapes {link} already: {}",
-                    current.trim()
-                )
-            }
-            // Every kernel has tbf. The bucket holds 10 ms of traffic, and at least a few packets.
-            (_, false) => format!(
-                "tbf rate {rate}bit burst {} latency 100ms",
-                (rate / 800).max(16 << 10)
-            ),
-            (_, true) => format!("netem delay {delay}us loss {loss}% rate {rate}bit limit 100000"),
+
+        let Some(discipline) = self.discipline() else {
+            return Ok(());
         };
-        match tc(&format!(
-            "qdisc add dev {link} root handle {HANDLE} {discipline}"
-        )) {
-            Err(error) if error.to_string().contains("kind is unknown") => {
-                bail_with_code!(
-                    FailedPrecondition,
-                    "this kernel has no netem (CONFIG_NET_SCH_NETEM), which delay and loss need; a rate alone works"
-                )
-            }
-            added => added.map(drop),
+        if handle != HANDLE && handle != DEFAULT_HANDLE {
+            bail_with_code!(
+                FailedPrecondition,
+                "its network shapes {link} already: {}",
+                current.trim()
+            );
+        }
+
+        let add = format!("qdisc add dev {link} root handle {HANDLE} {discipline}");
+        match tc(&add) {
+            Ok(_) => Ok(()),
+            Err(error) if error.to_string().contains("kind is unknown") => bail_with_code!(
+                FailedPrecondition,
+                "this kernel has no netem (CONFIG_NET_SCH_NETEM), which delay and loss need; \
+                 a rate alone works"
+            ),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Returns the queueing discipline in `tc`'s words, or `None` if there is nothing to shape.
+    fn discipline(&self) -> Option<String> {
+        let rate = self.bits_per_second;
+        let delay = self.delay_microseconds;
+        let loss = self.loss_percent;
+
+        if delay != 0 || loss != 0.0 {
+            Some(format!(
+                "netem delay {delay}us loss {loss}% rate {rate}bit limit 100000"
+            ))
+        } else if rate != 0 {
+            // Every kernel has tbf. The bucket holds 10 ms of traffic, and at least a few packets.
+            let burst = (rate / 800).max(16 << 10);
+            Some(format!("tbf rate {rate}bit burst {burst} latency 100ms"))
+        } else {
+            None
         }
     }
 }
 
+/// Returns the index of the far end of the pod's interface, if that is a veth pair. The calling
+/// thread must be in the pod's network namespace.
+fn veth_peer_index() -> Result<Option<u32>> {
+    let links = Netlink::open()?.links()?;
+    let veth = links
+        .into_iter()
+        .find(|link| link.name == INTERFACE && link.kind == "veth");
+    Ok(veth.and_then(|link| link.peer))
+}
+
+/// Runs `tc` with arguments that are separated by spaces, and returns its output.
 fn tc(words: &str) -> Result<String> {
     let output = Command::new("tc")
-        .env("PATH", super::cni::ROOTS_PATH)
+        .env("PATH", super::cni::ROOT_SEARCH_PATH)
         .args(words.split(' '))
         .output()
         .context("run tc, from iproute2")?;

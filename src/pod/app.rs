@@ -21,57 +21,64 @@ use crate::image::{Digest, Layer};
 use crate::request::{AppConfig, Resources};
 use crate::support::disk;
 
+/// The name of the file, in an app's bundle, that holds its [`Record`].
 pub(super) const RECORD: &str = "app.json";
-/// The stage1 protocol's `App`, ready to send.
+/// The name of the file that holds the stage1 protocol's `App` message, ready to send.
 pub(super) const START_MESSAGE: &str = "start.pb";
 
+/// What is kept on disk about an app, apart from its status.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub created_at: i64,
-    /// As it was created.
+    /// The request as it was when the app was created.
     pub config: AppConfig,
-    /// The limits, once they have been changed.
+    /// The current limits, if they have been changed since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) resized: Option<Resources>,
     pub image_id: Digest,
-    /// The names that the image had then.
+    /// The tag that the image had when the app was created.
     pub image_tag: Option<String>,
+    /// The name by digest that the image had when the app was created.
     pub image_digest: Option<String>,
-    /// Of its image and of its image volumes. They stay on disk for as long as the app does.
+    /// The layers of the app's image and image volumes. They stay on disk as long as the app does.
     pub(super) layers: Vec<Digest>,
-    /// The IDs of the images that its volumes name.
+    /// The IDs of the images that the app's volumes name.
     pub volume_images: BTreeMap<String, Digest>,
     pub identity: Identity,
     pub stop_signal: i32,
 }
 
+/// An app, which CRI calls a container.
 pub struct App {
     pub id: String,
     pub pod: Arc<Pod>,
     pub record: Record,
     pub(super) resources: Mutex<Resources>,
+    /// Holding these keeps the layers from being collected as garbage.
     pub(super) layers: Mutex<Vec<Arc<Layer>>>,
     pub(super) status: watch::Sender<AppStatus>,
+    /// Whether this daemon has sent the stop signal.
     pub(super) was_asked_to_stop: AtomicBool,
     pub(super) writable_layer: Mutex<Measurement>,
     pub(super) cpu_rate: Mutex<CpuRate>,
-    /// Held while the app is started, resized or removed.
+    /// This is held while the app is started, resized or removed.
     pub(super) changing: tokio::sync::Mutex<()>,
 }
 
 impl App {
     pub(super) fn new(id: String, pod: Arc<Pod>, record: Record, layers: Vec<Arc<Layer>>) -> Self {
+        let status = AppStatus {
+            id: id.clone(),
+            ..AppStatus::default()
+        };
+        let resources = match &record.resized {
+            Some(resized) => resized.clone(),
+            None => record.config.resources.clone(),
+        };
+
         Self {
-            status: watch::Sender::new(AppStatus {
-                id: id.clone(),
-                ..AppStatus::default()
-            }),
-            resources: Mutex::new(
-                record
-                    .resized
-                    .clone()
-                    .unwrap_or_else(|| record.config.resources.clone()),
-            ),
+            status: watch::Sender::new(status),
+            resources: Mutex::new(resources),
             id,
             pod,
             record,
@@ -83,18 +90,22 @@ impl App {
         }
     }
 
+    /// Returns the latest known status, without asking the supervisor.
     pub fn status(&self) -> AppStatus {
         self.status.borrow().clone()
     }
 
+    /// Returns whether the app has started and not yet exited.
     pub fn is_running(&self) -> bool {
         self.status.borrow().is_running()
     }
 
+    /// Returns whether the app has ended, which includes failing to start.
     pub fn has_exited(&self) -> bool {
         self.status.borrow().has_exited()
     }
 
+    /// Fails with `FailedPrecondition` unless the app is running.
     pub fn expect_running(&self) -> Result<()> {
         if !self.is_running() {
             bail_with_code!(FailedPrecondition, "it is not running");
@@ -102,6 +113,7 @@ impl App {
         Ok(())
     }
 
+    /// Returns the app's current limits, with any changes since its creation.
     pub fn resources(&self) -> Resources {
         self.resources.lock().clone()
     }
@@ -110,7 +122,8 @@ impl App {
         self.pod.cgroup.child(&self.id)
     }
 
-    /// Where its counters are read: its cgroup, or the stage1's copy of the one in its guest.
+    /// Returns where the app's counters are read. That is its cgroup, or the stage1's copy of its
+    /// cgroup in the guest.
     pub(super) fn counters(&self) -> Cgroup {
         if self.pod.flavour.has(Feature::HostKernel) {
             return self.cgroup();
@@ -123,33 +136,30 @@ impl App {
         Cgroup::new([copies].into(), &self.id)
     }
 
-    /// The most readable of the names that its image had.
+    /// Returns the most readable name that the app's image had.
     pub fn image_name(&self) -> String {
-        let Record {
-            image_tag,
-            image_digest,
-            image_id,
-            ..
-        } = &self.record;
-        image_tag
-            .as_ref()
-            .or(image_digest.as_ref())
-            .cloned()
-            .unwrap_or_else(|| image_id.to_string())
+        if let Some(tag) = &self.record.image_tag {
+            tag.clone()
+        } else if let Some(digest) = &self.record.image_digest {
+            digest.clone()
+        } else {
+            self.record.image_id.to_string()
+        }
     }
 
+    /// Returns the directory with the app's record, spec, status file and writable layer.
     pub fn bundle(&self) -> PathBuf {
         self.pod.apps_dir().join(&self.id)
     }
 
-    /// Absolute, if there is one.
+    /// Returns the absolute path of the app's log, if it has one.
     pub fn log_path(&self) -> Option<PathBuf> {
-        let (directory, path) = (
-            &self.pod.config.log_directory,
-            self.record.config.log_path.trim_start_matches('/'),
-        );
-        (!directory.is_empty() && !path.is_empty())
-            .then(|| Path::new(directory).join(path).components().collect())
+        let directory = &self.pod.config.log_directory;
+        let path = self.record.config.log_path.trim_start_matches('/');
+        if directory.is_empty() || path.is_empty() {
+            return None;
+        }
+        Some(Path::new(directory).join(path).components().collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The daemon's end of the stage1 protocol.
+//! The daemon's end of the stage1 protocol. Each call is one connection to a pod's supervisor.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -17,14 +17,18 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::support::disk;
 
-/// For a request that the supervisor answers by itself. It shares its pod's CPU limit, which may be tiny.
-pub const PROMPTLY: Duration = Duration::from_secs(30);
-/// For one that waits on a helper. The supervisor gives up on those first, and can say why.
-pub const EVENTUALLY: Duration = Duration::from_secs(110);
+/// The time allowed for a request that the supervisor answers by itself. It is long because the
+/// supervisor shares its pod's CPU limit, which may be tiny.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// The time allowed for a request that waits on a helper process. The supervisor gives up on its
+/// helpers sooner, and can say why.
+pub const SLOW_REQUEST_TIMEOUT: Duration = Duration::from_secs(110);
 
-/// The directory of the supervisors' sockets. Reaching it by descriptor keeps their paths within a socket address.
+/// The directory of the supervisors' sockets. It is reached through a descriptor, which keeps the
+/// paths short enough for a socket address.
 pub struct Sockets(Arc<OwnedFd>);
 
+/// The address of one pod's supervisor.
 pub struct Stage1 {
     dir: Arc<OwnedFd>,
     name: String,
@@ -36,22 +40,24 @@ pub struct Call {
     pub replies: Replies,
 }
 
-/// Dropping it tells the supervisor that the caller is gone.
+/// The sending half of a call. Dropping it tells the supervisor that the caller is gone.
 pub struct Requests(OwnedWriteHalf);
 
+/// The receiving half of a call.
 pub struct Replies {
     socket: OwnedReadHalf,
     received: Vec<u8>,
 }
 
 impl Sockets {
+    /// Opens the directory, which must exist.
     pub fn open(dir: &Path) -> Result<Self> {
-        Ok(Self(Arc::new(
-            paths::open_dir(dir).with_context(|| format!("open {}", dir.display()))?,
-        )))
+        let dir = paths::open_dir(dir).with_context(|| format!("open {}", dir.display()))?;
+        Ok(Self(Arc::new(dir)))
     }
 
-    pub fn of(&self, pod_id: &str) -> Stage1 {
+    /// Returns the address of a pod's supervisor, whether or not there is one.
+    pub fn for_pod(&self, pod_id: &str) -> Stage1 {
         Stage1 {
             dir: self.0.clone(),
             name: format!("{pod_id}.sock"),
@@ -64,22 +70,25 @@ impl Stage1 {
         paths::through_proc(&self.dir).join(&self.name)
     }
 
+    /// Creates the socket that a new supervisor is given.
     pub fn listen(&self) -> Result<UnixListener> {
         UnixListener::bind(self.path()).context("create the supervisor's socket")
     }
 
+    /// Removes the socket's file, if it is there.
     pub fn remove_socket(&self) -> Result<()> {
         disk::remove_file(&self.path())
     }
 
-    /// `None` if, and only if, the supervisor is dead.
+    /// Connects and sends a request. Returns `None` if, and only if, the supervisor is dead.
     pub async fn connect(&self, request: request::Kind) -> Result<Option<Call>> {
         let socket = match UnixStream::connect(self.path()).await {
-            Err(error) if is_death(&error) => return Ok(None),
+            Err(error) if is_disconnected(&error) => return Ok(None),
             connected => connected.context_with_code(Code::Unavailable, || {
                 "connect to the pod's supervisor".into()
             })?,
         };
+
         let (reading, writing) = socket.into_split();
         let mut call = Call {
             requests: Requests(writing),
@@ -88,72 +97,85 @@ impl Stage1 {
                 received: Vec::new(),
             },
         };
-        Ok(call.requests.send(request).await?.then_some(call))
+
+        let was_sent = call.requests.send(request).await?;
+        if !was_sent {
+            return Ok(None);
+        }
+        Ok(Some(call))
     }
 
-    /// Sends a request and waits for its first reply.
+    /// Sends a request, and returns its first reply with the call, which is still open.
     pub async fn begin(
         &self,
         request: request::Kind,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(reply::Kind, Call)> {
         let exchange = async {
-            let mut call = self.connect(request).await?.ok_or_else(gone)?;
-            Ok((call.replies.expect().await?, call))
+            let mut call = self.connect(request).await?.ok_or_else(supervisor_gone)?;
+            let reply = call.replies.expect().await?;
+            Ok((reply, call))
         };
-        let late = |_| {
-            error_with_code!(
+        match tokio::time::timeout(timeout, exchange).await {
+            Ok(outcome) => outcome,
+            Err(_timed_out) => bail_with_code!(
                 DeadlineExceeded,
                 "the pod's supervisor gave no answer in {} seconds",
-                patience.as_secs()
-            )
-        };
-        tokio::time::timeout(patience, exchange)
-            .await
-            .map_err(late)?
+                timeout.as_secs()
+            ),
+        }
     }
 
+    /// Sends a request, waits for the supervisor to answer it, and ends the call.
     pub async fn ask(&self, request: request::Kind) -> Result<()> {
-        self.begin(request, PROMPTLY).await.map(drop)
+        self.begin(request, REQUEST_TIMEOUT).await?;
+        Ok(())
     }
 }
 
 impl Requests {
-    /// False if the supervisor has closed the connection.
+    /// Sends a request. Returns false if the supervisor has closed the connection.
     pub async fn send(&mut self, request: request::Kind) -> Result<bool> {
         let mut bytes = Vec::new();
         frame::encode(&Request::from(request), &mut bytes)?;
         match self.0.write_all(&bytes).await {
-            Err(error) if is_death(&error) => Ok(false),
-            sent => sent.map(|()| true).context("write to the pod's supervisor"),
+            Ok(()) => Ok(true),
+            Err(error) if is_disconnected(&error) => Ok(false),
+            Err(error) => Err(error).context("write to the pod's supervisor"),
         }
     }
 }
 
 impl Replies {
-    /// `None` at the end. A reply of a kind that we do not know is skipped. Safe to cancel.
+    /// Returns the next reply, or `None` once the connection has closed. A failure becomes an
+    /// error, and a reply of an unknown kind is skipped. This is safe to cancel.
     pub async fn next(&mut self) -> Result<Option<reply::Kind>> {
         loop {
-            match frame::decode::<Reply>(&mut self.received)?.map(|reply| reply.kind) {
-                Some(Some(reply::Kind::Failure(failure))) => return Err(failure.into()),
-                Some(Some(reply)) => return Ok(Some(reply)),
-                Some(None) => continue,
-                None => {}
+            while let Some(reply) = frame::decode::<Reply>(&mut self.received)? {
+                match reply.kind {
+                    Some(reply::Kind::Failure(failure)) => return Err(failure.into()),
+                    Some(kind) => return Ok(Some(kind)),
+                    None => continue,
+                }
             }
+
             match self.socket.read_buf(&mut self.received).await {
                 Ok(0) => return Ok(None),
-                Err(error) if is_death(&error) => return Ok(None),
-                read => read.context("read from the pod's supervisor")?,
-            };
+                Ok(_) => {}
+                Err(error) if is_disconnected(&error) => return Ok(None),
+                Err(error) => return Err(error).context("read from the pod's supervisor"),
+            }
         }
     }
 
+    /// Works like [`Self::next`], but a closed connection is an error.
     pub async fn expect(&mut self) -> Result<reply::Kind> {
-        self.next().await?.ok_or_else(gone)
+        self.next().await?.ok_or_else(supervisor_gone)
     }
 }
 
-fn is_death(error: &io::Error) -> bool {
+/// Returns whether the error means that nobody is at the other end of the socket.
+fn is_disconnected(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::NotFound
@@ -163,10 +185,11 @@ fn is_death(error: &io::Error) -> bool {
     )
 }
 
-fn gone() -> anyhow::Error {
+fn supervisor_gone() -> anyhow::Error {
     error_with_code!(FailedPrecondition, "the pod's supervisor is gone")
 }
 
+/// Returns the error for a reply that does not match its request.
 pub fn unexpected<T>() -> Result<T> {
     bail_with_code!(
         Unknown,

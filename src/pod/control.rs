@@ -1,4 +1,4 @@
-//! Starting, stopping and resizing an app, and reopening its log.
+//! Starts, stops and resizes an app, and reopens its log.
 
 use std::fs;
 use std::path::Path;
@@ -15,80 +15,79 @@ use protocol::{AppStatus, Signal, Update, bail_with_code, bundle, reply, request
 use tokio::time::timeout;
 
 use super::app::{RECORD, Record, START_MESSAGE};
-use super::client::{Call, EVENTUALLY, PROMPTLY, unexpected};
+use super::client::{Call, REQUEST_TIMEOUT, SLOW_REQUEST_TIMEOUT, unexpected};
 use super::{App, Pods, Session, TerminalSize, journal};
 use crate::request::Resources;
 use crate::support::{blocking, disk, text};
 
 impl Pods {
-    /// An app that fails to start has exited, with the error as its message.
+    /// Starts an app. One that fails to start counts as exited, with the error as its message.
     pub async fn start_app(&self, app: &Arc<App>) -> Result<()> {
-        self.start(app, None).await.map(drop)
+        self.start(app, None).await?;
+        Ok(())
     }
 
-    /// No output is missed, and the app waits for the session to take it.
+    /// Starts an app with a session already attached. No output is missed, because the app waits
+    /// for the session to read it.
     pub async fn start_attached(&self, app: &Arc<App>, size: TerminalSize) -> Result<Session> {
         if app.is_running() {
             bail_with_code!(FailedPrecondition, "start {app}: it is running");
         }
-        self.start(app, Some(size))
-            .await?
-            .map(Session::from)
+        let call = self.start(app, Some(size)).await?;
+        call.map(Session::from)
             .with_context(|| format!("attach to {app}"))
     }
 
+    /// Starts an app, and returns the open call to its supervisor. There is no call if the request
+    /// failed but the status file shows that the app has started.
     async fn start(&self, app: &Arc<App>, attach: Option<TerminalSize>) -> Result<Option<Call>> {
         let _changing = app.changing.lock().await;
         if app.has_exited() {
             bail_with_code!(FailedPrecondition, "start {app}: it has exited");
         }
-        let mut call = None;
-        match request_start(app, attach).await {
-            Ok((status, open)) => {
-                self.advance(app, status);
-                call = Some(open);
+
+        let call = match request_start(app, attach).await {
+            Ok((status, call)) => {
+                self.advance_status(app, status);
+                Some(call)
             }
-            // The supervisor may yet start it.
+            // No failure is recorded, because the supervisor may still start the app.
             Err(error) if code_of(&error) == Code::DeadlineExceeded => {
                 return Err(error.context(format!("start {app}")));
             }
             Err(error) => {
                 self.read_status_file(app);
                 if app.status().started_at == 0 && !app.has_exited() {
-                    self.conclude(
-                        app,
-                        AppStatus::start_failed(app.id.clone(), Failure::from_error(&error)),
-                    )
-                    .await;
+                    let failure = Failure::from_error(&error);
+                    let status = AppStatus::start_failed(app.id.clone(), failure);
+                    self.record_exit(app, status).await;
                 }
+                None
             }
+        };
+
+        let status = app.status();
+        if status.start_error.is_empty() {
+            return Ok(call);
         }
-        match app.status() {
-            status if status.start_error.is_empty() => Ok(call),
-            status => Err(Failure {
-                code: status.start_error_code,
-                message: status.start_error,
-            })
-            .with_context(|| format!("start {app}")),
-        }
+        let failure = Failure {
+            code: status.start_error_code,
+            message: status.start_error,
+        };
+        Err(failure).with_context(|| format!("start {app}"))
     }
 
-    /// Returns once the app has exited. Its stop signal is sent once, however many callers there are.
+    /// Sends the app its stop signal, kills it after `grace`, and returns once it has exited. The
+    /// stop signal is sent only once, however many callers there are.
     pub async fn stop_app(&self, app: &App, grace: Duration) -> Result<()> {
+        // Wait for any change that is under way, such as a start.
         drop(app.changing.lock().await);
         if !app.is_running() {
             return Ok(());
         }
-        let gracefully = async {
-            if !app.was_asked_to_stop.swap(true, Ordering::Relaxed) {
-                signal(app, app.record.stop_signal)
-                    .await
-                    .unwrap_or_else(|error| tracing::warn!("stop {app}: {error:#}"));
-            }
-            exit_of(app).await;
-        };
+
         if !grace.is_zero() {
-            if timeout(grace, gracefully).await.is_ok() {
+            if timeout(grace, stop_gracefully(app)).await.is_ok() {
                 return Ok(());
             }
             journal::grace_is_over(app, grace);
@@ -96,76 +95,82 @@ impl Pods {
         self.kill(app).await.with_context(|| format!("stop {app}"))
     }
 
+    /// Kills the app and waits for its exit. If the supervisor fails to send the signal, this kills
+    /// the app's cgroup directly and returns the supervisor's error.
     pub(super) async fn kill(&self, app: &App) -> Result<()> {
         if app.has_exited() {
             return Ok(());
         }
-        // Even one that has not started as far as we know: an earlier daemon may have asked for that.
-        let signalled = signal(app, SIGKILL).await;
-        if signalled
-            .as_ref()
-            .is_err_and(|error| code_of(error) != Code::FailedPrecondition)
+
+        // Signal even an app that does not seem to have started, because an earlier daemon may
+        // have asked for its start.
+        if let Err(error) = signal(app, SIGKILL).await
+            && code_of(&error) != Code::FailedPrecondition
         {
             let cgroup = app.cgroup();
             blocking(move || cgroup.kill()).await?;
-            return signalled;
+            return Err(error);
         }
-        if app.is_running() && timeout(PROMPTLY, exit_of(app)).await.is_err() {
+
+        if app.is_running() && timeout(REQUEST_TIMEOUT, wait_for_exit(app)).await.is_err() {
             bail_with_code!(
                 DeadlineExceeded,
                 "it is still there {} seconds after SIGKILL",
-                PROMPTLY.as_secs()
+                REQUEST_TIMEOUT.as_secs()
             );
         }
         Ok(())
     }
 
-    /// Changes what `patch` mentions, or on an error nothing. For an app that is not running, only the record changes.
+    /// Changes the limits that `patch` mentions, or none of them if there is an error. For an app
+    /// that is not running, only its files change.
     pub async fn resize_app(&self, app: &App, patch: &Resources) -> Result<()> {
         let _changing = app.changing.lock().await;
-        let (old, bundle) = (app.resources(), app.bundle());
+        let old = app.resources();
         let new = old.patched(patch);
-        let save = |resources: &Resources| {
-            let (bundle, record) = (
-                bundle.clone(),
-                Record {
-                    resized: Some(resources.clone()),
-                    ..app.record.clone()
-                },
-            );
-            let limits = self.specs.limits(resources);
-            blocking(move || save_resized(&bundle, &record, limits?))
-        };
-        let resize = async {
-            let update = Update {
-                app: app.id.clone(),
-                resources: serde_json::to_string(&self.specs.limits(&new)?)?,
-            };
-            save(&new).await?;
-            if app.is_running()
-                && let Err(error) = app.pod.stage1.ask(request::Kind::Update(update)).await
-            {
-                save(&old)
-                    .await
-                    .unwrap_or_else(|error| tracing::warn!("{error:#}"));
-                return Err(error);
-            }
-            Ok(())
-        };
-        resize
+
+        self.change_limits(app, &old, &new)
             .await
             .with_context(|| format!("change the limits of {app}"))?;
         *app.resources.lock() = new;
         Ok(())
     }
 
+    /// Saves the new limits and has the supervisor apply them. If it cannot, saves the old again.
+    async fn change_limits(&self, app: &App, old: &Resources, new: &Resources) -> Result<()> {
+        let update = Update {
+            app: app.id.clone(),
+            resources: serde_json::to_string(&self.specs.limits(new)?)?,
+        };
+        self.save_limits(app, new).await?;
+
+        if app.is_running()
+            && let Err(error) = app.pod.stage1.ask(request::Kind::Update(update)).await
+        {
+            if let Err(error) = self.save_limits(app, old).await {
+                tracing::warn!("{error:#}");
+            }
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    async fn save_limits(&self, app: &App, resources: &Resources) -> Result<()> {
+        let bundle = app.bundle();
+        let record = Record {
+            resized: Some(resources.clone()),
+            ..app.record.clone()
+        };
+        let limits = self.specs.limits(resources);
+        blocking(move || save_resized(&bundle, &record, limits?)).await
+    }
+
+    /// Has the supervisor open a running app's log again, as is needed after a rotation.
     pub async fn reopen_log(&self, app: &App) -> Result<()> {
         let reopen = async {
             app.expect_running()?;
-            app.pod
-                .stage1
-                .ask(request::Kind::ReopenLog(app.id.clone()))
-                .await
+            let request = request::Kind::ReopenLog(app.id.clone());
+            app.pod.stage1.ask(request).await
         };
         reopen
             .await
@@ -173,55 +178,58 @@ impl Pods {
     }
 }
 
+/// Sends the supervisor the start message in the app's bundle, and returns its answer.
 async fn request_start(app: &App, attach: Option<TerminalSize>) -> Result<(AppStatus, Call)> {
     app.pod.expect_ready()?;
-    // It was written moments ago, and is in the page cache.
+
+    // This read needs no blocking thread. The file was just written, so it is in the page cache.
     let path = app.bundle().join(START_MESSAGE);
     let message = fs::read(&path).with_context(|| format!("read {}", path.display()))?;
     let message = protocol::App::decode(message.as_slice())
         .with_context(|| format!("read {}", path.display()))?;
-    match app
-        .pod
-        .stage1
-        .begin(
-            request::Kind::Start(protocol::App { attach, ..message }),
-            EVENTUALLY,
-        )
-        .await?
-    {
+
+    let request = request::Kind::Start(protocol::App { attach, ..message });
+    match app.pod.stage1.begin(request, SLOW_REQUEST_TIMEOUT).await? {
         (reply::Kind::Status(status), call) => Ok((status, call)),
         _ => unexpected(),
     }
 }
 
-async fn signal(app: &App, signal: i32) -> Result<()> {
-    app.pod
-        .stage1
-        .ask(request::Kind::Signal(Signal {
-            app: app.id.clone(),
-            signal,
-        }))
-        .await
+/// Sends the app's stop signal, unless another caller already has, and waits for the app's exit.
+async fn stop_gracefully(app: &App) {
+    let was_already_asked = app.was_asked_to_stop.swap(true, Ordering::Relaxed);
+    if !was_already_asked && let Err(error) = signal(app, app.record.stop_signal).await {
+        tracing::warn!("stop {app}: {error:#}");
+    }
+    wait_for_exit(app).await;
 }
 
-async fn exit_of(app: &App) {
-    // The sender is in `app`, so it cannot go away.
+async fn signal(app: &App, signal: i32) -> Result<()> {
+    let request = request::Kind::Signal(Signal {
+        app: app.id.clone(),
+        signal,
+    });
+    app.pod.stage1.ask(request).await
+}
+
+async fn wait_for_exit(app: &App) {
+    // The wait cannot fail, because `app` holds the sender.
     let _ = app.status.subscribe().wait_for(AppStatus::has_exited).await;
 }
 
-/// In the spec too, which is what a start goes by.
+/// Saves new limits in the app's record, and also in its spec, because a start reads them there.
 fn save_resized(bundle: &Path, record: &Record, mut resources: LinuxResources) -> Result<()> {
     let path = bundle.join(bundle::CONFIG);
     let mut spec: Spec = text::read_json(&path)?;
     if let Some(linux) = spec.linux_mut() {
-        resources.set_devices(
-            linux
-                .resources()
-                .as_ref()
-                .and_then(|old| old.devices().clone()),
-        );
+        let devices = linux
+            .resources()
+            .as_ref()
+            .and_then(|old| old.devices().clone());
+        resources.set_devices(devices);
         linux.set_resources(Some(resources));
     }
+
     disk::save(&path, &spec)?;
     disk::save(&bundle.join(RECORD), record)
 }

@@ -1,4 +1,4 @@
-//! What has just happened to pods and apps, for whoever is listening. Nothing is kept for those who are not.
+//! Tells listeners what has just happened to pods and apps. Nothing is kept for later listeners.
 
 use std::sync::Arc;
 
@@ -6,9 +6,10 @@ use tokio::sync::broadcast;
 
 use super::{App, Pod, Pods, journal};
 
-/// A listener that falls further behind than this is told so, and must list instead.
+/// A listener that falls more events behind than this is told so, and must list the pods instead.
 const BACKLOG: usize = 4096;
 
+/// What happened to a pod or an app.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
     Created,
@@ -17,12 +18,14 @@ pub enum Change {
     Removed,
 }
 
+/// One change to a pod, or to one of its apps.
 #[derive(Clone)]
 pub struct Event {
     pub change: Change,
+    /// The time of the event, in Unix nanoseconds.
     pub at: i64,
     pub pod: Arc<Pod>,
-    /// Without one, it happened to the pod.
+    /// The app that changed, or `None` if the pod itself did.
     pub app: Option<Arc<App>>,
 }
 
@@ -31,14 +34,15 @@ pub(super) fn channel() -> broadcast::Sender<Event> {
 }
 
 impl Pods {
+    /// Returns a receiver for all events from now on.
     pub fn subscribe(&self) -> broadcast::Receiver<Event> {
         self.events.subscribe()
     }
 
-    /// Call it once the change shows in statuses.
-    pub(super) fn announce(&self, change: Change, pod: &Arc<Pod>, app: Option<&Arc<App>>) {
+    /// Logs a change and sends it to the listeners. Call this only once statuses show the change.
+    pub(super) fn publish_event(&self, change: Change, pod: &Arc<Pod>, app: Option<&Arc<App>>) {
         journal::change(change, pod, app.map(Arc::as_ref));
-        // It fails if nobody listens.
+        // Sending fails only if nobody is listening.
         let _ = self.events.send(Event {
             change,
             at: protocol::now(),

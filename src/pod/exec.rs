@@ -1,4 +1,4 @@
-//! Running a command in an app and collecting its output, as probes and lifecycle hooks do.
+//! Runs a command in an app and collects its output, for probes and lifecycle hooks.
 
 use std::time::Duration;
 
@@ -9,11 +9,13 @@ use tokio::time::timeout;
 use super::client::{Call, Replies};
 use super::{App, Pods};
 
-/// For both streams together, so that the answer fits in the 16 MiB that CRI clients accept. The rest is dropped.
+/// The most output that is kept, for both streams together. The rest is dropped, so that the answer
+/// fits in the 16 MiB that CRI clients accept.
 const MAX_OUTPUT: usize = (16 << 20) - 1024;
 /// How long a command that has timed out may take to die, before the caller is told anyway.
-const KILL_PATIENCE: Duration = Duration::from_secs(2);
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The output and exit code of a command that has ended.
 #[derive(Default)]
 pub struct Finished {
     pub stdout: Vec<u8>,
@@ -22,8 +24,11 @@ pub struct Finished {
 }
 
 impl Pods {
-    /// If the time runs out or the caller goes away, the command is killed with all that it has started.
-    /// With `await_output`, the call also waits for children in the background that keep the output open.
+    /// Runs a command in the app, and returns once it has exited.
+    ///
+    /// If the time runs out or the caller goes away, the command is killed with all that it has
+    /// started. With `await_output`, this also waits for background children that keep the output
+    /// open.
     pub async fn run_command(
         &self,
         app: &App,
@@ -31,41 +36,49 @@ impl Pods {
         limit: Option<Duration>,
         await_output: bool,
     ) -> Result<Finished> {
-        let run = async {
-            app.expect_running()?;
-            let exec = Exec {
-                app: app.id.clone(),
-                args,
-                track_descendants: true,
-                await_output,
-                ..Exec::default()
-            };
-            let Some(Call {
-                requests,
-                mut replies,
-            }) = app.pod.stage1.connect(request::Kind::Exec(exec)).await?
-            else {
-                bail_with_code!(FailedPrecondition, "it is not running");
-            };
-            let Some(limit) = limit else {
-                return collect(&mut replies).await;
-            };
-            if let Ok(finished) = timeout(limit, collect(&mut replies)).await {
-                return finished;
-            }
-            drop(requests);
-            let _ = timeout(KILL_PATIENCE, collect(&mut replies)).await;
-            bail_with_code!(
-                DeadlineExceeded,
-                "the command timed out after {}s",
-                limit.as_secs()
-            )
+        let exec = Exec {
+            app: app.id.clone(),
+            args,
+            track_descendants: true,
+            await_output,
+            ..Exec::default()
         };
-        run.await.with_context(|| format!("exec in {app}"))
+        run_to_end(app, exec, limit)
+            .await
+            .with_context(|| format!("exec in {app}"))
     }
 }
 
-async fn collect(replies: &mut Replies) -> Result<Finished> {
+/// Sends the command to the app's supervisor, and waits for its exit for at most `limit`.
+async fn run_to_end(app: &App, exec: Exec, limit: Option<Duration>) -> Result<Finished> {
+    app.expect_running()?;
+    let Some(call) = app.pod.stage1.connect(request::Kind::Exec(exec)).await? else {
+        bail_with_code!(FailedPrecondition, "it is not running");
+    };
+    let Call {
+        requests,
+        mut replies,
+    } = call;
+
+    let Some(limit) = limit else {
+        return collect_output(&mut replies).await;
+    };
+    if let Ok(finished) = timeout(limit, collect_output(&mut replies)).await {
+        return finished;
+    }
+
+    // The time is up. Closing our half of the call makes the supervisor kill the command.
+    drop(requests);
+    let _ = timeout(KILL_TIMEOUT, collect_output(&mut replies)).await;
+    bail_with_code!(
+        DeadlineExceeded,
+        "the command timed out after {}s",
+        limit.as_secs()
+    )
+}
+
+/// Reads replies until the command exits, and keeps the first [`MAX_OUTPUT`] bytes of its output.
+async fn collect_output(replies: &mut Replies) -> Result<Finished> {
     let mut finished = Finished::default();
     loop {
         let room = MAX_OUTPUT - finished.stdout.len() - finished.stderr.len();
@@ -73,10 +86,8 @@ async fn collect(replies: &mut Replies) -> Result<Finished> {
             reply::Kind::Stdout(bytes) => (&mut finished.stdout, bytes),
             reply::Kind::Stderr(bytes) => (&mut finished.stderr, bytes),
             reply::Kind::Exit(exit_code) => {
-                return Ok(Finished {
-                    exit_code,
-                    ..finished
-                });
+                finished.exit_code = exit_code;
+                return Ok(finished);
             }
             _ => continue,
         };

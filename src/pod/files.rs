@@ -11,22 +11,25 @@ use protocol::error::OrAbsent;
 use crate::bundle::pod_file;
 use crate::request::{Dns, PodConfig};
 
+/// The names and contents of a pod's `hostname`, `hosts` and `resolv.conf`.
 pub struct Files([(&'static str, Vec<u8>); 3]);
 
 impl Files {
-    /// `default_resolv_conf` stands in for the host's.
+    /// Works out the files' contents. A pod without DNS settings gets `default_resolv_conf`, or
+    /// else the host's file.
     pub fn for_pod(config: &PodConfig, default_resolv_conf: Option<&str>) -> Result<Self> {
-        let resolv_conf = match &config.dns {
-            Some(dns) => resolv_conf(dns)?.into(),
-            None => default_resolv_conf
-                .map_or_else(|| hosts_own(pod_file::RESOLV_CONF), |text| Ok(text.into()))?,
+        let resolv_conf = match (&config.dns, default_resolv_conf) {
+            (Some(dns), _) => resolv_conf(dns)?.into(),
+            (None, Some(default)) => default.into(),
+            (None, None) => read_host_file(pod_file::RESOLV_CONF)?,
         };
         let hostname = format!(
             "{}\n",
-            within_line("hostname", &config.effective_hostname())?
+            single_line("hostname", &config.effective_hostname())?
         );
-        // kubelet mounts its own over this one.
-        let hosts = hosts_own(pod_file::HOSTS)?;
+        // kubelet mounts its own hosts file over this one.
+        let hosts = read_host_file(pod_file::HOSTS)?;
+
         Ok(Self([
             (pod_file::HOSTNAME, hostname.into()),
             (pod_file::HOSTS, hosts),
@@ -34,48 +37,50 @@ impl Files {
         ]))
     }
 
+    /// Writes the files into `dir`, readable by every user.
     pub fn write(&self, dir: &Path) -> Result<()> {
-        self.0.iter().try_for_each(|(name, content)| {
+        for (name, content) in &self.0 {
             let path = dir.join(name);
-            let written = fs::write(&path, content)
-                .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)));
-            written.with_context(|| format!("write {}", path.display()))
-        })
+            let action = || format!("write {}", path.display());
+            fs::write(&path, content).with_context(action)?;
+            fs::set_permissions(&path, Permissions::from_mode(0o644)).with_context(action)?;
+        }
+        Ok(())
     }
 }
 
-fn hosts_own(name: &str) -> Result<Vec<u8>> {
-    Ok(fs::read(Path::new("/etc").join(name))
+/// Reads a file in the host's `/etc`. A missing file counts as empty.
+fn read_host_file(name: &str) -> Result<Vec<u8>> {
+    let content = fs::read(Path::new("/etc").join(name))
         .or_absent()
-        .with_context(|| format!("read /etc/{name}"))?
-        .unwrap_or_default())
+        .with_context(|| format!("read /etc/{name}"))?;
+    Ok(content.unwrap_or_default())
 }
 
 fn resolv_conf(dns: &Dns) -> Result<String> {
-    let line = |keyword: &str, words: &[String]| -> Result<String> {
-        let words = words
-            .iter()
-            .map(|text| within_line("DNS setting", text))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(if words.is_empty() {
-            String::new()
-        } else {
-            format!("{keyword} {}\n", words.join(" "))
-        })
-    };
-    let servers = dns
-        .servers
-        .chunks(1)
-        .map(|server| line("nameserver", server));
-    [line("search", &dns.searches)]
-        .into_iter()
-        .chain(servers)
-        .chain([line("options", &dns.options)])
-        .collect()
+    let mut text = resolv_conf_line("search", &dns.searches)?;
+    for server in &dns.servers {
+        text += &resolv_conf_line("nameserver", std::slice::from_ref(server))?;
+    }
+    text += &resolv_conf_line("options", &dns.options)?;
+    Ok(text)
 }
 
-/// A line break inside a value would start a line of the value's own choosing. One at its end is dropped.
-fn within_line<'a>(what: &str, text: &'a str) -> Result<&'a str> {
+/// Returns a line with the keyword and its values, or an empty string if there are no values.
+fn resolv_conf_line(keyword: &str, values: &[String]) -> Result<String> {
+    if values.is_empty() {
+        return Ok(String::new());
+    }
+    let values = values
+        .iter()
+        .map(|value| single_line("DNS setting", value))
+        .collect::<Result<Vec<_>>>()?;
+    Ok(format!("{keyword} {}\n", values.join(" ")))
+}
+
+/// Drops line breaks from the end of a value, and refuses any other. A break inside a value would
+/// let it add a line of its own to the file.
+fn single_line<'a>(what: &str, text: &'a str) -> Result<&'a str> {
     let trimmed = text.trim_end_matches(['\r', '\n']);
     if trimmed.contains(['\r', '\n']) {
         bail_with_code!(InvalidArgument, "the {what} {text:?} contains a line break");

@@ -1,4 +1,5 @@
-//! The daemon's log of what becomes of pods and apps. Once kubelet has removed an app, this is all that is left of it.
+//! Logs what happens to pods and apps. Once kubelet has removed an app, these lines are the only
+//! trace of it.
 
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use crate::support::text::printable;
 /// Logs a line that begins with the names and the short ID of a pod, or of one of its apps.
 macro_rules! log {
     ($pod:expr, $app:expr, $($rest:tt)+) => {{
-        let (pod, app): (&Pod, Option<&App>) = ($pod, $app);
+        let pod: &Pod = $pod;
+        let app: Option<&App> = $app;
         let id = app.map_or(&pod.id, |app| &app.id);
         tracing::info!(
             pod = %printable(&pod.config.name.to_string()),
@@ -21,20 +23,42 @@ macro_rules! log {
     }};
 }
 
+/// Logs a change to a pod, or to one of its apps.
 pub(super) fn change(change: Change, pod: &Pod, app: Option<&App>) {
-    let Some(status) = app.filter(|_| change == Change::Stopped).map(App::status) else {
-        return log!(pod, app, "{change:?}");
-    };
+    match app {
+        Some(app) if change == Change::Stopped => app_exit(pod, app),
+        _ => log!(pod, app, "{change:?}"),
+    }
+}
+
+/// Logs that an app has stopped, with its exit code and the reason.
+fn app_exit(pod: &Pod, app: &App) {
+    let status = app.status();
     let memory_limit_of = match status.exceeded() {
         Limit::App => Some("app"),
         Limit::Pod => Some("pod"),
         Limit::Node => Some("node"),
         Limit::Unspecified => None,
     };
-    let message = Some(printable(status.failure())).filter(|message| !message.is_empty());
-    log!(pod, app, exit_code = status.exit_code, reason = %status.reason(), memory_limit_of, error = message, "Stopped");
+    let failure = printable(status.failure());
+    let message = if failure.is_empty() {
+        None
+    } else {
+        Some(failure)
+    };
+
+    log!(
+        pod,
+        Some(app),
+        exit_code = status.exit_code,
+        reason = %status.reason(),
+        memory_limit_of,
+        error = message,
+        "Stopped"
+    );
 }
 
+/// Logs that an app is about to be killed, because it did not stop in time.
 pub(super) fn grace_is_over(app: &App, grace: Duration) {
     log!(
         &app.pod,
@@ -53,7 +77,14 @@ impl App {
             } else {
                 self.record.stop_signal
             };
-            log!(&self.pod, Some(self), by = %caller, grace_seconds = grace.as_secs(), signal, "Stop requested");
+            log!(
+                &self.pod,
+                Some(self),
+                by = %caller,
+                grace_seconds = grace.as_secs(),
+                signal,
+                "Stop requested"
+            );
         }
     }
 }

@@ -1,78 +1,74 @@
-//! The pods, from their records alone, for when the daemon is down. Nothing is changed.
+//! Reads the pods from their records while the daemon is down. Nothing is changed.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::join_all;
+use protocol::error::{Code, code_of};
 use protocol::{Empty, reply, request, status_file};
 
 use super::client::Sockets;
-use super::{App, Directories, Pod, Site, app, pod};
+use super::{App, Directories, Pod, PodPaths, app, pod};
 use crate::support::{disk, text};
 
-/// A pod knows its apps only while somebody holds them, so they come too. What cannot be read is left out.
+/// Returns each pod with its apps, and leaves out whatever cannot be read. The apps are returned
+/// too because a pod holds only weak references to them.
 pub async fn load(directories: Directories) -> Result<Vec<(Arc<Pod>, Vec<Arc<App>>)>> {
     let dirs = disk::list(&directories.pods)?;
-    // After a reboot there are no sockets, and none are found among the records either.
+    // After a reboot the sockets' directory is gone. The pods' directory stands in for it, since
+    // no socket will be found there either.
     let sockets =
         Sockets::open(&directories.sockets).or_else(|_| Sockets::open(&directories.pods))?;
-    let site = Site {
+    let paths = PodPaths {
         hierarchies: linux::cgroup::mounted_hierarchies()?.into(),
         directories,
         sockets,
     };
-    let read = async |dir: &std::path::PathBuf| {
-        let pod = Arc::new(Pod::new(
-            &site,
-            disk::name(dir).into(),
-            text::read_json(&dir.join(pod::RECORD)).ok()?,
-        ));
-        match pod
-            .stage1
-            .begin(request::Kind::Watch(Empty {}), Duration::from_secs(1))
-            .await
-        {
-            Ok((reply::Kind::Hello(hello), _)) => {
-                pod.supervisor_pid.store(hello.pid, Ordering::Relaxed)
-            }
-            Err(error)
-                if protocol::error::code_of(&error)
-                    == protocol::error::Code::FailedPrecondition =>
-            {
-                pod.supervisor_gone.send_replace(true);
-            }
-            _ => {}
-        }
-        let apps: Vec<_> = disk::list(&pod.apps_dir())
-            .ok()?
-            .iter()
-            .filter_map(|bundle| read_app(&pod, bundle))
-            .collect();
-        pod.members.lock().extend(apps.iter().map(Arc::downgrade));
-        Some((pod, apps))
-    };
-    Ok(futures_util::future::join_all(dirs.iter().map(read))
-        .await
-        .into_iter()
-        .flatten()
-        .collect())
+
+    let pods = join_all(dirs.iter().map(|dir| read_pod(&paths, dir))).await;
+    Ok(pods.into_iter().flatten().collect())
 }
 
-fn read_app(pod: &Arc<Pod>, bundle: &std::path::Path) -> Option<Arc<App>> {
-    let app = App::new(
-        disk::name(bundle).into(),
-        pod.clone(),
-        text::read_json(&bundle.join(app::RECORD)).ok()?,
-        Vec::new(),
-    );
-    if let Some(status) = status_file::read(bundle).ok()? {
-        let is_lost = status.is_running() && *pod.supervisor_gone.borrow();
-        app.status.send_replace(if is_lost {
-            status.lost(pod.last_words())
-        } else {
-            status
-        });
+async fn read_pod(paths: &PodPaths, dir: &Path) -> Option<(Arc<Pod>, Vec<Arc<App>>)> {
+    let record = text::read_json(&dir.join(pod::RECORD)).ok()?;
+    let pod = Arc::new(Pod::new(paths, disk::name(dir).into(), record));
+    probe_supervisor(&pod).await;
+
+    let bundles = disk::list(&pod.apps_dir()).ok()?;
+    let apps: Vec<_> = bundles
+        .iter()
+        .filter_map(|bundle| read_app(&pod, bundle))
+        .collect();
+    pod.members.lock().extend(apps.iter().map(Arc::downgrade));
+    Some((pod, apps))
+}
+
+/// Notes the supervisor's PID, or that it is dead. One that does not answer counts as alive.
+async fn probe_supervisor(pod: &Pod) {
+    let watch = request::Kind::Watch(Empty {});
+    match pod.stage1.begin(watch, Duration::from_secs(1)).await {
+        Ok((reply::Kind::Hello(hello), _)) => {
+            pod.supervisor_pid.store(hello.pid, Ordering::Relaxed);
+        }
+        Err(error) if code_of(&error) == Code::FailedPrecondition => {
+            pod.supervisor_gone.send_replace(true);
+        }
+        _ => {}
+    }
+}
+
+fn read_app(pod: &Arc<Pod>, bundle: &Path) -> Option<Arc<App>> {
+    let record = text::read_json(&bundle.join(app::RECORD)).ok()?;
+    let app = App::new(disk::name(bundle).into(), pod.clone(), record, Vec::new());
+
+    if let Some(mut status) = status_file::read(bundle).ok()? {
+        if status.is_running() && pod.is_supervisor_gone() {
+            status = status.lost(pod.last_words());
+        }
+        app.status.send_replace(status);
     }
     Some(Arc::new(app))
 }

@@ -1,4 +1,4 @@
-//! One pod: what was asked for, which never changes, and how far it has come.
+//! One pod: its request, which never changes, and its current state.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -15,18 +15,20 @@ use tokio::sync::{RwLock, watch};
 
 use super::client::Stage1;
 use super::stats::CpuRate;
-use super::{App, Site};
+use super::{App, PodPaths};
 use crate::flavour::FlavourInfo;
 use crate::network::Attachment;
 use crate::request::PodConfig;
 use crate::support::{blocking, disk};
 
+/// The name of the file, in a pod's directory, that holds its [`Record`].
 pub(super) const RECORD: &str = "pod.json";
 
+/// What is kept on disk about a pod, so that a later daemon can recover it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
     pub created_at: i64,
-    /// Of the boot in which it was created.
+    /// The ID of the boot in which the pod was created.
     pub boot_id: String,
     pub cgroup: String,
     #[serde(default)]
@@ -37,29 +39,35 @@ pub(super) struct Record {
     pub progress: Progress,
 }
 
+/// The part of a pod's record that changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub phase: Phase,
-    /// From before ADD until after DEL.
+    /// This is set from before CNI ADD until after CNI DEL.
     pub network: Option<Attachment>,
 }
 
+/// How far a pod is in its life.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Phase {
-    /// Nobody has been told of it. A daemon that finds it so removes it.
+    /// No caller has been told of the pod. A daemon that finds it in this phase removes it.
     Creating,
+    /// The pod has started. Its supervisor may have died since.
     Created,
-    /// Nothing of it is left but files.
+    /// Only the pod's files are left.
     Stopped,
 }
 
+/// A pod, which CRI calls a sandbox.
 pub struct Pod {
     pub id: String,
     pub created_at: i64,
     pub config: PodConfig,
+    /// The cgroup that holds the cgroups of the supervisor and the apps.
     pub cgroup_path: String,
     pub flavour: FlavourInfo,
+    /// Where the stage1 puts copies of the cgroup counters in its guest.
     pub(super) counters_dir: PathBuf,
     pub(super) boot_id: String,
     pub(super) selinux_level: Option<String>,
@@ -67,23 +75,24 @@ pub struct Pod {
     pub(super) cgroup: Cgroup,
     pub(super) stage1: Stage1,
     pub(super) progress: Mutex<Progress>,
+    /// The pod's apps. The references are weak because each app holds its pod.
     pub(super) members: Mutex<Vec<Weak<App>>>,
-    /// 0 until the supervisor has said hello.
+    /// This is 0 until the supervisor has said hello.
     pub(super) supervisor_pid: AtomicI32,
     pub(super) supervisor_gone: watch::Sender<bool>,
+    /// Whether this daemon has begun to stop the pod.
     pub(super) stopping: AtomicBool,
-    /// Listeners may think that it runs, and are owed the news of its end.
-    pub(super) is_announced: AtomicBool,
+    /// Whether listeners may think that the pod runs, and so must be told when it ends.
+    pub(super) owes_stop_event: AtomicBool,
     pub(super) cpu_rate: Mutex<CpuRate>,
-    /// Shared while an app is added; exclusive while the pod is stopped or removed.
+    /// This is held shared while an app is added, and exclusively while the pod is stopped or
+    /// removed.
     pub(super) changing: RwLock<()>,
 }
 
 impl Pod {
-    pub(super) fn new(
-        site: &Site,
-        id: String,
-        Record {
+    pub(super) fn new(paths: &PodPaths, id: String, record: Record) -> Self {
+        let Record {
             created_at,
             boot_id,
             cgroup,
@@ -91,13 +100,13 @@ impl Pod {
             flavour,
             config,
             progress,
-        }: Record,
-    ) -> Self {
+        } = record;
+
         Self {
-            dir: site.directories.pods.join(&id),
-            cgroup: Cgroup::new(site.hierarchies.clone(), &cgroup),
-            stage1: site.sockets.of(&id),
-            counters_dir: site.directories.sockets.join(format!("{id}.counters")),
+            dir: paths.directories.pods.join(&id),
+            cgroup: Cgroup::new(paths.hierarchies.clone(), &cgroup),
+            stage1: paths.sockets.for_pod(&id),
+            counters_dir: paths.directories.sockets.join(format!("{id}.counters")),
             flavour,
             id,
             created_at,
@@ -105,7 +114,7 @@ impl Pod {
             cgroup_path: cgroup,
             selinux_level,
             boot_id,
-            is_announced: AtomicBool::new(progress.phase == Phase::Created),
+            owes_stop_event: AtomicBool::new(progress.phase == Phase::Created),
             cpu_rate: Mutex::default(),
             progress: Mutex::new(progress),
             members: Mutex::default(),
@@ -116,17 +125,19 @@ impl Pod {
         }
     }
 
+    /// Returns whether the pod has started, still has its supervisor, and is not being stopped.
     pub fn is_ready(&self) -> bool {
         self.phase() == Phase::Created
             && !*self.supervisor_gone.borrow()
             && !self.stopping.load(Ordering::Relaxed)
     }
 
-    /// Somebody has asked for that, as against its supervisor having gone by itself.
+    /// Returns whether the pod was asked to stop. A supervisor that ends by itself does not count.
     pub fn was_stopped(&self) -> bool {
         self.phase() == Phase::Stopped || self.stopping.load(Ordering::Relaxed)
     }
 
+    /// Fails with `FailedPrecondition` unless the pod is ready.
     pub fn expect_ready(&self) -> Result<()> {
         if !self.is_ready() {
             bail_with_code!(FailedPrecondition, "the pod is not running");
@@ -138,25 +149,33 @@ impl Pod {
         self.progress.lock().phase
     }
 
+    /// Returns the pod's CNI attachment. A stopped pod, or one on the host's network, has none.
     pub fn network(&self) -> Option<Attachment> {
         self.progress.lock().network.clone()
     }
 
+    /// Returns the addresses that CNI gave the pod, with the primary one first.
     pub fn addresses(&self) -> Vec<IpAddr> {
-        self.progress
-            .lock()
-            .network
-            .as_ref()
-            .map(Attachment::addresses)
-            .unwrap_or_default()
+        match &self.progress.lock().network {
+            Some(network) => network.addresses(),
+            None => Vec::new(),
+        }
     }
 
-    /// It is in the pod's network, UTS and IPC namespaces.
+    /// Returns the PID of a live supervisor, which is in the pod's network, UTS and IPC namespaces.
     pub fn supervisor_pid(&self) -> Option<i32> {
-        Some(self.supervisor_pid.load(Ordering::Relaxed))
-            .filter(|pid| *pid != 0 && !*self.supervisor_gone.borrow())
+        let pid = self.supervisor_pid.load(Ordering::Relaxed);
+        if pid == 0 || self.is_supervisor_gone() {
+            return None;
+        }
+        Some(pid)
     }
 
+    pub(super) fn is_supervisor_gone(&self) -> bool {
+        *self.supervisor_gone.borrow()
+    }
+
+    /// Returns the pod's apps, whatever their state.
     pub fn apps(&self) -> Vec<Arc<App>> {
         self.members
             .lock()
@@ -165,11 +184,12 @@ impl Pod {
             .collect()
     }
 
-    /// Why its supervisor gave up, if it did and could say so. Reads the disk.
+    /// Reads from disk why the supervisor gave up, if it did and was able to say so.
     pub fn last_words(&self) -> Option<String> {
         std::fs::read_to_string(self.dir.join(protocol::LAST_WORDS)).ok()
     }
 
+    /// Returns the apps that have started and not yet exited.
     pub fn running_apps(&self) -> Vec<Arc<App>> {
         self.apps()
             .into_iter()
@@ -177,7 +197,8 @@ impl Pod {
             .collect()
     }
 
-    /// The one that has the pod's limits, and is charged for its volumes in memory: kubelet's, if there is one.
+    /// Returns the cgroup that has the pod's limits and is charged for its volumes in memory. That
+    /// is kubelet's cgroup for the pod, if there is one.
     pub(super) fn outer_cgroup(&self) -> Cgroup {
         if self.config.cgroup_parent.trim_matches('/').is_empty() {
             self.cgroup.clone()
@@ -190,25 +211,23 @@ impl Pod {
         self.dir.join("apps")
     }
 
+    /// Returns the record that describes the pod as it is now.
     pub(super) fn record(&self) -> Record {
-        let (boot_id, cgroup, config) = (
-            self.boot_id.clone(),
-            self.cgroup_path.clone(),
-            self.config.clone(),
-        );
         Record {
             created_at: self.created_at,
-            boot_id,
-            cgroup,
+            boot_id: self.boot_id.clone(),
+            cgroup: self.cgroup_path.clone(),
             selinux_level: self.selinux_level.clone(),
             flavour: self.flavour.clone(),
-            config,
+            config: self.config.clone(),
             progress: self.progress.lock().clone(),
         }
     }
 
+    /// Writes the pod's record to disk.
     pub(super) async fn save(&self) -> Result<()> {
-        let (path, record) = (self.dir.join(RECORD), self.record());
+        let path = self.dir.join(RECORD);
+        let record = self.record();
         blocking(move || disk::save(&path, &record)).await
     }
 }

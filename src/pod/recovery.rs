@@ -1,84 +1,52 @@
-//! Finding the pods that an earlier daemon left. A record that cannot be read costs that pod or app, and no other.
+//! Finds the pods that an earlier daemon left, and carries on with each from its recorded phase.
+//!
+//! A record that cannot be read costs only that pod or app. The `damage` module deals with those.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use nix::libc::SIGKILL;
-use protocol::{Empty, Signal, request};
+use protocol::{Empty, request};
+use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
 
-use super::pod::{self, Phase, Progress};
+use super::pod::{self, Phase};
 use super::{App, Pod, Pods, app};
-use crate::network::namespace;
-use crate::request::{PodConfig, Port};
 use crate::support::{blocking, disk, id, text, tree};
 
 /// How long the daemon's start waits for any one pod.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const RECOVERY_TIMEOUT: Duration = Duration::from_secs(1);
+/// The pause between attempts to connect to a supervisor.
+const RECONNECT_INTERVAL: Duration = Duration::from_secs(5);
 
+/// A pod's directory, as the daemon found it at its start.
+struct FoundPod {
+    id: String,
+    record: Result<pod::Record>,
+}
+
+/// Returns the kernel's ID for this boot, which tells a restart of the daemon from a reboot.
 pub fn boot_id() -> Result<String> {
-    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .context("read the boot ID")?
-        .trim()
-        .into())
+    let text =
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("read the boot ID")?;
+    Ok(text.trim().into())
 }
 
 impl Pods {
+    /// Lists every pod that is on disk, and starts a task to recover each.
     pub(super) async fn recover(self: &Arc<Self>) -> Result<()> {
-        let (mut found, mut ports) = (Vec::new(), Vec::new());
-        for dir in disk::list(&self.site.directories.pods)? {
-            let id = disk::name(&dir).to_owned();
-            if !id::is_valid(&id) {
-                continue;
-            }
-            let record = text::read_json::<pod::Record>(&dir.join(pod::RECORD));
-            ports.extend(
-                record
-                    .iter()
-                    .filter(|it| {
-                        it.progress.phase == Phase::Created
-                            && it.progress.network.is_some()
-                            && it.boot_id == self.boot_id
-                    })
-                    .map(|it| (id.clone(), it.config.ports.clone())),
-            );
-            found.push((id, record));
-        }
-        // First, and all at once: any later change takes this list for the whole truth.
-        self.cni
-            .open_host_ports(ports)
-            .await
-            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        let found = self.read_records()?;
+        self.restore_host_ports(&found).await;
 
-        let mut tasks = Vec::new();
-        for socket in disk::list(&self.site.directories.sockets)? {
-            let id = disk::name(&socket)
-                .split('.')
-                .next()
-                .unwrap_or_default()
-                .to_owned();
-            if !self.site.directories.pods.join(&id).exists() {
-                tasks.push(tokio::spawn(self.clone().forget_unrecorded(id, socket)));
-            }
+        let mut tasks = self.spawn_socket_cleanups()?;
+        for pod in found {
+            tasks.push(self.spawn_recovery(pod).await?);
         }
-        for (id, record) in found {
-            let pods = self.clone();
-            tasks.push(match record {
-                Ok(record) => {
-                    let pod = Arc::new(Pod::new(&self.site, id, record));
-                    self.load_apps(&pod)?;
-                    self.index.write().pods.insert(pod.id.clone(), pod.clone());
-                    // Taken now, so that a retry of the call that was cut short waits for the undo.
-                    let naming = self.pod_names.lock(pod.config.name.clone()).await;
-                    tokio::spawn(async move { pods.resume(pod, naming).await })
-                }
-                Err(error) => tokio::spawn(async move { pods.discard(id, error).await }),
-            });
-        }
-        // What is slow to die or to leave its network goes on doing so while we serve.
-        let _ = tokio::time::timeout(PATIENCE, join_all(tasks)).await;
+        // A pod that is slow to die or to leave its network goes on with that while we serve.
+        let _ = tokio::time::timeout(RECOVERY_TIMEOUT, join_all(tasks)).await;
+
         let images = self.images.clone();
         tokio::spawn(blocking(move || {
             images
@@ -88,182 +56,148 @@ impl Pods {
         Ok(())
     }
 
-    /// A pod has its socket, and perhaps its unit, before its directory.
-    async fn forget_unrecorded(self: Arc<Self>, id: String, socket: PathBuf) {
-        let released = if id::is_valid(&id) {
-            self.launcher.release(&id).await
-        } else {
-            Ok(())
-        };
-        released
-            .and_then(|()| tree::remove(&socket))
-            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    fn read_records(&self) -> Result<Vec<FoundPod>> {
+        let mut found = Vec::new();
+        for dir in disk::list(&self.paths.directories.pods)? {
+            let id = disk::name(&dir).to_owned();
+            if id::is_valid(&id) {
+                let record = text::read_json(&dir.join(pod::RECORD));
+                found.push(FoundPod { id, record });
+            }
+        }
+        Ok(found)
     }
 
-    fn load_apps(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {
+    /// Tells the port forwarder the host ports of all running pods. This must come first and cover
+    /// all pods at once, because any later change closes the ports that are not on the list.
+    async fn restore_host_ports(&self, found: &[FoundPod]) {
+        let mut ports = Vec::new();
+        for pod in found {
+            if let Ok(record) = &pod.record
+                && record.progress.phase == Phase::Created
+                && record.progress.network.is_some()
+                && record.boot_id == self.boot_id
+            {
+                ports.push((pod.id.clone(), record.config.ports.clone()));
+            }
+        }
+
+        if let Err(error) = self.cni.open_host_ports(ports).await {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Starts a task to clean up each socket whose pod has no directory. That can happen because a
+    /// new pod gets its socket, and perhaps its unit, before its directory.
+    fn spawn_socket_cleanups(self: &Arc<Self>) -> Result<Vec<JoinHandle<()>>> {
+        let mut tasks = Vec::new();
+        for socket in disk::list(&self.paths.directories.sockets)? {
+            let name = disk::name(&socket);
+            let id = name.split('.').next().unwrap_or_default().to_owned();
+            if !self.paths.directories.pods.join(&id).exists() {
+                tasks.push(tokio::spawn(self.clone().clean_up_socket(id, socket)));
+            }
+        }
+        Ok(tasks)
+    }
+
+    /// Releases the unit of a pod that was never recorded, and then removes its socket.
+    async fn clean_up_socket(self: Arc<Self>, id: String, socket: PathBuf) {
+        let clean_up = async {
+            if id::is_valid(&id) {
+                self.launcher.release(&id).await?;
+            }
+            tree::remove(&socket)
+        };
+        if let Err(error) = clean_up.await {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Lists a pod and its apps, and starts the task that resumes it. If its record could not be
+    /// read, the task discards the pod instead.
+    async fn spawn_recovery(self: &Arc<Self>, found: FoundPod) -> Result<JoinHandle<()>> {
+        let FoundPod { id, record } = found;
+        let pods = self.clone();
+        let record = match record {
+            Ok(record) => record,
+            Err(error) => {
+                let discard = async move { pods.discard_pod(id, error).await };
+                return Ok(tokio::spawn(discard));
+            }
+        };
+
+        let pod = Arc::new(Pod::new(&self.paths, id, record));
+        self.load_apps(&pod)?;
+        self.insert_pod(&pod);
+
+        // Lock the name now, so that a retry of a start that was cut short waits for its undo.
+        let name_lock = self.pod_names.lock(pod.config.name.clone()).await;
+        Ok(tokio::spawn(pods.resume(pod, name_lock)))
+    }
+
+    /// Lists the pod's apps with the statuses in their files, and discards the unreadable ones.
+    fn load_apps(&self, pod: &Arc<Pod>) -> Result<()> {
         for bundle in disk::list(&pod.apps_dir())? {
-            let (id, path) = (disk::name(&bundle).to_owned(), bundle.join(app::RECORD));
-            match text::read_json::<app::Record>(&path) {
-                Ok(record) => {
-                    let layers = record
-                        .layers
-                        .iter()
-                        .filter_map(|chain_id| self.images.layer(chain_id))
-                        .collect();
-                    let app = Arc::new(App::new(id, pod.clone(), record, layers));
-                    self.read_status_file(&app);
-                    self.insert_app(&app);
-                }
-                Err(error) => {
-                    // Nobody could ever stop an app that nobody knows of.
-                    let (supervisor, signal) = (
-                        self.site.sockets.of(&pod.id),
-                        Signal {
-                            app: id.clone(),
-                            signal: SIGKILL,
-                        },
-                    );
-                    // One in a guest has no cgroup here. If the supervisor is dead, so is it.
-                    tokio::spawn(
-                        async move { supervisor.ask(request::Kind::Signal(signal)).await },
-                    );
-                    let swept = pod
-                        .cgroup
-                        .child(&id)
-                        .kill()
-                        .and_then(|()| self.sweep(&bundle, &path, &error));
-                    swept.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-                }
+            let id = disk::name(&bundle).to_owned();
+            match text::read_json(&bundle.join(app::RECORD)) {
+                Ok(record) => self.load_app(pod, id, record),
+                Err(error) => self.discard_app(pod, &id, &bundle, &error),
             }
         }
         Ok(())
     }
 
-    async fn resume(self: Arc<Self>, pod: Arc<Pod>, naming: tokio::sync::OwnedMutexGuard<()>) {
+    fn load_app(&self, pod: &Arc<Pod>, id: String, record: app::Record) {
+        let layers = record
+            .layers
+            .iter()
+            .filter_map(|chain_id| self.images.layer(chain_id))
+            .collect();
+        let app = Arc::new(App::new(id, pod.clone(), record, layers));
+        self.read_status_file(&app);
+        self.insert_app(&app);
+    }
+
+    /// Carries on with a pod from the phase in which the earlier daemon left it.
+    async fn resume(self: Arc<Self>, pod: Arc<Pod>, name_lock: OwnedMutexGuard<()>) {
         let resumed = match pod.phase() {
             Phase::Creating => self.remove_pod(&pod).await,
             Phase::Stopped => {
-                self.settle_apps(&pod).await;
+                self.finalize_statuses(&pod).await;
                 Ok(())
             }
             Phase::Created => {
-                drop(naming);
+                drop(name_lock);
                 self.reconnect(&pod).await
             }
         };
-        resumed.unwrap_or_else(|error| tracing::warn!("recover {pod}: {error:#}"));
+        if let Err(error) = resumed {
+            tracing::warn!("recover {pod}: {error:#}");
+        }
     }
 
-    /// Only a refused connection means death. A supervisor that is frozen or swamped still has its pod.
+    /// Watches the pod's supervisor again, or cleans up after it if it is dead.
+    ///
+    /// Only a refused connection means that it is dead. Any other error is retried, because a
+    /// supervisor that is frozen or overloaded still has its pod.
     async fn reconnect(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {
         let mut call = loop {
             match pod.stage1.connect(request::Kind::Watch(Empty {})).await {
                 Ok(Some(call)) => break call,
                 Ok(None) => {
                     pod.supervisor_gone.send_replace(true);
-                    return self.bury(pod).await;
+                    return self.clean_up_processes(pod).await;
                 }
                 Err(error) => tracing::warn!("recover {pod}: {error:#}"),
             }
-            tokio::time::sleep(Duration::from_secs(5)).await;
+            tokio::time::sleep(RECONNECT_INTERVAL).await;
         };
+
         if let Ok(Some(hello)) = call.replies.next().await {
-            self.hear(pod, hello);
+            self.handle_reply(pod, hello);
         }
         tokio::spawn(self.clone().watch(pod.clone(), call));
         Ok(())
-    }
-
-    /// Stops a pod that has no readable record, as far as its ID alone allows.
-    async fn discard(&self, id: String, why: anyhow::Error) {
-        // portmap removes all of a pod's rules, but only if it is told of some port.
-        let port = Port {
-            host_port: 1,
-            container_port: 1,
-            protocol: "tcp".into(),
-            host_ip: String::new(),
-        };
-        let config = PodConfig {
-            ports: vec![port],
-            ..PodConfig::default()
-        };
-        let dir = self.site.directories.pods.join(&id);
-        let record_path = dir.join(pod::RECORD);
-        let may_have_network = record_path.exists() || namespace::pin_path(&id).exists();
-        let discard = async {
-            let record = pod::Record {
-                created_at: 0,
-                boot_id: String::new(),
-                selinux_level: None,
-                flavour: Default::default(),
-                cgroup: self.cgroup_of_stray(&id).await?,
-                progress: Progress {
-                    phase: Phase::Creating,
-                    network: self
-                        .plan_network(&id, &config)
-                        .ok()
-                        .filter(|_| may_have_network),
-                },
-                config: config.clone(),
-            };
-            self.stop(&Arc::new(Pod::new(&self.site, id.clone(), record)))
-                .await?;
-            // There is no telling which of the two networks it was on.
-            let on_cli_network = self.plan_network(
-                &id,
-                &PodConfig {
-                    on_cli_network: true,
-                    ..config.clone()
-                },
-            );
-            if let Some(attachment) = on_cli_network.ok().filter(|_| may_have_network) {
-                self.cni.detach(&attachment).await?;
-            }
-            namespace::remove(&namespace::pin_path(&id))?;
-            self.sweep(&dir, &record_path, &why)
-        };
-        discard
-            .await
-            .unwrap_or_else(|error| tracing::warn!("discard the pod {id}: {error:#}"));
-    }
-
-    /// Its supervisor is in it, if it lives.
-    async fn cgroup_of_stray(&self, id: &str) -> Result<String> {
-        let hello = self
-            .site
-            .sockets
-            .of(id)
-            .begin(request::Kind::Watch(Empty {}), PATIENCE)
-            .await;
-        let membership = match hello {
-            Ok((protocol::reply::Kind::Hello(hello), _)) => {
-                std::fs::read_to_string(format!("/proc/{}/cgroup", hello.pid)).ok()
-            }
-            _ => None,
-        };
-        let paths = membership
-            .iter()
-            .flat_map(|text| text.lines())
-            .filter_map(|line| line.splitn(3, ':').nth(2));
-        let found = paths
-            .filter_map(|path| {
-                Path::new(path)
-                    .ancestors()
-                    .find(|dir| disk::name(dir).contains(id))
-            })
-            .next();
-        found.map_or_else(
-            || self.launcher.cgroup_for(id, ""),
-            |dir| Ok(disk::to_text(dir)),
-        )
-    }
-
-    /// A directory without a record was being created or removed. One with a damaged record is kept for the admin.
-    fn sweep(&self, dir: &Path, record: &Path, why: &anyhow::Error) -> Result<()> {
-        if record.exists() {
-            disk::set_aside(dir, &self.site.directories.damaged, why);
-            return Ok(());
-        }
-        tree::remove(dir)
     }
 }

@@ -1,14 +1,19 @@
-//! Starting a pod.
+//! Starts a pod.
+//!
+//! The request is checked first. Then the supervisor is launched, while the pod's record is written
+//! and its network is set up. Last, the supervisor is told to initialise the pod. If any of these
+//! steps fails, the pod is removed in the ordinary way.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use protocol::error::{Code, ContextWithCode};
-use protocol::{Empty, Sysctl, bail_with_code, reply, request};
+use protocol::{Empty, Sysctl, bail_with_code, error_with_code, reply, request};
+use tokio::time::timeout;
 
-use super::client::{Call, EVENTUALLY};
+use super::client::SLOW_REQUEST_TIMEOUT;
 use super::files::Files;
 use super::pod::{Phase, Progress, RECORD, Record};
 use super::{Change, Pod, Pods, users};
@@ -16,29 +21,21 @@ use crate::bundle::{fit, sysctl, unprivileged};
 use crate::flavour::Flavour;
 use crate::launch::Job;
 use crate::network::{Attachment, PodFacts, namespace};
-use crate::request::{PodConfig, Scope};
+use crate::request::{PodConfig, PodName, Scope};
 use crate::support::{blocking, disk, id};
 
 impl Pods {
-    /// Asking again for a pod that is running returns that pod.
+    /// Starts a pod. Repeating the request for a pod that is running returns that pod.
     pub async fn run(self: &Arc<Self>, mut config: PodConfig) -> Result<Arc<Pod>> {
         let action = format!("run pod {}", config.name);
         let flavour = self
-            .flavours
-            .find(&config.handler)
-            .and_then(|it| fit::pod(&mut config, &it.traits).map(|()| it))
+            .choose_flavour(&mut config)
             .with_context(|| action.clone())?;
-        let _naming = self.pod_names.lock(config.name.clone()).await;
-        let namesake = self
-            .index
-            .read()
-            .pods
-            .values()
-            .find(|pod| pod.config.name == config.name)
-            .cloned();
-        match namesake {
+
+        let _name_lock = self.pod_names.lock(config.name.clone()).await;
+        match self.pod_named(&config.name) {
             Some(pod) if pod.is_ready() && pod.config == config => Ok(pod),
-            Some(pod) => Err(protocol::error_with_code!(
+            Some(pod) => Err(error_with_code!(
                 AlreadyExists,
                 "{action}: its name is reserved for {}",
                 pod.id
@@ -47,14 +44,60 @@ impl Pods {
         }
     }
 
+    /// Finds the flavour that the request names, and fits the request to what it supports.
+    fn choose_flavour(&self, config: &mut PodConfig) -> Result<Flavour> {
+        let flavour = self.flavours.find(&config.handler)?;
+        fit::pod(config, &flavour.traits)?;
+        Ok(flavour)
+    }
+
+    fn pod_named(&self, name: &PodName) -> Option<Arc<Pod>> {
+        let index = self.index.read();
+        index
+            .pods
+            .values()
+            .find(|pod| pod.config.name == *name)
+            .cloned()
+    }
+
+    /// Creates and starts a new pod. The caller holds the lock on its name.
     async fn create(self: &Arc<Self>, mut config: PodConfig, flavour: Flavour) -> Result<Arc<Pod>> {
+        self.check_request(&config, &flavour)?;
+
+        let id = id::random()?;
+        let sysctls = sysctl::for_pod(&config)?;
+        let files = Files::for_pod(&config, self.cni.resolv_conf())?;
+        if config.by_cli {
+            let logs = self.paths.directories.pods.join(&id).join("logs");
+            config.log_directory = disk::to_text(&logs);
+        }
+        let record = self.new_record(&id, config, &flavour)?;
+        let pod = Arc::new(Pod::new(&self.paths, id, record));
+
+        if let Err(error) = self.bring_up(&pod, flavour, files, sysctls).await {
+            self.roll_back(&pod).await;
+            return Err(error);
+        }
+
+        self.insert_pod(&pod);
+        self.publish_event(Change::Created, &pod, None);
+        pod.owes_stop_event.store(true, Ordering::Relaxed);
+        self.publish_event(Change::Started, &pod, None);
+        Ok(pod)
+    }
+
+    /// Refuses a pod that this node cannot run.
+    fn check_request(&self, config: &PodConfig, flavour: &Flavour) -> Result<()> {
         flavour
             .check()
             .context_with_code(Code::FailedPrecondition, || {
                 format!("the flavour {} cannot run here", flavour.traits.name)
             })?;
-        unprivileged::check_pod(&config)?;
-        if let Some(Err(why)) = config.namespaces.users.map(|_| &self.user_namespaces) {
+        unprivileged::check_pod(config)?;
+
+        if config.namespaces.users.is_some()
+            && let Err(why) = &self.user_namespaces
+        {
             bail_with_code!(
                 FailedPrecondition,
                 "this node cannot give it a user namespace: {why:#}"
@@ -67,73 +110,64 @@ impl Pods {
                 config.log_directory
             );
         }
-        let (id, sysctls, files) = (
-            id::random()?,
-            sysctl::for_pod(&config)?,
-            Files::for_pod(&config, self.cni.resolv_conf())?,
-        );
-        if config.by_cli {
-            config.log_directory =
-                disk::to_text(&self.site.directories.pods.join(&id).join("logs"));
-        }
-        let network = config
-            .has_own_network()
-            .then(|| self.plan_network(&id, &config))
-            .transpose()?;
-        let is_taken = |level: &str| {
-            self.index
-                .read()
-                .pods
-                .values()
-                .any(|pod| pod.selinux_level.as_deref() == Some(level))
+        Ok(())
+    }
+
+    /// Chooses a new pod's network, SELinux level and cgroup. Nothing is created yet.
+    fn new_record(&self, id: &str, config: PodConfig, flavour: &Flavour) -> Result<Record> {
+        let network = if config.has_own_network() {
+            Some(self.plan_network(id, &config)?)
+        } else {
+            None
         };
-        let record = Record {
+        let selinux_level = self
+            .specs
+            .selinux
+            .level_for(&config.selinux, id, |level| self.is_level_taken(level));
+
+        Ok(Record {
             flavour: flavour.traits.clone(),
-            selinux_level: self.specs.selinux.level_for(&config.selinux, &id, is_taken),
+            selinux_level,
             created_at: protocol::now(),
             boot_id: self.boot_id.clone(),
-            cgroup: self.launcher.cgroup_for(&id, &config.cgroup_parent)?,
+            cgroup: self.launcher.cgroup_for(id, &config.cgroup_parent)?,
             config,
             progress: Progress {
                 phase: Phase::Creating,
                 network,
             },
-        };
-        let pod = Arc::new(Pod::new(&self.site, id, record));
-
-        let outcome = self.bring_up(&pod, flavour, files, sysctls).await;
-        if outcome.is_err() {
-            let Err(error) = self.remove_pod(&pod).await else {
-                return outcome.map(|()| pod);
-            };
-            // It is listed, not ready, so that kubelet has another go.
-            tracing::warn!("{error:#}");
-        }
-        self.index.write().pods.insert(pod.id.clone(), pod.clone());
-        self.announce(Change::Created, &pod, None);
-        if outcome.is_ok() {
-            pod.is_announced.store(true, Ordering::Relaxed);
-            self.announce(Change::Started, &pod, None);
-        }
-        outcome.map(|()| pod)
+        })
     }
 
+    /// Returns whether a listed pod has this SELinux level.
+    fn is_level_taken(&self, level: &str) -> bool {
+        let index = self.index.read();
+        index
+            .pods
+            .values()
+            .any(|pod| pod.selinux_level.as_deref() == Some(level))
+    }
+
+    /// Works out what the CNI plugins will be told about a pod, without running them.
     pub(super) fn plan_network(&self, id: &str, config: &PodConfig) -> Result<Attachment> {
-        self.cni.plan(
-            config.on_cli_network,
-            &PodFacts {
-                id,
-                namespace: &config.name.namespace,
-                name: &config.name.name,
-                uid: &config.name.uid,
-                cgroup_parent: &config.cgroup_parent,
-                annotations: &config.annotations,
-                ports: &config.ports,
-                dns: config.dns.as_ref().map(serde_json::to_value).transpose()?,
-            },
-        )
+        let dns = match &config.dns {
+            Some(dns) => Some(serde_json::to_value(dns)?),
+            None => None,
+        };
+        let facts = PodFacts {
+            id,
+            namespace: &config.name.namespace,
+            name: &config.name.name,
+            uid: &config.name.uid,
+            cgroup_parent: &config.cgroup_parent,
+            annotations: &config.annotations,
+            ports: &config.ports,
+            dns,
+        };
+        self.cni.plan(config.on_cli_network, &facts)
     }
 
+    /// Takes a pod from nothing to the `Created` phase. After an error, the caller must roll back.
     async fn bring_up(
         self: &Arc<Self>,
         pod: &Arc<Pod>,
@@ -141,80 +175,56 @@ impl Pods {
         files: Files,
         sysctls: Vec<Sysctl>,
     ) -> Result<()> {
-        // The unit need not wait for the record: a supervisor that has no pod yet exits as soon as we have gone.
+        // The launch need not wait for the record, because a supervisor that has no pod yet exits
+        // as soon as the daemon has gone.
         let connect = async {
-            self.record(pod, files).await?;
+            write_directory(pod, files).await?;
             self.connect_network(pod).await
         };
-        // Neither is cut short when the other fails: the undo must not overtake them.
-        let (connected, launched) =
-            tokio::join!(connect, self.launch(pod, flavour.executable.as_deref()));
-        launched.inspect_err(|_| pod.supervisor_gone.send_modify(|gone| *gone = true))?;
+        let launch = self.launch_supervisor(pod, flavour.executable.as_deref());
+
+        // Both run to their end even if one fails, so that the rollback cannot overtake the other.
+        let (connected, launched) = tokio::join!(connect, launch);
+        if let Err(error) = launched {
+            pod.supervisor_gone.send_modify(|gone| *gone = true);
+            return Err(error);
+        }
         connected?;
 
-        let config = &pod.config;
-        let init = protocol::Pod {
-            hierarchies: self.site.hierarchies.to_vec(),
-            cgroup: pod.cgroup_path.clone(),
-            network_namespace: pod
-                .network()
-                .map(|network| disk::to_text(&network.namespace()))
-                .unwrap_or_default(),
-            hostname: config.hostname.clone(),
-            users: config.namespaces.users.map(|map| protocol::IdMap {
-                uid: map.uids.host,
-                gid: map.gids.host,
-            }),
-            options: flavour.options,
-            memory_limit: config.resources.memory.try_into().unwrap_or(0),
-            millicpus: config.resources.millicpus(),
-            counters_dir: disk::to_text(&pod.counters_dir),
-            host_ipc: !config.has_own_ipc(),
-            share_pid: config.namespaces.pid == Scope::Pod,
-            sysctls,
-            mount_label: self
-                .specs
-                .selinux
-                .files_label(pod.selinux_level.as_deref())
-                .unwrap_or_default(),
-        };
-        pod.stage1
-            .begin(request::Kind::Init(init), EVENTUALLY)
-            .await?;
+        let init = request::Kind::Init(self.init_message(pod, flavour, sysctls));
+        pod.stage1.begin(init, SLOW_REQUEST_TIMEOUT).await?;
+
         pod.progress.lock().phase = Phase::Created;
         pod.save().await
     }
 
-    async fn record(&self, pod: &Pod, files: Files) -> Result<()> {
-        let (dir, apps_dir, record) = (pod.dir.clone(), pod.apps_dir(), pod.record());
-        let written = blocking(move || {
-            std::fs::create_dir_all(&apps_dir)
-                .with_context(|| format!("create {}", dir.display()))?;
-            files.write(&dir)?;
-            disk::save(&dir.join(RECORD), &record)?;
-            disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
-        });
-        // There is no ADD to undo then, and no record from which another daemon would finish a DEL.
-        written
-            .await
-            .inspect_err(|_| pod.progress.lock().network = None)
+    /// Removes a pod that failed to start. If that fails too, the pod is listed as not ready, so
+    /// that kubelet tries the removal again.
+    async fn roll_back(&self, pod: &Arc<Pod>) {
+        if let Err(error) = self.remove_pod(pod).await {
+            tracing::warn!("{error:#}");
+            self.insert_pod(pod);
+            self.publish_event(Change::Created, pod, None);
+        }
     }
 
+    /// Creates the pod's network namespace, runs CNI ADD, and opens the pod's host ports.
     async fn connect_network(&self, pod: &Pod) -> Result<()> {
         let Some(planned) = pod.network() else {
             return Ok(());
         };
-        let (pin, id_maps) = (
-            planned.namespace(),
-            pod.config.namespaces.users.map(users::id_maps),
-        );
+
+        let pin = planned.namespace();
+        let id_maps = pod.config.namespaces.users.map(users::id_maps);
         blocking(move || namespace::create(&pin, id_maps)).await?;
+
         let attached = self
             .cni
             .attach(planned)
             .await
             .context("set up the network")?;
         pod.progress.lock().network = Some(attached);
+
         if pod.config.ports.is_empty() {
             return Ok(());
         }
@@ -223,32 +233,39 @@ impl Pods {
             .await
     }
 
-    async fn launch(self: &Arc<Self>, pod: &Arc<Pod>, executable: Option<&Path>) -> Result<()> {
+    /// Launches the pod's supervisor, waits for its hello, and starts the task that watches it.
+    async fn launch_supervisor(
+        self: &Arc<Self>,
+        pod: &Arc<Pod>,
+        executable: Option<&Path>,
+    ) -> Result<()> {
+        // The daemon makes the socket and connects before the supervisor exists, so it never has
+        // to poll.
         let listener = pod.stage1.listen()?;
         let watch = pod.stage1.connect(request::Kind::Watch(Empty {})).await?;
-        let mut watch: Call = watch.context("the supervisor's socket was removed")?;
-        let description = format!("Pod {}", pod.config.name);
-        self.launcher
-            .launch(Job {
-                executable,
-                pod_id: &pod.id,
-                description,
-                cgroup: &pod.cgroup_path,
-                pod_dir: &pod.dir,
-                listener,
-            })
-            .await?;
+        let mut watch = watch.context("the supervisor's socket was removed")?;
 
-        let hello = tokio::time::timeout(EVENTUALLY, watch.replies.next())
-            .await
-            .unwrap_or(Ok(None))?;
-        let hello = hello.ok_or_else(|| {
-            anyhow!(
+        let job = Job {
+            executable,
+            pod_id: &pod.id,
+            description: format!("Pod {}", pod.config.name),
+            cgroup: &pod.cgroup_path,
+            pod_dir: &pod.dir,
+            listener,
+        };
+        self.launcher.launch(job).await?;
+
+        let first_reply = match timeout(SLOW_REQUEST_TIMEOUT, watch.replies.next()).await {
+            Ok(reply) => reply?,
+            Err(_timed_out) => None,
+        };
+        let Some(hello) = first_reply else {
+            bail!(
                 "its supervisor did not start; see {}",
                 self.launcher.log_hint(&pod.id)
-            )
-        })?;
-        // Later versions only add to the first, which is all that we ask for.
+            );
+        };
+        // A later version will do, because it only adds to the first, which is all that we use.
         if !matches!(&hello, reply::Kind::Hello(hello) if hello.version >= protocol::VERSION) {
             bail_with_code!(
                 FailedPrecondition,
@@ -256,8 +273,60 @@ impl Pods {
                 protocol::VERSION
             );
         }
-        self.hear(pod, hello);
+
+        self.handle_reply(pod, hello);
         tokio::spawn(self.clone().watch(pod.clone(), watch));
         Ok(())
     }
+
+    /// Builds the message that tells a new supervisor how to set up its pod.
+    fn init_message(&self, pod: &Pod, flavour: Flavour, sysctls: Vec<Sysctl>) -> protocol::Pod {
+        let config = &pod.config;
+        let network_namespace = match pod.network() {
+            Some(network) => disk::to_text(&network.namespace()),
+            None => String::new(),
+        };
+        let users = config.namespaces.users.map(|map| protocol::IdMap {
+            uid: map.uids.host,
+            gid: map.gids.host,
+        });
+        let mount_label = self.specs.selinux.files_label(pod.selinux_level.as_deref());
+
+        protocol::Pod {
+            hierarchies: self.paths.hierarchies.to_vec(),
+            cgroup: pod.cgroup_path.clone(),
+            network_namespace,
+            hostname: config.hostname.clone(),
+            users,
+            options: flavour.options,
+            memory_limit: config.resources.memory.try_into().unwrap_or(0),
+            millicpus: config.resources.millicpus(),
+            counters_dir: disk::to_text(&pod.counters_dir),
+            host_ipc: !config.has_own_ipc(),
+            share_pid: config.namespaces.pid == Scope::Pod,
+            sysctls,
+            mount_label: mount_label.unwrap_or_default(),
+        }
+    }
+}
+
+/// Creates the pod's directory, with its files for `/etc` and its record.
+async fn write_directory(pod: &Pod, files: Files) -> Result<()> {
+    let dir = pod.dir.clone();
+    let apps_dir = pod.apps_dir();
+    let record = pod.record();
+    let written = blocking(move || {
+        std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
+        files.write(&dir)?;
+        disk::save(&dir.join(RECORD), &record)?;
+        disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
+    })
+    .await;
+
+    if written.is_err() {
+        // The rollback must skip CNI DEL. There is no ADD to undo, and no record from which
+        // another daemon could finish a DEL.
+        pod.progress.lock().network = None;
+    }
+    written
 }

@@ -1,4 +1,4 @@
-//! Live connections into a pod: a command, an app's own streams, or a port.
+//! Opens live connections into a pod: to a new command, to an app's own streams, or to a port.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -6,33 +6,41 @@ use anyhow::{Context, Result};
 pub use protocol::TerminalSize;
 use protocol::{Attach, Empty, Exec, reply, request};
 
-use super::client::{Call, EVENTUALLY, Replies, Requests};
+use super::client::{Call, Replies, Requests, SLOW_REQUEST_TIMEOUT};
 use super::{App, Pod};
 
+/// A live connection to a command, an app or a port.
 pub struct Session {
     pub input: Input,
     pub output: Output,
 }
 
-/// Dropping it ends the session, and kills a command that has no handle.
+/// The sending half of a session. Dropping it ends the session, and kills a command that has no
+/// handle.
+///
+/// Whatever is sent after the other end has gone is dropped. The [`Output`] tells how it ended.
 pub struct Input(Requests);
+
+/// The receiving half of a session.
 pub struct Output(Replies);
 
+/// A piece of a session's output, or the way that the session ended.
 pub enum Chunk {
     Stdout(Vec<u8>),
     Stderr(Vec<u8>),
-    /// All output has been delivered.
+    /// The process exited with this code, and all of its output has been delivered.
     Exit(i32),
-    /// The input of an attached client has ended, and the app's goes on.
+    /// The input of an attached client has ended, but the app's input stays open.
     Detached,
 }
 
+/// A command to run in an app.
 pub struct Command {
     pub args: Vec<String>,
     pub stdin: bool,
-    /// A terminal, of this size at first.
+    /// The initial size of the command's terminal, if it is to have one.
     pub terminal: Option<TerminalSize>,
-    /// With one, the command outlives its session, and so the daemon.
+    /// A command with a handle outlives its session, and therefore the daemon.
     pub handle: Option<CommandHandle>,
 }
 
@@ -41,7 +49,8 @@ pub struct Command {
 pub struct CommandHandle(u64);
 
 impl CommandHandle {
-    /// It need not differ from an earlier daemon's, since a supervisor forgets a handle with its connection.
+    /// Returns a handle that this daemon has not used. It may repeat one of an earlier daemon's,
+    /// because a supervisor forgets a handle when its connection closes.
     pub fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -49,15 +58,14 @@ impl CommandHandle {
 }
 
 impl App {
-    pub async fn exec(
-        &self,
-        Command {
+    /// Starts a command in the running app, and returns a session with its streams.
+    pub async fn exec(&self, command: Command) -> Result<Session> {
+        let Command {
             args,
             stdin,
             terminal,
             handle,
-        }: Command,
-    ) -> Result<Session> {
+        } = command;
         let exec = Exec {
             app: self.id.clone(),
             args,
@@ -69,46 +77,50 @@ impl App {
             await_output: handle.is_some() && terminal.is_none(),
             handle: handle.map_or(0, |handle| handle.0),
         };
-        let open = async {
-            self.expect_running()?;
-            self.pod.open(request::Kind::Exec(exec)).await
-        };
-        open.await.with_context(|| format!("exec in {self}"))
+        self.open_session(request::Kind::Exec(exec))
+            .await
+            .with_context(|| format!("exec in {self}"))
     }
 
-    /// Call it before the session is dropped.
+    /// Kills a command that has a handle. Call this before dropping the command's session.
     pub async fn kill_command(&self, handle: CommandHandle) {
-        // A supervisor that does not know this request kills the command when the session is dropped.
+        // An error does not matter. A supervisor that does not know this request kills the command
+        // when the session is dropped.
         let _ = self.pod.stage1.ask(request::Kind::KillExec(handle.0)).await;
     }
 
+    /// Returns a session with the running app's own streams.
     pub async fn attach(&self, stdin: bool) -> Result<Session> {
-        let open = async {
-            self.expect_running()?;
-            self.pod
-                .open(request::Kind::Attach(Attach {
-                    app: self.id.clone(),
-                    stdin,
-                }))
-                .await
+        let attach = Attach {
+            app: self.id.clone(),
+            stdin,
         };
-        open.await.with_context(|| format!("attach to {self}"))
+        self.open_session(request::Kind::Attach(attach))
+            .await
+            .with_context(|| format!("attach to {self}"))
+    }
+
+    async fn open_session(&self, request: request::Kind) -> Result<Session> {
+        self.expect_running()?;
+        self.pod.open_session(request).await
     }
 }
 
 impl Pod {
-    /// A TCP port on the pod's loopback. What it sends is the session's standard output.
+    /// Connects to a TCP port on the pod's loopback interface. What the port sends arrives as the
+    /// session's standard output.
     pub async fn dial(&self, port: u16) -> Result<Session> {
         let open = async {
             self.expect_ready()?;
-            self.open(request::Kind::Dial(port.into())).await
+            self.open_session(request::Kind::Dial(port.into())).await
         };
         open.await
             .with_context(|| format!("forward port {port} to {self}"))
     }
 
-    async fn open(&self, request: request::Kind) -> Result<Session> {
-        Ok(self.stage1.begin(request, EVENTUALLY).await?.1.into())
+    async fn open_session(&self, request: request::Kind) -> Result<Session> {
+        let (_first_reply, call) = self.stage1.begin(request, SLOW_REQUEST_TIMEOUT).await?;
+        Ok(call.into())
     }
 }
 
@@ -121,20 +133,22 @@ impl From<Call> for Session {
     }
 }
 
-/// What is sent after the other end has gone is dropped; the output tells how it ended.
 impl Input {
-    /// Waits for as long as the other end does not read.
+    /// Sends input, and waits for as long as the other end does not read it.
     pub async fn write(&mut self, bytes: &[u8]) {
-        // The supervisor holds one message at a time, within the pod's memory limit.
+        // Send small pieces, because the supervisor holds each whole message in memory, within the
+        // pod's limit.
         for piece in bytes.chunks(64 << 10) {
             self.send(request::Kind::Input(piece.into())).await;
         }
     }
 
+    /// Ends the input, and leaves the output open.
     pub async fn close(&mut self) {
         self.send(request::Kind::CloseInput(Empty {})).await;
     }
 
+    /// Changes the size of the session's terminal.
     pub async fn resize(&mut self, size: TerminalSize) {
         self.send(request::Kind::Resize(size)).await;
     }
@@ -145,16 +159,17 @@ impl Input {
 }
 
 impl Output {
-    /// Safe to cancel.
+    /// Waits for the next chunk. This is safe to cancel.
     pub async fn next(&mut self) -> Result<Chunk> {
         loop {
-            return Ok(match self.0.expect().await? {
+            let chunk = match self.0.expect().await? {
                 reply::Kind::Stdout(bytes) => Chunk::Stdout(bytes),
                 reply::Kind::Stderr(bytes) => Chunk::Stderr(bytes),
                 reply::Kind::Exit(code) => Chunk::Exit(code),
                 reply::Kind::Done(_) => Chunk::Detached,
                 _ => continue,
-            });
+            };
+            return Ok(chunk);
         }
     }
 }

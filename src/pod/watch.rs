@@ -1,4 +1,7 @@
-//! Learning what becomes of apps: from the supervisor while it lives, and from its status files when we were not there.
+//! Keeps the apps' statuses up to date.
+//!
+//! They come from the supervisor while the daemon is connected to it, and otherwise from the status
+//! files that it writes.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -12,15 +15,19 @@ use super::{App, Change, Pod, Pods};
 use crate::support::{blocking, text};
 
 impl Pods {
-    /// Runs for as long as the supervisor does, and clears up after it.
+    /// Takes in the supervisor's reports for as long as it lives, and then cleans up after it.
     pub(super) async fn watch(self: Arc<Self>, pod: Arc<Pod>, mut call: Call) {
         loop {
             match call.replies.next().await {
-                Ok(Some(reply)) => self.hear(&pod, reply),
+                Ok(Some(reply)) => self.handle_reply(&pod, reply),
                 Ok(None) => break,
-                Err(error) => break tracing::error!("watch {pod}: {error:#}"),
+                Err(error) => {
+                    tracing::error!("watch {pod}: {error:#}");
+                    break;
+                }
             }
         }
+
         if pod.is_ready() {
             let why = pod
                 .last_words()
@@ -31,90 +38,115 @@ impl Pods {
             );
         }
         pod.supervisor_gone.send_replace(true);
-        // A pod that is being stopped is cleared by whoever stops it.
-        if !pod.stopping.load(Ordering::Relaxed) {
-            self.bury(&pod)
-                .await
-                .unwrap_or_else(|error| tracing::warn!("clear up after {pod}: {error:#}"));
+
+        // A pod that is being stopped is cleaned up by whoever stops it.
+        if pod.stopping.load(Ordering::Relaxed) {
+            return;
+        }
+        if let Err(error) = self.clean_up_processes(&pod).await {
+            tracing::warn!("clear up after {pod}: {error:#}");
         }
     }
 
-    pub(super) fn hear(&self, pod: &Pod, reply: reply::Kind) {
-        let statuses = match reply {
-            reply::Kind::Status(status) => vec![status],
+    /// Applies a hello or a status from the pod's supervisor. Other replies are ignored.
+    pub(super) fn handle_reply(&self, pod: &Pod, reply: reply::Kind) {
+        match reply {
+            reply::Kind::Status(status) => self.handle_status(pod, status),
             reply::Kind::Hello(hello) => {
                 pod.supervisor_pid.store(hello.pid, Ordering::Relaxed);
-                // Apps may have exited between our reading their files and the supervisor's taking our call.
-                pod.apps()
-                    .iter()
-                    .filter(|app| !app.has_exited())
-                    .for_each(|app| self.read_status_file(app));
-                hello.apps
+
+                // An app may have exited after we read its file, but before the supervisor
+                // accepted our call.
+                for app in &pod.apps() {
+                    if !app.has_exited() {
+                        self.read_status_file(app);
+                    }
+                }
+                for status in hello.apps {
+                    self.handle_status(pod, status);
+                }
             }
-            _ => return,
-        };
-        for status in statuses {
-            let Some(app) = pod.apps().into_iter().find(|app| app.id == status.id) else {
-                continue;
-            };
-            if status.has_exited() {
-                // The supervisor may not wait for the disk, and the report need not.
-                let path = app.bundle().join(bundle::STATUS);
-                tokio::task::spawn_blocking(move || File::open(path)?.sync_data());
-            }
-            self.advance(&app, status);
+            _ => {}
         }
     }
 
-    /// Reports arrive by several ways and in any order, so a status only ever moves forward.
-    pub(super) fn advance(&self, app: &Arc<App>, reported: AppStatus) {
-        let stage = |status: &AppStatus| (status.has_exited(), status.started_at != 0);
-        let mut changes = [None; 2];
-        app.status.send_if_modified(|known| {
-            let is_news = !known.has_exited() && stage(&reported) > stage(known);
-            if is_news {
-                changes = [
-                    (known.started_at == 0 && reported.started_at != 0).then_some(Change::Started),
-                    reported.has_exited().then_some(Change::Stopped),
-                ];
-                *known = reported;
-            }
-            is_news
-        });
-        changes
-            .into_iter()
-            .flatten()
-            .for_each(|change| self.announce(change, &app.pod, Some(app)));
+    fn handle_status(&self, pod: &Pod, status: AppStatus) {
+        let Some(app) = pod.apps().into_iter().find(|app| app.id == status.id) else {
+            return;
+        };
+        if status.has_exited() {
+            // The daemon syncs the status file, because the supervisor must not wait for the disk.
+            // Reporting the exit need not wait for that either.
+            let path = app.bundle().join(bundle::STATUS);
+            tokio::task::spawn_blocking(move || File::open(path)?.sync_data());
+        }
+        self.advance_status(&app, status);
     }
 
+    /// Takes a reported status if it is newer than the known one, and publishes what changed.
+    /// Reports arrive by several ways and in any order, so a status only ever moves forward.
+    pub(super) fn advance_status(&self, app: &Arc<App>, reported: AppStatus) {
+        let mut just_started = false;
+        let mut just_exited = false;
+        app.status.send_if_modified(|known| {
+            if known.has_exited() {
+                return false;
+            }
+            just_started = known.started_at == 0 && reported.started_at != 0;
+            just_exited = reported.has_exited();
+
+            let is_newer = just_started || just_exited;
+            if is_newer {
+                *known = reported;
+            }
+            is_newer
+        });
+
+        if just_started {
+            self.publish_event(Change::Started, &app.pod, Some(app));
+        }
+        if just_exited {
+            self.publish_event(Change::Stopped, &app.pod, Some(app));
+        }
+    }
+
+    /// Brings the app's status up to date with its status file. An error is only logged.
     pub(super) fn read_status_file(&self, app: &Arc<App>) {
         match status_file::read(&app.bundle()) {
-            Ok(status) => status
-                .into_iter()
-                .for_each(|status| self.advance(app, status)),
+            Ok(Some(status)) => self.advance_status(app, status),
+            Ok(None) => {}
             Err(cause) => tracing::warn!("read the status of {app}: {cause}"),
         }
     }
 
-    /// Gives each app of a pod without processes its last status.
-    pub(super) async fn settle_apps(&self, pod: &Pod) {
-        for app in pod.apps().iter().filter(|app| !app.has_exited()) {
+    /// Gives each app its final status, once the pod has no processes left.
+    pub(super) async fn finalize_statuses(&self, pod: &Pod) {
+        for app in &pod.apps() {
+            if app.has_exited() {
+                continue;
+            }
             self.read_status_file(app);
+
             // After a power cut, an app may have run although its file says nothing.
-            if app.is_running() || (!app.has_exited() && pod.boot_id != self.boot_id) {
-                self.conclude(app, app.status().lost(pod.last_words()))
-                    .await;
+            let is_from_earlier_boot = pod.boot_id != self.boot_id;
+            if app.is_running() || (!app.has_exited() && is_from_earlier_boot) {
+                let status = app.status().lost(pod.last_words());
+                self.record_exit(app, status).await;
             }
         }
     }
 
-    /// Records an end that no supervisor will.
-    pub(super) async fn conclude(&self, app: &Arc<App>, status: AppStatus) {
-        let (bundle, line) = (app.bundle(), status.clone());
-        let written = blocking(move || Ok(status_file::append(&bundle, &line)?)).await;
-        written
-            .with_context(|| format!("record the end of {app}"))
-            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
-        self.advance(app, status);
+    /// Records an exit that no supervisor will record, in the status file and then in memory.
+    pub(super) async fn record_exit(&self, app: &Arc<App>, status: AppStatus) {
+        let bundle = app.bundle();
+        let line = status.clone();
+        let written = blocking(move || Ok(status_file::append(&bundle, &line)?))
+            .await
+            .with_context(|| format!("record the end of {app}"));
+        if let Err(error) = written {
+            tracing::warn!("{error:#}");
+        }
+
+        self.advance_status(app, status);
     }
 }

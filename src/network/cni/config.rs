@@ -1,4 +1,4 @@
-//! The network's configuration: the first file of the directory, by name. The rules are libcni's.
+//! Loads the network's configuration by libcni's rules, from the directory's first file by name.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,8 @@ struct SinglePluginKeys {
     cni_version: String,
 }
 
-/// This is also how a pod's record keeps it.
+/// A network's configuration, with its plugins in the order of ADD. A pod's record keeps it in this
+/// form too.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NetworkList {
@@ -43,11 +44,12 @@ pub struct NetworkList {
 }
 
 impl Plugin {
-    /// The name of its program.
+    /// Returns the name of the plugin's program, or an empty string if the entry has none.
     pub fn program(&self) -> String {
         self.keys().unwrap_or_default().program
     }
 
+    /// Returns whether the entry declares this capability as true.
     pub fn has_capability(&self, name: &str) -> bool {
         self.keys()
             .is_ok_and(|keys| keys.capabilities[name] == true)
@@ -64,25 +66,27 @@ impl Plugin {
 }
 
 impl NetworkList {
-    /// A first file that is broken is an error. Falling back on the second would put pods on the wrong network.
+    /// Loads the first configuration file in `dir`. It is an error if that file is broken, because
+    /// falling back on the second would put pods on the wrong network.
     pub fn load(dir: &Path) -> Result<Self> {
-        let path = files_in(dir, &[".conflist", ".conf", ".json"])?
-            .into_iter()
-            .next();
-        let path =
-            path.with_context(|| format!("there is no CNI configuration in {}", dir.display()))?;
-        let file = read_object(&path)?;
-        Self::from_file(file, ends_with(&path, ".conflist"), dir)
+        let paths = files_in(dir, &[".conflist", ".conf", ".json"])?;
+        let Some(path) = paths.first() else {
+            bail!("there is no CNI configuration in {}", dir.display());
+        };
+        let file = read_object(path)?;
+        Self::from_file(file, ends_with(path, ".conflist"), dir)
             .with_context(|| format!("read {}", path.display()))
     }
 
-    /// A file with the wrong ending for its content is taken too, though libcni would refuse it.
+    /// Reads a file that is either a list or a single plugin. A file whose name has the wrong
+    /// ending for its content is accepted too, although libcni would refuse it.
     fn from_file(file: Map<String, Value>, is_named_as_list: bool, dir: &Path) -> Result<Self> {
         let whole = Plugin(file);
         let has_type = !whole.program().is_empty();
         if has_type && !is_named_as_list {
             return Self::of_single(whole);
         }
+
         let list = Self::of_list(&whole.0, dir)?;
         if !list.plugins.is_empty() {
             return Ok(list);
@@ -102,13 +106,16 @@ impl NetworkList {
         })
     }
 
-    /// Unlike those of a plugin's entry, a list's own keys match only in their exact case.
+    /// Reads a list. Unlike the keys of a plugin's entry, its own keys match only in their exact
+    /// case.
     fn of_list(file: &Map<String, Value>, dir: &Path) -> Result<Self> {
         let name: Option<String> = value_of(file, "name")?;
         let name = name.context("the network has no name")?;
         let entries: Vec<Map<String, Value>> = value_of(file, "plugins")?;
         let mut plugins: Vec<_> = entries.into_iter().map(Plugin).collect();
-        plugins.iter().try_for_each(Plugin::check)?;
+        for plugin in &plugins {
+            plugin.check()?;
+        }
 
         // Add-ons put their plugins in a directory that is named after the network.
         let own_dir = dir.join(name.trim_start_matches('/'));
@@ -121,6 +128,7 @@ impl NetworkList {
                 plugins.push(plugin);
             }
         }
+
         Ok(Self {
             cni_version: choose_version(file)?,
             name,
@@ -128,18 +136,20 @@ impl NetworkList {
         })
     }
 
+    /// Returns whether the network uses this version or a later one. A malformed version never
+    /// does.
     pub fn is_at_least(&self, version: Version) -> bool {
         Version::parse(&self.cni_version).is_ok_and(|ours| ours >= version)
     }
 
-    /// The first plugin that runs this program.
+    /// Returns the first plugin that runs this program.
     pub fn find(&self, program: &str) -> Option<&Plugin> {
         self.plugins
             .iter()
             .find(|plugin| plugin.program() == program)
     }
 
-    /// What the plugin reads on its standard input.
+    /// Returns what the plugin is to read on its standard input. `previous` becomes `prevResult`.
     pub fn input_for(
         &self,
         plugin: &Plugin,
@@ -149,7 +159,10 @@ impl NetworkList {
         let mut input = plugin.0.clone();
         input.insert("name".into(), self.name.clone().into());
         input.insert("cniVersion".into(), self.cni_version.clone().into());
-        input.extend(previous.map(|result| ("prevResult".into(), result.clone())));
+        if let Some(result) = previous {
+            input.insert("prevResult".into(), result.clone());
+        }
+
         let mut granted = capability_args.clone();
         granted.retain(|name, _| plugin.has_capability(name));
         if !granted.is_empty() {
@@ -159,7 +172,8 @@ impl NetworkList {
     }
 }
 
-/// The highest version that the list offers and that we know. Without one, whatever `cniVersion` says.
+/// Returns the highest version that the list offers and that we know. If there is none, this
+/// returns whatever `cniVersion` says.
 fn choose_version(file: &Map<String, Value>) -> Result<String> {
     let single: String = value_of(file, "cniVersion")?;
     let mut offered: Vec<String> = value_of(file, "cniVersions")?;
@@ -169,6 +183,7 @@ fn choose_version(file: &Map<String, Value>) -> Result<String> {
     if !single.is_empty() {
         offered.push(single.clone());
     }
+
     let mut known = Vec::new();
     for text in offered {
         let version = Version::parse(&text).context("choose among its cniVersions")?;
@@ -176,14 +191,17 @@ fn choose_version(file: &Map<String, Value>) -> Result<String> {
             known.push((version, text));
         }
     }
-    Ok(known.into_iter().max().map_or(single, |(_, text)| text))
+    match known.into_iter().max() {
+        Some((_, highest)) => Ok(highest),
+        None => Ok(single),
+    }
 }
 
 fn value_of<T: DeserializeOwned>(file: &Map<String, Value>, key: &str) -> Result<T> {
     go::Reader::new(format!("the key {key}")).json_value(&file.get(key))
 }
 
-/// A switch may be written as a string too.
+/// Reads a boolean key, which may also be written as a string.
 fn is_set(file: &Map<String, Value>, key: &str) -> Result<bool> {
     match file.get(key) {
         None | Some(Value::Null) => Ok(false),
@@ -194,7 +212,7 @@ fn is_set(file: &Map<String, Value>, key: &str) -> Result<bool> {
     }
 }
 
-/// In the order of their names.
+/// Returns the files in `dir` that have one of these endings, in the order of their names.
 fn files_in(dir: &Path, endings: &[&str]) -> Result<Vec<PathBuf>> {
     let mut paths = disk::list(dir)?;
     paths.retain(|path| endings.iter().any(|ending| ends_with(path, ending)) && !path.is_dir());
@@ -211,7 +229,8 @@ fn read_object(path: &Path) -> Result<Map<String, Value>> {
     Ok(object)
 }
 
-/// libcni hands `1500.0` or `15e2` on as `1500`, and that is the only spelling that a plugin's integer takes.
+/// Rewrites numbers such as `1500.0` and `15e2` as `1500`. libcni does so too, and a plugin accepts
+/// no other spelling for an integer.
 fn respell_whole_numbers(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(respell_whole_numbers),

@@ -1,20 +1,23 @@
-//! Taking a pod off its network.
+//! Takes a pod off its network.
 //!
-//! DEL goes to the plugins that got ADD, with the input that they got then, since those are the ones that hold something
-//! for the pod. Today's configuration matters only when that fails: a plugin may have been reconfigured or uninstalled.
+//! DEL goes to the plugins that got ADD, with the input that they got then, because those are the
+//! ones that hold something for the pod. The current configuration matters only when that fails,
+//! since a plugin may have been reconfigured or uninstalled.
+
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::config::{NetworkList, Plugin};
-use super::plugin::{self, Complaint, Invocation};
+use super::plugin::{self, Invocation, PluginError};
 use super::result::AddResult;
 use super::version::Version;
 use super::{Attachment, Cni, leases};
 use crate::network::namespace;
 use crate::support::{blocking, text};
 
-/// One pod's DEL.
+/// The state of one pod's DEL, across all of its plugins.
 struct Removal<'a> {
     cni: &'a Cni,
     attachment: &'a Attachment,
@@ -23,38 +26,55 @@ struct Removal<'a> {
 }
 
 impl Cni {
-    /// Every plugin gets its turn, even after one has failed. If ADD never succeeded, failures are only logged: a
-    /// plugin that cannot add often cannot delete either, and the pod could then never be removed.
+    /// Runs DEL for a pod. Every plugin is run, even after one has failed.
+    ///
+    /// If ADD never succeeded, failures are only logged. A plugin that cannot add often cannot
+    /// delete either, and the pod could then never be removed.
     pub async fn detach(&self, attachment: &Attachment) -> Result<()> {
         let network = &attachment.network;
-        let pin = Some(attachment.namespace()).filter(|pin| namespace::exists(pin));
-        let has_namespace = pin.is_some();
-        if attachment.result.is_none() || !has_namespace {
+        let pin = attachment.namespace();
+        let has_namespace = namespace::exists(&pin);
+        let add_succeeded = attachment.result.is_some();
+
+        if !add_succeeded || !has_namespace {
             let network = network.clone();
-            blocking(move || leases::release_unowned(&network))
-                .await
-                .unwrap_or_else(|error| warn(&error));
+            if let Err(error) = blocking(move || leases::release_unowned(&network)).await {
+                warn(&error);
+            }
         }
-        let invocation = self.for_pod("DEL", attachment, &pin.unwrap_or_default(), super::TIMEOUT);
+
+        let pin = if has_namespace { pin } else { PathBuf::new() };
         let removal = Removal {
             cni: self,
             attachment,
-            invocation,
+            invocation: self.invocation_for_pod("DEL", attachment, &pin, super::TIMEOUT),
             has_namespace,
         };
-        let mut outcome = Ok(());
-        for plugin in network.plugins.iter().rev() {
-            outcome = outcome.and(removal.delete_recorded(plugin).await);
+        match removal.delete_all().await {
+            Err(error) if !add_succeeded => {
+                warn(&error.context("undo a failed ADD"));
+                Ok(())
+            }
+            outcome => outcome.with_context(|| format!("leave the network {}", network.name)),
         }
-        match outcome {
-            Err(error) if attachment.result.is_none() => warn(&error.context("undo a failed ADD")),
-            outcome => outcome.with_context(|| format!("leave the network {}", network.name))?,
-        }
-        Ok(())
     }
 }
 
 impl Removal<'_> {
+    /// Runs DEL for every recorded plugin, in reverse order, and returns the first error.
+    async fn delete_all(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for plugin in self.attachment.network.plugins.iter().rev() {
+            let deleted = self.delete_recorded(plugin).await;
+            if outcome.is_ok() {
+                outcome = deleted;
+            }
+        }
+        outcome
+    }
+
+    /// Runs DEL for one plugin as it was recorded. If that fails, a plugin that is no longer in use
+    /// is skipped, and one that has been reconfigured is tried with its current configuration.
     async fn delete_recorded(&self, plugin: &Plugin) -> Result<()> {
         let recorded = &self.attachment.network;
         let Err(error) = self.delete(recorded, plugin).await else {
@@ -63,85 +83,76 @@ impl Removal<'_> {
         if self.attachment.result.is_none() {
             return Err(error);
         }
-        let program = plugin.program();
-        let today = self.cni.list_in_place_of(recorded).ok();
-        let todays_plugin = today.as_ref().and_then(|today| today.find(&program));
 
-        let is_uninstalled = match (&today, todays_plugin) {
-            // Its program may be missing for a moment, during an upgrade.
-            (Some(_), Some(_)) => false,
-            (Some(_), None) => true,
-            (None, _) => plugin::find(&self.cni.bin_dirs, plugin).is_err(),
+        let program = plugin.program();
+        let current = self.cni.current_network_for(recorded).ok();
+        let is_uninstalled = match &current {
+            // Only the list counts, since a program may be missing for a moment during an upgrade.
+            Some(current) => current.find(&program).is_none(),
+            None => plugin::find(&self.cni.bin_dirs, plugin).is_err(),
         };
         if is_uninstalled {
             warn(&error.context(format!(
                 "pod {}: skip the plugin {program}, which is no longer in use",
-                self.pod()
+                self.pod_id()
             )));
             return Ok(());
         }
-        match today.as_ref().zip(todays_plugin) {
-            Some((today, todays_plugin))
-                if self.input(today, todays_plugin) != self.input(recorded, plugin) =>
-            {
-                warn(&error.context(format!(
-                    "pod {}: try again with today's configuration",
-                    self.pod()
-                )));
-                self.delete(today, todays_plugin).await
-            }
-            _ => Err(error),
+
+        if let Some(current) = &current
+            && let Some(current_plugin) = current.find(&program)
+            && self.input(current, current_plugin) != self.input(recorded, plugin)
+        {
+            warn(&error.context(format!(
+                "pod {}: try again with today's configuration",
+                self.pod_id()
+            )));
+            return self.delete(current, current_plugin).await;
         }
+        Err(error)
     }
 
     async fn delete(&self, network: &NetworkList, plugin: &Plugin) -> Result<()> {
         let input_file = self.cni.input_file(self.attachment);
-        match self
-            .invocation
-            .run(&self.input(network, plugin), Some(&input_file))
-            .await
-        {
+        let input = self.input(network, plugin);
+        match self.invocation.run(&input, Some(&input_file)).await {
+            Ok(_) => Ok(()),
             Err(error) if self.means_already_deleted(&error) => {
-                warn(&error.context(format!("pod {}: nothing is left to delete", self.pod())));
+                warn(&error.context(format!("pod {}: nothing is left to delete", self.pod_id())));
                 Ok(())
             }
-            outcome => outcome.map(drop),
+            Err(error) => Err(error),
         }
     }
 
     fn input(&self, network: &NetworkList, plugin: &Plugin) -> Plugin {
-        network.input_for(
-            plugin,
-            &self.attachment.capability_args,
-            self.previous_result(network).as_ref(),
-        )
+        let previous = self.previous_result(network);
+        network.input_for(plugin, &self.attachment.capability_args, previous.as_ref())
     }
 
-    /// What ADD returned, in the version of the network. DEL can do without a result that cannot be read.
+    /// Returns what ADD returned, converted to the network's version. A result that cannot be read
+    /// is left out, because DEL can do without it.
     fn previous_result(&self, network: &NetworkList) -> Option<Value> {
-        let recorded = self
-            .attachment
-            .result
-            .as_ref()
-            .filter(|_| network.is_at_least(Version::RESULT_FOR_DEL))?;
-        Some(
-            AddResult::from_record(recorded)
-                .ok()?
-                .to_version(&network.cni_version),
-        )
+        let recorded = self.attachment.result.as_ref()?;
+        if !network.is_at_least(Version::RESULT_FOR_DEL) {
+            return None;
+        }
+        let result = AddResult::from_record(recorded).ok()?;
+        Some(result.to_version(&network.cni_version))
     }
 
-    /// The specification wants DEL to succeed if there is nothing to delete. Some plugins fail instead, and go-cni has
-    /// always forgiven these words.
+    /// Returns whether a plugin failed only because there was nothing to delete. The specification
+    /// wants DEL to succeed then, but some plugins fail, and go-cni has always forgiven these
+    /// words.
     fn means_already_deleted(&self, error: &anyhow::Error) -> bool {
-        let Some(complaint) = error.downcast_ref::<Complaint>() else {
+        let Some(plugin_error) = error.downcast_ref::<PluginError>() else {
             return false;
         };
-        complaint.mentions("not found")
-            || (!self.has_namespace && complaint.mentions("no such file or directory"))
+        plugin_error.mentions("not found")
+            || (!self.has_namespace && plugin_error.mentions("no such file or directory"))
     }
 
-    fn pod(&self) -> &str {
+    fn pod_id(&self) -> &str {
         &self.attachment.pod_id
     }
 }

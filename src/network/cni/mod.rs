@@ -1,4 +1,7 @@
 //! The runtime's side of the Container Network Interface.
+//!
+//! [`Cni::plan`] works out a pod's [`Attachment`], which the caller records. [`Cni::attach`] then
+//! runs ADD with it, and [`Cni::detach`] runs DEL.
 
 mod arguments;
 mod config;
@@ -32,13 +35,18 @@ use crate::request::Port;
 use crate::rootless::{self, Rootless};
 use crate::support::{blocking, disk, text};
 
-pub(super) const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The `PATH` that root usually has. A user's lacks the directories of `iptables` and `tc`.
+pub(super) const ROOT_SEARCH_PATH: &str =
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The name of a pod's network interface.
 pub(super) const INTERFACE: &str = "eth0";
-/// A little less than kubelet's two minutes for a call, so that it hears which plugin hung.
+/// The time that a plugin gets. It is a little less than kubelet's two minutes for a call, so that
+/// kubelet hears which plugin hung.
 const TIMEOUT: Duration = Duration::from_secs(110);
-/// kubelet gives a pod's start twice as long.
+/// The time that a plugin gets for ADD. kubelet allows twice as long for a pod's start.
 const ADD_TIMEOUT: Duration = Duration::from_secs(230);
 
+/// Runs the node's CNI plugins.
 pub struct Cni {
     conf_dir: PathBuf,
     bin_dirs: Vec<PathBuf>,
@@ -48,10 +56,13 @@ pub struct Cni {
     scratch_dir: PathBuf,
     pod_cidr_file: PathBuf,
     pod_cidrs: RwLock<Vec<String>>,
-    rootless: Option<(Arc<Rootless>, Arc<Slirp>)>,
+    rootless: Option<Arc<Rootless>>,
+    /// This is set if, and only if, `rootless` is.
+    slirp: Option<Arc<Slirp>>,
 }
 
-/// All that a DEL needs. It is recorded before the ADD, so DEL needs neither today's configuration nor our memory.
+/// A pod's place on a network, with all that DEL needs. It is recorded before ADD, so DEL depends
+/// neither on the current configuration nor on the daemon's memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
     pod_id: String,
@@ -63,24 +74,27 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// The first is the primary one, and is IPv4 if any is.
+    /// Returns the pod's addresses. The first is the primary one, and is IPv4 if any is.
     pub fn addresses(&self) -> Vec<IpAddr> {
-        self.result
-            .as_ref()
-            .map(|result| result::addresses(result, INTERFACE))
-            .unwrap_or_default()
+        match &self.result {
+            Some(result) => result::addresses(result, INTERFACE),
+            None => Vec::new(),
+        }
     }
 
+    /// Returns what ADD returned, if it has succeeded.
     pub fn result(&self) -> Option<&Value> {
         self.result.as_ref()
     }
 
+    /// Returns the path at which the pod's network namespace is pinned.
     pub fn namespace(&self) -> PathBuf {
         namespace::pin_path(&self.pod_id)
     }
 }
 
 impl Cni {
+    /// Reads any pod CIDRs that were saved in `pod_cidr_file`. The configuration is not read yet.
     pub fn new(
         conf_dir: PathBuf,
         bin_dirs: Vec<PathBuf>,
@@ -88,8 +102,9 @@ impl Cni {
         pod_cidr_file: PathBuf,
         rootless: Option<Arc<Rootless>>,
     ) -> Self {
-        let rootless =
-            rootless.map(|it| (it.clone(), Arc::new(Slirp::new(it.slirp_socket.clone()))));
+        let slirp = rootless
+            .as_ref()
+            .map(|rootless| Arc::new(Slirp::new(rootless.slirp_socket.clone())));
         let pod_cidrs = RwLock::new(text::read_json(&pod_cidr_file).unwrap_or_default());
         Self {
             conf_dir,
@@ -99,34 +114,41 @@ impl Cni {
             pod_cidr_file,
             pod_cidrs,
             rootless,
+            slirp,
         }
     }
 
-    /// Lets the plugins have the daemon's proxy variables, or not.
+    /// Sets whether the plugins get the daemon's proxy variables.
     pub fn with_proxy(self, uses_proxy: bool) -> Self {
         Self { uses_proxy, ..self }
     }
 
-    /// Where the host's own would lead nowhere.
+    /// Returns the `resolv.conf` for pods to use when the host's would not work, as without root.
     pub fn resolv_conf(&self) -> Option<&str> {
-        self.rootless.as_ref().map(|_| rootless::RESOLV_CONF)
+        if self.rootless.is_some() {
+            Some(rootless::RESOLV_CONF)
+        } else {
+            None
+        }
     }
 
-    /// Gives each of these pods exactly these ports on the real host. With root, the plugins have done that.
+    /// Gives each of these pods exactly these ports on the real host. With root this does nothing,
+    /// because the plugins open the ports.
     pub async fn open_host_ports(&self, pods: Vec<(String, Vec<Port>)>) -> Result<()> {
-        let Some((_, slirp)) = self.rootless.clone() else {
+        let Some(slirp) = self.slirp.clone() else {
             return Ok(());
         };
         blocking(move || {
-            slirp.set(
-                pods.iter()
-                    .map(|(id, ports)| (id.as_str(), ports.as_slice())),
-            )
+            let pods = pods
+                .iter()
+                .map(|(id, ports)| (id.as_str(), ports.as_slice()));
+            slirp.set(pods)
         })
         .await
     }
 
-    /// kubelet says this once, so it is kept on disk. Plugins with the `ipRanges` capability get it.
+    /// Sets the address ranges for plugins with the `ipRanges` capability. kubelet sends them only
+    /// once, so they are kept on disk.
     pub fn set_pod_cidrs(&self, comma_separated: &str) -> Result<()> {
         let cidrs: Vec<_> = comma_separated
             .split(',')
@@ -138,28 +160,29 @@ impl Cni {
                 "the pod CIDR {bad:?} is not an address range"
             );
         }
+
         let mut current = self.pod_cidrs.write();
         disk::save(&self.pod_cidr_file, &cidrs)?;
         *current = cidrs;
         Ok(())
     }
 
-    /// The configuration is read each time, so a new one takes effect at once.
-    fn network(&self, for_cli: bool) -> Result<NetworkList> {
+    /// Loads a network's configuration, and checks that its plugins are installed. It is read each
+    /// time, so a new one takes effect at once.
+    fn load_network(&self, for_cli: bool) -> Result<NetworkList> {
         let network = if for_cli {
             cli_network()?
         } else {
             NetworkList::load(&self.conf_dir)?
         };
-        network
-            .plugins
-            .iter()
-            .try_for_each(|plugin| plugin::find(&self.bin_dirs, plugin).map(drop))?;
+        for plugin in &network.plugins {
+            plugin::find(&self.bin_dirs, plugin)?;
+        }
         Ok(network)
     }
 
-    /// The list that a pod on `recorded` would get today.
-    fn list_in_place_of(&self, recorded: &NetworkList) -> Result<NetworkList> {
+    /// Returns the configuration that a pod on the `recorded` network would get now.
+    fn current_network_for(&self, recorded: &NetworkList) -> Result<NetworkList> {
         let for_cli = cli_network()?;
         if for_cli.name == recorded.name {
             Ok(for_cli)
@@ -168,68 +191,63 @@ impl Cni {
         }
     }
 
-    /// Why pods cannot get a network now, if they cannot.
+    /// Returns an error that says why, if pods cannot get a network now.
     pub async fn check(&self) -> Result<()> {
-        let network = self.network(false)?;
-        for plugin in network
-            .plugins
-            .iter()
-            .filter(|_| network.is_at_least(Version::STATUS))
-        {
+        let network = self.load_network(false)?;
+        if !network.is_at_least(Version::STATUS) {
+            return Ok(());
+        }
+        for plugin in &network.plugins {
             let input = network.input_for(plugin, &Map::new(), None);
             self.invocation("STATUS", TIMEOUT).run(&input, None).await?;
         }
         Ok(())
     }
 
-    /// Whether the plugins are there for the CLI's own network.
+    /// Checks that the plugins for the CLI's own network are installed.
     pub fn check_for_cli(&self) -> Result<()> {
-        self.network(true).map(drop)
+        self.load_network(true)?;
+        Ok(())
     }
 
-    /// Runs `work` in the network namespace that has the far ends of the pods' links.
-    pub fn among_the_pods(&self, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    /// Runs `work` in the network namespace that has the far ends of the pods' links. With root,
+    /// that is the daemon's own.
+    pub fn in_bridge_namespace(&self, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
         match &self.rootless {
-            Some((rootless, _)) => rootless.in_network(work),
+            Some(rootless) => rootless.in_network(work),
             None => work(),
         }
     }
 
+    /// Works out a pod's attachment to the node's network, or to the CLI's. No plugin is run.
     pub fn plan(&self, for_cli: bool, pod: &PodFacts<'_>) -> Result<Attachment> {
         let network = self
-            .network(for_cli)
+            .load_network(for_cli)
             .context_with_code(Code::FailedPrecondition, || {
                 "the network is not ready".into()
             })?;
-        // The real host's addresses are slirp4netns's concern.
-        let ports: Vec<_> = pod
-            .ports
-            .iter()
-            .map(|port| {
-                if self.rootless.is_some() {
-                    Port {
-                        host_ip: String::new(),
-                        ..port.clone()
-                    }
-                } else {
-                    port.clone()
-                }
-            })
-            .collect();
-        let mut capability_args = arguments::capabilities(
-            &PodFacts {
-                ports: &ports,
-                dns: pod.dns.clone(),
-                ..*pod
-            },
-            &self.pod_cidrs.read(),
-        )?;
+
+        let mut ports = pod.ports.to_vec();
+        if self.rootless.is_some() {
+            // Only slirp4netns deals with the real host's addresses.
+            for port in &mut ports {
+                port.host_ip.clear();
+            }
+        }
+        let facts = PodFacts {
+            ports: &ports,
+            dns: pod.dns.clone(),
+            ..*pod
+        };
+
+        let mut capability_args = arguments::capabilities(&facts, &self.pod_cidrs.read())?;
         capability_args.retain(|name, _| {
             network
                 .plugins
                 .iter()
                 .any(|plugin| plugin.has_capability(name))
         });
+
         Ok(Attachment {
             pod_id: pod.id.into(),
             network,
@@ -239,24 +257,27 @@ impl Cni {
         })
     }
 
-    /// After an error, some plugins may have done their part: call `detach`.
+    /// Runs ADD for each plugin in turn, and returns the attachment with its result. After an
+    /// error, call [`Self::detach`], because some plugins may have done their part.
     pub async fn attach(&self, mut attachment: Attachment) -> Result<Attachment> {
-        let invocation = self.for_pod("ADD", &attachment, &attachment.namespace(), ADD_TIMEOUT);
-        let (network, mut result) = (&attachment.network, None);
+        let pin = attachment.namespace();
+        let invocation = self.invocation_for_pod("ADD", &attachment, &pin, ADD_TIMEOUT);
+        let input_file = self.input_file(&attachment);
+        let network = &attachment.network;
+
+        let mut result = None;
         for plugin in &network.plugins {
             let input = network.input_for(plugin, &attachment.capability_args, result.as_ref());
-            let output = invocation
-                .run(&input, Some(&self.input_file(&attachment)))
-                .await?;
+            let output = invocation.run(&input, Some(&input_file)).await?;
             // A plugin that prints nothing has changed nothing.
-            if !output.trim_ascii().is_empty() {
-                let read = AddResult::read(&output, &network.cni_version);
-                result = Some(
-                    read.with_context(|| format!("CNI plugin {} ADD", plugin.program()))?
-                        .to_json(),
-                );
+            if output.trim_ascii().is_empty() {
+                continue;
             }
+            let added = AddResult::read(&output, &network.cni_version)
+                .with_context(|| format!("CNI plugin {} ADD", plugin.program()))?;
+            result = Some(added.to_json());
         }
+
         attachment.result = result;
         if attachment.addresses().is_empty() {
             bail_with_code!(
@@ -268,7 +289,7 @@ impl Cni {
         Ok(attachment)
     }
 
-    fn for_pod(
+    fn invocation_for_pod(
         &self,
         command: &'static str,
         attachment: &Attachment,
@@ -284,11 +305,11 @@ impl Cni {
         }
     }
 
-    /// One that is about no pod.
+    /// Returns an invocation that is not about any pod.
     fn invocation(&self, command: &'static str, timeout: Duration) -> Invocation<'_> {
         Invocation {
             bin_dirs: &self.bin_dirs,
-            rootless: self.rootless.as_ref().map(|(rootless, _)| &**rootless),
+            rootless: self.rootless.as_deref(),
             uses_proxy: self.uses_proxy,
             command,
             pod_id: String::new(),

@@ -1,12 +1,13 @@
-//! Kubernetes' quantities, such as `1.5M`, `10Mi` and `1e6`.
+//! Parses Kubernetes' quantities, such as `1.5M`, `10Mi` and `1e6`.
 
-/// The value, rounded up as Kubernetes does. `None` if it is malformed, negative or too large.
+/// Returns the value, rounded up as Kubernetes does. Returns `None` if it is malformed, negative or
+/// too large.
 pub fn parse(text: &str) -> Option<u64> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) = text.split_at(
-        text.find(|it: char| !it.is_ascii_digit() && it != '.')
-            .unwrap_or(text.len()),
-    );
+    let number_end = text
+        .find(|c: char| !c.is_ascii_digit() && c != '.')
+        .unwrap_or(text.len());
+    let (number, suffix) = text.split_at(number_end);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
 
@@ -22,19 +23,28 @@ pub fn parse(text: &str) -> Option<u64> {
     value.try_into().ok()
 }
 
-/// The powers of 1024 and of 10 that a suffix stands for.
+/// Returns the powers of 1024 and of 10 that a suffix stands for.
 fn powers(suffix: &str) -> Option<(u32, i32)> {
-    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..);
-    if let Some((_, power)) = binary.into_iter().find(|(name, _)| *name == suffix) {
-        return Some((power, 0));
-    }
-    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]
-        .into_iter()
-        .zip((-9..).step_by(3));
-    if let Some((_, power)) = decimal.into_iter().find(|(name, _)| *name == suffix) {
-        return Some((0, power));
-    }
-    Some((0, suffix.strip_prefix(['e', 'E'])?.parse().ok()?))
+    let powers = match suffix {
+        "Ki" => (1, 0),
+        "Mi" => (2, 0),
+        "Gi" => (3, 0),
+        "Ti" => (4, 0),
+        "Pi" => (5, 0),
+        "Ei" => (6, 0),
+        "n" => (0, -9),
+        "u" => (0, -6),
+        "m" => (0, -3),
+        "" => (0, 0),
+        "k" => (0, 3),
+        "M" => (0, 6),
+        "G" => (0, 9),
+        "T" => (0, 12),
+        "P" => (0, 15),
+        "E" => (0, 18),
+        _ => (0, suffix.strip_prefix(['e', 'E'])?.parse().ok()?),
+    };
+    Some(powers)
 }
 
 #[cfg(test)]

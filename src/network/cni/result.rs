@@ -1,6 +1,7 @@
-//! What ADD returns, in any version of the specification.
+//! Reads and converts the result of ADD, in any version of the specification.
 //!
-//! As under libcni, the next plugin gets a result with only the keys of its version, in their usual spelling.
+//! As under libcni, the next plugin gets a result with only the keys of its version, in their usual
+//! spelling.
 
 use std::net::IpAddr;
 
@@ -11,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::version::Version;
 use crate::support::go;
 
-/// It has the keys of every version.
+/// A plugin's answer to ADD. It has the keys of every version.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AddResult {
@@ -38,7 +39,7 @@ struct Interface {
 
 #[derive(Deserialize)]
 struct Address {
-    /// A place in `interfaces`.
+    /// An index into the result's `interfaces`.
     interface: Option<i64>,
     address: String,
     gateway: String,
@@ -63,7 +64,7 @@ struct Dns {
     options: Vec<String>,
 }
 
-/// Before version 0.3: the one address of a family, with its routes.
+/// The one address of an IP family, with its routes, as results had it before version 0.3.
 #[derive(Deserialize)]
 struct Family {
     ip: String,
@@ -76,23 +77,15 @@ impl AddResult {
     pub fn read(output: &[u8], network_version: &str) -> Result<Self> {
         let mut result: Self = go::json("its result", output)?;
         if result.cni_version.is_empty() {
-            result.cni_version = if network_version.is_empty() {
+            let version = if network_version.is_empty() {
                 "0.1.0"
             } else {
                 network_version
-            }
-            .into();
+            };
+            result.cni_version = version.into();
         }
-        for family in [result.ip4.take(), result.ip6.take()].into_iter().flatten() {
-            if !result.ips.iter().any(|listed| listed.address == family.ip) {
-                result.ips.push(Address {
-                    interface: None,
-                    address: family.ip,
-                    gateway: family.gateway,
-                });
-                result.routes.extend(family.routes);
-            }
-        }
+        result.move_families_into_lists();
+
         for entry in &result.ips {
             address_of(&entry.address)
                 .with_context(|| format!("its result has the address {:?}", entry.address))?;
@@ -100,16 +93,32 @@ impl AddResult {
         Ok(result)
     }
 
-    /// Reads a result that a pod's record has.
+    /// Moves the addresses and routes of a result from before version 0.3 into the lists.
+    fn move_families_into_lists(&mut self) {
+        for family in [self.ip4.take(), self.ip6.take()].into_iter().flatten() {
+            if self.ips.iter().any(|listed| listed.address == family.ip) {
+                continue;
+            }
+            self.ips.push(Address {
+                interface: None,
+                address: family.ip,
+                gateway: family.gateway,
+            });
+            self.routes.extend(family.routes);
+        }
+    }
+
+    /// Reads the result that is kept in a pod's record.
     pub fn from_record(recorded: &Value) -> Result<Self> {
         Self::read(&serde_json::to_vec(recorded)?, "")
     }
 
-    /// In the version that the plugin answered in.
+    /// Returns the result in the version that the plugin answered in.
     pub fn to_json(&self) -> Value {
         self.to_version(&self.cni_version)
     }
 
+    /// Returns the result with the keys of this version. A malformed version counts as the newest.
     pub fn to_version(&self, version_text: &str) -> Value {
         let version = Version::parse(version_text).unwrap_or(Version::NEWEST);
         let mut result = json!({"cniVersion": version_text, "dns": without_zeros(json!(self.dns))});
@@ -129,6 +138,7 @@ impl AddResult {
                 .collect();
             result["routes"] = self.routes.iter().map(Route::to_json).collect();
         }
+
         let mut result = without_zeros(result);
         if version < Version::ONE && result.get("dns").is_none() {
             result["dns"] = json!({});
@@ -183,20 +193,15 @@ impl Address {
 
 impl Route {
     fn to_json(&self) -> Value {
-        let Self {
-            dst,
-            gw,
-            mtu,
-            advmss,
-            priority,
-            table,
-            scope,
-        } = self;
-        let mut entry = without_zeros(
-            json!({"dst": dst, "gw": gw, "mtu": mtu, "advmss": advmss, "priority": priority}),
-        );
-        // For these two, 0 is a value.
-        for (key, value) in [("table", table), ("scope", scope)] {
+        let mut entry = without_zeros(json!({
+            "dst": self.dst,
+            "gw": self.gw,
+            "mtu": self.mtu,
+            "advmss": self.advmss,
+            "priority": self.priority,
+        }));
+        // These two are kept even if they are 0, which is a real table and a real scope.
+        for (key, value) in [("table", self.table), ("scope", self.scope)] {
             if let Some(value) = value {
                 entry[key] = json!(value);
             }
@@ -220,32 +225,37 @@ fn without_zeros(mut object: Value) -> Value {
     object
 }
 
-/// The addresses in a recorded result that are on `interface`, or on none. The first IPv4 one is moved to the front.
+/// Returns the addresses in a recorded result that are on `interface`, or that name no interface.
+/// The first IPv4 address is moved to the front.
 pub fn addresses(result: &Value, interface: &str) -> Vec<IpAddr> {
-    let is_ours = |entry: &&Value| {
-        let index = entry["interface"]
-            .as_u64()
-            .and_then(|index| usize::try_from(index).ok());
-        index.is_none_or(|index| result["interfaces"][index]["name"] == interface)
-    };
     let listed = result["ips"]
         .as_array()
         .into_iter()
         .flatten()
-        .filter(is_ours)
+        .filter(|entry| is_on_interface(result, entry, interface))
         .map(|entry| &entry["address"]);
     let before_0_3 = [&result["ip4"]["ip"], &result["ip6"]["ip"]];
     let mut addresses: Vec<_> = listed
         .chain(before_0_3)
         .filter_map(|cidr| address_of(cidr.as_str()?))
         .collect();
+
     if let Some(first_ipv4) = addresses.iter().position(IpAddr::is_ipv4) {
         addresses[..=first_ipv4].rotate_right(1);
     }
     addresses
 }
 
-/// The address in `10.0.0.2/24`. An IPv4 address that is written as IPv6 counts as IPv4.
+/// Returns whether an entry of the result's `ips` is on `interface`, or names no interface.
+fn is_on_interface(result: &Value, entry: &Value, interface: &str) -> bool {
+    match entry["interface"].as_u64().map(usize::try_from) {
+        Some(Ok(index)) => result["interfaces"][index]["name"] == interface,
+        _ => true,
+    }
+}
+
+/// Returns the address in a text such as `10.0.0.2/24`. An IPv4 address that is written as IPv6
+/// counts as IPv4.
 pub fn address_of(cidr: &str) -> Option<IpAddr> {
     let address: IpAddr = cidr.split('/').next()?.parse().ok()?;
     Some(address.to_canonical())
@@ -263,7 +273,11 @@ mod tests {
     fn only_the_pods_interface_counts() {
         let result = json!({
             "interfaces": [{"name": "cni0"}, {"name": "eth0"}],
-            "ips": [{"interface": 0, "address": "10.0.0.1/24"}, {"interface": 1, "address": "fd00::2/64"}, {"address": "10.0.0.2/24"}],
+            "ips": [
+                {"interface": 0, "address": "10.0.0.1/24"},
+                {"interface": 1, "address": "fd00::2/64"},
+                {"address": "10.0.0.2/24"},
+            ],
         });
         assert_eq!(
             format!("{:?}", addresses(&result, "eth0")),

@@ -1,7 +1,8 @@
-//! The series that cAdvisor would give for a pod, which it labels for other runtimes only.
+//! Reads the series that cAdvisor would report for a pod. cAdvisor itself labels them only for
+//! other runtimes.
 
 mod catalogue;
-mod subject;
+mod target;
 mod totals;
 
 use std::path::Path;
@@ -11,67 +12,86 @@ pub use catalogue::{CATALOGUE, Series};
 use linux::cgroup::SUPERVISOR;
 pub use totals::Totals;
 
-use self::subject::{Sample, Subject};
+use self::target::{MetricsTarget, Sample};
 use super::{App, Pod, stats};
 use crate::flavour::Feature;
 
-/// Whose series these are.
+/// The part of a pod that some readings are about.
 pub enum Part {
-    /// All of the pod: kubelet's cgroup for it.
+    /// The whole pod, which is kubelet's cgroup for it.
     Whole,
-    /// It has the network's series, as the pause container has elsewhere.
+    /// The supervisor. It has the network's series, as the pause container does in other runtimes.
     Supervisor,
     App(Arc<App>),
 }
 
+/// The values of all series for one part of a pod.
 pub struct Readings {
     pub part: Part,
+    /// The path of the cgroup that was read.
     pub cgroup: String,
     pub samples: Vec<(&'static Series, Sample)>,
 }
 
-/// Reads files, so it blocks. `store` is a directory on the filesystem of the writable layers.
+/// Reads the series of the whole pod, its supervisor and its running apps. `store` is a directory
+/// on the filesystem of the writable layers. This reads files, so it blocks.
 pub fn read(pod: &Pod, store: &Path) -> Vec<Readings> {
-    let mut supervisor = Subject::new(pod.cgroup.child(SUPERVISOR), pod.created_at);
-    (supervisor.interfaces, supervisor.first_process) = (pod.interfaces(), pod.supervisor_pid());
-    let mut subjects = vec![
-        (
-            Part::Whole,
-            Subject::new(pod.outer_cgroup(), pod.created_at),
-        ),
-        (Part::Supervisor, supervisor),
+    let whole = MetricsTarget::new(pod.outer_cgroup(), pod.created_at);
+    let mut targets = vec![
+        (Part::Whole, whole),
+        (Part::Supervisor, supervisor_target(pod)),
     ];
+
     let apps = pod.running_apps();
     for (app, usage) in apps.iter().zip(stats::usage_of(&apps)) {
-        let (mut subject, status) = (
-            Subject::new(app.counters(), app.record.created_at),
-            app.status(),
-        );
-        (subject.started_at, subject.first_process) = (status.started_at, Some(status.pid));
-        subject.cpu_shares = app
-            .resources()
-            .cpu_shares
-            .try_into()
-            .ok()
-            .filter(|shares| *shares != 0);
-        subject.is_on_host = pod.flavour.has(Feature::HostKernel);
-        subject.writable_layer = Some((store, usage.writable_layer.bytes));
-        subjects.push((Part::App(app.clone()), subject));
+        let target = app_target(app, store, usage.writable_layer.bytes);
+        targets.push((Part::App(app.clone()), target));
     }
-    let take = |(part, subject): (Part, Subject<'_>)| {
-        let samples = CATALOGUE.iter().flat_map(|series| {
-            subject
-                .read(series.source)
-                .into_iter()
-                .map(move |it| (series, it))
-        });
-        let readings = Readings {
-            part,
-            cgroup: subject.cgroup.path(),
-            samples: samples.collect(),
-        };
-        // The zeros of a cgroup that went meanwhile would look like counters being reset.
-        subject.cgroup.cpu_usage().is_ok().then_some(readings)
+
+    targets
+        .into_iter()
+        .filter_map(|(part, target)| read_target(part, &target))
+        .collect()
+}
+
+fn supervisor_target(pod: &Pod) -> MetricsTarget<'static> {
+    let mut target = MetricsTarget::new(pod.cgroup.child(SUPERVISOR), pod.created_at);
+    target.interfaces = pod.interfaces();
+    target.first_process = pod.supervisor_pid();
+    target
+}
+
+fn app_target<'a>(app: &App, store: &'a Path, layer_bytes: u64) -> MetricsTarget<'a> {
+    let mut target = MetricsTarget::new(app.counters(), app.record.created_at);
+    let status = app.status();
+    target.started_at = status.started_at;
+    target.first_process = Some(status.pid);
+    target.cpu_shares = match u64::try_from(app.resources().cpu_shares) {
+        Ok(0) | Err(_) => None,
+        Ok(shares) => Some(shares),
     };
-    subjects.into_iter().filter_map(take).collect()
+    target.is_on_host = app.pod.flavour.has(Feature::HostKernel);
+    target.writable_layer = Some((store, layer_bytes));
+    target
+}
+
+/// Reads every series of one part. Returns `None` if its cgroup has gone meanwhile, because the
+/// zeros would look as if its counters had been reset.
+fn read_target(part: Part, target: &MetricsTarget<'_>) -> Option<Readings> {
+    let cgroup = target.cgroup.path();
+    let mut samples = Vec::new();
+    for series in CATALOGUE {
+        for sample in target.read(series.source) {
+            samples.push((series, sample));
+        }
+    }
+
+    if target.cgroup.cpu_usage().is_err() {
+        return None;
+    }
+    Some(Readings {
+        part,
+        cgroup,
+        samples,
+    })
 }
