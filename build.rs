@@ -1,12 +1,19 @@
+//! Generates the gRPC code for CRI and for the admin API.
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let compile = |file| protox::compile([file], ["proto"]);
+
+    let cri = protox::compile(["cri.proto"], ["proto"])?;
     tonic_prost_build::configure()
         .build_client(false)
         .btree_map(".")
-        .compile_fds(compile("cri.proto")?)?;
-    let admin = tonic_prost_build::configure()
+        .compile_fds(cri)?;
+
+    // The admin API's messages derive `Serialize`, so that the command line can print them as JSON.
+    let admin = protox::compile(["admin.proto"], ["proto"])?;
+    tonic_prost_build::configure()
         .build_transport(false)
-        .type_attribute(".", "#[derive(serde::Serialize)]");
-    Ok(admin.compile_fds(compile("admin.proto")?)?)
+        .type_attribute(".", "#[derive(serde::Serialize)]")
+        .compile_fds(admin)?;
+    Ok(())
 }

@@ -1,10 +1,11 @@
-//! The ways in for `hack/fuzz` and `tests/parsers.rs`. Each takes any bytes, and panics only on a fault of ours.
+//! The entry points for `hack/fuzz` and `tests/parsers.rs`.
 
 use crate::{image, stream};
 
+/// A function that takes any bytes, and panics only if nacelle has a bug.
 pub type Target = fn(&[u8]);
 
-/// By their directories in `fuzz/seeds`.
+/// Every target, with the name of its directory in `fuzz/seeds`.
 pub const TARGETS: [(&str, Target); 5] = [
     ("accounts", image::fuzzing::accounts),
     ("layers", image::fuzzing::layers),

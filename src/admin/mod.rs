@@ -1,4 +1,5 @@
-//! The admin API: check, translate, and map errors to codes.
+//! The admin API, which the command line uses. It checks each request, translates it, and maps
+//! errors to codes.
 
 mod images;
 mod requests;
@@ -6,6 +7,7 @@ mod service;
 mod session;
 pub mod view;
 
+/// The messages, client and server that are generated from `proto/admin.proto`.
 #[allow(clippy::all, clippy::pedantic, reason = "generated")]
 pub mod api {
     tonic::include_proto!("nacelle.admin");
@@ -17,11 +19,11 @@ use tonic::service::Routes;
 
 use crate::pod::Pods;
 
-/// In the state directory.
+/// The name of the admin API's socket in the state directory.
 pub const SOCKET: &str = "admin.sock";
 
+/// Returns the admin service, ready for a gRPC server.
 pub fn routes(pods: Arc<Pods>) -> Routes {
-    Routes::new(api::admin_server::AdminServer::new(service::Service {
-        pods,
-    }))
+    let service = service::Service { pods };
+    Routes::new(api::admin_server::AdminServer::new(service))
 }

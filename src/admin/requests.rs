@@ -1,4 +1,5 @@
-//! From the admin API's requests to our configurations. What is not asked for is as confined as it can be.
+//! Checks the admin API's requests, and turns them into configurations. An app is as confined as it
+//! can be, except where its request says otherwise.
 
 use anyhow::Result;
 use protocol::{bail_with_code, error_with_code};
@@ -11,14 +12,18 @@ use crate::request::{
     Resources, Scope, Security, Volume,
 };
 
+/// The namespace of all the CLI's pods.
 const NAMESPACE: &str = "cli";
+/// The period of a CPU quota, in microseconds.
 const CPU_PERIOD: i64 = 100_000;
-/// Enough to own files and to switch users, as entry points do.
+/// What every app gets. It is enough to own files and to switch users, as entry points do.
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FOWNER KILL NET_BIND_SERVICE SETGID SETUID";
-const MASKED: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats /proc/sched_debug \
-                      /proc/scsi /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware";
-const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
+const MASKED_PATHS: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys \
+                            /proc/latency_stats /proc/sched_debug /proc/scsi /proc/timer_list \
+                            /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware";
+const READ_ONLY_PATHS: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
 
+/// Returns the configuration of a new pod, whose name is also its hostname.
 pub fn pod(asked: api::NewPod) -> Result<PodConfig> {
     let network = match asked.network.as_str() {
         "" | "own" | "cluster" => Scope::Pod,
@@ -30,7 +35,7 @@ pub fn pod(asked: api::NewPod) -> Result<PodConfig> {
         other => bail_with_code!(InvalidArgument, "there is no network {other:?}"),
     };
     Ok(PodConfig {
-        hostname: name(asked.name.clone())?,
+        hostname: checked_name(asked.name.clone())?,
         name: PodName {
             namespace: NAMESPACE.into(),
             name: asked.name,
@@ -51,62 +56,14 @@ pub fn pod(asked: api::NewPod) -> Result<PodConfig> {
     })
 }
 
+/// Returns the configuration of a new app in `pod`, which may be one of kubelet's.
 pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
-    let words = |list: &str| {
-        list.split_whitespace()
-            .map(String::from)
-            .collect::<Vec<_>>()
-    };
-    let variable = |entry: &String| {
-        let (name, value) = entry.split_once('=').ok_or_else(|| {
-            error_with_code!(InvalidArgument, "the variable {entry:?} is not NAME=VALUE")
-        })?;
-        Ok((name.to_owned(), EnvValue::Text(value.into())))
-    };
-    let users = pod.namespaces.users;
-    let volume = |api::Volume {
-                      host_path,
-                      destination,
-                      read_only,
-                  }| Volume {
-        host_path,
-        destination,
-        read_only,
-        recursive_read_only: read_only,
-        id_map: users,
-        ..Volume::default()
-    };
-    let wants_all = asked
-        .add_capabilities
-        .iter()
-        .any(|name| name.eq_ignore_ascii_case("ALL"));
-    let security = Security {
-        privileged: asked.privileged,
-        pid: pod.namespaces.pid.clone(),
-        users,
-        user: Some(asked.user).filter(|user| !user.is_empty()),
-        drop_capabilities: words(if wants_all { "" } else { "ALL" }),
-        add_capabilities: [
-            words(CAPABILITIES),
-            capability_names(&asked.add_capabilities)?,
-        ]
-        .concat(),
-        no_new_privileges: !asked.allow_new_privileges && !asked.privileged,
-        readonly_root: asked.read_only,
-        masked_paths: words(MASKED),
-        readonly_paths: words(READ_ONLY),
-        seccomp: if asked.no_seccomp {
-            Profile::Unconfined
-        } else {
-            Profile::Default
-        },
-        ..Security::default()
-    };
+    let security = security(&asked, pod)?;
     Ok(AppConfig {
-        // In a pod of kubelet's, its own apps' logs are in directories.
+        // This cannot clash with the logs of kubelet's own apps, which are in directories.
         log_path: format!("{}.log", asked.name),
         name: AppName {
-            name: name(asked.name)?,
+            name: checked_name(asked.name)?,
             attempt: 0,
         },
         image: ImageName {
@@ -116,8 +73,12 @@ pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
         command: asked.command,
         args: asked.args,
         working_directory: asked.working_directory,
-        env: asked.env.iter().map(variable).collect::<Result<_>>()?,
-        volumes: asked.volumes.into_iter().map(volume).collect(),
+        env: variables(&asked.env)?,
+        volumes: asked
+            .volumes
+            .into_iter()
+            .map(|asked| volume(asked, pod))
+            .collect(),
         stdin: asked.stdin,
         stdin_once: asked.stdin_once,
         terminal: asked.terminal,
@@ -128,7 +89,73 @@ pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
     })
 }
 
-/// An admin may spell a name either way, and is told of a mistake in it.
+fn security(asked: &api::NewApp, pod: &PodConfig) -> Result<Security> {
+    let wants_all = asked
+        .add_capabilities
+        .iter()
+        .any(|name| name.eq_ignore_ascii_case("ALL"));
+    let drop_capabilities = if wants_all {
+        Vec::new()
+    } else {
+        vec!["ALL".into()]
+    };
+    let mut add_capabilities = words(CAPABILITIES);
+    add_capabilities.extend(capability_names(&asked.add_capabilities)?);
+
+    let user = if asked.user.is_empty() {
+        None
+    } else {
+        Some(asked.user.clone())
+    };
+    let seccomp = if asked.no_seccomp {
+        Profile::Unconfined
+    } else {
+        Profile::Default
+    };
+    Ok(Security {
+        privileged: asked.privileged,
+        pid: pod.namespaces.pid.clone(),
+        users: pod.namespaces.users,
+        user,
+        drop_capabilities,
+        add_capabilities,
+        no_new_privileges: !asked.allow_new_privileges && !asked.privileged,
+        readonly_root: asked.read_only,
+        masked_paths: words(MASKED_PATHS),
+        readonly_paths: words(READ_ONLY_PATHS),
+        seccomp,
+        ..Security::default()
+    })
+}
+
+fn words(list: &str) -> Vec<String> {
+    list.split_whitespace().map(String::from).collect()
+}
+
+fn variables(entries: &[String]) -> Result<Vec<(String, EnvValue)>> {
+    let mut variables = Vec::new();
+    for entry in entries {
+        let Some((name, value)) = entry.split_once('=') else {
+            bail_with_code!(InvalidArgument, "the variable {entry:?} is not NAME=VALUE");
+        };
+        variables.push((name.to_owned(), EnvValue::Text(value.into())));
+    }
+    Ok(variables)
+}
+
+fn volume(asked: api::Volume, pod: &PodConfig) -> Volume {
+    Volume {
+        host_path: asked.host_path,
+        destination: asked.destination,
+        read_only: asked.read_only,
+        recursive_read_only: asked.read_only,
+        id_map: pod.namespaces.users,
+        ..Volume::default()
+    }
+}
+
+/// Returns the names without their `CAP_` prefix, which an admin may write or leave out. An unknown
+/// name is an error.
 fn capability_names(asked: &[String]) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for given in asked {
@@ -141,6 +168,7 @@ fn capability_names(asked: &[String]) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Returns the traffic shaping that a request asks for.
 pub fn shape(asked: &api::Shaping) -> Result<Shape> {
     let &api::Shaping {
         inward,
@@ -162,15 +190,13 @@ pub fn shape(asked: &api::Shaping) -> Result<Shape> {
     })
 }
 
-/// It must do as a hostname, a file's name, and a word in a table.
-fn name(name: String) -> Result<String> {
+/// Returns the name if it can serve as a hostname, as a file's name, and as a word in a table.
+fn checked_name(name: String) -> Result<String> {
     let is_plain = name
         .bytes()
         .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    if !is_plain
-        || name.len() > 63
-        || !name.starts_with(|first: char| first.is_ascii_alphanumeric())
-    {
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if !is_plain || !starts_well || name.len() > 63 {
         bail_with_code!(
             InvalidArgument,
             "the name {name:?} must be up to 63 letters, digits, dots, dashes and underscores"
@@ -179,38 +205,33 @@ fn name(name: String) -> Result<String> {
     Ok(name)
 }
 
-fn port(
-    api::Port {
-        host_address,
-        host_port,
-        pod_port,
-        protocol,
-    }: api::Port,
-) -> Result<Port> {
-    let number = |port: u32| {
-        u16::try_from(port)
-            .ok()
-            .filter(|port| *port != 0)
-            .ok_or_else(|| error_with_code!(InvalidArgument, "{port} is not a port"))
-    };
+fn port(asked: api::Port) -> Result<Port> {
     Ok(Port {
-        host_port: number(host_port)?,
-        container_port: number(pod_port)?,
-        protocol,
-        host_ip: host_address,
+        host_port: port_number(asked.host_port)?,
+        container_port: port_number(asked.pod_port)?,
+        protocol: asked.protocol,
+        host_ip: asked.host_address,
     })
 }
 
+fn port_number(port: u32) -> Result<u16> {
+    match u16::try_from(port) {
+        Ok(number) if number != 0 => Ok(number),
+        _ => bail_with_code!(InvalidArgument, "{port} is not a port"),
+    }
+}
+
 fn resources(memory: u64, millicpus: u64) -> Result<Resources> {
-    let signed = |number: u64| {
-        i64::try_from(number)
-            .map_err(|_| error_with_code!(InvalidArgument, "the limit {number} is too large"))
-    };
-    let cpu_quota = signed(millicpus)?.saturating_mul(CPU_PERIOD / 1000);
+    let cpu_quota = signed_limit(millicpus)?.saturating_mul(CPU_PERIOD / 1000);
     Ok(Resources {
-        memory: signed(memory)?,
+        memory: signed_limit(memory)?,
         cpu_quota,
         cpu_period: if cpu_quota == 0 { 0 } else { CPU_PERIOD },
         ..Resources::default()
     })
+}
+
+fn signed_limit(limit: u64) -> Result<i64> {
+    i64::try_from(limit)
+        .map_err(|_| error_with_code!(InvalidArgument, "the limit {limit} is too large"))
 }

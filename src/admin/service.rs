@@ -1,4 +1,4 @@
-//! One short method for each call.
+//! Implements the admin API, with one short method for each call.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,12 +13,13 @@ use crate::grpc::{self, Answer, Stream, answer, change};
 use crate::pod::Pods;
 use crate::support::blocking;
 
+/// Answers the admin API's calls on behalf of the daemon's pods and images.
 pub struct Service {
     pub pods: Arc<Pods>,
 }
 
 impl Service {
-    /// `work` gets the pods and the request, and runs to its end whatever becomes of the caller.
+    /// Gives `work` the pods and the request, and runs it to its end even if the caller goes away.
     async fn change<R, T: Send + 'static, F>(
         &self,
         request: Request<R>,
@@ -38,15 +39,7 @@ impl Admin for Service {
 
     async fn list(&self, request: Request<ListRequest>) -> Answer<PodList> {
         self.change(request, |pods, asked| {
-            blocking(move || {
-                Ok(PodList {
-                    pods: pods
-                        .pods()
-                        .iter()
-                        .map(|pod| view::live_pod(&pods, pod, asked.with_usage))
-                        .collect(),
-                })
-            })
+            blocking(move || Ok(list_pods(&pods, asked.with_usage)))
         })
         .await
     }
@@ -54,25 +47,22 @@ impl Admin for Service {
     async fn inspect(&self, request: Request<Id>) -> Answer<Json> {
         self.change(request, |pods, Id { id }| {
             blocking(move || {
-                Ok(Json {
-                    text: pods.inspect(&id)?.to_string(),
-                })
+                let text = pods.inspect(&id)?.to_string();
+                Ok(Json { text })
             })
         })
         .await
     }
 
     async fn watch(&self, _: Request<Empty>) -> Answer<Self::WatchStream> {
-        answer(Ok(grpc::events(&self.pods, |event| {
-            Some(view::event(event))
-        })))
+        let events = grpc::events(&self.pods, |event| Some(view::event(event)));
+        answer(Ok(events))
     }
 
     async fn run_pod(&self, request: Request<NewPod>) -> Answer<Id> {
         self.change(request, |pods, asked| async move {
-            Ok(Id {
-                id: pods.run(requests::pod(asked)?).await?.id.clone(),
-            })
+            let pod = pods.run(requests::pod(asked)?).await?;
+            Ok(Id { id: pod.id.clone() })
         })
         .await
     }
@@ -80,42 +70,41 @@ impl Admin for Service {
     async fn stop_pod(&self, request: Request<Stop>) -> Answer<Empty> {
         let caller = grpc::caller(&request);
         self.change(request, |pods, Stop { id, grace_seconds }| async move {
-            let (pod, grace) = (pods.pod(&id)?, Duration::from_secs(grace_seconds.into()));
+            let pod = pods.pod(&id)?;
+            let grace = Duration::from_secs(grace_seconds.into());
             pod.log_stop_request(&caller, grace);
-            // An app that will not stop goes with the pod.
+
+            // A failure is ignored, since stopping the pod also ends an app that would not stop.
             let _ = try_join_all(pod.apps().iter().map(|app| pods.stop_app(app, grace))).await;
-            pods.stop_pod(&pod).await.map(|()| Empty {})
+            pods.stop_pod(&pod).await?;
+            Ok(Empty {})
         })
         .await
     }
 
     async fn remove_pod(&self, request: Request<Removal>) -> Answer<Lines> {
         let caller = grpc::caller(&request);
-        self.change(
-            request,
-            |pods,
-             Removal {
-                 id,
-                 abandon_network,
-             }| async move {
-                let pod = pods.pod(&id)?;
-                pod.log_stop_request(&caller, Duration::ZERO);
-                let lines = if abandon_network {
-                    pods.stop_pod_regardless(&pod).await?
-                } else {
-                    Vec::new()
-                };
-                pods.remove_pod(&pod).await.map(|()| Lines { lines })
-            },
-        )
+        self.change(request, |pods, asked| async move {
+            let pod = pods.pod(&asked.id)?;
+            pod.log_stop_request(&caller, Duration::ZERO);
+
+            let lines = if asked.abandon_network {
+                pods.stop_pod_regardless(&pod).await?
+            } else {
+                Vec::new()
+            };
+            pods.remove_pod(&pod).await?;
+            Ok(Lines { lines })
+        })
         .await
     }
 
     async fn shape(&self, request: Request<Shaping>) -> Answer<Empty> {
         self.change(request, |pods, asked| {
             blocking(move || {
-                pods.shape(&*pods.pod(&asked.id)?, &requests::shape(&asked)?)
-                    .map(|()| Empty {})
+                let pod = pods.pod(&asked.id)?;
+                pods.shape(&pod, &requests::shape(&asked)?)?;
+                Ok(Empty {})
             })
         })
         .await
@@ -125,16 +114,17 @@ impl Admin for Service {
         self.change(request, |pods, asked| async move {
             let pod = pods.pod(&asked.pod_id)?;
             let config = requests::app(asked, &pod.config)?;
-            Ok(Id {
-                id: pods.add_app(pod, config).await?.id.clone(),
-            })
+            let app = pods.add_app(pod, config).await?;
+            Ok(Id { id: app.id.clone() })
         })
         .await
     }
 
     async fn start_app(&self, request: Request<Id>) -> Answer<Empty> {
         self.change(request, |pods, Id { id }| async move {
-            pods.start_app(&pods.app(&id)?).await.map(|()| Empty {})
+            let app = pods.app(&id)?;
+            pods.start_app(&app).await?;
+            Ok(Empty {})
         })
         .await
     }
@@ -142,9 +132,11 @@ impl Admin for Service {
     async fn stop_app(&self, request: Request<Stop>) -> Answer<Empty> {
         let caller = grpc::caller(&request);
         self.change(request, |pods, Stop { id, grace_seconds }| async move {
-            let (app, grace) = (pods.app(&id)?, Duration::from_secs(grace_seconds.into()));
+            let app = pods.app(&id)?;
+            let grace = Duration::from_secs(grace_seconds.into());
             app.log_stop_request(&caller, grace);
-            pods.stop_app(&app, grace).await.map(|()| Empty {})
+            pods.stop_app(&app, grace).await?;
+            Ok(Empty {})
         })
         .await
     }
@@ -154,7 +146,8 @@ impl Admin for Service {
         self.change(request, |pods, Id { id }| async move {
             let app = pods.app(&id)?;
             app.log_stop_request(&caller, Duration::ZERO);
-            pods.remove_app(&app).await.map(|()| Empty {})
+            pods.remove_app(&app).await?;
+            Ok(Empty {})
         })
         .await
     }
@@ -167,27 +160,26 @@ impl Admin for Service {
         answer(images::list(&self.pods, &request.get_ref().name))
     }
 
-    /// Unlike other changes, it stops when its caller goes.
+    /// Unlike other changes, a pull stops when its caller goes away.
     async fn pull(&self, request: Request<PullRequest>) -> Answer<Image> {
         answer(images::pull(&self.pods, request.into_inner()).await)
     }
 
     async fn list_pulls(&self, _: Request<Empty>) -> Answer<PullList> {
-        answer(Ok(PullList {
-            pulls: self
-                .pods
-                .images
-                .pulls()
-                .iter()
-                .map(|pull| images::progress(pull))
-                .collect(),
-        }))
+        let under_way = self.pods.images.pulls();
+        let pulls = under_way
+            .iter()
+            .map(|pull| images::progress(pull))
+            .collect();
+        answer(Ok(PullList { pulls }))
     }
 
     async fn remove_image(&self, request: Request<ImageName>) -> Answer<Empty> {
         self.change(request, |pods, ImageName { name }| async move {
+            // Look the image up first, so that an unknown name is an error.
             pods.images.get(&name)?;
-            pods.images.clone().remove(name).await.map(|()| Empty {})
+            pods.images.clone().remove(name).await?;
+            Ok(Empty {})
         })
         .await
     }
@@ -219,4 +211,13 @@ impl Admin for Service {
         })
         .await
     }
+}
+
+fn list_pods(pods: &Pods, with_usage: bool) -> PodList {
+    let views = pods
+        .pods()
+        .iter()
+        .map(|pod| view::live_pod(pods, pod, with_usage))
+        .collect();
+    PodList { pods: views }
 }

@@ -1,4 +1,4 @@
-//! A command, or an app's own streams, over one gRPC call.
+//! Carries a command's streams, or an app's own, over one gRPC call.
 
 use std::sync::Arc;
 
@@ -10,58 +10,70 @@ use tonic::Streaming;
 
 use super::api::{self, input, output};
 use crate::grpc::{Stream, to_status};
-use crate::pod::{Chunk, Command, Input, Pods, Session, TerminalSize};
+use crate::pod::{Chunk, Command, Input, Output, Pods, Session, TerminalSize};
 
+/// What the stream of outputs owns while its session lasts.
+struct OpenSession {
+    output: Output,
+    /// The task that feeds the input. It ends with the stream, even while it waits for an app that
+    /// does not read.
+    _feeder: AbortOnDropHandle<()>,
+}
+
+/// Opens the session that the first input asks for, and returns its output. The session starts an
+/// app, attaches to one, or runs a command in one.
 pub async fn open(
     pods: Arc<Pods>,
     mut inputs: Streaming<api::Input>,
 ) -> Result<Stream<api::Output>> {
-    let Some(api::Input {
-        kind: Some(input::Kind::Open(asked)),
-    }) = inputs.message().await?
-    else {
+    let first = inputs.message().await?.and_then(|message| message.kind);
+    let Some(input::Kind::Open(asked)) = first else {
         bail_with_code!(InvalidArgument, "a session begins with an opening");
     };
-    let (app, terminal) = (pods.app(&asked.app_id)?, asked.terminal.map(size));
-    let Session { mut input, output } = match asked {
-        api::Opening { start: true, .. } => {
-            pods.start_attached(&app, terminal.unwrap_or_default())
-                .await?
-        }
-        api::Opening { command, stdin, .. } if command.is_empty() => app.attach(stdin).await?,
-        api::Opening { command, stdin, .. } => {
-            app.exec(Command {
-                args: command,
-                stdin,
-                terminal,
-                handle: None,
-            })
+    let app = pods.app(&asked.app_id)?;
+    let terminal = asked.terminal.map(size);
+
+    let Session { mut input, output } = if asked.start {
+        pods.start_attached(&app, terminal.unwrap_or_default())
             .await?
-        }
+    } else if asked.command.is_empty() {
+        app.attach(asked.stdin).await?
+    } else {
+        let command = Command {
+            args: asked.command,
+            stdin: asked.stdin,
+            terminal,
+            handle: None,
+        };
+        app.exec(command).await?
     };
-    if let Some(size) = terminal.filter(|size| size.columns != 0) {
+    if let Some(size) = terminal
+        && size.columns != 0
+    {
         input.resize(size).await;
     }
-    // It ends with the stream, even while it waits for an app that does not read.
-    let feeder = AbortOnDropHandle::new(tokio::spawn(feed(inputs, input)));
-    Ok(Box::pin(stream::unfold(
-        Some((output, feeder)),
-        |state| async {
-            let (mut output, feeder) = state?;
-            let kind = match output.next().await {
-                Ok(Chunk::Stdout(bytes)) => output::Kind::Stdout(bytes),
-                Ok(Chunk::Stderr(bytes)) => output::Kind::Stderr(bytes),
-                Ok(Chunk::Exit(code)) => output::Kind::ExitCode(code),
-                Ok(Chunk::Detached) => return None,
-                Err(error) => return Some((Err(to_status(error)), None)),
-            };
-            let goes_on = !matches!(kind, output::Kind::ExitCode(_));
-            Some((
-                Ok(api::Output { kind: Some(kind) }),
-                goes_on.then_some((output, feeder)),
-            ))
-        },
-    )))
+
+    let session = OpenSession {
+        output,
+        _feeder: AbortOnDropHandle::new(tokio::spawn(feed(inputs, input))),
+    };
+    Ok(Box::pin(stream::unfold(Some(session), next_output)))
+}
+
+/// Returns the stream's next item, with the session if it goes on. An exit code or an error is the
+/// last item.
+async fn next_output(
+    session: Option<OpenSession>,
+) -> Option<(tonic::Result<api::Output>, Option<OpenSession>)> {
+    let mut session = session?;
+    let (kind, rest) = match session.output.next().await {
+        Ok(Chunk::Stdout(bytes)) => (output::Kind::Stdout(bytes), Some(session)),
+        Ok(Chunk::Stderr(bytes)) => (output::Kind::Stderr(bytes), Some(session)),
+        Ok(Chunk::Exit(code)) => (output::Kind::ExitCode(code), None),
+        Ok(Chunk::Detached) => return None,
+        Err(error) => return Some((Err(to_status(error)), None)),
+    };
+    Some((Ok(api::Output { kind: Some(kind) }), rest))
 }
 
 async fn feed(mut inputs: Streaming<api::Input>, mut input: Input) {

@@ -1,13 +1,16 @@
-//! Pods and apps, as the admin API describes them. The CLI makes the same from the records when the daemon is down.
+//! Describes pods and apps in the admin API's messages. The CLI also uses this, on the records,
+//! when the daemon is down.
 
 use protocol::Limit;
 
 use super::api;
 use crate::pod::metrics::Totals;
 use crate::pod::{App, Change, Event, Pod, Pods};
+use crate::request::Port;
 use crate::support::disk;
 
-/// Reads files, so it blocks.
+/// Describes a pod as `pod` does, and also says whether its supervisor is of an older build. It
+/// reads files, so it blocks.
 pub fn live_pod(pods: &Pods, pod: &Pod, with_usage: bool) -> api::Pod {
     api::Pod {
         older_supervisor: pod
@@ -17,19 +20,18 @@ pub fn live_pod(pods: &Pods, pod: &Pod, with_usage: bool) -> api::Pod {
     }
 }
 
+/// Describes a pod and its apps, of which the oldest is first. Only what is running has a usage.
 pub fn pod(pod: &Pod, with_usage: bool) -> api::Pod {
-    let (config, mut apps) = (&pod.config, pod.apps());
+    let config = &pod.config;
+    let mut apps = pod.apps();
     apps.sort_by_key(|app| app.record.created_at);
+
     let state = if pod.is_ready() {
         "ready"
     } else if pod.was_stopped() {
         "stopped"
     } else {
         "failed"
-    };
-    let with_usage_of = |it: &App| api::App {
-        usage: (with_usage && it.is_running()).then(|| usage(it.totals())),
-        ..app(it)
     };
     api::Pod {
         id: pod.id.clone(),
@@ -41,44 +43,52 @@ pub fn pod(pod: &Pod, with_usage: bool) -> api::Pod {
         created_at: pod.created_at,
         addresses: pod.addresses().iter().map(ToString::to_string).collect(),
         host_network: !config.has_own_network(),
-        ports: config
-            .ports
-            .iter()
-            .map(|port| {
-                format!(
-                    "{}:{}/{}",
-                    port.host_port, port.container_port, port.protocol
-                )
-            })
-            .collect(),
-        unit: pod
-            .cgroup_path
-            .rsplit('/')
-            .next()
-            .filter(|name| name.ends_with(".service"))
-            .unwrap_or_default()
-            .into(),
+        ports: config.ports.iter().map(port).collect(),
+        unit: unit_name(&pod.cgroup_path),
         cgroup: pod.cgroup_path.clone(),
         supervisor_pid: pod.supervisor_pid().unwrap_or(0),
         older_supervisor: false,
-        failure: if pod.is_ready() {
-            String::new()
+        failure: pod_failure(pod),
+        apps: apps.iter().map(|app| self::app(app, with_usage)).collect(),
+        usage: if with_usage && pod.is_ready() {
+            Some(usage(pod.totals()))
         } else {
-            pod.last_words().unwrap_or_default()
+            None
         },
-        apps: apps.iter().map(|it| with_usage_of(it)).collect(),
-        usage: (with_usage && pod.is_ready()).then(|| usage(pod.totals())),
     }
 }
 
-pub fn event(
-    Event {
+fn port(port: &Port) -> String {
+    format!(
+        "{}:{}/{}",
+        port.host_port, port.container_port, port.protocol
+    )
+}
+
+/// Returns the name of the systemd unit that has this cgroup. It is empty if there is none.
+fn unit_name(cgroup_path: &str) -> String {
+    match cgroup_path.rsplit('/').next() {
+        Some(name) if name.ends_with(".service") => name.into(),
+        _ => String::new(),
+    }
+}
+
+fn pod_failure(pod: &Pod) -> String {
+    if pod.is_ready() {
+        String::new()
+    } else {
+        pod.last_words().unwrap_or_default()
+    }
+}
+
+/// Describes an event. Its app, if it has one, is described as it is now.
+pub fn event(event: Event) -> api::Event {
+    let Event {
         change,
         at,
         pod,
         app,
-    }: Event,
-) -> api::Event {
+    } = event;
     let change = match change {
         Change::Created => "created",
         Change::Started => "started",
@@ -90,30 +100,37 @@ pub fn event(
         change: change.into(),
         pod_id: pod.id.clone(),
         pod: pod.config.name.to_string(),
-        app: app.as_deref().map(self::app),
+        app: app.as_deref().map(|app| self::app(app, false)),
     }
 }
 
-fn app(app: &App) -> api::App {
-    let (config, status, limits) = (&app.record.config, app.status(), app.resources());
-    let out_of_memory = match status.exceeded() {
-        _ if !status.oom_killed => "",
-        Limit::Pod => "pod",
-        Limit::Node => "node",
-        Limit::App | Limit::Unspecified => "app",
+fn app(app: &App, with_usage: bool) -> api::App {
+    let usage = if with_usage && app.is_running() {
+        Some(usage(app.totals()))
+    } else {
+        None
+    };
+    let config = &app.record.config;
+    let status = app.status();
+    let limits = app.resources();
+
+    let state = if status.has_exited() {
+        "exited"
+    } else if status.is_running() {
+        "running"
+    } else {
+        "created"
+    };
+    let out_of_memory = if status.oom_killed {
+        limit_name(status.exceeded())
+    } else {
+        ""
     };
     api::App {
         id: app.id.clone(),
         name: config.name.name.clone(),
         attempt: config.name.attempt,
-        state: if status.has_exited() {
-            "exited"
-        } else if status.is_running() {
-            "running"
-        } else {
-            "created"
-        }
-        .into(),
+        state: state.into(),
         owner: owner(config.by_cli),
         image: app.image_name(),
         image_id: app.record.image_id.to_string(),
@@ -132,12 +149,21 @@ fn app(app: &App) -> api::App {
         stdin: config.stdin,
         memory_limit: limits.memory.try_into().unwrap_or(0),
         millicpus: limits.millicpus(),
-        usage: None,
+        usage,
+    }
+}
+
+fn limit_name(limit: Limit) -> &'static str {
+    match limit {
+        Limit::Pod => "pod",
+        Limit::Node => "node",
+        Limit::App | Limit::Unspecified => "app",
     }
 }
 
 fn owner(by_cli: bool) -> String {
-    if by_cli { "cli" } else { "kubelet" }.into()
+    let name = if by_cli { "cli" } else { "kubelet" };
+    name.into()
 }
 
 fn usage(totals: Totals) -> api::Usage {

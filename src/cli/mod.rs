@@ -1,4 +1,4 @@
-//! The command line. `verbs/` has one file for each, and `support/` what they share.
+//! The command line. `verbs` has one file for each verb, and `support` has what they share.
 
 mod support;
 mod verbs;
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use self::support::{Format, Shell};
+use self::support::{Cli, Format};
 use self::verbs::Verb;
 
 /// A pod-native container runtime for Kubernetes
@@ -48,42 +48,54 @@ struct Arguments {
     output: Format,
 }
 
+/// The exit code of a program that SIGPIPE has ended.
+const BROKEN_PIPE_CODE: u8 = 141;
+
+/// Runs the verb that the process's arguments name, and prints its error if it fails.
 pub fn main() -> ExitCode {
-    let error = match run(Arguments::parse()) {
-        Ok(code) => return code,
-        Err(error) => error,
-    };
-    // As after `| head`. The code is that of a program that SIGPIPE has ended.
-    if error
-        .downcast_ref::<std::io::Error>()
-        .is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe)
-    {
-        return ExitCode::from(141);
+    match run(Arguments::parse()) {
+        Ok(code) => code,
+        Err(error) => report_failure(&error),
     }
-    let message = error
-        .downcast_ref::<tonic::Status>()
-        .map_or_else(|| format!("{error:#}"), |status| status.message().into());
-    support::note(&message);
-    ExitCode::FAILURE
 }
 
-fn run(
-    Arguments {
+fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Arguments {
         verb,
         state,
         config,
         output,
-    }: Arguments,
-) -> Result<ExitCode> {
-    // Without root, the daemon must enter its namespaces before there is a second thread.
+    } = arguments;
+
+    // The daemon makes its own runtime. Without root, it must enter its namespaces before there is
+    // a second thread.
     if let Verb::Daemon(settings) = verb {
-        return verbs::daemon::run(*settings, state, config.as_deref()).map(|()| ExitCode::SUCCESS);
+        verbs::daemon::run(*settings, state, config.as_deref())?;
+        return Ok(ExitCode::SUCCESS);
     }
+
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(verb.run(&Shell::new(state, config, output)));
-    // A thread may be waiting for standard input.
+    let outcome = runtime.block_on(verb.run(&Cli::new(state, config, output)));
+
+    // Do not wait for the runtime's threads, since one may be blocked on standard input.
     runtime.shutdown_background();
     outcome
+}
+
+/// Prints the error, and returns the exit code for it.
+fn report_failure(error: &anyhow::Error) -> ExitCode {
+    // A reader that leaves early, as `| head` does, needs no message.
+    if let Some(cause) = error.downcast_ref::<std::io::Error>()
+        && cause.kind() == std::io::ErrorKind::BrokenPipe
+    {
+        return ExitCode::from(BROKEN_PIPE_CODE);
+    }
+
+    match error.downcast_ref::<tonic::Status>() {
+        Some(status) => support::note(status.message()),
+        None => support::note(&format!("{error:#}")),
+    }
+    ExitCode::FAILURE
 }

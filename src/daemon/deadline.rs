@@ -1,5 +1,7 @@
-//! A call that outlasts its caller's deadline ends as `DeadlineExceeded`. tonic would say `Cancelled`, and callers that
-//! hear of it before their own clock runs out would not know it for a timeout.
+//! Ends a call that outlasts its caller's deadline with `DeadlineExceeded`.
+//!
+//! tonic would say `Cancelled`. A caller that got that before its own clock ran out would not know
+//! that the call had timed out.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -9,11 +11,14 @@ use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
 
+/// A gRPC service whose calls are limited by their `grpc-timeout` headers.
 #[derive(Clone)]
 pub struct Deadlines<S>(pub S);
 
-impl<S: Service<http::Request<B>, Response = http::Response<Body>, Future: Send + 'static>, B>
-    Service<http::Request<B>> for Deadlines<S>
+impl<S, B> Service<http::Request<B>> for Deadlines<S>
+where
+    S: Service<http::Request<B>, Response = http::Response<Body>>,
+    S::Future: Send + 'static,
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -32,16 +37,22 @@ impl<S: Service<http::Request<B>, Response = http::Response<Body>, Future: Send 
         let Some(limit) = limit else {
             return Box::pin(answer);
         };
-        // Set here and not when first polled, so that it is due before tonic's timer.
+
+        // Start the timer here and not at the first poll, so that it is due before tonic's.
         let answer = tokio::time::timeout(limit, answer);
         Box::pin(async {
-            answer.await.unwrap_or_else(|_| {
-                Ok(Status::deadline_exceeded("the caller's deadline has passed").into_http())
-            })
+            match answer.await {
+                Ok(response) => response,
+                Err(_) => {
+                    let status = Status::deadline_exceeded("the caller's deadline has passed");
+                    Ok(status.into_http())
+                }
+            }
         })
     }
 }
 
+/// Parses a `grpc-timeout` header, which is a count followed by one letter for its unit.
 fn parse(timeout: &str) -> Option<Duration> {
     let (count, unit) = timeout.split_at_checked(timeout.len().checked_sub(1)?)?;
     let unit = match unit {

@@ -1,18 +1,23 @@
-//! What is where under `--root` and `--state`, and the claim that one daemon has on them.
+//! Lays out the directories below `--root` and `--state`, and claims them for one daemon.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use protocol::error::OrAbsent;
 
 use crate::support::{disk, tree};
 
-/// Of everything under the root. A release that changes the format migrates older ones, and raises this.
+/// The version of everything below the root. A release that changes the format migrates older ones,
+/// and raises this.
 const FORMAT: u32 = 1;
-/// In the root, to the last daemon's state directory. One with another would take every pod for dead, and kill it.
+/// A link in the root to the last daemon's state directory. A daemon with another state directory
+/// would take every pod for dead, and kill it.
 const STATE_LINK: &str = "last-state";
 
+/// The daemon's root and state directories. If they were claimed, they stay locked until this is
+/// dropped.
 pub struct Directories {
     root: PathBuf,
     state: PathBuf,
@@ -20,51 +25,32 @@ pub struct Directories {
 }
 
 impl Directories {
+    /// Checks that this daemon can use the directories, and locks them against other daemons.
     pub fn claim(root: &Path, state: &Path) -> Result<Self> {
-        // Before anything is touched.
-        let format_file = root.join("format");
-        let format = fs::read_to_string(&format_file)
-            .or_absent()
-            .with_context(|| format!("read {}", format_file.display()))?;
-        if let Some(format) = format.as_deref().map(str::trim) {
-            ensure!(
-                format == FORMAT.to_string(),
-                "{} has the format {format:?}, and this nacelle knows only {FORMAT}",
-                root.display()
-            );
-        }
+        // Check first, since locking may create a directory.
+        check_format(root)?;
+        check_state_change(root, state)?;
 
-        let earlier = fs::read_link(root.join(STATE_LINK))
-            .ok()
-            .filter(|earlier| fs::canonicalize(earlier).ok() != fs::canonicalize(state).ok());
-        if let Some(earlier) = earlier.filter(|earlier| {
-            disk::list(&Self::unclaimed(root, earlier).sockets()).is_ok_and(|it| !it.is_empty())
-        }) {
-            bail!(
-                "pods are running with the state directory {}; remove them before you change it",
-                earlier.display()
-            );
+        let mut locks = vec![lock(root)?];
+        if state != root {
+            locks.push(lock(state)?);
         }
-        let distinct = if root == state {
-            vec![root]
-        } else {
-            vec![root, state]
-        };
         Ok(Self {
             root: root.into(),
             state: state.into(),
-            _locks: distinct.into_iter().map(lock).collect::<Result<_>>()?,
+            _locks: locks,
         })
     }
 
-    /// Without root, this must wait for the user namespace: litter may belong to subordinate IDs.
+    /// Removes leftover drafts, and makes what is missing. Without root, this must be called in the
+    /// user namespace, because leftover files may belong to subordinate IDs.
     pub fn prepare(&self) -> Result<()> {
-        // Emptied rather than made anew, which a full disk would not allow.
-        disk::list(&self.tmp())?
-            .iter()
-            .try_for_each(|draft| tree::remove(draft))?;
+        // Empty the directory rather than make it anew, which a full disk would not allow.
+        for draft in disk::list(&self.drafts())? {
+            tree::remove(&draft)?;
+        }
         for dir in [
-            self.tmp(),
+            self.drafts(),
             self.damaged(),
             self.pods(),
             self.sockets(),
@@ -72,21 +58,24 @@ impl Directories {
         ] {
             disk::private_dir(&dir)?;
         }
+
         let link = self.root.join(STATE_LINK);
-        if fs::read_link(&link).ok().as_ref() != Some(&self.state) {
+        let is_up_to_date = fs::read_link(&link).is_ok_and(|target| target == self.state);
+        if !is_up_to_date {
             disk::remove_file(&link)?;
             std::os::unix::fs::symlink(&self.state, &link)
                 .with_context(|| format!("create {}", link.display()))?;
         }
+
         let format_file = self.root.join("format");
-        if format_file.exists() {
-            Ok(())
-        } else {
-            disk::save(&format_file, &FORMAT)
+        if !format_file.exists() {
+            disk::save(&format_file, &FORMAT)?;
         }
+        Ok(())
     }
 
-    /// For reading alone, beside a daemon or without one.
+    /// Returns the directories without locking them. They may only be read, since a daemon may be
+    /// using them.
     pub fn unclaimed(root: &Path, state: &Path) -> Self {
         Self {
             root: root.into(),
@@ -95,6 +84,7 @@ impl Directories {
         }
     }
 
+    /// Returns the directories that the `pod` module uses.
     pub fn for_pods(&self) -> crate::pod::Directories {
         crate::pod::Directories {
             pods: self.pods(),
@@ -103,45 +93,89 @@ impl Directories {
         }
     }
 
+    /// Returns the directory that has a subdirectory for each pod.
     pub fn pods(&self) -> PathBuf {
         self.root.join("pods")
     }
 
-    /// Layers being unpacked or deleted. It is emptied at each start.
-    pub fn tmp(&self) -> PathBuf {
+    /// Returns the directory of layers that are being unpacked or deleted. It is emptied at each
+    /// start.
+    pub fn drafts(&self) -> PathBuf {
         self.root.join("drafts")
     }
 
+    /// Returns the directory in which what could not be read is set aside.
     pub fn damaged(&self) -> PathBuf {
         self.root.join("damaged")
     }
 
+    /// Returns the file that keeps the node's range of pod addresses.
     pub fn pod_cidr_file(&self) -> PathBuf {
         self.root.join("pod-cidr.json")
     }
 
+    /// Returns the directory of the supervisors' sockets.
     pub fn sockets(&self) -> PathBuf {
         self.state.join("supervisors")
     }
 
+    /// Returns the directory for the copy of the stage1 program that supervisors run.
     pub fn binaries(&self) -> PathBuf {
         self.state.join("stage1")
     }
 }
 
-/// Our own subdirectories are private, so the mode of a directory that the operator made is left alone.
+/// Fails if the root has a format that this build does not know. A new root has none yet.
+fn check_format(root: &Path) -> Result<()> {
+    let path = root.join("format");
+    let content = fs::read_to_string(&path)
+        .or_absent()
+        .with_context(|| format!("read {}", path.display()))?;
+    let Some(content) = content else {
+        return Ok(());
+    };
+
+    let format = content.trim();
+    ensure!(
+        format == FORMAT.to_string(),
+        "{} has the format {format:?}, and this nacelle knows only {FORMAT}",
+        root.display()
+    );
+    Ok(())
+}
+
+/// Fails if the last daemon used another state directory, and supervisors' sockets are still there.
+fn check_state_change(root: &Path, state: &Path) -> Result<()> {
+    let Ok(earlier) = fs::read_link(root.join(STATE_LINK)) else {
+        return Ok(());
+    };
+    if fs::canonicalize(&earlier).ok() == fs::canonicalize(state).ok() {
+        return Ok(());
+    }
+
+    let sockets_dir = Directories::unclaimed(root, &earlier).sockets();
+    if disk::list(&sockets_dir).is_ok_and(|sockets| !sockets.is_empty()) {
+        bail!(
+            "pods are running with the state directory {}; remove them before you change it",
+            earlier.display()
+        );
+    }
+    Ok(())
+}
+
+/// Locks a directory, which is made if need be.
 fn lock(dir: &Path) -> Result<File> {
+    // A directory that the operator made keeps its mode, since our subdirectories are private.
     if !dir.is_dir() {
         disk::private_dir(dir)?;
     }
     let handle = File::open(dir).with_context(|| format!("open {}", dir.display()))?;
-    // A daemon that has just been killed may need a moment to be gone.
+
+    // Keep trying, since a daemon that has just been killed may need a moment to be gone.
     for _ in 0..100 {
         match handle.try_lock() {
             Ok(()) => return Ok(handle),
-            Err(TryLockError::WouldBlock) => {
-                std::thread::sleep(std::time::Duration::from_millis(20))
-            }
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
             Err(TryLockError::Error(cause)) => {
                 return Err(cause).with_context(|| format!("lock {}", dir.display()));
             }

@@ -1,4 +1,4 @@
-//! The daemon's own Prometheus metrics. Those of pods go through CRI.
+//! Serves the daemon's own Prometheus metrics. Those of pods go through CRI.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,8 +18,12 @@ use tonic::codegen::{Service, http};
 
 use crate::pod::Pods;
 
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(2);
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 type Labels = Vec<(&'static str, String)>;
 
+/// The durations and errors of CRI calls. Clones share the same figures.
 #[derive(Clone)]
 pub struct Calls {
     seconds: Family<Labels, Histogram>,
@@ -37,12 +41,30 @@ impl Default for Calls {
     }
 }
 
+impl Calls {
+    fn record(&self, call: String, start: Instant, headers: &http::HeaderMap) {
+        let mut labels = vec![("call", call)];
+        self.seconds
+            .get_or_create(&labels)
+            .observe(start.elapsed().as_secs_f64());
+
+        if let Some(status) = tonic::Status::from_header_map(headers)
+            && status.code() != tonic::Code::Ok
+        {
+            labels.push(("code", format!("{:?}", status.code())));
+            self.errors.get_or_create(&labels).inc();
+        }
+    }
+}
+
 /// A gRPC service whose calls are counted.
 #[derive(Clone)]
 pub struct Measured<S>(pub S, pub Calls);
 
-impl<S: Service<http::Request<B>, Response = http::Response<R>, Future: Send + 'static>, B, R>
-    Service<http::Request<B>> for Measured<S>
+impl<S, B, R> Service<http::Request<B>> for Measured<S>
+where
+    S: Service<http::Request<B>, Response = http::Response<R>>,
+    S::Future: Send + 'static,
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -53,87 +75,85 @@ impl<S: Service<http::Request<B>, Response = http::Response<R>, Future: Send + '
     }
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let call = (
-            "call",
-            request
-                .uri()
-                .path()
-                .rsplit('/')
-                .next()
-                .unwrap_or_default()
-                .replace(|it: char| !it.is_ascii_alphabetic(), ""),
-        );
-        let (start, calls, answer) = (Instant::now(), self.1.clone(), self.0.call(request));
+        let call = call_name(request.uri().path());
+        let start = Instant::now();
+        let calls = self.1.clone();
+        let answer = self.0.call(request);
         Box::pin(async move {
             let response = answer.await?;
-            calls
-                .seconds
-                .get_or_create(&vec![call.clone()])
-                .observe(start.elapsed().as_secs_f64());
-            if let Some(status) = tonic::Status::from_header_map(response.headers())
-                .filter(|status| status.code() != tonic::Code::Ok)
-            {
-                calls
-                    .errors
-                    .get_or_create(&vec![call, ("code", format!("{:?}", status.code()))])
-                    .inc();
-            }
+            calls.record(call, start, response.headers());
             Ok(response)
         })
     }
 }
 
+/// Returns the letters of the method's name, which is the last part of a request's path.
+fn call_name(path: &str) -> String {
+    let method = path.rsplit('/').next().unwrap_or_default();
+    method.chars().filter(char::is_ascii_alphabetic).collect()
+}
+
+/// Listens on `address`, and answers scrapes in the background.
 pub async fn start(address: SocketAddr, calls: Calls, pods: Arc<Pods>) -> Result<()> {
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("listen for metrics on {address}"))?;
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                // One at a time, so that strangers cannot make us hold many. A scraper that fails tries again.
-                Ok((socket, _)) => drop(
-                    tokio::time::timeout(Duration::from_secs(2), respond(socket, &calls, &pods))
-                        .await,
-                ),
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    });
+    tokio::spawn(serve(listener, calls, pods));
     Ok(())
 }
 
+/// Answers one connection at a time, so that strangers cannot make the daemon hold many.
+async fn serve(listener: TcpListener, calls: Calls, pods: Arc<Pods>) {
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        // A failure is ignored, since the scraper tries again.
+        let _ = tokio::time::timeout(SCRAPE_TIMEOUT, respond(socket, &calls, &pods)).await;
+    }
+}
+
 async fn respond(mut socket: TcpStream, calls: &Calls, pods: &Pods) -> Result<()> {
+    // Skip the request's head. Every request gets the same page.
     let mut head = BufReader::new((&mut socket).take(16 << 10)).lines();
-    while head.next_line().await?.is_some_and(|line| !line.is_empty()) {}
-    let page = page(calls, pods)?;
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    while let Some(line) = head.next_line().await? {
+        if line.is_empty() {
+            break;
+        }
+    }
+
+    let page = render_page(calls, pods)?;
     let response = format!(
-        "HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{page}",
+        "HTTP/1.1 200 OK\r\n\
+         Content-Type: {CONTENT_TYPE}\r\n\
+         Content-Length: {}\r\n\
+         Connection: close\r\n\
+         \r\n\
+         {page}",
         page.len()
     );
     Ok(socket.write_all(response.as_bytes()).await?)
 }
 
-fn page(calls: &Calls, pods: &Pods) -> Result<String> {
-    let (by_state, apps, pulls, bytes) = (
-        Family::<Labels, Gauge>::default(),
-        <Gauge>::default(),
-        <Gauge>::default(),
-        <Counter>::default(),
-    );
+fn render_page(calls: &Calls, pods: &Pods) -> Result<String> {
+    let by_state = Family::<Labels, Gauge>::default();
+    let apps: Gauge = Gauge::default();
     for pod in pods.pods() {
-        by_state
-            .get_or_create(&vec![
-                ("flavour", pod.flavour.name.clone()),
-                ("ready", pod.is_ready().to_string()),
-            ])
-            .inc();
+        let labels = vec![
+            ("flavour", pod.flavour.name.clone()),
+            ("ready", pod.is_ready().to_string()),
+        ];
+        by_state.get_or_create(&labels).inc();
         apps.inc_by(pod.running_apps().len().try_into()?);
     }
+
+    let pulls: Gauge = Gauge::default();
     pulls.set(pods.images.pulls().len().try_into()?);
+    let bytes: Counter = Counter::default();
     bytes.inc_by(pods.images.bytes_pulled());
 
-    let (mut registry, mut page) = (Registry::with_prefix("nacelle"), String::new());
+    let mut registry = Registry::with_prefix("nacelle");
     registry.register(
         "call_duration_seconds",
         "How long CRI calls took, pulls among them",
@@ -144,6 +164,8 @@ fn page(calls: &Calls, pods: &Pods) -> Result<String> {
     registry.register("running_apps", "Apps that are running", apps);
     registry.register("pulls_under_way", "Pulls that have not finished", pulls);
     registry.register("pulled_bytes", "Bytes of layers fetched", bytes);
+
+    let mut page = String::new();
     prometheus_client::encoding::text::encode(&mut page, &registry)?;
     Ok(page)
 }

@@ -1,24 +1,27 @@
-//! Puts the parts together, and serves until told to stop. Pods do not notice when it does.
+//! Puts the daemon's parts together, and serves until it is told to stop. Pods keep running when it
+//! stops.
 
 mod authority;
 mod config;
 mod deadline;
 mod directories;
 mod metrics;
+mod settings;
 mod socket;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use config::{Config, Settings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
+pub use self::config::Config;
 use self::deadline::Deadlines;
 pub use self::directories::Directories;
 use self::metrics::{Calls, Measured};
+pub use self::settings::Settings;
 use crate::flavour::Flavours;
 use crate::image::{Images, PullSettings, Stacking};
 use crate::launch::{self, Launcher};
@@ -28,30 +31,22 @@ use crate::rootless::Rootless;
 use crate::support::disk;
 use crate::{admin, bundle, cri, stream};
 
-/// The async threads only pass messages on; work is done by blocking threads and by the supervisors.
+/// Few async threads are needed, since they only pass messages on. Blocking threads and the
+/// supervisors do the work.
 const MAX_WORKER_THREADS: usize = 4;
 
+/// Runs the daemon until SIGTERM or SIGINT. The process must have only one thread, since a daemon
+/// without root enters new namespaces here.
 pub fn run(config: Config) -> Result<()> {
-    // One descriptor for each pod, and one for each layer of an image being read.
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("raise the limit on open files")?;
+    raise_open_file_limit()?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 
     let flavours = config.flavours()?;
     let dirs = Directories::claim(&config.root, &config.state)?;
-    let enter = || {
-        Rootless::enter(
-            &config.root,
-            &config.state,
-            config.launcher != launch::Choice::Direct,
-        )
-    };
-    let rootless = (!nix::unistd::geteuid().is_root())
-        .then(enter)
-        .transpose()?
-        .map(Arc::new);
+    let rootless = enter_rootless(&config)?;
     dirs.prepare()?;
     config.publish()?;
+
     let workers = std::thread::available_parallelism()
         .map_or(1, usize::from)
         .min(MAX_WORKER_THREADS);
@@ -60,9 +55,28 @@ pub fn run(config: Config) -> Result<()> {
         .enable_all()
         .build()?;
     let served = runtime.block_on(serve(config, &dirs, flavours, rootless));
-    // Whatever is under way is undone or finished by the next daemon, exactly as after a crash.
+
+    // Do not wait for work that is under way. The next daemon undoes or finishes it, exactly as
+    // after a crash.
     runtime.shutdown_background();
     served
+}
+
+/// Raises the soft limit to the hard one. The daemon holds a descriptor for each pod, and one for
+/// each layer of an image that it is reading.
+fn raise_open_file_limit() -> Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("raise the limit on open files")
+}
+
+/// Enters the namespaces of a rootless daemon. Returns `None` for root, who needs none.
+fn enter_rootless(config: &Config) -> Result<Option<Arc<Rootless>>> {
+    if nix::unistd::geteuid().is_root() {
+        return Ok(None);
+    }
+    let may_use_systemd = config.launcher != launch::Choice::Direct;
+    let rootless = Rootless::enter(&config.root, &config.state, may_use_systemd)?;
+    Ok(Some(Arc::new(rootless)))
 }
 
 async fn serve(
@@ -71,75 +85,117 @@ async fn serve(
     flavours: Flavours,
     rootless: Option<Arc<Rootless>>,
 ) -> Result<()> {
+    let pods = open_pods(&config, dirs, flavours, &rootless).await?;
+    let streams = stream::Server::start(config.stream_address, rootless.as_deref()).await?;
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    // Listen only now that every pod is known. An earlier caller must find nobody here, rather than
+    // get a short list.
+    let admin_socket = config.state.join(admin::SOCKET);
+    let admin_connections = socket::listen(&admin_socket)?;
+    let cri_connections = socket::listen(&config.listen)?;
+
+    let calls = Calls::default();
+    if let Some(address) = config.metrics_address {
+        metrics::start(address, calls.clone(), pods.clone()).await?;
+    }
+    report_ready(&config, &pods);
+
+    let cri_routes = cri::routes(
+        pods.clone(),
+        streams.clone(),
+        config.exec_sync_awaits_output,
+    );
+    let cri_service = Measured(Deadlines(cri_routes), calls);
+    let admin_service = Deadlines(admin::routes(pods.clone()));
+    tokio::select! {
+        served = Server::builder().serve_with_incoming(admin_service, admin_connections) => {
+            served.context("serve the admin API")?;
+        }
+        served = Server::builder().serve_with_incoming(cri_service, cri_connections) => {
+            served.context("serve CRI")?;
+        }
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+
+    let removed = disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen));
+    streams.stop().await;
+    removed
+}
+
+/// Sets up all that pods depend on, and recovers the pods that are on disk.
+async fn open_pods(
+    config: &Config,
+    dirs: &Directories,
+    flavours: Flavours,
+    rootless: &Option<Arc<Rootless>>,
+) -> Result<Arc<Pods>> {
     let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
-    let patience = Duration::from_secs(config.pull_stall_seconds.get().into());
+    let images = open_images(config, dirs)?;
+    let cni = Cni::new(
+        config.cni_conf_dir.clone(),
+        config.cni_bin_dirs.clone(),
+        dirs.sockets(),
+        dirs.pod_cidr_file(),
+        rootless.clone(),
+    )
+    .with_proxy(config.cni_proxy);
+    let bundles = bundle::Builder::new(bundle_policy(config, rootless.as_deref()))?;
+
+    if let Some(rootless) = rootless {
+        rootless
+            .delegation
+            .warn_of_missing_controllers(config.ignore_limits);
+    }
+    Pods::open(
+        dirs.for_pods(),
+        Arc::new(images),
+        cni,
+        launcher,
+        flavours,
+        bundles,
+    )
+    .await
+}
+
+fn open_images(config: &Config, dirs: &Directories) -> Result<Images> {
     let pull_settings = PullSettings {
-        config_dir: config.registry_config_dir,
-        patience,
+        config_dir: config.registry_config_dir.clone(),
+        patience: Duration::from_secs(config.pull_stall_seconds.get().into()),
     };
     let stacking = if config.unpack_like_containerd {
         Stacking::LikeContainerd
     } else {
         Stacking::InOrder
     };
-    let images = Images::open(
+    Images::open(
         &config.root,
-        &dirs.tmp(),
+        &dirs.drafts(),
         &dirs.damaged(),
         pull_settings,
         stacking,
-    )?;
-    let cni = Cni::new(
-        config.cni_conf_dir,
-        config.cni_bin_dirs,
-        dirs.sockets(),
-        dirs.pod_cidr_file(),
-        rootless.clone(),
     )
-    .with_proxy(config.cni_proxy);
+}
 
-    let specs = bundle::Builder::new(bundle::Policy {
-        cdi_dirs: config.cdi_spec_dirs,
+fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy {
+    bundle::Policy {
+        cdi_dirs: config.cdi_spec_dirs.clone(),
         seccomp_dialect: config.seccomp_dialect,
         label_all: config.selinux,
         emulate_mknod: config.emulate_mknod,
-        delegated: rootless
-            .as_ref()
-            .map(|it| it.delegation.controllers.clone()),
+        delegated: rootless.map(|rootless| rootless.delegation.controllers.clone()),
         ignore_limits: config.ignore_limits,
-        ulimits: config.default_ulimits,
+        ulimits: config.default_ulimits.clone(),
         devices_belong_to_app: config.device_ownership_from_security_context,
-        quirks: config.containerd_quirks,
-    })?;
-    rootless.iter().for_each(|it| {
-        it.delegation
-            .warn_of_missing_controllers(config.ignore_limits)
-    });
-    let pods = Pods::open(
-        dirs.for_pods(),
-        Arc::new(images),
-        cni,
-        launcher,
-        flavours,
-        specs,
-    )
-    .await?;
-    let streams = stream::Server::start(config.stream_address, rootless.as_deref()).await?;
-
-    // Only now: until every pod is known, a caller must find nobody here rather than a short list.
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let admin_socket = config.state.join(admin::SOCKET);
-    let (admins, connections, calls) = (
-        socket::listen(&admin_socket)?,
-        socket::listen(&config.listen)?,
-        Calls::default(),
-    );
-    if let Some(address) = config.metrics_address {
-        metrics::start(address, calls.clone(), pods.clone()).await?;
+        quirks: config.containerd_quirks.clone(),
     }
+}
+
+/// Tells the log and systemd that the daemon is serving.
+fn report_ready(config: &Config, pods: &Pods) {
     let launcher = if pods.launcher.uses_systemd() {
         "systemd"
     } else {
@@ -152,19 +208,4 @@ async fn serve(
         config.listen.display()
     );
     socket::tell_systemd_ready();
-
-    let cri_routes = cri::routes(
-        pods.clone(),
-        streams.clone(),
-        config.exec_sync_awaits_output,
-    );
-    tokio::select! {
-        served = Server::builder().serve_with_incoming(Deadlines(admin::routes(pods.clone())), admins) => served.context("serve the admin API")?,
-        served = Server::builder().serve_with_incoming(Measured(Deadlines(cri_routes), calls), connections) => served.context("serve CRI")?,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    let removed = disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen));
-    streams.stop().await;
-    removed
 }

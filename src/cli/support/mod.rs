@@ -1,4 +1,4 @@
-//! What the verbs share: the way to the daemon, and the habits of their output.
+//! What the verbs share: how they reach the daemon, and how they print.
 
 pub mod log;
 pub mod names;
@@ -21,147 +21,148 @@ use crate::daemon::{Config, Directories};
 use crate::pod::offline;
 use crate::support::text;
 
+/// A connection to the daemon's admin API.
 pub type Client = AdminClient<Channel>;
 
+// The values of `--output`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
     Table,
     Json,
 }
 
-pub struct Shell {
+/// The global options, which say where a verb finds the daemon and how it prints.
+pub struct Cli {
     state: Option<PathBuf>,
-    file: Option<PathBuf>,
+    config_file: Option<PathBuf>,
     pub format: Format,
 }
 
-impl Shell {
-    pub fn new(state: Option<PathBuf>, file: Option<PathBuf>, format: Format) -> Self {
+impl Cli {
+    /// Takes the values of `--state`, `--config` and `--output`.
+    pub fn new(state: Option<PathBuf>, config_file: Option<PathBuf>, format: Format) -> Self {
         Self {
             state,
-            file,
+            config_file,
             format,
         }
     }
 
+    /// Returns the daemon's settings, whether or not it is running.
     pub fn config(&self) -> Result<Config> {
-        Config::in_effect(self.state.clone(), self.file.as_deref())
+        Config::in_effect(self.state.clone(), self.config_file.as_deref())
     }
 
+    /// Connects to the daemon. The client does not reconnect if the connection is lost.
     pub async fn connect(&self) -> Result<Client> {
-        let path = Config::state_dir(self.state.clone(), self.file.as_deref())?.join(admin::SOCKET);
-        let mut socket = Some(
-            UnixStream::connect(&path)
-                .await
-                .with_context(|| format!("reach the daemon at {}", path.display()))?,
-        );
-        let once = tower::service_fn(move |_| {
-            std::future::ready(
-                socket
-                    .take()
-                    .map(TokioIo::new)
-                    .context("the daemon has gone"),
-            )
+        let state_dir = Config::state_dir(self.state.clone(), self.config_file.as_deref())?;
+        let path = state_dir.join(admin::SOCKET);
+        let socket = UnixStream::connect(&path)
+            .await
+            .with_context(|| format!("reach the daemon at {}", path.display()))?;
+
+        let mut unused_socket = Some(TokioIo::new(socket));
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(unused_socket.take().context("the daemon has gone"))
         });
         let channel = Endpoint::from_static("http://localhost")
-            .connect_with_connector(once)
+            .connect_with_connector(connector)
             .await?;
         Ok(AdminClient::new(channel).max_decoding_message_size(usize::MAX))
     }
 
-    /// From the daemon, or else from the records, and then with the reason.
-    pub async fn look(&self, with_usage: bool) -> Result<(Vec<api::Pod>, Option<anyhow::Error>)> {
-        let absence = match self.connect().await {
-            Ok(mut client) => return Ok((list(&mut client, with_usage).await?, None)),
-            Err(absence) => absence,
+    /// Returns the pods, as the daemon lists them. If the daemon cannot be reached, it reads them
+    /// from the records, and also returns the error from connecting.
+    pub async fn pods_quietly(
+        &self,
+        with_usage: bool,
+    ) -> Result<(Vec<api::Pod>, Option<anyhow::Error>)> {
+        let connect_error = match self.connect().await {
+            Ok(mut client) => return Ok((list_pods(&mut client, with_usage).await?, None)),
+            Err(error) => error,
         };
+
         let config = self.config()?;
         if !config.root.exists() {
-            return Err(absence);
+            return Err(connect_error);
         }
-        let found =
-            offline::load(Directories::unclaimed(&config.root, &config.state).for_pods()).await?;
-        Ok((
-            in_order(
-                found
-                    .iter()
-                    .map(|(pod, _)| view::pod(pod, with_usage))
-                    .collect(),
-            ),
-            Some(absence),
-        ))
+
+        let dirs = Directories::unclaimed(&config.root, &config.state);
+        let records = offline::load(dirs.for_pods()).await?;
+        let pods = records
+            .iter()
+            .map(|(pod, _)| view::pod(pod, with_usage))
+            .collect();
+        Ok((sorted(pods), Some(connect_error)))
     }
 
-    /// As `look`, saying so if the daemon is down.
+    /// Returns the pods as `pods_quietly` does, and tells the user if the daemon is down.
     pub async fn pods(&self, with_usage: bool) -> Result<Vec<api::Pod>> {
-        let (pods, absence) = self.look(with_usage).await?;
-        if let Some(absence) = absence {
+        let (pods, connect_error) = self.pods_quietly(with_usage).await?;
+        if let Some(error) = connect_error {
             note(&format!(
-                "the daemon is down, so this is from its records ({absence:#})"
+                "the daemon is down, so this is from its records ({error:#})"
             ));
         }
         Ok(pods)
     }
 
-    /// `data` as JSON, or else the text for people.
-    pub fn show(&self, data: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
-        if self.format == Format::Json {
-            print_json(data)
-        } else {
-            print(&for_people())
+    /// Prints `data` if the user asked for JSON, and otherwise the text from `render`.
+    pub fn show(&self, data: &impl Serialize, render: impl FnOnce() -> String) -> Result<()> {
+        match self.format {
+            Format::Json => print_json(data),
+            Format::Table => print(&render()),
         }
     }
 
-    /// For output that goes on: JSON is one object a line.
-    pub fn show_next(
-        &self,
-        data: &impl Serialize,
-        for_people: impl FnOnce() -> String,
-    ) -> Result<()> {
-        print(&if self.format == Format::Json {
-            serde_json::to_string(data)? + "\n"
-        } else {
-            for_people()
-        })
+    /// Prints one item of a stream. It is like `show`, except that the JSON takes one line.
+    pub fn show_next(&self, data: &impl Serialize, render: impl FnOnce() -> String) -> Result<()> {
+        let text = match self.format {
+            Format::Json => serde_json::to_string(data)? + "\n",
+            Format::Table => render(),
+        };
+        print(&text)
     }
 }
 
-pub async fn list(client: &mut Client, with_usage: bool) -> Result<Vec<api::Pod>> {
-    Ok(in_order(
-        client
-            .list(api::ListRequest { with_usage })
-            .await?
-            .into_inner()
-            .pods,
-    ))
+/// Asks the daemon for its pods, and sorts them by namespace, name and time of creation.
+pub async fn list_pods(client: &mut Client, with_usage: bool) -> Result<Vec<api::Pod>> {
+    let response = client.list(api::ListRequest { with_usage }).await?;
+    Ok(sorted(response.into_inner().pods))
 }
 
-fn in_order(mut pods: Vec<api::Pod>) -> Vec<api::Pod> {
+fn sorted(mut pods: Vec<api::Pod>) -> Vec<api::Pod> {
     pods.sort_by(|a, b| {
         (&a.namespace, &a.name, a.created_at).cmp(&(&b.namespace, &b.name, b.created_at))
     });
     pods
 }
 
+/// Writes to standard output. Unlike `print!`, it returns an error if the output is closed.
 pub fn print(text: &str) -> Result<()> {
     print_bytes(text.as_bytes())
 }
 
+/// Writes to standard output, and flushes it.
 pub fn print_bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = std::io::stdout().lock();
-    Ok(stdout.write_all(bytes).and_then(|()| stdout.flush())?)
+    stdout.write_all(bytes)?;
+    stdout.flush()?;
+    Ok(())
 }
 
+/// Prints indented JSON, followed by a newline.
 pub fn print_json(data: &impl Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(data)? + "\n"))
 }
 
-/// On standard error, which may be closed.
+/// Writes a message to standard error. A failure is ignored, since that may be closed.
 pub fn note(message: &str) {
     let lines: Vec<_> = message.lines().map(text::printable).collect();
     let _ = writeln!(std::io::stderr(), "nacelle: {}", lines.join("\n  "));
 }
 
+/// Returns whether standard output is a terminal whose user has not turned colour off.
 pub fn is_colourful() -> bool {
     std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()
 }
@@ -175,7 +176,8 @@ pub struct Force {
 }
 
 impl Force {
-    pub fn allows(&self, owner: &str, name: &str) -> Result<()> {
+    /// Fails for a pod or an app that the CLI does not own, unless `--force` was given.
+    pub fn check(&self, owner: &str, name: &str) -> Result<()> {
         ensure!(
             self.force || owner == "cli",
             "{name} belongs to kubelet; add --force to go behind its back"

@@ -1,117 +1,165 @@
-//! Finding the pod or the app that a person means.
+//! Names pods and apps, and finds the one that a user means.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use crate::admin::api::{App, Pod};
 
+/// A pod, or one of its apps.
+type Target<'a> = (&'a Pod, Option<&'a App>);
+
+/// What a name may refer to.
+#[derive(Clone, Copy, PartialEq)]
+enum Search {
+    Pods,
+    PodsAndApps,
+}
+
+/// Returns `NAMESPACE/NAME`.
 pub fn of_pod(pod: &Pod) -> String {
     format!("{}/{}", pod.namespace, pod.name)
 }
 
+/// Returns `NAMESPACE/POD/APP`.
 pub fn of_app(pod: &Pod, app: &App) -> String {
     format!("{}/{}", of_pod(pod), app.name)
 }
 
-pub fn short(id: &str) -> &str {
-    let id = id.rsplit(':').next().unwrap_or(id);
-    id.get(..12).unwrap_or(id)
+/// Returns the first 12 digits of an ID or a digest.
+pub fn short_id(id: &str) -> &str {
+    let digits = id.rsplit(':').next().unwrap_or(id);
+    digits.get(..12).unwrap_or(digits)
 }
 
-/// The latest attempt of each of its apps.
-pub fn current(pod: &Pod) -> Vec<&App> {
+/// Returns the latest attempt of each of the pod's apps.
+pub fn current_apps(pod: &Pod) -> Vec<&App> {
     pod.apps
         .iter()
-        .filter(|app| {
-            !pod.apps
-                .iter()
-                .any(|other| other.name == app.name && other.created_at > app.created_at)
-        })
+        .filter(|app| is_current_app(pod, app))
         .collect()
 }
 
-pub fn pod<'a>(pods: &'a [Pod], name: &str) -> Result<&'a Pod> {
-    match find(pods, name, false)? {
+/// Returns the one pod that `name` refers to.
+pub fn find_pod<'a>(pods: &'a [Pod], name: &str) -> Result<&'a Pod> {
+    match find(pods, name, Search::Pods)? {
         Some((pod, _)) => Ok(pod),
         None => bail!("there is no pod {name:?}"),
     }
 }
 
-pub fn pod_or_app<'a>(pods: &'a [Pod], name: &str) -> Result<(&'a Pod, Option<&'a App>)> {
-    find(pods, name, true)?.ok_or_else(|| anyhow::anyhow!("there is no pod or app {name:?}"))
-}
-
-/// A pod stands for its only app, or its only running one.
-pub fn app<'a>(pods: &'a [Pod], name: &str) -> Result<(&'a Pod, &'a App)> {
-    let (pod, named) = pod_or_app(pods, name)?;
-    let all = named.map_or_else(|| current(pod), |app| vec![app]);
-    let running: Vec<_> = all
-        .iter()
-        .copied()
-        .filter(|app| app.state == "running")
-        .collect();
-    match (&all[..], &running[..]) {
-        (&[app], _) | (_, &[app]) => Ok((pod, app)),
-        ([], _) => bail!("the pod {} has no app", of_pod(pod)),
-        _ => bail!(
-            "{name} could be:\n{}",
-            candidates(all.into_iter().map(|app| (pod, Some(app))))
-        ),
+/// Returns the one pod or app that `name` refers to. An app comes with its pod.
+pub fn find_pod_or_app<'a>(pods: &'a [Pod], name: &str) -> Result<Target<'a>> {
+    match find(pods, name, Search::PodsAndApps)? {
+        Some(target) => Ok(target),
+        None => bail!("there is no pod or app {name:?}"),
     }
 }
 
-/// Names come before IDs, since a name may be hexadecimal, and pods before apps. Earlier attempts answer to IDs only.
-fn find<'a>(
-    pods: &'a [Pod],
-    name: &str,
-    or_app: bool,
-) -> Result<Option<(&'a Pod, Option<&'a App>)>> {
-    let is_latest = |pod: &&Pod| {
-        pod.state == "ready"
-            || !pods
-                .iter()
-                .any(|other| of_pod(other) == of_pod(pod) && other.created_at > pod.created_at)
-    };
-    let ends_with_name = |full: String| format!("/{full}").ends_with(&format!("/{name}"));
-    let has_id = |id: &str| !name.is_empty() && id.starts_with(name);
-    let apps_of = |pod: &'a Pod, apps: Vec<&'a App>| {
-        apps.into_iter()
-            .filter(move |_| or_app)
-            .map(move |app| (pod, Some(app)))
-    };
-    let latest = || pods.iter().filter(is_latest);
-    let everything = pods.iter().flat_map(|pod| {
-        [(pod, None)]
-            .into_iter()
-            .chain(apps_of(pod, pod.apps.iter().collect()))
-    });
-    let tiers: [Vec<_>; 3] = [
-        latest()
-            .filter(|pod| ends_with_name(of_pod(pod)))
-            .map(|pod| (pod, None))
-            .collect(),
-        latest()
-            .flat_map(|pod| apps_of(pod, current(pod)))
-            .filter(|(pod, app)| app.is_some_and(|app| ends_with_name(of_app(pod, app))))
-            .collect(),
-        everything
-            .filter(|(pod, app)| has_id(app.map_or(&pod.id, |app| &app.id)))
-            .collect(),
-    ];
-    match tiers
-        .into_iter()
-        .find(|found| !found.is_empty())
-        .unwrap_or_default()[..]
-    {
+/// Returns the one app that `name` refers to, with its pod. A pod's name stands for its only app,
+/// or for its only running one.
+pub fn find_app<'a>(pods: &'a [Pod], name: &str) -> Result<(&'a Pod, &'a App)> {
+    let (pod, named_app) = find_pod_or_app(pods, name)?;
+    if let Some(app) = named_app {
+        return Ok((pod, app));
+    }
+
+    let apps = current_apps(pod);
+    match apps[..] {
+        [] => bail!("the pod {} has no app", of_pod(pod)),
+        [app] => return Ok((pod, app)),
+        _ => {}
+    }
+
+    let running: Vec<_> = apps.iter().filter(|app| app.state == "running").collect();
+    if let [app] = running[..] {
+        return Ok((pod, app));
+    }
+
+    let candidates: Vec<_> = apps.into_iter().map(|app| (pod, Some(app))).collect();
+    Err(ambiguity_error(name, &candidates))
+}
+
+/// Tries the names of pods, then the names of apps, and then IDs. Names come before IDs because a
+/// name may be hexadecimal. Earlier attempts are found only by their IDs.
+fn find<'a>(pods: &'a [Pod], name: &str, search: Search) -> Result<Option<Target<'a>>> {
+    let mut found = pods_named(pods, name);
+    if found.is_empty() && search == Search::PodsAndApps {
+        found = apps_named(pods, name);
+    }
+    if found.is_empty() && !name.is_empty() {
+        found = with_id_prefix(pods, name, search);
+    }
+
+    match found[..] {
         [] => Ok(None),
-        [one] => Ok(Some(one)),
-        ref several => bail!("{name} could be:\n{}", candidates(several.iter().copied())),
+        [target] => Ok(Some(target)),
+        _ => Err(ambiguity_error(name, &found)),
     }
 }
 
-fn candidates<'a>(found: impl Iterator<Item = (&'a Pod, Option<&'a App>)>) -> String {
-    let line = |(pod, app): (&Pod, Option<&App>)| match app {
-        Some(app) => format!("{}  {}", short(&app.id), of_app(pod, app)),
-        None => format!("{}  {}", short(&pod.id), of_pod(pod)),
-    };
-    found.map(line).collect::<Vec<_>>().join("\n")
+fn pods_named<'a>(pods: &'a [Pod], name: &str) -> Vec<Target<'a>> {
+    current_pods(pods)
+        .filter(|pod| ends_with_name(&of_pod(pod), name))
+        .map(|pod| (pod, None))
+        .collect()
+}
+
+fn apps_named<'a>(pods: &'a [Pod], name: &str) -> Vec<Target<'a>> {
+    let mut found = Vec::new();
+    for pod in current_pods(pods) {
+        for app in current_apps(pod) {
+            if ends_with_name(&of_app(pod, app), name) {
+                found.push((pod, Some(app)));
+            }
+        }
+    }
+    found
+}
+
+fn with_id_prefix<'a>(pods: &'a [Pod], prefix: &str, search: Search) -> Vec<Target<'a>> {
+    let mut found = Vec::new();
+    for pod in pods {
+        if pod.id.starts_with(prefix) {
+            found.push((pod, None));
+        }
+        if search == Search::PodsAndApps {
+            for app in pod.apps.iter().filter(|app| app.id.starts_with(prefix)) {
+                found.push((pod, Some(app)));
+            }
+        }
+    }
+    found
+}
+
+/// Returns whether `name` is the last of the parts of `full_name`, or its last several.
+fn ends_with_name(full_name: &str, name: &str) -> bool {
+    format!("/{full_name}").ends_with(&format!("/{name}"))
+}
+
+/// Returns the pods that are ready, or that are the latest with their name.
+fn current_pods(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
+    pods.iter()
+        .filter(|pod| pod.state == "ready" || is_latest_pod(pods, pod))
+}
+
+fn is_latest_pod(pods: &[Pod], pod: &Pod) -> bool {
+    !pods
+        .iter()
+        .any(|other| of_pod(other) == of_pod(pod) && other.created_at > pod.created_at)
+}
+
+fn is_current_app(pod: &Pod, app: &App) -> bool {
+    !pod.apps
+        .iter()
+        .any(|other| other.name == app.name && other.created_at > app.created_at)
+}
+
+fn ambiguity_error(name: &str, candidates: &[Target<'_>]) -> anyhow::Error {
+    let mut lines = Vec::new();
+    for (pod, app) in candidates {
+        lines.push(match app {
+            Some(app) => format!("{}  {}", short_id(&app.id), of_app(pod, app)),
+            None => format!("{}  {}", short_id(&pod.id), of_pod(pod)),
+        });
+    }
+    anyhow!("{name} could be:\n{}", lines.join("\n"))
 }

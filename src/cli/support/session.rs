@@ -1,4 +1,4 @@
-//! Joining this terminal, or these pipes, to a command or an app.
+//! Joins this process's terminal or pipes to a command or an app.
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -7,8 +7,9 @@ use anyhow::{Context, Result, bail};
 use futures_util::stream;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::io::AsyncReadExt;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
+use tonic::Streaming;
 
 use super::{Client, print_bytes};
 use crate::admin::api::{Empty, Input, Opening, Output, Size, input, output};
@@ -16,112 +17,165 @@ use crate::admin::api::{Empty, Input, Opening, Output, Size, input, output};
 #[derive(Clone, clap::Args)]
 pub struct DetachKeys {
     /// On a terminal, these leave the app running and end the session
-    #[arg(long = "detach-keys", value_name = "KEYS", default_value = "ctrl-p,ctrl-q", value_parser = parse_keys)]
+    #[arg(
+        long = "detach-keys",
+        value_name = "KEYS",
+        default_value = "ctrl-p,ctrl-q",
+        value_parser = parse_keys
+    )]
     pub keys: std::vec::Vec<u8>,
 }
 
+/// How a session ended.
 pub enum Ending {
+    /// The command or the app exited with this code.
     Exited(i32),
+    /// The session ended without an exit, so the app may still be running.
     Detached,
 }
 
 impl From<Ending> for ExitCode {
     fn from(ending: Ending) -> Self {
-        if let Ending::Exited(code) = ending {
-            Self::from(u8::try_from(code).unwrap_or(u8::MAX))
-        } else {
-            Self::SUCCESS
+        match ending {
+            Ending::Exited(code) => Self::from(u8::try_from(code).unwrap_or(u8::MAX)),
+            Ending::Detached => Self::SUCCESS,
         }
     }
 }
 
-/// Ours, for an opening that wants a terminal. Without one here it is 0 by 0.
+/// Returns the size of this process's terminal, or 0 by 0 if it has none.
 pub fn terminal_size() -> Size {
-    let size = tcgetwinsize(std::io::stdout()).or_else(|_| tcgetwinsize(std::io::stdin()));
-    size.map(|size| Size {
-        columns: size.ws_col.into(),
-        rows: size.ws_row.into(),
-    })
-    .unwrap_or_default()
+    match tcgetwinsize(std::io::stdout()).or_else(|_| tcgetwinsize(std::io::stdin())) {
+        Ok(size) => Size {
+            columns: size.ws_col.into(),
+            rows: size.ws_row.into(),
+        },
+        Err(_) => Size::default(),
+    }
 }
 
-pub async fn converse(client: &mut Client, opening: Opening, detach_keys: &[u8]) -> Result<Ending> {
-    let (has_stdin, has_terminal) = (opening.stdin, opening.terminal.is_some());
-    let (sender, mut inputs) = mpsc::channel(1);
+/// Returns the value of `Opening::terminal` for a session that does or does not want a terminal.
+pub fn terminal_if(is_wanted: bool) -> Option<Size> {
+    if is_wanted {
+        Some(terminal_size())
+    } else {
+        None
+    }
+}
+
+/// Opens a session, and copies its input and output until it ends. The detach keys work only when
+/// they are typed on a terminal.
+pub async fn relay(client: &mut Client, opening: Opening, detach_keys: &[u8]) -> Result<Ending> {
+    let has_stdin = opening.stdin;
+    let has_terminal = opening.terminal.is_some();
+
+    let (sender, mut receiver) = mpsc::channel(1);
     sender.send(input::Kind::Open(opening)).await?;
     let inputs = stream::poll_fn(move |context| {
-        inputs
+        receiver
             .poll_recv(context)
             .map(|kind| Some(Input { kind: Some(kind?) }))
     });
     let mut outputs = client.connect(inputs).await?.into_inner();
-    let raw = (has_stdin && has_terminal && std::io::stdin().is_terminal())
-        .then(RawMode::enter)
-        .transpose()?;
 
+    let raw_mode = if has_stdin && has_terminal && std::io::stdin().is_terminal() {
+        Some(RawMode::enter()?)
+    } else {
+        None
+    };
+    let detach_keys = if raw_mode.is_some() { detach_keys } else { &[] };
     let mut resizes = signal(SignalKind::window_change())?;
-    let resize = async {
-        while has_terminal && resizes.recv().await.is_some() {
-            let _ = sender.send(input::Kind::Resize(terminal_size())).await;
-        }
-        std::future::pending().await
-    };
-    let drain = async {
-        while let Some(Output { kind }) = outputs.message().await? {
-            match kind {
-                Some(output::Kind::Stdout(bytes)) => print_bytes(&bytes)?,
-                Some(output::Kind::Stderr(bytes)) => std::io::stderr().write_all(&bytes)?,
-                Some(output::Kind::ExitCode(code)) => return Ok(Ending::Exited(code)),
-                None => {}
-            }
-        }
-        Ok(Ending::Detached)
-    };
+
     tokio::select! {
-        ending = drain => ending,
-        ending = resize => ending,
-        ending = feed(&sender, if raw.is_some() { detach_keys } else { &[] }), if has_stdin => ending,
+        ending = print_output(&mut outputs) => ending,
+        ending = send_resizes(&sender, &mut resizes), if has_terminal => ending,
+        ending = send_stdin(&sender, detach_keys), if has_stdin => ending,
     }
 }
 
-/// Returns only for the keys.
-async fn feed(sender: &mpsc::Sender<input::Kind>, keys: &[u8]) -> Result<Ending> {
-    let (mut stdin, mut buffer, mut pending) = (tokio::io::stdin(), vec![0; 32 << 10], Vec::new());
-    while let length @ 1.. = stdin
-        .read(&mut buffer)
-        .await
-        .context("read standard input")?
-    {
-        pending.extend_from_slice(&buffer[..length]);
-        let found = (0..pending.len()).find(|at| {
-            !keys.is_empty()
-                && (pending[*at..].starts_with(keys) || keys.starts_with(&pending[*at..]))
-        });
-        // What may be the start of the keys is held back.
-        let held = pending.split_off(found.unwrap_or(pending.len()));
-        let _ = sender
-            .send(input::Kind::Stdin(std::mem::replace(&mut pending, held)))
-            .await;
-        if !keys.is_empty() && pending.starts_with(keys) {
+async fn print_output(outputs: &mut Streaming<Output>) -> Result<Ending> {
+    while let Some(Output { kind }) = outputs.message().await? {
+        match kind {
+            Some(output::Kind::Stdout(bytes)) => print_bytes(&bytes)?,
+            Some(output::Kind::Stderr(bytes)) => std::io::stderr().write_all(&bytes)?,
+            Some(output::Kind::ExitCode(code)) => return Ok(Ending::Exited(code)),
+            None => {}
+        }
+    }
+    Ok(Ending::Detached)
+}
+
+/// Sends the terminal's size whenever it changes. It never returns.
+async fn send_resizes(sender: &mpsc::Sender<input::Kind>, resizes: &mut Signal) -> Result<Ending> {
+    while resizes.recv().await.is_some() {
+        let _ = sender.send(input::Kind::Resize(terminal_size())).await;
+    }
+    std::future::pending().await
+}
+
+/// Sends standard input. It returns only for the detach keys or an error, and not at the end of the
+/// input.
+async fn send_stdin(sender: &mpsc::Sender<input::Kind>, detach_keys: &[u8]) -> Result<Ending> {
+    let mut stdin = tokio::io::stdin();
+    let mut buffer = vec![0; 32 << 10];
+    let mut unsent = Vec::new();
+
+    loop {
+        let length = stdin
+            .read(&mut buffer)
+            .await
+            .context("read standard input")?;
+        if length == 0 {
+            break;
+        }
+        unsent.extend_from_slice(&buffer[..length]);
+
+        // Hold back what may be the start of the keys.
+        let sendable = length_before_keys(&unsent, detach_keys);
+        let bytes = unsent.drain(..sendable).collect();
+        let _ = sender.send(input::Kind::Stdin(bytes)).await;
+
+        if !detach_keys.is_empty() && unsent.starts_with(detach_keys) {
             return Ok(Ending::Detached);
         }
     }
+
     let _ = sender.send(input::Kind::CloseStdin(Empty {})).await;
     std::future::pending().await
 }
 
-fn parse_keys(text: &str) -> Result<Vec<u8>> {
-    let key = |name: &str| match (
-        name.strip_prefix("ctrl-").map(str::as_bytes),
-        name.as_bytes(),
-    ) {
-        (Some(&[letter @ (b'a'..=b'z' | b'@' | b'['..=b'_')]), _) => Ok(letter & 0x1f),
-        (_, &[plain]) => Ok(plain),
-        _ => bail!("{name:?} is neither a character nor like ctrl-a"),
-    };
-    text.split(',').map(key).collect()
+/// Returns how many bytes come before the keys, or before a last few bytes that may become them.
+fn length_before_keys(bytes: &[u8], keys: &[u8]) -> usize {
+    if keys.is_empty() {
+        return bytes.len();
+    }
+    for start in 0..bytes.len() {
+        let rest = &bytes[start..];
+        if rest.starts_with(keys) || keys.starts_with(rest) {
+            return start;
+        }
+    }
+    bytes.len()
 }
 
+fn parse_keys(text: &str) -> Result<Vec<u8>> {
+    text.split(',').map(parse_key).collect()
+}
+
+fn parse_key(name: &str) -> Result<u8> {
+    if let Some(rest) = name.strip_prefix("ctrl-")
+        && let &[letter] = rest.as_bytes()
+        && matches!(letter, b'a'..=b'z' | b'@' | b'['..=b'_')
+    {
+        return Ok(letter & 0x1f);
+    }
+    match name.as_bytes() {
+        &[character] => Ok(character),
+        _ => bail!("{name:?} is neither a character nor like ctrl-a"),
+    }
+}
+
+/// Keeps the terminal in raw mode until it is dropped. It holds the settings to restore.
 struct RawMode(Termios);
 
 impl RawMode {
@@ -137,7 +191,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // It may have hung up.
+        // A failure is ignored, since the terminal may have hung up.
         let _ = tcsetattr(std::io::stdin(), OptionalActions::Drain, &self.0);
     }
 }

@@ -1,18 +1,19 @@
-//! Aligned columns. Every cell is made printable here, since many come from pods and images.
+//! Lays text out in aligned columns. Every cell is made printable here, since many come from pods
+//! and images.
 
 use unicode_width::UnicodeWidthStr;
 
 use crate::support::text;
 
 const BOLD: &str = "1";
-const COLOURS: [(&str, &str); 5] = [
-    ("ready", "32"),
-    ("running", "32"),
-    ("ok", "32"),
-    ("failed", "31"),
-    ("warning", "33"),
-];
+const RED: &str = "31";
+const GREEN: &str = "32";
+const YELLOW: &str = "33";
 
+/// The least number of spaces between two columns.
+const GAP: usize = 2;
+
+/// Rows of text. The default table has no titles.
 #[derive(Default)]
 pub struct Table {
     has_titles: bool,
@@ -20,7 +21,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// The titles are separated by commas.
+    /// Returns a table whose first row is `titles`, which are separated by commas.
     pub fn titled(titles: &str) -> Self {
         Self {
             has_titles: true,
@@ -28,62 +29,71 @@ impl Table {
         }
     }
 
+    /// Adds a row. An empty cell is shown as a dash.
     pub fn row(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
-        let cell = |text: &str| {
-            if text.is_empty() {
-                "-".into()
-            } else {
-                text::printable(text)
+        let mut row = Vec::new();
+        for cell in cells {
+            match cell.as_ref() {
+                "" => row.push("-".into()),
+                content => row.push(text::printable(content)),
             }
-        };
-        self.rows
-            .push(cells.into_iter().map(|text| cell(text.as_ref())).collect());
+        }
+        self.rows.push(row);
     }
 
-    /// For a table of facts, which leaves out those that are empty.
+    /// Adds a row of a name and a value, unless the value is empty.
     pub fn fact(&mut self, name: &str, value: impl AsRef<str>) {
         if !value.as_ref().is_empty() {
             self.row([name, value.as_ref()]);
         }
     }
 
+    /// Returns the table's lines, in colour if standard output allows it.
     pub fn render(&self) -> String {
-        let width = |column| {
-            self.rows
-                .iter()
-                .filter_map(|row| row.get(column))
-                .map(|cell: &String| cell.width())
-                .max()
-                .unwrap_or(0)
-        };
-        let widths: Vec<_> = (0..self.rows.iter().map(Vec::len).max().unwrap_or(0))
-            .map(width)
-            .collect();
-        let (mut text, is_colourful) = (String::new(), super::is_colourful());
-        for (number, row) in self.rows.iter().enumerate() {
+        let widths = self.column_widths();
+        let is_colourful = super::is_colourful();
+
+        let mut text = String::new();
+        for (row_index, row) in self.rows.iter().enumerate() {
             for (column, cell) in row.iter().enumerate() {
-                let colour = COLOURS
-                    .iter()
-                    .find(|(word, _)| word == cell)
-                    .map(|(_, colour)| *colour);
-                match if self.has_titles && number == 0 {
-                    Some(BOLD)
+                if is_colourful && let Some(style) = self.style(row_index, cell) {
+                    text += &format!("\x1b[{style}m{cell}\x1b[0m");
                 } else {
-                    colour
+                    text += cell;
                 }
-                .filter(|_| is_colourful)
-                {
-                    Some(style) => text += &format!("\x1b[{style}m{cell}\x1b[0m"),
-                    None => text += cell,
-                }
-                text += &if column + 1 == row.len() {
-                    "\n".into()
+
+                if column + 1 == row.len() {
+                    text.push('\n');
                 } else {
-                    " ".repeat(widths[column] - cell.width() + 2)
-                };
+                    text += &" ".repeat(widths[column] - cell.width() + GAP);
+                }
             }
         }
         text
+    }
+
+    fn column_widths(&self) -> Vec<usize> {
+        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
+        let mut widths = vec![0; columns];
+        for row in &self.rows {
+            for (column, cell) in row.iter().enumerate() {
+                widths[column] = widths[column].max(cell.width());
+            }
+        }
+        widths
+    }
+
+    /// Returns the terminal's code for a cell's style, unless the cell is plain.
+    fn style(&self, row_index: usize, cell: &str) -> Option<&'static str> {
+        if self.has_titles && row_index == 0 {
+            return Some(BOLD);
+        }
+        match cell {
+            "ready" | "running" | "ok" => Some(GREEN),
+            "failed" => Some(RED),
+            "warning" => Some(YELLOW),
+            _ => None,
+        }
     }
 }
 

@@ -1,20 +1,28 @@
-//! Quantities, as people read and write them.
+//! Formats and parses quantities as people write them.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
+use crate::support::number;
+
+/// Formats a size, such as `1.5 KiB` or `64 MiB`.
 pub fn bytes(count: u64) -> String {
-    let steps = [("B", 0), ("KiB", 10), ("MiB", 20), ("GiB", 30), ("TiB", 40)];
-    let (unit, shift) = steps
+    let units = [("B", 0), ("KiB", 10), ("MiB", 20), ("GiB", 30), ("TiB", 40)];
+    let (unit, shift) = units
         .into_iter()
         .rfind(|(_, shift)| count >> shift != 0)
-        .unwrap_or(steps[0]);
+        .unwrap_or(units[0]);
+
     let value = count as f64 / (1_u64 << shift) as f64;
-    format!("{value:.*} {unit}", usize::from(shift != 0 && value < 10.0))
+    if shift != 0 && value < 10.0 {
+        format!("{value:.1} {unit}")
+    } else {
+        format!("{value:.0} {unit}")
+    }
 }
 
-/// `used`, and the limit if there is one.
+/// Formats a size and its limit, such as `3.0 MiB of 64 MiB`. A limit of zero is left out.
 pub fn bytes_of(used: u64, limit: u64) -> String {
     if limit == 0 {
         bytes(used)
@@ -23,51 +31,60 @@ pub fn bytes_of(used: u64, limit: u64) -> String {
     }
 }
 
-/// The time since then, in its one largest unit that shows two or more.
+/// Formats the time since `then`, which is in nanoseconds since the epoch. It uses the largest unit
+/// of which two or more have passed.
 pub fn age(then: i64) -> String {
     let seconds = (protocol::now() - then).max(0) / 1_000_000_000;
-    let (unit, length) = [("d", 86_400), ("h", 3600), ("m", 60)]
-        .into_iter()
-        .find(|(_, length)| seconds >= 2 * length)
-        .unwrap_or(("s", 1));
-    format!("{}{unit}", seconds / length)
+    for (unit, length) in [("d", 86_400), ("h", 3600), ("m", 60)] {
+        if seconds >= 2 * length {
+            return format!("{}{unit}", seconds / length);
+        }
+    }
+    format!("{seconds}s")
 }
 
+/// Formats nanoseconds since the epoch as RFC 3339, to the millisecond.
 pub fn time(nanos: i64) -> String {
-    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(nanos.unsigned_abs()))
-        .to_string()
+    let time = UNIX_EPOCH + Duration::from_nanos(nanos.unsigned_abs());
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
-/// `512m`, `1.5G` or `64MiB`, in powers of 1024.
+/// Parses a size such as `512m`, `1.5G` or `64MiB`, in powers of 1024.
 pub fn parse_bytes(text: &str) -> Result<u64> {
     let lower = text.to_ascii_lowercase();
-    scaled(lower.trim_end_matches('b').trim_end_matches('i'), 1024)
-        .context("write it like 512m or 2g")
+    let quantity = lower.trim_end_matches('b').trim_end_matches('i');
+    parse_suffixed(quantity, 1024).context("write it like 512m or 2g")
 }
 
-/// `10mbit` or `500k`, in powers of 1000.
+/// Parses bits per second such as `10mbit` or `500k`, in powers of 1000.
 pub fn parse_rate(text: &str) -> Result<u64> {
-    scaled(text.to_ascii_lowercase().trim_end_matches("bit"), 1000)
-        .context("write it like 500kbit or 10mbit")
+    let lower = text.to_ascii_lowercase();
+    let quantity = lower.trim_end_matches("bit");
+    parse_suffixed(quantity, 1000).context("write it like 500kbit or 10mbit")
 }
 
+/// Parses a number of CPUs such as `0.5`, and returns it in thousandths.
 pub fn parse_millicpus(text: &str) -> Result<u64> {
-    times(text, 1000)
+    number::scale_decimal(text.trim(), 1000)
         .filter(|millicpus| *millicpus >= 10)
         .context("write it like 0.5 or 2; the least is 0.01")
 }
 
-fn scaled(text: &str, base: u128) -> Option<u64> {
-    let suffixed = ['k', 'm', 'g', 't']
-        .into_iter()
-        .zip(1..)
-        .find_map(|(suffix, power)| Some((text.strip_suffix(suffix)?, power)));
-    let (number, power) = suffixed.unwrap_or((text, 0));
-    times(number, base.pow(power)).filter(|value| *value != 0)
+/// Parses a number that may end in `k`, `m`, `g` or `t`, which are powers of `base`. Zero is not
+/// accepted.
+fn parse_suffixed(text: &str, base: u128) -> Option<u64> {
+    let (decimal, power) = split_suffix(text);
+    number::scale_decimal(decimal.trim(), base.pow(power)).filter(|value| *value != 0)
 }
 
-fn times(decimal: &str, scale: u128) -> Option<u64> {
-    crate::support::number::scale_decimal(decimal.trim(), scale)
+/// Returns the text without its suffix, and the power that the suffix stands for.
+fn split_suffix(text: &str) -> (&str, u32) {
+    for (suffix, power) in [('k', 1), ('m', 2), ('g', 3), ('t', 4)] {
+        if let Some(decimal) = text.strip_suffix(suffix) {
+            return (decimal, power);
+        }
+    }
+    (text, 0)
 }
 
 #[cfg(test)]

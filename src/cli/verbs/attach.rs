@@ -1,4 +1,4 @@
-//! `nacelle attach`.
+//! `nacelle attach` joins an app's own input and output.
 
 use std::process::ExitCode;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::admin::api::Opening;
 use crate::cli::support::session::{self, DetachKeys};
-use crate::cli::support::{self, Shell, names};
+use crate::cli::support::{self, Cli, names};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,24 +19,18 @@ pub struct Arguments {
     detach: DetachKeys,
 }
 
-pub async fn run(
-    shell: &Shell,
-    Arguments {
-        name,
-        no_stdin,
-        detach,
-    }: Arguments,
-) -> Result<ExitCode> {
-    let mut client = shell.connect().await?;
-    let pods = support::list(&mut client, false).await?;
-    let (_, app) = names::app(&pods, &name)?;
+/// Returns the app's exit code, or success if the user detaches.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
+    let mut client = cli.connect().await?;
+    let pods = support::list_pods(&mut client, false).await?;
+    let (_, app) = names::find_app(&pods, &arguments.name)?;
+
     let opening = Opening {
         app_id: app.id.clone(),
-        stdin: app.stdin && !no_stdin,
-        terminal: app.terminal.then(session::terminal_size),
+        stdin: app.stdin && !arguments.no_stdin,
+        terminal: session::terminal_if(app.terminal),
         ..Opening::default()
     };
-    Ok(session::converse(&mut client, opening, &detach.keys)
-        .await?
-        .into())
+    let ending = session::relay(&mut client, opening, &arguments.detach.keys).await?;
+    Ok(ending.into())
 }

@@ -1,4 +1,4 @@
-//! `nacelle completion`, and the manual pages. Both are made from the same descriptions as `--help`.
+//! `nacelle completion` and `nacelle man`. Both work from the same descriptions as `--help`.
 
 use std::path::Path;
 
@@ -8,14 +8,16 @@ use clap::CommandFactory;
 use crate::cli::Arguments;
 use crate::cli::support::print_bytes;
 
-pub fn script(shell: clap_complete::Shell) -> Result<()> {
+/// Prints the completion script for a shell.
+pub fn print_script(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "nacelle", &mut script);
     print_bytes(&script)
 }
 
-pub fn manual(dir: &Path) -> Result<()> {
-    let written = std::fs::create_dir_all(dir)
-        .and_then(|()| clap_mangen::generate_to(Arguments::command(), dir));
-    written.with_context(|| format!("write the manual to {}", dir.display()))
+/// Writes the manual pages to `dir`, which is made if need be.
+pub fn write_manual(dir: &Path) -> Result<()> {
+    std::fs::create_dir_all(dir)
+        .and_then(|()| clap_mangen::generate_to(Arguments::command(), dir))
+        .with_context(|| format!("write the manual to {}", dir.display()))
 }

@@ -1,4 +1,4 @@
-//! `nacelle daemon`.
+//! `nacelle daemon` loads the settings, sets up the log, and starts the daemon.
 
 use std::path::{Path, PathBuf};
 
@@ -9,14 +9,22 @@ use tracing_subscriber::prelude::*;
 
 use crate::daemon::{self, Config, Settings};
 
+/// Runs the daemon until it is told to stop.
 pub fn run(mut settings: Settings, state: Option<PathBuf>, file: Option<&Path>) -> Result<()> {
     settings.state = state;
     let config = Config::load(settings, file)?;
+    start_logging();
+    daemon::run(config)
+}
+
+/// Sends nacelle's own messages to standard error, and drops those of its libraries.
+fn start_logging() {
     let ours_only = Targets::new().with_target("nacelle", Level::INFO);
-    let log = tracing_subscriber::fmt()
+    tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
-        .log_internal_errors(false);
-    log.finish().with(ours_only).init();
-    daemon::run(config)
+        .log_internal_errors(false)
+        .finish()
+        .with(ours_only)
+        .init();
 }

@@ -1,4 +1,4 @@
-//! `nacelle enter`.
+//! `nacelle enter` runs a command in an app.
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::admin::api::Opening;
-use crate::cli::support::{self, Shell, names, session};
+use crate::cli::support::{self, Cli, names, session};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,25 +17,20 @@ pub struct Arguments {
     command: Vec<String>,
 }
 
-pub async fn run(shell: &Shell, Arguments { name, command }: Arguments) -> Result<ExitCode> {
-    let mut client = shell.connect().await?;
-    let app_id = names::app(&support::list(&mut client, false).await?, &name)?
-        .1
-        .id
-        .clone();
-    let terminal = (std::io::stdin().is_terminal() && std::io::stdout().is_terminal())
-        .then(session::terminal_size);
-    Ok(session::converse(
-        &mut client,
-        Opening {
-            app_id,
-            command,
-            start: false,
-            stdin: true,
-            terminal,
-        },
-        &[],
-    )
-    .await?
-    .into())
+/// Runs the command, and returns its exit code.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
+    let mut client = cli.connect().await?;
+    let pods = support::list_pods(&mut client, false).await?;
+    let (_, app) = names::find_app(&pods, &arguments.name)?;
+
+    let is_on_terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
+    let opening = Opening {
+        app_id: app.id.clone(),
+        command: arguments.command,
+        start: false,
+        stdin: true,
+        terminal: session::terminal_if(is_on_terminal),
+    };
+    let ending = session::relay(&mut client, opening, &[]).await?;
+    Ok(ending.into())
 }

@@ -1,9 +1,9 @@
-//! `nacelle gc`. kubelet collects its own pods.
+//! `nacelle gc` removes the CLI's finished pods. kubelet collects its own.
 
 use anyhow::Result;
 
 use crate::admin::api::{Pod, Removal};
-use crate::cli::support::{self, Shell, names};
+use crate::cli::support::{self, Cli, names};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -13,6 +13,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Returns a line for each name, which says that it was removed or that it would be.
     pub fn report(&self, names: impl Iterator<Item = String>) -> String {
         let verb = if self.dry_run {
             "would remove"
@@ -25,23 +26,28 @@ impl Arguments {
     }
 }
 
-pub async fn run(shell: &Shell, arguments: Arguments) -> Result<()> {
-    let mut client = shell.connect().await?;
-    let mut pods = support::list(&mut client, false).await?;
+/// Removes the finished pods, and prints their names.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
+    let mut client = cli.connect().await?;
+    let mut pods = support::list_pods(&mut client, false).await?;
     pods.retain(|pod| pod.owner == "cli" && has_finished(pod));
-    for pod in pods.iter().filter(|_| !arguments.dry_run) {
-        client
-            .remove_pod(Removal {
+
+    if !arguments.dry_run {
+        for pod in &pods {
+            let removal = Removal {
                 id: pod.id.clone(),
                 abandon_network: false,
-            })
-            .await?;
+            };
+            client.remove_pod(removal).await?;
+        }
     }
-    shell.show(&pods, || arguments.report(pods.iter().map(names::of_pod)))
+    cli.show(&pods, || arguments.report(pods.iter().map(names::of_pod)))
 }
 
-/// An empty pod is waiting for its apps.
 fn has_finished(pod: &Pod) -> bool {
-    pod.state != "ready"
-        || (!pod.apps.is_empty() && pod.apps.iter().all(|app| app.state == "exited"))
+    if pod.state != "ready" {
+        return true;
+    }
+    // An empty pod has not finished, since it is waiting for its apps.
+    !pod.apps.is_empty() && pod.apps.iter().all(|app| app.state == "exited")
 }

@@ -1,4 +1,4 @@
-//! `nacelle logs`. It reads the files, so it needs no daemon.
+//! `nacelle logs` prints the output of apps. It reads their files, so it needs no daemon.
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -9,8 +9,10 @@ use serde_json::json;
 
 use crate::admin::api::App;
 use crate::cli::support::log::{Line, Reader};
-use crate::cli::support::{Format, Shell, names, print_bytes};
+use crate::cli::support::{Cli, Format, names, print_bytes};
 use crate::support::text;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,131 +32,183 @@ pub struct Arguments {
     timestamps: bool,
 }
 
+/// One app's log.
 struct Source {
     app: App,
     reader: Reader,
-    ahead: Option<Line>,
+    /// A line that has been read, and that waits for the earlier lines of other apps.
+    next_line: Option<Line>,
 }
 
-pub async fn run(shell: &Shell, arguments: Arguments) -> Result<()> {
-    let pods = shell.pods(false).await?;
-    let (pod, app) = names::pod_or_app(&pods, &arguments.name)?;
-    let source = |app: &App| Source {
-        app: app.clone(),
-        reader: Reader::new(&app.log_path),
-        ahead: None,
-    };
-    let mut sources: Vec<_> = app
-        .map_or_else(|| names::current(pod), |app| vec![app])
-        .into_iter()
-        .map(source)
-        .collect();
-    let (mut tail, mut held) = (arguments.tail, VecDeque::new());
-    loop {
-        let is_one = app.is_some() || sources.len() == 1;
-        while let Some((name, line)) = earliest(&mut sources)? {
-            held.extend(
-                arguments
-                    .since
-                    .as_ref()
-                    .is_none_or(|since| line.time >= *since)
-                    .then_some((name, line)),
-            );
-            match tail {
-                Some(tail) => drop(held.drain(..held.len().saturating_sub(tail))),
-                None => held
-                    .drain(..)
-                    .try_for_each(|(name, line)| write(shell, &arguments, &name, is_one, line))?,
-            }
+impl Source {
+    fn new(app: &App) -> Self {
+        Self {
+            app: app.clone(),
+            reader: Reader::new(&app.log_path),
+            next_line: None,
         }
-        tail = None;
-        held.drain(..)
-            .try_for_each(|(name, line)| write(shell, &arguments, &name, is_one, line))?;
-        if !arguments.follow || sources.iter().all(|source| source.app.state == "exited") {
+    }
+
+    fn has_exited(&self) -> bool {
+        self.app.state == "exited"
+    }
+}
+
+/// Prints the logs, merged in order of time.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
+    let pods = cli.pods(false).await?;
+    let (pod, named_app) = names::find_pod_or_app(&pods, &arguments.name)?;
+    let mut sources = match named_app {
+        Some(app) => vec![Source::new(app)],
+        None => names::current_apps(pod)
+            .into_iter()
+            .map(Source::new)
+            .collect(),
+    };
+
+    // `--tail` applies only to the lines that are there at the start.
+    let mut tail = arguments.tail;
+    loop {
+        print_new_lines(cli, &arguments, &mut sources, tail.take())?;
+        if !arguments.follow || sources.iter().all(Source::has_exited) {
             return Ok(());
         }
 
-        tokio::time::sleep(Duration::from_millis(200)).await;
-        let apps = shell
-            .look(false)
-            .await?
-            .0
-            .into_iter()
-            .find(|now| now.id == pod.id)
-            .map(|now| now.apps)
-            .unwrap_or_default();
-        for source in &mut sources {
-            source.app.state = apps
-                .iter()
-                .find(|now| now.id == source.app.id)
-                .map_or("exited", |now| &now.state)
-                .into();
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let apps = apps_of_pod(cli, &pod.id).await?;
+        update_states(&mut sources, &apps);
+        if named_app.is_none() {
+            add_new_apps(&mut sources, &apps);
         }
-        let is_new = |now: &&App| {
-            app.is_none()
-                && now.state != "exited"
-                && sources.iter().all(|source| source.app.id != now.id)
+    }
+}
+
+/// Prints the lines that have not been read yet, or only the last `tail` of them.
+fn print_new_lines(
+    cli: &Cli,
+    arguments: &Arguments,
+    sources: &mut [Source],
+    tail: Option<usize>,
+) -> Result<()> {
+    let is_only_app = sources.len() == 1;
+    let mut last_lines = VecDeque::new();
+
+    while let Some((app, line)) = take_earliest(sources)? {
+        if let Some(since) = &arguments.since
+            && line.time < *since
+        {
+            continue;
+        }
+        if let Some(tail) = tail {
+            last_lines.push_back((app, line));
+            if last_lines.len() > tail {
+                last_lines.pop_front();
+            }
+        } else {
+            print_line(cli, arguments, &app, is_only_app, line)?;
+        }
+    }
+
+    for (app, line) in last_lines {
+        print_line(cli, arguments, &app, is_only_app, line)?;
+    }
+    Ok(())
+}
+
+/// Returns the apps that a pod has now, which are none if it has been removed.
+async fn apps_of_pod(cli: &Cli, pod_id: &str) -> Result<Vec<App>> {
+    let (pods, _) = cli.pods_quietly(false).await?;
+    match pods.into_iter().find(|pod| pod.id == pod_id) {
+        Some(pod) => Ok(pod.apps),
+        None => Ok(Vec::new()),
+    }
+}
+
+/// Copies the apps' states to their sources. An app that has been removed counts as exited.
+fn update_states(sources: &mut [Source], apps: &[App]) {
+    for source in sources {
+        source.app.state = match apps.iter().find(|app| app.id == source.app.id) {
+            Some(app) => app.state.clone(),
+            None => "exited".into(),
         };
-        let added: Vec<_> = apps.iter().filter(is_new).map(source).collect();
-        sources.extend(added);
     }
 }
 
-fn earliest(sources: &mut [Source]) -> Result<Option<(String, Line)>> {
-    for source in sources.iter_mut().filter(|source| source.ahead.is_none()) {
-        source.ahead = source.reader.next(source.app.state == "exited")?;
+fn add_new_apps(sources: &mut Vec<Source>, apps: &[App]) {
+    for app in apps {
+        let is_known = sources.iter().any(|source| source.app.id == app.id);
+        if !is_known && app.state != "exited" {
+            sources.push(Source::new(app));
+        }
     }
-    let first = sources
+}
+
+/// Returns the earliest unread line of any source, with the name of its app.
+fn take_earliest(sources: &mut [Source]) -> Result<Option<(String, Line)>> {
+    for source in sources.iter_mut() {
+        if source.next_line.is_none() {
+            source.next_line = source.reader.next(source.has_exited())?;
+        }
+    }
+
+    let earliest = sources
         .iter_mut()
-        .filter(|source| source.ahead.is_some())
-        .min_by_key(|source| source.ahead.as_ref().map(|line| line.time.clone()));
-    Ok(first.and_then(|source| Some((source.app.name.clone(), source.ahead.take()?))))
+        .filter(|source| source.next_line.is_some())
+        .min_by_key(|source| source.next_line.as_ref().map(|line| line.time.clone()));
+    let Some(source) = earliest else {
+        return Ok(None);
+    };
+    let app = source.app.name.clone();
+    Ok(source.next_line.take().map(|line| (app, line)))
 }
 
-/// One app's bytes go out as they came, each to its own stream.
-fn write(
-    shell: &Shell,
+/// Prints a line. With only one app, its bytes go out unchanged, each to the stream that they came
+/// from. With several, each line gets its app's name and goes to standard output.
+fn print_line(
+    cli: &Cli,
     arguments: &Arguments,
     app: &str,
-    is_one: bool,
-    Line {
-        time,
-        is_stderr,
-        mut text,
-    }: Line,
+    is_only_app: bool,
+    line: Line,
 ) -> Result<()> {
-    if shell.format == Format::Json {
-        let stream = if is_stderr { "stderr" } else { "stdout" };
-        return shell.show_next(
-            &json!({"time": time, "app": app, "stream": stream, "text": String::from_utf8_lossy(&text)}),
-            String::new,
-        );
+    if cli.format == Format::Json {
+        let stream = if line.is_stderr { "stderr" } else { "stdout" };
+        let text = String::from_utf8_lossy(&line.text);
+        let data = json!({"time": line.time, "app": app, "stream": stream, "text": text});
+        return cli.show_next(&data, String::new);
     }
-    let mut prefix = if arguments.timestamps {
-        format!("{time} ")
-    } else {
-        String::new()
-    };
-    if !is_one {
+
+    let mut prefix = String::new();
+    let mut content = line.text;
+    if arguments.timestamps {
+        prefix += &format!("{} ", line.time);
+    }
+    if !is_only_app {
         prefix += &format!("{} | ", text::printable(app));
-        text.extend((!text.ends_with(b"\n")).then_some(b'\n'));
+        if !content.ends_with(b"\n") {
+            content.push(b'\n');
+        }
     }
-    let bytes = [prefix.as_bytes(), &text].concat();
-    if is_stderr && is_one {
+
+    let bytes = [prefix.as_bytes(), &content].concat();
+    if line.is_stderr && is_only_app {
         Ok(std::io::stderr().write_all(&bytes)?)
     } else {
         print_bytes(&bytes)
     }
 }
 
+/// Parses a duration or a time, and returns the time as the log writes it.
 fn parse_since(text: &str) -> Result<String> {
-    let ago = || {
-        SystemTime::now()
-            .checked_sub(humantime::parse_duration(text).ok()?)
-            .map(|time| time.max(SystemTime::UNIX_EPOCH))
-    };
-    let time = ago()
+    let time = parse_time_ago(text)
         .or_else(|| humantime::parse_rfc3339_weak(text).ok())
         .context("write it like 10m or 2026-01-31T12:00:00Z")?;
     Ok(humantime::format_rfc3339_nanos(time).to_string())
+}
+
+fn parse_time_ago(text: &str) -> Option<SystemTime> {
+    let now = SystemTime::now();
+    let duration = humantime::parse_duration(text).ok()?;
+    let time = now.checked_sub(duration)?;
+    Some(time.max(SystemTime::UNIX_EPOCH))
 }

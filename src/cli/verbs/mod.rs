@@ -1,14 +1,17 @@
-//! One file for each verb.
+//! Lists the verbs, and passes each to the module that implements it.
 
 mod app;
+mod app_options;
 mod attach;
 mod completion;
+mod config;
 pub mod daemon;
 mod doctor;
 mod enter;
 mod events;
 mod gc;
 mod image;
+mod inspect;
 mod list;
 mod logs;
 mod net;
@@ -23,8 +26,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::support::{self, Shell, names};
-use crate::admin::api;
+use super::support::Cli;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -79,45 +81,33 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub async fn run(self, shell: &Shell) -> Result<ExitCode> {
-        let done = match self {
-            Self::Enter(arguments) => return enter::run(shell, arguments).await,
-            Self::Attach(arguments) => return attach::run(shell, arguments).await,
-            Self::Run(arguments) => return run::run(shell, *arguments).await,
-            Self::Doctor => return doctor::run(shell).await,
-            Self::List => list::run(shell).await,
-            Self::Status { pod } => status::run(shell, &pod).await,
-            Self::Inspect { name } => inspect(shell, &name).await,
-            Self::Logs(arguments) => logs::run(shell, arguments).await,
-            Self::Events => events::run(shell).await,
-            Self::Top(arguments) => top::run(shell, arguments).await,
-            Self::App(verb) => app::run(shell, verb).await,
-            Self::Stop(arguments) => stop::run(shell, arguments).await,
-            Self::Rm(arguments) => remove::run(shell, arguments).await,
-            Self::Gc(arguments) => gc::run(shell, arguments).await,
-            Self::Image(verb) => image::run(shell, verb).await,
-            Self::Net(verb) => net::run(shell, verb).await,
-            Self::Stage1(verb) => stage1::run(shell, verb),
-            Self::Config => shell.config().and_then(|config| {
-                shell.show(&config, || toml::to_string(&config).unwrap_or_default())
-            }),
-            Self::Completion { shell } => completion::script(shell),
-            Self::Man { dir } => completion::manual(&dir),
-            Self::Daemon(_) => anyhow::bail!("the daemon makes its own runtime"),
-        };
-        done.map(|()| ExitCode::SUCCESS)
-    }
-}
+    /// Runs any verb other than `daemon`, and returns the process's exit code.
+    pub async fn run(self, cli: &Cli) -> Result<ExitCode> {
+        match self {
+            // These verbs choose their own exit codes.
+            Self::Enter(arguments) => return enter::run(cli, arguments).await,
+            Self::Attach(arguments) => return attach::run(cli, arguments).await,
+            Self::Run(arguments) => return run::run(cli, *arguments).await,
+            Self::Doctor => return doctor::run(cli).await,
 
-async fn inspect(shell: &Shell, name: &str) -> Result<()> {
-    let mut client = shell.connect().await?;
-    let pods = support::list(&mut client, false).await?;
-    let (pod, app) = names::pod_or_app(&pods, name)?;
-    let json = client
-        .inspect(api::Id {
-            id: app.map_or(&pod.id, |app| &app.id).clone(),
-        })
-        .await?
-        .into_inner();
-    support::print_json(&json.text.parse::<serde_json::Value>()?)
+            Self::List => list::run(cli).await?,
+            Self::Status { pod } => status::run(cli, &pod).await?,
+            Self::Inspect { name } => inspect::run(cli, &name).await?,
+            Self::Logs(arguments) => logs::run(cli, arguments).await?,
+            Self::Events => events::run(cli).await?,
+            Self::Top(arguments) => top::run(cli, arguments).await?,
+            Self::App(verb) => app::run(cli, verb).await?,
+            Self::Stop(arguments) => stop::run(cli, arguments).await?,
+            Self::Rm(arguments) => remove::run(cli, arguments).await?,
+            Self::Gc(arguments) => gc::run(cli, arguments).await?,
+            Self::Image(verb) => image::run(cli, verb).await?,
+            Self::Net(verb) => net::run(cli, verb).await?,
+            Self::Stage1(verb) => stage1::run(cli, verb)?,
+            Self::Config => config::run(cli)?,
+            Self::Completion { shell } => completion::print_script(shell)?,
+            Self::Man { dir } => completion::write_manual(&dir)?,
+            Self::Daemon(_) => anyhow::bail!("the daemon makes its own runtime"),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
 }

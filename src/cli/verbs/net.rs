@@ -1,11 +1,12 @@
-//! `nacelle net`.
+//! `nacelle net` shapes a pod's traffic.
 
+use std::num::ParseFloatError;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use crate::admin::api::Shaping;
-use crate::cli::support::{self, Shell, names, units};
+use crate::cli::support::{self, Cli, names, units};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -20,7 +21,7 @@ pub enum Verb {
         #[arg(long, group = "what", value_parser = humantime::parse_duration)]
         delay: Option<Duration>,
         /// Such as 5%; the kernel needs netem
-        #[arg(long, group = "what", value_parser = |text: &str| text.trim_end_matches('%').parse::<f64>())]
+        #[arg(long, group = "what", value_parser = parse_percent)]
         loss: Option<f64>,
         /// Take the shaping away
         #[arg(long, group = "what", conflicts_with_all = ["rate", "delay", "loss"])]
@@ -31,27 +32,31 @@ pub enum Verb {
     },
 }
 
-pub async fn run(
-    shell: &Shell,
-    Verb::Shape {
+/// Replaces the pod's shaping. `--clear` needs no code, since it leaves every value at zero.
+pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
+    let Verb::Shape {
         pod,
         rate,
         delay,
         loss,
         direction,
         ..
-    }: Verb,
-) -> Result<()> {
-    let mut client = shell.connect().await?;
+    } = verb;
+
+    let mut client = cli.connect().await?;
+    let pods = support::list_pods(&mut client, false).await?;
     let shaping = Shaping {
-        id: names::pod(&support::list(&mut client, false).await?, &pod)?
-            .id
-            .clone(),
+        id: names::find_pod(&pods, &pod)?.id.clone(),
         inward: direction != "out",
         outward: direction != "in",
         bits_per_second: rate.unwrap_or(0),
         delay_microseconds: delay.unwrap_or_default().as_micros().try_into()?,
         loss_percent: loss.unwrap_or(0.0),
     };
-    Ok(client.shape(shaping).await.map(drop)?)
+    client.shape(shaping).await?;
+    Ok(())
+}
+
+fn parse_percent(text: &str) -> Result<f64, ParseFloatError> {
+    text.trim_end_matches('%').parse()
 }

@@ -1,10 +1,10 @@
-//! `nacelle rm`.
+//! `nacelle rm` removes pods.
 
 use anyhow::Result;
 
 use super::stop::Targets;
 use crate::admin::api::Removal;
-use crate::cli::support::{self, Shell, note};
+use crate::cli::support::{self, Cli, note};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -15,25 +15,20 @@ pub struct Arguments {
     abandon_network: bool,
 }
 
-pub async fn run(
-    shell: &Shell,
-    Arguments {
-        targets,
-        abandon_network,
-    }: Arguments,
-) -> Result<()> {
-    let mut client = shell.connect().await?;
-    for id in targets.ids(&support::list(&mut client, false).await?)? {
-        client
-            .remove_pod(Removal {
-                id,
-                abandon_network,
-            })
-            .await?
-            .into_inner()
-            .lines
-            .iter()
-            .for_each(|line| note(line));
+/// Removes the pods one by one, and stops at the first failure.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
+    let mut client = cli.connect().await?;
+    let pods = support::list_pods(&mut client, false).await?;
+
+    for id in arguments.targets.ids(&pods)? {
+        let removal = Removal {
+            id,
+            abandon_network: arguments.abandon_network,
+        };
+        let warnings = client.remove_pod(removal).await?.into_inner();
+        for line in &warnings.lines {
+            note(line);
+        }
     }
     Ok(())
 }

@@ -1,12 +1,14 @@
-//! `nacelle stage1`. It works on files alone, and a running daemon sees them at once.
+//! `nacelle stage1` builds and lists flavours. It works on files alone, and a running daemon sees
+//! them at once.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use stage1::{Accelerator, MachineOptions};
 
 use crate::cli::support::table::Table;
-use crate::cli::support::{Shell, note};
+use crate::cli::support::{Cli, note};
 use crate::daemon::Config;
 use crate::flavour::kvm::{self, Built, Recipe};
 use crate::support::disk;
@@ -47,62 +49,31 @@ pub struct Build {
     console_dir: Option<PathBuf>,
 }
 
-fn build(
-    config: &Config,
-    Build {
-        name,
-        kernel,
-        modules,
-        accel,
-        cmdline,
-        kaslr,
-        add,
-        console_dir,
-    }: Build,
-) -> Result<()> {
-    let own_kernel = || {
-        format!(
-            "/boot/vmlinuz-{}",
-            rustix::system::uname().release().to_string_lossy()
-        )
-        .into()
+/// Runs one of the `stage1` verbs.
+pub fn run(cli: &Cli, verb: Verb) -> Result<()> {
+    let config = cli.config()?;
+    match verb {
+        Verb::Build(arguments) => build(&config, arguments),
+        Verb::List => list(cli, &config),
+    }
+}
+
+fn build(config: &Config, arguments: Build) -> Result<()> {
+    let options = machine_options(&arguments)?;
+    let flavours = config.flavours()?;
+    let name = arguments.name;
+    let recipe = Recipe {
+        name: name.clone(),
+        modules: arguments.modules,
+        mounts: parse_mounts(&arguments.add)?,
+        kaslr: arguments.kaslr,
+        options,
     };
-    let mount = |text: &String| {
-        let (path, destination) = text.split_once(':').unwrap_or((text, text));
-        Ok((
-            destination.to_owned(),
-            disk::to_text(&std::fs::canonicalize(path).with_context(|| format!("find {path}"))?),
-        ))
-    };
-    let options = MachineOptions {
-        kernel: kernel.unwrap_or_else(own_kernel),
-        accel: if accel == "tcg" {
-            Accelerator::Tcg
-        } else {
-            Accelerator::Kvm
-        },
-        cmdline,
-        console_dir: console_dir.map(std::path::absolute).transpose()?,
-        ..MachineOptions::default()
-    };
-    let (flavours, mounts) = (
-        config.flavours()?,
-        add.iter().map(mount).collect::<Result<_>>()?,
-    );
     let Built {
         release,
         has_decompressor,
-    } = kvm::build(
-        &flavours,
-        &config.root,
-        Recipe {
-            name: name.clone(),
-            modules,
-            mounts,
-            kaslr,
-            options,
-        },
-    )?;
+    } = kvm::build(&flavours, &config.root, recipe)?;
+
     let how = if has_decompressor {
         "through its decompressor"
     } else {
@@ -118,45 +89,69 @@ fn build(
     Ok(())
 }
 
-pub fn run(shell: &Shell, verb: Verb) -> Result<()> {
-    let config = shell.config()?;
-    let Verb::Build(arguments) = verb else {
-        return list(shell, &config);
+fn machine_options(arguments: &Build) -> Result<MachineOptions> {
+    let kernel = arguments.kernel.clone().unwrap_or_else(running_kernel);
+    let accel = match arguments.accel.as_str() {
+        "tcg" => Accelerator::Tcg,
+        _ => Accelerator::Kvm,
     };
-    build(&config, arguments)
+    let console_dir = match &arguments.console_dir {
+        Some(dir) => Some(std::path::absolute(dir)?),
+        None => None,
+    };
+    Ok(MachineOptions {
+        kernel,
+        accel,
+        cmdline: arguments.cmdline.clone(),
+        console_dir,
+        ..MachineOptions::default()
+    })
 }
 
-fn list(shell: &Shell, config: &Config) -> Result<()> {
-    let (flavours, mut table, mut data) = (
-        config.flavours()?,
-        Table::titled("NAME,STATE,FEATURES,PROBLEM"),
-        Vec::new(),
-    );
+/// Returns the usual path of the image of this machine's kernel.
+fn running_kernel() -> PathBuf {
+    let system = rustix::system::uname();
+    format!("/boot/vmlinuz-{}", system.release().to_string_lossy()).into()
+}
+
+/// Parses the values of `--add`, and returns the host's paths by their destinations.
+fn parse_mounts(values: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut mounts = BTreeMap::new();
+    for value in values {
+        let (path, destination) = value.split_once(':').unwrap_or((value, value));
+        let source = std::fs::canonicalize(path).with_context(|| format!("find {path}"))?;
+        mounts.insert(destination.to_owned(), disk::to_text(&source));
+    }
+    Ok(mounts)
+}
+
+fn list(cli: &Cli, config: &Config) -> Result<()> {
+    let flavours = config.flavours()?;
+    let mut table = Table::titled("NAME,STATE,FEATURES,PROBLEM");
+    let mut data = Vec::new();
+
     for name in flavours.names() {
-        let flavour = flavours.find(&name);
-        let features = serde_json::json!(
-            flavour
-                .as_ref()
-                .map(|it| it.traits.features.clone())
-                .unwrap_or_default()
-        );
-        let problem = flavour
-            .and_then(|it| it.check())
-            .err()
-            .map(|error| format!("{error:#}"));
-        let listed: Vec<_> = features
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|it| it.as_str())
-            .collect();
+        let (features, error) = match flavours.find(&name) {
+            Ok(flavour) => (flavour.traits.features.clone(), flavour.check().err()),
+            Err(error) => (BTreeSet::new(), Some(error)),
+        };
+        let features = serde_json::json!(features);
+        let problem = error.map(|error| format!("{error:#}"));
+
         table.row([
             name.as_str(),
             if problem.is_none() { "ready" } else { "failed" },
-            &listed.join(" "),
+            &join_strings(&features),
             problem.as_deref().unwrap_or_default(),
         ]);
         data.push(serde_json::json!({"name": name, "features": features, "problem": problem}));
     }
-    shell.show(&data, || table.render())
+    cli.show(&data, || table.render())
+}
+
+/// Joins the strings of a JSON array with spaces.
+fn join_strings(array: &serde_json::Value) -> String {
+    let values = array.as_array().into_iter().flatten();
+    let strings: Vec<_> = values.filter_map(|value| value.as_str()).collect();
+    strings.join(" ")
 }

@@ -1,4 +1,4 @@
-//! `nacelle status`.
+//! `nacelle status` describes a pod and its apps, and says why any of them failed.
 
 use std::collections::VecDeque;
 
@@ -7,34 +7,34 @@ use serde_json::json;
 
 use crate::admin::api::{App, Pod, Usage};
 use crate::cli::support::table::Table;
-use crate::cli::support::{Shell, log, names, units};
+use crate::cli::support::{Cli, log, names, units};
 use crate::support::text;
 
+/// How many lines of a failed app's log are shown.
 const LAST_LINES: usize = 10;
 
-pub async fn run(shell: &Shell, name: &str) -> Result<()> {
-    let pods = shell.pods(true).await?;
-    let (pod, _) = names::pod_or_app(&pods, name)?;
+/// Describes the named pod, or the pod of the named app.
+pub async fn run(cli: &Cli, name: &str) -> Result<()> {
+    let pods = cli.pods(true).await?;
+    let (pod, _) = names::find_pod_or_app(&pods, name)?;
     let last_lines: Vec<_> = pod.apps.iter().map(last_lines).collect();
+
     let mut data = json!(pod);
-    for (place, lines) in last_lines.iter().enumerate() {
-        data["apps"][place]["last_lines"] = json!(lines);
+    for (index, lines) in last_lines.iter().enumerate() {
+        data["apps"][index]["last_lines"] = json!(lines);
     }
-    let apps = pod
-        .apps
-        .iter()
-        .zip(&last_lines)
-        .map(|(app, lines)| describe_app(app, lines));
-    shell.show(&data, || {
-        [describe_pod(pod)]
-            .into_iter()
-            .chain(apps)
-            .collect::<Vec<_>>()
-            .join("\n")
-    })
+    cli.show(&data, || render(pod, &last_lines))
 }
 
-/// Such as `running for 5m`, or `exited with 137, 2s ago`.
+fn render(pod: &Pod, last_lines: &[Vec<String>]) -> String {
+    let mut sections = vec![describe_pod(pod)];
+    for (app, lines) in pod.apps.iter().zip(last_lines) {
+        sections.push(describe_app(app, lines));
+    }
+    sections.join("\n")
+}
+
+/// Describes an app's state, such as `running for 5m` or `exited with 137, 2s ago`.
 pub fn state_of(app: &App) -> String {
     match app.state.as_str() {
         "running" => format!("running for {}", units::age(app.started_at)),
@@ -51,60 +51,70 @@ fn describe_pod(pod: &Pod) -> String {
     let mut facts = Table::default();
     facts.fact("pod", names::of_pod(pod));
     facts.fact("state", &pod.state);
-    pod.failure.lines().for_each(|line| facts.fact("why", line));
+    for line in pod.failure.lines() {
+        facts.fact("why", line);
+    }
+
     facts.fact("id", &pod.id);
-    facts.fact(
-        "made",
-        format!(
-            "{} ago, by {}, as {}",
-            units::age(pod.created_at),
-            pod.owner,
-            pod.flavour
-        ),
-    );
+    let age = units::age(pod.created_at);
+    let made = format!("{age} ago, by {}, as {}", pod.owner, pod.flavour);
+    facts.fact("made", made);
     facts.fact("unit", &pod.unit);
     facts.fact("cgroup", &pod.cgroup);
-    let older = if pod.older_supervisor {
-        ", of an older build"
+    if pod.supervisor_pid != 0 {
+        let mut supervisor = format!("PID {}", pod.supervisor_pid);
+        if pod.older_supervisor {
+            supervisor += ", of an older build";
+        }
+        facts.fact("supervisor", supervisor);
+    }
+
+    if pod.host_network {
+        facts.fact("network", "the host's");
     } else {
-        ""
-    };
-    facts.fact(
-        "supervisor",
-        if pod.supervisor_pid == 0 {
-            String::new()
-        } else {
-            format!("PID {}{older}", pod.supervisor_pid)
-        },
-    );
-    facts.fact(
-        "network",
-        if pod.host_network {
-            "the host's".into()
-        } else {
-            pod.addresses.join(", ")
-        },
-    );
+        facts.fact("network", pod.addresses.join(", "));
+    }
     facts.fact("ports", pod.ports.join(", "));
-    facts.fact(
-        "use",
-        pod.usage.as_ref().map(describe_usage).unwrap_or_default(),
-    );
+    if let Some(usage) = &pod.usage {
+        facts.fact("use", describe_usage(usage));
+    }
     facts.render()
 }
 
 fn describe_app(app: &App, last_lines: &[String]) -> String {
     let mut facts = Table::default();
-    facts.fact(
-        "app",
-        if app.attempt == 0 {
-            app.name.clone()
-        } else {
-            format!("{}, attempt {}", app.name, app.attempt)
-        },
-    );
+    if app.attempt == 0 {
+        facts.fact("app", &app.name);
+    } else {
+        facts.fact("app", format!("{}, attempt {}", app.name, app.attempt));
+    }
     facts.fact("state", state_of(app));
-    let ran_out = match app.out_of_memory.as_str() {
+    facts.fact("why", describe_out_of_memory(app));
+    for line in app.failure.lines() {
+        facts.fact("why", line);
+    }
+
+    facts.fact("id", &app.id);
+    facts.fact("image", &app.image);
+    if app.pid != 0 {
+        facts.fact("process", format!("PID {}", app.pid));
+    }
+    facts.fact("limits", describe_limits(app));
+    if let Some(usage) = &app.usage {
+        facts.fact("use", describe_usage(usage));
+    }
+    facts.fact("log", &app.log_path);
+
+    let mut description = facts.render();
+    for line in last_lines {
+        description += &format!("  | {}\n", text::printable(line));
+    }
+    description
+}
+
+/// Says whose memory ran out. The text is empty if none did.
+fn describe_out_of_memory(app: &App) -> String {
+    match app.out_of_memory.as_str() {
         "app" => format!(
             "out of memory, at the app's own limit of {}",
             units::bytes(app.memory_limit)
@@ -112,40 +122,18 @@ fn describe_app(app: &App, last_lines: &[String]) -> String {
         "pod" => "out of memory, at the pod's limit".into(),
         "node" => "out of memory on the node, within the app's and the pod's limits".into(),
         _ => String::new(),
-    };
-    ran_out
-        .lines()
-        .chain(app.failure.lines())
-        .for_each(|line| facts.fact("why", line));
-    facts.fact("id", &app.id);
-    facts.fact("image", &app.image);
-    facts.fact(
-        "process",
-        if app.pid == 0 {
-            String::new()
-        } else {
-            format!("PID {}", app.pid)
-        },
-    );
-    let memory =
-        (app.memory_limit != 0).then(|| format!("{} of memory", units::bytes(app.memory_limit)));
-    let cpus = (app.millicpus != 0).then(|| format!("{} CPUs", app.millicpus as f64 / 1000.0));
-    facts.fact(
-        "limits",
-        memory
-            .into_iter()
-            .chain(cpus)
-            .collect::<Vec<_>>()
-            .join(", "),
-    );
-    facts.fact(
-        "use",
-        app.usage.as_ref().map(describe_usage).unwrap_or_default(),
-    );
-    facts.fact("log", &app.log_path);
-    last_lines.iter().fold(facts.render(), |all, line| {
-        format!("{all}  | {}\n", text::printable(line))
-    })
+    }
+}
+
+fn describe_limits(app: &App) -> String {
+    let mut limits = Vec::new();
+    if app.memory_limit != 0 {
+        limits.push(format!("{} of memory", units::bytes(app.memory_limit)));
+    }
+    if app.millicpus != 0 {
+        limits.push(format!("{} CPUs", app.millicpus as f64 / 1000.0));
+    }
+    limits.join(", ")
 }
 
 fn describe_usage(usage: &Usage) -> String {
@@ -156,14 +144,20 @@ fn describe_usage(usage: &Usage) -> String {
     )
 }
 
-/// Of an app that has failed. A log that cannot be read must not hide the rest.
+/// Returns the end of an app's log, if the app has failed. Errors are ignored, so that a log that
+/// cannot be read does not hide the rest of the status.
 fn last_lines(app: &App) -> Vec<String> {
-    let (mut reader, mut lines) = (log::Reader::new(&app.log_path), VecDeque::new());
-    while app.exit_code != 0
-        && let Ok(Some(line)) = reader.next(true)
-    {
+    if app.exit_code == 0 {
+        return Vec::new();
+    }
+
+    let mut reader = log::Reader::new(&app.log_path);
+    let mut lines = VecDeque::new();
+    while let Ok(Some(line)) = reader.next(true) {
         lines.push_back(String::from_utf8_lossy(&line.text).trim_end().to_owned());
-        lines.drain(..lines.len().saturating_sub(LAST_LINES));
+        if lines.len() > LAST_LINES {
+            lines.pop_front();
+        }
     }
     lines.into()
 }

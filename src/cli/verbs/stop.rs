@@ -1,10 +1,10 @@
-//! `nacelle stop`.
+//! `nacelle stop` stops pods.
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
 
 use crate::admin::api::{Pod, Stop};
-use crate::cli::support::{self, Force, Shell, names};
+use crate::cli::support::{self, Cli, Force, names};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,31 +30,29 @@ pub struct Targets {
 }
 
 impl Targets {
-    /// All of them or an error, so that a mistake in one name leaves every pod alone.
+    /// Returns the IDs of all the named pods, or an error. A mistake in one name therefore leaves
+    /// every pod alone.
     pub fn ids(&self, pods: &[Pod]) -> Result<Vec<String>> {
-        let id = |name: &String| {
-            names::pod(pods, name).and_then(|pod| {
-                self.force
-                    .allows(&pod.owner, &names::of_pod(pod))
-                    .map(|()| pod.id.clone())
-            })
-        };
-        self.pods.iter().map(id).collect()
+        let mut ids = Vec::new();
+        for name in &self.pods {
+            let pod = names::find_pod(pods, name)?;
+            self.force.check(&pod.owner, &names::of_pod(pod))?;
+            ids.push(pod.id.clone());
+        }
+        Ok(ids)
     }
 }
 
-pub async fn run(shell: &Shell, Arguments { targets, grace }: Arguments) -> Result<()> {
-    let mut client = shell.connect().await?;
-    let ids = targets.ids(&support::list(&mut client, false).await?)?;
-    try_join_all(ids.into_iter().map(async |id| {
-        client
-            .clone()
-            .stop_pod(Stop {
-                id,
-                grace_seconds: grace.seconds,
-            })
-            .await
-    }))
-    .await?;
+/// Stops all the pods at the same time.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
+    let mut client = cli.connect().await?;
+    let pods = support::list_pods(&mut client, false).await?;
+    let ids = arguments.targets.ids(&pods)?;
+
+    let grace_seconds = arguments.grace.seconds;
+    let stops = ids
+        .into_iter()
+        .map(async |id| client.clone().stop_pod(Stop { id, grace_seconds }).await);
+    try_join_all(stops).await?;
     Ok(())
 }

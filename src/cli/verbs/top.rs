@@ -1,4 +1,4 @@
-//! `nacelle top`.
+//! `nacelle top` shows what pods and apps use.
 
 use std::collections::HashMap;
 use std::io::IsTerminal;
@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::admin::api::{Pod, Usage};
 use crate::cli::support::table::Table;
-use crate::cli::support::{self, Format, Shell, names, session, units};
+use crate::cli::support::{self, Cli, Format, names, session, units};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,7 +21,7 @@ pub struct Arguments {
     interval: Duration,
 }
 
-/// Rates are per second.
+/// What a pod or an app used between two readings. Disk and network figures are per second.
 #[derive(Clone, Serialize)]
 struct Row {
     pod: String,
@@ -40,87 +40,113 @@ struct Row {
 /// The last reading of each pod and app, by ID, and the row made of it.
 type History = HashMap<String, (Usage, Row)>;
 
-pub async fn run(shell: &Shell, Arguments { once, interval }: Arguments) -> Result<()> {
-    let (mut client, mut history) = (shell.connect().await?, History::new());
-    let is_live = !once && std::io::stdout().is_terminal() && shell.format == Format::Table;
-    rows(&support::list(&mut client, true).await?, &mut history);
+/// Redraws the table after each interval, or prints it once. Rates need two readings, so even the
+/// first table takes an interval.
+pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
+    let mut client = cli.connect().await?;
+    let is_live = !arguments.once && std::io::stdout().is_terminal() && cli.format == Format::Table;
+
+    let mut history = History::new();
+    let pods = support::list_pods(&mut client, true).await?;
+    record_readings(&pods, &mut history);
+
     loop {
-        tokio::time::sleep(interval).await;
-        let rows = rows(&support::list(&mut client, true).await?, &mut history);
+        tokio::time::sleep(arguments.interval).await;
+        let pods = support::list_pods(&mut client, true).await?;
+        let rows = record_readings(&pods, &mut history);
         if !is_live {
-            return shell.show(&rows, || render(&rows));
+            return cli.show(&rows, || render(&rows));
         }
-        let height = usize::try_from(session::terminal_size().rows)?
-            .saturating_sub(1)
-            .max(2);
-        // Home and no wrapping, each line over the last, and the rest wiped: clearing first would flicker.
-        let lines: String = render(&rows)
-            .lines()
-            .take(height)
-            .map(|line| format!("{line}\x1b[K\n"))
-            .collect();
-        support::print(&format!("\x1b[H\x1b[?7l{lines}\x1b[J\x1b[?7h"))?;
+        redraw(&rows)?;
     }
 }
 
-/// The busiest pod first, each followed by its apps.
-fn rows(pods: &[Pod], history: &mut History) -> Vec<Row> {
+/// Draws as many rows as fit, each over the line that was there. Clearing the screen first would
+/// flicker.
+fn redraw(rows: &[Row]) -> Result<()> {
+    const HOME: &str = "\x1b[H";
+    const WRAP_OFF: &str = "\x1b[?7l";
+    const WRAP_ON: &str = "\x1b[?7h";
+    const WIPE_REST_OF_LINE: &str = "\x1b[K";
+    const WIPE_REST_OF_SCREEN: &str = "\x1b[J";
+
+    let terminal_rows = usize::try_from(session::terminal_size().rows)?;
+    let height = terminal_rows.saturating_sub(1).max(2);
+    let lines: String = render(rows)
+        .lines()
+        .take(height)
+        .map(|line| format!("{line}{WIPE_REST_OF_LINE}\n"))
+        .collect();
+    support::print(&format!(
+        "{HOME}{WRAP_OFF}{lines}{WIPE_REST_OF_SCREEN}{WRAP_ON}"
+    ))
+}
+
+/// Replaces the history with the pods' readings, and returns their rows. The busiest pod is first,
+/// and each pod is followed by its apps.
+fn record_readings(pods: &[Pod], history: &mut History) -> Vec<Row> {
     let earlier = std::mem::take(history);
-    let mut row = |id: &String, pod: &Pod, app: Option<&String>, now: &Option<Usage>| {
-        let now = now.as_ref()?;
-        let row = match earlier.get(id) {
-            // A guest reports less often than we may ask.
-            Some((before, row)) if before.at == now.at => row.clone(),
-            known => between(
-                known.map_or(now, |(before, _)| before),
-                now,
-                names::of_pod(pod),
-                app.cloned(),
-            ),
+    let mut groups = Vec::new();
+
+    for pod in pods {
+        let Some(usage) = &pod.usage else {
+            continue;
         };
-        history.insert(id.clone(), (now.clone(), row.clone()));
-        Some(row)
-    };
-    let mut group = |pod: &Pod| {
-        let first = row(&pod.id, pod, None, &pod.usage)?;
-        Some(
-            [first]
-                .into_iter()
-                .chain(
-                    pod.apps
-                        .iter()
-                        .filter_map(|app| row(&app.id, pod, Some(&app.name), &app.usage)),
-                )
-                .collect::<Vec<_>>(),
-        )
-    };
-    let mut groups: Vec<_> = pods.iter().filter_map(&mut group).collect();
+        let row = next_row(earlier.get(&pod.id), usage, pod, None);
+        history.insert(pod.id.clone(), (usage.clone(), row.clone()));
+        let mut group = vec![row];
+
+        for app in &pod.apps {
+            if let Some(usage) = &app.usage {
+                let row = next_row(earlier.get(&app.id), usage, pod, Some(&app.name));
+                history.insert(app.id.clone(), (usage.clone(), row.clone()));
+                group.push(row);
+            }
+        }
+        groups.push(group);
+    }
+
     groups.sort_by(|a, b| b[0].cpu_percent.total_cmp(&a[0].cpu_percent));
     groups.concat()
 }
 
-fn between(before: &Usage, now: &Usage, pod: String, app: Option<String>) -> Row {
-    let nanoseconds = (now.at - before.at).unsigned_abs().max(1);
-    let growth = |pick: fn(&Usage) -> u64| pick(now).saturating_sub(pick(before));
-    let rate = |pick| {
-        (u128::from(growth(pick)) * 1_000_000_000 / u128::from(nanoseconds))
-            .try_into()
-            .unwrap_or(u64::MAX)
-    };
+fn next_row(last: Option<&(Usage, Row)>, now: &Usage, pod: &Pod, app: Option<&str>) -> Row {
+    match last {
+        // The reading has not changed, since a guest may report less often than we ask.
+        Some((before, row)) if before.at == now.at => row.clone(),
+        Some((before, _)) => row_between(before, now, pod, app),
+        None => row_between(now, now, pod, app),
+    }
+}
+
+fn row_between(before: &Usage, now: &Usage, pod: &Pod, app: Option<&str>) -> Row {
+    let elapsed = (now.at - before.at).unsigned_abs().max(1);
+    let cpu = now.cpu_nanoseconds.saturating_sub(before.cpu_nanoseconds);
+    let periods = now.cpu_periods.saturating_sub(before.cpu_periods);
+    let throttled = now
+        .throttled_periods
+        .saturating_sub(before.throttled_periods);
+
     Row {
-        pod,
-        app,
-        cpu_percent: 100.0 * growth(|it| it.cpu_nanoseconds) as f64 / nanoseconds as f64,
-        throttled_percent: 100.0 * growth(|it| it.throttled_periods) as f64
-            / growth(|it| it.cpu_periods).max(1) as f64,
+        pod: names::of_pod(pod),
+        app: app.map(String::from),
+        cpu_percent: 100.0 * cpu as f64 / elapsed as f64,
+        throttled_percent: 100.0 * throttled as f64 / periods.max(1) as f64,
         memory: now.memory,
         memory_limit: now.memory_limit,
         pressure: now.pressure.clone(),
-        disk_read: rate(|it| it.disk_read),
-        disk_written: rate(|it| it.disk_written),
-        received: rate(|it| it.received),
-        sent: rate(|it| it.sent),
+        disk_read: per_second(before.disk_read, now.disk_read, elapsed),
+        disk_written: per_second(before.disk_written, now.disk_written, elapsed),
+        received: per_second(before.received, now.received, elapsed),
+        sent: per_second(before.sent, now.sent, elapsed),
     }
+}
+
+/// Returns how fast a counter grew.
+fn per_second(before: u64, now: u64, nanoseconds: u64) -> u64 {
+    let growth = u128::from(now.saturating_sub(before));
+    let rate = growth * 1_000_000_000 / u128::from(nanoseconds);
+    rate.try_into().unwrap_or(u64::MAX)
 }
 
 fn render(rows: &[Row]) -> String {
@@ -128,29 +154,31 @@ fn render(rows: &[Row]) -> String {
         "POD AND APPS,CPU,THROTTLED,MEMORY,PSI CPU/MEM/IO,READ/s,WRITE/s,NET IN/s,NET OUT/s",
     );
     for row in rows {
-        let traffic = |bytes| {
-            if row.app.is_some() {
-                String::new()
-            } else {
-                units::bytes(bytes)
-            }
+        let name = match &row.app {
+            Some(app) => format!("  {app}"),
+            None => row.pod.clone(),
         };
+        let pressure: Vec<_> = row
+            .pressure
+            .iter()
+            .map(|share| format!("{share:.0}%"))
+            .collect();
+        // Only pods have network figures.
+        let (received, sent) = match row.app {
+            Some(_) => (String::new(), String::new()),
+            None => (units::bytes(row.received), units::bytes(row.sent)),
+        };
+
         table.row([
-            row.app
-                .as_ref()
-                .map_or_else(|| row.pod.clone(), |app| format!("  {app}")),
+            name,
             format!("{:.1}%", row.cpu_percent),
             format!("{:.0}%", row.throttled_percent),
             units::bytes_of(row.memory, row.memory_limit),
-            row.pressure
-                .iter()
-                .map(|share| format!("{share:.0}%"))
-                .collect::<Vec<_>>()
-                .join("/"),
+            pressure.join("/"),
             units::bytes(row.disk_read),
             units::bytes(row.disk_written),
-            traffic(row.received),
-            traffic(row.sent),
+            received,
+            sent,
         ]);
     }
     table.render()

@@ -1,9 +1,10 @@
 //! Replaces the `:authority` in a header block, which is compressed with HPACK (RFC 7541).
 //!
-//! The client and the server each keep a table of recent fields, and later blocks refer to its entries, counting from
-//! the newest. The replacement takes the original's place in the server's table, so those references stay right. A
-//! table drops its oldest entries when it is full. The replacement is as short as a value can be, so the server keeps
-//! every entry for as long as the client does. No field has to be decompressed.
+//! The client and the server each keep a table of recent fields, and later blocks refer to its
+//! entries, counting from the newest. The replacement takes the original's place in the server's
+//! table, so those references stay right. A table drops its oldest entries when it is full. The
+//! replacement is as short as a value can be, so the server keeps every entry for as long as the
+//! client does. No field has to be decompressed.
 
 use std::collections::VecDeque;
 
@@ -27,7 +28,7 @@ pub struct Fields {
 }
 
 impl Fields {
-    /// `None` if the block ends within a field.
+    /// Returns the block with its `:authority` replaced, or `None` if it ends within a field.
     pub fn replace_authority(&mut self, mut block: &[u8]) -> Option<Vec<u8>> {
         let mut output = Vec::with_capacity(block.len());
         while let Some(first_byte) = block.first() {
@@ -84,7 +85,8 @@ impl Fields {
     }
 }
 
-/// An integer is in the low `bits` of its first byte. If those are all ones, more follows, seven bits to a byte.
+/// Takes an integer from the low `bits` of the first byte. If those are all ones, more follows,
+/// seven bits to a byte.
 fn take_integer(block: &mut &[u8], bits: u32) -> Option<usize> {
     let all_ones = (1 << bits) - 1;
     let mut value = usize::from(*block.split_off_first()?) & all_ones;
@@ -101,7 +103,7 @@ fn take_integer(block: &mut &[u8], bits: u32) -> Option<usize> {
     None
 }
 
-/// A string as it was sent, with its length in front.
+/// Takes a string, and returns it as it was sent, with its length in front.
 fn take_string<'a>(block: &mut &'a [u8]) -> Option<&'a [u8]> {
     let start = *block;
     let length = take_integer(block, 7)?;
@@ -109,7 +111,7 @@ fn take_string<'a>(block: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(taken(start, block))
 }
 
-/// The bytes from `start` up to `rest`, which is a tail of it.
+/// Returns the bytes from `start` up to `rest`, which is a tail of it.
 fn taken<'a>(start: &'a [u8], rest: &[u8]) -> &'a [u8] {
     &start[..start.len() - rest.len()]
 }

@@ -1,4 +1,5 @@
-//! Finds the header blocks among the HTTP/2 frames that a client sends (RFC 9113). Other frames pass unchanged.
+//! Finds the header blocks among the HTTP/2 frames that a client sends (RFC 9113). Other frames
+//! pass unchanged.
 
 use std::io;
 
@@ -6,12 +7,12 @@ use bytes::{Buf, BufMut, BytesMut};
 
 use super::fields::Fields;
 
-/// The fixed text that a connection begins with.
+/// The size of the fixed text that a connection begins with.
 const PREFACE_SIZE: usize = 24;
 const FRAME_HEADER_SIZE: usize = 9;
 /// Every HTTP/2 server takes a frame of this size.
 const SAFE_FRAME_SIZE: usize = 16 << 10;
-/// Far more than `h2` accepts.
+/// The limit on a header block, which is far more than `h2` accepts.
 const MAX_BLOCK_SIZE: usize = 256 << 10;
 
 // Kinds of frames.
@@ -29,7 +30,8 @@ const PRIORITY_SIZE: usize = 5;
 pub struct Frames {
     input: BytesMut,
     output: BytesMut,
-    /// How many of the next bytes need no look: the rest of the preface, or of a frame that has no headers.
+    /// How many of the next bytes pass unchanged. They are the rest of the preface, or of a frame
+    /// that has no headers.
     to_pass_on: usize,
     /// A header block whose last frame has not come yet.
     block: Option<Block>,
@@ -62,7 +64,7 @@ impl Default for Frames {
 }
 
 impl Frames {
-    /// An error means that the client has broken the protocol.
+    /// Takes more of the client's bytes. An error means that the client has broken the protocol.
     pub fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.input.extend_from_slice(bytes);
         loop {
@@ -91,14 +93,17 @@ impl Frames {
         }
     }
 
+    /// Returns whether any bytes are ready for the server.
     pub fn has_output(&self) -> bool {
         !self.output.is_empty()
     }
 
+    /// Removes and returns bytes that are ready for the server.
     pub fn take_output(&mut self, at_most: usize) -> BytesMut {
         self.output.split_to(at_most.min(self.output.len()))
     }
 
+    /// Starts or continues a header block, and rewrites it once its last frame has come.
     fn add_to_block(&mut self, header: &FrameHeader, payload: &[u8]) -> io::Result<()> {
         let block = match self.block.take() {
             None => {
@@ -128,6 +133,7 @@ impl Frames {
         Ok(())
     }
 
+    /// Writes a block as a HEADERS frame and as many CONTINUATION frames as it needs.
     fn write_block(&mut self, block: &Block) {
         let mut kind = HEADERS;
         let mut flags = if block.ends_stream { END_STREAM } else { 0 };
@@ -145,13 +151,16 @@ impl Frames {
             if later.is_empty() {
                 return;
             }
-            (kind, flags, rest) = (CONTINUATION, 0, later);
+
+            kind = CONTINUATION;
+            flags = 0;
+            rest = later;
         }
     }
 }
 
 impl FrameHeader {
-    /// `None` until all of it has come.
+    /// Returns the header at the start of `input`, or `None` until all of it has come.
     fn read(input: &[u8]) -> Option<Self> {
         let mut bytes = input.get(..FRAME_HEADER_SIZE)?;
         let size = usize::try_from(bytes.get_uint(3)).ok()?;
@@ -164,7 +173,8 @@ impl FrameHeader {
     }
 }
 
-/// The payload of a HEADERS frame without its padding and its priority, which the server would ignore.
+/// Returns the payload of a HEADERS frame without its padding and its priority, which the server
+/// would ignore.
 fn fields_of(flags: u8, mut payload: &[u8]) -> Option<&[u8]> {
     if flags & PADDED != 0 {
         let (padding, rest) = payload.split_first()?;

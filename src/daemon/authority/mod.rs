@@ -1,8 +1,9 @@
 //! Lets a gRPC client send any `:authority`.
 //!
-//! Some agents dial the bare path of the socket, and send that path as the `:authority` of each call. Go's server
-//! answers them. The `h2` crate resets such a stream, and has no option to be lenient. So the header gets a harmless
-//! value on its way from the socket to `h2`. Nothing in the daemon reads it.
+//! Some agents dial the bare path of the socket, and send that path as the `:authority` of each
+//! call. Go's server answers them. The `h2` crate resets such a stream, and has no option to be
+//! lenient. So the header gets a harmless value on its way from the socket to `h2`. Nothing in the
+//! daemon reads it.
 
 mod fields;
 mod frames;
@@ -24,6 +25,7 @@ pub struct AnyAuthority {
 }
 
 impl AnyAuthority {
+    /// Wraps a connection from which nothing has been read yet.
     pub fn new(socket: UnixStream) -> Self {
         Self {
             socket,

@@ -1,4 +1,4 @@
-//! The user's logins, as `docker login` leaves them.
+//! Finds the user's login for a registry, where `docker login` leaves it.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -14,12 +14,14 @@ use crate::admin::api::PullRequest;
 use crate::image::{Credentials, Reference};
 use crate::support::go;
 
-/// What Docker calls its own registry in there.
+/// The name under which Docker keeps the login for its own registry.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
-/// A key that Docker has and we have no use for. It is listed so that only a misspelt key gets a warning.
+/// A key that Docker has and nacelle ignores. It is listed so that only a misspelt key gets a
+/// warning.
 type Unused = Option<IgnoredAny>;
 
+/// Docker's `config.json`.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct File {
@@ -50,6 +52,7 @@ struct File {
     _volumes_format: Unused,
 }
 
+/// A login that is kept in the file itself.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Entry {
@@ -62,13 +65,14 @@ struct Entry {
     _serveraddress: Unused,
 }
 
+/// What a credential helper prints.
 #[derive(Deserialize)]
 struct HelperAnswer {
     username: String,
     secret: String,
 }
 
-/// A request for the image, with the user's login for its registry if there is one.
+/// Returns a request for the image, with the user's login for its registry if there is one.
 pub fn request_for(reference: &Reference) -> Result<PullRequest> {
     let file = read_file()?;
     let server = if reference.registry == "docker.io" {
@@ -84,91 +88,115 @@ pub fn request_for(reference: &Reference) -> Result<PullRequest> {
     // An empty helper for one registry turns the general store off for it.
     let helper = look_up(&file.cred_helpers, server, reference).unwrap_or(&file.creds_store);
     if !helper.is_empty() {
-        match ask(helper, server).with_context(|| format!("ask docker-credential-{helper}"))? {
-            Some(answer) if answer.username == "<token>" => request.identity_token = answer.secret,
-            Some(answer) if !answer.username.is_empty() => {
-                request.login = format!("{}:{}", answer.username, answer.secret);
-            }
-            _ => {}
-        }
+        add_helper_login(&mut request, helper, server)?;
     } else if let Some(entry) = look_up(&file.auths, server, reference) {
-        if !entry.auth.is_empty() {
-            let login = Credentials::decode_login(&entry.auth);
-            request.login = login.with_context(|| {
-                format!("the login for {server} is not user:password in base64")
-            })?;
-        } else if !entry.username.is_empty() {
-            request.login = format!("{}:{}", entry.username, entry.password);
-        }
-        request.identity_token.clone_from(&entry.identitytoken);
-        request.registry_token.clone_from(&entry.registrytoken);
+        add_file_login(&mut request, entry, server)?;
     }
     Ok(request)
 }
 
+fn add_helper_login(request: &mut PullRequest, helper: &str, server: &str) -> Result<()> {
+    let answer =
+        ask_helper(helper, server).with_context(|| format!("ask docker-credential-{helper}"))?;
+    let Some(answer) = answer else {
+        return Ok(());
+    };
+
+    if answer.username == "<token>" {
+        request.identity_token = answer.secret;
+    } else if !answer.username.is_empty() {
+        request.login = format!("{}:{}", answer.username, answer.secret);
+    }
+    Ok(())
+}
+
+fn add_file_login(request: &mut PullRequest, entry: &Entry, server: &str) -> Result<()> {
+    if !entry.auth.is_empty() {
+        request.login = Credentials::decode_login(&entry.auth)
+            .with_context(|| format!("the login for {server} is not user:password in base64"))?;
+    } else if !entry.username.is_empty() {
+        request.login = format!("{}:{}", entry.username, entry.password);
+    }
+    request.identity_token.clone_from(&entry.identitytoken);
+    request.registry_token.clone_from(&entry.registrytoken);
+    Ok(())
+}
+
+fn docker_config_dir() -> Option<PathBuf> {
+    match std::env::var_os("DOCKER_CONFIG") {
+        Some(dir) if !dir.is_empty() => Some(dir.into()),
+        _ => Some(std::env::home_dir()?.join(".docker")),
+    }
+}
+
 fn read_file() -> Result<File> {
-    let chosen = std::env::var_os("DOCKER_CONFIG")
-        .filter(|dir| !dir.is_empty())
-        .map(PathBuf::from);
-    let Some(dir) = chosen.or_else(|| Some(std::env::home_dir()?.join(".docker"))) else {
+    let Some(dir) = docker_config_dir() else {
         return Ok(File::default());
     };
     let path = dir.join("config.json");
     let content = std::fs::read(&path)
         .or_absent()
-        .with_context(|| format!("read {}", path.display()))?;
-    // Outside the daemon, nothing else shows the reader's warnings.
-    let warnings = tracing_subscriber::fmt()
+        .with_context(|| format!("read {}", path.display()))?
+        .unwrap_or_default();
+
+    // Only the daemon has a log, so set one up here to show the reader's warnings.
+    let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .without_time()
         .with_target(false)
         .finish();
-    tracing::subscriber::with_default(warnings, || {
+    tracing::subscriber::with_default(log, || {
         go::Reader::new(path.display())
             .warn_of_unknown_keys()
-            .first_json(&content.unwrap_or_default())
+            .first_json(&content)
     })
 }
 
-/// The entry with exactly that key, or else one whose key is a URL of the same registry.
+/// Returns the entry whose key is `server`, or else one whose key is a URL of the same registry.
 fn look_up<'a, T>(
     entries: &'a BTreeMap<String, T>,
     server: &str,
     reference: &Reference,
 ) -> Option<&'a T> {
+    if let Some(entry) = entries.get(server) {
+        return Some(entry);
+    }
+
     let hosts = [host_of(server), &reference.registry];
-    let similar = entries
+    let (_, entry) = entries
         .iter()
-        .find(|(key, _)| hosts.contains(&host_of(key)));
-    entries.get(server).or(similar.map(|(_, entry)| entry))
+        .find(|(key, _)| hosts.contains(&host_of(key)))?;
+    Some(entry)
 }
 
 fn host_of(key: &str) -> &str {
-    key.rsplit("://")
-        .next()
-        .and_then(|rest| rest.split('/').next())
-        .unwrap_or(key)
+    let without_scheme = key.rsplit("://").next().unwrap_or(key);
+    without_scheme.split('/').next().unwrap_or(key)
 }
 
-/// `None` if the helper has no login for that server.
-fn ask(helper: &str, server: &str) -> Result<Option<HelperAnswer>> {
+/// Runs a credential helper. Returns `None` if it has no login for the server.
+fn ask_helper(helper: &str, server: &str) -> Result<Option<HelperAnswer>> {
     let mut child = Command::new(format!("docker-credential-{helper}"))
         .arg("get")
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()?;
-    // One that does not read it says why.
-    let _ = child
-        .stdin
-        .take()
-        .map(|mut stdin| stdin.write_all(server.as_bytes()));
+    if let Some(mut stdin) = child.stdin.take() {
+        // A failure is ignored. A helper that does not read its input says why in its output.
+        let _ = stdin.write_all(server.as_bytes());
+    }
+
     let output = child.wait_with_output()?;
     if output.status.success() {
-        return go::Reader::new("its answer")
-            .first_json(&output.stdout)
-            .map(Some);
+        let answer = go::Reader::new("its answer").first_json(&output.stdout)?;
+        return Ok(Some(answer));
     }
-    let said = String::from_utf8_lossy(&output.stdout);
-    ensure!(said.contains("credentials not found"), "{}", said.trim());
+
+    let message = String::from_utf8_lossy(&output.stdout);
+    ensure!(
+        message.contains("credentials not found"),
+        "{}",
+        message.trim()
+    );
     Ok(None)
 }

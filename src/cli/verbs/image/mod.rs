@@ -1,17 +1,17 @@
-//! `nacelle image`.
+//! `nacelle image` manages the daemon's images.
 
 mod credentials;
 pub mod pull;
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::gc;
 use crate::admin::api::{Empty, Image, ImageName, Pinning, Transfer};
 use crate::cli::support::table::Table;
-use crate::cli::support::{self, Client, Shell, names, note, units};
+use crate::cli::support::{self, Cli, Client, Format, names, note, units};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -60,105 +60,125 @@ pub enum Verb {
     },
 }
 
-pub async fn run(shell: &Shell, verb: Verb) -> Result<()> {
-    let client = &mut shell.connect().await?;
-    let absolute = |path: PathBuf| {
-        std::path::absolute(&path)?
-            .into_os_string()
-            .into_string()
-            .ok()
-            .context("the path is not UTF-8")
-    };
+/// Runs one of the `image` verbs, all of which need the daemon.
+pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
+    let client = &mut cli.connect().await?;
     match verb {
-        Verb::Pull { image } => show(shell, &[pull::with_progress(client, &image).await?])?,
-        Verb::Pulls
-            if std::io::stdout().is_terminal() && shell.format == support::Format::Table =>
-        {
-            pull::watch_all(client).await?
+        Verb::Pull { image } => {
+            let pulled = pull::with_progress(client, &image).await?;
+            show(cli, &[pulled])
         }
-        Verb::Pulls => pull::print_all(shell, client).await?,
-        Verb::List => show(shell, &list(client, String::new()).await?)?,
-        Verb::Inspect { image } => {
-            let mut data = serde_json::json!(list(client, image).await?.pop());
-            data["config"] = data["config"].as_str().unwrap_or_default().parse()?;
-            support::print_json(&data)?;
+        Verb::Pulls => {
+            if std::io::stdout().is_terminal() && cli.format == Format::Table {
+                pull::watch_all(client).await
+            } else {
+                pull::print_all(cli, client).await
+            }
         }
+        Verb::List => show(cli, &list(client, String::new()).await?),
+        Verb::Inspect { image } => inspect(client, image).await,
         Verb::Rm { images } => {
             for name in images {
                 client.remove_image(ImageName { name }).await?;
             }
+            Ok(())
         }
-        Verb::Gc(arguments) => {
-            let mut images = list(client, String::new()).await?;
-            images.retain(|image| !image.pinned && image.apps == 0);
-            for image in images.iter().filter(|_| !arguments.dry_run) {
-                client
-                    .remove_image(ImageName {
-                        name: image.id.clone(),
-                    })
-                    .await?;
-            }
-            shell.show(&images, || {
-                arguments.report(images.iter().map(|image| name_of(image).to_owned()))
-            })?;
-        }
-        Verb::Verify => {
-            let dropped = client.verify(Empty {}).await?.into_inner().lines;
-            shell.show(&dropped, || {
-                dropped.iter().map(|name| format!("{name}\n")).collect()
-            })?;
-            ensure!(
-                dropped.is_empty(),
-                "those images had damaged layers, and are gone; pull them again"
-            );
-        }
-        Verb::Import { path, name } => {
-            let transfer = Transfer {
-                path: absolute(path)?,
-                name: name.unwrap_or_default(),
-                app_id: String::new(),
+        Verb::Gc(arguments) => remove_unused(cli, client, &arguments).await,
+        Verb::Verify => verify(cli, client).await,
+        Verb::Import { path, name } => import(cli, client, &path, name).await,
+        Verb::Export { image, path, app } => export(client, image, &path, app).await,
+        Verb::Pin { image, undo } => {
+            let pinning = Pinning {
+                name: image,
+                pinned: !undo,
             };
-            show(shell, &client.import(transfer).await?.into_inner().images)?;
+            client.pin(pinning).await?;
+            Ok(())
         }
-        Verb::Export { image, path, app } => {
-            let pods = support::list(client, false).await?;
-            let app_id = app
-                .map(|name| names::app(&pods, &name).map(|(_, app)| app.id.clone()))
-                .transpose()?
-                .unwrap_or_default();
-            client
-                .export(Transfer {
-                    path: absolute(path)?,
-                    name: image,
-                    app_id,
-                })
-                .await?;
-            note(
-                "the archive has all files in one new layer, so its digests differ from the original's",
-            );
-        }
-        Verb::Pin { image, undo } => drop(
-            client
-                .pin(Pinning {
-                    name: image,
-                    pinned: !undo,
-                })
-                .await?,
-        ),
     }
+}
+
+async fn inspect(client: &mut Client, name: String) -> Result<()> {
+    let image = list(client, name).await?.pop();
+    let mut data = serde_json::json!(image);
+
+    // The configuration comes as a string of JSON. Parse it, so that it is printed as an object.
+    data["config"] = data["config"].as_str().unwrap_or_default().parse()?;
+    support::print_json(&data)
+}
+
+async fn remove_unused(cli: &Cli, client: &mut Client, arguments: &gc::Arguments) -> Result<()> {
+    let mut images = list(client, String::new()).await?;
+    images.retain(|image| !image.pinned && image.apps == 0);
+
+    if !arguments.dry_run {
+        for image in &images {
+            let name = image.id.clone();
+            client.remove_image(ImageName { name }).await?;
+        }
+    }
+
+    let names = images.iter().map(|image| name_of(image).to_owned());
+    cli.show(&images, || arguments.report(names))
+}
+
+async fn verify(cli: &Cli, client: &mut Client) -> Result<()> {
+    let damaged = client.verify(Empty {}).await?.into_inner().lines;
+    cli.show(&damaged, || {
+        damaged.iter().map(|name| format!("{name}\n")).collect()
+    })?;
+    ensure!(
+        damaged.is_empty(),
+        "those images had damaged layers, and are gone; pull them again"
+    );
     Ok(())
 }
 
+async fn import(cli: &Cli, client: &mut Client, path: &Path, name: Option<String>) -> Result<()> {
+    let transfer = Transfer {
+        path: absolute(path)?,
+        name: name.unwrap_or_default(),
+        app_id: String::new(),
+    };
+    let imported = client.import(transfer).await?.into_inner();
+    show(cli, &imported.images)
+}
+
+async fn export(
+    client: &mut Client,
+    name: String,
+    path: &Path,
+    app_name: Option<String>,
+) -> Result<()> {
+    let pods = support::list_pods(client, false).await?;
+    let mut app_id = String::new();
+    if let Some(app_name) = app_name {
+        let (_, app) = names::find_app(&pods, &app_name)?;
+        app_id = app.id.clone();
+    }
+
+    let path = absolute(path)?;
+    client.export(Transfer { path, name, app_id }).await?;
+    note("the archive has all files in one new layer, so its digests differ from the original's");
+    Ok(())
+}
+
+/// Returns a path as the admin API needs it, which is absolute and in UTF-8.
+fn absolute(path: &Path) -> Result<String> {
+    let path = std::path::absolute(path)?;
+    let text = path.to_str().context("the path is not UTF-8")?;
+    Ok(text.into())
+}
+
+/// Returns the named image, or all images in order if `name` is empty.
 async fn list(client: &mut Client, name: String) -> Result<Vec<Image>> {
-    let mut images = client
-        .list_images(ImageName { name })
-        .await?
-        .into_inner()
-        .images;
+    let response = client.list_images(ImageName { name }).await?;
+    let mut images = response.into_inner().images;
     images.sort_by(|a, b| name_of(a).cmp(name_of(b)));
     Ok(images)
 }
 
+/// Returns an image's first tag, or else its first digest, or else its ID.
 fn name_of(image: &Image) -> &str {
     image
         .tags
@@ -167,23 +187,28 @@ fn name_of(image: &Image) -> &str {
         .unwrap_or(&image.id)
 }
 
-fn show(shell: &Shell, images: &[Image]) -> Result<()> {
-    shell.show(&images, || {
-        let mut table = Table::titled("NAME,ID,SIZE,APPS,PINNED");
-        for image in images {
-            for name in [name_of(image)]
-                .into_iter()
-                .chain(image.tags.iter().skip(1).map(String::as_str))
-            {
-                table.row([
-                    name,
-                    names::short(&image.id),
-                    &units::bytes(image.size),
-                    &image.apps.to_string(),
-                    if image.pinned { "yes" } else { "" },
-                ]);
-            }
+fn show(cli: &Cli, images: &[Image]) -> Result<()> {
+    cli.show(&images, || render(images))
+}
+
+/// Returns a table with a row for each tag, and one for each image that has none.
+fn render(images: &[Image]) -> String {
+    let mut table = Table::titled("NAME,ID,SIZE,APPS,PINNED");
+    for image in images {
+        add_row(&mut table, name_of(image), image);
+        for tag in image.tags.iter().skip(1) {
+            add_row(&mut table, tag, image);
         }
-        table.render()
-    })
+    }
+    table.render()
+}
+
+fn add_row(table: &mut Table, name: &str, image: &Image) {
+    table.row([
+        name,
+        names::short_id(&image.id),
+        &units::bytes(image.size),
+        &image.apps.to_string(),
+        if image.pinned { "yes" } else { "" },
+    ]);
 }

@@ -1,139 +1,155 @@
-//! Pulls, and their progress.
+//! Pulls images, and shows the progress of pulls.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::credentials;
-use crate::admin::api::{Empty, Image, Pull};
+use crate::admin::api::{Empty, Image, LayerProgress, Pull};
 use crate::cli::support::table::Table;
-use crate::cli::support::{Client, Shell, names, note, units};
+use crate::cli::support::{Cli, Client, names, note, units};
 use crate::image::Reference;
 use crate::support::text;
 
-const EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The bars go to standard error, if that is a terminal.
+const TITLE_TEMPLATE: &str = "{wide_msg}";
+const LAYER_TEMPLATE: &str =
+    "  {prefix} {msg:9} [{wide_bar}] {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
+
+/// Pulls an image, and draws progress bars on standard error if that is a terminal.
 pub async fn with_progress(client: &mut Client, name: &str) -> Result<Image> {
-    let (reference, mut watcher) = (name.parse::<Reference>()?, client.clone());
+    let reference: Reference = name.parse()?;
+    let mut watcher = client.clone();
     let mut bars = Bars::new(ProgressDrawTarget::stderr());
-    let watch = async {
-        loop {
-            tokio::time::sleep(EVERY).await;
-            let mut pulls = under_way(&mut watcher).await.unwrap_or_default();
-            pulls.retain(|pull| pull.name == reference.to_string());
-            bars.show(&pulls[..pulls.len().min(1)]);
-        }
-    };
+    let request = credentials::request_for(&reference)?;
+
     tokio::select! {
-        pulled = client.pull(credentials::request_for(&reference)?) => Ok(pulled?.into_inner()),
-        never = watch => never,
+        pulled = client.pull(request) => Ok(pulled?.into_inner()),
+        never = watch_one(&mut watcher, &reference, &mut bars) => match never {},
     }
 }
 
-/// Until none is left.
+/// Keeps the bars up to date with the first pull of `reference`.
+async fn watch_one(client: &mut Client, reference: &Reference, bars: &mut Bars) -> Infallible {
+    loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let mut pulls = list_pulls(client).await.unwrap_or_default();
+        pulls.retain(|pull| pull.name == reference.to_string());
+        pulls.truncate(1);
+        bars.show(&pulls);
+    }
+}
+
+/// Draws the progress of all pulls until none is left.
 pub async fn watch_all(client: &mut Client) -> Result<()> {
     let mut bars = Bars::new(ProgressDrawTarget::stdout());
-    while let pulls @ [_, ..] = &under_way(client).await?[..] {
-        bars.show(pulls);
-        tokio::time::sleep(EVERY).await;
+    loop {
+        let pulls = list_pulls(client).await?;
+        if pulls.is_empty() {
+            break;
+        }
+        bars.show(&pulls);
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
+
     drop(bars);
     note("no pull is under way");
     Ok(())
 }
 
-pub async fn print_all(shell: &Shell, client: &mut Client) -> Result<()> {
-    let pulls = under_way(client).await?;
-    shell.show(&pulls, || {
-        let mut table = Table::titled("IMAGE,SOURCE,AGE,LAYER,PHASE,FETCHED");
-        for pull in &pulls {
-            let layers = pull.layers.iter().map(|it| {
-                [
-                    names::short(&it.digest).into(),
-                    it.phase.clone(),
-                    units::bytes_of(it.fetched, it.size),
-                ]
-            });
-            for layer in layers.chain(
-                pull.layers
-                    .is_empty()
-                    .then(|| [String::new(), "resolving".into(), String::new()]),
-            ) {
-                table.row(
-                    [
-                        pull.name.clone(),
-                        pull.source.clone(),
-                        units::age(pull.started_at),
-                    ]
-                    .into_iter()
-                    .chain(layer),
-                );
-            }
-        }
-        table.render()
-    })
+/// Prints the progress of all pulls once.
+pub async fn print_all(cli: &Cli, client: &mut Client) -> Result<()> {
+    let pulls = list_pulls(client).await?;
+    cli.show(&pulls, || render(&pulls))
 }
 
-async fn under_way(client: &mut Client) -> Result<Vec<Pull>> {
+fn render(pulls: &[Pull]) -> String {
+    let mut table = Table::titled("IMAGE,SOURCE,AGE,LAYER,PHASE,FETCHED");
+    for pull in pulls {
+        if pull.layers.is_empty() {
+            let age = units::age(pull.started_at);
+            table.row([&pull.name, &pull.source, &age, "", "resolving", ""]);
+        }
+        for layer in &pull.layers {
+            table.row([
+                &pull.name,
+                &pull.source,
+                &units::age(pull.started_at),
+                names::short_id(&layer.digest),
+                &layer.phase,
+                &units::bytes_of(layer.fetched, layer.size),
+            ]);
+        }
+    }
+    table.render()
+}
+
+async fn list_pulls(client: &mut Client) -> Result<Vec<Pull>> {
     Ok(client.list_pulls(Empty {}).await?.into_inner().pulls)
 }
 
-/// A line for each pull, and a bar for each of its layers. They are wiped when they are over.
+/// A title for each pull, and a bar for each of its layers. They are wiped when the pull is over.
 struct Bars {
-    all: MultiProgress,
-    by_place: HashMap<(i64, Option<usize>), ProgressBar>,
+    display: MultiProgress,
+    /// The key is a pull's starting time and a layer's index. The title has no index.
+    bars: HashMap<(i64, Option<usize>), ProgressBar>,
 }
 
 impl Bars {
     fn new(target: ProgressDrawTarget) -> Self {
         Self {
-            all: MultiProgress::with_draw_target(target),
-            by_place: HashMap::new(),
+            display: MultiProgress::with_draw_target(target),
+            bars: HashMap::new(),
         }
     }
 
+    /// Draws these pulls, and wipes all others.
     fn show(&mut self, pulls: &[Pull]) {
-        let style = |template| {
-            ProgressStyle::with_template(template)
-                .unwrap_or_else(|_| ProgressStyle::default_bar())
-                .progress_chars("=> ")
-        };
-        self.by_place
+        self.bars
             .retain(|(started_at, _), _| pulls.iter().any(|pull| pull.started_at == *started_at));
         for pull in pulls {
-            let title = self
-                .by_place
-                .entry((pull.started_at, None))
-                .or_insert_with(|| {
-                    self.all
-                        .add(ProgressBar::no_length().with_style(style("{wide_msg}")))
-                });
-            title.set_message(text::printable(&format!(
-                "{} from {}",
-                pull.name, pull.source
-            )));
-            let mut above = title.clone();
-            for (place, layer) in pull.layers.iter().enumerate() {
-                let template = "  {prefix} {msg:9} [{wide_bar}] {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
-                let new = || {
-                    ProgressBar::new(layer.size)
-                        .with_style(style(template))
-                        .with_prefix(names::short(&layer.digest).to_owned())
-                };
-                let bar = self
-                    .by_place
-                    .entry((pull.started_at, Some(place)))
-                    .or_insert_with(|| {
-                        self.all
-                            .insert_after(&above, new().with_position(layer.fetched))
-                    });
-                bar.set_position(layer.fetched);
-                bar.set_message(layer.phase.clone());
-                above = bar.clone();
-            }
+            self.show_pull(pull);
         }
     }
+
+    fn show_pull(&mut self, pull: &Pull) {
+        let title = self
+            .bars
+            .entry((pull.started_at, None))
+            .or_insert_with(|| self.display.add(title_bar()));
+        let message = format!("{} from {}", pull.name, pull.source);
+        title.set_message(text::printable(&message));
+
+        let mut above = title.clone();
+        for (index, layer) in pull.layers.iter().enumerate() {
+            let bar = self
+                .bars
+                .entry((pull.started_at, Some(index)))
+                .or_insert_with(|| self.display.insert_after(&above, layer_bar(layer)));
+            bar.set_position(layer.fetched);
+            bar.set_message(layer.phase.clone());
+            above = bar.clone();
+        }
+    }
+}
+
+fn title_bar() -> ProgressBar {
+    ProgressBar::no_length().with_style(style(TITLE_TEMPLATE))
+}
+
+fn layer_bar(layer: &LayerProgress) -> ProgressBar {
+    ProgressBar::new(layer.size)
+        .with_style(style(LAYER_TEMPLATE))
+        .with_prefix(names::short_id(&layer.digest).to_owned())
+        .with_position(layer.fetched)
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template)
+        .unwrap_or_else(|_| ProgressStyle::default_bar())
+        .progress_chars("=> ")
 }

@@ -1,0 +1,92 @@
+//! The settings as the operator gives them. Each is a flag, and also a key of the same name in the
+//! file.
+
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use crate::bundle::{Quirk, SeccompDialect, Ulimit};
+use crate::launch;
+
+#[derive(Default, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    /// The CRI socket [default: /run/nacelle/nacelle.sock]
+    #[arg(long, value_name = "PATH")]
+    pub(super) listen: Option<PathBuf>,
+
+    /// Where images, records and writable layers are kept [default: /var/lib/nacelle]
+    #[arg(long, value_name = "DIR")]
+    pub(super) root: Option<PathBuf>,
+
+    /// Every verb has this flag.
+    #[arg(skip)]
+    pub state: Option<PathBuf>,
+
+    /// How pods are started [default: auto]
+    #[arg(long)]
+    pub(super) launcher: Option<launch::Choice>,
+
+    /// Where the CNI configuration is [default: /etc/cni/net.d]
+    #[arg(long, value_name = "DIR")]
+    pub(super) cni_conf_dir: Option<PathBuf>,
+
+    /// Where CNI plugins are; may be repeated [default: /opt/cni/bin and /usr/lib/cni]
+    #[arg(long, value_name = "DIR")]
+    pub(super) cni_bin_dir: Vec<PathBuf>,
+
+    /// Give CNI plugins the daemon's HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY
+    #[arg(long)]
+    pub(super) cni_proxy: bool,
+
+    /// Mirrors and certificates, in containerd's certs.d layout [default: /etc/nacelle/certs.d]
+    #[arg(long, value_name = "DIR")]
+    pub(super) registry_config_dir: Option<PathBuf>,
+    /// Give up on a connection to a registry that brings less than 64 KiB in this long [default: 60]
+    #[arg(long, value_name = "SECONDS")]
+    pub(super) pull_stall_seconds: Option<NonZeroU32>,
+    /// Stack new layers as containerd does, even where that departs from the image specification
+    #[arg(long)]
+    pub(super) unpack_like_containerd: bool,
+    /// Where exec, attach and port-forward are served; kubelet must be able to reach it [default: 127.0.0.1:0]
+    #[arg(long, value_name = "IP:PORT")]
+    pub(super) stream_address: Option<SocketAddr>,
+    /// Let a probe or a hook last until its children in the background have closed its output
+    #[arg(long)]
+    pub(super) exec_sync_awaits_output: bool,
+    /// Serve Prometheus metrics there [default: nowhere]
+    #[arg(long, value_name = "IP:PORT")]
+    pub(super) metrics_address: Option<SocketAddr>,
+    /// Where the manifests of flavours are [default: /etc/nacelle/stage1.d]
+    #[arg(long, value_name = "DIR")]
+    pub(super) stage1_dir: Option<PathBuf>,
+    /// Another name for a runtime handler, such as nvidia=ns; may be repeated
+    #[arg(long, value_name = "ALIAS=HANDLER")]
+    pub(super) handler_alias: Vec<String>,
+    /// Where CDI specs are; may be repeated, and later ones win [default: /etc/cdi and /var/run/cdi]
+    #[arg(long, value_name = "DIR")]
+    pub(super) cdi_spec_dir: Vec<PathBuf>,
+    /// How Docker's additions to a seccomp profile are read [default: strictest]
+    #[arg(long, value_name = "DIALECT")]
+    pub(super) seccomp_dialect: Option<SeccompDialect>,
+    /// A resource limit for every app, such as memlock=unlimited or nofile=1024:524288; may be repeated
+    #[arg(long, value_name = "NAME=SOFT[:HARD]")]
+    pub(super) default_ulimit: Vec<Ulimit>,
+    /// Give a device's node to the app's runAsUser and runAsGroup, rather than to its owner on the host
+    #[arg(long)]
+    pub(super) device_ownership_from_security_context: bool,
+    /// Do one of these as containerd does, although it is less safe; may be repeated
+    #[arg(long, value_name = "QUIRK")]
+    pub(super) containerd_quirk: Vec<Quirk>,
+    /// Give every unprivileged app SELinux labels, not only those that ask
+    #[arg(long)]
+    pub(super) selinux: bool,
+    /// Let apps in user namespaces mknod null, zero, full, random, urandom and tty
+    #[arg(long)]
+    pub(super) emulate_mknod: bool,
+    /// Without root: run apps even if their limits cannot be enforced
+    #[arg(long)]
+    pub(super) ignore_limits: bool,
+}
