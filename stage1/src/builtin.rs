@@ -1,4 +1,4 @@
-//! The engines that ship with nacelle, and how a flavour's options choose between them.
+//! Chooses one of the engines that ship with nacelle, by a flavour's options.
 
 use std::path::Path;
 
@@ -13,33 +13,34 @@ use crate::ns::NsEngine;
 /// The options of a flavour that runs on nacelle's own stage1.
 #[derive(serde::Deserialize)]
 #[serde(tag = "engine", rename_all = "lowercase", deny_unknown_fields)]
-enum Choice {
+enum EngineKind {
     Ns {},
     Kvm(Options),
 }
 
-fn choose(options: &str) -> Result<Choice> {
+fn parse_options(options: &str) -> Result<EngineKind> {
     if matches!(options, "" | "{}") {
-        return Ok(Choice::Ns {});
+        return Ok(EngineKind::Ns {});
     }
     serde_json::from_str(options).context_with_code(Code::FailedPrecondition, || {
         "read the flavour's options".into()
     })
 }
 
-/// Fails if a pod with these options could not start here, as far as can be told without starting one.
+/// Fails if a pod with these options could not start here, as far as can be told without starting
+/// one.
 pub fn check_options(options: &str) -> Result<()> {
-    if let Choice::Kvm(options) = choose(options)? {
-        options.check()
-    } else {
-        Ok(())
+    match parse_options(options)? {
+        EngineKind::Ns {} => Ok(()),
+        EngineKind::Kvm(options) => options.check(),
     }
 }
 
-/// Makes the engine that the pod's options name. This moves the calling process into the pod's cgroup and namespaces.
+/// Makes the engine that the pod's options name. This moves the calling process into the pod's
+/// cgroup and namespaces.
 pub fn create_engine(pod: Pod, pod_dir: &Path) -> Result<Box<dyn Engine>> {
-    Ok(match choose(&pod.options)? {
-        Choice::Ns {} => Box::new(NsEngine::new(pod, pod_dir)?),
-        Choice::Kvm(options) => Box::new(KvmEngine::boot(pod, pod_dir, &options)?),
+    Ok(match parse_options(&pod.options)? {
+        EngineKind::Ns {} => Box::new(NsEngine::new(pod, pod_dir)?),
+        EngineKind::Kvm(options) => Box::new(KvmEngine::boot(pod, pod_dir, &options)?),
     })
 }

@@ -1,7 +1,8 @@
-//! Taking finished mounts into a pod's user namespace.
+//! Takes finished mounts into a pod's user namespace.
 //!
-//! The kernel locks the flags of mounts that are copied into a less privileged namespace, and of no others. So they are
-//! attached first and picked up again inside, where not even CAP_SYS_ADMIN then makes a read-only volume writable.
+//! The kernel locks a mount's flags only when it copies the mount into a less privileged namespace.
+//! So the mounts are attached first, and picked up again inside. Then not even CAP_SYS_ADMIN can
+//! make a read-only volume writable.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -14,29 +15,33 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::stage::{HANDOVER, ROOT};
 
-/// `root` is attached and `detached` are not, afterwards too. The caller ends up in the user namespace.
+/// Moves the caller into `users` and a new mount namespace, and replaces each descriptor with its
+/// locked copy. `root` is attached and the others are detached, both before and afterwards.
 pub fn enter<'a>(
     users: &UserNamespace,
     root: &mut OwnedFd,
     detached: impl Iterator<Item = &'a mut OwnedFd>,
 ) -> Result<()> {
     let mut trees: Vec<_> = detached.collect();
-    let shelf = Options::parse([]).create("tmpfs")?;
-    mounts::attach(&shelf, open_dir(HANDOVER)?)?;
-    for (place, tree) in trees.iter().enumerate() {
-        mounts::attach(
-            tree,
-            paths::ensure(&shelf, Path::new(&place.to_string()), Kind::of(tree)?)?,
-        )?;
+    let holding_dir = Options::parse([]).create("tmpfs")?;
+    mounts::attach(&holding_dir, open_dir(HANDOVER)?)?;
+    for (index, tree) in trees.iter().enumerate() {
+        let name = index.to_string();
+        let target = paths::ensure(&holding_dir, Path::new(&name), Kind::of(tree)?)?;
+        mounts::attach(tree, target)?;
     }
 
     users.enter()?;
     unshare(CloneFlags::CLONE_NEWNS).context("create the app's mount namespace")?;
-    let shelf = open_dir(HANDOVER)?;
-    for (place, tree) in trees.iter_mut().enumerate() {
-        **tree = mounts::copy_tree(paths::resolve(&shelf, Path::new(&place.to_string()))?)?;
+
+    let holding_dir = open_dir(HANDOVER)?;
+    for (index, tree) in trees.iter_mut().enumerate() {
+        let attached = paths::resolve(&holding_dir, Path::new(&index.to_string()))?;
+        **tree = mounts::copy_tree(attached)?;
     }
-    // A mount that came with the namespace is locked in its place, and could not become the root.
+
+    // The root is copied too. A mount that came with the namespace is locked in its place, and
+    // could not become the root.
     *root = mounts::copy_tree(open_dir(ROOT)?)?;
     Ok(mounts::attach(&*root, open_dir(ROOT)?)?)
 }

@@ -1,4 +1,4 @@
-//! Layers, stacked with overlayfs.
+//! Stacks an image's layers with overlayfs.
 
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,27 +12,32 @@ use rustix::fs::{Mode, StatVfsMountFlags, fstatvfs, mkdirat};
 use rustix::mount::{MountFlags, mount};
 
 use super::RootDevices;
-use super::stage::{ROOT, Site};
+use super::stage::{AppMounts, ROOT};
 
-/// Whatever the kernel's default, the writable layer then has whole files and directories, and can be measured and exported.
+/// Options that keep whole files and directories in the writable layer, whatever the kernel's
+/// default. The layer can then be measured and exported.
 const PLAIN_FILES: &str = ",metacopy=off,redirect_dir=nofollow";
-/// overlayfs's limit.
+/// The most layers that overlayfs can stack.
 pub const MAX_LAYERS: usize = 500;
 
+/// Mounts the overlays of one app: its root, and its image volumes.
 pub struct Overlays<'a> {
-    site: &'a Site,
-    /// `/proc/self/fd`. The options must fit in a page, so each layer is named by its descriptor's number in here.
+    app_mounts: &'a AppMounts,
+    /// `/proc/self/fd`. The mount options must fit in a page, so each layer is named by its
+    /// descriptor's number in this directory.
     descriptors: OwnedFd,
-    /// Stands in where overlayfs wants more lower layers than there are. On top, it gives `/` a plain mode and owner.
+    /// An empty directory. It stands in where overlayfs wants more lower layers than there are. As
+    /// the top layer, it gives `/` a plain mode and owner.
     empty: OwnedFd,
-    /// For SELinux, as a mount option with its comma.
+    /// The SELinux label as a mount option with its leading comma, or else empty.
     label: String,
     users: Option<&'a UserNamespace>,
 }
 
 impl<'a> Overlays<'a> {
+    /// Prepares to mount. `descriptors` is a handle on `/proc/self/fd`.
     pub fn new(
-        site: &'a Site,
+        app_mounts: &'a AppMounts,
         descriptors: OwnedFd,
         label: Option<&str>,
         users: Option<&'a UserNamespace>,
@@ -41,38 +46,41 @@ impl<'a> Overlays<'a> {
             .map(|label| format!(",context=\"{label}\""))
             .unwrap_or_default();
         Ok(Self {
-            site,
+            app_mounts,
             descriptors,
             label,
             users,
-            empty: make_dir(&site.bundle, bundle::ROOTFS)?,
+            empty: make_dir(&app_mounts.bundle, bundle::ROOTFS)?,
         })
     }
 
-    /// The writable layer is thrown away with the app, so it is `volatile`: unmounting it syncs nothing.
+    /// Mounts `layers` under the app's writable layer, and returns the mount. That layer is thrown
+    /// away with the app, so it is `volatile`: unmounting it syncs nothing.
     pub fn mount_writable(&self, layers: &[String], devices: RootDevices) -> Result<OwnedFd> {
         let mut lower = self.open_top_first(layers)?;
         if lower.is_empty() {
             lower.push(self.empty.try_clone()?);
         }
-        let (upper, work) = (
-            make_dir(&self.site.bundle, bundle::UPPER)?,
-            make_dir(&self.site.bundle, bundle::WORK)?,
-        );
-        // This becomes the app's `/`, which is root's with mode 0755. Archives often have another mode for it by accident.
+
+        let upper = make_dir(&self.app_mounts.bundle, bundle::UPPER)?;
+        let work = make_dir(&self.app_mounts.bundle, bundle::WORK)?;
+        // The upper directory becomes the app's `/`, which belongs to root and has mode 0755.
+        // Archives often have another mode for it by accident.
         self.give_to_root(&upper)?;
+
         let options = format!(
             ",upperdir={},workdir={},volatile{PLAIN_FILES}",
             upper.as_raw_fd(),
             work.as_raw_fd()
         );
-        let flags = if devices == RootDevices::Allowed {
-            MountFlags::empty()
-        } else {
-            MountFlags::NODEV
+        let flags = match devices {
+            RootDevices::Allowed => MountFlags::empty(),
+            RootDevices::Denied => MountFlags::NODEV,
         };
         let root = self.mount(&lower, flags, &options)?;
-        // It gives no error then, and tells only the kernel's log why.
+
+        // If overlayfs cannot write, it mounts read-only without an error, and says why only in the
+        // kernel's log.
         if fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
             bail_with_code!(
                 Unknown,
@@ -82,6 +90,7 @@ impl<'a> Overlays<'a> {
         Ok(root)
     }
 
+    /// Mounts `layers` for an image volume, and returns the mount.
     pub fn mount_read_only(&self, layers: &[String]) -> Result<OwnedFd> {
         self.give_to_root(&self.empty)?;
         if layers.is_empty() {
@@ -94,6 +103,7 @@ impl<'a> Overlays<'a> {
         self.mount(&lower, MountFlags::RDONLY | MountFlags::NODEV, "")
     }
 
+    /// Gives `dir` to the root of the pod's user namespace, if it has one.
     fn give_to_root(&self, dir: &OwnedFd) -> Result<()> {
         if let Some(users) = self.users {
             users.hand_over(dir).context("give / to the pod's root")?;
@@ -109,13 +119,17 @@ impl<'a> Overlays<'a> {
                 layers.len()
             );
         }
-        let open = |name: &String| {
-            open_subdir(&self.site.layers, name).with_context(|| format!("open the layer {name}"))
-        };
-        layers.iter().rev().map(open).collect()
+
+        let mut opened = Vec::new();
+        for name in layers.iter().rev() {
+            let layer = open_subdir(&self.app_mounts.layers, name)
+                .with_context(|| format!("open the layer {name}"))?;
+            opened.push(layer);
+        }
+        Ok(opened)
     }
 
-    /// Each overlay covers the one before it, of which the caller has taken a copy by then.
+    /// Mounts an overlay on `ROOT`. It covers any earlier one, so the caller must have copied that.
     fn mount(&self, lower: &[OwnedFd], flags: MountFlags, more_options: &str) -> Result<OwnedFd> {
         let lower: Vec<_> = lower
             .iter()
@@ -131,6 +145,7 @@ impl<'a> Overlays<'a> {
             lower.join(":"),
             self.label
         ))?;
+
         rustix::process::fchdir(&self.descriptors)?;
         let mounted = mount("overlay", ROOT, "overlay", flags, options.as_c_str());
         rustix::process::chdir("/")?;
@@ -139,9 +154,12 @@ impl<'a> Overlays<'a> {
     }
 }
 
+/// Opens the directory `name` in `parent`, and creates it first if it cannot be opened.
 pub(super) fn make_dir(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
-    let made = open_subdir(parent, name).or_else(|_| {
-        mkdirat(parent, name, Mode::from_raw_mode(0o755)).and_then(|()| open_subdir(parent, name))
-    });
-    made.with_context(|| format!("create the directory {name}"))
+    if let Ok(dir) = open_subdir(parent, name) {
+        return Ok(dir);
+    }
+    let action = || format!("create the directory {name}");
+    mkdirat(parent, name, Mode::from_raw_mode(0o755)).with_context(action)?;
+    open_subdir(parent, name).with_context(action)
 }

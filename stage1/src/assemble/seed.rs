@@ -1,4 +1,5 @@
-//! An image's VOLUME: a directory on the node's own filesystem that starts out with the image's files.
+//! Creates an image's VOLUME, which is a directory on the node's own filesystem that starts out
+//! with the image's files.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,7 +16,8 @@ use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, statat};
 
 use super::overlay::make_dir;
 
-/// Makes `name` in the bundle from `path` in `root`, and returns it as a detached mount.
+/// Creates the directory `name` in the bundle as a copy of `path` in `root`, and returns it as a
+/// detached mount.
 pub fn directory(
     bundle: &OwnedFd,
     name: &str,
@@ -24,11 +26,12 @@ pub fn directory(
     users: Option<&UserNamespace>,
 ) -> Result<OwnedFd> {
     let volume = make_dir(bundle, name)?;
-    users.map(|users| users.hand_over(&volume)).transpose()?;
-    if let Some(original) = resolve(root, path)
-        .and_then(|found| open_subdir(found, "."))
-        .or_absent()?
-    {
+    if let Some(users) = users {
+        users.hand_over(&volume)?;
+    }
+
+    let original = resolve(root, path).and_then(|found| open_subdir(found, "."));
+    if let Some(original) = original.or_absent()? {
         let mut copier = Copier {
             top: &volume,
             linked: BTreeMap::new(),
@@ -40,14 +43,17 @@ pub fn directory(
     Ok(mounts::copy_tree(volume)?)
 }
 
+/// Copies a tree of files, and keeps its hard links.
 struct Copier<'a> {
+    /// The top of the copy.
     top: &'a OwnedFd,
-    /// Where below `top` each file that has several names was first copied to, by its device and inode.
+    /// The first copy of each file that has several names. The key is the original's device and
+    /// inode, and the path is relative to `top`.
     linked: BTreeMap<(u64, u64), PathBuf>,
 }
 
 impl Copier<'_> {
-    /// `to` is at `path` below the top.
+    /// Copies the contents and attributes of `from` into `to`, which is at `path` below the top.
     fn copy(&mut self, from: &OwnedFd, to: &OwnedFd, path: &Path) -> io::Result<()> {
         for name in inode::list(from)? {
             let stat = statat(from, &name, AtFlags::SYMLINK_NOFOLLOW)?;

@@ -1,4 +1,4 @@
-//! Paths of the host that an app mounts.
+//! Opens the paths of the host that an app mounts.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -14,6 +14,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags as Propagation;
 
+/// Returns whether the mount's type or its options make it a bind mount.
 pub fn is_bind(mount: &Mount) -> bool {
     mount.typ().as_deref() == Some("bind")
         || mount
@@ -23,7 +24,7 @@ pub fn is_bind(mount: &Mount) -> bool {
             .any(|word| word == "bind" || word == "rbind")
 }
 
-/// A detached copy of the mounts at `path`. A missing path becomes a directory, as untyped hostPath volumes expect.
+/// Returns a detached copy of the mounts at `path`, with `options` applied.
 pub fn open(
     path: &Path,
     options: &Options<'_>,
@@ -32,24 +33,34 @@ pub fn open(
 ) -> Result<OwnedFd> {
     let action = format!("open the volume {}", path.display());
     step(&action);
-    let find = || rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    let source = match find() {
-        Err(Errno::NOENT) => std::fs::create_dir_all(path).and_then(|()| Ok(find()?)),
-        found => found.map_err(Into::into),
-    };
-    let source = source.context_with_code(Code::InvalidArgument, || action.clone())?;
+    let source =
+        open_or_create(path).context_with_code(Code::InvalidArgument, || action.clone())?;
     let tree = copy(&source, options).context(action)?;
-    let mapped = users
-        .filter(|_| options.idmap)
-        .map(|users| idmap(&tree, users))
-        .transpose();
-    mapped.context_with_code(Code::FailedPrecondition, || {
-        format!(
-            "map the IDs of the volume {}, whose filesystem may not support that",
-            path.display()
-        )
-    })?;
+
+    if options.idmap
+        && let Some(users) = users
+    {
+        idmap(&tree, users).context_with_code(Code::FailedPrecondition, || {
+            format!(
+                "map the IDs of the volume {}, whose filesystem may not support that",
+                path.display()
+            )
+        })?;
+    }
     Ok(tree)
+}
+
+/// Opens a handle on `path`. A missing path becomes a directory, as untyped hostPath volumes
+/// expect.
+fn open_or_create(path: &Path) -> std::io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    match rustix::fs::open(path, flags, Mode::empty()) {
+        Err(Errno::NOENT) => {
+            std::fs::create_dir_all(path)?;
+            Ok(rustix::fs::open(path, flags, Mode::empty())?)
+        }
+        opened => Ok(opened?),
+    }
 }
 
 fn copy(source: &OwnedFd, options: &Options<'_>) -> Result<OwnedFd> {
@@ -62,13 +73,15 @@ fn copy(source: &OwnedFd, options: &Options<'_>) -> Result<OwnedFd> {
     Ok(tree)
 }
 
-/// The kernel would accept a source that cannot propagate, and then nothing would.
+/// Fails if `source` is on a mount that cannot propagate as `wanted`. The kernel would accept such
+/// a source, and then propagate nothing.
 fn check_propagation(source: &OwnedFd, wanted: Propagation) -> Result<()> {
     let (tags, needed): (&[&str], _) = match wanted {
         Propagation::SHARED => (&["shared:"], "a shared"),
         Propagation::DOWNSTREAM => (&["shared:", "master:"], "a shared or slave"),
         _ => return Ok(()),
     };
+
     let id = statx(source, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
     let mut fields = mount_table::read()?
         .into_iter()

@@ -1,4 +1,4 @@
-//! Whose exit is whose. A PID in here has not been reaped, so it cannot have been reused, and is safe to signal.
+//! Reaps an engine's children, and tracks which task each of them belongs to.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,15 +11,20 @@ use nix::unistd::Pid;
 
 use crate::engine::Task;
 
+/// The children of this process. A PID that is alive here has not been reaped, so it cannot have
+/// been reused, and is safe to signal. The descriptor is readable when a child may have exited.
 pub struct Children {
     signals: SignalFd,
-    /// Nobody waits for those without a task: helpers, and processes that failed to start.
+    /// Each child's task. Helpers, and processes that failed to start, have none: nobody waits for
+    /// their exit.
     alive: BTreeMap<Pid, Option<Task>>,
-    /// A process can be over before its helper has told us its PID.
+    /// The exit codes of unknown children. A process can exit before its helper has reported its
+    /// PID.
     unclaimed: BTreeMap<Pid, i32>,
 }
 
 impl Children {
+    /// Blocks SIGCHLD, and receives it through a descriptor instead.
     pub fn new() -> Result<Self> {
         let mask = SigSet::from(Signal::SIGCHLD);
         mask.thread_block()?;
@@ -32,7 +37,8 @@ impl Children {
         })
     }
 
-    /// Returns the exit code if it has exited already.
+    /// Records that `pid` belongs to `task`. If it has exited already, returns its exit code
+    /// instead.
     pub fn claim(&mut self, pid: Pid, task: Option<Task>) -> Option<i32> {
         let exit = self.unclaimed.remove(&pid);
         if exit.is_none() {
@@ -41,16 +47,18 @@ impl Children {
         exit
     }
 
-    /// For a child that we forked ourselves, just now.
+    /// Records a child that the caller has just forked, and that belongs to no task.
     pub fn add_helper(&mut self, pid: Pid) {
         self.unclaimed.remove(&pid);
         self.alive.insert(pid, None);
     }
 
+    /// Returns whether `pid` is a known child that has not been reaped.
     pub fn is_alive(&self, pid: Pid) -> bool {
         self.alive.contains_key(&pid)
     }
 
+    /// Sends SIGKILL to `pid`, unless it has been reaped.
     pub fn kill(&self, pid: Pid) {
         if self.is_alive(pid) {
             // A child that has not been reaped can always be signalled.
@@ -58,17 +66,24 @@ impl Children {
         }
     }
 
+    /// Reaps one child that has exited, and returns its PID and exit code. The caller passes those
+    /// on to [`Self::owner_of_exit`].
     pub fn reap(&mut self) -> Option<(Pid, i32)> {
-        // Signals merge, so they only say when to look.
+        // Several exits may merge into one signal, so the signal only says when to look.
         let _ = self.signals.read_signal();
         process::reap()
     }
 
+    /// Records the exit of `pid`, and returns its task if it has one. The code of an unknown child
+    /// is kept for [`Self::claim`].
     pub fn owner_of_exit(&mut self, pid: Pid, code: i32) -> Option<Task> {
-        self.alive.remove(&pid).unwrap_or_else(|| {
-            self.unclaimed.insert(pid, code);
-            None
-        })
+        match self.alive.remove(&pid) {
+            Some(task) => task,
+            None => {
+                self.unclaimed.insert(pid, code);
+                None
+            }
+        }
     }
 }
 

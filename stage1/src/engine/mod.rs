@@ -1,7 +1,7 @@
-//! The engine runs confined processes and reports their bytes and exits.
+//! Defines the engine, which runs confined processes and reports their output and exits.
 //!
-//! Its interface is commands in and events out, all plain data. No descriptor crosses it and no command waits for an
-//! answer, so an engine can as well be at the far end of a serial port.
+//! Its interface is commands in and events out, all plain data. No descriptor crosses it, and no
+//! command waits for an answer, so an engine can also be at the far end of a serial port.
 
 pub(crate) mod alarm;
 pub(crate) mod children;
@@ -15,30 +15,40 @@ use linux::cgroup::{Cgroup, SUPERVISOR};
 use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
 use protocol::{App, Exec, Failure, Limit, Pod, TerminalSize};
 
-/// The supervisor must outlive its apps when the pod runs out of memory, and keep up with them when it is out of CPU.
+/// The supervisor must outlive its apps when the pod runs out of memory.
 const OWN_OOM_SCORE: i32 = -998;
+/// The supervisor must keep up with its apps when the pod is short of CPU.
 const OWN_CPU_SHARES: u64 = 262_144;
-/// Less than kubelet's two minutes, so that it hears which step hung.
+/// How long a start or an exec may take. It is less than kubelet's two minutes, so that kubelet
+/// hears which step hung.
 pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(100);
 
-/// An app's process, a command run in an app, or a connection to a port.
+/// Identifies an app's process, a command run in an app, or a connection to a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Task(pub u64);
 
+/// One of a task's two outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
+    /// Standard output. A terminal and a connection have only this one.
     Stdout,
+    /// Standard error.
     Stderr,
 }
 
-/// A task reports either `Failed`, or `Started`, all of its output and then `Exited`.
+/// What an engine reports. A task reports either `Failed` alone, or else `Started`, all of its
+/// output, and then `Exited`.
 pub enum Event {
+    /// The task could not be started.
     Failed(Task, Failure),
+    /// The task's program is running, or its connection is made.
     Started {
         task: Task,
+        /// The PID on the host, or zero if the task has no process there.
         pid: i32,
     },
-    /// The bytes are at the front of the buffer that was passed to `next_event`.
+    /// The task has written `length` bytes. They are at the front of the buffer that was passed to
+    /// [`Engine::next_event`].
     Output {
         task: Task,
         stream: Stream,
@@ -46,59 +56,79 @@ pub enum Event {
     },
     /// All input so far has been written, or dropped because nobody reads it.
     InputTaken(Task),
+    /// The outcome of [`Engine::update`].
     Updated(Task, Result<(), Failure>),
-    /// By now an app's processes, cgroup and mounts are gone.
+    /// The task has ended. By now an app's processes, cgroup and mounts are gone.
     Exited {
         task: Task,
+        /// The exit code, or 128 plus the number of the signal that killed the process.
         code: i32,
-        /// Whose memory ran out, if that killed it.
+        /// The memory limit that was exceeded, if that killed the process.
         exceeded: Option<Limit>,
+        /// The time of the exit, in Unix nanoseconds.
         at: i64,
     },
     /// The pod's init has died, and its PID namespace with it.
     PodBroken,
 }
 
-/// The descriptor is readable when there may be an event. A command to a task that has ended is ignored.
+/// Runs the tasks of one pod. The descriptor is readable when there may be an event. A command to a
+/// task that has ended is ignored.
 pub trait Engine: AsFd {
+    /// Begins to start an app. If `pid_target` is given, the app joins that app's PID namespace.
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task>;
+
+    /// Begins to run a command in a running app.
     fn exec(&mut self, app: Task, command: &Exec) -> Result<Task>;
+
+    /// Begins to connect to a TCP port on the pod's loopback.
     fn dial(&mut self, port: u16) -> Result<Task>;
 
     /// Signals an app's first process.
     fn signal(&mut self, app: Task, signal: i32) -> Result<()>;
+
     /// Ends a task and what it started.
     fn kill(&mut self, task: Task);
-    /// Answered by `Updated`.
+
+    /// Changes an app's limits to `resources`, which is OCI's `linux.resources` as JSON. The answer
+    /// is [`Event::Updated`].
     fn update(&mut self, app: Task, resources: &str);
 
-    /// Answered by `InputTaken`.
+    /// Sends input to a task. The answer is [`Event::InputTaken`].
     fn write(&mut self, task: Task, input: &[u8]);
-    /// A terminal gets its end-of-file character instead, and stays open.
+
+    /// Ends a task's input. A terminal gets its end-of-file character instead, and stays open.
     fn close_input(&mut self, task: Task);
+
+    /// Resizes a task's terminal, if it has one.
     fn resize(&mut self, task: Task, size: TerminalSize);
-    /// While held, output stays in the task's pipes, which in time blocks the task.
+
+    /// Stops or resumes reading a task's output. While it is held, output stays in the task's
+    /// pipes, which in time blocks the task.
     fn hold_output(&mut self, task: Task, held: bool);
 
-    /// Never blocks. Call it after every command, until it returns `None`.
+    /// Returns the next event, without blocking. Call it after every command, until it returns
+    /// `None`.
     fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>>;
 }
 
-/// Makes the engine for a pod, given the pod and its directory. The supervisor calls it once, when the daemon sends the
-/// pod. It may move the calling process into the pod's cgroup and namespaces.
+/// Makes the engine for a pod, given the pod and its directory. The supervisor calls it once, when
+/// the daemon sends the pod. It may move the calling process into the pod's cgroup and namespaces.
 pub type EngineFactory = fn(Pod, &Path) -> Result<Box<dyn Engine>>;
 
-/// Takes the supervisor's place in the pod's cgroup, and returns the pod's.
+/// Moves the caller into the supervisor's cgroup, below the pod's, and gives it priority over the
+/// apps. Returns the pod's cgroup.
 pub fn join_pod_cgroup(pod: &Pod) -> Result<Cgroup> {
-    // Asked now, since helpers will have no /proc when they need to know.
+    // This caches the answer now, because helpers will have no /proc when they need it.
     linux::users::is_rootless();
+
     let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
     cgroup.delegate_from(SUPERVISOR)?;
     linux::oom::set_score(OWN_OOM_SCORE)?;
+
     let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
-    // Without the cpu controller, there is no weight to lose by.
-    let _ = cgroup
-        .child(SUPERVISOR)
-        .limit(&LinuxResourcesBuilder::default().cpu(cpu).build()?);
+    let resources = LinuxResourcesBuilder::default().cpu(cpu).build()?;
+    // This fails without the cpu controller, but then the apps have no weight to compete with.
+    let _ = cgroup.child(SUPERVISOR).limit(&resources);
     Ok(cgroup)
 }

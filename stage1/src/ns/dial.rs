@@ -1,4 +1,4 @@
-//! Connecting to a port on the pod's loopback, IPv4 first, without blocking.
+//! Connects to a port on the pod's loopback without blocking. It tries IPv4 first, and then IPv6.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,21 +13,24 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, connect, socket_with, 
 use super::Slot;
 use crate::engine::Task;
 
+/// A connection that is being made.
 pub struct Dialing {
     task: Task,
     port: u16,
     socket: OwnedFd,
-    /// Once IPv6 is being tried. This is the error worth telling: most pods have no IPv6.
+    /// Why IPv4 failed, once IPv6 is being tried. This is the error that gets reported, because
+    /// most pods have no IPv6.
     ipv4_error: Option<io::Error>,
 }
 
 impl Dialing {
+    /// Starts to connect, and has the poller watch for the outcome.
     pub fn begin(task: Task, port: u16, poller: &Poller) -> Result<Self> {
-        let (socket, ipv4_error) = match attempt(Ipv4Addr::LOCALHOST.into(), port) {
+        let (socket, ipv4_error) = match start_connecting(Ipv4Addr::LOCALHOST.into(), port) {
             Ok(socket) => (socket, None),
-            Err(error) => match attempt(Ipv6Addr::LOCALHOST.into(), port) {
+            Err(error) => match start_connecting(Ipv6Addr::LOCALHOST.into(), port) {
                 Ok(socket) => (socket, Some(error)),
-                Err(_) => return failed(port, error),
+                Err(_) => return connect_error(port, error),
             },
         };
         poller.watch(&socket, Slot::Setup.token(task), Interest::EPOLLOUT)?;
@@ -39,30 +42,34 @@ impl Dialing {
         })
     }
 
-    /// The connected socket, or `None` if the other address is now being tried.
+    /// Checks the outcome once the socket is writable. Returns the connected socket, or `None` if
+    /// IPv6 is now being tried.
     pub fn ready(&mut self, poller: &Poller) -> Result<Option<OwnedFd>> {
         self.abandon(poller);
         let Err(error) = sockopt::socket_error(&self.socket)? else {
             sockopt::set_tcp_nodelay(&self.socket, true)?;
             return Ok(Some(self.socket.try_clone()?));
         };
+
         if let Some(ipv4_error) = self.ipv4_error.take() {
-            return failed(self.port, ipv4_error);
+            return connect_error(self.port, ipv4_error);
         }
-        let Ok(socket) = attempt(Ipv6Addr::LOCALHOST.into(), self.port) else {
-            return failed(self.port, error.into());
+        let Ok(socket) = start_connecting(Ipv6Addr::LOCALHOST.into(), self.port) else {
+            return connect_error(self.port, error.into());
         };
         poller.watch(&socket, Slot::Setup.token(self.task), Interest::EPOLLOUT)?;
-        (self.socket, self.ipv4_error) = (socket, Some(error.into()));
+        self.socket = socket;
+        self.ipv4_error = Some(error.into());
         Ok(None)
     }
 
+    /// Stops watching the socket.
     pub fn abandon(&self, poller: &Poller) {
         poller.forget(&self.socket);
     }
 }
 
-fn attempt(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
+fn start_connecting(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() {
         AddressFamily::INET
     } else {
@@ -80,7 +87,7 @@ fn attempt(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
     }
 }
 
-fn failed<T>(port: u16, cause: io::Error) -> Result<T> {
+fn connect_error<T>(port: u16, cause: io::Error) -> Result<T> {
     Err(cause).context_with_code(Code::Unavailable, || {
         format!("connect to localhost:{port} in the pod")
     })

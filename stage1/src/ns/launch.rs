@@ -1,4 +1,5 @@
-//! The supervisor's side of a start or an exec, from the fork of the helper until the program runs or cannot.
+//! Follows a start or an exec from the supervisor's side, from the fork of the helper until the
+//! program runs or has failed to.
 
 use std::os::fd::OwnedFd;
 use std::time::Instant;
@@ -12,101 +13,119 @@ use super::{Context, Slot};
 use crate::engine::{START_TIMEOUT, Task};
 use crate::ns::confine::report::{Report, Reports};
 
+/// A start or an exec whose outcome is not known yet.
 pub struct Launch {
     task: Task,
     helper: Pid,
     reports: Reports,
+    /// When the launch is given up.
     pub deadline: Instant,
+    /// The step that was last reported. Errors name it.
     step: String,
     pid: Option<Pid>,
     terminal: Option<OwnedFd>,
-    /// The process's, if it has exited before we heard that it ran.
+    /// The process's exit code, if it exited before the launch was over.
     pub exit: Option<i32>,
-    /// It is to be killed as soon as it runs.
-    pub doomed: bool,
+    /// Whether the process is to be killed as soon as it runs.
+    pub kill_pending: bool,
 }
 
+/// A launch that has succeeded. The fields are those that [`Launch`] has gathered.
 pub struct Launched {
     pub pid: Pid,
     pub terminal: Option<OwnedFd>,
     pub exit: Option<i32>,
-    pub doomed: bool,
+    pub kill_pending: bool,
 }
 
 impl Launch {
+    /// Starts to watch the reports of a helper that has just been forked. Kills the helper if that
+    /// fails.
     pub fn watch(task: Task, helper: Pid, reports: Reports, context: &mut Context) -> Result<Self> {
         context.children.add_helper(helper);
-        context
-            .poller
-            .watch(&reports, Slot::Setup.token(task), Interest::EPOLLIN)
-            .inspect_err(|_| context.children.kill(helper))?;
-        let (deadline, step) = (Instant::now() + START_TIMEOUT, "enter the app".into());
+        let token = Slot::Setup.token(task);
+        if let Err(error) = context.poller.watch(&reports, token, Interest::EPOLLIN) {
+            context.children.kill(helper);
+            return Err(error);
+        }
+
         Ok(Self {
             task,
             helper,
             reports,
-            deadline,
-            step,
+            deadline: Instant::now() + START_TIMEOUT,
+            step: "enter the app".into(),
             pid: None,
             terminal: None,
             exit: None,
-            doomed: false,
+            kill_pending: false,
         })
     }
 
-    /// Reads what has been reported. `None` while the outcome is open.
+    /// Reads the reports that have arrived. Returns the outcome, or `None` if it is still open.
     pub fn poll(&mut self, context: &mut Context) -> Option<Result<Launched, Failure>> {
         let failure = loop {
-            match self.reports.next().transpose()? {
-                Ok(Report::Step(step)) => self.step = step,
-                Ok(Report::Terminal(master)) => self.terminal = Some(master),
-                Ok(Report::Listener(listener)) => context.notifiers.add(listener, &context.poller),
-                Ok(Report::Namespace(_)) => {}
-                Ok(Report::Pid(pid)) => self.claim(pid, context),
-                Ok(Report::Failure(failure)) => break failure,
-                Ok(Report::End) => match self.pid {
-                    Some(pid) => {
-                        context.poller.forget(&self.reports);
-                        return Some(Ok(Launched {
-                            pid,
-                            terminal: self.terminal.take(),
-                            exit: self.exit,
-                            doomed: self.doomed,
-                        }));
+            let report = match self.reports.next() {
+                Ok(Some(report)) => report,
+                Ok(None) => return None,
+                Err(cause) => break self.failure_in_step(Code::Unknown, &cause.to_string()),
+            };
+            match report {
+                Report::Step(step) => self.step = step,
+                Report::Terminal(master) => self.terminal = Some(master),
+                Report::Listener(listener) => context.notifiers.add(listener, &context.poller),
+                Report::Namespace(_) => {}
+                Report::Pid(pid) => self.claim(pid, context),
+                Report::Failure(failure) => break failure,
+                Report::End => {
+                    if let Some(pid) = self.pid {
+                        return Some(Ok(self.succeed(pid, context)));
                     }
-                    None => {
-                        break self.cut_short(
-                            Code::Unknown,
-                            "the helper was killed, perhaps for lack of memory",
-                        );
-                    }
-                },
-                Err(cause) => break self.cut_short(Code::Unknown, &cause.to_string()),
+                    let reason = "the helper was killed, perhaps for lack of memory";
+                    break self.failure_in_step(Code::Unknown, reason);
+                }
             }
         };
         self.abandon(context);
         Some(Err(failure))
     }
 
+    fn succeed(&mut self, pid: Pid, context: &Context) -> Launched {
+        context.poller.forget(&self.reports);
+        Launched {
+            pid,
+            terminal: self.terminal.take(),
+            exit: self.exit,
+            kill_pending: self.kill_pending,
+        }
+    }
+
+    /// Records that the process `pid` belongs to this task.
     fn claim(&mut self, pid: Pid, context: &mut Context) {
         self.pid = Some(pid);
         self.exit = context.children.claim(pid, Some(self.task));
     }
 
-    pub fn cut_short(&self, code: Code, why: &str) -> Failure {
-        Failure::new(code, format!("{}: {why}", self.step))
+    /// Returns a failure that names the current step, and then `reason`.
+    pub fn failure_in_step(&self, code: Code, reason: &str) -> Failure {
+        Failure::new(code, format!("{}: {reason}", self.step))
     }
 
+    /// Returns the failure for a launch that has passed its deadline.
     pub fn timed_out(&self) -> Failure {
-        self.cut_short(
+        self.failure_in_step(
             Code::DeadlineExceeded,
             &format!("no progress in {} seconds", START_TIMEOUT.as_secs()),
         )
     }
 
+    /// Kills the helper, and its process if it has reported one. The task will not hear of that
+    /// process's exit.
     pub fn abandon(&mut self, context: &mut Context) {
         context.poller.forget(&self.reports);
         context.children.kill(self.helper);
+
+        // The PID may be among the reports that have not been read.
         while let Ok(Some(report)) = self.reports.next() {
             match report {
                 Report::Pid(pid) => self.claim(pid, context),
@@ -114,7 +133,10 @@ impl Launch {
                 _ => {}
             }
         }
-        if let Some(pid) = self.pid.filter(|_| self.exit.is_none()) {
+
+        if let Some(pid) = self.pid
+            && self.exit.is_none()
+        {
             context.children.claim(pid, None);
             context.children.kill(pid);
         }

@@ -30,12 +30,14 @@ use crate::engine::alarm::Alarm;
 use crate::engine::children::Children;
 use crate::engine::{Engine, Event, Task};
 
-/// Tokens below the first task's.
+// The poller's tokens for the engine's own descriptors. They are all below the first task's.
 const CHILDREN: u64 = 0;
 const TIMER: u64 = 1;
 const NOTIFIERS: u64 = 2;
 
+/// Runs a pod's apps in namespaces. The calling process must have only one thread.
 pub struct NsEngine {
+    /// The pod's cgroup. Each app gets a child of it.
     cgroup: Cgroup,
     tasks: BTreeMap<Task, TaskState>,
     last_task: u64,
@@ -43,12 +45,13 @@ pub struct NsEngine {
     context: Context,
 }
 
-/// What tasks need in order to move on.
+/// The parts of the engine that all tasks share.
 struct Context {
     namespaces: PodNamespaces,
     poller: Poller,
     children: Children,
     notifiers: Notifiers,
+    /// Events that `next_event` has yet to return.
     events: VecDeque<Event>,
 }
 
@@ -58,12 +61,14 @@ enum Slot {
     Stdout,
     Stderr,
     Stdin,
+    /// The report socket of a launch, or a socket that is still connecting.
     Setup,
 }
 
 impl Slot {
     const ALL: [Self; 4] = [Self::Stdout, Self::Stderr, Self::Stdin, Self::Setup];
 
+    /// Returns the poller's token, which has the slot in its two low bits and the task above them.
     fn token(self, task: Task) -> u64 {
         task.0 << 2 | self as u64
     }
@@ -73,13 +78,25 @@ impl Slot {
     }
 }
 
+/// What an exec or an update needs to know of a running app.
+struct RunningApp<'a> {
+    app: &'a App,
+    cgroup: &'a Cgroup,
+    /// The app's first process.
+    pid: Pid,
+    pidfd: OwnedFd,
+}
+
 impl NsEngine {
+    /// Creates the pod's namespaces, and moves the calling process into the pod's cgroup.
     pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
         let cgroup = crate::engine::join_pod_cgroup(&pod)?;
-        let (poller, children) = (Poller::new()?, Children::new()?);
+        let poller = Poller::new()?;
+        let children = Children::new()?;
         let alarm = Alarm::new()?;
         poller.watch(&children, CHILDREN, Interest::EPOLLIN)?;
         poller.watch(&alarm, TIMER, Interest::EPOLLIN)?;
+
         let context = Context {
             namespaces: PodNamespaces::create(&pod, pod_dir)?,
             poller,
@@ -107,20 +124,31 @@ impl NsEngine {
         task
     }
 
-    /// A running app, its cgroup, and its first process by number and by descriptor.
-    fn running_app(&self, task: Task) -> Result<(&App, &Cgroup, Pid, OwnedFd)> {
-        match self
-            .tasks
-            .get(&task)
-            .map(|state| (&state.role, &state.phase))
+    fn running_app(&self, task: Task) -> Result<RunningApp<'_>> {
+        if let Some(state) = self.tasks.get(&task)
+            && let Role::App { app, cgroup, .. } = &state.role
+            && let Phase::Running(pid) = state.phase
         {
-            Some((Role::App { app, cgroup, .. }, Phase::Running(pid))) => {
-                Ok((app, cgroup, *pid, process::open_pidfd(*pid)?))
-            }
-            _ => bail_with_code!(FailedPrecondition, "the app is not running"),
+            return Ok(RunningApp {
+                app,
+                cgroup,
+                pid,
+                pidfd: process::open_pidfd(pid)?,
+            });
         }
+        bail_with_code!(FailedPrecondition, "the app is not running")
     }
 
+    /// Applies the limits in `resources`, which is OCI's JSON, to a running app.
+    fn apply_limits(&self, app: Task, resources: &str) -> Result<()> {
+        let running = self.running_app(app)?;
+        let resources = serde_json::from_str(resources)
+            .map_err(|cause| error_with_code!(InvalidArgument, "read the limits: {cause}"))?;
+        running.cgroup.limit(&resources)
+    }
+
+    /// Runs `action` on a task if it still exists. Then advances the task, and removes it if it is
+    /// over.
     fn with_task(&mut self, task: Task, action: impl FnOnce(&mut TaskState, &mut Context)) {
         let Some(state) = self.tasks.get_mut(&task) else {
             return;
@@ -144,12 +172,35 @@ impl NsEngine {
 
     fn wake_due_tasks(&mut self) {
         let now = Instant::now();
-        let due = self
+        let due: Vec<Task> = self
             .tasks
             .iter()
-            .filter(|(_, state)| state.next_wake().is_some_and(|wake| wake <= now));
-        for task in due.map(|(task, _)| *task).collect::<Vec<_>>() {
+            .filter(|(_, state)| state.next_wake().is_some_and(|wake| wake <= now))
+            .map(|(task, _)| *task)
+            .collect();
+        for task in due {
+            // Advancing the task is all that is needed.
             self.with_task(task, |_, _| {});
+        }
+    }
+
+    /// Handles the descriptor with this token, which the poller has found ready.
+    fn handle_ready(&mut self, token: u64, buffer: &mut [u8]) {
+        match token {
+            CHILDREN => self.reap(),
+            NOTIFIERS => {
+                let context = &mut self.context;
+                context
+                    .notifiers
+                    .serve(&context.poller, &mut context.children);
+            }
+            TIMER => self.wake_due_tasks(),
+            _ => {
+                let (task, slot) = Slot::from_token(token);
+                self.with_task(task, |state, context| {
+                    state.handle_ready(slot, buffer, context)
+                });
+            }
         }
     }
 }
@@ -157,16 +208,23 @@ impl NsEngine {
 impl Engine for NsEngine {
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
         let task = self.next_task();
-        let target = pid_target
-            .map(|target| self.running_app(target))
-            .transpose()
-            .context("join the target's PID namespace")?;
+        let target_pidfd = match pid_target {
+            Some(target) => {
+                let running = self
+                    .running_app(target)
+                    .context("join the target's PID namespace")?;
+                Some(running.pidfd)
+            }
+            None => None,
+        };
         let cgroup = self.cgroup.child(&app.id);
-        let (streams, stdio) = Streams::open(
-            task,
-            app.stdin,
-            app.terminal.then(|| app.attach.unwrap_or_default()),
-        )?;
+
+        let terminal = if app.terminal {
+            Some(app.attach.unwrap_or_default())
+        } else {
+            None
+        };
+        let (streams, stdio) = Streams::open(task, app.stdin, terminal)?;
         let (reporter, reports) = report::channel()?;
         let job = Job {
             app: &app,
@@ -175,8 +233,10 @@ impl Engine for NsEngine {
             stdio,
             reporter,
         };
-        let helper = confine::start(&job, target.as_ref().map(|(.., pidfd)| pidfd.as_fd()))?;
-        drop((job, target));
+        let helper = confine::start(&job, target_pidfd.as_ref().map(AsFd::as_fd))?;
+        // The helper has its own copies of these descriptors now.
+        drop(job);
+        drop(target_pidfd);
 
         let launch = Launch::watch(task, helper, reports, &mut self.context)?;
         let role = Role::App {
@@ -189,28 +249,38 @@ impl Engine for NsEngine {
 
     fn exec(&mut self, app: Task, command: &Exec) -> Result<Task> {
         let task = self.next_task();
-        let (app, cgroup, pid, pidfd) = self.running_app(app)?;
-        let (streams, stdio) = Streams::open(
-            task,
-            command.stdin,
-            command.terminal.then(|| command.size.unwrap_or_default()),
-        )?;
-        let (reporter, reports) = report::channel()?;
-        let helper = confine::exec(
-            &Job {
-                app,
-                cgroup,
-                pod: &self.context.namespaces,
-                stdio,
-                reporter,
-            },
-            command,
+        let RunningApp {
+            app,
+            cgroup,
             pid,
-            &pidfd,
-        )?;
+            pidfd,
+        } = self.running_app(app)?;
 
+        let terminal = if command.terminal {
+            Some(command.size.unwrap_or_default())
+        } else {
+            None
+        };
+        let (streams, stdio) = Streams::open(task, command.stdin, terminal)?;
+        let (reporter, reports) = report::channel()?;
+        let job = Job {
+            app,
+            cgroup,
+            pod: &self.context.namespaces,
+            stdio,
+            reporter,
+        };
+        let helper = confine::exec(&job, command, pid, &pidfd)?;
+        // The helper has its own copies of the job's descriptors now.
+        drop(job);
+
+        let tracked_in = if command.track_descendants {
+            Some(cgroup.clone())
+        } else {
+            None
+        };
         let role = Role::Command {
-            tracked_in: command.track_descendants.then(|| cgroup.clone()),
+            tracked_in,
             spares_children: command.handle != 0,
             awaits_output: command.await_output,
         };
@@ -240,16 +310,10 @@ impl Engine for NsEngine {
     }
 
     fn update(&mut self, app: Task, resources: &str) {
-        let outcome =
-            self.running_app(app).and_then(|(_, cgroup, ..)| {
-                cgroup.limit(&serde_json::from_str(resources).map_err(|cause| {
-                    error_with_code!(InvalidArgument, "read the limits: {cause}")
-                })?)
-            });
-        self.context.events.push_back(Event::Updated(
-            app,
-            outcome.map_err(|error| Failure::from_error(&error)),
-        ));
+        let outcome = self
+            .apply_limits(app, resources)
+            .map_err(|error| Failure::from_error(&error));
+        self.context.events.push_back(Event::Updated(app, outcome));
     }
 
     fn write(&mut self, task: Task, input: &[u8]) {
@@ -271,28 +335,16 @@ impl Engine for NsEngine {
     }
 
     fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>> {
-        // Output is read only into an empty queue, so it is the next event out, while `buffer` still has it.
-        let ready = if self.context.events.is_empty() {
-            self.context.poller.next(Some(Duration::ZERO))?
-        } else {
-            None
-        };
-        let token = ready.map(|(token, _)| token);
-        match token {
-            None => {}
-            Some(CHILDREN) => self.reap(),
-            Some(NOTIFIERS) => self
-                .context
-                .notifiers
-                .serve(&self.context.poller, &mut self.context.children),
-            Some(TIMER) => self.wake_due_tasks(),
-            Some(token) => {
-                let (task, slot) = Slot::from_token(token);
-                self.with_task(task, |state, context| state.ready(slot, buffer, context));
-            }
+        // Descriptors are handled only while the queue is empty. An `Output` event is then the next
+        // one to be returned, while `buffer` still holds its bytes.
+        if self.context.events.is_empty()
+            && let Some((token, _)) = self.context.poller.next(Some(Duration::ZERO))?
+        {
+            self.handle_ready(token, buffer);
         }
-        self.alarm
-            .set(self.tasks.values().filter_map(TaskState::next_wake).min())?;
+
+        let next_wake = self.tasks.values().filter_map(TaskState::next_wake).min();
+        self.alarm.set(next_wake)?;
         Ok(self.context.events.pop_front())
     }
 }

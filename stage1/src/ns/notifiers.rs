@@ -1,4 +1,5 @@
-//! The seccomp listeners of apps and commands. Each lasts as long as any process that has its filter.
+//! Serves the seccomp listeners of apps and commands. Each listener lasts as long as any process
+//! that has its filter.
 
 use std::os::fd::OwnedFd;
 
@@ -11,11 +12,13 @@ use super::NOTIFIERS;
 use crate::engine::children::Children;
 use crate::ns::confine::mknod;
 
+/// All of a pod's listeners. They share one token in the poller.
 #[derive(Default)]
 pub struct Notifiers(Vec<Listener>);
 
 impl Notifiers {
-    /// Without us, the calls that it was for fail with ENOSYS.
+    /// Starts serving `listener`. If it cannot be watched, it is closed, and the calls that it was
+    /// for fail with ENOSYS.
     pub fn add(&mut self, listener: OwnedFd, poller: &Poller) {
         match poller.watch(&listener, NOTIFIERS, Interest::EPOLLIN) {
             Ok(()) => self.0.push(Listener(listener)),
@@ -23,21 +26,29 @@ impl Notifiers {
         }
     }
 
+    /// Answers one waiting call on each listener, and drops the listeners whose processes are gone.
     pub fn serve(&mut self, poller: &Poller, children: &mut Children) {
-        self.0.retain(|listener| {
-            let mut state = [PollFd::new(listener, PollFlags::IN)];
-            let readiness = poll(&mut state, Some(&Timespec::default()))
-                .map_or(PollFlags::empty(), |_| state[0].revents());
-            if readiness.contains(PollFlags::IN) {
-                // It fails if the caller has been killed since.
-                mknod::answer(listener)
-                    .into_iter()
-                    .for_each(|helper| children.add_helper(helper));
-            } else if readiness.contains(PollFlags::HUP) {
-                poller.forget(listener);
-                return false;
-            }
-            true
-        });
+        self.0
+            .retain(|listener| serve_one(listener, poller, children));
     }
+}
+
+/// Answers a waiting call, if there is one. Returns whether the listener is still needed.
+fn serve_one(listener: &Listener, poller: &Poller, children: &mut Children) -> bool {
+    let mut polled = [PollFd::new(listener, PollFlags::IN)];
+    let readiness = match poll(&mut polled, Some(&Timespec::default())) {
+        Ok(_) => polled[0].revents(),
+        Err(_) => PollFlags::empty(),
+    };
+
+    if readiness.contains(PollFlags::IN) {
+        // Answering fails if the caller has been killed since the poll.
+        if let Ok(helper) = mknod::answer(listener) {
+            children.add_helper(helper);
+        }
+    } else if readiness.contains(PollFlags::HUP) {
+        poller.forget(listener);
+        return false;
+    }
+    true
 }

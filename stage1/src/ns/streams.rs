@@ -1,4 +1,4 @@
-//! Our ends of a task's pipes, terminal or socket.
+//! Reads and writes the supervisor's ends of a task's pipes, terminal or socket.
 
 use std::os::fd::OwnedFd;
 
@@ -15,31 +15,37 @@ use super::{Context, Slot};
 use crate::engine::{Event, Stream, Task};
 use crate::ns::confine::{ChildStdio, set_terminal_size};
 
-/// The most that a process can have left in a pipe, if it raised the pipe's size as far as it may by default.
-const MAX_LEFT_BEHIND: usize = 1 << 20;
+/// The most that a process can have left in a pipe. By default, it cannot make a pipe any larger.
+const MAX_PIPE_CONTENTS: usize = 1 << 20;
 
 const CTRL_D: u8 = 4;
 
+/// A task's input and output. No operation on them blocks.
 pub struct Streams {
     task: Task,
     input: Option<OwnedFd>,
+    /// Input that the task has not taken yet.
     unwritten: Vec<u8>,
     close_when_written: bool,
+    /// Standard output and standard error. Each is `None` once it has ended.
     outputs: [Option<Output>; 2],
-    /// Kept to the end, even if the task closes its side for a while: closing ours would hang up on it.
+    /// The master side of the terminal. It stays open even if the task closes its side for a while,
+    /// because closing it would hang up on the task.
     terminal: Option<OwnedFd>,
-    /// The task's side of the terminal, held until the task ends. A terminal reads as ended whenever nobody has that side
-    /// open, and systemd opens its console anew for each line.
+    /// The task's side of the terminal, held until the task ends. A terminal reads as ended
+    /// whenever nobody has that side open, and systemd opens its console anew for each line.
     terminal_peer: Option<OwnedFd>,
 }
 
 struct Output {
     fd: OwnedFd,
-    /// Once set, how much more may be reported. The rest comes from processes left in the background, and is dropped.
+    /// How many more bytes may be reported, once the output is cut off. Anything beyond that comes
+    /// from processes left in the background, and is dropped.
     allowance: Option<usize>,
 }
 
 impl Streams {
+    /// Returns streams that have no descriptors yet.
     pub fn none(task: Task) -> Self {
         Self {
             task,
@@ -52,29 +58,31 @@ impl Streams {
         }
     }
 
-    /// A terminal comes later, from inside the app.
+    /// Creates a task's pipes, and returns both sides. A task with a terminal gets no pipes, and
+    /// its terminal comes later, from inside the app.
     pub fn open(
         task: Task,
-        stdin: bool,
+        has_stdin: bool,
         terminal: Option<TerminalSize>,
     ) -> Result<(Self, ChildStdio)> {
         let mut streams = Self::none(task);
         if let Some(size) = terminal {
             return Ok((streams, ChildStdio::Terminal(size)));
         }
-        let pipe = || pipe_with(PipeFlags::CLOEXEC).context("create a pipe");
-        let (stdin, input) = stdin.then(pipe).transpose()?.unzip();
-        let ((our_stdout, stdout), (our_stderr, stderr)) = (pipe()?, pipe()?);
-        for ours in input.iter().chain([&our_stdout, &our_stderr]) {
+
+        let mut stdin = None;
+        if has_stdin {
+            let (reader, writer) = create_pipe()?;
+            stdin = Some(reader);
+            streams.input = Some(writer);
+        }
+        let (our_stdout, stdout) = create_pipe()?;
+        let (our_stderr, stderr) = create_pipe()?;
+
+        for ours in streams.input.iter().chain([&our_stdout, &our_stderr]) {
             ioctl_fionbio(ours, true)?;
         }
-        streams.input = input;
-        streams.outputs = [our_stdout, our_stderr].map(|fd| {
-            Some(Output {
-                fd,
-                allowance: None,
-            })
-        });
+        streams.outputs = [Some(Output::new(our_stdout)), Some(Output::new(our_stderr))];
         Ok((
             streams,
             ChildStdio::Pipes {
@@ -85,6 +93,7 @@ impl Streams {
         ))
     }
 
+    /// Takes the master side of the task's terminal as its input and output.
     pub fn use_terminal(&mut self, master: OwnedFd) -> Result<()> {
         self.terminal = Some(master.try_clone()?);
         self.terminal_peer = Some(ioctl_tiocgptpeer(
@@ -94,21 +103,21 @@ impl Streams {
         self.use_two_way(master)
     }
 
-    /// Lets the terminal come to its end, once the task's processes have closed it too.
+    /// Closes the supervisor's copy of the task's side of the terminal. The terminal then ends once
+    /// the task's processes have closed it too.
     pub fn release_terminal(&mut self) {
         self.terminal_peer = None;
     }
 
+    /// Uses one descriptor, a socket or a terminal, for both input and standard output.
     pub fn use_two_way(&mut self, fd: OwnedFd) -> Result<()> {
         ioctl_fionbio(&fd, true)?;
         self.input = Some(fd.try_clone()?);
-        self.outputs[0] = Some(Output {
-            fd,
-            allowance: None,
-        });
+        self.outputs[0] = Some(Output::new(fd));
         Ok(())
     }
 
+    /// Stops watching the outputs if `held`, and otherwise starts to.
     pub fn hold(&mut self, held: bool, poller: &Poller) {
         for (output, slot) in self.outputs.iter().zip([Slot::Stdout, Slot::Stderr]) {
             let Some(Output { fd, .. }) = output else {
@@ -122,12 +131,13 @@ impl Streams {
         }
     }
 
+    /// Reads once from `stream` into `buffer`, and queues an `Output` event for the bytes.
     pub fn read(&mut self, stream: Stream, buffer: &mut [u8], context: &mut Context) {
         let slot = &mut self.outputs[stream as usize];
         let Some(output) = slot else { return };
         match rustix::io::read(&output.fd, buffer) {
             Err(Errno::AGAIN | Errno::INTR) => {}
-            // A terminal ends with EIO, and a socket may with ECONNRESET.
+            // A terminal ends with EIO, and a socket may end with ECONNRESET.
             Ok(0) | Err(_) => {
                 context.poller.forget(&output.fd);
                 *slot = None;
@@ -146,14 +156,14 @@ impl Streams {
         }
     }
 
-    /// Stops waiting for an end of file: what is in the pipes now is all that will be reported.
+    /// Stops waiting for an end of file. Only what is in the pipes now will be reported.
     pub fn cut_off(&mut self) {
-        self.outputs
-            .iter_mut()
-            .flatten()
-            .for_each(|output| output.allow(MAX_LEFT_BEHIND));
+        for output in self.outputs.iter_mut().flatten() {
+            output.allow(MAX_PIPE_CONTENTS);
+        }
     }
 
+    /// Returns whether there is no more output to report.
     pub fn is_delivered(&self) -> bool {
         self.outputs
             .iter()
@@ -161,46 +171,60 @@ impl Streams {
             .all(|output| output.allowance == Some(0))
     }
 
-    /// Whether a process in the background still holds a pipe, and would get SIGPIPE if we closed it.
+    /// Returns whether a process in the background still holds a pipe. Closing the pipe would give
+    /// that process SIGPIPE.
     pub fn is_held_open(&self) -> bool {
         self.terminal.is_none() && self.outputs.iter().any(Option::is_some)
     }
 
+    /// Queues `input` for the task, and writes as much of it as fits now.
     pub fn write(&mut self, input: &[u8], context: &mut Context) {
         self.unwritten.extend_from_slice(input);
         self.flush(context);
     }
 
+    /// Writes queued input. Reports `InputTaken` once it is all written, or cannot be.
     pub fn flush(&mut self, context: &mut Context) {
-        while let Some(input) = self.input.as_ref().filter(|_| !self.unwritten.is_empty()) {
+        while let Some(input) = &self.input
+            && !self.unwritten.is_empty()
+        {
             match rustix::io::write(input, &self.unwritten) {
-                Ok(written) => drop(self.unwritten.drain(..written)),
-                Err(Errno::AGAIN)
+                Ok(written) => {
+                    self.unwritten.drain(..written);
+                }
+                Err(Errno::AGAIN) => {
+                    let token = Slot::Stdin.token(self.task);
                     if context
                         .poller
-                        .watch(input, Slot::Stdin.token(self.task), Interest::EPOLLOUT)
-                        .is_ok() =>
-                {
-                    return;
+                        .watch(input, token, Interest::EPOLLOUT)
+                        .is_ok()
+                    {
+                        return;
+                    }
+                    break;
                 }
                 Err(_) => break,
             }
         }
+
         self.unwritten = Vec::new();
-        self.input
-            .iter()
-            .for_each(|input| context.poller.forget(input));
+        if let Some(input) = &self.input {
+            context.poller.forget(input);
+        }
         context.events.push_back(Event::InputTaken(self.task));
         if self.close_when_written {
             self.close_input(context);
         }
     }
 
-    /// Tells the task that no more input will come. A terminal can only be told by Ctrl-D, which ends an idle shell.
+    /// Tells the task that no more input will come. A terminal can only be told with Ctrl-D, which
+    /// ends an idle shell.
     pub fn end_input(&mut self, context: &mut Context) {
-        if let Some(terminal) = self.terminal.as_ref().filter(|_| !self.close_when_written) {
+        if let Some(terminal) = &self.terminal
+            && !self.close_when_written
+        {
             if self.unwritten.is_empty() {
-                // If the terminal is full, nothing is reading it.
+                // A failure is ignored: if the terminal is full, nothing is reading it.
                 let _ = rustix::io::write(terminal, &[CTRL_D]);
             } else {
                 self.unwritten.push(CTRL_D);
@@ -209,11 +233,15 @@ impl Streams {
         self.close_input(context);
     }
 
+    /// Closes the input now, or else once the queued input is written.
     fn close_input(&mut self, context: &mut Context) {
         self.close_when_written = true;
-        if let Some(input) = self.input.take_if(|_| self.unwritten.is_empty()) {
+        if self.unwritten.is_empty()
+            && let Some(input) = self.input.take()
+        {
             context.poller.forget(&input);
-            // A socket has a second descriptor, so closing this one would tell it nothing. Others refuse the call.
+            // A socket has a second descriptor, so closing this one would not tell its peer. On a
+            // pipe or a terminal, the call just fails.
             let _ = rustix::net::shutdown(input, rustix::net::Shutdown::Write);
         }
     }
@@ -224,29 +252,40 @@ impl Streams {
         self.close_input(context);
     }
 
+    /// Resizes the task's terminal, if it has one.
     pub fn resize(&self, size: TerminalSize) {
-        if let Some(Err(cause)) = self
-            .terminal
-            .as_ref()
-            .map(|terminal| set_terminal_size(terminal, size))
+        if let Some(terminal) = &self.terminal
+            && let Err(cause) = set_terminal_size(terminal, size)
         {
             warn(&anyhow::Error::new(cause).context("resize a terminal"));
         }
     }
 
+    /// Closes the input and the outputs, and drops whatever is still in them.
     pub fn close(&mut self, context: &mut Context) {
         self.abandon_input(context);
         self.hold(true, &context.poller);
-        (self.outputs, self.terminal) = ([None, None], None);
+        self.outputs = [None, None];
+        self.terminal = None;
     }
 }
 
 impl Output {
-    fn allow(&mut self, at_most: usize) {
-        let readable = poll(
-            &mut [PollFd::new(&self.fd, PollFlags::IN)],
-            Some(&Timespec::default()),
-        ) != Ok(0);
-        self.allowance = Some(if readable { at_most } else { 0 });
+    fn new(fd: OwnedFd) -> Self {
+        Self {
+            fd,
+            allowance: None,
+        }
     }
+
+    /// Sets the allowance to `at_most`, or to zero if there is nothing to read now.
+    fn allow(&mut self, at_most: usize) {
+        let mut polled = [PollFd::new(&self.fd, PollFlags::IN)];
+        let is_empty = poll(&mut polled, Some(&Timespec::default())) == Ok(0);
+        self.allowance = Some(if is_empty { 0 } else { at_most });
+    }
+}
+
+fn create_pipe() -> Result<(OwnedFd, OwnedFd)> {
+    pipe_with(PipeFlags::CLOEXEC).context("create a pipe")
 }

@@ -1,5 +1,6 @@
-//! The life of one task: launching or dialing, running, ending.
+//! Takes one task through its phases: launching or dialing, running, and ending.
 
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -7,7 +8,7 @@ use linux::cgroup::Cgroup;
 use linux::sys::process;
 use nix::unistd::Pid;
 use protocol::error::{Code, ContextWithCode, warn};
-use protocol::{App, Failure};
+use protocol::{App, Failure, Limit};
 
 use super::dial::Dialing;
 use super::launch::{Launch, Launched};
@@ -16,52 +17,67 @@ use super::{Context, Slot, descendants};
 use crate::engine::{Event, Stream, Task};
 use crate::ns::confine;
 
+/// The exit code of a process that SIGKILL has ended.
 const KILLED: i32 = 128 + libc::SIGKILL;
-/// How long after an exit we wait for the pipes to close, which a process in the background may never let them.
-const DRAIN: Duration = Duration::from_millis(200);
-/// How long killed processes may take to go. One that is stuck in the kernel must not hold back the exit for ever.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long to wait after an exit for the pipes to close. A process in the background may keep them
+/// open for ever.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+/// How long killed processes may take to go. One that is stuck in the kernel must not hold back the
+/// exit for ever.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What kind of task this is.
 pub enum Role {
     App {
         app: Box<App>,
         cgroup: Cgroup,
+        /// The cgroup's count of OOM kills when the supervisor first killed the app.
         oom_kills_before_ours: Option<u64>,
     },
     Command {
-        /// The app's cgroup, if a kill is to find all that the command has started.
+        /// The app's cgroup, if a kill must find all that the command has started. The task's
+        /// process is then a reaper, with the command as its child.
         tracked_in: Option<Cgroup>,
-        /// A kill is for the first process alone, and not for its process group.
+        /// Whether a kill is for the first process alone, and not for its process group.
         spares_children: bool,
-        /// The exit is reported only once the output has ended.
+        /// Whether the exit is reported only once the output has ended.
         awaits_output: bool,
     },
+    /// A connection to a port in the pod.
     Connection,
 }
 
+/// How far a task has got.
 pub enum Phase {
     Launching(Launch),
     Dialing(Dialing),
     Running(Pid),
     Connected,
-    /// A command's reaper is stopped, so that it stays the ancestor of all that is being killed.
-    Hunting(Pid, Retry),
+    /// A command's descendants are being killed. Its reaper is stopped meanwhile, so that it stays
+    /// the ancestor of them all.
+    KillingDescendants(Pid, Retry),
+    /// The task has exited or failed, but that is not reported yet.
     Ending(Ending),
-    /// Reported as exited, while a process in the background writes on.
-    Lingering,
+    /// The exit has been reported, but a process in the background still holds a pipe. Its output
+    /// is read and dropped.
+    DrainingOutput,
     Over,
 }
 
+/// What is left to do before a task's end is reported.
 pub struct Ending {
+    /// The `Exited` or `Failed` event to report.
     event: Event,
-    /// Until an app's cgroup is gone, and its last hooks have run.
-    clearing: Option<Retry>,
-    hooks: Option<Pid>,
-    /// Until the output is cut off.
-    draining: Option<Instant>,
+    /// Present until an app's cgroup is gone and its `poststop` hooks have run.
+    cleanup: Option<Retry>,
+    /// The helper that runs those hooks, once it has been forked.
+    hook_helper: Option<Pid>,
+    /// When to cut the output off, if that is still to come.
+    drain_deadline: Option<Instant>,
 }
 
-/// Nothing announces that a v1 cgroup is empty, or that a grandchild is dead; we look again, ever less often.
+/// A schedule for checking something again, ever less often. The kernel does not announce that a v1
+/// cgroup is empty, or that a grandchild is dead.
 #[derive(Clone, Copy)]
 pub struct Retry {
     since: Instant,
@@ -77,18 +93,27 @@ impl Retry {
         }
     }
 
-    /// Runs `attempt` if it is time to. True once it has succeeded, failed for good, or been tried long enough.
-    fn until(&mut self, attempt: impl FnOnce() -> Result<bool>) -> bool {
+    /// Runs `attempt` if it is due. Returns true once it has returned true or an error, or has been
+    /// tried for long enough.
+    fn poll(&mut self, attempt: impl FnOnce() -> Result<bool>) -> bool {
         let now = Instant::now();
         if now < self.next {
             return false;
         }
         let waited = now - self.since;
         self.next = now + (waited / 2).clamp(Duration::from_millis(1), Duration::from_millis(100));
-        attempt().inspect_err(warn).unwrap_or(true) || waited > PATIENCE
+
+        match attempt() {
+            Ok(is_done) => is_done || waited > KILL_TIMEOUT,
+            Err(error) => {
+                warn(&error);
+                true
+            }
+        }
     }
 }
 
+/// All that the engine knows of one task.
 pub struct TaskState {
     task: Task,
     pub role: Role,
@@ -106,20 +131,26 @@ impl TaskState {
         }
     }
 
+    /// Returns whether the engine can forget this task.
     pub fn is_over(&self) -> bool {
         matches!(self.phase, Phase::Over)
     }
 
+    /// Returns when the task must next be advanced, even if nothing happens to it.
     pub fn next_wake(&self) -> Option<Instant> {
         match &self.phase {
             Phase::Launching(launch) => Some(launch.deadline),
-            Phase::Hunting(_, retry) => Some(retry.next),
-            Phase::Ending(ending) => ending.clearing.map(|retry| retry.next).or(ending.draining),
+            Phase::KillingDescendants(_, retry) => Some(retry.next),
+            Phase::Ending(ending) => ending
+                .cleanup
+                .map(|retry| retry.next)
+                .or(ending.drain_deadline),
             _ => None,
         }
     }
 
-    pub fn ready(&mut self, slot: Slot, buffer: &mut [u8], context: &mut Context) {
+    /// Handles one of the task's descriptors, which the poller has found ready.
+    pub fn handle_ready(&mut self, slot: Slot, buffer: &mut [u8], context: &mut Context) {
         match (slot, &mut self.phase) {
             (Slot::Stdout, _) => self.streams.read(Stream::Stdout, buffer, context),
             (Slot::Stderr, _) => self.streams.read(Stream::Stderr, buffer, context),
@@ -129,36 +160,35 @@ impl TaskState {
                 Some(Err(failure)) => self.fail(failure, context),
                 None => {}
             },
-            (Slot::Setup, Phase::Dialing(dialing)) => {
-                let connected = dialing.ready(&context.poller).transpose();
-                match connected.map(|socket| self.streams.use_two_way(socket?)) {
-                    Some(Ok(())) => self.started(Phase::Connected, 0, context),
-                    Some(Err(error)) => self.fail(Failure::from_error(&error), context),
-                    None => {}
-                }
-            }
+            (Slot::Setup, Phase::Dialing(dialing)) => match dialing.ready(&context.poller) {
+                Ok(Some(socket)) => self.connected(socket, context),
+                Ok(None) => {}
+                Err(error) => self.fail(Failure::from_error(&error), context),
+            },
             (Slot::Setup, _) => {}
         }
     }
 
-    fn launched(
-        &mut self,
-        Launched {
-            pid,
-            terminal,
-            exit,
-            doomed,
-        }: Launched,
-        context: &mut Context,
-    ) {
-        if let Some(Err(error)) = terminal.map(|master| self.streams.use_terminal(master)) {
+    fn connected(&mut self, socket: OwnedFd, context: &mut Context) {
+        match self.streams.use_two_way(socket) {
+            Ok(()) => self.started(Phase::Connected, 0, context),
+            Err(error) => self.fail(Failure::from_error(&error), context),
+        }
+    }
+
+    fn launched(&mut self, launched: Launched, context: &mut Context) {
+        let pid = launched.pid;
+        if let Some(master) = launched.terminal
+            && let Err(error) = self.streams.use_terminal(master)
+        {
             warn(&error.context("take over a terminal"));
             context.children.kill(pid);
         }
+
         self.started(Phase::Running(pid), pid.as_raw(), context);
-        if let Some(code) = exit {
+        if let Some(code) = launched.exit {
             self.exited(code);
-        } else if doomed {
+        } else if launched.kill_pending {
             self.kill(context);
         }
     }
@@ -177,21 +207,13 @@ impl TaskState {
         self.end(Event::Failed(self.task, failure));
     }
 
+    /// Records that the task's process has exited.
     pub fn exited(&mut self, code: i32) {
         if let Phase::Launching(launch) = &mut self.phase {
             launch.exit = Some(code);
             return;
         }
-        // A child that was OOM-killed earlier does not make this exit one, nor does it a kill that we sent.
-        let exceeded = match &self.role {
-            Role::App {
-                cgroup,
-                oom_kills_before_ours: before,
-                ..
-            } => (code == KILLED && cgroup.oom_kills().unwrap_or(0) > before.unwrap_or(0))
-                .then(|| cgroup.exceeded_limit()),
-            _ => None,
-        };
+        let exceeded = self.exceeded_limit(code);
         self.end(Event::Exited {
             task: self.task,
             code,
@@ -200,25 +222,49 @@ impl TaskState {
         });
     }
 
+    /// Returns the memory limit that was exceeded, if the OOM killer caused an exit with `code`.
+    fn exceeded_limit(&self, code: i32) -> Option<Limit> {
+        let Role::App {
+            cgroup,
+            oom_kills_before_ours,
+            ..
+        } = &self.role
+        else {
+            return None;
+        };
+        // An earlier OOM kill of a child must not count, whether the app then exits by itself or is
+        // killed by the supervisor.
+        if code == KILLED && cgroup.oom_kills().unwrap_or(0) > oom_kills_before_ours.unwrap_or(0) {
+            Some(cgroup.exceeded_limit())
+        } else {
+            None
+        }
+    }
+
+    /// Enters the `Ending` phase, which will report `event`.
     fn end(&mut self, event: Event) {
         self.streams.release_terminal();
-        let clearing = matches!(self.role, Role::App { .. }).then(Retry::new);
-        let awaits_output = matches!(
-            self.role,
+        let cleanup = match self.role {
+            Role::App { .. } => Some(Retry::new()),
+            _ => None,
+        };
+        let drain_deadline = match self.role {
             Role::Command {
                 awaits_output: true,
                 ..
-            }
-        );
-        let draining = (!awaits_output).then(|| Instant::now() + DRAIN);
+            } => None,
+            _ => Some(Instant::now() + DRAIN_TIMEOUT),
+        };
         self.phase = Phase::Ending(Ending {
             event,
-            clearing,
-            hooks: None,
-            draining,
+            cleanup,
+            hook_helper: None,
+            drain_deadline,
         });
     }
 
+    /// Sends `signal` to the task's process. SIGKILL, or any signal to a task that is not running,
+    /// kills the task.
     pub fn signal(&mut self, signal: i32, context: &mut Context) -> Result<()> {
         match self.phase {
             Phase::Running(pid) if signal != libc::SIGKILL => {
@@ -230,77 +276,84 @@ impl TaskState {
         Ok(())
     }
 
+    /// Ends the task, in whatever way its phase and role need.
     pub fn kill(&mut self, context: &mut Context) {
+        // A command that is killed no longer waits for its output to end.
         if let Role::Command { awaits_output, .. } = &mut self.role
-            && std::mem::take(awaits_output)
-            && matches!(self.phase, Phase::Ending(_))
+            && *awaits_output
         {
-            self.streams.cut_off();
+            *awaits_output = false;
+            if matches!(self.phase, Phase::Ending(_)) {
+                self.streams.cut_off();
+            }
         }
-        match (&mut self.phase, &mut self.role) {
-            // Killing the reaper would set the command free.
-            (
-                Phase::Launching(launch),
-                Role::Command {
-                    tracked_in: Some(_),
-                    ..
-                },
-            ) => launch.doomed = true,
-            (Phase::Launching(launch), _) => {
+
+        let has_reaper = matches!(
+            self.role,
+            Role::Command {
+                tracked_in: Some(_),
+                ..
+            }
+        );
+        match &mut self.phase {
+            // Abandoning the launch would kill the reaper, and leave the command running.
+            Phase::Launching(launch) if has_reaper => launch.kill_pending = true,
+            Phase::Launching(launch) => {
                 launch.abandon(context);
-                let failure = launch.cut_short(Code::Unknown, "it was stopped meanwhile");
+                let failure = launch.failure_in_step(Code::Unknown, "it was stopped meanwhile");
                 self.fail(failure, context);
             }
-            (Phase::Dialing(dialing), _) => {
+            Phase::Dialing(dialing) => {
                 dialing.abandon(&context.poller);
-                self.fail(
-                    Failure::new(Code::Unknown, "the connection was given up"),
-                    context,
-                );
+                let failure = Failure::new(Code::Unknown, "the connection was given up");
+                self.fail(failure, context);
             }
-            (Phase::Connected, _) => self.streams.close(context),
-            (
-                &mut Phase::Running(pid),
-                Role::App {
-                    cgroup,
-                    oom_kills_before_ours,
-                    ..
-                },
-            ) => {
-                oom_kills_before_ours.get_or_insert_with(|| cgroup.oom_kills().unwrap_or(0));
-                context.children.kill(pid);
-            }
-            (
-                &mut Phase::Running(reaper),
-                Role::Command {
-                    tracked_in: Some(_),
-                    ..
-                },
-            ) => {
-                let _ = process::signal(reaper, libc::SIGSTOP);
-                self.phase = Phase::Hunting(reaper, Retry::new());
-            }
-            (
-                &mut Phase::Running(pid),
-                Role::Command {
-                    spares_children: true,
-                    ..
-                },
-            ) => {
-                context.children.kill(pid);
-                // A child that writes on gets SIGPIPE.
-                self.streams.close(context);
-            }
-            (&mut Phase::Running(pid), _) => {
-                // It leads a session, and so a process group.
-                let _ = nix::sys::signal::killpg(pid, nix::sys::signal::SIGKILL);
-                context.children.kill(pid);
-            }
-            (Phase::Hunting(..) | Phase::Ending(_) | Phase::Lingering | Phase::Over, _) => {}
+            Phase::Connected => self.streams.close(context),
+            &mut Phase::Running(pid) => self.kill_running(pid, context),
+            Phase::KillingDescendants(..)
+            | Phase::Ending(_)
+            | Phase::DrainingOutput
+            | Phase::Over => {}
         }
     }
 
-    /// Takes every step that has become possible, by an event or by the clock.
+    fn kill_running(&mut self, pid: Pid, context: &mut Context) {
+        match &mut self.role {
+            Role::App {
+                cgroup,
+                oom_kills_before_ours,
+                ..
+            } => {
+                if oom_kills_before_ours.is_none() {
+                    *oom_kills_before_ours = Some(cgroup.oom_kills().unwrap_or(0));
+                }
+                context.children.kill(pid);
+            }
+            Role::Command {
+                tracked_in: Some(_),
+                ..
+            } => {
+                // The process is the command's reaper.
+                let _ = process::signal(pid, libc::SIGSTOP);
+                self.phase = Phase::KillingDescendants(pid, Retry::new());
+            }
+            Role::Command {
+                spares_children: true,
+                ..
+            } => {
+                context.children.kill(pid);
+                // A child that goes on writing gets SIGPIPE.
+                self.streams.close(context);
+            }
+            _ => {
+                // The process leads a session, and so also a process group.
+                let _ = nix::sys::signal::killpg(pid, nix::sys::signal::SIGKILL);
+                context.children.kill(pid);
+            }
+        }
+    }
+
+    /// Takes every step that an event or the passing of time has made possible.
     pub fn advance(&mut self, context: &mut Context) {
         match (&mut self.phase, &self.role) {
             (Phase::Launching(launch), _) if launch.deadline <= Instant::now() => {
@@ -309,78 +362,89 @@ impl TaskState {
                 self.fail(failure, context);
             }
             (
-                Phase::Hunting(reaper, retry),
+                Phase::KillingDescendants(reaper, retry),
                 Role::Command {
                     tracked_in: Some(cgroup),
                     ..
                 },
             ) => {
                 let reaper = *reaper;
-                if retry.until(|| descendants::kill(cgroup, reaper).map(|found| !found)) {
+                if retry.poll(|| descendants::kill(cgroup, reaper).map(|found| !found)) {
                     let _ = process::signal(reaper, libc::SIGCONT);
                     self.phase = Phase::Running(reaper);
                 }
             }
             (Phase::Connected, _) if self.streams.is_delivered() => self.exited(0),
-            (Phase::Lingering, _) if !self.streams.is_held_open() => self.phase = Phase::Over,
+            (Phase::DrainingOutput, _) if !self.streams.is_held_open() => self.phase = Phase::Over,
             _ => {}
         }
-        self.settle(context);
+        self.advance_ending(context);
     }
 
-    fn settle(&mut self, context: &mut Context) {
+    /// Reports the task's end, once an app is cleaned up and all output is delivered.
+    fn advance_ending(&mut self, context: &mut Context) {
         let Phase::Ending(ending) = &mut self.phase else {
             return;
         };
-        if let (Some(retry), Role::App { app, cgroup, .. }) = (&mut ending.clearing, &self.role) {
-            let clear = || {
-                // An app's mounts go with its last process, and its cgroup can go only after that.
-                if !cgroup.remove()? {
-                    return cgroup.kill().map(|()| false);
-                }
-                linux::resctrl::remove_groups(&app.id)
-                    .unwrap_or_else(|error| protocol::error::warn(&error));
-                if app.has_hooks && ending.hooks.is_none() {
-                    context.children.add_helper(
-                        *ending
-                            .hooks
-                            .insert(confine::run_last_hooks(app, &context.namespaces)?),
-                    );
-                }
-                Ok(ending
-                    .hooks
-                    .is_none_or(|helper| !context.children.is_alive(helper)))
-            };
-            if !retry.until(clear) {
+
+        if let Some(retry) = &mut ending.cleanup
+            && let Role::App { app, cgroup, .. } = &self.role
+        {
+            if !retry.poll(|| clean_up_app(app, cgroup, &mut ending.hook_helper, context)) {
                 return;
             }
-            ending.clearing = None;
-        }
-        if ending
-            .draining
-            .take_if(|deadline| *deadline <= Instant::now())
-            .is_some()
-        {
-            self.streams.cut_off();
-        }
-        if !self.streams.is_delivered() {
-            return;
+            ending.cleanup = None;
         }
 
-        let lingers = matches!(self.role, Role::Command { .. }) && self.streams.is_held_open();
-        if lingers {
+        if let Some(deadline) = ending.drain_deadline
+            && deadline <= Instant::now()
+        {
+            ending.drain_deadline = None;
+            self.streams.cut_off();
+        }
+        if self.streams.is_delivered() {
+            self.report_end(context);
+        }
+    }
+
+    /// Leaves the `Ending` phase, and queues its event.
+    fn report_end(&mut self, context: &mut Context) {
+        let is_command = matches!(self.role, Role::Command { .. });
+        let next = if is_command && self.streams.is_held_open() {
             self.streams.abandon_input(context);
             self.streams.hold(false, &context.poller);
+            Phase::DrainingOutput
         } else {
             self.streams.close(context);
-        }
-        let next = if lingers {
-            Phase::Lingering
-        } else {
             Phase::Over
         };
         if let Phase::Ending(ending) = std::mem::replace(&mut self.phase, next) {
             context.events.push_back(ending.event);
         }
     }
+}
+
+/// Makes one attempt to remove an ended app's cgroup, and then starts its `poststop` hooks. Returns
+/// whether the cgroup is gone and the hooks have finished.
+fn clean_up_app(
+    app: &App,
+    cgroup: &Cgroup,
+    hook_helper: &mut Option<Pid>,
+    context: &mut Context,
+) -> Result<bool> {
+    // An app's mounts go with its last process, and its cgroup can go only after that.
+    if !cgroup.remove()? {
+        cgroup.kill()?;
+        return Ok(false);
+    }
+    if let Err(error) = linux::resctrl::remove_groups(&app.id) {
+        warn(&error);
+    }
+
+    if app.has_hooks && hook_helper.is_none() {
+        let helper = confine::spawn_poststop_helper(app, &context.namespaces)?;
+        *hook_helper = Some(helper);
+        context.children.add_helper(helper);
+    }
+    Ok(hook_helper.is_none_or(|helper| !context.children.is_alive(helper)))
 }

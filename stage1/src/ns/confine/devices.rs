@@ -1,4 +1,5 @@
-//! The nodes in an app's `/dev`. Which of them it may open is its cgroup's business.
+//! Creates and opens the nodes in an app's `/dev`. The app's cgroup decides which of them it may
+//! open.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -10,6 +11,7 @@ use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, makedev};
 use rustix::io::Errno;
 
+/// The character devices that every app gets, each with its major and minor number.
 pub(super) const STANDARD: [(&str, u32, u32); 6] = [
     ("null", 1, 3),
     ("zero", 1, 5),
@@ -27,13 +29,14 @@ const LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// A `/dev` that is a volume, not the app's `own_dev`, is somebody else's and is left as it is.
+/// Creates the `requested` devices, and the standard ones in `own_dev`. Without `own_dev`, `/dev`
+/// is a volume that belongs to somebody else, and is left as it is.
 pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedFd>) -> Result<()> {
     nix::sys::stat::umask(nix::sys::stat::Mode::empty());
-    for device in requested
-        .iter()
-        .filter(|device| own_dev.is_some() || !device.path().starts_with("/dev"))
-    {
+    for device in requested {
+        if own_dev.is_none() && device.path().starts_with("/dev") {
+            continue;
+        }
         create_node(root, device)
             .with_context(|| format!("create the device {}", device.path().display()))?;
     }
@@ -47,7 +50,7 @@ pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedF
 fn create_standard(root: &OwnedFd, dev: &OwnedFd) -> rustix::io::Result<()> {
     for (name, major, minor) in STANDARD {
         let mode = Mode::from_raw_mode(0o666);
-        unless_taken(fs::mknodat(
+        ignore_existing(fs::mknodat(
             dev,
             name,
             FileType::CharacterDevice,
@@ -56,10 +59,10 @@ fn create_standard(root: &OwnedFd, dev: &OwnedFd) -> rustix::io::Result<()> {
         ))?;
     }
     for (name, target) in LINKS {
-        unless_taken(fs::symlinkat(target, dev, name))?;
+        ignore_existing(fs::symlinkat(target, dev, name))?;
     }
     if paths::resolve(root, Path::new("/proc/kcore")).is_ok() {
-        unless_taken(fs::symlinkat("/proc/kcore", dev, "core"))?;
+        ignore_existing(fs::symlinkat("/proc/kcore", dev, "core"))?;
     }
     Ok(())
 }
@@ -73,18 +76,16 @@ fn create_node(root: &OwnedFd, device: &LinuxDevice) -> Result<()> {
     let (dir, name) = paths::ensure_parent(root, device.path())?;
     let mode = Mode::from_raw_mode(device.file_mode().unwrap_or(0o666) & 0o777);
     let number = makedev(device.major().try_into()?, device.minor().try_into()?);
-    let (uid, gid) = (
-        device.uid().map(Uid::from_raw),
-        device.gid().map(Gid::from_raw),
-    );
-    let made = fs::mknodat(&dir, name, kind, mode, number);
-    Ok(unless_taken(made.and_then(|()| {
-        fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)
-    }))?)
+    let uid = device.uid().map(Uid::from_raw);
+    let gid = device.gid().map(Gid::from_raw);
+
+    let made = fs::mknodat(&dir, name, kind, mode, number)
+        .and_then(|()| fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW));
+    Ok(ignore_existing(made)?)
 }
 
-/// A volume or a requested device takes precedence over what we would put there.
-fn unless_taken(made: rustix::io::Result<()>) -> rustix::io::Result<()> {
+/// Treats a name that is taken as success. A volume or a requested device there takes precedence.
+fn ignore_existing(made: rustix::io::Result<()>) -> rustix::io::Result<()> {
     if made == Err(Errno::EXIST) {
         Ok(())
     } else {
@@ -92,36 +93,48 @@ fn unless_taken(made: rustix::io::Result<()>) -> rustix::io::Result<()> {
     }
 }
 
+/// Mounts `terminal` on `/dev/console`, which is created if it is missing.
 pub fn make_console(root: &OwnedFd, terminal: &OwnedFd) -> Result<()> {
-    let bind = || {
-        mounts::attach(
-            mounts::copy_tree(terminal)?,
-            paths::ensure(root, Path::new("/dev/console"), Kind::File)?,
-        )
-    };
-    bind().context("create /dev/console")
+    bind_console(root, terminal).context("create /dev/console")
 }
 
+fn bind_console(root: &OwnedFd, terminal: &OwnedFd) -> std::io::Result<()> {
+    let copy = mounts::copy_tree(terminal)?;
+    let target = paths::ensure(root, Path::new("/dev/console"), Kind::File)?;
+    mounts::attach(copy, target)
+}
+
+/// Opens the app's `/dev/null`. Fails if something else is in its place.
 pub fn open_null(root: &OwnedFd) -> Result<OwnedFd> {
     open_verified(root, "/dev/null", 1, 3)
 }
 
+/// Opens the master side of a new terminal in the app's `/dev/pts`.
 pub fn open_ptmx(root: &OwnedFd) -> Result<OwnedFd> {
     open_verified(root, "/dev/pts/ptmx", 5, 2)
 }
 
-/// The app controls these paths, so what they lead to is checked before it is opened, and again after.
+/// Opens a character device for reading and writing. The app controls `path`, so the file is
+/// checked before it is really opened, and again afterwards.
 fn open_verified(root: &OwnedFd, path: &str, major: u32, minor: u32) -> Result<OwnedFd> {
-    let open = |flags| {
-        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let opened = fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)?;
-        let stat = fs::fstat(&opened)?;
-        let genuine = FileType::from_raw_mode(stat.st_mode).is_char_device()
-            && stat.st_rdev == makedev(major, minor);
-        ensure!(genuine, "it is not the device {major}:{minor}");
-        Ok(opened)
-    };
-    open(OFlags::PATH)
-        .and_then(|_| open(OFlags::RDWR | OFlags::NOCTTY))
-        .with_context(|| format!("open {path}"))
+    let action = || format!("open {path}");
+    let _handle = open_and_check(root, path, OFlags::PATH, major, minor).with_context(action)?;
+    open_and_check(root, path, OFlags::RDWR | OFlags::NOCTTY, major, minor).with_context(action)
+}
+
+fn open_and_check(
+    root: &OwnedFd,
+    path: &str,
+    flags: OFlags,
+    major: u32,
+    minor: u32,
+) -> Result<OwnedFd> {
+    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let opened = fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)?;
+
+    let stat = fs::fstat(&opened)?;
+    let is_genuine = FileType::from_raw_mode(stat.st_mode).is_char_device()
+        && stat.st_rdev == makedev(major, minor);
+    ensure!(is_genuine, "it is not the device {major}:{minor}");
+    Ok(opened)
 }

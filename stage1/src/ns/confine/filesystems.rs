@@ -1,4 +1,5 @@
-//! Mounting the kernel's filesystems and the volumes inside an app's root, in the order of its spec.
+//! Mounts the kernel's filesystems and the volumes inside an app's root, in the order of its spec,
+//! and pivots into the result.
 
 use std::fs::File;
 use std::io::Read;
@@ -21,8 +22,9 @@ use super::cgroup_view::CgroupView;
 use super::report::Reporter;
 use crate::assemble::Tree;
 
-/// The only files in `/proc` that a volume may replace. None of them decides anything about confinement: lxcfs replaces
-/// most, a pod sets its FIPS mode with one, and CRIU needs the last.
+/// The only files in `/proc` that a volume may replace. None of them affects confinement. lxcfs
+/// replaces most of them, a pod sets its FIPS mode with `fips_enabled`, and CRIU needs
+/// `ns_last_pid`.
 const REPLACEABLE_IN_PROC: [&str; 11] = [
     "cpuinfo",
     "diskstats",
@@ -37,7 +39,7 @@ const REPLACEABLE_IN_PROC: [&str; 11] = [
     "sys/kernel/ns_last_pid",
 ];
 
-/// What tells one place in the tree of mounts from every other.
+/// Identifies one place in the tree of mounts, whichever path leads to it.
 #[derive(Clone, Copy, PartialEq)]
 struct Location {
     mount: u64,
@@ -58,13 +60,15 @@ impl Location {
         })
     }
 
-    /// Where `path` leads inside `root`, if anywhere.
+    /// Returns where `path` leads inside `root`, if anywhere.
     fn find(root: &OwnedFd, path: impl AsRef<Path>) -> Option<Self> {
-        Self::of(&paths::resolve(root, path.as_ref()).ok()?).ok()
+        let file = paths::resolve(root, path.as_ref()).ok()?;
+        Self::of(&file).ok()
     }
 }
 
-/// Returns the app's `/dev` if that is a fresh tmpfs, which is ours to fill, rather than a volume.
+/// Makes all of the spec's mounts. Returns the app's `/dev` if that is a fresh tmpfs, which the
+/// caller may fill, rather than a volume.
 pub fn mount_all(
     app: &App,
     spec: &Spec,
@@ -73,29 +77,32 @@ pub fn mount_all(
     reporter: &Reporter,
 ) -> Result<Option<OwnedFd>> {
     let root = &tree.root;
-    let (mut own_dev, mut read_only_later, mut follows_shared_volume) = (None, Vec::new(), false);
+    let mut own_dev = None;
+    let mut read_only_later = Vec::new();
+    let mut follows_shared_volume = false;
+
     for (mount, volume) in spec.mounts().iter().flatten().zip(&tree.volumes) {
         let destination = mount.destination();
         let action = format!("mount {}", destination.display());
+
         if let Some(volume) = volume {
             reporter.step(&action);
             let propagation = Options::of(mount).propagation;
             let attached = if follows_shared_volume {
-                let is_implied = app
-                    .implied_mounts
-                    .iter()
-                    .any(|implied| destination == Path::new(implied));
-                attach_beside_shared_volumes(root, destination, volume, propagation, is_implied)
+                let is_implied = is_implied_mount(app, destination);
+                attach_after_shared_volume(root, destination, volume, propagation, is_implied)
             } else {
-                place_for(root, destination, volume)
-                    .and_then(|target| Ok(mounts::attach(volume, target)?))
+                attach_volume(root, destination, volume)
             };
             attached.with_context(|| action.clone())?;
             follows_shared_volume |= propagation == Propagation::SHARED;
         } else {
             let mounted = mount_kernel_filesystem(root, mount, cgroup_view, oci::mount_label(spec));
-            read_only_later.extend(mounted.with_context(|| action.clone())?);
+            if let Some(dir) = mounted.with_context(|| action.clone())? {
+                read_only_later.push(dir);
+            }
         }
+
         if destination == Path::new("/dev") {
             let is_fresh = mount.typ().as_deref() == Some("tmpfs");
             own_dev = if is_fresh {
@@ -107,6 +114,7 @@ pub fn mount_all(
             check_dev(root, dev).context(action)?;
         }
     }
+
     for dir in read_only_later {
         Change::read_only()
             .apply(dir)
@@ -128,18 +136,31 @@ pub fn enter_root(spec: &Spec, root: &OwnedFd) -> Result<()> {
     Ok(())
 }
 
-/// Since Linux 6.8 `mountinfo` lists mounts by their age, and the volumes are older than the root. Storage drivers take
-/// the last line that fits a path for its mount, and would find `/`. In a copy, each mount is younger than its parent.
+/// Covers `root` with a copy in which each mount is younger than its parent, and returns the copy.
+/// Since Linux 6.8 `mountinfo` lists mounts by age, and the volumes are older than the root.
+/// Storage drivers take the last line that matches a path as its mount, so they would find `/`.
 fn copy_in_order(root: &OwnedFd) -> std::io::Result<OwnedFd> {
     let copy = mounts::copy_tree(root)?;
-    // The pivot unmounts the original. That must not spread to the host through a bidirectional volume.
+    // The pivot unmounts the original. That must not propagate to the host through a bidirectional
+    // volume.
     Change::propagation(Propagation::PRIVATE).apply_recursively(root)?;
     mounts::attach(&copy, root)?;
     Ok(copy)
 }
 
-/// The mount point for `volume`, created if need be.
-fn place_for(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<OwnedFd> {
+fn is_implied_mount(app: &App, destination: &Path) -> bool {
+    app.implied_mounts
+        .iter()
+        .any(|implied| destination == Path::new(implied))
+}
+
+fn attach_volume(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<()> {
+    let target = volume_mount_point(root, destination, volume)?;
+    Ok(mounts::attach(volume, target)?)
+}
+
+/// Returns the mount point for `volume`, which is created if it is missing.
+fn volume_mount_point(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<OwnedFd> {
     let kind = Kind::of(volume)?;
     let target = mount_point(root, destination, kind)?;
     if Kind::of(&target)? != kind {
@@ -152,21 +173,24 @@ fn place_for(root: &OwnedFd, destination: &Path, volume: &OwnedFd) -> Result<Own
     Ok(target)
 }
 
-/// What is mounted inside a shared volume spreads to the host, and stays there. A link in the image may lead there, so an
-/// implied mount is judged by where it would land.
-fn attach_beside_shared_volumes(
+/// Attaches a volume that might land inside a shared one. Such a mount propagates to the host and
+/// stays there, so it is left out if it is only implied. The check goes by where the mount would
+/// land, because a link in the image may lead into a shared volume.
+fn attach_after_shared_volume(
     root: &OwnedFd,
     destination: &Path,
     volume: &OwnedFd,
     propagation: Propagation,
     is_implied: bool,
 ) -> Result<()> {
-    let target = place_for(root, destination, volume)?;
+    let target = volume_mount_point(root, destination, volume)?;
     if is_implied && is_on_shared_mount(root, &target)? {
         return Ok(());
     }
     mounts::attach(volume, target)?;
-    // The kernel makes a mount shared when it is attached inside a shared one, whatever it was before.
+
+    // The kernel makes any mount shared when it is attached inside a shared one, so the
+    // propagation is set again.
     Ok(Change::propagation(propagation).apply_recursively(volume)?)
 }
 
@@ -183,19 +207,23 @@ fn is_on_shared_mount(root: &OwnedFd, file: &OwnedFd) -> Result<bool> {
     File::from(opened.context("open the mount table")?)
         .read_to_end(&mut table)
         .context("read the mount table")?;
+
     let id = Location::of(file)?.mount;
-    let is_shared = |mount: &mount_table::Entry| {
-        mount
-            .propagation
-            .iter()
-            .any(|tag| tag.starts_with("shared:"))
-    };
-    Ok(mount_table::parse_all(&table)
+    let entries = mount_table::parse_all(&table);
+    Ok(entries
         .iter()
         .any(|mount| mount.id == id && is_shared(mount)))
 }
 
-/// A volume may be a folder of the host. If it came to be `/dev`, we would go on to put mounts and devices in it.
+fn is_shared(mount: &mount_table::Entry) -> bool {
+    mount
+        .propagation
+        .iter()
+        .any(|tag| tag.starts_with("shared:"))
+}
+
+/// Fails if `/dev` is no longer `own_dev`. A volume may be a folder of the host, and later steps
+/// would put mounts and devices in it if it covered `/dev`.
 fn check_dev(root: &OwnedFd, own_dev: &OwnedFd) -> Result<()> {
     if Location::find(root, "/dev") != Some(Location::of(own_dev)?) {
         bail_with_code!(InvalidArgument, "a link in the image leads it to /dev");
@@ -203,7 +231,8 @@ fn check_dev(root: &OwnedFd, own_dev: &OwnedFd) -> Result<()> {
     Ok(())
 }
 
-/// Returns a mount that is yet to be made read-only, if there is one.
+/// Mounts a filesystem such as proc or tmpfs. Returns a mount that the caller must make read-only
+/// later, if there is one.
 fn mount_kernel_filesystem(
     root: &OwnedFd,
     mount: &Mount,
@@ -216,17 +245,17 @@ fn mount_kernel_filesystem(
         _ => mount_point(root, mount.destination(), Kind::Directory)?,
     };
     check_proc(root, &target, filesystem == "proc")?;
+
     if matches!(filesystem, "cgroup" | "cgroup2") {
         return cgroup_view.attach(&target, &Options::of(mount));
     }
-    mounts::attach(
-        Options::of(mount).labelled(label).create(filesystem)?,
-        target,
-    )?;
+    let created = Options::of(mount).labelled(label).create(filesystem)?;
+    mounts::attach(created, target)?;
     Ok(None)
 }
 
-/// Masks and read-only paths trust these to be what they are named.
+/// Opens or creates the directory `name` in `root`, and rejects a link. Masked and read-only paths
+/// rely on `/proc` and `/sys` being where their names say.
 fn real_directory(root: &OwnedFd, name: &str) -> Result<OwnedFd> {
     let opened = match paths::open_subdir(root, name) {
         Err(Errno::NOENT) => {
@@ -249,13 +278,16 @@ fn mount_point(root: &OwnedFd, destination: &Path, kind: Kind) -> Result<OwnedFd
     Ok(target)
 }
 
-/// Keeps the app's `/proc` genuine. A mount is judged by where it lands, since a link in the image may lead anywhere.
-/// The host's procfs at another place, such as `/host/proc`, is a volume like any other.
+/// Rejects a mount at `target` that would falsify the app's `/proc`. The check goes by where the
+/// mount lands, because a link in the image may lead anywhere. The host's procfs at another place,
+/// such as `/host/proc`, is a volume like any other.
 fn check_proc(root: &OwnedFd, target: &OwnedFd, mounts_procfs: bool) -> Result<()> {
     let Ok(proc) = paths::open_subdir(root, "proc") else {
         return Ok(());
     };
-    let (place, top) = (Location::of(target)?, Location::of(&proc)?);
+    let place = Location::of(target)?;
+    let top = Location::of(&proc)?;
+
     if place == top {
         if !mounts_procfs {
             bail_with_code!(

@@ -1,8 +1,15 @@
-//! OCI hooks, which come from the operator's CDI specs. All but `startContainer` are programs of the host and run
-//! unconfined, so an app that has hooks is finished in a copy of the host's mount namespace, at its bundle's `rootfs`.
+//! Runs OCI hooks, which come from the operator's CDI specs.
 //!
-//! The helper and the app's first process take turns over a socket: the process mounts, the helper runs the hooks of the
-//! runtime's namespaces, the process runs its own and executes, and the helper runs `poststart`.
+//! All hooks but `startContainer` are programs of the host, and run unconfined. So the root of an
+//! app that has hooks is finished in a copy of the host's mount namespace, at its bundle's
+//! `rootfs`.
+//!
+//! The helper and the app's first process take turns, and signal each other over a socket:
+//!
+//! 1. The process makes its mounts.
+//! 2. The helper runs `prestart` and `createRuntime`, in the runtime's namespaces.
+//! 3. The process runs `createContainer` and `startContainer`, and executes the app's program.
+//! 4. The helper runs `poststart`.
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
@@ -10,40 +17,41 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail, ensure};
-use linux::sys::process::open_pidfd;
+use linux::sys::process::{self, Forked, SETUP_FAILED, Spawn, open_pidfd};
 use linux::{mounts, paths};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
 use oci_spec::runtime::{Hook, Hooks, Spec};
-use protocol::{App, bundle};
+use protocol::error::warn;
+use protocol::{App, bundle, oci};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mount::{MountPropagationFlags, mount_change};
 
-use super::report::Reporter;
+use super::PodNamespaces;
+use super::report::{self, Reporter};
 use crate::assemble::Tree;
 
+/// The byte that the process sends when it has made its mounts.
 const READY: u8 = 1;
+/// How many bytes of a failed hook's output go into the error.
+const MAX_OUTPUT: u64 = 2048;
 
-type Stage = fn(&Hooks) -> &Option<Vec<Hook>>;
+/// Picks one kind of hook out of a spec's hooks.
+type HookSelector = fn(&Hooks) -> &Option<Vec<Hook>>;
 
-pub struct Runner<'a> {
-    app: &'a App,
-    spec: &'a Spec,
-    reporter: &'a Reporter,
-}
-
-/// The namespaces that the helper was born in, and the host's network.
-pub struct Host<'a> {
+/// The mount and PID namespaces that the helper started in, and the host's network namespace.
+pub struct HostNamespaces<'a> {
     mounts: File,
     pids: File,
     network: &'a File,
 }
 
-impl<'a> Host<'a> {
+impl<'a> HostNamespaces<'a> {
+    /// Opens the caller's mount and PID namespaces, which must still be the host's.
     pub fn open(network: &'a File) -> Result<Self> {
         let open = |kind| {
             File::open(format!("/proc/self/ns/{kind}")).context("open the host's namespaces")
@@ -55,49 +63,62 @@ impl<'a> Host<'a> {
         })
     }
 
-    /// Moves the root into a new copy of the host's mount namespace.
-    pub fn show(&self, tree: &mut Tree, app: &App) -> Result<()> {
-        let mut show = || -> Result<()> {
-            tree.root = mounts::copy_tree(&tree.root)?;
-            setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
-            unshare(CloneFlags::CLONE_NEWNS)?;
-            mount_change(
-                "/",
-                MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
-            )?;
-            Ok(mounts::attach(
-                &tree.root,
-                paths::open_dir(Path::new(&app.bundle).join(bundle::ROOTFS))?,
-            )?)
-        };
-        show().context("mount the root filesystem for hooks")
+    /// Moves the caller and the app's root into a new copy of the host's mount namespace.
+    pub fn mount_root(&self, tree: &mut Tree, app: &App) -> Result<()> {
+        self.move_root(tree, app)
+            .context("mount the root filesystem for hooks")
     }
 
-    pub fn enter(&self) -> Result<()> {
-        let all = [
+    fn move_root(&self, tree: &mut Tree, app: &App) -> Result<()> {
+        tree.root = mounts::copy_tree(&tree.root)?;
+
+        setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount_change(
+            "/",
+            MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
+        )?;
+
+        let rootfs = Path::new(&app.bundle).join(bundle::ROOTFS);
+        mounts::attach(&tree.root, paths::open_dir(rootfs)?)?;
+        Ok(())
+    }
+
+    fn enter(&self) -> Result<()> {
+        let namespaces = [
             (&self.mounts, CloneFlags::CLONE_NEWNS),
             (&self.pids, CloneFlags::CLONE_NEWPID),
             (self.network, CloneFlags::CLONE_NEWNET),
         ];
-        all.into_iter()
-            .try_for_each(|(namespace, kind)| setns(namespace, kind))
-            .context("enter the host's namespaces")
+        for (namespace, kind) in namespaces {
+            setns(namespace, kind).context("enter the host's namespaces")?;
+        }
+        Ok(())
     }
 }
 
-/// The app's first process's end of the socket.
-pub struct Turn(UnixStream);
+/// The first process's end of the socket over which it takes turns with the helper.
+pub struct HookSyncSocket(UnixStream);
 
-impl AsFd for Turn {
+impl HookSyncSocket {
+    /// Returns the helper's end and the process's end of a new socket.
+    pub fn pair() -> Result<(UnixStream, Self)> {
+        let (helper_end, process_end) = UnixStream::pair().context("create a socket pair")?;
+        Ok((helper_end, Self(process_end)))
+    }
+}
+
+impl AsFd for HookSyncSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-pub fn turns() -> Result<(UnixStream, Turn)> {
-    UnixStream::pair()
-        .map(|(helpers, apps)| (helpers, Turn(apps)))
-        .context("create a socket pair")
+/// Runs an app's hooks, and reports each one as a step before it runs.
+pub struct Runner<'a> {
+    app: &'a App,
+    spec: &'a Spec,
+    reporter: &'a Reporter,
 }
 
 impl<'a> Runner<'a> {
@@ -109,108 +130,160 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// The helper's part. If the process fails, it says so itself.
+    /// Runs the helper's hooks for the process `pid`. If that process fails, it reports the error
+    /// itself.
     #[allow(deprecated, reason = "vendors still use prestart")]
-    pub fn accompany(&self, host: &Host<'_>, mut socket: &UnixStream, pid: Pid) -> Result<()> {
+    pub fn run_runtime_hooks(
+        &self,
+        host: &HostNamespaces<'_>,
+        mut socket: &UnixStream,
+        pid: Pid,
+    ) -> Result<()> {
+        let pid = pid.as_raw();
         host.enter()?;
         if socket.read(&mut [0])? == 0 {
             return Ok(());
         }
-        self.run("prestart", Hooks::prestart, "creating", pid.as_raw())?;
-        self.run(
-            "createRuntime",
-            Hooks::create_runtime,
-            "creating",
-            pid.as_raw(),
-        )?;
-        socket.write_all(&pid.as_raw().to_ne_bytes())?;
-        // It closes with the exec.
+
+        self.run("prestart", Hooks::prestart, "creating", pid)?;
+        self.run("createRuntime", Hooks::create_runtime, "creating", pid)?;
+        socket.write_all(&pid.to_ne_bytes())?;
+
+        // The process's end of the socket closes when it executes the app's program.
         socket.read_to_end(&mut Vec::new())?;
-        self.run("poststart", Hooks::poststart, "running", pid.as_raw())
+        self.run("poststart", Hooks::poststart, "running", pid)
     }
 
-    /// The process's part, between its mounts and its pivot. Returns its PID on the host.
-    pub fn before_pivot(&self, Turn(socket): &Turn) -> Result<i32> {
-        let (mut socket, mut pid) = (socket, [0; 4]);
+    /// Waits for the helper's hooks, and then runs `createContainer`. The process calls this
+    /// between its mounts and its pivot. Returns the process's PID on the host.
+    pub fn before_pivot(&self, socket: &HookSyncSocket) -> Result<i32> {
+        let mut socket = &socket.0;
+        let mut reply = [0; 4];
         socket
             .write_all(&[READY])
-            .and_then(|()| socket.read_exact(&mut pid))
+            .and_then(|()| socket.read_exact(&mut reply))
             .context("wait for the runtime's hooks")?;
-        let pid = i32::from_ne_bytes(pid);
-        self.run("createContainer", Hooks::create_container, "creating", pid)
-            .map(|()| pid)
+
+        let pid = i32::from_ne_bytes(reply);
+        self.run("createContainer", Hooks::create_container, "creating", pid)?;
+        Ok(pid)
     }
 
-    /// These are the app's own programs, so the caller has given up everything by now.
+    /// Runs `startContainer`. These hooks are the app's own programs, so the caller must have
+    /// dropped its privileges.
     pub fn before_exec(&self, pid: i32) -> Result<()> {
         self.run("startContainer", Hooks::start_container, "created", pid)
     }
 
-    pub fn after_exit(&self) -> Result<()> {
-        self.run("poststop", Hooks::poststop, "stopped", 0)
-    }
-
-    fn run(&self, name: &str, stage: Stage, status: &str, pid: i32) -> Result<()> {
+    /// Runs the hooks of one kind in order, and stops at the first that fails.
+    fn run(&self, name: &str, select: HookSelector, status: &str, pid: i32) -> Result<()> {
         let state = serde_json::json!({
-            "ociVersion": self.spec.version(), "id": self.app.id, "status": status, "pid": pid,
-            "bundle": self.app.bundle, "annotations": self.spec.annotations(),
+            "ociVersion": self.spec.version(),
+            "id": self.app.id,
+            "status": status,
+            "pid": pid,
+            "bundle": self.app.bundle,
+            "annotations": self.spec.annotations(),
         });
-        self.spec
-            .hooks()
-            .iter()
-            .flat_map(|hooks| stage(hooks).iter().flatten())
-            .try_for_each(|hook| {
-                let action = format!("run the {name} hook {}", hook.path().display());
-                self.reporter.step(&action);
-                execute(hook, &state.to_string()).context(action)
-            })
+        let Some(hooks) = self.spec.hooks() else {
+            return Ok(());
+        };
+        for hook in select(hooks).iter().flatten() {
+            let action = format!("run the {name} hook {}", hook.path().display());
+            self.reporter.step(&action);
+            execute(hook, &state.to_string()).context(action)?;
+        }
+        Ok(())
     }
 }
 
-fn execute(hook: &Hook, state: &str) -> Result<()> {
-    let scratch = || memfd_create("hook", MemfdFlags::CLOEXEC).map(File::from);
-    let (mut input, mut output) = (scratch()?, scratch()?);
-    input
-        .write_all(state.as_bytes())
-        .and_then(|()| input.rewind())?;
-    let mut command = Command::new(hook.path());
-    if let Some((name, args)) = hook.args().as_deref().and_then(<[_]>::split_first) {
-        command.arg0(name).args(args);
-    }
-    command.env_clear().envs(
-        hook.env()
-            .iter()
-            .flatten()
-            .filter_map(|entry| entry.split_once('=')),
-    );
-    let mut child = command
-        .stdin(input)
-        .stdout(output.try_clone()?)
-        .stderr(output.try_clone()?)
-        .spawn()?;
-
-    if let Some(seconds) = hook.timeout().filter(|seconds| *seconds > 0) {
-        let process = open_pidfd(Pid::from_raw(child.id().cast_signed()))?;
-        if poll(
-            &mut [PollFd::new(&process, PollFlags::IN)],
-            Some(&Timespec {
-                tv_sec: seconds,
-                tv_nsec: 0,
-            }),
-        )? == 0
-        {
-            child.kill().and_then(|()| child.wait())?;
-            bail!("it timed out after {seconds}s");
+/// Forks a helper that runs the `poststop` hooks of an app that has ended. If they fail, the helper
+/// only logs a warning.
+pub fn spawn_poststop_helper(app: &App, pod: &PodNamespaces) -> Result<Pid> {
+    let helper = process::spawn(Spawn::default(), |forked| {
+        match run_poststop_helper(forked, app, pod) {
+            Ok(()) => 0,
+            Err(error) => {
+                warn(&error);
+                SETUP_FAILED
+            }
         }
+    });
+    helper.context("fork a helper")
+}
+
+fn run_poststop_helper(forked: &Forked, app: &App, pod: &PodNamespaces) -> Result<()> {
+    forked.close_descriptors_except(&[pod.host_network.as_fd()])?;
+    HostNamespaces::open(&pod.host_network)?.enter()?;
+
+    let spec = oci::load(app)?;
+    // Nobody reads these reports. The receiving end stays open so that sending them does not fail.
+    let (reporter, _reports) = &report::channel()?;
+    Runner::new(app, &spec, reporter).run("poststop", Hooks::poststop, "stopped", 0)
+}
+
+/// Runs one hook with `state` as its input, and waits for it.
+fn execute(hook: &Hook, state: &str) -> Result<()> {
+    let mut input = memory_file()?;
+    let mut output = memory_file()?;
+    input.write_all(state.as_bytes())?;
+    input.rewind()?;
+
+    let mut command = command_for(hook);
+    command.stdin(input);
+    command.stdout(output.try_clone()?);
+    command.stderr(output.try_clone()?);
+    let mut child = command.spawn()?;
+
+    if let Some(seconds) = hook.timeout()
+        && seconds > 0
+    {
+        enforce_timeout(&mut child, seconds)?;
     }
-    let (status, mut said) = (child.wait()?, Vec::new());
-    output
-        .rewind()
-        .and_then(|()| output.take(2048).read_to_end(&mut said))?;
+    let status = child.wait()?;
+
+    let mut message = Vec::new();
+    output.rewind()?;
+    output.take(MAX_OUTPUT).read_to_end(&mut message)?;
     ensure!(
         status.success(),
         "{status}: {}",
-        String::from_utf8_lossy(&said).trim()
+        String::from_utf8_lossy(&message).trim()
     );
+    Ok(())
+}
+
+fn memory_file() -> rustix::io::Result<File> {
+    memfd_create("hook", MemfdFlags::CLOEXEC).map(File::from)
+}
+
+fn command_for(hook: &Hook) -> Command {
+    let mut command = Command::new(hook.path());
+    if let Some([name, args @ ..]) = hook.args().as_deref() {
+        command.arg0(name).args(args);
+    }
+
+    command.env_clear();
+    for entry in hook.env().iter().flatten() {
+        if let Some((name, value)) = entry.split_once('=') {
+            command.env(name, value);
+        }
+    }
+    command
+}
+
+/// Waits for `child` to exit. If that takes longer than `seconds`, kills it and fails.
+fn enforce_timeout(child: &mut Child, seconds: i64) -> Result<()> {
+    let pidfd = open_pidfd(Pid::from_raw(child.id().cast_signed()))?;
+    let timeout = Timespec {
+        tv_sec: seconds,
+        tv_nsec: 0,
+    };
+    let ready = poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&timeout))?;
+    if ready == 0 {
+        child.kill()?;
+        child.wait()?;
+        bail!("it timed out after {seconds}s");
+    }
     Ok(())
 }

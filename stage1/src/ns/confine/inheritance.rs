@@ -1,5 +1,5 @@
-//! What a process would inherit from the supervisor by accident. The helper sets it while it still has the host's
-//! `/proc`, which no app can tamper with.
+//! Sets the attributes that a process would otherwise inherit from the supervisor. The helper does
+//! this while it still has the host's `/proc`, which no app can tamper with.
 
 use std::fs;
 
@@ -11,8 +11,10 @@ use nix::sys::stat::Mode;
 use oci_spec::runtime::{PosixRlimit, PosixRlimitType, Process};
 use protocol::error::{Code, ContextWithCode};
 
+/// The umask that every app and command starts with, which is 022.
 pub const UMASK: Mode = Mode::S_IWGRP.union(Mode::S_IWOTH);
 
+/// Sets the caller's umask, session keyring, OOM score and resource limits.
 pub fn set(process: &Process) -> Result<()> {
     nix::sys::stat::umask(UMASK);
     process::join_new_keyring().context("create a session keyring")?;
@@ -23,33 +25,36 @@ pub fn set(process: &Process) -> Result<()> {
     Ok(())
 }
 
-/// Both labels take effect at the next exec, and pass through a fork.
+/// Sets the AppArmor profile and the SELinux label. Both take effect at the next exec, and are
+/// inherited through a fork.
 pub fn set_labels(process: &Process) -> Result<()> {
     if let Some(profile) = process.apparmor_profile() {
-        let set = fs::write(
+        let written = fs::write(
             "/proc/thread-self/attr/apparmor/exec",
             format!("exec {profile}"),
         );
-        set.context_with_code(Code::FailedPrecondition, || {
+        written.context_with_code(Code::FailedPrecondition, || {
             format!("apply the AppArmor profile {profile}")
         })?;
     }
     if let Some(label) = process.selinux_label() {
-        let set = fs::write("/proc/thread-self/attr/exec", label);
-        set.context_with_code(Code::FailedPrecondition, || {
+        let written = fs::write("/proc/thread-self/attr/exec", label);
+        written.context_with_code(Code::FailedPrecondition, || {
             format!("apply the SELinux label {label}")
         })?;
     }
     Ok(())
 }
 
-/// Without CAP_SYS_RESOURCE a hard limit cannot be raised, and stays.
+/// Sets one limit. Without CAP_SYS_RESOURCE a hard limit cannot be raised, so it is kept.
 fn set_rlimit(limit: &PosixRlimit) -> nix::Result<()> {
     let resource = resource(limit.typ());
     match setrlimit(resource, limit.soft(), limit.hard()) {
-        Err(Errno::EPERM) => getrlimit(resource)
-            .and_then(|(_, hard)| setrlimit(resource, limit.soft().min(hard), hard)),
-        set => set,
+        Err(Errno::EPERM) => {
+            let (_, hard) = getrlimit(resource)?;
+            setrlimit(resource, limit.soft().min(hard), hard)
+        }
+        result => result,
     }
 }
 

@@ -1,4 +1,4 @@
-//! Taking parts of an app's root away from it: read-only paths, masked paths, and a read-only root.
+//! Restricts an app's root: applies its read-only paths, its masked paths and a read-only root.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -13,19 +13,22 @@ use protocol::oci;
 
 use super::devices;
 
-/// The last step before the pivot: nothing can be created in the root afterwards.
+/// Applies the spec's restrictions. This is the last step before the pivot, because nothing can be
+/// created in the root afterwards.
 pub fn apply(spec: &Spec, root: &OwnedFd) -> Result<()> {
     for path in oci::list(spec, Linux::readonly_paths) {
         make_read_only(root, path).with_context(|| format!("make {path} read-only"))?;
     }
-    let mut covers = Covers {
+
+    let mut masker = Masker {
         root,
         directory: None,
         file: None,
     };
     for path in oci::list(spec, Linux::masked_paths) {
-        covers.mask(path).with_context(|| format!("mask {path}"))?;
+        masker.mask(path).with_context(|| format!("mask {path}"))?;
     }
+
     if spec.root().as_ref().and_then(Root::readonly) == Some(true) {
         Change::read_only()
             .apply(root)
@@ -34,7 +37,7 @@ pub fn apply(spec: &Spec, root: &OwnedFd) -> Result<()> {
     Ok(())
 }
 
-/// A volume below `path` stays as writable as it was asked to be.
+/// Makes `path` read-only, if it exists. A writable volume below it stays writable.
 fn make_read_only(root: &OwnedFd, path: &str) -> Result<()> {
     let Some(target) = paths::resolve(root, Path::new(path)).or_absent()? else {
         return Ok(());
@@ -44,8 +47,9 @@ fn make_read_only(root: &OwnedFd, path: &str) -> Result<()> {
     Ok(mounts::attach(copy, target)?)
 }
 
-/// What masks are copies of. Each is made or found when the first path needs it.
-struct Covers<'a> {
+/// Hides paths by mounting copies of an empty directory or of `/dev/null` over them. Each of those
+/// is made or opened when the first path needs it.
+struct Masker<'a> {
     root: &'a OwnedFd,
     /// An empty, read-only directory.
     directory: Option<OwnedFd>,
@@ -53,7 +57,7 @@ struct Covers<'a> {
     file: Option<OwnedFd>,
 }
 
-impl Covers<'_> {
+impl Masker<'_> {
     fn mask(&mut self, path: &str) -> Result<()> {
         let Some(target) = paths::resolve(self.root, Path::new(path)).or_absent()? else {
             return Ok(());

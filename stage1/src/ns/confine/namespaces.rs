@@ -1,7 +1,7 @@
-//! The namespaces that a pod's apps share.
+//! Creates and holds the namespaces that a pod's apps share.
 //!
-//! The supervisor lives in the pod's network, UTS and IPC namespaces, none of which lets an app see it, so helpers
-//! inherit them. It stays outside the user, mount and PID namespaces.
+//! The supervisor lives in the pod's network, UTS and IPC namespaces, so helpers inherit them. None
+//! of those lets an app see the supervisor. It stays outside the user, mount and PID namespaces.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,11 +17,13 @@ use protocol::error::{Code, ContextWithCode};
 use protocol::{Pod, oci};
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::{errand, reaper, sysctl};
+use super::report::Reporter;
+use super::{reaper, subprocess, sysctl};
 use crate::assemble::Stage;
 
-/// What an exec takes over from the app's first process, besides its cgroup namespace. Those that are the host's are
-/// left out: we are in them already, and without root could not join them.
+/// Returns the namespaces of the app's first process that an exec's helper joins. The cgroup
+/// namespace is joined later. The host's namespaces are left out, because the helper is in them
+/// already, and without root could not join them.
 pub(super) fn of_app(spec: &Spec) -> CloneFlags {
     let kinds = [
         (LinuxNamespaceType::Mount, CloneFlags::CLONE_NEWNS),
@@ -37,8 +39,9 @@ pub(super) fn of_app(spec: &Spec) -> CloneFlags {
         .collect()
 }
 
+/// The pod's namespaces that the supervisor is not in. Dropping this kills the pod's init.
 pub struct PodNamespaces {
-    pub(super) stage: Stage,
+    pub(super) mounts: Stage,
     pub(super) users: Option<UserNamespace>,
     /// The host's network namespace, which hooks expect to be in.
     pub(super) host_network: File,
@@ -47,88 +50,110 @@ pub struct PodNamespaces {
 }
 
 impl PodNamespaces {
+    /// Sets up the pod's namespaces, and moves the caller into its network, UTS and IPC ones.
     pub fn create(pod: &Pod, pod_dir: &Path) -> Result<Self> {
         let host_network =
             File::open("/proc/self/ns/net").context("open the host's network namespace")?;
+
         let mut users = None;
         if !pod.network_namespace.is_empty() {
             let network = join_network(&pod.network_namespace)?;
-            users = pod
-                .users
-                .map(|map| UserNamespace::owning(&network, map))
-                .transpose()?;
+            if let Some(map) = pod.users {
+                users = Some(UserNamespace::owning(&network, map)?);
+            }
         }
-        let mut own = CloneFlags::empty();
-        own.set(CloneFlags::CLONE_NEWUTS, !pod.network_namespace.is_empty());
-        own.set(CloneFlags::CLONE_NEWIPC, !pod.host_ipc);
         ensure!(
             users.is_some() == pod.users.is_some(),
             "a user namespace needs a network namespace"
         );
-        users
-            .as_ref()
-            .map_or_else(|| Ok(unshare(own)?), create_for)
-            .context("create the UTS and IPC namespaces")?;
-        if own.contains(CloneFlags::CLONE_NEWUTS) && !pod.hostname.is_empty() {
-            sethostname(&pod.hostname).context_with_code(Code::InvalidArgument, || {
-                format!("set the hostname {}", pod.hostname)
-            })?;
-        }
+
+        enter_uts_and_ipc(pod, users.as_ref())?;
         sysctl::set_all(&pod.sysctls, users.as_ref())?;
-        let stage = Stage::create(
-            pod_dir,
-            Some(pod.mount_label.as_str()).filter(|label| !label.is_empty()),
-            users.as_ref(),
-        )?;
-        let init = pod
-            .share_pid
-            .then(|| reaper::start_init(&stage, users.as_ref()))
-            .transpose()
-            .context("start the pod's init")?;
+
+        let label = Some(pod.mount_label.as_str()).filter(|label| !label.is_empty());
+        let mounts = Stage::create(pod_dir, label, users.as_ref())?;
+        let init = if pod.share_pid {
+            Some(reaper::start_init(&mounts, users.as_ref()).context("start the pod's init")?)
+        } else {
+            None
+        };
         Ok(Self {
-            stage,
+            mounts,
             host_network,
             users,
             init,
         })
     }
 
+    /// Returns the PID of the pod's init. Only a pod that shares its PID namespace has one.
     pub fn init_pid(&self) -> Option<Pid> {
         self.init.as_ref().map(|(pid, _)| *pid)
     }
 
-    pub(super) fn init(&self) -> Option<BorrowedFd<'_>> {
+    pub(super) fn init_pidfd(&self) -> Option<BorrowedFd<'_>> {
         self.init.as_ref().map(|(_, pidfd)| pidfd.as_fd())
     }
 }
 
 impl Drop for PodNamespaces {
     fn drop(&mut self) {
-        if let Some(init) = self.init() {
-            // It may be dead already.
+        if let Some(init) = self.init_pidfd() {
+            // The init may be dead already.
             let _ = rustix::process::pidfd_send_signal(init, rustix::process::Signal::KILL);
         }
     }
 }
 
+/// Moves the caller into the network namespace that is mounted at `pin`, and returns it.
 pub fn join_network(pin: &str) -> Result<File> {
-    let joined =
-        File::open(pin).and_then(|pin| Ok(setns(&pin, CloneFlags::CLONE_NEWNET).map(|()| pin)?));
-    joined.with_context(|| format!("join the network namespace {pin}"))
+    let action = || format!("join the network namespace {pin}");
+    let namespace = File::open(pin).with_context(action)?;
+    setns(&namespace, CloneFlags::CLONE_NEWNET)
+        .map_err(std::io::Error::from)
+        .with_context(action)?;
+    Ok(namespace)
 }
 
-/// They must belong to the user namespace, so a child makes them in there, and we join them.
-fn create_for(users: &UserNamespace) -> Result<()> {
-    let made = errand::run(|reporter| {
-        let own = paths::open_dir("/proc/self/ns")?;
-        users.enter()?;
-        unshare(CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)?;
-        ["uts", "ipc"].into_iter().try_for_each(|kind| {
-            Ok(reporter.namespace(openat(&own, kind, OFlags::RDONLY, Mode::empty())?.as_fd())?)
-        })
-    })?;
-    Ok(made
-        .namespaces
-        .iter()
-        .try_for_each(|namespace| setns(namespace, CloneFlags::empty()))?)
+/// Moves the caller into new UTS and IPC namespaces, where the pod has its own, and sets the
+/// hostname.
+fn enter_uts_and_ipc(pod: &Pod, users: Option<&UserNamespace>) -> Result<()> {
+    let has_own_uts = !pod.network_namespace.is_empty();
+    let mut flags = CloneFlags::empty();
+    flags.set(CloneFlags::CLONE_NEWUTS, has_own_uts);
+    flags.set(CloneFlags::CLONE_NEWIPC, !pod.host_ipc);
+
+    let entered = match users {
+        Some(users) => enter_uts_and_ipc_owned_by(users),
+        None => unshare(flags).map_err(Into::into),
+    };
+    entered.context("create the UTS and IPC namespaces")?;
+
+    if has_own_uts && !pod.hostname.is_empty() {
+        sethostname(&pod.hostname).context_with_code(Code::InvalidArgument, || {
+            format!("set the hostname {}", pod.hostname)
+        })?;
+    }
+    Ok(())
+}
+
+/// Joins UTS and IPC namespaces that a subprocess creates inside `users`, which must own them.
+fn enter_uts_and_ipc_owned_by(users: &UserNamespace) -> Result<()> {
+    let output = subprocess::run(|reporter| create_uts_and_ipc(users, reporter))?;
+    for namespace in &output.namespaces {
+        setns(namespace, CloneFlags::empty())?;
+    }
+    Ok(())
+}
+
+/// Runs in a subprocess. Creates the two namespaces inside `users`, and reports them.
+fn create_uts_and_ipc(users: &UserNamespace, reporter: &Reporter) -> Result<()> {
+    let own_namespaces = paths::open_dir("/proc/self/ns")?;
+    users.enter()?;
+    unshare(CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)?;
+
+    for kind in ["uts", "ipc"] {
+        let namespace = openat(&own_namespaces, kind, OFlags::RDONLY, Mode::empty())?;
+        reporter.namespace(namespace.as_fd())?;
+    }
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! The last steps, which a start and an exec share: working directory, credentials, seccomp, execve.
+//! Takes the last steps of a start or an exec: the working directory, the credentials, the seccomp
+//! filter and the execve.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
@@ -13,22 +14,23 @@ use linux::sys::seccomp;
 use oci_spec::runtime::{Process, Spec};
 use protocol::error::{Code, ContextWithCode};
 use protocol::{App, Exec, bail_with_code, error_with_code, oci};
-use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::report::Reporter;
-use super::{credentials, home, mknod};
+use super::{credentials, exec_failure, home, mknod};
 
+/// A program to execute with an app's environment and credentials.
 pub struct Program<'a> {
     app: &'a App,
     process: &'a Process,
     args: &'a [String],
-    /// An exec that has a terminal is told so, whatever the app's own `TERM` is.
+    /// Whether to override the app's own `TERM`, as an exec that has a terminal does.
     sets_term: bool,
 }
 
 impl<'a> Program<'a> {
+    /// Returns the program of the app's first process.
     pub fn of_app(app: &'a App, spec: &'a Spec) -> Result<Self> {
         let process = oci::process(spec)?;
         Ok(Self {
@@ -39,6 +41,7 @@ impl<'a> Program<'a> {
         })
     }
 
+    /// Returns the program of an exec in the app.
     pub fn of_command(app: &'a App, spec: &'a Spec, command: &'a Exec) -> Result<Self> {
         Ok(Self {
             args: &command.args,
@@ -47,8 +50,11 @@ impl<'a> Program<'a> {
         })
     }
 
-    /// The caller is in the app's namespaces, with the app's root as its own.
-    /// `keep` are sockets that close with the exec, and `last_step` runs with the app's credentials.
+    /// Executes the program, and returns only on failure. The caller must be in the app's
+    /// namespaces, with the app's root as its own.
+    ///
+    /// `keep` lists the sockets that stay open until the exec closes them. `last_step` runs with
+    /// the app's credentials.
     pub fn run(
         &self,
         forked: &Forked,
@@ -66,59 +72,71 @@ impl<'a> Program<'a> {
         // From here on no path, not even one through /proc/self/fd, can lead out of the root.
         forked.close_descriptors_except(keep)?;
         let root = paths::open_dir("/")?;
-        let home = self
-            .app
-            .finds_home
-            .then(|| home::variable(&root, self.process.user().uid()));
-        let environment = self.environment(home.as_deref());
-        // A cpuset narrows this again. Without it, the program would keep to the processors that systemd's units get.
-        process::allow_every_processor();
-        // Root comes first, since it can enter more directories than the user. A volume on NFS may admit the user alone.
-        let entered_as_root = self.enter_working_directory(&root);
-
-        // Loading the filter last means that a profile need not allow anything of ours.
-        let filtered = !self.app.seccomp.is_empty();
-        let needs_admin =
-            (filtered || self.app.emulate_mknod) && self.process.no_new_privileges() != Some(true);
-        credentials::assume(
-            self.process,
-            if needs_admin {
-                CapabilitySet::SYS_ADMIN
-            } else {
-                CapabilitySet::empty()
-            },
-        )?;
-        let entered = match entered_as_root {
-            Err(Errno::ACCESS | Errno::PERM) => self.enter_working_directory(&root),
-            entered => entered,
+        let home = if self.app.finds_home {
+            Some(home::variable(&root, self.process.user().uid()))
+        } else {
+            None
         };
-        entered.context_with_code(Code::InvalidArgument, || {
-            format!(
-                "enter the working directory {}",
-                self.process.cwd().display()
-            )
-        })?;
+        let environment = self.environment(home.as_deref());
+
+        // The program would otherwise keep to the processors that systemd's units get. A cpuset
+        // narrows this again.
+        process::allow_every_processor();
+        self.become_user_in_working_directory(&root)?;
         drop(root);
         last_step()?;
-        let path = CString::new(
-            find(name, &environment)
-                .with_context(action)?
-                .into_os_string()
-                .into_vec(),
-        )?;
+
+        let path = find_executable(name, &environment).with_context(action)?;
+        let path = CString::new(path.into_os_string().into_vec())?;
         let environment = c_strings(environment).with_context(action)?;
+
         forked.reset_signals().context("reset the signals")?;
         if self.app.emulate_mknod {
             reporter.listener(mknod::intercept()?.as_fd())?;
         }
-        if filtered {
+        // The filter is loaded last, so that a profile need not allow any call of nacelle's.
+        if self.has_seccomp_filter() {
             seccomp::load(&self.app.seccomp, self.app.seccomp_flags)
                 .context("load the seccomp filter")?;
         }
 
         let Err(cause) = nix::unistd::execve(&path, &args, &environment);
-        super::unrunnable::exit_if_executable(forked, &path, cause);
+        exec_failure::exit_if_executable(forked, &path, cause);
         Err(cause).context_with_code(Code::InvalidArgument, action)
+    }
+
+    fn has_seccomp_filter(&self) -> bool {
+        !self.app.seccomp.is_empty()
+    }
+
+    /// Takes on the app's credentials, and enters its working directory.
+    fn become_user_in_working_directory(&self, root: &OwnedFd) -> Result<()> {
+        // Root tries first, since it can enter more directories than the user. The user tries
+        // next, since a volume on NFS may admit the user alone.
+        let entered_as_root = self.enter_working_directory(root);
+        credentials::assume(self.process, self.capabilities_until_exec())?;
+        let entered = match entered_as_root {
+            Err(Errno::ACCESS | Errno::PERM) => self.enter_working_directory(root),
+            entered => entered,
+        };
+
+        entered.context_with_code(Code::InvalidArgument, || {
+            format!(
+                "enter the working directory {}",
+                self.process.cwd().display()
+            )
+        })
+    }
+
+    /// Returns the capabilities that the last steps need. Loading a seccomp filter takes either
+    /// CAP_SYS_ADMIN or no_new_privs.
+    fn capabilities_until_exec(&self) -> CapabilitySet {
+        let loads_filter = self.has_seccomp_filter() || self.app.emulate_mknod;
+        if loads_filter && self.process.no_new_privileges() != Some(true) {
+            CapabilitySet::SYS_ADMIN
+        } else {
+            CapabilitySet::empty()
+        }
     }
 
     fn enter_working_directory(&self, root: &OwnedFd) -> rustix::io::Result<()> {
@@ -136,12 +154,15 @@ impl<'a> Program<'a> {
         for raw in &self.app.raw_env {
             set_variable(&mut entries, raw);
         }
+
         if self.sets_term {
-            // Before HOME, which is last if we have looked it up.
-            entries.retain(|entry| home.is_none() || !entry.starts_with(b"HOME="));
+            // A HOME that was looked up comes last, after TERM, so any other is removed here.
+            if home.is_some() {
+                entries.retain(|entry| !entry.starts_with(b"HOME="));
+            }
             set_variable(&mut entries, b"TERM=xterm");
         }
-        // A daemon of the first release leaves this to us.
+        // A daemon of the first release leaves it to the stage1 to set TERM.
         if self.app.terminal && !entries.iter().any(|entry| entry.starts_with(b"TERM=")) {
             entries.push(b"TERM=xterm");
         }
@@ -164,41 +185,41 @@ fn set_variable<'a>(entries: &mut Vec<&'a [u8]>, entry: &'a [u8]) {
     }
 }
 
+/// Creates the process's working directory inside `root`, if it is missing.
 pub fn create_working_directory(root: &OwnedFd, process: &Process) -> Result<()> {
     let made = match paths::ensure(root, process.cwd(), Kind::Directory) {
-        // It may be there, on a volume that admits the app's user and not root. Entering it will tell.
+        Ok(_) => Ok(()),
+        // The directory may exist on a volume that admits the app's user and not root. Entering it
+        // later will tell.
         Err(Errno::ACCESS) => Ok(()),
-        made => made.map(drop),
+        Err(error) => Err(error),
     };
     made.context_with_code(Code::InvalidArgument, || {
         format!("create the working directory {}", process.cwd().display())
     })
 }
 
-/// As a shell would, but with the app's PATH.
-fn find(name: &str, environment: &[&[u8]]) -> Result<PathBuf> {
+/// Looks `name` up as a shell would, in the PATH of the app's `environment`.
+fn find_executable(name: &str, environment: &[&[u8]]) -> Result<PathBuf> {
     if name.contains('/') {
         return Ok(name.into());
     }
-    let search = OsStr::from_bytes(
-        environment
-            .iter()
-            .find_map(|entry| entry.strip_prefix(b"PATH="))
-            .unwrap_or_default(),
-    );
-    let runnable = |path: &PathBuf| {
-        path.is_file() && accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
-    };
-    let found = std::env::split_paths(search)
-        .map(|dir| dir.join(name))
-        .find(runnable);
-    found.ok_or_else(|| {
-        error_with_code!(
-            InvalidArgument,
-            "executable file not found in $PATH ({})",
-            search.display()
-        )
-    })
+
+    let variable = environment
+        .iter()
+        .find_map(|entry| entry.strip_prefix(b"PATH="));
+    let search_path = OsStr::from_bytes(variable.unwrap_or_default());
+    for dir in std::env::split_paths(search_path) {
+        let candidate = dir.join(name);
+        if exec_failure::is_executable_file(&candidate) {
+            return Ok(candidate);
+        }
+    }
+    bail_with_code!(
+        InvalidArgument,
+        "executable file not found in $PATH ({})",
+        search_path.display()
+    )
 }
 
 fn c_strings<'a>(strings: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<CString>> {

@@ -1,7 +1,11 @@
-//! The two processes of ours that apps can see: the init of a shared PID namespace, and the parent of a command whose
-//! descendants are tracked. Each keeps no descriptor and no capability, and can make only the calls that waiting takes.
+//! Runs the only two processes of nacelle that apps can see. One is the init of a shared PID
+//! namespace. The other is the parent of a command whose descendants are tracked.
+//!
+//! Neither keeps a descriptor or a capability, and each can make only the system calls that it
+//! needs for waiting.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::convert::Infallible;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use linux::sys::process::{self, Forked, Spawn};
@@ -10,54 +14,73 @@ use linux::users::UserNamespace;
 use nix::sys::prctl;
 use nix::unistd::Pid;
 
-use super::{credentials, errand, spawn_reporting, stdio};
+use super::report::Reporter;
+use super::{credentials, spawn_reporting, stdio, subprocess};
 use crate::assemble::Stage;
 
-/// Returns once the init holds nothing of the host, and so may be seen.
-pub fn start_init(stage: &Stage, users: Option<&UserNamespace>) -> Result<(Pid, OwnedFd)> {
-    let started = errand::run(|reporter| {
-        stage.enter_void()?;
-        users
-            .map(|users| users.enter().and_then(|()| users.become_root()))
-            .transpose()?;
-        let options = Spawn {
-            as_sibling: true,
-            new_pid_namespace: true,
-            ..Spawn::default()
-        };
-        reporter.pid(spawn_reporting(options, reporter, |forked| {
-            prctl::set_name(c"nacelle-init")?;
-            forked.ignore_children();
-            disarm(forked, &[reporter.as_fd()])?;
-            forked.close_descriptors_except(&[])?;
-            seccomp::allow_only(&[libc::SYS_ppoll, libc::SYS_restart_syscall])?;
-            forked.sleep_for_ever()
-        })?);
-        Ok(())
-    })?;
-    let pid = started.pid.context("it gave no sign")?;
+/// Starts the init of a new PID namespace, and returns its PID and a pidfd. By then the init holds
+/// nothing of the host, so it is safe for apps to see it.
+pub fn start_init(mounts: &Stage, users: Option<&UserNamespace>) -> Result<(Pid, OwnedFd)> {
+    let output = subprocess::run(|reporter| run_init_helper(mounts, users, reporter))?;
+    let pid = output.pid.context("it gave no sign")?;
     Ok((pid, process::open_pidfd(pid)?))
 }
 
-/// Orphans of the command then stay below us, where they can be found and are reaped.
+/// Runs in a subprocess. Enters the init's namespaces, and clones it as the supervisor's child.
+fn run_init_helper(
+    mounts: &Stage,
+    users: Option<&UserNamespace>,
+    reporter: &Reporter,
+) -> Result<()> {
+    mounts.enter_empty_root()?;
+    if let Some(users) = users {
+        users.enter()?;
+        users.become_root()?;
+    }
+
+    let options = Spawn {
+        as_sibling: true,
+        new_pid_namespace: true,
+        ..Spawn::default()
+    };
+    let pid = spawn_reporting(options, reporter, |forked| run_init(forked, reporter))?;
+    reporter.pid(pid);
+    Ok(())
+}
+
+/// Runs in the init. It only sleeps, since the kernel reaps its children for it.
+fn run_init(forked: &Forked, reporter: &Reporter) -> Result<Infallible> {
+    prctl::set_name(c"nacelle-init")?;
+    forked.ignore_children();
+    drop_privileges(forked, &[reporter.as_fd()])?;
+
+    // Closing the reporter tells the supervisor that the init is ready.
+    forked.close_descriptors_except(&[])?;
+    seccomp::allow_only(&[libc::SYS_ppoll, libc::SYS_restart_syscall])?;
+    forked.sleep_for_ever()
+}
+
+/// Makes the caller the parent of the command's orphans, so that they can be found and reaped.
 pub fn adopt_orphans() -> Result<()> {
     prctl::set_child_subreaper(true).context("become a subreaper")
 }
 
+/// Drops all privileges, reaps children until `command` exits, and exits with its code.
 pub fn wait_for(forked: &Forked, command: Pid) -> ! {
     let allowed = [
         libc::SYS_wait4,
         libc::SYS_exit_group,
         libc::SYS_restart_syscall,
     ];
-    if disarm(forked, &[]).is_err() || seccomp::allow_only(&allowed).is_err() {
-        // Our exit code is the command's, so this is how the failure gets out.
+    if drop_privileges(forked, &[]).is_err() || seccomp::allow_only(&allowed).is_err() {
+        // The reaper exits with the command's code, so killing the command reports the failure.
         let _ = process::signal(command, libc::SIGKILL);
     }
     forked.reap_until(command)
 }
 
-fn disarm(forked: &Forked, keep: &[std::os::fd::BorrowedFd<'_>]) -> Result<()> {
+/// Gives up the standard streams, all capabilities, and all descriptors but `keep`.
+fn drop_privileges(forked: &Forked, keep: &[BorrowedFd<'_>]) -> Result<()> {
     stdio::disconnect()?;
     forked.close_descriptors_except(keep)?;
     credentials::drop_all()

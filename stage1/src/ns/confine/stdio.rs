@@ -1,4 +1,5 @@
-//! A confined process's standard input, output and error: pipes to the supervisor, or a terminal of the app's own.
+//! Sets up a confined process's standard input, output and error. They are either pipes to the
+//! supervisor, or a terminal from the app's own `/dev/pts`.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,17 +16,20 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use super::devices;
 use super::report::Reporter;
 
+/// The standard streams that a new process is to get.
 pub enum ChildStdio {
+    /// The process's ends of the pipes. `stdin` is absent if the process takes no input.
     Pipes {
         stdin: Option<OwnedFd>,
         stdout: OwnedFd,
         stderr: OwnedFd,
     },
+    /// A terminal of this size, which the process opens inside the app.
     Terminal(TerminalSize),
 }
 
 impl ChildStdio {
-    /// The helper's part: lets go of the supervisor's own streams.
+    /// Replaces the streams that the helper has inherited from the supervisor.
     pub(super) fn install(&self) -> Result<()> {
         disconnect()?;
         if let Self::Pipes {
@@ -34,29 +38,37 @@ impl ChildStdio {
             stderr,
         } = self
         {
-            stdin.as_ref().map(dup2_stdin).transpose()?;
+            if let Some(stdin) = stdin {
+                dup2_stdin(stdin)?;
+            }
             dup2_stdout(stdout)?;
             dup2_stderr(stderr)?;
         }
         Ok(())
     }
 
-    /// The helper's too. Programs open their own streams again as `/dev/stdout`, so the pipes become the user's, by its ID
-    /// on the host. Other users may open them too, each in its own direction, for a program that drops to another user
-    /// first. That gives nothing away: a pipe has no name but those in `/proc/PID/fd`, which the kernel guards.
-    pub(super) fn hand_over(&self, uid: u32, gid: u32) -> Result<()> {
+    /// Makes a user the owner of the pipes that the helper has installed. The IDs are the host's.
+    ///
+    /// Programs need this to open their own streams again, as with `/dev/stdout`. Other users may
+    /// also open each pipe in its own direction, because a program may switch to another user
+    /// first. That is safe: a pipe's only names are in `/proc/PID/fd`, which the kernel guards.
+    pub(super) fn give_to_user(&self, uid: u32, gid: u32) -> Result<()> {
         if matches!(self, Self::Terminal(_)) {
             return Ok(());
         }
+
+        let owner = Some(Uid::from_raw(uid));
+        let group = Some(Gid::from_raw(gid));
+        let action = || format!("give the pipes to user {uid}");
         for (pipe, mode) in [(stdin(), 0o644), (stdout(), 0o622), (stderr(), 0o622)] {
-            let given = fchmod(pipe, Mode::from_raw_mode(mode))
-                .and_then(|()| fchown(pipe, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid))));
-            given.with_context(|| format!("give the pipes to user {uid}"))?;
+            fchmod(pipe, Mode::from_raw_mode(mode)).with_context(action)?;
+            fchown(pipe, owner, group).with_context(action)?;
         }
         Ok(())
     }
 
-    /// The real process's part, once the app's `/dev` exists. Returns the terminal, if there is one.
+    /// Starts a session, and opens any stream that comes from the app's `/dev`. The real process
+    /// calls this once that exists. Returns the terminal, if there is one.
     pub(super) fn connect(
         &self,
         root: &OwnedFd,
@@ -67,12 +79,13 @@ impl ChildStdio {
         let owner = Some(Uid::from_raw(user.uid()));
         match self {
             Self::Terminal(size) => {
-                return open_terminal(root, owner, *size, reporter)
-                    .map(Some)
-                    .context("open a terminal");
+                let terminal =
+                    open_terminal(root, owner, *size, reporter).context("open a terminal")?;
+                return Ok(Some(terminal));
             }
             Self::Pipes { stdin: Some(_), .. } => {}
-            // An app may have no /dev/null, or have replaced it. The input then stays the empty pipe that it is now.
+            // An app may have no /dev/null, or may have replaced it. The input then remains the
+            // empty pipe that the helper installed.
             Self::Pipes { stdin: None, .. } => {
                 if let Ok(null) = devices::open_null(root) {
                     dup2_stdin(null)?;
@@ -84,6 +97,7 @@ impl ChildStdio {
     }
 }
 
+/// Resizes a terminal. A size that is too large for the kernel is clamped.
 pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {
     let clamp = |cells| u16::try_from(cells).unwrap_or(u16::MAX);
     let size = Winsize {
@@ -95,6 +109,8 @@ pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> io::Result<
     Ok(tcsetwinsize(terminal, size)?)
 }
 
+/// Opens a new terminal as the caller's controlling terminal and standard streams. Sends its master
+/// side to the supervisor.
 fn open_terminal(
     root: &OwnedFd,
     owner: Option<Uid>,
@@ -104,24 +120,29 @@ fn open_terminal(
     let master = devices::open_ptmx(root)?;
     unlockpt(&master)?;
     set_terminal_size(&master, size)?;
+
     let terminal = ioctl_tiocgptpeer(
         &master,
         OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
     )?;
     fchown(&terminal, owner, None)?;
     rustix::process::ioctl_tiocsctty(&terminal)?;
-    replace_all(&terminal)?;
+    replace_standard_streams(&terminal)?;
+
     reporter.terminal(master.as_fd())?;
     Ok(terminal)
 }
 
-/// Fills the three with a pipe that leads nowhere. Closing them would let other descriptors take their numbers.
+/// Replaces the standard streams with a pipe that leads nowhere. Closing them instead would let
+/// other descriptors take their numbers.
 pub(super) fn disconnect() -> io::Result<()> {
-    replace_all(&pipe_with(PipeFlags::CLOEXEC)?.0)
+    let pipe = pipe_with(PipeFlags::CLOEXEC)?;
+    replace_standard_streams(&pipe.0)
 }
 
-fn replace_all(fd: &OwnedFd) -> io::Result<()> {
-    Ok(dup2_stdin(fd)
-        .and_then(|()| dup2_stdout(fd))
-        .and_then(|()| dup2_stderr(fd))?)
+fn replace_standard_streams(fd: &OwnedFd) -> io::Result<()> {
+    dup2_stdin(fd)?;
+    dup2_stdout(fd)?;
+    dup2_stderr(fd)?;
+    Ok(())
 }

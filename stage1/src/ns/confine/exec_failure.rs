@@ -1,7 +1,8 @@
-//! What happens when execve fails.
+//! Handles a failed execve.
 //!
-//! A program that is missing or may not be executed fails the start. A program that the kernel cannot load counts as
-//! started, as under runc: it says why on its standard error, which is the app's log, and exits.
+//! A program that is missing or may not be executed fails the start. A program that the kernel
+//! cannot load counts as started, as under runc. Its process writes the reason to its standard
+//! error, which is the app's log, and exits.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
@@ -21,7 +22,7 @@ const CANNOT_LOAD: i32 = 255;
 /// The kernel reads no more than this of a `#!` line.
 const MAX_FIRST_LINE: u64 = 256;
 
-/// Ends the process with an explanation. Returns only if `program` is not an executable file at all.
+/// Ends the process with an explanation. Returns only if `program` is not an executable file.
 pub fn exit_if_executable(forked: &Forked, program: &CStr, cause: Errno) {
     let program = Path::new(OsStr::from_bytes(program.to_bytes()));
     let may_be_about_the_path = matches!(
@@ -31,27 +32,31 @@ pub fn exit_if_executable(forked: &Forked, program: &CStr, cause: Errno) {
     if may_be_about_the_path && !is_executable_file(program) {
         return;
     }
-    // This line has the words that people search for. It goes first, as the app's seccomp filter may forbid the rest.
-    say(&format!(
+
+    // This line has the words that people search for. It goes first, because the app's seccomp
+    // filter may forbid the calls that the explanation needs.
+    print_error(&format!(
         "exec {}: {}",
         program.display(),
         cause.desc().to_lowercase()
     ));
     if let Some(explanation) = explain(program, cause) {
-        say(&format!("nacelle: {explanation}"));
+        print_error(&format!("nacelle: {explanation}"));
     }
     forked.exit(CANNOT_LOAD)
 }
 
-fn is_executable_file(path: &Path) -> bool {
+/// Returns whether `path` is a regular file that the caller may execute.
+pub fn is_executable_file(path: &Path) -> bool {
     path.is_file() && accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
 }
 
-fn say(line: &str) {
+fn print_error(line: &str) {
     // There is nowhere else to report a failure to.
     let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
+/// Returns the likely reason why the kernel could not load `program`, if one can be found.
 fn explain(program: &Path, cause: Errno) -> Option<String> {
     if !matches!(cause, Errno::ENOEXEC | Errno::ENOENT | Errno::EACCES) {
         return None;
@@ -68,8 +73,9 @@ fn explain(program: &Path, cause: Errno) -> Option<String> {
         let Some(interpreter) = interpreter else {
             return Some("its #! line names no interpreter".into());
         };
-        return Some(blame_interpreter(interpreter, cause));
+        return Some(explain_interpreter(interpreter, cause));
     }
+
     if !start.starts_with(&ELFMAG) {
         return Some("it is not a program, and has no #! line that names an interpreter".into());
     }
@@ -82,10 +88,10 @@ fn explain(program: &Path, cause: Errno) -> Option<String> {
     let file = ReadCache::new(file);
     let loader =
         loader_of::<FileHeader64<_>>(&file).or_else(|| loader_of::<FileHeader32<_>>(&file))?;
-    Some(blame_interpreter(loader, cause))
+    Some(explain_interpreter(loader, cause))
 }
 
-fn blame_interpreter(interpreter: &[u8], cause: Errno) -> String {
+fn explain_interpreter(interpreter: &[u8], cause: Errno) -> String {
     let path = Path::new(OsStr::from_bytes(interpreter));
     if path.exists() {
         return format!(
@@ -99,7 +105,7 @@ fn blame_interpreter(interpreter: &[u8], cause: Errno) -> String {
     format!("its interpreter {path:?} is missing")
 }
 
-/// The dynamic loader that an ELF program asks for.
+/// Returns the path of the dynamic loader that an ELF program asks for.
 fn loader_of<Header: FileHeader<Endian = Endianness>>(file: &ReadCache<File>) -> Option<&[u8]> {
     let header = Header::parse(file).ok()?;
     let endian = header.endian().ok()?;
