@@ -1,12 +1,14 @@
-//! The `newc` archives that an initramfs is made of. The kernel unpacks several of them, one after another.
+//! Writes the `newc` archives that an initramfs is made of. The kernel unpacks several of them, one
+//! after another.
 
 use std::path::Path;
 
+/// An archive that is being built in memory.
 #[derive(Default)]
 pub struct Archive(Vec<u8>);
 
 impl Archive {
-    /// With the directories that lead to it. `path` is relative.
+    /// Adds an executable file, and the directories that lead to it. `path` is relative.
     pub fn add(&mut self, path: &str, content: &[u8]) {
         let mut parents: Vec<_> = Path::new(path)
             .ancestors()
@@ -20,13 +22,15 @@ impl Archive {
         self.entry(path, libc::S_IFREG | 0o755, content);
     }
 
+    /// Ends the archive, and returns its bytes.
     pub fn finish(mut self) -> Vec<u8> {
         self.entry("TRAILER!!!", 0, &[]);
         self.0
     }
 
     fn entry(&mut self, name: &str, mode: u32, content: &[u8]) {
-        // Inode, mode, owner, group, links, time, size, two device numbers of two parts each, name length, checksum.
+        // The fields are the inode, mode, owner, group, link count, time, size, two device numbers
+        // of two parts each, the name's length and a checksum.
         let fields = [
             0,
             mode as usize,
@@ -42,9 +46,11 @@ impl Archive {
             name.len() + 1,
             0,
         ];
-        let head = fields.iter().fold("070701".to_owned(), |head, field| {
-            format!("{head}{field:08x}")
-        });
+        let mut head = "070701".to_owned();
+        for field in fields {
+            head += &format!("{field:08x}");
+        }
+
         for part in [format!("{head}{name}\0").as_bytes(), content] {
             self.0.extend_from_slice(part);
             self.0.resize(self.0.len().next_multiple_of(4), 0);

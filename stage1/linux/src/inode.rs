@@ -1,4 +1,4 @@
-//! A file's owner, mode, time and extended attributes, and copying a file with them. No link is ever followed.
+//! Reads and sets a file's attributes, and copies a file with them. No link is ever followed.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -10,16 +10,23 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+/// A file's owner, mode, time and extended attributes.
 #[derive(Clone)]
 pub struct Attributes {
+    /// The permission, set-ID and sticky bits, without the file's type.
     pub mode: u32,
+    /// The user that owns the file.
     pub uid: u32,
+    /// The group that owns the file.
     pub gid: u32,
+    /// The time of the last modification.
     pub modified: Timespec,
+    /// The name and value of each extended attribute.
     pub extended: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-/// Whether an extended attribute is the file's own, rather than an instruction to overlayfs or a label of this host.
+/// Returns whether an extended attribute is the file's own, rather than an instruction to overlayfs
+/// or a label of this host.
 pub fn belongs_to_file(name: &[u8]) -> bool {
     ![&b"trusted."[..], b"user.overlay.", b"security.selinux"]
         .iter()
@@ -27,7 +34,7 @@ pub fn belongs_to_file(name: &[u8]) -> bool {
 }
 
 impl Attributes {
-    /// Of an open file or directory.
+    /// Reads the attributes of an open file or directory.
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
         let mut attributes = Self::from_stat(&fs::fstat(&fd)?);
         let mut names = match fs::flistxattr_query(&fd) {
@@ -36,6 +43,7 @@ impl Attributes {
         };
         let length = fs::flistxattr(&fd, names.as_mut_slice())?;
         names.truncate(length);
+
         for name in names
             .split(|byte| *byte == 0)
             .filter(|name| !name.is_empty() && belongs_to_file(name))
@@ -66,14 +74,17 @@ impl Attributes {
         }
     }
 
+    /// Sets these on an open file, skipping extended attributes that its filesystem cannot hold.
     pub fn apply(&self, fd: impl AsFd) -> io::Result<()> {
-        self.apply_and_list_unsupported(fd).map(drop)
+        self.apply_and_list_unsupported(fd)?;
+        Ok(())
     }
 
-    /// Returns the names of the extended attributes that the filesystem cannot hold, such as `system.nfs4_acl`.
+    /// Sets these on an open file. Returns the names of the extended attributes that its filesystem
+    /// cannot hold, such as `system.nfs4_acl`.
     ///
-    /// The owner goes first, because changing it clears the set-ID bits and file capabilities. The mode follows the
-    /// attributes, because an ACL changes it.
+    /// The owner is set first, because changing it clears the set-ID bits and file capabilities.
+    /// The mode is set after the extended attributes, because an ACL changes it.
     pub fn apply_and_list_unsupported(&self, fd: impl AsFd) -> io::Result<Vec<&[u8]>> {
         fs::fchown(
             &fd,
@@ -92,9 +103,11 @@ impl Attributes {
         Ok(unsupported)
     }
 
-    /// For a symlink, FIFO or device, which cannot be opened. Nobody else may be writing to `dir`.
+    /// Sets the owner, mode and time of a symlink, FIFO or device, which cannot be opened. Nobody
+    /// else may be writing to `dir`.
     pub fn apply_at(&self, dir: impl AsFd, name: &OsStr, kind: FileType) -> io::Result<()> {
-        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        let uid = Uid::from_raw(self.uid);
+        let gid = Gid::from_raw(self.gid);
         fs::chownat(&dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
         if !kind.is_symlink() {
             fs::chmodat(&dir, name, Mode::from_raw_mode(self.mode), AtFlags::empty())?;
@@ -107,6 +120,7 @@ impl Attributes {
         )?)
     }
 
+    /// Returns the modification time as both the access and the modification time.
     pub fn times(&self) -> Timestamps {
         Timestamps {
             last_access: self.modified,
@@ -115,12 +129,13 @@ impl Attributes {
     }
 }
 
+/// Creates a file with mode 0600, open for writing. Fails if `name` exists.
 pub fn create_file(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     fs::openat(dir, name, flags, Mode::from_raw_mode(0o600)).map(File::from)
 }
 
-/// Opens what the caller has found to be a regular file.
+/// Opens `name` for reading. The caller has found it to be a regular file.
 pub fn open_file(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     fs::openat(dir, name, flags, Mode::empty()).map(File::from)
@@ -132,7 +147,8 @@ pub fn copy(from: impl AsFd, to: impl AsFd, name: &OsStr) -> io::Result<()> {
     let kind = FileType::from_raw_mode(stat.st_mode);
     match kind {
         FileType::RegularFile => {
-            let (mut original, mut copy) = (open_file(&from, name)?, create_file(&to, name)?);
+            let mut original = open_file(&from, name)?;
+            let mut copy = create_file(&to, name)?;
             io::copy(&mut original, &mut copy)?;
             return Attributes::of(&original)?.apply(&copy);
         }
@@ -142,7 +158,7 @@ pub fn copy(from: impl AsFd, to: impl AsFd, name: &OsStr) -> io::Result<()> {
     Attributes::from_stat(&stat).apply_at(&to, name, kind)
 }
 
-/// The names in a directory that is open for reading.
+/// Returns the names in a directory that is open for reading, without `.` and `..`.
 pub fn list(dir: impl AsFd) -> io::Result<Vec<std::ffi::OsString>> {
     use std::os::unix::ffi::OsStrExt;
 

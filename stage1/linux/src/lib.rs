@@ -1,7 +1,9 @@
 //! The kernel interfaces that nacelle's daemon and supervisor use.
 //!
-//! All of the project's `unsafe` code is in [`sys`]. Elsewhere, use `rustix` for system calls, and `nix` only for what
-//! `rustix` lacks.
+//! All of the project's `unsafe` code is in [`sys`]. Elsewhere, use `rustix` for system calls, and
+//! `nix` only for what `rustix` lacks.
+
+#![warn(missing_docs)]
 
 pub mod cgroup;
 pub mod cpio;

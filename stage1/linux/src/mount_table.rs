@@ -1,4 +1,4 @@
-//! The mounts of this process's namespace, from `/proc/self/mountinfo`.
+//! Reads the mounts of this process's namespace from `/proc/self/mountinfo`.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -6,20 +6,26 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+/// One line of the mount table.
 #[derive(Debug, PartialEq)]
 pub struct Entry {
+    /// The kernel's ID for the mount.
     pub id: u64,
+    /// Where it is mounted, as seen from this process's root.
     pub point: PathBuf,
+    /// The filesystem's type, such as `ext4`.
     pub filesystem: String,
-    /// Such as `shared:1` and `master:2`.
+    /// The propagation tags, such as `shared:1` and `master:2`.
     pub propagation: Vec<String>,
 }
 
+/// Returns this process's mounts, in the kernel's order.
 pub fn read() -> Result<Vec<Entry>> {
     let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
     Ok(parse_all(&table))
 }
 
+/// Parses the text of a `mountinfo` file, and skips lines that are malformed.
 pub fn parse_all(table: &[u8]) -> Vec<Entry> {
     table
         .split(|byte| *byte == b'\n')
@@ -30,7 +36,8 @@ pub fn parse_all(table: &[u8]) -> Vec<Entry> {
 fn parse(line: &[u8]) -> Option<Entry> {
     let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
     let mut fields = line.split(|byte| *byte == b' ');
-    let (id, point) = (text(fields.next()?).parse().ok()?, unescape(fields.nth(3)?));
+    let id = text(fields.next()?).parse().ok()?;
+    let point = unescape(fields.nth(3)?);
     let propagation = fields
         .by_ref()
         .skip(1)
@@ -45,7 +52,8 @@ fn parse(line: &[u8]) -> Option<Entry> {
     })
 }
 
-/// The kernel writes white space and backslashes as a backslash and three octal digits.
+/// Decodes a path. The kernel writes white space and backslashes as a backslash and three octal
+/// digits.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut bytes = parts.next().unwrap_or_default().to_vec();

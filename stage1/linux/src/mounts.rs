@@ -1,4 +1,5 @@
-//! Mounting by descriptor. A mount is made and configured while detached, then attached to a resolved handle.
+//! Mounts by descriptor. A mount is made and configured while it is detached, and then attached to
+//! a resolved handle.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,19 +19,23 @@ pub struct Options<'a> {
     clear: Attr,
     recursive_read_only: bool,
     asks_to_write: bool,
-    /// Its owners are to be those of the pod's user namespace.
+    /// Whether the files' owners are to be mapped into the pod's user namespace.
     pub idmap: bool,
+    /// How mounts propagate to and from this one. The default is private.
     pub propagation: Propagation,
-    /// Those that are the filesystem's own.
+    /// The options that are passed on to the filesystem.
     pub data: Vec<&'a str>,
     label: Option<&'a str>,
 }
 
 impl<'a> Options<'a> {
+    /// Parses the options of `mount`.
     pub fn of(mount: &'a oci_spec::runtime::Mount) -> Self {
         Self::parse(mount.options().iter().flatten().map(String::as_str))
     }
 
+    /// Parses options such as `ro`. Of two that conflict the later wins, and unknown ones go to
+    /// [`Self::data`].
     pub fn parse(words: impl IntoIterator<Item = &'a str>) -> Self {
         const FLAGS: [(&str, &str, Attr); 4] = [
             ("ro", "rw", Attr::MOUNT_ATTR_RDONLY),
@@ -54,7 +59,8 @@ impl<'a> Options<'a> {
                 .find(|(on, off, _)| word == *on || word == *off)
             {
                 options.set.set(flag, word == on);
-                // Asking for a writable mount of what the host has read-only does not make it writable.
+                // Asking for a writable mount of what the host has read-only does not make it
+                // writable.
                 options.clear.set(flag, word != on && word != "rw");
                 if on == "ro" {
                     options.asks_to_write = word == "rw";
@@ -74,12 +80,12 @@ impl<'a> Options<'a> {
         options
     }
 
-    /// For SELinux. Only some new filesystems can have one.
+    /// Sets the SELinux label. Only a new tmpfs or devpts takes one.
     pub fn labelled(self, label: Option<&'a str>) -> Self {
         Self { label, ..self }
     }
 
-    /// With `forced`, a mount that asks for `rw` becomes writable, whatever the original is.
+    /// If `forced` is set, makes a mount that asks for `rw` writable even if its source is not.
     pub fn writable_if(mut self, forced: bool) -> Self {
         self.clear.set(
             Attr::MOUNT_ATTR_RDONLY,
@@ -88,6 +94,7 @@ impl<'a> Options<'a> {
         self
     }
 
+    /// Returns whether the options ask for `ro`.
     pub fn is_read_only(&self) -> bool {
         self.set.contains(Attr::MOUNT_ATTR_RDONLY)
     }
@@ -104,7 +111,7 @@ impl<'a> Options<'a> {
         Ok(())
     }
 
-    /// A new, detached filesystem with these options.
+    /// Creates a detached filesystem with these options.
     pub fn create(&self, filesystem: &str) -> io::Result<OwnedFd> {
         let context = fsopen(filesystem, FsOpenFlags::FSOPEN_CLOEXEC)?;
         fsconfig_set_string(&context, "source", filesystem)?;
@@ -114,9 +121,8 @@ impl<'a> Options<'a> {
                 None => fsconfig_set_flag(&context, *word)?,
             }
         }
-        if let Some(label) = self
-            .label
-            .filter(|_| matches!(filesystem, "tmpfs" | "devpts"))
+        if let Some(label) = self.label
+            && matches!(filesystem, "tmpfs" | "devpts")
         {
             fsconfig_set_string(&context, "context", label)?;
         }
@@ -129,24 +135,27 @@ const COPY: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
     .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
     .union(OpenTreeFlags::AT_EMPTY_PATH);
 
-/// A detached copy of the mounts at and below `source`. It shares propagation with them until told otherwise.
+/// Returns a detached copy of the mounts at and below `source`. The copy shares propagation with
+/// them until that is changed.
 pub fn copy_tree(source: impl AsFd) -> io::Result<OwnedFd> {
     Ok(open_tree(source, "", COPY | OpenTreeFlags::AT_RECURSIVE)?)
 }
 
-/// A detached, private copy of the mount at `path` alone.
+/// Returns a detached, private copy of the mount at `path`, without the mounts below it.
 pub fn copy_private(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     let copy = open_tree(rustix::fs::CWD, path.as_ref(), COPY)?;
     Change::propagation(Propagation::PRIVATE).apply(&copy)?;
     Ok(copy)
 }
 
+/// Mounts the detached `tree` on `target`.
 pub fn attach(tree: impl AsFd, target: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(tree, "", target, "", flags)?)
 }
 
-/// Makes the attached mount `root` the root of this mount namespace, and drops every mount outside it.
+/// Makes the attached mount `root` the root of this mount namespace, and drops every mount outside
+/// it.
 pub fn pivot_into(root: impl AsFd) -> io::Result<()> {
     rustix::process::fchdir(root)?;
     // This stacks the old root on the new one, which then needs no directory to park it in.

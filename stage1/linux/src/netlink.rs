@@ -1,21 +1,23 @@
-//! Route netlink, as far as copying a network into a guest and shaping one need it. Messages stay bytes.
+//! Speaks as much route netlink as is needed to copy a network into a guest and to shape one.
+//! Messages are handled as bytes.
 
 use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-const HEADER: usize = 16;
+const HEADER_SIZE: usize = 16;
 const NESTED_AND_BYTE_ORDER_BITS: u16 = 0xc000;
 
+/// A route netlink socket. Each call waits for the kernel's answer.
 pub struct Netlink(OwnedFd);
 
-/// A fixed head, and then attributes.
+/// The body of a message or of a nested attribute: a fixed head, and then attributes.
 #[derive(Default)]
 pub struct Body(pub Vec<u8>);
 
 impl Body {
-    /// A head of 32-bit fields.
+    /// Starts a body with a head of 32-bit fields.
     pub fn of(fields: &[u32]) -> Self {
         Self(
             fields
@@ -25,24 +27,24 @@ impl Body {
         )
     }
 
-    /// struct ifinfomsg, for bringing the link up if `up` says so.
+    /// Starts a body with a `struct ifinfomsg`. It brings the link up if `up` is set, and otherwise
+    /// leaves its state alone.
     pub fn of_link(index: u32, up: bool) -> Self {
         Self::of(&[0, index, up.into(), up.into()])
     }
 
+    /// Appends an attribute.
     pub fn with(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
-        let length = u16::try_from(4 + value.as_ref().len()).unwrap_or(u16::MAX);
-        self.0.extend(
-            length
-                .to_ne_bytes()
-                .into_iter()
-                .chain(kind.to_ne_bytes())
-                .chain(value.as_ref().iter().copied()),
-        );
+        let value = value.as_ref();
+        let length = u16::try_from(4 + value.len()).unwrap_or(u16::MAX);
+        self.0.extend(length.to_ne_bytes());
+        self.0.extend(kind.to_ne_bytes());
+        self.0.extend_from_slice(value);
         self.0.resize(self.0.len().next_multiple_of(4), 0);
         self
     }
 
+    /// Appends an attribute that holds a NUL-terminated string.
     pub fn with_text(self, kind: u16, text: &str) -> Self {
         self.with(kind, format!("{text}\0"))
     }
@@ -54,7 +56,7 @@ impl AsRef<[u8]> for Body {
     }
 }
 
-/// Each with its kind.
+/// Returns the kind and value of each attribute in `bytes`, up to the first malformed one.
 pub fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     std::iter::from_fn(move || {
         let &[a, b, c, d] = bytes.first_chunk()?;
@@ -68,16 +70,22 @@ pub fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     })
 }
 
+/// Reads a number in native byte order. Returns `None` if `bytes` is too short.
 pub fn number_at(bytes: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
+/// A network interface.
 pub struct Link {
+    /// Its number in its network namespace.
     pub index: u32,
+    /// Its name, such as `eth0`.
     pub name: String,
-    /// Such as `veth`. Empty for hardware.
+    /// Its type, such as `veth`. This is empty for hardware.
     pub kind: String,
+    /// Its hardware address, which may be empty.
     pub mac: Vec<u8>,
+    /// The size of the largest packet that it sends, in bytes.
     pub mtu: u32,
     /// The index of a veth's other end, in that end's namespace.
     pub peer: Option<u32>,
@@ -85,13 +93,41 @@ pub struct Link {
 }
 
 impl Link {
+    /// Returns whether the link has a flag, such as `IFF_UP`.
     pub fn has(&self, flag: libc::c_int) -> bool {
         self.flags & flag.unsigned_abs() != 0
     }
+
+    fn parse(body: &[u8]) -> Option<Self> {
+        let rest = body.get(16..)?;
+        let link_info = find_attribute(rest, libc::IFLA_LINKINFO);
+        Some(Self {
+            index: number_at(body, 4)?,
+            flags: number_at(body, 8)?,
+            name: find_text(rest, libc::IFLA_IFNAME),
+            kind: find_text(link_info, libc::IFLA_INFO_KIND),
+            peer: number_at(find_attribute(rest, libc::IFLA_LINK), 0),
+            mac: find_attribute(rest, libc::IFLA_ADDRESS).into(),
+            mtu: number_at(find_attribute(rest, libc::IFLA_MTU), 0)?,
+        })
+    }
+}
+
+/// Returns the value of an attribute, which is empty if the attribute is missing.
+fn find_attribute(bytes: &[u8], wanted: u16) -> &[u8] {
+    attributes(bytes)
+        .find(|(kind, _)| *kind == wanted)
+        .map(|(_, value)| value)
+        .unwrap_or_default()
+}
+
+fn find_text(bytes: &[u8], wanted: u16) -> String {
+    let text = String::from_utf8_lossy(find_attribute(bytes, wanted));
+    text.trim_end_matches('\0').to_owned()
 }
 
 impl Netlink {
-    /// In the calling thread's network namespace.
+    /// Opens a socket in the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
         Ok(Self(rustix::net::socket_with(
             AddressFamily::NETLINK,
@@ -101,49 +137,27 @@ impl Netlink {
         )?))
     }
 
+    /// Sends a request about an object that exists.
     pub fn change(&self, kind: u16, body: impl AsRef<[u8]>) -> io::Result<()> {
-        self.call(kind, libc::NLM_F_ACK, body.as_ref()).map(drop)
+        self.call(kind, libc::NLM_F_ACK, body.as_ref())?;
+        Ok(())
     }
 
+    /// Sends a request that may create an object.
     pub fn create(&self, kind: u16, body: impl AsRef<[u8]>) -> io::Result<()> {
-        self.call(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, body.as_ref())
-            .map(drop)
+        self.call(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, body.as_ref())?;
+        Ok(())
     }
 
-    /// The bodies of all objects of a kind, in every address family.
+    /// Returns the bodies of all objects of a kind, in every address family.
     pub fn dump(&self, kind: u16) -> io::Result<Vec<Vec<u8>>> {
         self.call(kind, libc::NLM_F_DUMP, &[0; 16])
     }
 
+    /// Returns every link in the namespace.
     pub fn links(&self) -> io::Result<Vec<Link>> {
-        let parse = |body: &Vec<u8>| {
-            let find = |within, wanted| {
-                attributes(within)
-                    .find(|(kind, _)| *kind == wanted)
-                    .map(|(_, value)| value)
-                    .unwrap_or_default()
-            };
-            let text = |bytes| {
-                String::from_utf8_lossy(bytes)
-                    .trim_end_matches('\0')
-                    .to_owned()
-            };
-            let rest = body.get(16..)?;
-            Some(Link {
-                index: number_at(body, 4)?,
-                flags: number_at(body, 8)?,
-                name: text(find(rest, libc::IFLA_IFNAME)),
-                kind: text(find(find(rest, libc::IFLA_LINKINFO), libc::IFLA_INFO_KIND)),
-                peer: number_at(find(rest, libc::IFLA_LINK), 0),
-                mac: find(rest, libc::IFLA_ADDRESS).into(),
-                mtu: number_at(find(rest, libc::IFLA_MTU), 0)?,
-            })
-        };
-        Ok(self
-            .dump(libc::RTM_GETLINK)?
-            .iter()
-            .filter_map(parse)
-            .collect())
+        let bodies = self.dump(libc::RTM_GETLINK)?;
+        Ok(bodies.iter().filter_map(|body| Link::parse(body)).collect())
     }
 
     /// Sends all that arrives on the link `from` out of the link `to`.
@@ -152,16 +166,27 @@ impl Netlink {
         const PARENT_OF_INGRESS: u32 = 0xffff_fff1;
         const STOLEN: u32 = 4;
         const EGRESS_REDIRECT: u32 = 1;
+        const MIRRED_PARAMETERS: u16 = 2;
+        const FIRST_ACTION: u16 = 1;
+        const ACTION_NAME: u16 = 1;
+        const ACTION_OPTIONS: u16 = 2;
+        const U32_SELECTOR: u16 = 5;
+        const U32_ACTIONS: u16 = 7;
+
         self.create(
             libc::RTM_NEWQDISC,
             Body::of(&[0, from, INGRESS, PARENT_OF_INGRESS, 0])
                 .with_text(libc::TCA_KIND, "ingress"),
         )?;
-        // The attributes are numbered within their kinds: mirred's parameters, an action's name and options, and u32's
-        // selector and actions. The selector is final, with one key that matches anything.
-        let mirred = Body::default().with(2, Body::of(&[0, 0, STOLEN, 0, 0, EGRESS_REDIRECT, to]));
-        let action =
-            Body::default().with(1, Body::default().with_text(1, "mirred").with(2, mirred));
+
+        let parameters = Body::of(&[0, 0, STOLEN, 0, 0, EGRESS_REDIRECT, to]);
+        let mirred = Body::default().with(MIRRED_PARAMETERS, parameters);
+        let action = Body::default()
+            .with_text(ACTION_NAME, "mirred")
+            .with(ACTION_OPTIONS, mirred);
+        let actions = Body::default().with(FIRST_ACTION, action);
+
+        // The selector is final, and has one key that matches anything.
         let selector = [&[1, 0, 1][..], &[0; 13 + 16]].concat();
         let every_protocol = u32::from(3_u16.to_be());
         let filter = Body::of(&[0, from, 0, INGRESS, 1 << 16 | every_protocol])
@@ -170,13 +195,16 @@ impl Netlink {
             libc::RTM_NEWTFILTER,
             filter.with(
                 libc::TCA_OPTIONS,
-                Body::default().with(5, selector).with(7, action),
+                Body::default()
+                    .with(U32_SELECTOR, selector)
+                    .with(U32_ACTIONS, actions),
             ),
         )
     }
 
+    /// Sends one request, and returns the bodies of the replies.
     fn call(&self, kind: u16, flags: libc::c_int, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let length = u32::try_from(HEADER + body.len()).map_err(io::Error::other)?;
+        let length = u32::try_from(HEADER_SIZE + body.len()).map_err(io::Error::other)?;
         let flags = u16::try_from(flags | libc::NLM_F_REQUEST).map_err(io::Error::other)?;
         let request = [
             &length.to_ne_bytes()[..],
@@ -187,16 +215,21 @@ impl Netlink {
         ]
         .concat();
         rustix::net::send(&self.0, &request, SendFlags::empty())?;
-        let (mut bodies, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
+        self.receive_replies()
+    }
+
+    fn receive_replies(&self) -> io::Result<Vec<Vec<u8>>> {
+        let mut bodies = Vec::new();
+        let mut buffer = vec![0; 64 << 10];
         loop {
             let (received, _) = rustix::net::recv(&self.0, &mut buffer, RecvFlags::empty())?;
             let mut rest = &buffer[..received];
             while let Some(length) = number_at(rest, 0).map(|length| length as usize) {
-                let body = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
-                if matches!(
-                    u16::from_ne_bytes([rest[4], rest[5]]).into(),
-                    libc::NLMSG_DONE | libc::NLMSG_ERROR
-                ) {
+                let body = rest
+                    .get(HEADER_SIZE..length)
+                    .ok_or(io::ErrorKind::InvalidData)?;
+                let kind = u16::from_ne_bytes([rest[4], rest[5]]);
+                if matches!(kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
                     let errno = -number_at(body, 0).unwrap_or(0).cast_signed();
                     return if errno == 0 {
                         Ok(bodies)

@@ -1,5 +1,7 @@
-//! Paths inside a tree that someone else controls. Symlinks and `..` resolve as they would with the tree as the root,
-//! and the result is a descriptor, so nothing can be swapped between the lookup and the use.
+//! Resolves paths inside a tree that someone else controls.
+//!
+//! Symlinks and `..` resolve as they would with the tree as the root. The result is a descriptor,
+//! so nothing can be swapped between the lookup and the use.
 
 use std::ffi::OsStr;
 use std::io;
@@ -13,25 +15,28 @@ use rustix::io::Errno;
 /// The kernel's own limit on symlinks in one lookup.
 pub const MAX_SYMLINKS: u32 = 40;
 
+/// Whether a path is a directory, which decides what can be mounted on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
+    /// A directory.
     Directory,
+    /// Anything else. [`ensure`] creates it as an empty regular file.
     File,
 }
 
 impl Kind {
+    /// Returns the kind of what `fd` refers to.
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
-        Ok(
-            if FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_dir() {
-                Self::Directory
-            } else {
-                Self::File
-            },
-        )
+        let file_type = FileType::from_raw_mode(fs::fstat(fd)?.st_mode);
+        if file_type.is_dir() {
+            Ok(Self::Directory)
+        } else {
+            Ok(Self::File)
+        }
     }
 }
 
-/// A handle on a directory whose path is trusted.
+/// Returns an `O_PATH` handle on a directory whose path is trusted.
 pub fn open_dir(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     Ok(fs::open(
         path.as_ref(),
@@ -40,31 +45,34 @@ pub fn open_dir(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     )?)
 }
 
-/// The subdirectory `name` itself, never a link to one, open for reading.
+/// Opens the subdirectory `name` for reading. Fails if `name` is a symlink.
 pub fn open_subdir(dir: impl AsFd, name: impl AsRef<Path>) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     fs::openat(dir, name.as_ref(), flags, Mode::empty())
 }
 
-/// A path for calls that take no descriptor. It needs /proc.
+/// Returns a path to `fd`, for calls that take no descriptor. The path needs `/proc`.
 pub fn through_proc(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
-/// Relative to the root. `..` is taken by the letter, as other runtimes do, and stops there.
+/// Returns `path` relative to the root, without `.` or `..`. As in other runtimes, `..` removes the
+/// previous name without regard to symlinks, and stops at the root.
 pub fn clean(path: &Path) -> PathBuf {
     let mut cleaned = PathBuf::new();
     for component in path.components() {
         match component {
             Component::Normal(part) => cleaned.push(part),
-            Component::ParentDir => drop(cleaned.pop()),
+            Component::ParentDir => {
+                cleaned.pop();
+            }
             _ => {}
         }
     }
     cleaned
 }
 
-/// An `O_PATH` handle on what `path` names inside `root`.
+/// Returns an `O_PATH` handle on what `path` names inside `root`.
 pub fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let path = if path.as_os_str().is_empty() {
         Path::new(".")
@@ -72,7 +80,8 @@ pub fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
         path
     };
     let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    // A rename or mount anywhere on the machine makes the kernel doubt a `..` and ask for another try.
+    // Retry on EAGAIN. The kernel returns it for a `..` if there was a rename or a mount anywhere
+    // on the machine during the lookup.
     for _ in 0..1000 {
         match fs::openat2(
             &root,
@@ -88,9 +97,10 @@ pub fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     Err(Errno::AGAIN)
 }
 
-/// Like [`resolve`], but creates what is missing, at the end of dangling symlinks too.
+/// Like [`resolve`], but creates what is missing, including the targets of dangling symlinks.
 pub fn ensure(root: impl AsFd, path: &Path, kind: Kind) -> rustix::io::Result<OwnedFd> {
-    ensure_following(&root, path, kind, &mut { MAX_SYMLINKS })
+    let mut symlinks_left = MAX_SYMLINKS;
+    ensure_following(&root, path, kind, &mut symlinks_left)
 }
 
 fn ensure_following(
@@ -103,6 +113,7 @@ fn ensure_following(
         Err(Errno::NOENT) => {}
         result => return result,
     }
+
     let parent_path = path.parent().ok_or(Errno::NOENT)?;
     let parent = ensure_following(root, parent_path, Kind::Directory, symlinks_left)?;
     let Some(name) = path.file_name() else {
@@ -118,6 +129,7 @@ fn ensure_following(
             symlinks_left,
         );
     }
+
     let created = match kind {
         Kind::Directory => fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755)),
         Kind::File => fs::mknodat(
@@ -134,7 +146,8 @@ fn ensure_following(
     }
 }
 
-/// The directory that holds `path` inside `root`, created if need be, and the name in it.
+/// Returns the directory that holds `path` inside `root`, and the last name of `path`. Creates the
+/// directory if it is missing.
 pub fn ensure_parent(root: impl AsFd, path: &Path) -> rustix::io::Result<(OwnedFd, &OsStr)> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
     Ok((ensure(root, parent, Kind::Directory)?, name))

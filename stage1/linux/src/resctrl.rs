@@ -1,5 +1,7 @@
-//! An app's share of the processor's cache and memory bandwidth, through the kernel's resctrl filesystem. A CDI device
-//! asks for one with `intelRdt`. A process inherits its groups from its parent.
+//! Sets an app's share of the processor's cache and memory bandwidth, through the kernel's resctrl
+//! filesystem.
+//!
+//! A CDI device asks for a share with `intelRdt`. A process inherits its groups from its parent.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -11,6 +13,7 @@ use protocol::error::OrAbsent;
 
 const MOUNT_POINT: &str = "/sys/fs/resctrl";
 
+/// Fails unless the resctrl filesystem is mounted.
 pub fn expect_mounted() -> Result<()> {
     ensure!(
         is_mounted(),
@@ -23,16 +26,15 @@ fn is_mounted() -> bool {
     Path::new(MOUNT_POINT).join("info").exists()
 }
 
-/// Puts the calling process in the groups that the spec asks for, if any, and makes them if need be.
+/// Puts the calling process in the groups that the spec asks for, if any, and makes them if need
+/// be.
 pub fn join(spec: &Spec, app_id: &str) -> Result<()> {
-    match spec
-        .linux()
-        .as_ref()
-        .and_then(|linux| linux.intel_rdt().as_ref())
+    if let Some(linux) = spec.linux()
+        && let Some(asked) = linux.intel_rdt()
     {
-        Some(asked) => join_below(Path::new(MOUNT_POINT), asked, app_id).context("apply intelRdt"),
-        None => Ok(()),
+        join_below(Path::new(MOUNT_POINT), asked, app_id).context("apply intelRdt")?;
     }
+    Ok(())
 }
 
 /// Removes the groups that are the app's alone. One with a `closID` is the operator's, and stays.
@@ -46,13 +48,8 @@ pub fn remove_groups(app_id: &str) -> Result<()> {
 
 fn join_below(root: &Path, asked: &LinuxIntelRdt, app_id: &str) -> Result<()> {
     // The closID "/" is the root group.
-    let group = root.join(
-        asked
-            .clos_id()
-            .as_deref()
-            .unwrap_or(app_id)
-            .trim_start_matches('/'),
-    );
+    let name = asked.clos_id().as_deref().unwrap_or(app_id);
+    let group = root.join(name.trim_start_matches('/'));
     let schemata: String = asked
         .schemata()
         .iter()
@@ -66,6 +63,7 @@ fn join_below(root: &Path, asked: &LinuxIntelRdt, app_id: &str) -> Result<()> {
             group.display()
         );
     }
+
     enter(&group)?;
     if !schemata.is_empty() {
         let path = group.join("schemata");
@@ -83,7 +81,7 @@ fn enter(group: &Path) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         created => created.with_context(|| format!("create {}", group.display()))?,
     }
-    // 0 means the writer.
+    // The kernel takes 0 to mean the process that writes it.
     fs::write(group.join("tasks"), "0").with_context(|| format!("join {}", group.display()))
 }
 

@@ -1,4 +1,5 @@
-//! A pod's user namespace. The supervisor stays outside it; helpers enter it last, when the host's work is done.
+//! Enters a pod's user namespace, and maps files into it. The supervisor stays outside. Helpers
+//! enter it last, when their work on the host is done.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,7 +14,8 @@ use protocol::IdMap;
 use crate::sys::mount::Change;
 use crate::sys::namespace::owner_of;
 
-/// Whether our own root is no real one. The first call needs `/proc`.
+/// Returns whether this process is in a user namespace, where root is not the host's root. The
+/// first call needs `/proc`.
 pub fn is_rootless() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
         fs::read_to_string("/proc/self/uid_map")
@@ -22,12 +24,14 @@ pub fn is_rootless() -> bool {
     *ANSWER
 }
 
-/// Makes the top of a detached tree show its files' owners as the same IDs inside `namespace`. The mounts below it were
-/// not asked for, so the namespace's root gets no power over their files.
+/// Makes the top mount of a detached tree show its files' owners as the same IDs inside
+/// `namespace`. The mounts below it were not asked for, so the namespace's root gets no power over
+/// their files.
 pub fn idmap(tree: &OwnedFd, namespace: impl AsFd) -> io::Result<()> {
     Change::idmap(namespace.as_fd()).apply(tree)
 }
 
+/// A handle on a pod's user namespace.
 pub struct UserNamespace {
     namespace: File,
     /// The host's IDs for the namespace's root.
@@ -35,6 +39,7 @@ pub struct UserNamespace {
 }
 
 impl UserNamespace {
+    /// Opens the user namespace that owns the network namespace `network`.
     pub fn owning(network: &File, map: IdMap) -> Result<Self> {
         Ok(Self {
             namespace: owner_of(network).context("find the pod's user namespace")?,
@@ -42,19 +47,18 @@ impl UserNamespace {
         })
     }
 
-    /// The caller keeps its IDs on the host, which are nobody's inside, and loses all power outside.
+    /// Moves this process into the namespace. It keeps its host IDs, which belong to nobody inside,
+    /// and loses all privileges outside.
     pub fn enter(&self) -> Result<()> {
         setns(&self.namespace, CloneFlags::CLONE_NEWUSER)
             .context("enter the pod's user namespace")?;
         Ok(nix::sys::prctl::set_dumpable(false)?)
     }
 
-    /// Gives a file that we have made to the namespace's root.
+    /// Makes the namespace's root the owner of a file that this process has created.
     pub fn hand_over(&self, file: impl AsFd) -> io::Result<()> {
-        let (uid, gid) = (
-            rustix::fs::Uid::from_raw(self.map.uid),
-            rustix::fs::Gid::from_raw(self.map.gid),
-        );
+        let uid = rustix::fs::Uid::from_raw(self.map.uid);
+        let gid = rustix::fs::Gid::from_raw(self.map.gid);
         Ok(rustix::fs::chownat(
             file,
             "",
@@ -64,16 +68,19 @@ impl UserNamespace {
         )?)
     }
 
-    /// For a process that has entered.
+    /// Takes on the IDs of the namespace's root. The process must have entered the namespace.
     pub fn become_root(&self) -> Result<()> {
-        let (uid, gid) = (Uid::from_raw(0), Gid::from_raw(0));
-        let assume = setgroups(&[])
-            .and_then(|()| setresgid(gid, gid, gid))
-            .and_then(|()| setresuid(uid, uid, uid));
-        assume
-            .and_then(|()| nix::sys::prctl::set_dumpable(false))
-            .context("become the pod's root")
+        set_root_ids().context("become the pod's root")
     }
+}
+
+fn set_root_ids() -> nix::Result<()> {
+    let uid = Uid::from_raw(0);
+    let gid = Gid::from_raw(0);
+    setgroups(&[])?;
+    setresgid(gid, gid, gid)?;
+    setresuid(uid, uid, uid)?;
+    nix::sys::prctl::set_dumpable(false)
 }
 
 impl AsFd for UserNamespace {

@@ -1,4 +1,5 @@
-//! An app's log file. It holds whole records only; what cannot be written is dropped and counted, and the app goes on.
+//! Writes an app's log file. The file holds whole records only. Records that cannot be written are
+//! dropped and counted, and the app goes on.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -12,10 +13,12 @@ use protocol::Log;
 use protocol::error::warn;
 use rustix::fs::{Mode, OFlags, openat};
 
-/// The file's dirty pages count against the pod's memory, and cgroup v1 does not throttle them. So each window is
-/// written back while the next is filled.
-const WINDOW: u64 = 2 << 20;
+/// How many bytes are logged between write-backs. The file's dirty pages count against the pod's
+/// memory, and cgroup v1 does not throttle them, so each window is written back while the next is
+/// filled.
+const WRITE_BACK_WINDOW: u64 = 2 << 20;
 
+/// An open log. Dropping it reports any loss of records that has not been reported yet.
 pub struct LogFile {
     location: Log,
     file: File,
@@ -33,42 +36,50 @@ impl LogFile {
         })
     }
 
+    /// Opens the same path again. After an error, the old file stays in use.
     pub fn reopen(&mut self) -> Result<()> {
         self.file = open(&self.location)?;
         Ok(())
     }
 
+    /// Appends whole records. After an error, the file is cut back to its last whole record.
     pub fn append(&mut self, records: &[u8]) {
         let mut unwritten = records;
         let failure = loop {
             match self.file.write(unwritten) {
-                Ok(written) if written == unwritten.len() => return self.wrote(records.len()),
+                Ok(written) if written == unwritten.len() => {
+                    return self.after_write(records.len());
+                }
                 Ok(0) => break io::ErrorKind::WriteZero.into(),
                 Ok(written) => unwritten = &unwritten[written..],
                 Err(error) => break error,
             }
         };
+
         let written = &records[..records.len() - unwritten.len()];
-        let torn = written
+        let partial_record = written
             .iter()
             .rev()
             .take_while(|byte| **byte != b'\n')
             .count() as u64;
         if let Ok(metadata) = self.file.metadata() {
-            let _ = self.file.set_len(metadata.len().saturating_sub(torn));
+            let _ = self
+                .file
+                .set_len(metadata.len().saturating_sub(partial_record));
         }
+
         if self.lost_records == 0 {
             warn(&anyhow!(failure).context(format!("write the log {}", self.location.path)));
         }
         self.lost_records += memchr::memchr_iter(b'\n', unwritten).count();
     }
 
-    fn wrote(&mut self, length: usize) {
+    fn after_write(&mut self, length: usize) {
         self.report_loss();
         self.since_write_back += length as u64;
-        if self.since_write_back >= WINDOW {
+        if self.since_write_back >= WRITE_BACK_WINDOW {
             self.since_write_back = 0;
-            // It is only advice.
+            // A failure is ignored, since the write-back is only advice to the kernel.
             let _ = write_back(self.file.as_fd());
         }
     }
@@ -91,18 +102,20 @@ impl Drop for LogFile {
 }
 
 fn open(Log { directory, path }: &Log) -> Result<File> {
-    let open = || -> io::Result<File> {
-        std::fs::create_dir_all(directory)?;
-        let (parent, name) = paths::ensure_parent(paths::open_dir(directory)?, Path::new(path))?;
-        let flags =
-            OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-        Ok(openat(
-            parent,
-            name,
-            flags | OFlags::CLOEXEC,
-            Mode::from_raw_mode(0o640),
-        )?
-        .into())
-    };
-    open().with_context(|| format!("open the log {directory}/{path}"))
+    open_for_append(directory, path).with_context(|| format!("open the log {directory}/{path}"))
+}
+
+/// Opens or creates `path`, which cannot lead out of `directory`.
+fn open_for_append(directory: &str, path: &str) -> io::Result<File> {
+    std::fs::create_dir_all(directory)?;
+    let (parent, name) = paths::ensure_parent(paths::open_dir(directory)?, Path::new(path))?;
+
+    let flags = OFlags::WRONLY
+        | OFlags::APPEND
+        | OFlags::CREATE
+        | OFlags::NOFOLLOW
+        | OFlags::NONBLOCK
+        | OFlags::CLOEXEC;
+    let file = openat(parent, name, flags, Mode::from_raw_mode(0o640))?;
+    Ok(file.into())
 }

@@ -1,4 +1,5 @@
-//! Where an app's output goes: into its log, and to everyone who is attached. The app waits for the log alone.
+//! Sends an app's output to its log, and to the clients that are attached. The app waits for the
+//! log alone.
 
 mod log;
 mod records;
@@ -10,26 +11,33 @@ use self::log::LogFile;
 use self::records::Records;
 use crate::engine::Stream;
 
+/// Writes one app's output to its log, if it has one.
 pub struct Mux {
     log: Option<(Records, LogFile)>,
 }
 
 impl Mux {
     pub fn open(app: &App) -> Result<Self> {
-        let file = app.log.clone().map(LogFile::open).transpose()?;
-        Ok(Self {
-            log: file.map(|file| (Records::default(), file)),
-        })
+        let log = match &app.log {
+            Some(location) => Some((Records::default(), LogFile::open(location.clone())?)),
+            None => None,
+        };
+        Ok(Self { log })
     }
 
+    /// Logs `output`. The end of it is kept back if its line is not complete.
     pub fn log(&mut self, stream: Stream, output: &[u8]) {
         if let Some((records, file)) = &mut self.log {
             records.add(stream, output, protocol::now(), |batch| file.append(batch));
         }
     }
 
+    /// Opens the log's path again, after the file has been rotated.
     pub fn reopen_log(&mut self) -> Result<()> {
-        self.log.as_mut().map_or(Ok(()), |(_, file)| file.reopen())
+        match &mut self.log {
+            Some((_, file)) => file.reopen(),
+            None => Ok(()),
+        }
     }
 
     /// Writes out the lines that never got their newline.
@@ -40,6 +48,7 @@ impl Mux {
     }
 }
 
+/// Returns the reply that carries `output` to a client.
 pub fn reply_with(stream: Stream, output: &[u8]) -> reply::Kind {
     match stream {
         Stream::Stdout => reply::Kind::Stdout(output.to_vec()),

@@ -1,11 +1,13 @@
-//! The CRI log format: `TIME STREAM TAG PAYLOAD`, where the tag is `F` for the end of a line and `P` for a part.
+//! Formats output as CRI log records: `TIME STREAM TAG PAYLOAD`. The tag is `F` for the end of a
+//! line, and `P` for a part of one.
 
 use crate::engine::Stream;
 
 const MAX_PAYLOAD: usize = 16 << 10;
-/// A batch is handed on once it is this long. Short lines grow forty-fold as records.
-const BATCH: usize = 64 << 10;
+/// A batch is written once it is this long, since short lines grow forty-fold as records.
+const BATCH_SIZE: usize = 64 << 10;
 
+/// Splits one app's output into records.
 #[derive(Default)]
 pub struct Records {
     /// For each stream, the start of a line whose end has not come.
@@ -13,27 +15,30 @@ pub struct Records {
 }
 
 impl Records {
-    /// `write` gets whole records only.
+    /// Turns `output` into records, and passes them to `write` in batches of whole records.
     pub fn add(&mut self, stream: Stream, mut output: &[u8], time: i64, write: impl FnMut(&[u8])) {
         let mut batch = Batch::new(stream, time, write);
         let unfinished = &mut self.unfinished[stream as usize];
         while let Some(end) = memchr::memchr(b'\n', output) {
             if unfinished.is_empty() {
-                batch.line(&output[..end]);
+                batch.add_line(&output[..end]);
             } else {
                 unfinished.extend_from_slice(&output[..end]);
-                batch.line(&std::mem::take(unfinished));
+                batch.add_line(&std::mem::take(unfinished));
             }
             output = &output[end + 1..];
         }
+
         unfinished.extend_from_slice(output);
-        // A carriage return at the end may be the first half of a line end, so it does not count yet.
+        // A carriage return at the end may be the first half of a line end, so it does not count
+        // yet.
         let text = unfinished.strip_suffix(b"\r").unwrap_or(unfinished);
-        let written = text.len() - batch.all_but_last_part(text).len();
+        let written = text.len() - batch.add_leading_parts(text).len();
         unfinished.drain(..written);
         batch.flush();
     }
 
+    /// Writes each stream's unfinished line as partial records.
     pub fn finish(self, time: i64, mut write: impl FnMut(&[u8])) {
         for (stream, unfinished) in [Stream::Stdout, Stream::Stderr]
             .into_iter()
@@ -41,14 +46,15 @@ impl Records {
         {
             if !unfinished.is_empty() {
                 let mut batch = Batch::new(stream, time, &mut write);
-                let last = batch.all_but_last_part(&unfinished);
-                batch.record(b"P ", last);
+                let last = batch.add_leading_parts(&unfinished);
+                batch.add_record(b"P ", last);
                 batch.flush();
             }
         }
     }
 }
 
+/// Records of one stream and time that have yet to be written.
 struct Batch<W> {
     prefix: String,
     bytes: Vec<u8>,
@@ -69,24 +75,25 @@ impl<W: FnMut(&[u8])> Batch<W> {
         }
     }
 
-    fn line(&mut self, line: &[u8]) {
-        let last = self.all_but_last_part(line.strip_suffix(b"\r").unwrap_or(line));
-        self.record(b"F ", last);
+    fn add_line(&mut self, line: &[u8]) {
+        let last = self.add_leading_parts(line.strip_suffix(b"\r").unwrap_or(line));
+        self.add_record(b"F ", last);
     }
 
-    fn all_but_last_part<'a>(&mut self, mut line: &'a [u8]) -> &'a [u8] {
+    /// Adds partial records until the rest of `line` fits in one record, and returns that rest.
+    fn add_leading_parts<'a>(&mut self, mut line: &'a [u8]) -> &'a [u8] {
         while line.len() > MAX_PAYLOAD {
-            self.record(b"P ", &line[..MAX_PAYLOAD]);
+            self.add_record(b"P ", &line[..MAX_PAYLOAD]);
             line = &line[MAX_PAYLOAD..];
         }
         line
     }
 
-    fn record(&mut self, tag: &[u8], payload: &[u8]) {
+    fn add_record(&mut self, tag: &[u8], payload: &[u8]) {
         for part in [self.prefix.as_bytes(), tag, payload, b"\n"] {
             self.bytes.extend_from_slice(part);
         }
-        if self.bytes.len() >= BATCH {
+        if self.bytes.len() >= BATCH_SIZE {
             self.flush();
         }
     }
@@ -100,11 +107,10 @@ impl<W: FnMut(&[u8])> Batch<W> {
 }
 
 fn rfc3339(unix_nanos: i64) -> String {
-    let (seconds, nanos) = (
-        unix_nanos.div_euclid(1_000_000_000),
-        unix_nanos.rem_euclid(1_000_000_000),
-    );
-    let (mut days, of_day) = (seconds.div_euclid(86_400), seconds.rem_euclid(86_400));
+    let seconds = unix_nanos.div_euclid(1_000_000_000);
+    let nanos = unix_nanos.rem_euclid(1_000_000_000);
+    let mut days = seconds.div_euclid(86_400);
+    let of_day = seconds.rem_euclid(86_400);
     let leap_day = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
 
     let mut year = 1970;
@@ -120,7 +126,10 @@ fn rfc3339(unix_nanos: i64) -> String {
         days -= length;
         month += 1;
     }
-    let (hour, minute, second) = (of_day / 3600, of_day / 60 % 60, of_day % 60);
+
+    let hour = of_day / 3600;
+    let minute = of_day / 60 % 60;
+    let second = of_day % 60;
     format!(
         "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}.{nanos:09}Z",
         days + 1
@@ -133,7 +142,8 @@ mod tests {
 
     /// The records, without their times.
     fn log(writes: &[(Stream, &str)]) -> Vec<String> {
-        let (mut records, mut file) = (Records::default(), Vec::new());
+        let mut records = Records::default();
+        let mut file = Vec::new();
         for (stream, text) in writes {
             records.add(*stream, text.as_bytes(), 0, |batch| {
                 file.extend_from_slice(batch)

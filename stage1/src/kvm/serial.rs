@@ -1,4 +1,4 @@
-//! Either end of the channel between a supervisor and its guest. It is never waited for.
+//! Carries messages between a supervisor and its guest, without ever blocking.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -29,6 +29,7 @@ pub const COUNTER_FILES: [&str; 16] = [
     "cgroup.procs",
 ];
 
+/// Either end of the serial port, with a buffer for each direction.
 pub struct Serial {
     file: File,
     token: u64,
@@ -47,10 +48,12 @@ impl Serial {
         })
     }
 
+    /// Queues a message for the next [`Self::flush`].
     pub fn send(&mut self, message: &impl Message) -> Result<()> {
         frame::encode(message, &mut self.unsent)
     }
 
+    /// Returns how many queued bytes have not been written yet.
     pub fn backlog(&self) -> usize {
         self.unsent.len()
     }
@@ -59,12 +62,15 @@ impl Serial {
     pub fn flush(&mut self, poller: &Poller) -> Result<()> {
         while !self.unsent.is_empty() {
             match self.file.write(&self.unsent) {
-                Ok(written) => drop(self.unsent.drain(..written)),
+                Ok(written) => {
+                    self.unsent.drain(..written);
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                // The next read tells of it.
+                // The next read reports that the port has failed.
                 Err(_) => self.unsent.clear(),
             }
         }
+
         let writing = if self.unsent.is_empty() {
             Interest::empty()
         } else {
@@ -73,7 +79,7 @@ impl Serial {
         poller.watch(&self.file, self.token, Interest::EPOLLIN | writing)
     }
 
-    /// False once the other end has gone.
+    /// Reads once from the port into the buffer. Returns false if the other end has gone.
     pub fn fill(&mut self, scratch: &mut [u8]) -> bool {
         match self.file.read(scratch) {
             Ok(length) => {
@@ -84,6 +90,7 @@ impl Serial {
         }
     }
 
+    /// Returns the next message that has arrived whole.
     pub fn next<M: Message + Default>(&mut self) -> Result<Option<M>> {
         frame::decode(&mut self.received).context("read from the serial port")
     }

@@ -1,7 +1,8 @@
-//! The apps that are starting or running. An app that has exited is known by its status file alone.
+//! Tracks the apps that are starting or running. An app that has exited is known by its status file
+//! alone.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,17 +12,21 @@ use protocol::{App, AppStatus, error_with_code, status_file};
 use crate::engine::Task;
 use crate::iottymux::Mux;
 
+/// An app that is starting or running.
 pub struct LiveApp {
     pub status: AppStatus,
     pub mux: Mux,
     pub stop_signal: i32,
+    /// How long the app may take to exit after its stop signal.
     pub grace: Duration,
     pub stdin: bool,
+    /// Whether the app's input closes when an attached client's input ends.
     pub stdin_once: bool,
     bundle: PathBuf,
 }
 
 impl LiveApp {
+    /// Opens the log of an app that is about to start.
     pub fn prepare(app: &App) -> Result<Self> {
         Ok(Self {
             status: AppStatus {
@@ -32,21 +37,23 @@ impl LiveApp {
             stop_signal: app.stop_signal,
             grace: Duration::from_secs(app.grace_seconds.into()),
             stdin: app.stdin,
-            // On a terminal, the end of one client's input is no end of file.
+            // A terminal stays open when one client's input ends.
             stdin_once: app.stdin_once && !app.terminal,
             bundle: app.bundle.clone().into(),
         })
     }
 
+    /// Appends the current status to the app's status file. A failure is only logged.
     pub fn record(&self) {
         record(&self.bundle, &self.status);
     }
 }
 
+/// The pod's live apps, by their tasks.
 #[derive(Default)]
 pub struct Apps {
     live: BTreeMap<Task, LiveApp>,
-    /// Exits that could not be written down.
+    /// The final statuses that could not be written to their files.
     unrecorded: Vec<AppStatus>,
 }
 
@@ -59,6 +66,7 @@ impl Apps {
         self.live.get_mut(&task)
     }
 
+    /// Returns the app with this ID, even if it is still starting.
     pub fn find(&mut self, id: &str) -> Option<(Task, &mut LiveApp)> {
         self.live
             .iter_mut()
@@ -66,9 +74,15 @@ impl Apps {
             .map(|(task, app)| (*task, app))
     }
 
+    /// Returns the app with this ID, or fails if it is not running.
     pub fn running(&mut self, id: &str) -> Result<(Task, &mut LiveApp)> {
-        let found = self.find(id).filter(|(_, app)| app.status.is_running());
-        found.ok_or_else(|| error_with_code!(FailedPrecondition, "the app is not running"))
+        match self.find(id) {
+            Some((task, app)) if app.status.is_running() => Ok((task, app)),
+            _ => Err(error_with_code!(
+                FailedPrecondition,
+                "the app is not running"
+            )),
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Task, &LiveApp)> {
@@ -79,15 +93,16 @@ impl Apps {
         self.live.is_empty()
     }
 
-    /// The status of an app that has come and gone.
-    pub fn past(&self, app: &App) -> Result<Option<AppStatus>> {
+    /// Returns the status of an app that is no longer live, or `None` if it was never started.
+    pub fn past_status(&self, app: &App) -> Result<Option<AppStatus>> {
         match self.unrecorded.iter().find(|status| status.id == app.id) {
             Some(status) => Ok(Some(status.clone())),
             None => status_file::read(app.bundle.as_ref()).context("read the app's status"),
         }
     }
 
-    /// What the status files alone would not tell.
+    /// Returns what the status files alone would not tell: which apps are running, and the exits
+    /// that could not be recorded.
     pub fn snapshot(&self) -> Vec<AppStatus> {
         let running = self
             .live
@@ -97,35 +112,41 @@ impl Apps {
         running.chain(&self.unrecorded).cloned().collect()
     }
 
-    /// Completes the log and then records the end, in that order: whoever sees the exit finds the whole log.
-    pub fn retire(
+    /// Removes an app, and returns its final status. The log is completed before the status is
+    /// recorded, so that whoever sees the exit finds the whole log.
+    pub fn finish_app(
         &mut self,
         task: Task,
-        conclude: impl FnOnce(AppStatus) -> AppStatus,
+        final_status: impl FnOnce(AppStatus) -> AppStatus,
     ) -> Option<AppStatus> {
         let app = self.live.remove(&task)?;
         app.mux.finish();
-        let status = conclude(app.status);
+        let status = final_status(app.status);
         self.record_end(&app.bundle, &status);
         Some(status)
     }
 
-    /// Of apps whose end will never be known.
+    /// Completes the logs of all live apps, when their exits will never be known.
     pub fn finish_logs(&mut self) {
-        std::mem::take(&mut self.live)
-            .into_values()
-            .for_each(|app| app.mux.finish());
+        for app in std::mem::take(&mut self.live).into_values() {
+            app.mux.finish();
+        }
     }
 
-    pub fn record_end(&mut self, bundle: &std::path::Path, status: &AppStatus) {
+    /// Writes an app's final status to its file, or keeps it in memory if that fails.
+    pub fn record_end(&mut self, bundle: &Path, status: &AppStatus) {
         if !record(bundle, status) {
             self.unrecorded.push(status.clone());
         }
     }
 }
 
-fn record(bundle: &std::path::Path, status: &AppStatus) -> bool {
+/// Appends `status` to the bundle's status file. Logs a failure, and returns false for it.
+fn record(bundle: &Path, status: &AppStatus) -> bool {
     let written = status_file::append(bundle, status)
         .with_context(|| format!("record the status of app {}", status.id));
-    written.inspect_err(warn).is_ok()
+    if let Err(error) = &written {
+        warn(error);
+    }
+    written.is_ok()
 }

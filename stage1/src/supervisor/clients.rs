@@ -1,4 +1,4 @@
-//! The open connections, and what each is waiting for.
+//! Tracks the open connections, and what each is waiting for.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -12,69 +12,87 @@ use protocol::reply;
 use super::connection::Connection;
 use crate::engine::Task;
 
+/// What a client is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub enum ClientState {
     /// Its request has not come yet.
-    Unknown,
+    New,
+    /// It is sent every change of an app's status.
     Watch,
-    Start {
-        task: Task,
-        then_attach: bool,
-    },
+    /// It waits for an app to start, and may then be attached to it.
+    Start { task: Task, then_attach: bool },
+    /// It waits for an app's limits to be updated.
     Update(Task),
-    /// An exec or a dial.
+    /// It is connected to an exec or a dial.
     Command {
         task: Task,
-        /// Without one, the task is killed when its caller goes.
+        /// The number by which the task can be killed. Without one, the task is killed when its
+        /// client goes.
         handle: Option<NonZeroU64>,
+        /// Whether the task's output is held until this client catches up.
         held: bool,
+        /// Whether the task has been killed because its client has gone.
         killed: bool,
     },
+    /// It is attached to an app.
     Attach {
         task: Task,
+        /// Whether the client may write to the app's input.
         stdin: bool,
-        /// If the app is to wait for this client: whether it does now.
+        /// Whether the app's output is held until this client catches up. This is `None` if the app
+        /// never waits for this client.
         held: Option<bool>,
     },
-    /// Closed as soon as the last reply is out.
+    /// It is closed as soon as its last reply has been sent.
     Answered,
 }
 
+/// One connection, which carries one call.
 pub struct Client {
     pub connection: Connection,
-    pub purpose: Purpose,
+    pub state: ClientState,
 }
 
 impl Client {
+    /// Sends the reply that ends the call.
     pub fn answer(&mut self, last_reply: reply::Kind) {
         self.connection.send(last_reply);
-        self.purpose = Purpose::Answered;
+        self.state = ClientState::Answered;
     }
 
-    /// The task whose input and output this client is connected to.
-    pub fn streams(&self) -> Option<Task> {
-        match self.purpose {
-            Purpose::Command { task, .. } | Purpose::Attach { task, .. } => Some(task),
+    /// Returns the task whose input and output this client is connected to.
+    pub fn connected_task(&self) -> Option<Task> {
+        match self.state {
+            ClientState::Command { task, .. } | ClientState::Attach { task, .. } => Some(task),
             _ => None,
         }
     }
 
+    /// Returns whether the client has hung up, or its connection has failed.
+    pub fn is_gone(&self) -> bool {
+        self.connection.ended || self.connection.broken
+    }
+
     fn is_finished(&self) -> bool {
-        self.connection.broken
-            || match self.purpose {
-                Purpose::Answered => self.connection.backlog() == 0,
-                Purpose::Command { .. } => false,
-                _ => self.connection.ended,
-            }
+        if self.connection.broken {
+            return true;
+        }
+        match self.state {
+            ClientState::Answered => self.connection.backlog() == 0,
+            ClientState::Command { .. } => false,
+            _ => self.connection.ended,
+        }
     }
 }
 
+/// The open connections, by their tokens in the poller.
 pub struct Clients {
     by_token: BTreeMap<u64, Client>,
     last_token: u64,
 }
 
 impl Clients {
+    /// Returns an empty set, whose clients will get tokens above `last_token`.
     pub fn after_token(last_token: u64) -> Self {
         Self {
             by_token: BTreeMap::new(),
@@ -82,6 +100,7 @@ impl Clients {
         }
     }
 
+    /// Accepts one connection, if any is waiting. Only this process's own user may connect.
     pub fn accept(&mut self, listener: &UnixListener) -> Result<()> {
         let socket = match listener.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
@@ -93,21 +112,22 @@ impl Clients {
             "refused a connection from user {}",
             peer.as_raw()
         );
+
         self.last_token += 1;
         let connection = Connection::new(socket, self.last_token)?;
         self.by_token.insert(
             self.last_token,
             Client {
                 connection,
-                purpose: Purpose::Unknown,
+                state: ClientState::New,
             },
         );
         Ok(())
     }
 
-    pub fn ready(&mut self, token: u64, readiness: Interest, scratch: &mut [u8]) {
+    pub fn handle_readiness(&mut self, token: u64, readiness: Interest, scratch: &mut [u8]) {
         if let Some(client) = self.get(token) {
-            client.connection.ready(readiness, scratch);
+            client.connection.handle_readiness(readiness, scratch);
         }
     }
 
@@ -119,51 +139,57 @@ impl Clients {
         self.by_token.is_empty()
     }
 
-    /// Oldest first.
+    /// Returns the clients, oldest first.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
         self.by_token.values_mut()
     }
 
-    pub fn with(&mut self, purpose: Purpose) -> impl Iterator<Item = &mut Client> {
-        self.iter_mut()
-            .filter(move |client| client.purpose == purpose)
+    pub fn in_state(&mut self, state: ClientState) -> impl Iterator<Item = &mut Client> {
+        self.iter_mut().filter(move |client| client.state == state)
     }
 
+    /// Returns the clients that are connected to the input and output of `task`, with their tokens.
     pub fn connected_to(&mut self, task: Task) -> impl Iterator<Item = (u64, &mut Client)> {
         let connected = self
             .by_token
             .iter_mut()
-            .filter(move |(_, client)| client.streams() == Some(task));
+            .filter(move |(_, client)| client.connected_task() == Some(task));
         connected.map(|(token, client)| (*token, client))
     }
 
-    pub fn command_with(&self, wanted: u64) -> Option<Task> {
-        self.by_token
-            .values()
-            .find_map(|client| match client.purpose {
-                Purpose::Command {
-                    task,
-                    handle: Some(handle),
-                    ..
-                } if handle.get() == wanted => Some(task),
-                _ => None,
-            })
+    /// Returns the task of the exec that was given the handle `wanted`.
+    pub fn command_with_handle(&self, wanted: u64) -> Option<Task> {
+        for client in self.by_token.values() {
+            if let ClientState::Command {
+                task,
+                handle: Some(handle),
+                ..
+            } = client.state
+                && handle.get() == wanted
+            {
+                return Some(task);
+            }
+        }
+        None
     }
 
-    pub fn sweep(&mut self, poller: &Poller) -> Result<()> {
+    /// Closes the connections that are finished, and tells the poller what the others wait for.
+    pub fn close_finished_and_watch(&mut self, poller: &Poller) -> Result<()> {
         let finished: Vec<_> = self
             .by_token
             .iter()
-            .filter(|(_, it)| it.is_finished())
+            .filter(|(_, client)| client.is_finished())
             .map(|(token, _)| *token)
             .collect();
-        for client in finished
-            .iter()
-            .filter_map(|token| self.by_token.remove(token))
-        {
-            client.connection.close(poller);
+        for token in finished {
+            if let Some(client) = self.by_token.remove(&token) {
+                client.connection.close(poller);
+            }
         }
-        self.iter_mut()
-            .try_for_each(|client| client.connection.watch(poller))
+
+        for client in self.iter_mut() {
+            client.connection.watch(poller)?;
+        }
+        Ok(())
     }
 }

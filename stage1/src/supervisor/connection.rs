@@ -1,35 +1,35 @@
-//! One client of the supervisor: a socket that is never waited for, in either direction.
+//! Reads requests from one client's socket and writes replies to it, without ever blocking.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use linux::poller::{Interest, Poller};
-use protocol::{Reply, Request, frame, reply, request};
+use protocol::{Reply, Request, frame, reply};
 
+/// A client's socket, with a buffer for each direction.
 pub struct Connection {
     socket: UnixStream,
     token: u64,
     received: Vec<u8>,
     unsent: Vec<u8>,
     watched_for: Option<Interest>,
-    /// No more requests are taken until the last one's input has been.
+    /// Whether requests are held back until the task has taken the last one's input.
     pub paused: bool,
-    /// The client will send nothing more.
+    /// Whether the client will send nothing more.
     pub ended: bool,
-    /// Nothing more can be sent to it either.
+    /// Whether nothing more can be sent to the client either.
     pub broken: bool,
 }
 
 impl Connection {
     pub fn new(socket: UnixStream, token: u64) -> Result<Self> {
         socket.set_nonblocking(true)?;
-        let (received, unsent) = (Vec::new(), Vec::new());
         Ok(Self {
             socket,
             token,
-            received,
-            unsent,
+            received: Vec::new(),
+            unsent: Vec::new(),
             watched_for: None,
             paused: false,
             ended: false,
@@ -37,7 +37,8 @@ impl Connection {
         })
     }
 
-    pub fn ready(&mut self, readiness: Interest, scratch: &mut [u8]) {
+    /// Reads and writes as much as the readiness that the poller reported allows.
+    pub fn handle_readiness(&mut self, readiness: Interest, scratch: &mut [u8]) {
         if readiness.contains(Interest::EPOLLIN) && !self.paused && !self.ended {
             match self.socket.read(scratch) {
                 Ok(0) => self.ended = true,
@@ -51,13 +52,16 @@ impl Connection {
         self.flush();
     }
 
-    pub fn next_request(&mut self) -> Result<Option<Option<request::Kind>>> {
+    /// Returns the next request that has arrived whole, unless the connection is paused.
+    pub fn next_request(&mut self) -> Result<Option<Request>> {
         if self.paused {
             return Ok(None);
         }
-        Ok(frame::decode::<Request>(&mut self.received)?.map(|request| request.kind))
+        frame::decode(&mut self.received)
     }
 
+    /// Sends a reply, and buffers what the socket does not take. A failure marks the connection as
+    /// broken.
     pub fn send(&mut self, reply: reply::Kind) {
         self.broken |= frame::encode(&Reply::from(reply), &mut self.unsent).is_err();
         self.flush();
@@ -66,7 +70,9 @@ impl Connection {
     fn flush(&mut self) {
         while !self.unsent.is_empty() && !self.broken {
             match self.socket.write(&self.unsent) {
-                Ok(written) => drop(self.unsent.drain(..written)),
+                Ok(written) => {
+                    self.unsent.drain(..written);
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(_) => self.broken = true,
             }
@@ -74,7 +80,7 @@ impl Connection {
         self.unsent = Vec::new();
     }
 
-    /// How many bytes the client has yet to make room for.
+    /// Returns how many bytes are waiting for the client to make room.
     pub fn backlog(&self) -> usize {
         self.unsent.len()
     }
@@ -85,13 +91,15 @@ impl Connection {
         interest.set(Interest::EPOLLIN, !self.paused && !self.ended);
         interest.set(Interest::EPOLLRDHUP, !self.ended);
         interest.set(Interest::EPOLLOUT, !self.unsent.is_empty());
-        if self.watched_for.replace(interest) != Some(interest) {
+        if self.watched_for != Some(interest) {
+            self.watched_for = Some(interest);
             poller.watch(&self.socket, self.token, interest)?;
         }
         Ok(())
     }
 
-    /// The client sees the end now, even if a helper that was just forked still has a copy of the socket.
+    /// Shuts the socket down, so that the client sees the end at once even if a helper that was
+    /// just forked still has a copy.
     pub fn close(self, poller: &Poller) {
         poller.forget(&self.socket);
         let _ = self.socket.shutdown(std::net::Shutdown::Both);

@@ -1,43 +1,39 @@
-//! What the supervisor does with the engine's events.
+//! Handles the engine's events: records them, and passes them on to clients.
 
 use protocol::reply::Kind as Reply;
-use protocol::{AppStatus, Code, Empty, Failure};
+use protocol::{AppStatus, Code, Empty, Failure, Limit};
 
 use super::Supervisor;
-use super::clients::Purpose;
+use super::clients::ClientState;
 use super::connection::Connection;
 use crate::engine::{Event, Stream, Task};
 use crate::iottymux;
 
-/// How far an attached client may fall behind. This memory counts against the pod's limit.
+/// How many bytes an attached client may fall behind. This memory counts against the pod's limit.
 const MAX_BACKLOG: usize = 1 << 20;
 
 impl Supervisor {
-    pub(super) fn handle(&mut self, event: Event, buffer: &[u8]) {
+    /// Handles one event. The bytes of an `Output` are at the front of `buffer`.
+    pub(super) fn handle_event(&mut self, event: Event, buffer: &[u8]) {
         match event {
-            Event::Started { task, pid } => self.started(task, pid),
+            Event::Started { task, pid } => self.handle_start(task, pid),
             Event::Output {
                 task,
                 stream,
                 length,
-            } => self.output(task, stream, &buffer[..length]),
-            Event::InputTaken(task) => {
-                let resume = |(token, client): (u64, &mut super::clients::Client)| {
-                    std::mem::take(&mut client.connection.paused).then_some(token)
-                };
-                let resumed: Vec<_> = self.clients.connected_to(task).filter_map(resume).collect();
-                resumed
-                    .into_iter()
-                    .for_each(|token| self.take_requests(token));
-            }
+            } => self.handle_output(task, stream, &buffer[..length]),
+            Event::InputTaken(task) => self.resume_clients(task),
             Event::Updated(task, outcome) => {
-                if let Some(client) = self.clients.with(Purpose::Update(task)).next() {
-                    client.answer(outcome.map_or_else(Reply::Failure, |()| Reply::Done(Empty {})));
+                if let Some(client) = self.clients.in_state(ClientState::Update(task)).next() {
+                    client.answer(match outcome {
+                        Ok(()) => Reply::Done(Empty {}),
+                        Err(failure) => Reply::Failure(failure),
+                    });
                 }
             }
             Event::Failed(task, failure) => {
                 let last_reply = Reply::Failure(failure.clone());
-                self.ended(task, &last_reply, |status| {
+                self.handle_end(task, &last_reply, |status| {
                     AppStatus::start_failed(status.id, failure)
                 });
             }
@@ -46,19 +42,11 @@ impl Supervisor {
                 code,
                 exceeded,
                 at,
-            } => self.ended(task, &Reply::Exit(code), |status| {
-                // A short program can be over before we have heard that it began.
-                let started_at = status.started_at.min(at);
-                AppStatus {
-                    pid: 0,
-                    started_at,
-                    finished_at: at,
-                    exit_code: code,
-                    oom_killed: exceeded.is_some(),
-                    exceeded: exceeded.unwrap_or_default().into(),
-                    ..status
-                }
-            }),
+            } => {
+                self.handle_end(task, &Reply::Exit(code), |status| {
+                    exited_status(status, code, exceeded, at)
+                });
+            }
             Event::PodBroken => {
                 self.init_died = true;
                 self.stop_at_once();
@@ -66,34 +54,49 @@ impl Supervisor {
         }
     }
 
-    fn started(&mut self, task: Task, pid: i32) {
-        let Some(app) = self.apps.get(task) else {
-            return self
-                .clients
-                .connected_to(task)
-                .for_each(|(_, client)| client.connection.send(Reply::Done(Empty {})));
-        };
-        (app.status.pid, app.status.started_at) = (pid, protocol::now());
-        app.record();
-        let status = app.status.clone();
-        self.announce(Some(task), &status);
+    /// Takes requests again from the clients that were waiting for `task` to read their input.
+    fn resume_clients(&mut self, task: Task) {
+        let mut resumed = Vec::new();
+        for (token, client) in self.clients.connected_to(task) {
+            if client.connection.paused {
+                client.connection.paused = false;
+                resumed.push(token);
+            }
+        }
+        for token in resumed {
+            self.handle_requests(token);
+        }
     }
 
-    fn output(&mut self, task: Task, stream: Stream, output: &[u8]) {
+    fn handle_start(&mut self, task: Task, pid: i32) {
+        let Some(app) = self.apps.get(task) else {
+            // The task is an exec or a dial.
+            for (_, client) in self.clients.connected_to(task) {
+                client.connection.send(Reply::Done(Empty {}));
+            }
+            return;
+        };
+
+        app.status.pid = pid;
+        app.status.started_at = protocol::now();
+        app.record();
+        let status = app.status.clone();
+        self.publish_status(Some(task), &status);
+    }
+
+    fn handle_output(&mut self, task: Task, stream: Stream, output: &[u8]) {
         if let Some(app) = self.apps.get(task) {
             app.mux.log(stream, output);
         }
         for (_, client) in self.clients.connected_to(task) {
-            if let Purpose::Command { held, .. }
-            | Purpose::Attach {
+            if let ClientState::Command { held, .. }
+            | ClientState::Attach {
                 held: Some(held), ..
-            } = &mut client.purpose
+            } = &mut client.state
             {
                 client.connection.send(iottymux::reply_with(stream, output));
-                if let Some(engine) = self
-                    .engine
-                    .as_mut()
-                    .filter(|_| client.connection.backlog() > 0)
+                if let Some(engine) = &mut self.engine
+                    && client.connection.backlog() > 0
                 {
                     engine.hold_output(task, true);
                     *held = true;
@@ -104,38 +107,39 @@ impl Supervisor {
         }
     }
 
-    fn ended(
+    /// Records the end of a task if it is an app, and sends `last_reply` to its clients.
+    fn handle_end(
         &mut self,
         task: Task,
         last_reply: &Reply,
-        conclude: impl FnOnce(AppStatus) -> AppStatus,
+        final_status: impl FnOnce(AppStatus) -> AppStatus,
     ) {
-        if let Some(status) = self.apps.retire(task, conclude) {
-            self.announce(Some(task), &status);
+        if let Some(status) = self.apps.finish_app(task, final_status) {
+            self.publish_status(Some(task), &status);
         }
-        self.clients
-            .connected_to(task)
-            .for_each(|(_, client)| client.answer(last_reply.clone()));
+        for (_, client) in self.clients.connected_to(task) {
+            client.answer(last_reply.clone());
+        }
     }
 
-    pub(super) fn announce(&mut self, task: Option<Task>, status: &AppStatus) {
-        self.clients
-            .with(Purpose::Watch)
-            .for_each(|client| client.connection.send(Reply::Status(status.clone())));
+    /// Sends an app's status to the watchers, and to the clients that wait for `task` to start.
+    pub(super) fn publish_status(&mut self, task: Option<Task>, status: &AppStatus) {
+        for client in self.clients.in_state(ClientState::Watch) {
+            client.connection.send(Reply::Status(status.clone()));
+        }
+
         let Some(task) = task else { return };
         let stdin = self.apps.get(task).is_some_and(|app| app.stdin);
         for client in self.clients.iter_mut() {
-            let Purpose::Start {
+            if let ClientState::Start {
                 task: awaited,
                 then_attach,
-            } = client.purpose
-            else {
-                continue;
-            };
-            if awaited == task {
+            } = client.state
+                && awaited == task
+            {
                 client.answer(Reply::Status(status.clone()));
                 if then_attach && status.is_running() {
-                    client.purpose = Purpose::Attach {
+                    client.state = ClientState::Attach {
                         task,
                         stdin,
                         held: Some(false),
@@ -146,7 +150,23 @@ impl Supervisor {
     }
 }
 
-/// Passes output on to an attached client. One that is too slow is told so, rather than given a stream with a gap.
+/// Returns `status` with the app's exit added.
+fn exited_status(status: AppStatus, code: i32, exceeded: Option<Limit>, at: i64) -> AppStatus {
+    // A short program can exit before its start has been handled.
+    let started_at = status.started_at.min(at);
+    AppStatus {
+        pid: 0,
+        started_at,
+        finished_at: at,
+        exit_code: code,
+        oom_killed: exceeded.is_some(),
+        exceeded: exceeded.unwrap_or_default().into(),
+        ..status
+    }
+}
+
+/// Passes output on to an attached client. One that is too slow gets an error, rather than a
+/// stream with a gap.
 fn forward(client: &mut Connection, stream: Stream, output: &[u8]) -> Result<(), Failure> {
     if client.backlog() > MAX_BACKLOG {
         return Err(Failure::new(

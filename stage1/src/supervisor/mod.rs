@@ -1,5 +1,7 @@
-//! The pod's one long-lived process. It takes the daemon's requests, drives the engine, and records what becomes of
-//! each app, whether or not the daemon is there to hear it.
+//! The main loop of the pod's one long-lived process.
+//!
+//! The supervisor takes the daemon's requests, drives the engine, and records what becomes of each
+//! app, whether or not the daemon is running.
 
 mod apps;
 mod clients;
@@ -20,25 +22,25 @@ use protocol::LAST_WORDS;
 use protocol::error::warn;
 
 use self::apps::Apps;
-use self::clients::{Clients, Purpose};
+use self::clients::{Client, ClientState, Clients};
 use crate::engine::{Engine, EngineFactory};
 
-/// Tokens below the first client's.
+// The poller's tokens. Those of clients come after these.
 const LISTENER: u64 = 0;
 const SIGNALS: u64 = 1;
 const ENGINE: u64 = 2;
 
 /// A pipe's default capacity.
 const READ_SIZE: usize = 64 << 10;
-/// How many events the engine gets before clients have their turn.
-const ENGINE_TURN: usize = 16;
+/// How many of the engine's events are handled before clients are served again.
+const MAX_EVENTS_PER_TURN: usize = 16;
 
 struct Supervisor {
     pod_dir: PathBuf,
     poller: Poller,
     clients: Clients,
     create_engine: EngineFactory,
-    /// Once the daemon has sent the pod.
+    /// This is `None` until the daemon has sent the pod.
     engine: Option<Box<dyn Engine>>,
     apps: Apps,
     /// When the pod began to stop.
@@ -66,6 +68,7 @@ pub fn run(pod_dir: &Path, create_engine: EngineFactory) -> Result<()> {
     };
     let served = supervisor.serve(&listener, &signals);
     supervisor.engine = None;
+
     let outcome = if supervisor.init_died {
         served.and(Err(anyhow!("the pod's init was killed")))
     } else {
@@ -73,10 +76,12 @@ pub fn run(pod_dir: &Path, create_engine: EngineFactory) -> Result<()> {
     };
     if let Err(error) = &outcome {
         supervisor.apps.finish_logs();
-        // It is in the journal too.
+        // A failure to write this is ignored, since the error also goes to the journal.
         let _ = std::fs::write(pod_dir.join(LAST_WORDS), format!("{error:#}"));
     }
-    // The daemon takes the end of its connection for our death, and kills what is left. Let that not be us.
+
+    // Keep the sockets open until this process exits. When they close, the daemon kills the pod's
+    // cgroup, which would cut our own shutdown short.
     std::mem::forget(supervisor.clients);
     outcome
 }
@@ -89,12 +94,13 @@ fn take_listener() -> Result<UnixListener> {
     Ok(listener)
 }
 
+/// Detaches this process from its launcher, and returns the descriptor on which its signals arrive.
 fn detach() -> Result<SignalFd> {
-    // Under systemd we lead a session already.
+    // This fails under systemd, where the process leads a session already.
     let _ = nix::unistd::setsid();
     nix::unistd::chdir("/")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
-    // Every process that we fork inherits this, and so is closed to apps from its first moment.
+    // Forked children inherit this, so apps cannot inspect them even for a moment.
     nix::sys::prctl::set_dumpable(false)?;
 
     let mask: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
@@ -114,33 +120,35 @@ impl Supervisor {
         loop {
             match self.poller.next(timeout)? {
                 None | Some((ENGINE, _)) => {}
-                Some((LISTENER, _)) => self
-                    .clients
-                    .accept(listener)
-                    .unwrap_or_else(|error| warn(&error)),
+                Some((LISTENER, _)) => {
+                    if let Err(error) = self.clients.accept(listener) {
+                        warn(&error);
+                    }
+                }
                 Some((SIGNALS, _)) => {
-                    if signals
-                        .read_signal()?
-                        .is_some_and(|signal| signal.ssi_signo != Signal::SIGHUP as u32)
+                    if let Some(signal) = signals.read_signal()?
+                        && signal.ssi_signo != Signal::SIGHUP as u32
                     {
                         self.stop_gracefully();
                     }
                 }
                 Some((client, readiness)) => {
-                    self.clients.ready(client, readiness, &mut buffer);
-                    self.take_requests(client);
+                    self.clients
+                        .handle_readiness(client, readiness, &mut buffer);
+                    self.handle_requests(client);
                 }
             }
+
             let next_kill = self.kill_overdue_apps();
-            self.tend_clients()?;
-            let busy = self.take_events(&mut buffer)?;
-            let prodded = self.tend_clients()?;
+            self.update_clients()?;
+            let busy = self.handle_events(&mut buffer)?;
+            let sent_commands = self.update_clients()?;
 
             let abandoned = self.engine.is_none() && self.clients.is_empty();
             if abandoned || (self.stopping.is_some() && self.apps.is_empty()) {
                 return Ok(());
             }
-            timeout = if busy || prodded {
+            timeout = if busy || sent_commands {
                 Some(Duration::ZERO)
             } else {
                 next_kill
@@ -148,111 +156,131 @@ impl Supervisor {
         }
     }
 
-    /// True if the engine may have more.
-    fn take_events(&mut self, buffer: &mut [u8]) -> Result<bool> {
-        for _ in 0..ENGINE_TURN {
+    /// Handles some of the engine's events. Returns true if it may have more.
+    fn handle_events(&mut self, buffer: &mut [u8]) -> Result<bool> {
+        for _ in 0..MAX_EVENTS_PER_TURN {
             let Some(engine) = &mut self.engine else {
                 return Ok(false);
             };
             let Some(event) = engine.next_event(buffer)? else {
                 return Ok(false);
             };
-            self.handle(event, buffer);
+            self.handle_event(event, buffer);
         }
         Ok(true)
     }
 
-    /// Matches each command to its caller's pace, and lets go of finished clients. True if the engine was given orders.
-    fn tend_clients(&mut self) -> Result<bool> {
-        let mut prodded = false;
+    /// Tells the engine about clients that have left or fallen behind, and closes finished ones.
+    /// Returns true if the engine was sent any command.
+    fn update_clients(&mut self) -> Result<bool> {
+        let mut sent_commands = false;
         if let Some(engine) = &mut self.engine {
             for client in self.clients.iter_mut() {
-                let connection = &client.connection;
-                let is_gone = connection.ended || connection.broken;
-                if let Purpose::Attach {
-                    task, stdin: true, ..
-                } = client.purpose
-                    && is_gone
-                    && self.apps.get(task).is_some_and(|app| app.stdin_once)
-                {
-                    engine.close_input(task);
-                    prodded = true;
+                if client.is_gone() {
+                    sent_commands |= handle_departure(client, engine.as_mut(), &mut self.apps);
                 }
-                if let Purpose::Command {
-                    task,
-                    handle: Some(_),
-                    held,
-                    ..
-                } = client.purpose
-                    && is_gone
-                {
-                    // The command runs on. The engine keeps reading its output, which now goes to nobody.
-                    engine.close_input(task);
-                    if held {
-                        engine.hold_output(task, false);
-                    }
-                    client.connection.broken = true;
-                    prodded = true;
-                    continue;
-                }
-                if let Purpose::Command { task, killed, .. } = &mut client.purpose
-                    && is_gone
-                    && !std::mem::replace(killed, true)
-                {
-                    engine.kill(*task);
-                    prodded = true;
-                }
-                let is_leaving = is_gone && matches!(client.purpose, Purpose::Attach { .. });
-                let (Purpose::Command { task, held, .. }
-                | Purpose::Attach {
-                    task,
-                    held: Some(held),
-                    ..
-                }) = &mut client.purpose
-                else {
-                    continue;
-                };
-                let behind = connection.backlog() > 0 && !connection.broken && !is_leaving;
-                if std::mem::replace(held, behind) != behind {
-                    engine.hold_output(*task, behind);
-                    prodded = true;
-                }
+                sent_commands |= update_output_hold(client, engine.as_mut());
             }
         }
-        self.clients.sweep(&self.poller)?;
-        Ok(prodded)
+        self.clients.close_finished_and_watch(&self.poller)?;
+        Ok(sent_commands)
     }
 
+    /// Sends each app its stop signal, unless the pod is stopping already.
     fn stop_gracefully(&mut self) {
-        let (None, engine) = (self.stopping, &mut self.engine) else {
+        if self.stopping.is_some() {
+            return;
+        }
+        self.stopping = Some(Instant::now());
+
+        let Some(engine) = &mut self.engine else {
             return;
         };
-        self.stopping = Some(Instant::now());
-        let Some(engine) = engine else { return };
         for (task, app) in self.apps.iter() {
-            engine
-                .signal(task, app.stop_signal)
-                .unwrap_or_else(|error| warn(&error));
+            if let Err(error) = engine.signal(task, app.stop_signal) {
+                warn(&error);
+            }
         }
     }
 
     fn stop_at_once(&mut self) {
         self.stopping.get_or_insert_with(Instant::now);
         if let Some(engine) = &mut self.engine {
-            self.apps.iter().for_each(|(task, _)| engine.kill(task));
+            for (task, _) in self.apps.iter() {
+                engine.kill(task);
+            }
         }
     }
 
-    /// Returns the time until the next grace period ends.
+    /// Kills the apps whose grace period is over, and returns the time until the next one ends.
     fn kill_overdue_apps(&mut self) -> Option<Duration> {
-        let (waited, engine) = (self.stopping?.elapsed(), self.engine.as_mut()?);
-        self.apps
-            .iter()
-            .filter(|(_, app)| app.grace <= waited)
-            .for_each(|(task, _)| engine.kill(task));
+        let waited = self.stopping?.elapsed();
+        let engine = self.engine.as_mut()?;
+        for (task, app) in self.apps.iter() {
+            if app.grace <= waited {
+                engine.kill(task);
+            }
+        }
         self.apps
             .iter()
             .filter_map(|(_, app)| app.grace.checked_sub(waited))
             .min()
     }
+}
+
+/// Closes the input of, or kills, the task of a client that has gone. Returns true if the engine
+/// was sent a command.
+fn handle_departure(client: &mut Client, engine: &mut dyn Engine, apps: &mut Apps) -> bool {
+    match &mut client.state {
+        ClientState::Attach {
+            task, stdin: true, ..
+        } if apps.get(*task).is_some_and(|app| app.stdin_once) => {
+            engine.close_input(*task);
+            true
+        }
+        // A command with a handle runs on. The engine keeps reading its output, which is dropped.
+        ClientState::Command {
+            task,
+            handle: Some(_),
+            held,
+            ..
+        } => {
+            engine.close_input(*task);
+            if *held {
+                engine.hold_output(*task, false);
+                *held = false;
+            }
+            client.connection.broken = true;
+            true
+        }
+        ClientState::Command { task, killed, .. } if !*killed => {
+            *killed = true;
+            engine.kill(*task);
+            true
+        }
+        _ => false,
+    }
+}
+
+/// Holds a task's output while its client is behind, and releases it afterwards. Returns true if
+/// the engine was sent a command.
+fn update_output_hold(client: &mut Client, engine: &mut dyn Engine) -> bool {
+    let is_detaching = client.is_gone() && matches!(client.state, ClientState::Attach { .. });
+    let (task, held) = match &mut client.state {
+        ClientState::Command { task, held, .. } => (*task, held),
+        ClientState::Attach {
+            task,
+            held: Some(held),
+            ..
+        } => (*task, held),
+        _ => return false,
+    };
+
+    let is_behind = client.connection.backlog() > 0 && !client.connection.broken && !is_detaching;
+    if *held == is_behind {
+        return false;
+    }
+    *held = is_behind;
+    engine.hold_output(task, is_behind);
+    true
 }

@@ -1,4 +1,4 @@
-//! What the supervisor does when asked. `stage1.proto` says what each request means.
+//! Handles the daemon's requests. `stage1.proto` says what each one means.
 
 use std::num::NonZeroU64;
 
@@ -10,61 +10,71 @@ use protocol::{
 };
 
 use super::apps::LiveApp;
-use super::clients::Purpose;
+use super::clients::ClientState;
 use super::{ENGINE, Supervisor};
 use crate::engine::{Engine, Task};
 
-/// What to send now, and what the client waits for after that.
-type Outcome = (Option<reply::Kind>, Purpose);
+/// The reply to send now, if any, and the client's next state.
+type Outcome = (Option<reply::Kind>, ClientState);
 
 const DONE: reply::Kind = reply::Kind::Done(Empty {});
 
+/// Returns the outcome for a client whose exec or dial has been handed to the engine.
+fn await_command(task: Task, handle: Option<NonZeroU64>) -> Outcome {
+    let state = ClientState::Command {
+        task,
+        handle,
+        held: false,
+        killed: false,
+    };
+    (None, state)
+}
+
 impl Supervisor {
-    pub(super) fn take_requests(&mut self, token: u64) {
+    /// Handles every request that has arrived from the client with this token.
+    pub(super) fn handle_requests(&mut self, token: u64) {
         while let Some(client) = self.clients.get(token) {
-            let purpose = client.purpose;
-            let outcome = match client.connection.next_request() {
+            let state = client.state;
+            let request = match client.connection.next_request() {
+                Ok(Some(request)) => request,
                 Ok(None) => return,
-                Ok(Some(_)) if purpose == Purpose::Answered => continue,
-                Ok(Some(None)) => Err(error_with_code!(
+                Err(error) => {
+                    client.connection.broken = true;
+                    protocol::error::warn(&error);
+                    return;
+                }
+            };
+            if state == ClientState::Answered {
+                continue;
+            }
+
+            let outcome = match request.kind {
+                None => Err(error_with_code!(
                     Unimplemented,
                     "this pod's supervisor is too old for the request"
                 )),
-                Ok(Some(Some(request))) if purpose == Purpose::Unknown => self.begin(request),
-                Ok(Some(Some(request))) => self.follow_up(token, purpose, request),
+                Some(request) if state == ClientState::New => self.handle_first_request(request),
+                Some(request) => self.handle_follow_up(token, state, request),
+            };
+            let (reply, next_state) = match outcome {
+                Ok(outcome) => outcome,
                 Err(error) => {
-                    client.connection.broken = true;
-                    return protocol::error::warn(&error);
+                    let failure = reply::Kind::Failure(Failure::from_error(&error));
+                    (Some(failure), ClientState::Answered)
                 }
             };
-            let failed = |error| {
-                (
-                    Some(reply::Kind::Failure(Failure::from_error(&error))),
-                    Purpose::Answered,
-                )
-            };
-            let (reply, purpose) = outcome.unwrap_or_else(failed);
+
             if let Some(client) = self.clients.get(token) {
-                reply
-                    .into_iter()
-                    .for_each(|reply| client.connection.send(reply));
-                client.purpose = purpose;
+                if let Some(reply) = reply {
+                    client.connection.send(reply);
+                }
+                client.state = next_state;
             }
         }
     }
 
-    fn begin(&mut self, request: Request) -> Result<Outcome> {
-        let command = |task, handle| {
-            Ok((
-                None,
-                Purpose::Command {
-                    task,
-                    handle,
-                    held: false,
-                    killed: false,
-                },
-            ))
-        };
+    /// Handles the request that opens a call.
+    fn handle_first_request(&mut self, request: Request) -> Result<Outcome> {
         match request {
             Request::Watch(_) => {
                 let pid = nix::unistd::getpid().as_raw();
@@ -73,7 +83,7 @@ impl Supervisor {
                     apps: self.apps.snapshot(),
                     pid,
                 };
-                return Ok((Some(reply::Kind::Hello(hello)), Purpose::Watch));
+                return Ok((Some(reply::Kind::Hello(hello)), ClientState::Watch));
             }
             Request::Init(pod) => self.init(pod)?,
             Request::Start(app) => return self.start(app),
@@ -85,21 +95,22 @@ impl Supervisor {
             Request::Update(update) => {
                 let (task, _) = self.apps.running(&update.app)?;
                 self.engine()?.update(task, &update.resources);
-                return Ok((None, Purpose::Update(task)));
+                return Ok((None, ClientState::Update(task)));
             }
-            Request::ReopenLog(id) => self.apps.running(&id)?.1.mux.reopen_log()?,
+            Request::ReopenLog(id) => {
+                let (_, app) = self.apps.running(&id)?;
+                app.mux.reopen_log()?;
+            }
             Request::Exec(exec) => {
                 let (app, _) = self.apps.running(&exec.app)?;
-                return command(
-                    self.engine()?.exec(app, &exec)?,
-                    NonZeroU64::new(exec.handle),
-                );
+                let task = self.engine()?.exec(app, &exec)?;
+                return Ok(await_command(task, NonZeroU64::new(exec.handle)));
             }
             Request::Attach(attach) => {
                 let (task, app) = self.apps.running(&attach.app)?;
                 return Ok((
                     Some(DONE),
-                    Purpose::Attach {
+                    ClientState::Attach {
                         task,
                         stdin: attach.stdin && app.stdin,
                         held: None,
@@ -110,16 +121,17 @@ impl Supervisor {
                 let port = port
                     .try_into()
                     .map_err(|_| error_with_code!(InvalidArgument, "{port} is not a port"))?;
-                return command(self.engine()?.dial(port)?, None);
+                let task = self.engine()?.dial(port)?;
+                return Ok(await_command(task, None));
             }
             Request::KillExec(handle) => {
-                if let Some(task) = self.clients.command_with(handle) {
+                if let Some(task) = self.clients.command_with_handle(handle) {
                     self.engine()?.kill(task);
                 }
             }
             Request::KillPod(_) => {
                 self.stop_at_once();
-                return Ok((None, Purpose::Watch));
+                return Ok((None, ClientState::Watch));
             }
             Request::Input(_) | Request::CloseInput(_) | Request::Resize(_) => {
                 bail_with_code!(
@@ -128,36 +140,42 @@ impl Supervisor {
                 )
             }
         }
-        Ok((Some(DONE), Purpose::Answered))
+        Ok((Some(DONE), ClientState::Answered))
     }
 
-    fn follow_up(&mut self, token: u64, purpose: Purpose, request: Request) -> Result<Outcome> {
-        let (task, may_write, may_close) = match purpose {
-            Purpose::Command { task, .. } => (task, true, true),
-            Purpose::Attach { task, stdin, .. } => (
-                task,
-                stdin,
-                stdin && self.apps.get(task).is_some_and(|app| app.stdin_once),
-            ),
+    /// Handles a later request on a connection, which carries input or a terminal's size.
+    fn handle_follow_up(
+        &mut self,
+        token: u64,
+        state: ClientState,
+        request: Request,
+    ) -> Result<Outcome> {
+        let (task, may_write, may_close) = match state {
+            ClientState::Command { task, .. } => (task, true, true),
+            ClientState::Attach { task, stdin, .. } => {
+                let may_close = stdin && self.apps.get(task).is_some_and(|app| app.stdin_once);
+                (task, stdin, may_close)
+            }
             _ => bail_with_code!(InvalidArgument, "a connection carries one call"),
         };
         match request {
             Request::Input(input) if may_write => {
                 self.engine()?.write(task, &input);
-                self.clients
-                    .get(token)
-                    .into_iter()
-                    .for_each(|client| client.connection.paused = true);
+                if let Some(client) = self.clients.get(token) {
+                    client.connection.paused = true;
+                }
             }
             Request::CloseInput(_) if may_close => self.engine()?.close_input(task),
-            // One that the app waits for stays to the end.
-            Request::CloseInput(_) if !matches!(purpose, Purpose::Attach { held: Some(_), .. }) => {
-                return Ok((Some(DONE), Purpose::Answered));
+            // The end of its input detaches a client, unless the app waits for that client.
+            Request::CloseInput(_)
+                if !matches!(state, ClientState::Attach { held: Some(_), .. }) =>
+            {
+                return Ok((Some(DONE), ClientState::Answered));
             }
             Request::Resize(size) => self.engine()?.resize(task, size),
             _ => {}
         }
-        Ok((None, purpose))
+        Ok((None, state))
     }
 
     fn engine(&mut self) -> Result<&mut Box<dyn Engine>> {
@@ -177,38 +195,48 @@ impl Supervisor {
         Ok(())
     }
 
+    /// Starts an app. If it has been started before, the client gets the outcome of that start.
     fn start(&mut self, app: App) -> Result<Outcome> {
         let then_attach = app.attach.is_some();
         let known = match self.apps.find(&app.id) {
             Some((task, live)) if !live.status.is_running() => {
-                return Ok((None, Purpose::Start { task, then_attach }));
+                return Ok((None, ClientState::Start { task, then_attach }));
             }
             Some((_, live)) => Some(live.status.clone()),
-            None => self.apps.past(&app)?,
+            None => self.apps.past_status(&app)?,
         };
-        let (id, bundle) = (app.id.clone(), app.bundle.clone());
-        let status = match known.ok_or_else(|| self.launch(app)) {
-            Ok(status) => status,
-            Err(Ok(task)) => return Ok((None, Purpose::Start { task, then_attach })),
-            Err(Err(error)) => {
+        if let Some(status) = known {
+            return Ok((Some(reply::Kind::Status(status)), ClientState::Answered));
+        }
+
+        let id = app.id.clone();
+        let bundle = app.bundle.clone();
+        match self.launch(app) {
+            Ok(task) => Ok((None, ClientState::Start { task, then_attach })),
+            Err(error) => {
                 let status = AppStatus::start_failed(id, Failure::from_error(&error));
                 self.apps.record_end(bundle.as_ref(), &status);
-                self.announce(None, &status);
-                status
+                self.publish_status(None, &status);
+                Ok((Some(reply::Kind::Status(status)), ClientState::Answered))
             }
-        };
-        Ok((Some(reply::Kind::Status(status)), Purpose::Answered))
+        }
     }
 
     fn launch(&mut self, app: App) -> Result<Task> {
         if self.stopping.is_some() {
             bail_with_code!(FailedPrecondition, "the pod is stopping");
         }
-        let target = (!app.pid_target.is_empty())
-            .then(|| self.apps.running(&app.pid_target).map(|(task, _)| task));
-        let target = target
-            .transpose()
-            .with_context(|| format!("join the PID namespace of app {}", app.pid_target))?;
+
+        let target = if app.pid_target.is_empty() {
+            None
+        } else {
+            let (task, _) = self
+                .apps
+                .running(&app.pid_target)
+                .with_context(|| format!("join the PID namespace of app {}", app.pid_target))?;
+            Some(task)
+        };
+
         let live = LiveApp::prepare(&app)?;
         let task = self.engine()?.start(app, target)?;
         self.apps.insert(task, live);

@@ -1,4 +1,4 @@
-//! Which devices a cgroup may use: none, but for those that a rule allows.
+//! Restricts a cgroup to the devices that its rules allow.
 
 use std::os::fd::AsFd;
 
@@ -10,6 +10,7 @@ use super::{Cgroup, write};
 use crate::paths;
 use crate::sys::bpf::{self, Instruction};
 
+/// Devices that may be used. A number that is `None` matches any.
 struct Allowed {
     block: bool,
     major: Option<i32>,
@@ -18,17 +19,20 @@ struct Allowed {
 }
 
 impl Cgroup {
-    /// Takes a list that denies everything and then allows some devices, or one that allows everything.
+    /// Applies `rules`, which either deny everything and then allow some devices, or allow
+    /// everything.
     pub fn restrict_devices(&self, rules: &[LinuxDeviceCgroup]) -> Result<()> {
         let Some(allowed) = allowed_by(rules)? else {
             return Ok(());
         };
-        // Where both are mounted v2 is the safer: systemd may move processes around in v1's hierarchy.
+        // Prefer v2 where both are mounted, because systemd may move processes around in v1's
+        // hierarchy.
         if let Some(v2) = self.v2() {
             let dir = paths::open_dir(self.dir_in(v2)).context("open the cgroup")?;
             return bpf::attach_device_filter(dir.as_fd(), &compile(&allowed)?)
                 .context("attach the device filter");
         }
+
         let dir = self
             .v1_dir("devices")
             .context("deny devices: the devices controller is not mounted")?;
@@ -51,11 +55,12 @@ impl Cgroup {
     }
 }
 
+/// Returns whether `rule` allows devices of every type.
 pub fn allows_everything(rule: &LinuxDeviceCgroup) -> bool {
     rule.allow() && rule.typ().is_none_or(|kind| kind == LinuxDeviceType::A)
 }
 
-/// `None` stands for all devices.
+/// Returns the devices that `rules` allow, or `None` if they allow all devices.
 fn allowed_by(rules: &[LinuxDeviceCgroup]) -> Result<Option<Vec<Allowed>>> {
     let mut allowed = Vec::new();
     for rule in rules.iter().skip_while(|rule| !rule.allow()) {
@@ -68,23 +73,26 @@ fn allowed_by(rules: &[LinuxDeviceCgroup]) -> Result<Option<Vec<Allowed>>> {
                 "a rule that denies a device may not follow one that allows any"
             );
         }
-        let number = |number: Option<i64>| {
-            number
-                .filter(|number| *number >= 0)
-                .map(i32::try_from)
-                .transpose()
-        };
         allowed.push(Allowed {
             block: rule.typ() == Some(LinuxDeviceType::B),
-            major: number(rule.major())?,
-            minor: number(rule.minor())?,
+            major: device_number(rule.major())?,
+            minor: device_number(rule.minor())?,
             access: rule.access().clone().unwrap_or_else(|| "rwm".into()),
         });
     }
     Ok(Some(allowed))
 }
 
-/// One block of tests for each device: any mismatch jumps to the next block, and the end of a block allows.
+/// Converts a rule's major or minor number. One that is missing or negative matches any device.
+fn device_number(number: Option<i64>) -> Result<Option<i32>> {
+    match number {
+        Some(number) if number >= 0 => Ok(Some(i32::try_from(number)?)),
+        _ => Ok(None),
+    }
+}
+
+/// Builds the eBPF filter, which has one block of tests for each device. A mismatch jumps to the
+/// next block, and reaching the end of a block allows the access.
 fn compile(allowed: &[Allowed]) -> Result<Vec<Instruction>> {
     const LOAD_WORD: u8 = 0x61;
     const AND: u8 = 0x57;
@@ -93,6 +101,8 @@ fn compile(allowed: &[Allowed]) -> Result<Vec<Instruction>> {
     const JUMP_IF_UNEQUAL: u8 = 0x55;
     const JUMP_IF_ANY_BIT: u8 = 0x45;
     const EXIT: u8 = 0x95;
+
+    // The registers that the program uses.
     let [result, request, kind, access, major, minor] = [0, 1, 2, 3, 4, 5];
     let answer = |value| {
         [
@@ -117,10 +127,18 @@ fn compile(allowed: &[Allowed]) -> Result<Vec<Instruction>> {
             .filter(|(letter, _)| !device.access.contains(*letter))
             .map(|(_, bit)| bit)
             .sum();
+
         let mut tests = vec![(JUMP_IF_UNEQUAL, kind, if device.block { 1 } else { 2 })];
-        tests.extend((denied != 0).then_some((JUMP_IF_ANY_BIT, access, denied)));
-        tests.extend(device.major.map(|number| (JUMP_IF_UNEQUAL, major, number)));
-        tests.extend(device.minor.map(|number| (JUMP_IF_UNEQUAL, minor, number)));
+        if denied != 0 {
+            tests.push((JUMP_IF_ANY_BIT, access, denied));
+        }
+        if let Some(number) = device.major {
+            tests.push((JUMP_IF_UNEQUAL, major, number));
+        }
+        if let Some(number) = device.minor {
+            tests.push((JUMP_IF_UNEQUAL, minor, number));
+        }
+
         for (index, &(jump, register, operand)) in tests.iter().enumerate() {
             let rest_of_block = i16::try_from(tests.len() - index + 1)?;
             program.push(Instruction::new(jump, register, 0, rest_of_block, operand));

@@ -1,4 +1,4 @@
-//! Which hierarchies the machine has, and where.
+//! Finds the cgroup hierarchies that are mounted.
 
 use std::fs;
 
@@ -7,9 +7,12 @@ use protocol::Hierarchy;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
+/// Returns the hierarchies at or directly below `/sys/fs/cgroup`. Fails if there is none.
 pub fn mounted_hierarchies() -> Result<Vec<Hierarchy>> {
     let read = |path| fs::read(path).with_context(|| format!("read {path}"));
-    let (mounts, membership) = (read("/proc/self/mounts")?, read("/proc/self/cgroup")?);
+    let mounts = read("/proc/self/mounts")?;
+    let membership = read("/proc/self/cgroup")?;
+
     let mut hierarchies = parse(
         &String::from_utf8_lossy(&mounts),
         &String::from_utf8_lossy(&membership),
@@ -24,8 +27,9 @@ pub fn mounted_hierarchies() -> Result<Vec<Hierarchy>> {
     Ok(hierarchies)
 }
 
+/// Finds the hierarchies in the text of `/proc/self/mounts` and `/proc/self/cgroup`.
 fn parse(mounts: &str, membership: &str) -> Vec<Hierarchy> {
-    let known: Vec<_> = membership
+    let controller_lists: Vec<_> = membership
         .lines()
         .filter_map(|line| line.split(':').nth(1))
         .collect();
@@ -35,7 +39,7 @@ fn parse(mounts: &str, membership: &str) -> Vec<Hierarchy> {
             continue;
         };
         if mount_point == ROOT {
-            // It covers whatever was mounted there before.
+            // This mount hides whatever was mounted there before.
             found.clear();
         } else if mount_point
             .rsplit_once('/')
@@ -43,12 +47,13 @@ fn parse(mounts: &str, membership: &str) -> Vec<Hierarchy> {
         {
             continue;
         }
+
         let is_mounted = |names: &&&str| {
             names
                 .split(',')
                 .all(|name| options.split(',').any(|option| option == name))
         };
-        let controllers = match (kind, known.iter().find(is_mounted)) {
+        let controllers = match (kind, controller_lists.iter().find(is_mounted)) {
             ("cgroup2", _) => Vec::new(),
             ("cgroup", Some(names)) => names.split(',').map(String::from).collect(),
             _ => continue,
@@ -68,8 +73,10 @@ mod tests {
     use super::*;
 
     fn summary(mounts: &str, membership: &str) -> Vec<String> {
-        let describe =
-            |it: Hierarchy| format!("{} {} {}", it.mount_point, it.v2, it.controllers.join("+"));
+        let describe = |found: Hierarchy| {
+            let controllers = found.controllers.join("+");
+            format!("{} {} {controllers}", found.mount_point, found.v2)
+        };
         parse(mounts, membership)
             .into_iter()
             .map(describe)

@@ -1,4 +1,5 @@
-//! An OCI `linux.resources`, as writes to cgroup files. What it leaves out stays as it is.
+//! Turns an OCI `linux.resources` into writes to cgroup files. A limit that it leaves out keeps its
+//! value.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,10 +11,16 @@ use protocol::error::{Code, ContextWithCode};
 
 use super::{Cgroup, Controller, write};
 
+/// A cgroup file, and the value to write to it.
 type Setting = (PathBuf, String);
 
+/// The controllers whose files a unified setting may name.
+const V2_CONTROLLERS: [&str; 8] = [
+    "cpu", "cpuset", "hugetlb", "io", "memory", "misc", "pids", "rdma",
+];
+
 impl Cgroup {
-    /// All of the limits, or none: after an error, what was written is put back.
+    /// Applies all of the limits or none. After an error, the previous values are written back.
     pub fn limit(&self, resources: &LinuxResources) -> Result<()> {
         let mut undo: Vec<Setting> = Vec::new();
         for (file, value) in self.settings(resources)? {
@@ -31,22 +38,26 @@ impl Cgroup {
                 return Err(cause)
                     .context_with_code(code, || format!("set the cgroup's {name} to {value}"));
             }
-            undo.extend(previous.map(|previous| (file, previous)));
+            if let Ok(previous) = previous {
+                undo.push((file, previous));
+            }
         }
         Ok(())
     }
 
+    /// Returns the writes that apply `resources`, in the order in which they must be made.
     fn settings(&self, resources: &LinuxResources) -> Result<Vec<Setting>> {
         let mut settings = Vec::new();
         if let Some(cpu) = resources.cpu() {
-            self.cpu(cpu, &mut settings)?;
+            self.add_cpu_settings(cpu, &mut settings)?;
         }
         if let Some(memory) = resources.memory() {
-            self.memory(memory, &mut settings)?;
+            self.add_memory_settings(memory, &mut settings)?;
         }
         for limit in resources.hugepage_limits().iter().flatten() {
-            self.hugepages(limit, &mut settings)?;
+            self.add_hugepage_settings(limit, &mut settings)?;
         }
+
         let mut unified: Vec<_> = resources.unified().iter().flatten().collect();
         unified.sort();
         for (name, value) in unified {
@@ -62,92 +73,41 @@ impl Cgroup {
         Ok(settings)
     }
 
-    fn cpu(&self, cpu: &LinuxCpu, settings: &mut Vec<Setting>) -> Result<()> {
+    fn add_cpu_settings(&self, cpu: &LinuxCpu, settings: &mut Vec<Setting>) -> Result<()> {
         for (file, list) in [("cpuset.cpus", cpu.cpus()), ("cpuset.mems", cpu.mems())] {
             if let Some(list) = list {
                 let (Controller::V1(dir) | Controller::V2(dir)) = self.controller("cpuset")?;
                 settings.push((dir.join(file), list.clone()));
             }
         }
+
         if (cpu.shares(), cpu.quota(), cpu.period()) == (None, None, None) {
             return Ok(());
         }
         match self.controller("cpu")? {
-            Controller::V1(dir) => {
-                settings.extend(
-                    cpu.shares()
-                        .map(|shares| (dir.join("cpu.shares"), shares.to_string())),
-                );
-                // v1 checks each write against the parent's share, so the old quota must not meet the new period.
-                let quota_file = dir.join("cpu.cfs_quota_us");
-                if let Some(period) = cpu
-                    .period()
-                    .filter(|period| number_in(&dir, "cpu.cfs_period_us") != Some(*period))
-                {
-                    settings.extend(cpu.quota().map(|_| (quota_file.clone(), "-1".into())));
-                    settings.push((dir.join("cpu.cfs_period_us"), period.to_string()));
-                }
-                settings.extend(
-                    cpu.quota()
-                        .map(|quota| (quota_file, quota.max(-1).to_string())),
-                );
-            }
-            Controller::V2(dir) => {
-                settings.extend(
-                    cpu.shares()
-                        .map(|shares| (dir.join("cpu.weight"), weight(shares).to_string())),
-                );
-                if cpu.quota().is_some() || cpu.period().is_some() {
-                    let current = fs::read_to_string(dir.join("cpu.max")).unwrap_or_default();
-                    let (quota, period) =
-                        current.trim().split_once(' ').unwrap_or(("max", "100000"));
-                    let quota = cpu.quota().map_or_else(|| quota.into(), or_max);
-                    let period = cpu
-                        .period()
-                        .map_or_else(|| period.into(), |period| period.to_string());
-                    settings.push((dir.join("cpu.max"), format!("{quota} {period}")));
-                }
-            }
+            Controller::V1(dir) => add_v1_cpu_settings(&dir, cpu, settings),
+            Controller::V2(dir) => add_v2_cpu_settings(&dir, cpu, settings),
         }
         Ok(())
     }
 
-    /// `swap` is memory and swap together, as in v1. A kernel that does not account swap has no file for it, and
-    /// then only the memory is limited.
-    fn memory(&self, memory: &LinuxMemory, settings: &mut Vec<Setting>) -> Result<()> {
-        let (limit, total) = (memory.limit(), memory.swap());
+    /// Adds the limits on memory and swap. `swap` counts memory and swap together, as in v1. A
+    /// kernel that does not account swap has no file for it, and then only memory is limited.
+    fn add_memory_settings(&self, memory: &LinuxMemory, settings: &mut Vec<Setting>) -> Result<()> {
         match self.controller("memory")? {
-            Controller::V1(dir) => {
-                let total_file = dir.join("memory.memsw.limit_in_bytes");
-                let total = total.filter(|_| total_file.exists());
-                // The total may never be below the limit, not even between two writes.
-                settings.extend(total.and(limit).map(|_| (total_file.clone(), "-1".into())));
-                settings.extend(
-                    limit.map(|limit| (dir.join("memory.limit_in_bytes"), limit.to_string())),
-                );
-                settings.extend(total.map(|total| (total_file, total.to_string())));
-            }
-            Controller::V2(dir) => {
-                let swap_file = dir.join("memory.swap.max");
-                if let Some(total) = total.filter(|_| swap_file.exists()) {
-                    let swap = match limit {
-                        _ if total < 0 => -1,
-                        Some(limit) if (0..=total).contains(&limit) => total - limit,
-                        _ => bail_with_code!(
-                            InvalidArgument,
-                            "a memory and swap limit of {total} needs a memory limit within it"
-                        ),
-                    };
-                    settings.push((swap_file, or_max(swap)));
-                }
-                settings.extend(limit.map(|limit| (dir.join("memory.max"), or_max(limit))));
-            }
+            Controller::V1(dir) => add_v1_memory_settings(&dir, memory, settings),
+            Controller::V2(dir) => add_v2_memory_settings(&dir, memory, settings)?,
         }
         Ok(())
     }
 
-    /// kubelet sends a limit for every page size, also to nodes without the controller. Those run the app without one.
-    fn hugepages(&self, limit: &LinuxHugepageLimit, settings: &mut Vec<Setting>) -> Result<()> {
+    /// Adds a limit on huge pages, if the kernel has the controller. kubelet sends a limit for
+    /// every page size even to nodes without it, and those run the app without the limit.
+    fn add_hugepage_settings(
+        &self,
+        limit: &LinuxHugepageLimit,
+        settings: &mut Vec<Setting>,
+    ) -> Result<()> {
         let size = limit.page_size();
         if !size.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
             bail_with_code!(InvalidArgument, "{size:?} is not a huge page size");
@@ -157,10 +117,9 @@ impl Cgroup {
             Ok(Controller::V2(dir)) => (dir, "max"),
             Err(_) => return Ok(()),
         };
-        let (faults, reservations) = (
-            format!("hugetlb.{size}.{suffix}"),
-            format!("hugetlb.{size}.rsvd.{suffix}"),
-        );
+
+        let faults = format!("hugetlb.{size}.{suffix}");
+        let reservations = format!("hugetlb.{size}.rsvd.{suffix}");
         for file in [dir.join(faults), dir.join(reservations)] {
             if file.exists() {
                 settings.push((file, limit.limit().to_string()));
@@ -169,16 +128,12 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Returns the path of the v2 file `name`, which must belong to a controller.
     fn unified_file(&self, name: &str) -> Result<PathBuf> {
         let controller = name
             .split_once('.')
             .map_or("", |(controller, _)| controller);
-        if name.contains('/')
-            || ![
-                "cpu", "cpuset", "hugetlb", "io", "memory", "misc", "pids", "rdma",
-            ]
-            .contains(&controller)
-        {
+        if name.contains('/') || !V2_CONTROLLERS.contains(&controller) {
             bail_with_code!(
                 InvalidArgument,
                 "the unified setting {name:?} is not a controller's file"
@@ -199,10 +154,98 @@ impl Cgroup {
     }
 }
 
+fn add_v1_cpu_settings(dir: &Path, cpu: &LinuxCpu, settings: &mut Vec<Setting>) {
+    if let Some(shares) = cpu.shares() {
+        settings.push((dir.join("cpu.shares"), shares.to_string()));
+    }
+
+    let quota_file = dir.join("cpu.cfs_quota_us");
+    if let Some(period) = cpu.period()
+        && number_in(dir, "cpu.cfs_period_us") != Some(period)
+    {
+        // Lift the old quota before the period changes, because v1 checks each write against the
+        // parent's share.
+        if cpu.quota().is_some() {
+            settings.push((quota_file.clone(), "-1".into()));
+        }
+        settings.push((dir.join("cpu.cfs_period_us"), period.to_string()));
+    }
+    if let Some(quota) = cpu.quota() {
+        settings.push((quota_file, quota.max(-1).to_string()));
+    }
+}
+
+fn add_v2_cpu_settings(dir: &Path, cpu: &LinuxCpu, settings: &mut Vec<Setting>) {
+    if let Some(shares) = cpu.shares() {
+        settings.push((dir.join("cpu.weight"), weight(shares).to_string()));
+    }
+    if cpu.quota().is_none() && cpu.period().is_none() {
+        return;
+    }
+
+    // One file holds both numbers, so the one that is not given is written back as it is.
+    let current = fs::read_to_string(dir.join("cpu.max")).unwrap_or_default();
+    let (old_quota, old_period) = current.trim().split_once(' ').unwrap_or(("max", "100000"));
+    let quota = match cpu.quota() {
+        Some(quota) => or_max(quota),
+        None => old_quota.into(),
+    };
+    let period = match cpu.period() {
+        Some(period) => period.to_string(),
+        None => old_period.into(),
+    };
+    settings.push((dir.join("cpu.max"), format!("{quota} {period}")));
+}
+
+fn add_v1_memory_settings(dir: &Path, memory: &LinuxMemory, settings: &mut Vec<Setting>) {
+    let total_file = dir.join("memory.memsw.limit_in_bytes");
+    let total = match memory.swap() {
+        Some(total) if total_file.exists() => Some(total),
+        _ => None,
+    };
+
+    if let Some(limit) = memory.limit() {
+        // Lift the total first. It may never be below the limit, not even between two writes.
+        if total.is_some() {
+            settings.push((total_file.clone(), "-1".into()));
+        }
+        settings.push((dir.join("memory.limit_in_bytes"), limit.to_string()));
+    }
+    if let Some(total) = total {
+        settings.push((total_file, total.to_string()));
+    }
+}
+
+fn add_v2_memory_settings(
+    dir: &Path,
+    memory: &LinuxMemory,
+    settings: &mut Vec<Setting>,
+) -> Result<()> {
+    let swap_file = dir.join("memory.swap.max");
+    if let Some(total) = memory.swap()
+        && swap_file.exists()
+    {
+        let swap = match memory.limit() {
+            _ if total < 0 => -1,
+            Some(limit) if (0..=total).contains(&limit) => total - limit,
+            _ => bail_with_code!(
+                InvalidArgument,
+                "a memory and swap limit of {total} needs a memory limit within it"
+            ),
+        };
+        settings.push((swap_file, or_max(swap)));
+    }
+    if let Some(limit) = memory.limit() {
+        settings.push((dir.join("memory.max"), or_max(limit)));
+    }
+    Ok(())
+}
+
 fn number_in(dir: &Path, file: &str) -> Option<u64> {
     fs::read_to_string(dir.join(file)).ok()?.trim().parse().ok()
 }
 
+/// Formats a limit for v2, where a negative one is written as `max`.
 fn or_max(value: i64) -> String {
     if value < 0 {
         "max".into()
@@ -211,7 +254,8 @@ fn or_max(value: i64) -> String {
     }
 }
 
-/// The curve through the minimum, default and maximum of v1's shares and v2's weight, which runc and crun use too.
+/// Converts v1's shares to v2's weight. The curve passes through the minimum, default and maximum
+/// of both, and runc and crun use it too.
 fn weight(shares: u64) -> f64 {
     let log = f64::from(u32::try_from(shares).unwrap_or(u32::MAX).clamp(2, 262_144)).log2();
     // The small offset keeps rounding noise from pushing the three exact points up by one.
@@ -253,7 +297,11 @@ mod tests {
     #[test]
     fn v2_takes_swap_apart_from_memory_and_keeps_the_period() {
         let files = [("memory.swap.max", "max"), ("cpu.max", "max 50000\n")];
-        let resources = json!({"cpu": {"quota": 2000}, "memory": {"limit": 100, "swap": 130}, "unified": {"memory.high": "90"}});
+        let resources = json!({
+            "cpu": {"quota": 2000},
+            "memory": {"limit": 100, "swap": 130},
+            "unified": {"memory.high": "90"},
+        });
         let expected = [
             "cpu.max=2000 50000",
             "memory.swap.max=30",

@@ -1,4 +1,4 @@
-//! Control groups: v2, v1, and the two side by side. A [`Cgroup`] is one path in every mounted hierarchy.
+//! Creates, enters, kills and removes control groups, on v2, v1, or both side by side.
 
 pub mod devices;
 mod hierarchy;
@@ -21,11 +21,13 @@ use rustix::process::{Signal, pidfd_send_signal};
 use crate::paths;
 use crate::sys::process::open_pidfd;
 
-/// The supervisor's own, beside those of the apps.
+/// The name of the supervisor's cgroup, which is a sibling of the apps' cgroups.
 pub const SUPERVISOR: &str = "supervisor";
-/// systemd deletes empty directories in the v1 hierarchies that it has not delegated, at any time.
+/// How often to try to enter a v1 cgroup. systemd may at any time delete empty directories in the
+/// v1 hierarchies that it has not delegated.
 const ATTEMPTS_AGAINST_SYSTEMD: u32 = 10;
 
+/// One path in every mounted hierarchy. The cgroup need not exist yet.
 #[derive(Clone)]
 pub struct Cgroup {
     hierarchies: Arc<[Hierarchy]>,
@@ -40,6 +42,7 @@ enum Controller {
 }
 
 impl Cgroup {
+    /// Names the cgroup at `path` in each of `hierarchies`, without creating it.
     pub fn new(hierarchies: Arc<[Hierarchy]>, path: &str) -> Self {
         Self {
             hierarchies,
@@ -47,6 +50,7 @@ impl Cgroup {
         }
     }
 
+    /// Returns the cgroup `name` directly below this one.
     pub fn child(&self, name: &str) -> Self {
         Self {
             hierarchies: self.hierarchies.clone(),
@@ -54,6 +58,7 @@ impl Cgroup {
         }
     }
 
+    /// Returns the cgroup above this one. The root is its own parent.
     pub fn parent(&self) -> Self {
         Self {
             hierarchies: self.hierarchies.clone(),
@@ -61,26 +66,29 @@ impl Cgroup {
         }
     }
 
+    /// Returns the path from a hierarchy's root, with a leading slash.
     pub fn path(&self) -> String {
         format!("/{}", self.path.display())
     }
 
-    /// A controller's file, from whichever hierarchy has it.
+    /// Reads a controller's file from whichever hierarchy has that controller.
     pub fn read(&self, file: &str) -> io::Result<String> {
         let (Controller::V1(dir) | Controller::V2(dir)) =
             self.controller(file.split('.').next().unwrap_or_default())?;
         fs::read_to_string(dir.join(file))
     }
 
+    /// Returns the hierarchies that this cgroup spans.
     pub fn hierarchies(&self) -> &[Hierarchy] {
         &self.hierarchies
     }
 
+    /// Returns this cgroup's directory below the mount point of `hierarchy`.
     pub fn dir_in(&self, hierarchy: &Hierarchy) -> PathBuf {
         Path::new(&hierarchy.mount_point).join(&self.path)
     }
 
-    /// Whether v2 is all there is.
+    /// Returns whether v2 is the only hierarchy.
     pub fn is_unified(&self) -> bool {
         self.hierarchies.iter().all(|hierarchy| hierarchy.v2)
     }
@@ -97,37 +105,30 @@ impl Cgroup {
     }
 
     fn controller(&self, name: &str) -> io::Result<Controller> {
-        let v1 = self.v1_dir(name).map(Controller::V1);
-        v1.or_else(|| self.v2().map(|v2| Controller::V2(self.dir_in(v2))))
-            .ok_or_else(|| {
-                io::Error::new(
-                    ErrorKind::NotFound,
-                    format!("the {name} controller is not mounted"),
-                )
-            })
+        if let Some(dir) = self.v1_dir(name) {
+            return Ok(Controller::V1(dir));
+        }
+        match self.v2() {
+            Some(v2) => Ok(Controller::V2(self.dir_in(v2))),
+            None => Err(io::Error::new(
+                ErrorKind::NotFound,
+                format!("the {name} controller is not mounted"),
+            )),
+        }
     }
 
     /// Creates the cgroup in the v1 hierarchies and moves this process there.
     pub fn enter_v1(&self) -> Result<()> {
         for hierarchy in self.hierarchies.iter().filter(|hierarchy| !hierarchy.v2) {
             let dir = self.dir_in(hierarchy);
-            // `tasks` moves one thread, which spares the kernel a lock that every fork on the machine needs.
-            let join = || write(&dir.join("tasks"), "0");
-            let attempt = || join().or_else(|_| create(hierarchy, &dir).and_then(|()| join()));
-            let vanished = |error: &io::Error| {
-                matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
-            };
-            let outcome = (1..ATTEMPTS_AGAINST_SYSTEMD)
-                .map(|_| attempt())
-                .find(|it| !it.as_ref().is_err_and(vanished));
-            outcome
-                .unwrap_or_else(attempt)
+            enter_v1_with_retries(hierarchy, &dir)
                 .with_context(|| format!("enter the cgroup {}", dir.display()))?;
         }
         Ok(())
     }
 
-    /// Creates the cgroup in the v2 hierarchy, if there is one, and opens it for a process to be born in.
+    /// Creates the cgroup in the v2 hierarchy, if there is one, and opens it so that a process can
+    /// be cloned into it.
     pub fn create_v2(&self) -> Result<Option<OwnedFd>> {
         let Some(v2) = self.v2() else { return Ok(None) };
         let dir = self.dir_in(v2);
@@ -137,16 +138,14 @@ impl Cgroup {
             .with_context(|| format!("create the cgroup {}", dir.display()))
     }
 
-    /// Where a new process can join `member` on v2. An app that made cgroups of its own, with controllers, has left
-    /// this one unable to hold processes.
+    /// Opens the v2 cgroup in which a new process can join `member`. That is usually this one. But
+    /// if an app has made cgroups of its own, with controllers, this one can no longer hold
+    /// processes.
     pub fn open_v2_beside(&self, member: Pid) -> Result<Option<OwnedFd>> {
         let Some(v2) = self.v2() else { return Ok(None) };
         let mut dir = self.dir_in(v2);
-        if !fs::read_to_string(dir.join("cgroup.subtree_control"))
-            .unwrap_or_default()
-            .trim()
-            .is_empty()
-        {
+        let enabled = fs::read_to_string(dir.join("cgroup.subtree_control")).unwrap_or_default();
+        if !enabled.trim().is_empty() {
             let holds_member =
                 |dir: &PathBuf| read_pids(dir).is_ok_and(|pids| pids.contains(&member));
             dir = subtree(&dir)?.into_iter().find(holds_member).unwrap_or(dir);
@@ -173,37 +172,41 @@ impl Cgroup {
         Ok(())
     }
 
-    /// The live processes here and below.
+    /// Returns the live processes in this cgroup and those below it.
     pub fn members(&self) -> Result<Vec<Pid>> {
-        let tracking = self.v2().map(|v2| self.dir_in(v2));
-        let tracking = tracking.or_else(|| {
-            ["name=systemd", "pids", "memory"]
+        let tracking = match self.v2() {
+            Some(v2) => Some(self.dir_in(v2)),
+            None => ["name=systemd", "pids", "memory"]
                 .iter()
-                .find_map(|it| self.v1_dir(it))
-        });
+                .find_map(|controller| self.v1_dir(controller)),
+        };
         let top = tracking.context("no cgroup hierarchy is mounted")?;
+
         let mut members = Vec::new();
         for dir in subtree(&top)? {
-            // Reading fails for a cgroup that has just been removed, or is threaded; neither has processes.
+            // Reading fails for a cgroup that has just been removed, or is threaded; neither has
+            // processes.
             members.extend(read_pids(&dir).unwrap_or_default());
         }
         Ok(members)
     }
 
-    /// Sends SIGKILL to everything here and below. Without `cgroup.kill`, a fork can slip by: repeat until removed.
+    /// Sends SIGKILL to every process in this cgroup and those below it. Without `cgroup.kill` a
+    /// process that forks can be missed, so repeat this until the cgroup can be removed.
     pub fn kill(&self) -> Result<()> {
-        if self
-            .v2()
-            .is_some_and(|v2| write(&self.dir_in(v2).join("cgroup.kill"), "1").is_ok())
+        if let Some(v2) = self.v2()
+            && write(&self.dir_in(v2).join("cgroup.kill"), "1").is_ok()
         {
             return Ok(());
         }
-        self.members()?
-            .chunks(256)
-            .try_for_each(|pids| self.kill_members(pids))
+        for pids in self.members()?.chunks(256) {
+            self.kill_members(pids)?;
+        }
+        Ok(())
     }
 
-    /// Kills those of `pids` that are still here once we hold them, so a reused PID is never hit.
+    /// Kills those of `pids` that are still members once a pidfd is open for them, so that a reused
+    /// PID is never hit.
     pub fn kill_members(&self, pids: &[Pid]) -> Result<()> {
         let held: Vec<_> = pids
             .iter()
@@ -211,32 +214,34 @@ impl Cgroup {
             .collect();
         let members = self.members()?;
         for (_, process) in held.iter().filter(|(pid, _)| members.contains(pid)) {
-            // It can only have exited since.
+            // This fails only if the process has exited since.
             let _ = pidfd_send_signal(process, Signal::KILL);
         }
         Ok(())
     }
 
-    /// Removes the cgroup and all below it, from every hierarchy. False while processes remain.
+    /// Removes this cgroup and those below it from every hierarchy. Returns false while processes
+    /// remain.
     pub fn remove(&self) -> Result<bool> {
-        self.remove_but(None)
+        self.remove_except(None)
     }
 
-    /// The same, but for its own directory in v2. The kernel may put off the news that a cgroup is empty, and drops it
-    /// with the directory, so systemd would wait for the unit's processes until its timeout.
+    /// Like [`Self::remove`], but keeps this cgroup's own directory in v2.
+    ///
+    /// The kernel may delay the notification that a cgroup is empty, and drops it when the
+    /// directory is removed. systemd would then wait for the unit's processes until its timeout.
     pub fn empty(&self) -> Result<bool> {
         let watched = self.v2().map(|v2| self.dir_in(v2));
-        Ok(self.remove_but(watched.as_deref())? && self.members()?.is_empty())
+        Ok(self.remove_except(watched.as_deref())? && self.members()?.is_empty())
     }
 
-    fn remove_but(&self, kept: Option<&Path>) -> Result<bool> {
+    fn remove_except(&self, kept: Option<&Path>) -> Result<bool> {
         // The hierarchies that track processes go last, so `kill` still finds them.
         let mut hierarchies: Vec<_> = self.hierarchies.iter().collect();
         hierarchies.sort_by_key(|hierarchy| (hierarchy.v2, hierarchy.has("name=systemd")));
-        for top in hierarchies
-            .into_iter()
-            .map(|hierarchy| self.dir_in(hierarchy))
-        {
+
+        for hierarchy in hierarchies {
+            let top = self.dir_in(hierarchy);
             if kept != Some(&top) && fs::remove_dir(&top).or_absent().is_ok() {
                 continue;
             }
@@ -253,7 +258,29 @@ impl Cgroup {
     }
 }
 
-/// One write, to a file that exists: cgroupfs takes each write as a whole command.
+/// Enters the v1 cgroup `dir`, and tries again if systemd has deleted it meanwhile.
+fn enter_v1_with_retries(hierarchy: &Hierarchy, dir: &Path) -> io::Result<()> {
+    for _ in 1..ATTEMPTS_AGAINST_SYSTEMD {
+        match enter_or_create_v1(hierarchy, dir) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {}
+            outcome => return outcome,
+        }
+    }
+    enter_or_create_v1(hierarchy, dir)
+}
+
+fn enter_or_create_v1(hierarchy: &Hierarchy, dir: &Path) -> io::Result<()> {
+    // `tasks` moves one thread, which spares the kernel a lock that every fork on the machine
+    // needs.
+    let tasks = dir.join("tasks");
+    if write(&tasks, "0").is_ok() {
+        return Ok(());
+    }
+    create(hierarchy, dir)?;
+    write(&tasks, "0")
+}
+
+/// Writes `value` to an existing file in one call, since cgroupfs takes each write as a command.
 fn write(file: &Path, value: &str) -> io::Result<()> {
     fs::File::options()
         .write(true)
@@ -270,23 +297,30 @@ fn create(hierarchy: &Hierarchy, dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// A v1 cpuset starts out empty, and then takes no process.
+/// Fills an empty cpuset file from the nearest ancestor that has a value, and returns the value. A
+/// v1 cpuset starts out empty, and accepts no process until it is filled.
 fn inherit_cpuset(dir: &Path, file: &str) -> io::Result<String> {
     let own = fs::read_to_string(dir.join(file))?;
     match dir.parent() {
         Some(parent) if own.trim().is_empty() => {
             let inherited = inherit_cpuset(parent, file)?;
-            write(&dir.join(file), &inherited).map(|()| inherited)
+            write(&dir.join(file), &inherited)?;
+            Ok(inherited)
         }
         _ => Ok(own),
     }
 }
 
-/// Under systemd, delegation has done this for every ancestor, but for the last three. A controller that cannot be enabled
-/// is an error only to an app that asks for one of its limits.
+/// Enables the available controllers for the children of `dir`. Under systemd, delegation has
+/// already done this for all but the last three.
+///
+/// Errors are ignored, since a controller that cannot be enabled matters only to an app that asks
+/// for one of its limits.
 fn enable_controllers(dir: &Path) {
     let read = |file| fs::read_to_string(dir.join(file)).unwrap_or_default();
-    let (available, enabled) = (read("cgroup.controllers"), read("cgroup.subtree_control"));
+    let available = read("cgroup.controllers");
+    let enabled = read("cgroup.subtree_control");
+
     for controller in [
         "cpu", "cpuset", "memory", "io", "pids", "hugetlb", "rdma", "misc",
     ] {
@@ -310,9 +344,10 @@ fn read_pids(dir: &Path) -> io::Result<Vec<Pid>> {
         .collect())
 }
 
-/// `top` and the directories below it, parents first.
+/// Returns `top` and the directories below it, parents first.
 fn subtree(top: &Path) -> Result<Vec<PathBuf>> {
-    let (mut found, mut pending) = (Vec::new(), vec![top.to_owned()]);
+    let mut found = Vec::new();
+    let mut pending = vec![top.to_owned()];
     while let Some(dir) = pending.pop() {
         let entries = fs::read_dir(&dir)
             .or_absent()

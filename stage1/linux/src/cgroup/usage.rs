@@ -1,4 +1,4 @@
-//! What a cgroup has used, in the same units on v1 and v2: bytes and nanoseconds.
+//! Reads what a cgroup has used, in the same units on v1 and v2: bytes and nanoseconds.
 
 use std::path::Path;
 use std::{fs, io};
@@ -7,45 +7,65 @@ use protocol::Limit;
 
 use super::{Cgroup, Controller};
 
+/// A cgroup's use of the processors.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cpu {
+    /// The processor time used so far, in nanoseconds.
     pub total: u64,
+    /// The time spent waiting for a processor, where the kernel reports it.
     pub pressure: Option<Pressure>,
 }
 
+/// A cgroup's use of memory. Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Memory {
+    /// All memory that is charged to the cgroup, including the page cache.
     pub usage: u64,
-    /// What cannot be reclaimed at once: the usage without inactive file pages.
+    /// The usage without inactive file pages, which is what cannot be reclaimed at once.
     pub working_set: u64,
+    /// The cgroup's own limit, if it has one.
     pub limit: Option<u64>,
+    /// The anonymous memory.
     pub rss: u64,
+    /// The number of page faults so far, minor and major.
     pub page_faults: u64,
+    /// The number of page faults so far that had to read from storage.
     pub major_page_faults: u64,
+    /// The use of swap, if the kernel accounts for it.
     pub swap: Option<Swap>,
+    /// The time spent waiting for memory, where the kernel reports it.
     pub pressure: Option<Pressure>,
 }
 
+/// A cgroup's use of swap alone, without its memory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Swap {
+    /// The bytes that are swapped out.
     pub usage: u64,
+    /// The most bytes that may be swapped out, if there is a limit.
     pub limit: Option<u64>,
 }
 
+/// The kernel's pressure stall information (PSI) for one resource.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pressure {
+    /// The time in which at least one task was waiting.
     pub some: Stall,
+    /// The time in which all tasks that were not idle were waiting.
     pub full: Stall,
 }
 
+/// Time spent waiting for a resource.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stall {
+    /// The total so far, in nanoseconds.
     pub total: u64,
-    /// Percentages, over 10, 60 and 300 seconds.
+    /// The percentages of the last 10, 60 and 300 seconds.
     pub averages: [f64; 3],
 }
 
 impl Cgroup {
+    /// Reads the processor counters. Fails if the cgroup is gone.
     pub fn cpu_usage(&self) -> io::Result<Cpu> {
         let total = match self.controller("cpuacct")? {
             Controller::V1(dir) => number(&dir, "cpuacct.usage")?,
@@ -59,57 +79,31 @@ impl Cgroup {
         })
     }
 
+    /// Reads the memory counters. One that `memory.stat` lacks is reported as zero.
     pub fn memory_usage(&self) -> io::Result<Memory> {
-        let (dir, [usage_file, limit_file], [inactive_file, rss, faults, major_faults]) =
-            match self.controller("memory")? {
-                Controller::V1(dir) => (
-                    dir,
-                    ["memory.usage_in_bytes", "memory.limit_in_bytes"],
-                    [
-                        "total_inactive_file",
-                        "total_rss",
-                        "total_pgfault",
-                        "total_pgmajfault",
-                    ],
-                ),
-                Controller::V2(dir) => (
-                    dir,
-                    ["memory.current", "memory.max"],
-                    ["inactive_file", "anon", "pgfault", "pgmajfault"],
-                ),
-            };
-        let (usage, stat) = (number(&dir, usage_file)?, Table::read(&dir, "memory.stat")?);
-        let memory_limit = limit(&dir, limit_file);
-        let swap = match stat.find("total_swap") {
-            Some(usage) => {
-                let total = stat
-                    .find("hierarchical_memsw_limit")
-                    .filter(|total| *total < UNLIMITED);
-                Some(Swap {
-                    usage,
-                    limit: total
-                        .zip(memory_limit)
-                        .map(|(total, memory)| total.saturating_sub(memory)),
-                })
-            }
-            None => number(&dir, "memory.swap.current").ok().map(|usage| Swap {
-                usage,
-                limit: limit(&dir, "memory.swap.max"),
-            }),
+        let (dir, names) = match self.controller("memory")? {
+            Controller::V1(dir) => (dir, V1_MEMORY),
+            Controller::V2(dir) => (dir, V2_MEMORY),
         };
+        let usage = number(&dir, names.usage_file)?;
+        let stat = Table::read(&dir, "memory.stat")?;
+        let memory_limit = limit(&dir, names.limit_file);
+        let swap = swap_usage(&dir, &stat, memory_limit);
+
         Ok(Memory {
             usage,
-            working_set: usage.saturating_sub(stat.get(inactive_file)),
+            working_set: usage.saturating_sub(stat.get(names.inactive_file)),
             limit: memory_limit,
-            rss: stat.get(rss),
-            page_faults: stat.get(faults),
-            major_page_faults: stat.get(major_faults),
+            rss: stat.get(names.rss),
+            page_faults: stat.get(names.faults),
+            major_page_faults: stat.get(names.major_faults),
             swap,
             pressure: self.pressure("memory"),
         })
     }
 
-    /// How many processes the OOM killer has killed here. The kernel counts before it sends the signal.
+    /// Returns how many processes the OOM killer has killed here. The kernel counts a kill before
+    /// it sends the signal.
     pub fn oom_kills(&self) -> io::Result<u64> {
         let events = match self.controller("memory")? {
             Controller::V1(dir) => Table::read(&dir, "memory.oom_control")?,
@@ -118,23 +112,25 @@ impl Cgroup {
         Ok(events.get("oom_kill"))
     }
 
-    /// Whose limit an OOM kill in this app's cgroup was for. Above the pod's own cgroup is the one with kubelet's limits.
+    /// Returns whose limit caused an OOM kill in this app's cgroup.
     pub fn exceeded_limit(&self) -> Limit {
+        let has_run_out = |cgroup: &Cgroup| cgroup.has_run_out().unwrap_or(false);
+        // kubelet's limits are on the cgroup above the pod's own.
         let pod = self.parent();
-        match [self, &pod, &pod.parent()]
-            .iter()
-            .position(|cgroup| cgroup.has_run_out().unwrap_or(false))
-        {
-            Some(0) => Limit::App,
-            Some(_) => Limit::Pod,
-            None => Limit::Node,
+        if has_run_out(self) {
+            Limit::App
+        } else if has_run_out(&pod) || has_run_out(&pod.parent()) {
+            Limit::Pod
+        } else {
+            Limit::Node
         }
     }
 
     fn has_run_out(&self) -> io::Result<bool> {
         Ok(match self.controller("memory")? {
             Controller::V2(dir) => Table::read(&dir, "memory.events.local")?.get("oom") > 0,
-            // v1 does not count that, but a cgroup that has been within a huge page of its limit has hit it.
+            // v1 has no such counter, so a peak within one huge page of the limit counts as hitting
+            // it.
             Controller::V1(dir) => {
                 number(&dir, "memory.max_usage_in_bytes")?.saturating_add(2 << 20)
                     >= number(&dir, "memory.limit_in_bytes")?
@@ -142,15 +138,63 @@ impl Cgroup {
         })
     }
 
-    /// `None` on v1, and where the kernel has PSI off.
+    /// Reads the pressure on `resource`, such as `cpu`. Returns `None` on v1, and where the kernel
+    /// has PSI off.
     pub fn pressure(&self, resource: &str) -> Option<Pressure> {
-        let dir = self.dir_in(self.v2().filter(|_| self.is_unified())?);
-        parse_pressure(&fs::read_to_string(dir.join(format!("{resource}.pressure"))).ok()?)
+        if !self.is_unified() {
+            return None;
+        }
+        let file = self.dir_in(self.v2()?).join(format!("{resource}.pressure"));
+        parse_pressure(&fs::read_to_string(file).ok()?)
     }
 }
 
 /// v1 spells "no limit" as nearly the largest signed number, rounded to the page size.
 const UNLIMITED: u64 = 1 << 62;
+
+/// The names of the memory controller's files, and of the counters in `memory.stat`.
+struct MemoryNames {
+    usage_file: &'static str,
+    limit_file: &'static str,
+    inactive_file: &'static str,
+    rss: &'static str,
+    faults: &'static str,
+    major_faults: &'static str,
+}
+
+const V1_MEMORY: MemoryNames = MemoryNames {
+    usage_file: "memory.usage_in_bytes",
+    limit_file: "memory.limit_in_bytes",
+    inactive_file: "total_inactive_file",
+    rss: "total_rss",
+    faults: "total_pgfault",
+    major_faults: "total_pgmajfault",
+};
+
+const V2_MEMORY: MemoryNames = MemoryNames {
+    usage_file: "memory.current",
+    limit_file: "memory.max",
+    inactive_file: "inactive_file",
+    rss: "anon",
+    faults: "pgfault",
+    major_faults: "pgmajfault",
+};
+
+fn swap_usage(dir: &Path, stat: &Table, memory_limit: Option<u64>) -> Option<Swap> {
+    // v1 has swap in `memory.stat`, with a limit that counts memory and swap together.
+    if let Some(usage) = stat.find("total_swap") {
+        let limit = match (stat.find("hierarchical_memsw_limit"), memory_limit) {
+            (Some(total), Some(memory)) if total < UNLIMITED => Some(total.saturating_sub(memory)),
+            _ => None,
+        };
+        return Some(Swap { usage, limit });
+    }
+
+    Some(Swap {
+        usage: number(dir, "memory.swap.current").ok()?,
+        limit: limit(dir, "memory.swap.max"),
+    })
+}
 
 fn number(dir: &Path, file: &str) -> io::Result<u64> {
     fs::read_to_string(dir.join(file))?
@@ -163,7 +207,7 @@ fn limit(dir: &Path, file: &str) -> Option<u64> {
     number(dir, file).ok().filter(|limit| *limit < UNLIMITED)
 }
 
-/// Lines of a name and a number.
+/// The text of a file in which each line has a name and a number.
 struct Table(String);
 
 impl Table {
@@ -183,18 +227,20 @@ impl Table {
 }
 
 fn parse_pressure(text: &str) -> Option<Pressure> {
-    let stall = |kind: &str| {
-        let line = text.lines().find_map(|line| line.strip_prefix(kind))?;
-        let field = |name: &str| line.split(' ').find_map(|field| field.strip_prefix(name));
-        let average = |name| field(name)?.parse().ok();
-        Some(Stall {
-            total: field("total=")?.parse::<u64>().ok()?.saturating_mul(1000),
-            averages: [average("avg10=")?, average("avg60=")?, average("avg300=")?],
-        })
-    };
     Some(Pressure {
-        some: stall("some")?,
-        full: stall("full").unwrap_or_default(),
+        some: parse_stall(text, "some")?,
+        full: parse_stall(text, "full").unwrap_or_default(),
+    })
+}
+
+/// Parses the line of a pressure file that starts with `kind`.
+fn parse_stall(text: &str, kind: &str) -> Option<Stall> {
+    let line = text.lines().find_map(|line| line.strip_prefix(kind))?;
+    let field = |name: &str| line.split(' ').find_map(|field| field.strip_prefix(name));
+    let average = |name| field(name)?.parse().ok();
+    Some(Stall {
+        total: field("total=")?.parse::<u64>().ok()?.saturating_mul(1000),
+        averages: [average("avg10=")?, average("avg60=")?, average("avg300=")?],
     })
 }
 

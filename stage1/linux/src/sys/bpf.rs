@@ -1,11 +1,11 @@
-//! Loading a cgroup's device filter.
+//! Loads a cgroup's device filter.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use super::check;
 
-/// struct bpf_insn.
+/// One eBPF instruction, laid out as `struct bpf_insn`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Instruction {
@@ -16,6 +16,7 @@ pub struct Instruction {
 }
 
 impl Instruction {
+    /// Encodes an instruction. `destination` and `source` are the numbers of registers.
     pub const fn new(code: u8, destination: u8, source: u8, offset: i16, immediate: i32) -> Self {
         // The two registers are C bit fields, whose order follows the byte order.
         let registers = if cfg!(target_endian = "little") {
@@ -32,7 +33,8 @@ impl Instruction {
     }
 }
 
-/// The filter stays for as long as the cgroup does. Filters of its ancestors and descendants apply as well.
+/// Attaches `program` to a v2 cgroup for as long as the cgroup exists. The filters of its ancestors
+/// and descendants apply as well.
 pub fn attach_device_filter(cgroup: BorrowedFd<'_>, program: &[Instruction]) -> io::Result<()> {
     const PROG_LOAD: libc::c_int = 5;
     const PROG_ATTACH: libc::c_int = 8;
@@ -61,7 +63,8 @@ pub fn attach_device_filter(cgroup: BorrowedFd<'_>, program: &[Instruction]) -> 
         instructions: program.as_ptr().expose_provenance() as u64,
         licence: c"Apache-2.0".as_ptr().expose_provenance() as u64,
     };
-    // SAFETY: `load` is a prefix of union bpf_attr, and the kernel only reads it and the two live buffers that it names.
+    // SAFETY: `load` is a prefix of union bpf_attr, and the kernel only reads it and the two live
+    // buffers that it names.
     let fd = check(unsafe {
         libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>())
     })?;
@@ -74,7 +77,8 @@ pub fn attach_device_filter(cgroup: BorrowedFd<'_>, program: &[Instruction]) -> 
         kind: CGROUP_DEVICE,
         flags: ALLOW_MULTI,
     };
-    // SAFETY: `attach` is a prefix of union bpf_attr without pointers, and the kernel only reads it.
+    // SAFETY: `attach` is a prefix of union bpf_attr without pointers, and the kernel only reads
+    // it.
     check(unsafe {
         libc::syscall(
             libc::SYS_bpf,
@@ -82,6 +86,6 @@ pub fn attach_device_filter(cgroup: BorrowedFd<'_>, program: &[Instruction]) -> 
             &raw const attach,
             size_of::<Attach>(),
         )
-    })
-    .map(drop)
+    })?;
+    Ok(())
 }

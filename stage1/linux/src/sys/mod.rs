@@ -1,4 +1,4 @@
-//! System calls that no crate wraps safely. This is the only home of `unsafe`; it hands out owned types.
+//! System calls that no crate wraps safely. All `unsafe` code is here, and it returns owned types.
 
 pub mod bpf;
 pub mod file;
@@ -9,6 +9,7 @@ pub mod notify;
 pub mod process;
 pub mod seccomp;
 
+/// Turns a system call's negative result into the error in `errno`.
 fn check(result: impl Into<libc::c_long>) -> std::io::Result<libc::c_long> {
     let result = result.into();
     if result < 0 {

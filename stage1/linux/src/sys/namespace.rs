@@ -1,4 +1,5 @@
-//! User namespaces, which a process with threads can neither make nor join by itself.
+//! Creates and finds user namespaces, which a process with threads can neither make nor join by
+//! itself.
 
 use std::fs::File;
 use std::io;
@@ -11,15 +12,17 @@ use nix::unistd::Pid;
 use super::check;
 use super::process::CloneArgs;
 
-/// A child that does nothing but exist in new namespaces, until this is dropped or we die.
+/// A child that only keeps new namespaces alive, until this is dropped or its parent dies.
 pub struct Placeholder {
     pid: Pid,
-    lifeline: Option<OwnedFd>,
+    /// The write end of a pipe. The child exits when it closes.
+    keep_alive: Option<OwnedFd>,
 }
 
 impl Placeholder {
+    /// Forks the child into new `namespaces`. The caller may have threads.
     pub fn spawn(namespaces: CloneFlags) -> io::Result<Self> {
-        let (waiting, lifeline) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        let (waiting, keep_alive) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         let args = CloneArgs::fork(namespaces.bits().unsigned_abs().into());
         // SAFETY: no memory is shared and no stack given, so this is fork(2).
         let pid = check(unsafe {
@@ -27,8 +30,8 @@ impl Placeholder {
         })?;
         if pid == 0 {
             let mut byte = 0_u8;
-            // SAFETY: other threads may have held locks, so the child makes bare system calls alone, and never returns.
-            // The read writes at most the one byte of `byte`.
+            // SAFETY: other threads may have held locks, so the child makes bare system calls
+            // alone, and never returns. The read writes at most the one byte of `byte`.
             unsafe {
                 libc::dup2(waiting.as_raw_fd(), 0);
                 libc::syscall(libc::SYS_close_range, 1, u32::MAX, 0);
@@ -38,11 +41,11 @@ impl Placeholder {
         }
         Ok(Self {
             pid: Pid::from_raw(pid.try_into().map_err(io::Error::other)?),
-            lifeline: Some(lifeline),
+            keep_alive: Some(keep_alive),
         })
     }
 
-    /// Its `/proc/PID/FILE`.
+    /// Returns the path of `file` in the child's `/proc` directory.
     pub fn path(&self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.pid).into()
     }
@@ -50,14 +53,15 @@ impl Placeholder {
 
 impl Drop for Placeholder {
     fn drop(&mut self) {
-        // A program that another thread is starting may have a copy of the pipe for a while, so it is killed too.
-        self.lifeline = None;
+        // Kill the child as well as closing the pipe. A program that another thread is starting may
+        // hold a copy of the pipe for a while.
+        self.keep_alive = None;
         let _ = super::process::signal(self.pid, libc::SIGKILL);
         while nix::sys::wait::waitpid(self.pid, None) == Err(nix::errno::Errno::EINTR) {}
     }
 }
 
-/// The user namespace that owns `namespace`.
+/// Opens the user namespace that owns `namespace`.
 pub fn owner_of(namespace: impl AsFd) -> io::Result<File> {
     // SAFETY: NS_GET_USERNS takes no argument, so the kernel touches none of our memory.
     let fd = check(unsafe { libc::ioctl(namespace.as_fd().as_raw_fd(), libc::NS_GET_USERNS) })?;

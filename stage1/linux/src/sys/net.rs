@@ -1,4 +1,4 @@
-//! Network devices that are set up by ioctl.
+//! Sets up network devices by ioctl.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -7,7 +7,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::check;
 
-/// In the calling thread's network namespace.
+/// Brings up `lo` in the calling thread's network namespace.
 pub fn bring_up_loopback() -> io::Result<()> {
     const IFF_UP: libc::c_short = 1;
 
@@ -20,7 +20,7 @@ pub fn bring_up_loopback() -> io::Result<()> {
     configure(socket, libc::SIOCSIFFLAGS, "lo", IFF_UP)
 }
 
-/// A new tap device, which lasts as long as its descriptor.
+/// Creates a tap device, which lasts as long as its descriptor.
 pub fn open_tap(name: &str) -> io::Result<OwnedFd> {
     let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR)
         .try_into()
@@ -29,10 +29,11 @@ pub fn open_tap(name: &str) -> io::Result<OwnedFd> {
         .read(true)
         .write(true)
         .open("/dev/net/tun")?;
-    configure(&tap, libc::TUNSETIFF, name, flags).map(|()| tap.into())
+    configure(&tap, libc::TUNSETIFF, name, flags)?;
+    Ok(tap.into())
 }
 
-/// `command` is one that takes an ifreq with a name and flags.
+/// Runs the ioctl `command`, which must take an `ifreq` with a name and flags.
 fn configure(
     fd: impl AsFd,
     command: libc::Ioctl,
@@ -50,5 +51,6 @@ fn configure(
     }
     request.ifr_ifru.ifru_flags = flags;
     // SAFETY: both commands read one ifreq and may write it back, and `request` is one.
-    check(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), command, &raw mut request) }).map(drop)
+    check(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), command, &raw mut request) })?;
+    Ok(())
 }

@@ -1,38 +1,44 @@
-//! The seccomp notifier: system calls that the kernel asks us to answer.
+//! Receives and answers the system calls that a seccomp filter passes to user space.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use super::{check, seccomp};
 
+/// The descriptor on which a filter's calls arrive.
 pub struct Listener(pub OwnedFd);
 
+/// A system call that is waiting for its answer.
 pub struct Call {
     id: u64,
-    /// Of the calling thread, in our PID namespace.
+    /// The ID of the calling thread, in the listener's PID namespace.
     pub pid: u32,
+    /// The system call's number.
     pub number: i32,
+    /// The raw arguments. Pointers among them refer to the caller's memory.
     pub args: [u64; 6],
 }
 
 impl Listener {
-    /// Loads `program`, and returns where the calls go that it passes on.
+    /// Loads `program`, and returns the listener for the calls that it passes on.
     pub fn install(program: &[seccomp::Instruction]) -> io::Result<Self> {
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
             .try_into()
             .map_err(io::Error::other)?;
         let fd = seccomp::load(program.as_flattened(), flags)?;
-        // SAFETY: with that flag, the call above has just created this descriptor, and nothing else owns it.
+        // SAFETY: with that flag, the call above has just created this descriptor, and nothing else
+        // owns it.
         Ok(Self(unsafe {
             OwnedFd::from_raw_fd(fd.try_into().map_err(io::Error::other)?)
         }))
     }
 
-    /// Blocks, unless the descriptor is readable.
+    /// Returns the next call. This blocks unless the descriptor is readable.
     pub fn receive(&self) -> io::Result<Call> {
         // SAFETY: it is all integers, and the kernel demands that they be zero.
         let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-        // SAFETY: the request's number encodes the size of `call`, which is all that the kernel writes.
+        // SAFETY: the request's number encodes the size of `call`, which is all that the kernel
+        // writes.
         check(unsafe {
             libc::ioctl(
                 self.0.as_raw_fd(),
@@ -48,7 +54,7 @@ impl Listener {
         })
     }
 
-    /// Fails unless the caller is still waiting, and so its PID still its own.
+    /// Fails unless the caller is still waiting, which proves that its PID has not been reused.
     pub fn confirm(&self, call: &Call) -> io::Result<()> {
         // SAFETY: the kernel only reads the one u64.
         check(unsafe {
@@ -57,11 +63,12 @@ impl Listener {
                 libc::SECCOMP_IOCTL_NOTIF_ID_VALID,
                 &raw const call.id,
             )
-        })
-        .map(drop)
+        })?;
+        Ok(())
     }
 
-    /// The call returns 0, or fails with `errno` if that is not 0. A caller that has gone needs no answer.
+    /// Makes the call return 0, or fail with `errno` if that is not 0. Errors are ignored, since a
+    /// caller that has gone needs no answer.
     pub fn answer(&self, call: &Call, errno: i32) {
         let response = libc::seccomp_notif_resp {
             id: call.id,

@@ -1,4 +1,4 @@
-//! From a bare initramfs to a machine that can run apps.
+//! Turns a bare initramfs into a machine that can run apps.
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -12,12 +12,31 @@ use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 
 use super::{MODULES, SHARE, SHARE_TAG};
 
-/// Devices are probed in the background.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long to wait for a device, since the kernel probes them in the background.
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Returns the port to the supervisor.
+/// Prepares the machine, and returns the serial port to the supervisor.
 pub fn bring_up() -> Result<OwnedFd> {
     leave_rootfs().context("leave the initial root")?;
+    mount_kernel_filesystems()?;
+    link_standard_streams()?;
+    setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
+    nix::sys::prctl::set_dumpable(false)?;
+    load_modules()?;
+
+    // Have the balloon give free memory back in runs of 64 KiB, and not only of 2 MiB. Errors are
+    // ignored, since a kernel may lack this setting.
+    let _ = fs::write(
+        "/sys/module/page_reporting/parameters/page_reporting_order",
+        "4",
+    );
+
+    fs::create_dir(SHARE)?;
+    wait_for_device(mount_share).context("mount the host's share")?;
+    wait_for_device(open_port).context("open the port to the supervisor")
+}
+
+fn mount_kernel_filesystems() -> Result<()> {
     for (source, dir) in [
         ("proc", "/proc"),
         ("sysfs", "/sys"),
@@ -28,7 +47,11 @@ pub fn bring_up() -> Result<OwnedFd> {
         mount(source, dir, source, MountFlags::NOSUID, None)
             .with_context(|| format!("mount {source}"))?;
     }
-    // Privileged apps get this very /dev.
+    Ok(())
+}
+
+/// Creates `/dev/fd`, `/dev/stdin` and the like, because privileged apps get this same `/dev`.
+fn link_standard_streams() -> Result<()> {
     for (name, target) in [
         ("fd", ""),
         ("stdin", "/0"),
@@ -37,35 +60,23 @@ pub fn bring_up() -> Result<OwnedFd> {
     ] {
         std::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
-    setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
-    nix::sys::prctl::set_dumpable(false)?;
-    load_modules()?;
-    // The balloon then gives free memory back in runs of 64 KiB, not only of 2 MiB. A kernel may have neither.
-    let _ = fs::write(
-        "/sys/module/page_reporting/parameters/page_reporting_order",
-        "4",
-    );
-    fs::create_dir(SHARE)?;
-    soon(|| {
-        Ok(mount(
-            SHARE_TAG,
-            SHARE,
-            "virtiofs",
-            MountFlags::empty(),
-            None,
-        )?)
-    })
-    .context("mount the host's share")?;
-    soon(open_port).context("open the port to the supervisor")
+    Ok(())
 }
 
-pub fn take_on(hostname: &str, time: i64) -> Result<()> {
+fn mount_share() -> Result<()> {
+    mount(SHARE_TAG, SHARE, "virtiofs", MountFlags::empty(), None)?;
+    Ok(())
+}
+
+/// Sets the machine's hostname and clock. `time` is in Unix nanoseconds.
+pub fn set_hostname_and_time(hostname: &str, time: i64) -> Result<()> {
     nix::unistd::sethostname(hostname).with_context(|| format!("set the hostname {hostname}"))?;
     let time = TimeSpec::from_duration(Duration::from_nanos(time.unsigned_abs()));
     clock_settime(ClockId::CLOCK_REALTIME, time).context("set the clock")
 }
 
-/// The kernel's own root mount cannot be pivoted away from, as every app will. A copy on top of it can.
+/// Moves into a copy of the root mount. Every app pivots away from its root, and the kernel's own
+/// root mount does not allow that.
 fn leave_rootfs() -> Result<()> {
     fs::create_dir("/copy")?;
     mount_bind("/", "/copy")?;
@@ -74,6 +85,7 @@ fn leave_rootfs() -> Result<()> {
     Ok(rustix::process::chroot(".")?)
 }
 
+/// Loads the initramfs's modules in the order of their names, and deletes their files.
 fn load_modules() -> Result<()> {
     let mut modules: Vec<_> = fs::read_dir(MODULES)
         .into_iter()
@@ -90,23 +102,24 @@ fn load_modules() -> Result<()> {
     Ok(())
 }
 
-/// There is only the one. It can be open only once, so no app can have it too.
+/// Opens the machine's only virtio port. It can be open only once, so no app can have it too.
 fn open_port() -> Result<OwnedFd> {
     let port = fs::read_dir("/sys/class/virtio-ports")?
         .next()
         .context("there is none")??;
-    Ok(File::options()
-        .read(true)
-        .write(true)
-        .open(std::path::Path::new("/dev").join(port.file_name()))?
-        .into())
+    let path = std::path::Path::new("/dev").join(port.file_name());
+    let file = File::options().read(true).write(true).open(path)?;
+    Ok(file.into())
 }
 
-fn soon<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
+/// Repeats `attempt` until it succeeds or [`DEVICE_TIMEOUT`] has passed.
+fn wait_for_device<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(2)),
+            Err(_) if start.elapsed() < DEVICE_TIMEOUT => {
+                std::thread::sleep(Duration::from_millis(2))
+            }
             outcome => return outcome,
         }
     }

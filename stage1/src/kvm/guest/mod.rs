@@ -1,4 +1,5 @@
-//! PID 1 of a pod's virtual machine. It runs the same engine as `ns`, and takes its commands from the supervisor.
+//! PID 1 of a pod's virtual machine. It runs the same engine as `ns`, and takes its commands from
+//! the supervisor.
 
 mod boot;
 pub mod modprobe;
@@ -13,68 +14,70 @@ use anyhow::{Context, Result, bail};
 use linux::cgroup::{Cgroup, mounted_hierarchies};
 use linux::poller::{Interest, Poller};
 use protocol::error::warn;
-use protocol::{Empty, Failure, Pod};
+use protocol::{App, Empty, Exec, Failure, Pod, error_with_code};
 use rustix::mount::{UnmountFlags, unmount};
 
 use super::serial::{COUNTER_FILES, Serial};
 use crate::engine::{Engine, Event, Stream, Task};
-use crate::kvm::messages::news::Kind as Said;
-use crate::kvm::messages::order::Kind as Ordered;
-use crate::kvm::messages::{Boot, Counters, Exit, News, Order};
+use crate::kvm::messages::guest_event::Kind as EventKind;
+use crate::kvm::messages::guest_request::Kind as RequestKind;
+use crate::kvm::messages::{Boot, Counters, Exit, GuestEvent, GuestRequest};
 use crate::ns::NsEngine;
 
 /// Where the host's share is mounted. It has a bundle for each app, named by its ID.
 pub const SHARE: &str = "/share";
+/// The virtiofs tag of the host's share.
 pub const SHARE_TAG: &str = "pod";
-/// The modules to load are in this directory of the initramfs, named so that they sort in order.
+/// The directory of the initramfs that has the modules to load at boot. Their names sort in the
+/// order of loading.
 pub const MODULES: &str = "modules";
 const POD_CGROUP: &str = "/pod";
+
+// The poller's tokens.
 const SERIAL: u64 = 0;
 const ENGINE: u64 = 1;
-/// With more than this unsent, apps' output stays in their pipes.
+
+/// While this many bytes are unsent, the apps' output stays in their pipes.
 const MAX_BACKLOG: usize = 128 << 10;
-const COUNTERS_EVERY: Duration = Duration::from_secs(2);
+const COUNTERS_INTERVAL: Duration = Duration::from_secs(2);
 
 struct Guest {
     engine: NsEngine,
     cgroup: Cgroup,
     serial: Serial,
-    /// By the supervisor's numbers: ours, and the ID of an app.
-    tasks: BTreeMap<u64, (Task, Option<String>)>,
+    /// The tasks that have not ended, by the supervisor's numbers for them.
+    tasks: BTreeMap<u64, LocalTask>,
 }
 
-/// An error ends the machine, and is among the last lines of its console.
+struct LocalTask {
+    /// The number that the guest's own engine gave the task.
+    task: Task,
+    /// This is `None` for an exec or a dial.
+    app_id: Option<String>,
+}
+
+/// Runs the guest's init. An error ends the machine, and is among the last lines of its console.
 pub fn run() -> Result<Infallible> {
-    let (poller, mut buffer) = (Poller::new()?, vec![0; 64 << 10]);
+    let poller = Poller::new()?;
+    let mut buffer = vec![0; 64 << 10];
     let mut serial = Serial::new(boot::bring_up()?, SERIAL)?;
-    serial.send(&News::default())?;
+    serial.send(&GuestEvent::default())?;
     serial.flush(&poller)?;
-    let boot = loop {
-        // The port reads as closed until the driver has heard that the host is there.
-        if poller.next(None)?.is_some() && !serial.fill(&mut buffer) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        serial.flush(&poller)?;
-        if let Some(Order {
-            kind: Some(Ordered::Boot(boot)),
-            ..
-        }) = serial.next()?
-        {
-            break boot;
-        }
-    };
+
+    let boot = wait_for_boot_request(&mut serial, &poller, &mut buffer)?;
     let set_up = set_up(boot);
-    serial.send(&News {
+    serial.send(&GuestEvent {
         task: 0,
         kind: Some(outcome(set_up.as_ref().err())),
     })?;
     serial.flush(&poller)?;
-    // The supervisor knows why, and ends the machine.
     let Ok((engine, cgroup)) = set_up else {
+        // The supervisor has been sent the error, and will end the machine.
         loop {
             std::thread::park()
         }
     };
+
     Guest {
         engine,
         cgroup,
@@ -84,18 +87,29 @@ pub fn run() -> Result<Infallible> {
     .serve(&poller, &mut buffer)
 }
 
-fn set_up(
-    Boot {
-        pod,
-        time,
-        interfaces,
-        network,
-    }: Boot,
-) -> Result<(NsEngine, Cgroup)> {
-    let pod = pod.unwrap_or_default();
-    boot::take_on(&pod.hostname, time)?;
-    network::configure(&interfaces, network).context("set up the guest's network")?;
+fn wait_for_boot_request(serial: &mut Serial, poller: &Poller, buffer: &mut [u8]) -> Result<Boot> {
+    loop {
+        // The port reads as closed until the driver has learned that the host is connected.
+        if poller.next(None)?.is_some() && !serial.fill(buffer) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        serial.flush(poller)?;
+        if let Some(request) = serial.next::<GuestRequest>()?
+            && let Some(RequestKind::Boot(boot)) = request.kind
+        {
+            return Ok(boot);
+        }
+    }
+}
+
+/// Applies the boot request, and returns the engine and the pod's cgroup.
+fn set_up(request: Boot) -> Result<(NsEngine, Cgroup)> {
+    let pod = request.pod.unwrap_or_default();
+    boot::set_hostname_and_time(&pod.hostname, request.time)?;
+    network::configure(&request.interfaces, request.network)
+        .context("set up the guest's network")?;
     modprobe::install().context("install modprobe")?;
+
     let hierarchies = mounted_hierarchies()?;
     let cgroup = Cgroup::new(hierarchies.clone().into(), POD_CGROUP);
     let pod = Pod {
@@ -108,189 +122,228 @@ fn set_up(
     Ok((NsEngine::new(pod, Path::new(SHARE))?, cgroup))
 }
 
-fn outcome(error: Option<&anyhow::Error>) -> Said {
-    Said::Outcome(error.map(Failure::from_error).unwrap_or_default())
+/// Returns the answer to a boot or an update, which succeeded if there is no `error`.
+fn outcome(error: Option<&anyhow::Error>) -> EventKind {
+    EventKind::Outcome(error.map(Failure::from_error).unwrap_or_default())
+}
+
+fn not_running() -> anyhow::Error {
+    error_with_code!(FailedPrecondition, "the app is not running")
 }
 
 impl Guest {
     fn serve(&mut self, poller: &Poller, buffer: &mut [u8]) -> Result<Infallible> {
-        let mut counted = Instant::now();
+        let mut counters_sent_at = Instant::now();
         loop {
-            while let Some(order) = self.serial.next()? {
-                self.obey(order)?;
+            while let Some(request) = self.serial.next()? {
+                self.handle_request(request)?;
             }
             while self.serial.backlog() < MAX_BACKLOG
                 && let Some(event) = self.engine.next_event(buffer)?
             {
-                self.pass_on(event, buffer)?;
+                self.forward_event(event, buffer)?;
             }
-            if counted.elapsed() >= COUNTERS_EVERY {
-                counted = Instant::now();
-                self.tasks
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .try_for_each(|number| self.count(number))?;
+            if counters_sent_at.elapsed() >= COUNTERS_INTERVAL {
+                counters_sent_at = Instant::now();
+                let numbers: Vec<_> = self.tasks.keys().copied().collect();
+                for number in numbers {
+                    self.send_counters(number)?;
+                }
             }
+
             let may_have_events = self.serial.backlog() >= MAX_BACKLOG;
             self.serial.flush(poller)?;
             let has_room = self.serial.backlog() < MAX_BACKLOG;
-            poller.watch(
-                &self.engine,
-                ENGINE,
-                if has_room {
-                    Interest::EPOLLIN
-                } else {
-                    Interest::empty()
-                },
-            )?;
+            let interest = if has_room {
+                Interest::EPOLLIN
+            } else {
+                Interest::empty()
+            };
+            poller.watch(&self.engine, ENGINE, interest)?;
+
             let timeout = if may_have_events && has_room {
                 Duration::ZERO
             } else {
-                COUNTERS_EVERY.saturating_sub(counted.elapsed())
+                COUNTERS_INTERVAL.saturating_sub(counters_sent_at.elapsed())
             };
-            if matches!(poller.next(Some(timeout))?, Some((SERIAL, _))) && !self.serial.fill(buffer)
+            if let Some((SERIAL, _)) = poller.next(Some(timeout))?
+                && !self.serial.fill(buffer)
             {
                 bail!("the supervisor has gone");
             }
         }
     }
 
-    fn obey(
-        &mut self,
-        Order {
-            task: number,
-            other_task,
-            kind,
-        }: Order,
-    ) -> Result<()> {
-        let (task, other) = [number, other_task]
-            .map(|number| self.tasks.get(&number).map(|(task, _)| *task))
-            .into();
-        let engine = &mut self.engine;
-        let not_running =
-            || protocol::error_with_code!(FailedPrecondition, "the app is not running");
-        let begun = match (kind, task) {
-            (Some(Ordered::Start(app)), _) if other_task != 0 && other.is_none() => {
-                Err(not_running())
-                    .with_context(|| format!("join the PID namespace of app {}", app.pid_target))
-            }
-            (Some(Ordered::Start(app)), _) => engine
-                .start(app.clone(), other)
-                .map(|task| (task, Some(app.id))),
-            (Some(Ordered::Exec(exec)), _) => other
-                .ok_or_else(not_running)
-                .and_then(|app| engine.exec(app, &exec))
-                .map(|task| (task, None)),
-            (Some(Ordered::Dial(port)), _) => {
-                engine.dial(port.try_into()?).map(|task| (task, None))
-            }
-            (Some(Ordered::Update(_)), None) => {
-                return self.say(number, outcome(Some(&not_running())));
-            }
-            (Some(order), Some(task)) => {
-                match order {
-                    Ordered::Signal(signal) => engine
-                        .signal(task, signal)
-                        .unwrap_or_else(|error| warn(&error)),
-                    Ordered::Kill(_) => engine.kill(task),
-                    Ordered::Update(resources) => engine.update(task, &resources),
-                    Ordered::Input(input) => engine.write(task, &input),
-                    Ordered::CloseInput(_) => engine.close_input(task),
-                    Ordered::Resize(size) => engine.resize(task, size),
-                    Ordered::HoldOutput(held) => engine.hold_output(task, held),
-                    Ordered::Boot(_) | Ordered::Start(_) | Ordered::Exec(_) | Ordered::Dial(_) => {}
-                }
-                return Ok(());
-            }
-            _ => return Ok(()),
+    fn handle_request(&mut self, request: GuestRequest) -> Result<()> {
+        let number = request.task;
+        let Some(kind) = request.kind else {
+            return Ok(());
         };
-        match begun {
-            Ok(task) => drop(self.tasks.insert(number, task)),
-            Err(error) => self.say(number, Said::Failed(Failure::from_error(&error)))?,
+        let started = match kind {
+            RequestKind::Start(app) => self.start_app(app, request.other_task),
+            RequestKind::Exec(exec) => self.start_exec(&exec, request.other_task),
+            RequestKind::Dial(port) => self.start_dial(port.try_into()?),
+            command => return self.control_task(number, command),
+        };
+
+        match started {
+            Ok(local) => {
+                self.tasks.insert(number, local);
+                Ok(())
+            }
+            Err(error) => self.send(number, EventKind::Failed(Failure::from_error(&error))),
+        }
+    }
+
+    /// Returns the engine's task for one of the supervisor's numbers.
+    fn engine_task(&self, number: u64) -> Option<Task> {
+        self.tasks.get(&number).map(|local| local.task)
+    }
+
+    /// Starts an app in the PID namespace of the task `target_number`, unless that is 0.
+    fn start_app(&mut self, app: App, target_number: u64) -> Result<LocalTask> {
+        let pid_target = self.engine_task(target_number);
+        if target_number != 0 && pid_target.is_none() {
+            return Err(not_running())
+                .with_context(|| format!("join the PID namespace of app {}", app.pid_target));
+        }
+        let task = self.engine.start(app.clone(), pid_target)?;
+        Ok(LocalTask {
+            task,
+            app_id: Some(app.id),
+        })
+    }
+
+    fn start_exec(&mut self, exec: &Exec, app_number: u64) -> Result<LocalTask> {
+        let app = self.engine_task(app_number).ok_or_else(not_running)?;
+        let task = self.engine.exec(app, exec)?;
+        Ok(LocalTask { task, app_id: None })
+    }
+
+    fn start_dial(&mut self, port: u16) -> Result<LocalTask> {
+        let task = self.engine.dial(port)?;
+        Ok(LocalTask { task, app_id: None })
+    }
+
+    /// Passes a command on to a task. If the task has ended, only an update gets an answer.
+    fn control_task(&mut self, number: u64, command: RequestKind) -> Result<()> {
+        let Some(task) = self.engine_task(number) else {
+            if matches!(command, RequestKind::Update(_)) {
+                self.send(number, outcome(Some(&not_running())))?;
+            }
+            return Ok(());
+        };
+
+        let engine = &mut self.engine;
+        match command {
+            RequestKind::Signal(signal) => {
+                if let Err(error) = engine.signal(task, signal) {
+                    warn(&error);
+                }
+            }
+            RequestKind::Kill(_) => engine.kill(task),
+            RequestKind::Update(resources) => engine.update(task, &resources),
+            RequestKind::Input(input) => engine.write(task, &input),
+            RequestKind::CloseInput(_) => engine.close_input(task),
+            RequestKind::Resize(size) => engine.resize(task, size),
+            RequestKind::HoldOutput(held) => engine.hold_output(task, held),
+            RequestKind::Boot(_)
+            | RequestKind::Start(_)
+            | RequestKind::Exec(_)
+            | RequestKind::Dial(_) => {}
         }
         Ok(())
     }
 
-    fn pass_on(&mut self, event: Event, buffer: &[u8]) -> Result<()> {
-        let (task, said) = match event {
-            Event::Failed(task, failure) => (task, Said::Failed(failure)),
-            Event::Started { task, .. } => (task, Said::Started(Empty {})),
-            Event::Output {
-                task,
-                stream: Stream::Stdout,
-                length,
-            } => (task, Said::Stdout(buffer[..length].into())),
-            Event::Output {
-                task,
-                stream: Stream::Stderr,
-                length,
-            } => (task, Said::Stderr(buffer[..length].into())),
-            Event::InputTaken(task) => (task, Said::InputTaken(Empty {})),
-            Event::Updated(task, result) => (task, Said::Outcome(result.err().unwrap_or_default())),
-            Event::Exited {
-                task,
-                code,
-                exceeded,
-                ..
-            } => (
-                task,
-                Said::Exited(Exit {
-                    code,
-                    exceeded: exceeded.unwrap_or_default().into(),
-                }),
-            ),
-            Event::PodBroken => bail!("the pod's init was killed"),
+    /// Sends one of the engine's events to the supervisor.
+    fn forward_event(&mut self, event: Event, buffer: &[u8]) -> Result<()> {
+        let (task, kind) = translate_event(event, buffer)?;
+        let Some((&number, _)) = self.tasks.iter().find(|(_, local)| local.task == task) else {
+            return Ok(());
         };
-        let Some(number) = self
-            .tasks
-            .iter()
-            .find(|(_, (ours, _))| *ours == task)
-            .map(|(number, _)| *number)
+
+        match kind {
+            EventKind::Started(_) | EventKind::Outcome(_) => self.send_counters(number)?,
+            EventKind::Failed(_) | EventKind::Exited(_) => {
+                if let Some(local) = self.tasks.remove(&number)
+                    && let Some(app_id) = local.app_id
+                {
+                    release_bundle(&app_id);
+                }
+            }
+            _ => {}
+        }
+        self.send(number, kind)
+    }
+
+    /// Sends the text of a task's cgroup files, if the task is an app.
+    fn send_counters(&mut self, number: u64) -> Result<()> {
+        let Some(LocalTask {
+            app_id: Some(id), ..
+        }) = self.tasks.get(&number)
         else {
             return Ok(());
         };
-        match said {
-            Said::Started(_) | Said::Outcome(_) => self.count(number)?,
-            Said::Failed(_) | Said::Exited(_) => self
-                .tasks
-                .remove(&number)
-                .and_then(|(_, app)| app)
-                .into_iter()
-                .for_each(|id| let_go(&id)),
-            _ => {}
-        }
-        self.say(number, said)
-    }
-
-    fn count(&mut self, number: u64) -> Result<()> {
-        let Some((_, Some(id))) = self.tasks.get(&number) else {
-            return Ok(());
-        };
         let cgroup = self.cgroup.child(id);
-        let files = COUNTER_FILES
-            .iter()
-            .filter_map(|file| Some(((*file).to_owned(), cgroup.read(file).ok()?)))
-            .collect();
-        self.say(number, Said::Counters(Counters { files }))
+        let mut counters = Counters::default();
+        for file in COUNTER_FILES {
+            if let Ok(text) = cgroup.read(file) {
+                counters.files.insert(file.to_owned(), text);
+            }
+        }
+        self.send(number, EventKind::Counters(counters))
     }
 
-    fn say(&mut self, task: u64, said: Said) -> Result<()> {
-        self.serial.send(&News {
-            task,
-            kind: Some(said),
+    fn send(&mut self, number: u64, kind: EventKind) -> Result<()> {
+        self.serial.send(&GuestEvent {
+            task: number,
+            kind: Some(kind),
         })
     }
 }
 
-/// The host's file server keeps a volume busy for as long as we have any of its names cached.
-fn let_go(app_id: &str) {
+/// Returns the task that an event is about, and the message that reports the event.
+fn translate_event(event: Event, buffer: &[u8]) -> Result<(Task, EventKind)> {
+    Ok(match event {
+        Event::Failed(task, failure) => (task, EventKind::Failed(failure)),
+        Event::Started { task, .. } => (task, EventKind::Started(Empty {})),
+        Event::Output {
+            task,
+            stream,
+            length,
+        } => {
+            let output = buffer[..length].to_vec();
+            match stream {
+                Stream::Stdout => (task, EventKind::Stdout(output)),
+                Stream::Stderr => (task, EventKind::Stderr(output)),
+            }
+        }
+        Event::InputTaken(task) => (task, EventKind::InputTaken(Empty {})),
+        Event::Updated(task, result) => {
+            (task, EventKind::Outcome(result.err().unwrap_or_default()))
+        }
+        Event::Exited {
+            task,
+            code,
+            exceeded,
+            ..
+        } => {
+            let exceeded = exceeded.unwrap_or_default().into();
+            (task, EventKind::Exited(Exit { code, exceeded }))
+        }
+        Event::PodBroken => bail!("the pod's init was killed"),
+    })
+}
+
+/// Unmounts an app's bundle and drops the cached names. The host's file server keeps a volume busy
+/// for as long as the guest has any of its names cached.
+fn release_bundle(app_id: &str) {
     let _ = unmount(Path::new(SHARE).join(app_id), UnmountFlags::DETACH);
-    // 2 drops names and inodes, and 4 keeps the kernel from logging that.
+    // Writing 2 drops names and inodes. Writing 4 first keeps the kernel from logging that.
     for command in ["4", "2"] {
-        std::fs::write("/proc/sys/vm/drop_caches", command)
-            .context("drop the caches")
-            .unwrap_or_else(|error| warn(&error));
+        let written = std::fs::write("/proc/sys/vm/drop_caches", command);
+        if let Err(error) = written.context("drop the caches") {
+            warn(&error);
+        }
     }
 }

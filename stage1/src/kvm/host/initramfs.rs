@@ -1,4 +1,5 @@
-//! The flavour's archive, and then this very program, so that both ends of the serial port are always the same build.
+//! Writes the guest's initramfs: the flavour's archive, followed by the running program. Both ends
+//! of the serial port are therefore always the same build.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -9,10 +10,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use linux::cpio;
 
-/// Returns the command that starts the guest's init.
-pub fn write(of_flavour: &Path, file: &mut File) -> Result<&'static str> {
-    let (mut archive, mut init) = (cpio::Archive::default(), "/init --");
+/// Writes the initramfs to `file`, and returns the command that starts the guest's init.
+pub fn write(flavour_archive: &Path, file: &mut File) -> Result<&'static str> {
+    let mut archive = cpio::Archive::default();
     archive.add("init", &fs::read("/proc/self/exe")?);
+
+    // A program that is linked dynamically needs its libraries, and is started through the loader.
+    let mut init = "/init --";
     let maps = fs::read_to_string("/proc/self/maps")?;
     let libraries: BTreeSet<_> = maps
         .lines()
@@ -20,18 +24,18 @@ pub fn write(of_flavour: &Path, file: &mut File) -> Result<&'static str> {
         .filter(|path| path.contains(".so"))
         .collect();
     for path in libraries {
-        let name = path
-            .rsplit('/')
-            .next()
-            .filter(|name| !name.starts_with("ld-"))
-            .unwrap_or("ld.so");
+        let name = match path.rsplit('/').next() {
+            Some(name) if !name.starts_with("ld-") => name,
+            _ => "ld.so",
+        };
         archive.add(
             &format!("lib/{name}"),
             &fs::read(path).with_context(|| format!("read {path}"))?,
         );
         init = "/lib/ld.so -- --library-path /lib /init";
     }
-    let length = io::copy(&mut File::open(of_flavour)?, file)?;
+
+    let length = io::copy(&mut File::open(flavour_archive)?, file)?;
     file.write_all_at(&archive.finish(), length.next_multiple_of(4))?;
     Ok(init)
 }

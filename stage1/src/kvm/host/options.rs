@@ -7,34 +7,45 @@ use serde::{Deserialize, Serialize};
 
 const FILE_SERVERS: [&str; 2] = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
 
+/// The settings of a flavour's virtual machines.
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Options {
-    /// It has chosen these options already.
+    /// The key that selected this engine. It is accepted here and ignored.
     #[serde(skip_serializing)]
     pub engine: serde::de::IgnoredAny,
+    /// The path of the guest's kernel.
     pub kernel: PathBuf,
+    /// The path of the flavour's initramfs, to which this program is appended at each boot.
     pub initramfs: PathBuf,
-    /// Those that the guest loads on demand. Apps must have this directory among the manifest's mounts.
+    /// The directory of the modules that the guest loads on demand. It must also be among the
+    /// manifest's mounts, so that apps have it.
     pub modules: Option<PathBuf>,
-    /// Added to the kernel's command line.
+    /// Text to add to the kernel's command line.
     pub cmdline: String,
+    /// How QEMU runs the guest's code.
     pub accel: Accelerator,
-    /// For a pod that has no limit of its own.
+    /// The guest's memory, for a pod that has no limit of its own.
     pub memory_mib: u64,
+    /// The fewest processors that a guest gets.
     pub cpus: u64,
+    /// How long the guest may take to become ready.
     pub boot_timeout_seconds: u64,
-    /// Where each pod's whole console is saved.
+    /// The directory in which to save each pod's whole console.
     pub console_dir: Option<PathBuf>,
+    /// The path of QEMU.
     pub qemu: PathBuf,
+    /// The path of the file server.
     pub virtiofsd: PathBuf,
 }
 
+/// How QEMU runs the guest's code.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Accelerator {
+    /// Hardware virtualisation, through `/dev/kvm`.
     Kvm,
-    /// Emulation, which is no security boundary.
+    /// Emulation, which is not a security boundary.
     Tcg,
 }
 
@@ -62,7 +73,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// As far as can be told without booting.
+    /// Checks, as far as is possible without booting, that a machine can start with these options.
     pub fn check(&self) -> Result<()> {
         for (key, path) in [
             ("kernel", &self.kernel),
