@@ -4,9 +4,9 @@
 mod apparmor;
 pub mod capabilities;
 mod cdi;
+pub mod check_flavour;
 mod devices;
 mod environment;
-pub mod fit;
 mod mounts;
 mod namespaces;
 pub mod pod_file;
@@ -103,7 +103,7 @@ impl Builder {
             requested.hugepages.clear();
         }
 
-        let Some(delegated) = &self.policy.delegated else {
+        let Some(delegated) = &self.policy.delegated_controllers else {
             return resources::to_oci(&requested);
         };
         let (enforceable, missing_controller) = resources::enforceable(&requested, delegated);
@@ -121,7 +121,7 @@ impl Builder {
 
     /// Checks a request, and builds the app's spec and start message. The caller writes the bundle.
     pub fn build(&self, request: &Request<'_>) -> Result<PreparedBundle> {
-        let app = &fit::app(request.app, request.flavour)?;
+        let app = &check_flavour::app(request.app, request.flavour)?;
         let request = &Request { app, ..*request };
         let Request { pod, image, .. } = *request;
         let security = &app.security;

@@ -16,7 +16,7 @@ pub struct Policy {
     /// Whether apps in user namespaces may make the standard device nodes.
     pub emulate_mknod: bool,
     /// The cgroup controllers that a rootless daemon may use. It is `None` for root's daemon.
-    pub delegated: Option<Vec<String>>,
+    pub delegated_controllers: Option<Vec<String>>,
     /// Whether an app runs even if its limits need a controller that is not delegated.
     pub ignore_limits: bool,
     /// Limits that replace the built-in defaults.

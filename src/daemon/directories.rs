@@ -56,7 +56,7 @@ impl Directories {
             self.sockets(),
             self.binaries(),
         ] {
-            disk::private_dir(&dir)?;
+            disk::create_private_dir(&dir)?;
         }
 
         let link = self.root.join(STATE_LINK);
@@ -167,7 +167,7 @@ fn check_state_change(root: &Path, state: &Path) -> Result<()> {
 fn lock(dir: &Path) -> Result<File> {
     // A directory that the operator made keeps its mode, since our subdirectories are private.
     if !dir.is_dir() {
-        disk::private_dir(dir)?;
+        disk::create_private_dir(dir)?;
     }
     let handle = File::open(dir).with_context(|| format!("open {}", dir.display()))?;
 

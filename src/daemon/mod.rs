@@ -164,7 +164,7 @@ async fn open_pods(
 fn open_images(config: &Config, dirs: &Directories) -> Result<Images> {
     let pull_settings = PullSettings {
         config_dir: config.registry_config_dir.clone(),
-        patience: Duration::from_secs(config.pull_stall_seconds.get().into()),
+        stall_timeout: Duration::from_secs(config.pull_stall_seconds.get().into()),
     };
     let stacking = if config.unpack_like_containerd {
         Stacking::LikeContainerd
@@ -186,7 +186,7 @@ fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy
         seccomp_dialect: config.seccomp_dialect,
         label_all: config.selinux,
         emulate_mknod: config.emulate_mknod,
-        delegated: rootless.map(|rootless| rootless.delegation.controllers.clone()),
+        delegated_controllers: rootless.map(|rootless| rootless.delegation.controllers.clone()),
         ignore_limits: config.ignore_limits,
         ulimits: config.default_ulimits.clone(),
         devices_belong_to_app: config.device_ownership_from_security_context,

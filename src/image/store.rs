@@ -189,8 +189,8 @@ impl Images {
     ) -> Result<Self> {
         let dir = root.join("images");
         let layers_dir = root.join("layers");
-        disk::private_dir(&dir)?;
-        disk::private_dir(&layers_dir)?;
+        disk::create_private_dir(&dir)?;
+        disk::create_private_dir(&layers_dir)?;
         let layers = Layers::open(layers_dir, drafts_dir.into(), damaged)?;
 
         let mut by_id = BTreeMap::new();

@@ -17,7 +17,7 @@ use super::client::SLOW_REQUEST_TIMEOUT;
 use super::files::Files;
 use super::pod::{Phase, Progress, RECORD, Record};
 use super::{Change, Pod, Pods, users};
-use crate::bundle::{fit, sysctl, unprivileged};
+use crate::bundle::{check_flavour, sysctl, unprivileged};
 use crate::flavour::Flavour;
 use crate::launch::Job;
 use crate::network::{Attachment, PodFacts, namespace};
@@ -47,7 +47,7 @@ impl Pods {
     /// Finds the flavour that the request names, and fits the request to what it supports.
     fn choose_flavour(&self, config: &mut PodConfig) -> Result<Flavour> {
         let flavour = self.flavours.find(&config.handler)?;
-        fit::pod(config, &flavour.traits)?;
+        check_flavour::pod(config, &flavour.traits)?;
         Ok(flavour)
     }
 

@@ -30,7 +30,7 @@ pub fn prepare(root: &Path) -> Result<()> {
     }
 
     let leases = root.join("cni");
-    disk::private_dir(&leases)?;
+    disk::create_private_dir(&leases)?;
     mount_bind(&leases, CNI_STATE).with_context(|| format!("mount {CNI_STATE}"))?;
     make_writable("/run", &["netns", "cni", "xtables.lock"])?;
 

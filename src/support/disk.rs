@@ -59,7 +59,7 @@ pub fn remove_file(path: &Path) -> Result<()> {
 
 /// Creates a directory that only its owner may enter, or corrects the mode of an existing one. The
 /// host's users must not reach set-ID files or pods' data.
-pub fn private_dir(path: &Path) -> Result<()> {
+pub fn create_private_dir(path: &Path) -> Result<()> {
     let action = || format!("create {}", path.display());
     if let Some(parent) = path.parent() {
         fs::create_dir_all(parent).with_context(action)?;

@@ -180,11 +180,11 @@ fn stage_and_exchange(
     manifest_path: &Path,
     manifest: &str,
 ) -> Result<()> {
-    disk::private_dir(staging)?;
+    disk::create_private_dir(staging)?;
     for (name, content) in files {
         save_readable(&staging.join(name), content)?;
     }
-    disk::private_dir(dir)?;
+    disk::create_private_dir(dir)?;
     exchange(staging, dir)?;
 
     if let Err(error) = save_readable(manifest_path, manifest.as_bytes()) {

@@ -42,7 +42,7 @@ pub struct Settings {
     /// Where the registries' configuration is: one directory, or several separated by colons.
     pub config_dir: PathBuf,
     /// How long a transfer may stall before it fails. kubelet sets no deadline on a pull.
-    pub patience: Duration,
+    pub stall_timeout: Duration,
 }
 
 /// The hosts that may have an image, and what one pull has learnt about them.
@@ -92,7 +92,7 @@ impl Registry {
 
         let mut sources = Vec::new();
         for host in config.hosts {
-            let endpoint = Endpoint::new(host, reference, credentials, settings.patience);
+            let endpoint = Endpoint::new(host, reference, credentials, settings.stall_timeout);
             sources.push(Arc::new(Source {
                 endpoint,
                 has_sent_blob: false.into(),
@@ -108,7 +108,7 @@ impl Registry {
             sources,
             current: Mutex::new(first),
             config_error: config.error,
-            stall_timeout: settings.patience,
+            stall_timeout: settings.stall_timeout,
         })
     }
 
