@@ -365,9 +365,10 @@ fn kubectl_debug_as_sysadmin() {
             debug("cut -d \" \" -f 2 /proc/mounts | grep -c ^/proc/ || true"),
             "0",
         );
-        side.note(
+        side.expect(
             "/sys is writable",
             debug("grep -c \"^sysfs /sys sysfs rw\" /proc/mounts || true"),
+            "1",
         );
         side.expect(
             "the app has gained no capability",
