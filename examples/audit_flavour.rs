@@ -16,7 +16,11 @@ fn main() -> Result<()> {
     let pod_dir = std::env::args_os()
         .nth(1)
         .context("the daemon passes the pod's directory")?;
-    stage1::run(Path::new(&pod_dir), create_engine)
+    stage1::run(
+        Path::new(&pod_dir),
+        create_engine,
+        protocol::capability::ALL,
+    )
 }
 
 fn create_engine(pod: Pod, pod_dir: &Path) -> Result<Box<dyn Engine>> {
@@ -42,6 +46,10 @@ impl Engine for AuditEngine {
         let record = serde_json::json!({"app": command.app, "args": command.args});
         writeln!(self.log, "{record}").context("write the audit log")?;
         self.inner.exec(app, command)
+    }
+
+    fn shared_paths(&self) -> Option<protocol::SharedPaths> {
+        self.inner.shared_paths()
     }
 
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
@@ -78,6 +86,10 @@ impl Engine for AuditEngine {
 
     fn hold_output(&mut self, task: Task, held: bool) {
         self.inner.hold_output(task, held);
+    }
+
+    fn limit_command_output(&mut self, max_length: usize) {
+        self.inner.limit_command_output(max_length);
     }
 
     fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>> {

@@ -6,7 +6,7 @@ use protocol::error::{Code, Failure};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
-use crate::pod::{Event, Pods};
+use crate::pod::{Event, EventBus};
 use crate::support::{detached, text};
 
 /// What a service's method returns.
@@ -25,6 +25,12 @@ pub fn to_status(error: anyhow::Error) -> Status {
         tracing::warn!("{}", text::printable(&failure.message));
     }
     Status::new(failure.code.into(), failure.message)
+}
+
+/// Returns the letters of the method's name, which is the last part of a request's path.
+pub fn call_name(path: &str) -> String {
+    let method = path.rsplit('/').next().unwrap_or_default();
+    method.chars().filter(char::is_ascii_alphabetic).collect()
 }
 
 /// Names the process that made the call, for the log. An example is `kubelet[812]`.
@@ -63,8 +69,8 @@ pub async fn change<T: Send + 'static>(
 
 /// Streams the events from now on, except those for which `describe` returns `None`. If the reader
 /// falls behind, an error ends the stream, so that no gap goes unnoticed.
-pub fn events<T: Send + 'static>(pods: &Pods, describe: fn(Event) -> Option<T>) -> Stream<T> {
-    let all = stream::unfold(pods.subscribe(), |mut events| async {
+pub fn events<T: Send + 'static>(bus: &EventBus, describe: fn(Event) -> Option<T>) -> Stream<T> {
+    let all = stream::unfold(bus.subscribe(), |mut events| async {
         Some((events.recv().await, events))
     });
     Box::pin(all.filter_map(move |event| async move {

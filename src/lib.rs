@@ -1,5 +1,7 @@
 //! nacelle's daemon and command line. `docs/architecture.md` is the map.
 
+#![warn(missing_docs)]
+
 mod admin;
 mod bundle;
 pub mod cli;
@@ -11,9 +13,11 @@ pub mod fuzzing;
 mod grpc;
 mod image;
 mod launch;
+mod length_limits;
 mod network;
 mod pod;
 mod request;
 mod rootless;
+mod services;
 mod stream;
 mod support;

@@ -1,11 +1,11 @@
-//! A request that cannot be honoured gets the right code and one message with the step, the object and the cause.
-//! `in_node` checks that nothing is left behind.
+//! Tests that a request that cannot be honoured gets the right code, and one message that names the
+//! action, the object and the cause. `in_node` checks that nothing is left behind.
 
 use lab::api::*;
 use lab::node::assert_refused;
 use lab::request::{app, idle, number, pod, volume};
 use lab::runtime::{CNI_CONFIG, bridge, set_network};
-use lab::shell::{program, try_sh, write};
+use lab::shell::{try_sh, write, write_script};
 use lab::{Code, Init, call, in_node, leftovers, sh};
 use serde_json::json;
 
@@ -29,7 +29,7 @@ fn a_bad_pod_is_refused() {
             searches: vec!["a\nnameserver 192.0.2.9".into()],
             ..Default::default()
         };
-        for (config, phrases) in [
+        for (config, [object, cause]) in [
             (
                 sysctl("net.ipv4.nonsense", "1"),
                 ["sysctl net.ipv4.nonsense", "No such file"],
@@ -52,7 +52,7 @@ fn a_bad_pod_is_refused() {
             ),
             (
                 pod("web").with(|pod| pod.hostname = "x".repeat(65)),
-                ["set the hostname", "Invalid argument"],
+                ["the hostname", "longer than 64 bytes"],
             ),
             (
                 pod("web").with(|pod| pod.dns_config = Some(dns)),
@@ -62,7 +62,7 @@ fn a_bad_pod_is_refused() {
             assert_refused(
                 node.try_run_pod(config),
                 Code::InvalidArgument,
-                &["run pod lab/web", phrases[0], phrases[1]],
+                &["run pod lab/web", object, cause],
             );
             assert_eq!(node.pods(), []);
             leftovers::assert_none();
@@ -73,15 +73,16 @@ fn a_bad_pod_is_refused() {
 #[test]
 fn a_failing_plugin_is_named_and_the_plugins_before_it_are_undone() {
     in_node(Init::Systemd, |node| {
-        program(
-            "/var/cni/sulky",
+        write_script(
+            "/var/cni/failing",
             r#"echo '{"code": 11, "msg": "no tunnel", "details": "the peer is down"}'; exit 1"#,
         );
         node.restart_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
-        set_network(&[bridge(), json!({"type": "sulky"})]);
+        set_network(&[bridge(), json!({"type": "failing"})]);
+
         let phrases = [
             "run pod lab/web",
-            "CNI plugin sulky ADD",
+            "CNI plugin failing ADD",
             "no tunnel: the peer is down",
         ];
         assert_refused(node.try_run_pod(pod("web")), Code::Unknown, &phrases);
@@ -93,12 +94,14 @@ fn a_failing_plugin_is_named_and_the_plugins_before_it_are_undone() {
             Code::FailedPrecondition,
             &["absent is not in /var/cni or /usr/lib/cni"],
         );
+
         set_network(&[json!({"type": "../../bin/true"})]);
         assert_refused(
             node.try_run_pod(pod("web")),
             Code::FailedPrecondition,
             &["not a bare file name"],
         );
+
         write(CNI_CONFIG, "{");
         assert_refused(
             node.try_run_pod(pod("web")),
@@ -111,13 +114,14 @@ fn a_failing_plugin_is_named_and_the_plugins_before_it_are_undone() {
 #[test]
 fn a_bad_app_is_not_created() {
     in_node(Init::Systemd, |node| {
-        let web = node.quick_pod();
+        let web = node.run_host_network_pod();
         let step = "create app web in pod lab/quick";
         assert_refused(
             node.try_create(&web, idle("web").of_image("absent:1")),
             Code::NotFound,
             &[step, "image absent:1 not found"],
         );
+
         let missing = SecurityProfile {
             profile_type: security_profile::ProfileType::Localhost.into(),
             localhost_ref: "/var/absent.json".into(),
@@ -151,14 +155,14 @@ fn a_bad_app_is_not_created() {
                 &[step, cause],
             );
         }
+
+        let huge_uid = idle("web").with(|app| app.security().run_as_user = number(1 << 32));
         assert_refused(
-            node.try_create(
-                &web,
-                idle("web").with(|app| app.security().run_as_user = number(1 << 32)),
-            ),
+            node.try_create(&web, huge_uid),
             Code::InvalidArgument,
             &["4294967296 is out of range"],
         );
+
         assert_eq!(node.apps(), []);
         assert_eq!(sh(&format!("ls /var/lib/nacelle/pods/{}/apps", web.id)), "");
     });
@@ -167,12 +171,12 @@ fn a_bad_app_is_not_created() {
 #[test]
 fn an_app_that_cannot_start_has_exited_and_says_why() {
     in_node(Init::Systemd, |node| {
-        let web = node.quick_pod();
-        let command = |word: &str| idle("web").with(|app| app.command = vec![word.into()]);
-        for (config, phrases) in [
-            (command("absent"), ["run \"absent\"", "not found in $PATH"]),
+        let web = node.run_host_network_pod();
+        let running = |word: &str| idle("web").with(|app| app.command = vec![word.into()]);
+        for (config, [action, cause]) in [
+            (running("absent"), ["run \"absent\"", "not found in $PATH"]),
             (
-                command("/etc/passwd"),
+                running("/etc/passwd"),
                 ["run \"/etc/passwd\"", "Permission denied"],
             ),
             (
@@ -196,25 +200,24 @@ fn an_app_that_cannot_start_has_exited_and_says_why() {
             assert_refused(
                 node.try_start(&id),
                 Code::InvalidArgument,
-                &["start app web of pod lab/quick", phrases[0], phrases[1]],
+                &["start app web of pod lab/quick", action, cause],
             );
+
             let status = node.status(&id);
-            assert_eq!(
-                (status.state(), status.exit_code, status.reason.as_str()),
-                (ContainerState::ContainerExited, 128, "StartError")
-            );
-            assert!(
-                status.message.contains(phrases[1]) && status.finished_at > 0,
-                "{status:?}"
-            );
-            assert_eq!(
-                sh(&format!(
-                    "find /sys/fs/cgroup -name {id} 2>/dev/null || true"
-                )),
-                ""
-            );
+            assert_eq!(status.state(), ContainerState::ContainerExited);
+            assert_eq!(status.exit_code, 128);
+            assert_eq!(status.reason, "StartError");
+            assert!(status.message.contains(cause), "{status:?}");
+            assert!(status.finished_at > 0, "{status:?}");
+
+            let cgroups = sh(&format!(
+                "find /sys/fs/cgroup -name {id} 2>/dev/null || true"
+            ));
+            assert_eq!(cgroups, "");
             node.remove(&id);
         }
+
+        // The failed starts have not harmed the pod.
         assert_eq!(node.output_of(&web, app("web", "echo fine")), "fine");
     });
 }
@@ -222,39 +225,43 @@ fn an_app_that_cannot_start_has_exited_and_says_why() {
 #[test]
 fn a_bad_setting_stops_the_daemon_with_one_line() {
     in_node(Init::None, |node| {
-        let complaint = |flags: &str| {
+        let daemon_error = |flags: &str| {
             try_sh(&format!(
                 "'{}' daemon {flags}",
                 lab::node::nacelle().display()
             ))
             .unwrap_err()
         };
+
         assert_eq!(
-            complaint(""),
+            daemon_error(""),
             "exit status: 1: nacelle: another daemon is using /var/lib/nacelle\n"
         );
-        node.kill_daemon();
-        assert!(complaint("--launcher systemd").contains("systemd is not running"));
-        assert!(
-            complaint("--config /var/absent.toml").contains("read /var/absent.toml: No such file")
-        );
-        write("/var/future/format", "99");
-        assert!(complaint("--root /var/future").contains("has the format \"99\""));
-        assert_eq!(sh("ls /var/future"), "format");
-        write("/etc/nacelle/config.toml", "\nlisen = '/run/a.sock'");
-        assert!(complaint("").contains("/etc/nacelle/config.toml:2: lisen: unknown field"));
 
-        // A flag wins over the file, which may come from any editor.
+        node.kill_daemon();
+        assert!(daemon_error("--launcher systemd").contains("systemd is not running"));
+        assert!(
+            daemon_error("--config /var/absent.toml")
+                .contains("read /var/absent.toml: No such file")
+        );
+
+        write("/var/future/format", "99");
+        assert!(daemon_error("--root /var/future").contains("has the format \"99\""));
+        assert_eq!(sh("ls /var/future"), "format");
+
+        write("/etc/nacelle/config.toml", "\nlisen = '/run/a.sock'");
+        assert!(daemon_error("").contains("/etc/nacelle/config.toml:2: lisen: unknown field"));
+
+        // A flag overrides the file. The file may have a byte order mark and CRLF line ends.
         write(
             "/etc/nacelle/config.toml",
             "\u{feff}listen = '/run/a.sock'\r\nroot = '/var/elsewhere'\r\n",
         );
         node.start_daemon(&["--listen", lab::runtime::SOCKET]);
-        assert_eq!(
-            sh(
-                "cat /var/elsewhere/format; stat -c %a /run/nacelle/nacelle.sock /var/elsewhere/layers"
-            ),
-            "1600\n700"
+        // The format is "1", with no line break after it. The two modes follow.
+        let format_and_modes = sh(
+            "cat /var/elsewhere/format; stat -c %a /run/nacelle/nacelle.sock /var/elsewhere/layers",
         );
+        assert_eq!(format_and_modes, "1600\n700");
     });
 }

@@ -1,4 +1,5 @@
-//! Limits, the device filter, OOM kills and statistics. These run on this machine's cgroups, and again on v2 in the VM.
+//! Tests limits, the device filter, OOM kills and statistics. `hack/test` runs these tests on the
+//! machine's own cgroups, and again on cgroup v2 in the test VM.
 
 use lab::api::*;
 use lab::node::{assert_refused, has_cgroup_v2};
@@ -6,16 +7,24 @@ use lab::request::{app, idle, pod};
 use lab::shell::until;
 use lab::{Code, Init, Node, call, in_node, sh};
 
-/// Memory, CPU quota and period, CPU shares (a weight on v2), and CPUs, as the app itself reads them.
+/// Returns the limits that the app reads in its own cgroup: its memory, its CPU quota and period,
+/// its CPU shares (a weight on v2), and its CPUs.
 fn limits(node: &Node, id: &str) -> String {
-    let script = "cd /sys/fs/cgroup; [ -e cpu.max ] && echo $(cat memory.max cpu.max cpu.weight cpuset.cpus) || \
-                  echo $(cat memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us cpu/cpu.shares cpuset/cpuset.cpus)";
+    let script = "cd /sys/fs/cgroup; \
+                  [ -e cpu.max ] && echo $(cat memory.max cpu.max cpu.weight cpuset.cpus) || \
+                  echo $(cat memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us \
+                  cpu/cpu.cfs_period_us cpu/cpu.shares cpuset/cpuset.cpus)";
     node.exec(id, script)
 }
 
-/// Opens a device that exists on every machine and is not among the harmless, through a node of the app's own making.
-const OPEN_KMSG: &str = "rm -f /dev/made; mknod /dev/made c 1 11; for way in '<' '>'; do (eval \"exec 3$way/dev/made\") 2>/dev/null && echo \"$way\"; done; true";
+/// A script that makes a device node for `/dev/kmsg`, and prints `<` if it can open the node for
+/// reading and `>` if it can for writing. Every machine has that device, and no app may use it by
+/// default.
+const OPEN_KMSG: &str = "rm -f /dev/made; mknod /dev/made c 1 11; for way in '<' '>'; \
+                         do (eval \"exec 3$way/dev/made\") 2>/dev/null && echo \"$way\"; done; \
+                         true";
 
+/// Returns an idle app that is granted `/dev/kmsg`. The app is named after the permissions.
 fn with_kmsg(permissions: &str) -> ContainerConfig {
     let device = Device {
         container_path: "/dev/granted".into(),
@@ -25,10 +34,20 @@ fn with_kmsg(permissions: &str) -> ContainerConfig {
     idle(permissions).with(|app| app.devices = vec![device])
 }
 
+/// Changes an app's limits. A field that is zero keeps its value.
+fn resize(node: &Node, id: &str, linux: LinuxContainerResources) -> Result<(), lab::Status> {
+    let request = UpdateContainerResourcesRequest {
+        container_id: id.into(),
+        linux: Some(linux),
+        ..Default::default()
+    };
+    call!(node.runtime.update_container_resources(request)).map(drop)
+}
+
 #[test]
 fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
     in_node(Init::Systemd, |node| {
-        let web = node.quick_pod();
+        let web = node.run_host_network_pod();
         let asked = LinuxContainerResources {
             memory_limit_in_bytes: 64 << 20,
             cpu_quota: 90_000,
@@ -41,13 +60,11 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             }],
             ..Default::default()
         };
-        let (limited, plain) = (
-            node.add(
-                &web,
-                with_kmsg("w").with(|app| *app.resources() = asked.clone()),
-            ),
-            node.add(&web, idle("plain")),
-        );
+        let config = with_kmsg("w").with(|app| *app.resources() = asked.clone());
+        let limited = node.add(&web, config);
+        let plain = node.add(&web, idle("plain"));
+
+        // On cgroup v2, 512 shares become a weight of 59.
         let shares = if has_cgroup_v2() { 59 } else { 512 };
         assert_eq!(
             limits(node, &limited),
@@ -65,23 +82,14 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             "1:b\n3"
         );
 
-        let resize = |id: &str, linux| {
-            let request = UpdateContainerResourcesRequest {
-                container_id: id.into(),
-                linux: Some(linux),
-                ..Default::default()
-            };
-            call!(node.runtime.update_container_resources(request))
+        let good = LinuxContainerResources {
+            memory_limit_in_bytes: 96 << 20,
+            cpu_quota: 80_000,
+            ..Default::default()
         };
-        resize(
-            &limited,
-            LinuxContainerResources {
-                memory_limit_in_bytes: 96 << 20,
-                cpu_quota: 80_000,
-                ..Default::default()
-            },
-        )
-        .unwrap();
+        resize(node, &limited, good).unwrap();
+
+        // The kernel refuses this quota, so the request's other limits must not stay either.
         let bad = LinuxContainerResources {
             memory_limit_in_bytes: 32 << 20,
             cpu_shares: 2,
@@ -89,12 +97,13 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             ..Default::default()
         };
         assert_refused(
-            resize(&limited, bad),
+            resize(node, &limited, bad),
             Code::InvalidArgument,
             &["change the limits of app w"],
         );
-        sh("systemctl daemon-reload; systemctl daemon-reexec");
 
+        // systemd writes its units' limits again when it reloads, and must not touch the app's.
+        sh("systemctl daemon-reload; systemctl daemon-reexec");
         assert_eq!(
             limits(node, &limited),
             format!("{} 80000 100000 {shares} 0", 96 << 20)
@@ -103,6 +112,7 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             [&limited, &plain].map(|id| node.exec(id, OPEN_KMSG)),
             [">", ""]
         );
+
         let reported = node.status(&limited).resources.unwrap().linux.unwrap();
         assert_eq!(
             reported,
@@ -113,42 +123,60 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             }
         );
 
+        // An app that is resized before it starts gets the new limit.
         let unstarted = node
             .try_create(&web, idle("unstarted").limited_to_mib(64))
             .unwrap();
-        resize(
-            &unstarted,
-            LinuxContainerResources {
-                memory_limit_in_bytes: 32 << 20,
-                ..Default::default()
-            },
-        )
-        .unwrap();
+        let smaller = LinuxContainerResources {
+            memory_limit_in_bytes: 32 << 20,
+            ..Default::default()
+        };
+        resize(node, &unstarted, smaller).unwrap();
         node.try_start(&unstarted).unwrap();
         assert!(limits(node, &unstarted).starts_with(&format!("{} ", 32 << 20)));
     });
 }
 
+/// Returns an app that has settings in CRI's `unified` field, and prints its cgroup's files.
+fn with_unified_settings() -> ContainerConfig {
+    let script = "cd /sys/fs/cgroup; \
+                  echo $(cat memory.high memory.oom.group memory.swap.max hugetlb.2MB.max)";
+    app("app", script).with(|app| {
+        let resources = app.resources();
+        resources.unified = [
+            ("memory.high".into(), "41943040".into()),
+            ("memory.oom.group".into(), "1".into()),
+        ]
+        .into();
+        resources.memory_limit_in_bytes = 64 << 20;
+        resources.memory_swap_limit_in_bytes = 65 << 20;
+        resources.hugepage_limits = vec![HugepageLimit {
+            page_size: "2MB".into(),
+            limit: 4 << 20,
+        }];
+    })
+}
+
 #[test]
-fn unified_settings_apply_on_v2_and_are_refused_on_v1() {
+#[ignore = "needs cgroup v2, which the test VM has"]
+fn unified_settings_apply() {
+    assert!(has_cgroup_v2(), "this needs cgroup v2");
+
     in_node(Init::Systemd, |node| {
-        let config =
-            app("app", "cd /sys/fs/cgroup; echo $(cat memory.high memory.oom.group memory.swap.max hugetlb.2MB.max)")
-                .with(|app| {
-                    let resources = app.resources();
-                    resources.unified =
-                        [("memory.high".into(), "41943040".into()), ("memory.oom.group".into(), "1".into())].into();
-                    (resources.memory_limit_in_bytes, resources.memory_swap_limit_in_bytes) = (64 << 20, 65 << 20);
-                    resources.hugepage_limits = vec![HugepageLimit { page_size: "2MB".into(), limit: 4 << 20 }];
-                });
+        let output = node.output_of(&node.run_host_network_pod(), with_unified_settings());
+        assert_eq!(output, "41943040 1 1048576 4194304");
+    });
+}
+
+#[test]
+fn unified_settings_are_accepted_on_v2_and_refused_on_v1() {
+    in_node(Init::Systemd, |node| {
+        let added = node.try_add(&node.run_host_network_pod(), with_unified_settings());
         if has_cgroup_v2() {
-            assert_eq!(
-                node.output_of(&node.quick_pod(), config),
-                "41943040 1 1048576 4194304"
-            );
+            added.unwrap();
         } else {
             assert_refused(
-                node.try_add(&node.quick_pod(), config),
+                added,
                 Code::FailedPrecondition,
                 &["memory.high", "cgroup v1"],
             );
@@ -159,26 +187,22 @@ fn unified_settings_apply_on_v2_and_are_refused_on_v1() {
 #[test]
 fn an_app_that_runs_out_of_memory_is_oom_killed_every_time() {
     in_node(Init::Systemd, |node| {
-        let web = node.quick_pod();
-        let glutton = "dd if=/dev/zero of=/dev/null bs=20M count=1";
-        for _ in 0..if lab::node::is_emulated() { 5 } else { 100 } {
-            let id = node.add(
-                &web,
-                app("app", &format!("exec {glutton}")).limited_to_mib(15),
-            );
+        let web = node.run_host_network_pod();
+        let use_20_mib = "dd if=/dev/zero of=/dev/null bs=20M count=1";
+        let rounds = if lab::node::is_emulated() { 5 } else { 100 };
+        for _ in 0..rounds {
+            let config = app("app", &format!("exec {use_20_mib}")).limited_to_mib(15);
+            let id = node.add(&web, config);
             let status = node.wait_for_exit(&id);
-            assert_eq!(
-                (status.exit_code, status.reason.as_str()),
-                (137, "OOMKilled")
-            );
+            assert_eq!(status.exit_code, 137);
+            assert_eq!(status.reason, "OOMKilled");
             node.remove(&id);
         }
 
-        // The death of a child does not taint a later stop.
-        let survivor = node.add(
-            &web,
-            app("survivor", &format!("{glutton}; echo $?; exec sleep 1000")).limited_to_mib(15),
-        );
+        // An app that outlives the OOM kill of a child is not reported as OOM-killed when it is
+        // stopped later.
+        let script = format!("{use_20_mib}; echo $?; exec sleep 1000");
+        let survivor = node.add(&web, app("survivor", &script).limited_to_mib(15));
         node.wait_for_output(&survivor, "137\n");
         node.stop(&survivor, 0);
         assert_eq!(node.status(&survivor).reason, "Error");
@@ -201,46 +225,43 @@ fn an_app_is_killed_before_its_supervisor_at_the_pods_limit() {
             &web,
             app("app", "exec dd if=/dev/zero of=/dev/null bs=40M count=1"),
         );
-        assert_eq!(
-            (node.wait_for_exit(&id).reason.as_str(), node.is_ready(&web)),
-            ("OOMKilled", true)
-        );
+        assert_eq!(node.wait_for_exit(&id).reason, "OOMKilled");
+        assert!(node.is_ready(&web));
     });
 }
 
 #[test]
 fn statistics_count_what_the_app_did() {
     in_node(Init::Systemd, |node| {
-        let script = "dd if=/dev/zero of=/file bs=1M count=3; dd if=/dev/zero of=/dev/shm/held bs=1M count=8; echo ready; while :; do :; done";
-        let id = node.add(&node.quick_pod(), app("app", script).limited_to_mib(64));
+        let script = "dd if=/dev/zero of=/file bs=1M count=3; \
+                      dd if=/dev/zero of=/dev/shm/held bs=1M count=8; echo ready; while :; do :; \
+                      done";
+        let id = node.add(
+            &node.run_host_network_pod(),
+            app("app", script).limited_to_mib(64),
+        );
         node.wait_for_output(&id, "ready\n");
+
         let read = || {
-            call!(
-                node.runtime
-                    .list_container_stats(ListContainerStatsRequest::default())
-            )
-            .unwrap()
-            .stats
-            .remove(0)
+            let request = ListContainerStatsRequest::default();
+            let mut response = call!(node.runtime.list_container_stats(request)).unwrap();
+            response.stats.remove(0)
         };
+
         let cpu =
             |stats: &ContainerStats| stats.cpu.unwrap().usage_core_nano_seconds.unwrap().value;
         let first = read();
         let later = until("the layer is measured and time is spent", || {
             let stats = read();
-            let layer = stats
-                .writable_layer
-                .clone()
-                .unwrap()
-                .used_bytes
-                .unwrap()
-                .value;
-            if (3 << 20..4 << 20).contains(&layer) && cpu(&stats) > cpu(&first) + 100_000_000 {
+            let layer = stats.writable_layer.as_ref().unwrap();
+            let is_measured = (3 << 20..4 << 20).contains(&layer.used_bytes.unwrap().value);
+            if is_measured && cpu(&stats) > cpu(&first) + 100_000_000 {
                 Ok(stats)
             } else {
                 Err(format!("{stats:?}"))
             }
         });
+
         let memory = later.memory.unwrap();
         let working_set = memory.working_set_bytes.unwrap().value;
         assert!((8 << 20..20 << 20).contains(&working_set), "{memory:?}");
@@ -249,9 +270,39 @@ fn statistics_count_what_the_app_did() {
             64 << 20
         );
         assert_eq!(later.attributes.unwrap().id, id);
+
+        let has_pressure = has_cgroup_v2() && std::fs::read("/proc/pressure/memory").is_ok();
+        assert_eq!(memory.psi.is_some(), has_pressure);
+    });
+}
+
+#[test]
+fn a_frozen_app_can_be_stopped_and_so_can_its_pod() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_host_network_pod();
+        let add_frozen = |name: &str| {
+            let id = node.add(&web, idle(name));
+            let (tree, command) = if has_cgroup_v2() {
+                ("/sys/fs/cgroup", "echo 1 >cgroup.freeze")
+            } else {
+                ("/sys/fs/cgroup/freezer", "echo FROZEN >freezer.state")
+            };
+            sh(&format!(
+                "cd {tree}/nacelle.slice/*{}*/{id}; {command}",
+                web.id
+            ));
+            id
+        };
+
+        let first = add_frozen("first");
+        node.stop(&first, 0);
+        assert_eq!(node.status(&first).exit_code, 137);
+
+        let second = add_frozen("second");
+        node.try_stop_pod(&web.id).unwrap();
         assert_eq!(
-            memory.psi.is_some(),
-            has_cgroup_v2() && std::fs::read("/proc/pressure/memory").is_ok()
+            node.status(&second).state(),
+            ContainerState::ContainerExited
         );
     });
 }

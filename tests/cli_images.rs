@@ -1,9 +1,9 @@
-//! The verbs for images.
+//! Tests the command line's verbs for images.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use lab::cli::{self, json, refusal, said};
+use lab::cli::{self, error_of, json, stdout_of};
 use lab::image::{Compression, Image, Layer};
 use lab::registry::Response;
 use lab::request::{app, idle};
@@ -11,8 +11,10 @@ use lab::shell::write;
 use lab::{Init, eventually, in_node, sh};
 use serde_json::json;
 
+/// The start of a skopeo command that copies an image.
 const COPY: &str = "skopeo copy --quiet --insecure-policy --src-tls-verify=false";
 
+/// Returns busybox with a file `/mark` that holds `mark`.
 fn marked(mark: &str) -> Image {
     Image::busybox().archive(
         Layer::default().file("mark", mark).finish(),
@@ -28,113 +30,145 @@ fn pull_uses_dockers_logins_and_gc_spares_what_is_pinned_or_used() {
         node.registry
             .push("team/app:1", &marked("private").with("User", "33"));
         node.publish("lab/pinned:latest", &marked("pinned"));
-        node.registry.meddle(
-            move |request, response| match request.headers.get("authorization") {
+        node.registry.filter_responses(move |request, response| {
+            match request.headers.get("authorization") {
                 Some(given) if *given == basic => response,
                 _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
-            },
-        );
+            }
+        });
+
         let pull = format!("DOCKER_CONFIG=/var/docker nacelle image pull {private}");
-        assert!(refusal(&pull).contains("401"));
+        assert!(error_of(&pull).contains("401"));
+
         let logins =
             json!({"auths": {&node.registry.host: {"auth": sh("printf ada:secret | base64")}}});
         write("/var/docker/config.json", logins.to_string());
-        assert_eq!(cli::run(&pull).2, "", "no bars without a terminal");
+        let (_, _, stderr) = cli::run(&pull);
+        assert_eq!(stderr, "", "there are no progress bars without a terminal");
         assert_eq!(
             json(&format!("image inspect {private}"))["config"]["config"]["User"],
             "33"
         );
 
-        said("nacelle image pin lab/pinned");
+        stdout_of("nacelle image pin lab/pinned");
         node.restart_daemon(&[]);
         assert!(node.image("lab/pinned").unwrap().pinned);
-        node.add(&node.quick_pod(), idle("user"));
+
+        node.add(&node.run_host_network_pod(), idle("user"));
         assert_eq!(
-            said("nacelle image gc --dry-run"),
+            stdout_of("nacelle image gc --dry-run"),
             format!("would remove {private}")
         );
-        said("nacelle image gc; nacelle image rm lab/pinned");
+
+        stdout_of("nacelle image gc; nacelle image rm lab/pinned");
         assert_eq!(
-            said("nacelle image list -o json | jq -r '.[].tags[]'"),
+            stdout_of("nacelle image list -o json | jq -r '.[].tags[]'"),
             "docker.io/library/busybox:latest"
         );
-        assert!(refusal("nacelle image rm lab/pinned").contains("not found"));
+        assert!(error_of("nacelle image rm lab/pinned").contains("not found"));
     });
 }
 
 #[test]
-fn dockers_file_is_read_as_docker_reads_it() {
+fn dockers_config_file_is_read_as_docker_reads_it() {
     in_node(Init::Systemd, |node| {
-        let (host, encoded) = (&node.registry.host, sh("printf ada:secret | base64"));
+        let host = &node.registry.host;
+        let encoded = sh("printf ada:secret | base64");
         write(format!("{}/{host}/hosts.toml", lab::runtime::CERTS_DIR), "");
         node.registry
             .push("team/app:1", &Image::empty().layer(Layer::default()));
-        let right = [format!("Basic {encoded}"), "Bearer t".into()];
-        node.registry.meddle(
-            move |request, response| match request.headers.get("authorization") {
-                Some(given) if right.contains(given) => response,
+        let accepted = [format!("Basic {encoded}"), "Bearer t".into()];
+        node.registry.filter_responses(move |request, response| {
+            match request.headers.get("authorization") {
+                Some(given) if accepted.contains(given) => response,
                 _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
-            },
-        );
-        lab::shell::program(
+            }
+        });
+
+        lab::shell::write_script(
             "/var/docker/docker-credential-lab",
             r#"echo '{"Username": "ada", "Secret": "secret"}'"#,
         );
+
         let pull = format!(
             "PATH=$PATH:/var/docker DOCKER_CONFIG=/var/docker nacelle image pull {host}/team/app:1"
         );
         let warnings_for = |file: serde_json::Value| {
             write("/var/docker/config.json", file.to_string());
-            said(&format!("{pull} 2>&1 >/dev/null"))
+            stdout_of(&format!("{pull} 2>&1 >/dev/null"))
         };
+
+        // Each of these files gives a valid login, and causes no warning.
         for file in [
-            json!({"Auths": {host: {"AUTH": encoded}}, "credsStore": "", "psFormat": "x", "HttpHeaders": null}),
-            json!({"auths": {host: {"auth": encoded, "username": "old", "password": "old", "email": "a@b"}}}),
+            json!({
+                "Auths": {host: {"AUTH": encoded}},
+                "credsStore": "",
+                "psFormat": "x",
+                "HttpHeaders": null,
+            }),
+            json!({
+                "auths": {
+                    host: {"auth": encoded, "username": "old", "password": "old", "email": "a@b"},
+                },
+            }),
             json!({"auths": {format!("https://{host}/v1/"): {"registrytoken": "t"}}}),
-            json!({"auths": {host: {"auth": encoded}}, "credsStore": "absent", "credHelpers": {host: ""}}),
+            json!({
+                "auths": {host: {"auth": encoded}},
+                "credsStore": "absent",
+                "credHelpers": {host: ""},
+            }),
             json!({"auths": null, "credsStore": "lab"}),
         ] {
             assert_eq!(warnings_for(file.clone()), "", "{file}");
         }
+
         let warnings =
             warnings_for(json!({"auths": {host: {"auth": encoded}}, "credStore": "lab"}));
         assert!(
             warnings.contains("/var/docker/config.json: the key credStore is unknown"),
             "{warnings}"
         );
+
         write("/var/docker/config.json", "");
-        assert!(refusal(&pull).contains("401"));
+        assert!(error_of(&pull).contains("401"));
     });
 }
 
 #[test]
-fn pulls_shows_one_that_kubelet_began_and_a_terminal_gets_bars() {
+fn image_pulls_shows_a_pull_that_kubelet_began_with_progress_bars_on_a_terminal() {
     in_node(Init::Systemd, |node| {
         let image = Image::empty().layer(Layer::default().file("file", vec![1; 4 << 20]));
         node.registry.push("lab/slow:latest", &image);
+
+        // The registry breaks off the layer after 1 MiB, and holds back the rest until the test
+        // allows it.
         let may_finish = Arc::new(AtomicBool::new(false));
         let gate = may_finish.clone();
-        node.registry.meddle(move |request, response| {
-            if request.headers.contains_key("range") {
-                eventually("the pull may finish", || gate.load(Ordering::Relaxed));
-            }
-            Response {
-                cut_at: (response.body.len() > 4 << 20).then_some(1 << 20),
-                ..response
-            }
-        });
+        node.registry
+            .filter_responses(move |request, mut response| {
+                if request.headers.contains_key("range") {
+                    eventually("the pull may finish", || gate.load(Ordering::Relaxed));
+                }
+                if response.body.len() > 4 << 20 {
+                    response.cut_at = Some(1 << 20);
+                }
+                response
+            });
 
         std::thread::scope(|scope| {
             scope.spawn(|| node.pull("lab/slow"));
-            eventually("it shows", || {
+            eventually("the pull is listed", || {
                 json("image pulls")[0]["layers"][0]["fetched"] == 1 << 20
             });
-            assert!(said("nacelle image pulls").contains("fetching  1.0 MiB of 4.0 MiB"));
+            assert!(stdout_of("nacelle image pulls").contains("fetching  1.0 MiB of 4.0 MiB"));
+
             let terminal = cli::Terminal::open();
             for verb in ["pulls", "pull lab/slow"] {
                 terminal.type_line(&format!("clear; nacelle image {verb}"));
                 terminal.wait_for("1.00 MiB of 4.00 MiB");
                 terminal.press("C-c");
+
+                // The shell answers only once the command has ended.
                 terminal.type_line("clear; echo $((6 * 7))");
                 terminal.wait_for("42\n");
             }
@@ -147,18 +181,19 @@ fn pulls_shows_one_that_kubelet_began_and_a_terminal_gets_bars() {
 #[test]
 fn import_keeps_digests_so_a_node_needs_no_registry() {
     in_node(Init::Systemd, |node| {
-        let digest = node.registry.push("lab/app:1", &marked("imported"))["digest"]
-            .as_str()
-            .unwrap()
-            .to_owned();
+        let manifest = node.registry.push("lab/app:1", &marked("imported"));
+        let digest = manifest["digest"].as_str().unwrap();
         let source = format!("docker://{}/lab/app:1", node.registry.host);
         sh(&format!(
             "cd /var; {COPY} --preserve-digests {source} oci:layout:far.example/app:1
              {COPY} --preserve-digests {source} oci-archive:nameless.tar
              {COPY} {source} docker-archive:saved.tar:far.example/saved:1; gzip saved.tar"
         ));
-        node.registry.meddle(|_, _| Response::new(404, ""));
-        let quick = node.quick_pod();
+
+        // From here on, nothing can be pulled.
+        node.registry
+            .filter_responses(|_, _| Response::new(404, ""));
+        let host_pod = node.run_host_network_pod();
         for (arguments, name) in [
             ("layout", format!("far.example/app@{digest}")),
             (
@@ -167,15 +202,16 @@ fn import_keeps_digests_so_a_node_needs_no_registry() {
             ),
             ("saved.tar.gz", "far.example/saved:1".into()),
         ] {
-            said(&format!("cd /var; nacelle image import {arguments}"));
+            stdout_of(&format!("cd /var; nacelle image import {arguments}"));
             assert_eq!(
-                node.output_of(&quick, app("app", "cat /mark").of_image(&name)),
+                node.output_of(&host_pod, app("app", "cat /mark").of_image(&name)),
                 "imported"
             );
             node.remove_image(&name);
         }
-        assert!(refusal("nacelle image import /var/nameless.tar").contains("give a name"));
-        assert!(refusal("nacelle image import /etc/hosts").contains("it is no tar archive"));
+
+        assert!(error_of("nacelle image import /var/nameless.tar").contains("give a name"));
+        assert!(error_of("nacelle image import /etc/hosts").contains("it is no tar archive"));
     });
 }
 
@@ -186,22 +222,30 @@ fn skopeo_reads_an_exported_image_and_an_exited_apps_files() {
             "lab/app:latest",
             &marked("original").with("Env", json!(["PATH=/bin", "KEPT=yes"])),
         );
-        let (code, _, remark) = cli::run("nacelle image export lab/app /var/image.tar");
-        assert!(code == 0 && remark.contains("digests differ"), "{remark}");
-        said(
-            "nacelle run --name builder --network host lab/app -- sh -c 'rm /mark; echo made >/new; chown 5:6 /new'",
+        let (code, _, stderr) = cli::run("nacelle image export lab/app /var/image.tar");
+        assert_eq!(code, 0, "{stderr}");
+        assert!(stderr.contains("digests differ"), "{stderr}");
+
+        stdout_of(
+            "nacelle run --name builder --network host lab/app -- \
+             sh -c 'rm /mark; echo made >/new; chown 5:6 /new'",
         );
-        said("nacelle image export --app builder lab/built:1 /var/app.tar; nacelle rm builder");
-        assert!(refusal("nacelle image export lab/app /var/app.tar").contains("File exists"));
+        // The app holds all that its export needs, even once its image is gone.
+        node.remove_image("lab/app");
+        stdout_of(
+            "nacelle image export --app builder lab/built:1 /var/app.tar; nacelle rm builder",
+        );
+        assert!(error_of("nacelle image export busybox /var/app.tar").contains("File exists"));
 
         for (file, expected) in [("image", "yes original"), ("app", "yes made 5:6")] {
             sh(&format!(
-                "{COPY} oci-archive:/var/{file}.tar docker-archive:/var/{file}-copy.tar:lab/{file}-copy:latest"
+                "{COPY} oci-archive:/var/{file}.tar \
+                 docker-archive:/var/{file}-copy.tar:lab/{file}-copy:latest"
             ));
-            said(&format!("nacelle image import /var/{file}-copy.tar"));
+            stdout_of(&format!("nacelle image import /var/{file}-copy.tar"));
             let look = "sh -c 'echo $KEPT $(cat /mark /new; stat -c %u:%g /new)' 2>/dev/null";
             assert_eq!(
-                said(&format!(
+                stdout_of(&format!(
                     "nacelle run --rm --network host lab/{file}-copy -- {look}"
                 )),
                 expected
@@ -215,22 +259,23 @@ fn verify_drops_only_the_image_with_a_damaged_layer_and_a_pull_repairs_it() {
     in_node(Init::Systemd, |node| {
         node.publish("lab/sound:latest", &marked("sound"));
         node.publish("lab/rotten:latest", &marked("rotten"));
-        assert_eq!(said("nacelle image verify"), "");
-        sh(
-            "printf R | dd conv=notrunc status=none of=$(grep -l rotten /var/lib/nacelle/layers/*/fs/mark)",
-        );
+        assert_eq!(stdout_of("nacelle image verify"), "");
+
+        // Change one byte of the second image's unpacked layer.
+        sh("printf R | dd conv=notrunc status=none \
+            of=$(grep -l rotten /var/lib/nacelle/layers/*/fs/mark)");
 
         let (code, dropped, _) = cli::run("nacelle image verify");
-        assert_eq!(
-            (code, dropped.as_str()),
-            (1, "docker.io/lab/rotten:latest\n")
-        );
-        assert!(node.image("lab/rotten").is_none() && node.image("lab/sound").is_some());
-        assert!(said("nacelle doctor").contains("1 damaged"));
+        assert_eq!(code, 1);
+        assert_eq!(dropped, "docker.io/lab/rotten:latest\n");
+        assert!(node.image("lab/rotten").is_none());
+        assert!(node.image("lab/sound").is_some());
+        assert!(stdout_of("nacelle doctor").contains("1 damaged"));
+
         node.pull("lab/rotten");
         assert_eq!(
             node.output_of(
-                &node.quick_pod(),
+                &node.run_host_network_pod(),
                 app("app", "cat /mark").of_image("lab/rotten")
             ),
             "rotten"

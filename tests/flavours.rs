@@ -1,4 +1,4 @@
-//! Manifests, fly, and a flavour that is not ours.
+//! Tests flavours' manifests, the fly flavour, and flavours from outside this project.
 
 use lab::api::{ContainerState, StatusRequest};
 use lab::cluster::{Cluster, container};
@@ -16,6 +16,7 @@ fn fly_is_off_until_it_has_a_manifest_and_then_runs_under_kubelet() {
             Code::InvalidArgument,
             &["no runtime handler \"fly\""],
         );
+
         write(
             "/etc/nacelle/stage1.d/fly.toml",
             std::fs::read(repository().join("dist/stage1.d/fly.toml")).unwrap(),
@@ -28,7 +29,16 @@ fn fly_is_off_until_it_has_a_manifest_and_then_runs_under_kubelet() {
 
         let cluster = Cluster::start(json!({}));
         cluster.add_runtime_class("fly");
-        cluster.run("agent", json!({"runtimeClassName": "fly", "hostNetwork": true, "containers": [container("app", "exec sleep 1000")]}));
+        cluster.run(
+            "agent",
+            json!({
+                "runtimeClassName": "fly",
+                "hostNetwork": true,
+                "containers": [container("app", "exec sleep 1000")],
+            }),
+        );
+
+        // The app has the host's namespaces, but its image's files.
         let namespaces =
             "for kind in cgroup ipc net pid uts; do readlink /proc/self/ns/$kind; done";
         assert_eq!(
@@ -42,13 +52,14 @@ fn fly_is_off_until_it_has_a_manifest_and_then_runs_under_kubelet() {
 }
 
 #[test]
-fn somebody_elses_flavour_needs_no_change_in_the_daemon() {
+fn an_outside_flavour_needs_no_change_in_the_daemon() {
     in_node(Init::Systemd, |node| {
         let example = nacelle().with_file_name("examples/chroot_flavour");
         write(
             "/etc/nacelle/stage1.d/chroot.toml",
             format!("executable = {example:?}\nfeatures = ['host-kernel', 'host-namespaces']"),
         );
+
         let web = node
             .try_run_pod_as("chroot", pod("web").on_host_network())
             .unwrap();
@@ -59,9 +70,11 @@ fn somebody_elses_flavour_needs_no_change_in_the_daemon() {
             ),
             "root:x:0:"
         );
+
         let id = node.add(&web, app("waiter", "echo up; exec sleep 1000"));
         node.wait_for_output(&id, "up\n");
 
+        // A running pod does not need its flavour's manifest.
         std::fs::remove_dir_all("/etc/nacelle/stage1.d").unwrap();
         node.restart_daemon(&[]);
         assert_eq!(node.status(&id).state(), ContainerState::ContainerRunning);
@@ -70,10 +83,12 @@ fn somebody_elses_flavour_needs_no_change_in_the_daemon() {
             Code::Unimplemented,
             &["only starts and stops apps"],
         );
+
         node.stop(&id, 100);
         assert_eq!(node.status(&id).exit_code, 143);
 
-        // As if the daemon had died after it started the unit, and before it wrote anything.
+        // A pod without a record is cleaned up. The daemon leaves one if it dies after it has
+        // started the unit, and before it has written anything.
         node.kill_daemon();
         std::fs::remove_dir_all(format!("/var/lib/nacelle/pods/{}", web.id)).unwrap();
         node.start_daemon(&[]);
@@ -95,6 +110,7 @@ fn an_outside_flavour_can_reuse_the_supervisor_with_an_engine_of_its_own() {
 
         let answer = node.try_exec(&id, &["echo", "hello"], 0).unwrap();
         assert_eq!(answer.stdout, b"hello\n");
+
         let record = std::fs::read(format!("/var/lib/nacelle/pods/{}/audit.log", web.id)).unwrap();
         let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
         assert_eq!(record, json!({"app": id, "args": ["echo", "hello"]}));
@@ -102,7 +118,7 @@ fn an_outside_flavour_can_reuse_the_supervisor_with_an_engine_of_its_own() {
 }
 
 #[test]
-fn a_broken_manifest_costs_its_own_flavour_and_no_annotation_selects_one() {
+fn a_broken_manifest_disables_only_its_flavour_and_no_annotation_selects_one() {
     in_node(Init::Systemd, |node| {
         write(
             "/etc/nacelle/stage1.d/broken.toml",
@@ -127,20 +143,19 @@ fn a_broken_manifest_costs_its_own_flavour_and_no_annotation_selects_one() {
             Code::InvalidArgument,
             &["no runtime handler"],
         );
+
         let handlers = call!(node.runtime.status(StatusRequest::default()))
             .unwrap()
             .runtime_handlers;
-        let names: Vec<_> = handlers
-            .iter()
-            .map(|it| {
-                (
-                    it.name.as_str(),
-                    it.features.unwrap().recursive_read_only_mounts,
-                )
-            })
-            .collect();
-        assert_eq!(names, [("", true), ("absent", false), ("ns", true)]);
+        let mut listed = Vec::new();
+        for handler in &handlers {
+            let features = handler.features.unwrap();
+            listed.push((handler.name.as_str(), features.recursive_read_only_mounts));
+        }
 
+        assert_eq!(listed, [("", true), ("absent", false), ("ns", true)]);
+
+        // The flavour `absent` cannot run, so this pod starts only if its annotations are ignored.
         let hints = ["io.kubernetes.cri.runtime-handler", "nacelle/stage1"]
             .map(|key| (key.to_owned(), "absent".to_owned()));
         node.add(

@@ -1,19 +1,27 @@
-//! The image store, and what a pull makes of layers.
+//! Tests the image store, and how a pull applies and verifies layers.
 
 use lab::api::ImageFsInfoRequest;
 use lab::image::{Compression, Image, Layer};
 use lab::node::assert_refused;
 use lab::registry::Response;
 use lab::request::{app, idle};
-use lab::{Code, Init, call, in_node, sh};
+use lab::{Code, Init, Node, call, in_node, sh};
 use serde_json::json;
 
+/// Returns busybox with a file `/mark` that holds `mark`.
 fn marked(mark: &str) -> Image {
     Image::busybox().layer(Layer::default().file("mark", mark))
 }
 
+/// Returns the number of layers in the store, including those that are being made or deleted.
 fn layers_on_disk() -> String {
     sh("find /var/lib/nacelle/{layers,drafts} -mindepth 1 -maxdepth 1 | wc -l")
+}
+
+/// Returns the size of the image store, as CRI reports it.
+fn used_bytes(node: &Node) -> u64 {
+    let info = call!(node.images.image_fs_info(ImageFsInfoRequest {})).unwrap();
+    info.image_filesystems[0].used_bytes.unwrap().value
 }
 
 #[test]
@@ -34,19 +42,25 @@ fn layers_apply_in_order_however_they_are_compressed() {
             .file("t/lib/through", "")
             .hard_link("t/linked", "t/kept")
             .file("../../t/contained", "");
-        let again = Layer::default().file("t/twice", "a");
+        let repeated = Layer::default().file("t/twice", "a");
         let image = Image::busybox()
             .archive(first.finish(), Compression::Gzip)
             .archive(second.finish(), Compression::Zstd)
-            .layer(again.clone())
+            .layer(repeated.clone())
             .layer(Layer::default().file("t/twice", "b"))
-            .layer(again)
+            .layer(repeated)
             .layer(Layer::default());
         node.publish("lab/layers:latest", &image);
-        let script = "cd /t; echo $(find . -mindepth 1 | cut -c 3- | sort); echo $(cat linked) $(cat twice) $(stat -c %a real)";
-        let expected = "contained emptied emptied/new kept lib linked real real/through replaced twice\nfirst a 750";
+
+        let script = "cd /t; echo $(find . -mindepth 1 | cut -c 3- | sort); \
+                      echo $(cat linked) $(cat twice) $(stat -c %a real)";
+        let expected = "contained emptied emptied/new kept lib linked real real/through replaced \
+                        twice\nfirst a 750";
         assert_eq!(
-            node.output_of(&node.quick_pod(), app("app", script).of_image("lab/layers")),
+            node.output_of(
+                &node.run_host_network_pod(),
+                app("app", script).of_image("lab/layers")
+            ),
             expected
         );
     });
@@ -55,13 +69,14 @@ fn layers_apply_in_order_however_they_are_compressed() {
 #[test]
 fn an_image_may_have_hundreds_of_layers() {
     in_node(Init::Systemd, |node| {
-        let image = (0..200).fold(Image::busybox(), |image, index| {
-            image.layer(Layer::default().file(&format!("t/{index}"), ""))
-        });
+        let mut image = Image::busybox();
+        for index in 0..200 {
+            image = image.layer(Layer::default().file(&format!("t/{index}"), ""));
+        }
         node.publish("lab/tall:latest", &image);
         assert_eq!(
             node.output_of(
-                &node.quick_pod(),
+                &node.run_host_network_pod(),
                 app("app", "ls /t | wc -l").of_image("lab/tall")
             ),
             "200"
@@ -79,6 +94,7 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
             descriptor["platform"] = json!({"os": os, "architecture": architecture});
             descriptor
         };
+
         let native = Image::empty().config["architecture"]
             .as_str()
             .unwrap()
@@ -89,17 +105,18 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
             entry("native", "linux", &native),
         ];
         let index = node.registry.push_index("lab/multi:latest", &entries);
+
         let by_digest = format!("docker.io/lab/multi@{}", index["digest"].as_str().unwrap());
         assert_eq!(node.pull(&by_digest), marked("native").id());
+
         let image = node.image(&by_digest).unwrap();
-        assert_eq!(
-            (image.repo_tags, image.repo_digests),
-            (vec![], vec![by_digest])
-        );
+        assert_eq!(image.repo_tags, [""; 0]);
+        assert_eq!(image.repo_digests, [by_digest]);
+
         assert_eq!(node.pull("lab/multi"), image.id);
         assert_eq!(
             node.output_of(
-                &node.quick_pod(),
+                &node.run_host_network_pod(),
                 app("app", "cat /mark").of_image(&image.id)
             ),
             "native"
@@ -132,17 +149,16 @@ fn every_digest_is_verified() {
             .as_str()
             .unwrap()
             .to_owned();
-        for victim in [
-            manifest.clone(),
-            image.id(),
-            lab::image::digest(&image.layers[0].1),
-        ] {
-            let target = victim.clone();
-            node.registry.meddle(move |request, response| {
+
+        // The registry flips one bit of the manifest, the configuration or the layer.
+        let layer = lab::image::digest(&image.layers[0].1);
+        for damaged in [manifest.clone(), image.id(), layer] {
+            let target = damaged.clone();
+            node.registry.filter_responses(move |request, response| {
                 let mut body = response.body.to_vec();
                 if request.path.contains(&target) {
-                    let middle = body.len() / 4;
-                    body[middle] ^= 1;
+                    let offset = body.len() / 4;
+                    body[offset] ^= 1;
                 }
                 Response {
                     body: body.into(),
@@ -150,10 +166,11 @@ fn every_digest_is_verified() {
                 }
             });
             let refusal = node.try_pull(&format!("lab/app@{manifest}"), None);
-            assert_refused(refusal, Code::DataLoss, &[&format!("not {victim}")]);
+            assert_refused(refusal, Code::DataLoss, &[&format!("not {damaged}")]);
         }
 
-        node.registry.meddle(|_, response| response);
+        // This image's configuration has the wrong digest for the layer's unpacked content.
+        node.registry.filter_responses(|_, response| response);
         let mut lying = image.clone();
         lying.config["rootfs"]["diff_ids"][0] = lab::image::digest(b"other").into();
         node.registry.push("lab/app:lying", &lying);
@@ -162,82 +179,70 @@ fn every_digest_is_verified() {
             Code::DataLoss,
             &["verify the unpacked content"],
         );
-        assert_eq!(
-            (node.image("lab/app"), layers_on_disk()),
-            (None, "1".into())
-        );
+
+        // Only busybox's layer is stored.
+        assert_eq!(node.image("lab/app"), None);
+        assert_eq!(layers_on_disk(), "1");
     });
 }
 
 #[test]
 fn a_tag_moves_and_layers_stay_while_an_app_needs_them() {
     in_node(Init::Systemd, |node| {
-        let used = || {
-            call!(node.images.image_fs_info(ImageFsInfoRequest {}))
-                .unwrap()
-                .image_filesystems[0]
-                .used_bytes
-                .unwrap()
-                .value
-        };
-        let at_first = used();
+        let used_at_first = used_bytes(node);
         let old = node.publish("lab/app:latest", &marked("old").with("User", "33:34"));
         let id = node
-            .try_create(&node.quick_pod(), idle("app").of_image("lab/app"))
+            .try_create(
+                &node.run_host_network_pod(),
+                idle("app").of_image("lab/app"),
+            )
             .unwrap();
+
         let new = node.publish("lab/app:latest", &marked("new").with("User", "www-data"));
         node.restart_daemon(&[]);
-        let (former, current) = (node.image(&old).unwrap(), node.image("lab/app").unwrap());
-        assert_eq!(
-            (
-                former.repo_tags.len(),
-                former.uid.unwrap().value,
-                &current.id,
-                current.username.as_str()
-            ),
-            (0, 33, &new, "www-data")
-        );
+        let former = node.image(&old).unwrap();
+        assert_eq!(former.repo_tags.len(), 0);
+        assert_eq!(former.uid.unwrap().value, 33);
 
-        [old, new].iter().for_each(|image| node.remove_image(image));
+        let current = node.image("lab/app").unwrap();
+        assert_eq!(current.id, new);
+        assert_eq!(current.username, "www-data");
+
+        // The app that was created from the old image keeps that image's layer.
+        node.remove_image(&old);
+        node.remove_image(&new);
         node.restart_daemon(&[]);
         node.try_start(&id).unwrap();
-        assert_eq!(
-            (node.exec(&id, "cat /mark"), layers_on_disk()),
-            ("old".into(), "2".into())
-        );
+        assert_eq!(node.exec(&id, "cat /mark"), "old");
+        assert_eq!(layers_on_disk(), "2");
+
         node.remove(&id);
         assert_eq!(layers_on_disk(), "1");
-        assert_eq!(
-            call!(node.images.image_fs_info(ImageFsInfoRequest {}))
-                .unwrap()
-                .image_filesystems[0]
-                .used_bytes
-                .unwrap()
-                .value,
-            at_first
-        );
+        assert_eq!(used_bytes(node), used_at_first);
     });
 }
 
 #[test]
 fn simultaneous_pulls_fetch_each_layer_once() {
     in_node(Init::Systemd, |node| {
-        let image = (0..8).fold(Image::empty(), |image, index| {
-            image.layer(Layer::default().file("file", vec![index; 1 << 20]))
-        });
+        let mut image = Image::empty();
+        for index in 0..8 {
+            image = image.layer(Layer::default().file("file", vec![index; 1 << 20]));
+        }
         node.registry.push("lab/app:latest", &image);
         node.registry.take_requests();
+
         std::thread::scope(|scope| {
-            (0..10).for_each(|_| drop(scope.spawn(|| assert_eq!(node.pull("lab/app"), image.id()))))
+            for _ in 0..10 {
+                scope.spawn(|| assert_eq!(node.pull("lab/app"), image.id()));
+            }
         });
+
         let requests = node.registry.take_requests();
-        assert_eq!(
-            requests
-                .iter()
-                .filter(|it| it.path.contains("/blobs/") && !it.path.contains(&image.id()))
-                .count(),
-            8
-        );
+        let layer_requests = requests
+            .iter()
+            .filter(|it| it.path.contains("/blobs/") && !it.path.contains(&image.id()));
+        assert_eq!(layer_requests.count(), 8);
     });
 }
 
@@ -251,13 +256,13 @@ fn an_artifact_is_refused_by_its_type() {
             b"chart",
         );
         let manifest_type = "application/vnd.oci.image.manifest.v1+json";
-        let manifest =
-            serde_json::json!({"mediaType": manifest_type, "config": config, "layers": [chart]});
+        let manifest = json!({"mediaType": manifest_type, "config": config, "layers": [chart]});
         node.registry.push_document("lab/chart:latest", manifest);
+
         let pulled = node.try_pull("lab/chart", None);
-        lab::node::assert_refused(
+        assert_refused(
             pulled,
-            lab::Code::FailedPrecondition,
+            Code::FailedPrecondition,
             &["not a container image", kind],
         );
     });

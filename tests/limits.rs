@@ -1,4 +1,5 @@
-//! Past each documented limit comes a refusal that names it, from a daemon that has little memory and time.
+//! Tests that input past each documented limit is refused with a message that names the limit. The
+//! daemon has little memory and time, so it cannot pass by taking in all of the input first.
 
 use std::time::Duration;
 
@@ -9,99 +10,102 @@ use lab::registry::Response;
 use lab::request::idle;
 use lab::{Code, Cri, Init, Node, call, in_node, sh};
 
-fn capped(node: &Node) -> Cri {
+/// Limits the daemon's data to 512 MiB, and returns a client whose calls have a deadline.
+fn restrict_daemon(node: &Node) -> Cri {
     sh(&format!(
         "prlimit --pid {} --data={}",
         node.daemon_pid(),
         512 << 20
     ));
-    node.within(lab::shell::patience().min(Duration::from_secs(600)))
+    node.with_deadline(lab::shell::hang_timeout().min(Duration::from_secs(600)))
 }
 
 #[test]
-fn of_images() {
+fn images_past_a_limit_are_refused() {
     in_node(Init::Systemd, |node| {
-        let cri = capped(node);
-        let refuses = |image: Image, phrase: &str| {
+        let cri = restrict_daemon(node);
+        let assert_pull_refused = |image: Image, phrase: &str| {
             node.registry.push("lab/big:latest", &image);
             let refusal = cri.try_pull("lab/big", None).unwrap_err();
-            assert!(
-                refusal.message().contains(phrase) && refusal.message().len() < 10_000,
-                "{phrase} in {refusal}"
-            );
+            assert!(refusal.message().contains(phrase), "{phrase} in {refusal}");
+            assert!(refusal.message().len() < 10_000, "{phrase} in {refusal}");
         };
-        let of = |layer: Layer| Image::empty().archive(layer.finish(), Compression::Zstd);
-        refuses(
-            Image::empty().with("User", "x".repeat(9 << 20)),
-            "configuration: it is larger than 8 MiB",
-        );
-        refuses(
-            (0..501).fold(Image::empty(), |image, _| image.layer(Layer::default())),
-            "at most 500",
-        );
-        refuses(
-            of(Layer::default()
-                .pax("size", b"300000000000")
-                .file("bomb", "")),
-            "larger than 256 GiB",
-        );
-        refuses(
-            of(Layer::default()
-                .pax("path", "a/".repeat(2048).as_bytes())
-                .file("", "")),
-            "longer than 4095 bytes",
-        );
-        refuses(
-            of(Layer::default()
-                .pax("comment", &vec![b'x'; 2 << 20])
-                .file("file", "")),
+
+        let zstd_image = |tar: Vec<u8>| Image::empty().archive(tar, Compression::Zstd);
+
+        let long_user = Image::empty().with("User", "x".repeat(9 << 20));
+        assert_pull_refused(long_user, "configuration: it is larger than 8 MiB");
+
+        let mut many_layers = Image::empty();
+        for _ in 0..501 {
+            many_layers = many_layers.layer(Layer::default());
+        }
+        assert_pull_refused(many_layers, "at most 500");
+
+        let huge_file = Layer::default()
+            .pax("size", b"300000000000")
+            .file("bomb", "");
+        assert_pull_refused(zstd_image(huge_file.finish()), "larger than 256 GiB");
+
+        let long_path = Layer::default()
+            .pax("path", "a/".repeat(2048).as_bytes())
+            .file("", "");
+        assert_pull_refused(zstd_image(long_path.finish()), "longer than 4095 bytes");
+
+        let long_header = Layer::default()
+            .pax("comment", &vec![b'x'; 2 << 20])
+            .file("file", "");
+        assert_pull_refused(
+            zstd_image(long_header.finish()),
             "more than 1 MiB of headers",
         );
-        refuses(
-            Image::empty().archive(vec![0; 65 << 20], Compression::Zstd),
-            "more than 64 MiB follow",
-        );
-        let holes = Layer::default()
-            .pax_records(&[("GNU.sparse.major", b"1"), ("GNU.sparse.realsize", b"1")]);
-        refuses(
-            of(holes.file("holes", format!("{:511}", "99999999999\n") + "\n")),
-            "more than 100000 holes",
-        );
-        let heavy = Layer::default()
+
+        // Zeroes end an archive, so nearly all of these come after its end.
+        assert_pull_refused(zstd_image(vec![0; 65 << 20]), "more than 64 MiB follow");
+
+        let many_holes = Layer::default()
+            .pax_records(&[("GNU.sparse.major", b"1"), ("GNU.sparse.realsize", b"1")])
+            .file("holes", format!("{:511}", "99999999999\n") + "\n");
+        assert_pull_refused(zstd_image(many_holes.finish()), "more than 100000 holes");
+
+        // This layer has 270 entries for a directory, each with an attribute of 1 MB. The last
+        // 1,024 bytes of an archive mark its end, so they are not repeated.
+        let one_directory = Layer::default()
             .pax("SCHILY.xattr.user.a", &vec![b'x'; 1_000_000])
-            .entry(EntryType::Directory, "d", 0o755, "", &[]);
-        let heavy = heavy
-            .finish()
-            .split_last_chunk::<1024>()
-            .unwrap()
-            .0
-            .repeat(270);
-        refuses(
-            Image::empty().archive(heavy, Compression::Zstd),
+            .entry(EntryType::Directory, "d", 0o755, "", &[])
+            .finish();
+        let (entry, _) = one_directory.split_last_chunk::<1024>().unwrap();
+        assert_pull_refused(
+            zstd_image(entry.repeat(270)),
             "more than 256 MiB to describe",
         );
 
-        let manifest = node.registry.push("lab/big:latest", &Image::empty());
-        (0..6).fold(manifest, |inner, _| {
-            node.registry.push_index("lab/big:latest", &[inner])
-        });
+        let mut descriptor = node.registry.push("lab/big:latest", &Image::empty());
+        for _ in 0..6 {
+            descriptor = node.registry.push_index("lab/big:latest", &[descriptor]);
+        }
         assert_refused(
             cri.try_pull("lab/big", None),
             Code::FailedPrecondition,
             &["nested more than 4 deep"],
         );
+
         node.publish(
             "lab/crowded:latest",
             &Image::busybox().layer(Layer::default().file("etc/group", vec![b'\n'; 9 << 20])),
         );
-        let crowded = cri.try_create(&node.quick_pod(), idle("app").of_image("lab/crowded"));
+        let crowded = cri.try_create(
+            &node.run_host_network_pod(),
+            idle("app").of_image("lab/crowded"),
+        );
         assert_refused(
             crowded,
             Code::InvalidArgument,
             &["/etc/group: it is larger than 8 MiB"],
         );
+
         node.registry
-            .meddle(|_, _| Response::new(200, vec![b' '; 600 << 20]));
+            .filter_responses(|_, _| Response::new(200, vec![b' '; 600 << 20]));
         assert_refused(
             cri.try_pull("lab/big", None),
             Code::FailedPrecondition,
@@ -112,16 +116,15 @@ fn of_images() {
 }
 
 #[test]
-fn of_streams_and_commands() {
+fn streams_and_commands_past_a_limit_are_refused_or_cut_off() {
     in_node(Init::Systemd, |node| {
-        let (cri, id) = (capped(node), node.add(&node.quick_pod(), idle("app")));
+        let cri = restrict_daemon(node);
+        let id = node.add(&node.run_host_network_pod(), idle("app"));
         let flood = cri
             .try_exec(&id, &["sh", "-c", "head -c 700000000 /dev/zero; exit 3"], 0)
             .unwrap();
-        assert_eq!(
-            (flood.stdout.len(), flood.exit_code),
-            ((16 << 20) - 1024, 3)
-        );
+        assert_eq!(flood.stdout.len(), (16 << 20) - 1024);
+        assert_eq!(flood.exit_code, 3);
 
         let request = ExecRequest {
             container_id: id,
@@ -136,8 +139,11 @@ fn of_streams_and_commands() {
             sh(&long_header).lines().next(),
             Some("the request's head is longer than 64 KiB")
         );
+
         let huge = cri.try_exec(&request.container_id, &[&"x".repeat(17 << 20)], 0);
         assert_refused(huge, Code::OutOfRange, &["the limit is: 16777216"]);
+
+        // Only so many stream URLs may wait for their clients.
         let refusal = (0..2000).find_map(|_| call!(cri.runtime.exec(request.clone())).err());
         assert_eq!(refusal.unwrap().code(), Code::ResourceExhausted);
     });

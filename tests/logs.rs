@@ -1,4 +1,4 @@
-//! iottymux and the CRI log format.
+//! Tests how iottymux writes an app's output in CRI's log format.
 
 use lab::api::ReopenContainerLogRequest;
 use lab::log::Log;
@@ -7,18 +7,22 @@ use lab::request::{app, pod, volume};
 use lab::shell::write;
 use lab::{Code, Init, call, eventually, in_node, sh};
 
+/// A record's tag is `F` if it ends a line, and `P` if it is only a part of one.
 #[test]
 fn records_have_streams_tags_and_parts() {
     in_node(Init::Systemd, |node| {
-        let script = "printf 'one\\r\\n\\n'; head -c 20000 /dev/zero | tr '\\0' x; printf '\\ntail'; echo oops >&2";
-        let id = node.add(&node.quick_pod(), app("app", script));
+        let script = "printf 'one\\r\\n\\n'; head -c 20000 /dev/zero | tr '\\0' x; \
+                      printf '\\ntail'; echo oops >&2";
+        let id = node.add(&node.run_host_network_pod(), app("app", script));
         let records = |stream| {
             sh(&format!(
                 "cut -d ' ' -f 2- {} | grep ^{stream}",
                 node.wait_for_exit(&id).log_path
             ))
         };
-        let (part, rest) = ("x".repeat(16384), "x".repeat(20000 - 16384));
+
+        let part = "x".repeat(16384);
+        let rest = "x".repeat(20000 - 16384);
         assert_eq!(
             records("stdout"),
             format!("stdout F one\nstdout F \nstdout P {part}\nstdout F {rest}\nstdout P tail")
@@ -30,23 +34,16 @@ fn records_have_streams_tags_and_parts() {
 #[test]
 fn all_output_is_in_the_file_before_the_exit_shows() {
     in_node(Init::Systemd, |node| {
-        let web = node.quick_pod();
-        let ids: Vec<_> = (0..20)
-            .map(|index| {
-                node.add(
-                    &web,
-                    app(
-                        &format!("app-{index}"),
-                        "head -c 2097152 /dev/zero | tr '\\0' x",
-                    ),
-                )
-            })
-            .collect();
+        let web = node.run_host_network_pod();
+        let script = "head -c 2097152 /dev/zero | tr '\\0' x";
+        let mut ids = Vec::new();
+        for index in 0..20 {
+            ids.push(node.add(&web, app(&format!("app-{index}"), script)));
+        }
+
         for id in ids {
-            assert_eq!(
-                Log::read(&node.wait_for_exit(&id).log_path).stdout.len(),
-                2 << 20
-            );
+            let status = node.wait_for_exit(&id);
+            assert_eq!(Log::read(&status.log_path).stdout.len(), 2 << 20);
         }
     });
 }
@@ -56,18 +53,17 @@ fn rotation_loses_no_line() {
     in_node(Init::Systemd, |node| {
         let script = "i=0; until [ -e /cues/enough ]; do echo $((i += 1)); done";
         let id = node.add(
-            &node.quick_pod(),
+            &node.run_host_network_pod(),
             app("app", script).mounting(volume("/var/cues", "/cues")),
         );
         let path = node.status(&id).log_path;
         let reopen = || {
-            call!(
-                node.runtime
-                    .reopen_container_log(ReopenContainerLogRequest {
-                        container_id: id.clone()
-                    })
-            )
+            let request = ReopenContainerLogRequest {
+                container_id: id.clone(),
+            };
+            call!(node.runtime.reopen_container_log(request))
         };
+
         let mut files: Vec<_> = (0..10).map(|index| format!("{path}.{index}")).collect();
         for rotated in &files {
             eventually("the new file is written to", || {
@@ -76,16 +72,17 @@ fn rotation_loses_no_line() {
             std::fs::rename(&path, rotated).unwrap();
             reopen().unwrap();
         }
+
         write("/var/cues/enough", "");
         node.wait_for_exit(&id);
+
         files.push(path.clone());
         let text: String = files.iter().map(|file| Log::read(file).stdout).collect();
-        assert!(
-            text.lines()
-                .zip(1..)
-                .all(|(line, number)| line == number.to_string())
-        );
+        for (line, number) in text.lines().zip(1..) {
+            assert_eq!(line, number.to_string());
+        }
 
+        // The log of an app that has exited is not created again.
         std::fs::remove_file(&path).unwrap();
         assert_refused(reopen(), Code::FailedPrecondition, &["not running"]);
         assert!(!std::fs::exists(path).unwrap());
@@ -93,7 +90,7 @@ fn rotation_loses_no_line() {
 }
 
 #[test]
-fn a_full_disk_costs_whole_records_and_never_blocks_the_app() {
+fn a_full_disk_drops_whole_records_and_never_blocks_the_app() {
     in_node(Init::Systemd, |node| {
         sh("mkdir -p /var/log/pods/web; mount -t tmpfs -o size=64k tmpfs /var/log/pods/web");
         let script = "seq 100000; touch /cues/flooded; while :; do echo later; sleep 0.05; done";
@@ -104,25 +101,24 @@ fn a_full_disk_costs_whole_records_and_never_blocks_the_app() {
         eventually("the app has written it all", || {
             std::fs::exists("/var/cues/flooded").unwrap()
         });
+
         sh("mount -o remount,size=16m /var/log/pods/web");
         node.wait_for_output(&id, "later\n");
-        assert!(
-            node.log(&id)
-                .stdout
-                .lines()
-                .all(|line| line == "later" || line.parse::<u32>().is_ok())
-        );
+        for line in node.log(&id).stdout.lines() {
+            assert!(line == "later" || line.parse::<u32>().is_ok(), "{line:?}");
+        }
         eventually("the loss is reported", || {
             sh("journalctl --no-pager").contains("the log app.log has lost")
         });
     });
 }
 
+/// The app writes more than a pipe holds, so it would block if nothing read its output.
 #[test]
 fn without_a_log_output_is_drained() {
     in_node(Init::Systemd, |node| {
         let id = node.add(
-            &node.quick_pod(),
+            &node.run_host_network_pod(),
             app("app", "seq 200000").with(|app| app.log_path.clear()),
         );
         assert_eq!(node.wait_for_exit(&id).exit_code, 0);

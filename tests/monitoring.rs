@@ -1,4 +1,4 @@
-//! kubelet's three monitoring pages, for one pod, under nacelle and under containerd.
+//! Compares kubelet's three monitoring pages, for one pod, under nacelle and under containerd.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,116 +8,207 @@ use lab::shell::{repository, until};
 use lab::{Cri, Init, in_node, sh};
 use serde_json::{Value, json};
 
-/// By the series' name, whose it is, and its labels. Those that differ from run to run are there by name alone.
-type Series = BTreeMap<(String, &'static str, String), f64>;
+/// What a series measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum MetricsTarget {
+    App,
+    /// The process that keeps the pod alive, which is containerd's pause container or nacelle's
+    /// supervisor.
+    Sandbox,
+    Pod,
+}
 
+/// What identifies a series under both runtimes.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    name: String,
+    target: MetricsTarget,
+    /// The series' labels. One whose value differs from run to run is here by its name alone.
+    labels: String,
+}
+
+/// The values on a page in Prometheus' format.
+type Series = BTreeMap<Key, f64>;
+
+/// What kubelet's pages say about the pod `watched`.
 struct Pages {
     cadvisor: Series,
     resource: Series,
-    /// The pod's entry, as one path for each figure.
+    /// The pod's entry in the summary, with one path for each figure.
     summary: BTreeMap<String, Value>,
 }
 
+/// Returns the series of the pod `watched` on a page in Prometheus' format.
 fn parse(page: &str) -> Series {
-    let one = |line: &str| {
-        let ((name, _), (labels, rest)) = (
-            line.split_once('{')?,
-            line.split_once('{')?.1.rsplit_once("\"} ")?,
-        );
-        let labels: BTreeMap<_, _> = labels
-            .split("\",")
-            .filter_map(|pair| pair.split_once("=\""))
-            .collect();
-        let is_set = |key| labels.get(key).is_some_and(|value| !value.is_empty());
-        let whose = if is_set("container") {
-            "app"
-        } else if is_set("name") {
-            "sandbox"
-        } else {
-            "pod"
-        };
-        let varies = |key| ["id", "name"].contains(&key) || (key == "image" && whose == "sandbox");
-        let shown: Vec<_> = labels
-            .iter()
-            .map(|(key, value)| {
-                if varies(key) {
-                    key.to_string()
-                } else {
-                    format!("{key}={value}")
-                }
-            })
-            .collect();
-        (labels.get("pod") == Some(&"watched")).then_some((
-            (name.to_owned(), whose, shown.join(" ")),
-            rest.split(' ').next()?.parse().ok()?,
-        ))
-    };
-    page.lines().filter_map(one).collect()
+    page.lines().filter_map(parse_line).collect()
 }
 
+/// Parses a line such as `name{key="value"} 1.5`. Returns `None` unless it is about the pod
+/// `watched`.
+fn parse_line(line: &str) -> Option<(Key, f64)> {
+    let (name, rest) = line.split_once('{')?;
+    let (labels, rest) = rest.rsplit_once("\"} ")?;
+    let value = rest.split(' ').next()?.parse().ok()?;
+    let labels: BTreeMap<_, _> = labels
+        .split("\",")
+        .filter_map(|pair| pair.split_once("=\""))
+        .collect();
+    if labels.get("pod") != Some(&"watched") {
+        return None;
+    }
+
+    let is_set = |label| labels.get(label).is_some_and(|value| !value.is_empty());
+    let target = if is_set("container") {
+        MetricsTarget::App
+    } else if is_set("name") {
+        MetricsTarget::Sandbox
+    } else {
+        MetricsTarget::Pod
+    };
+
+    let mut comparable = Vec::new();
+    for (label, value) in &labels {
+        let varies = ["id", "name"].contains(label)
+            || (*label == "image" && target == MetricsTarget::Sandbox);
+        if varies {
+            comparable.push(label.to_string());
+        } else {
+            comparable.push(format!("{label}={value}"));
+        }
+    }
+
+    let key = Key {
+        name: name.to_owned(),
+        target,
+        labels: comparable.join(" "),
+    };
+    Some((key, value))
+}
+
+/// Adds each leaf of `value` to `into`, under its path. The items of an array share one path.
 fn flatten(value: &Value, path: String, into: &mut BTreeMap<String, Value>) {
     match value {
-        Value::Object(fields) => fields
-            .iter()
-            .for_each(|(key, field)| flatten(field, format!("{path}/{key}"), into)),
-        Value::Array(items) => items
-            .iter()
-            .for_each(|item| flatten(item, path.clone(), into)),
-        leaf => drop(into.insert(path, leaf.clone())),
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                flatten(field, format!("{path}/{key}"), into);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                flatten(item, path.clone(), into);
+            }
+        }
+        leaf => {
+            into.insert(path, leaf.clone());
+        }
     }
 }
 
-/// Waits until the pages have `last_to_come`, a path of the summary.
+/// Reads kubelet's three pages.
+fn scrape(cluster: &Cluster) -> Pages {
+    let whole_summary: Value = cluster.scrape("/stats/summary").parse().unwrap();
+    let mut summary = BTreeMap::new();
+    flatten(&whole_summary["pods"][0], String::new(), &mut summary);
+    Pages {
+        cadvisor: parse(&cluster.scrape("/metrics/cadvisor")),
+        resource: parse(&cluster.scrape("/metrics/resource")),
+        summary,
+    }
+}
+
+/// Returns whether the pages show all that the app has done, and the summary has a figure at
+/// `last_to_come`.
+fn is_complete(pages: &Pages, last_to_come: &str) -> bool {
+    let mut cpu_seconds = Vec::new();
+    let mut bytes_sent = Vec::new();
+    for (key, value) in &pages.cadvisor {
+        if key.name == "container_cpu_usage_seconds_total" && key.target != MetricsTarget::Sandbox {
+            cpu_seconds.push(*value);
+        }
+        if key.name == "container_network_transmit_bytes_total" {
+            bytes_sent.push(*value);
+        }
+    }
+
+    let has_run = !cpu_seconds.is_empty() && cpu_seconds.iter().all(|seconds| *seconds >= 1.0);
+    let has_pinged = bytes_sent.iter().all(|bytes| *bytes > 1e5);
+
+    let figure = |path: &str| pages.summary.get(path).and_then(Value::as_u64).unwrap_or(0);
+    has_run
+        && has_pinged
+        && figure("/containers/rootfs/usedBytes") >= 4 << 20
+        && figure(last_to_come) >= 1
+        && figure("/cpu/usageNanoCores") >= 1
+}
+
+/// Runs the pod `watched` under a new kubelet, returns the pages once they are complete, and
+/// removes the pod.
+///
+/// `from_cri` says whether kubelet takes its statistics from CRI instead of cAdvisor.
+/// `last_to_come` is the path of the summary's figure that appears last.
 fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool, last_to_come: &str) -> Pages {
     cluster.restart_kubelet(json!({"featureGates": {"PodAndContainerStatsFromCRI": from_cri}}));
-    let script = "dd if=/dev/zero of=/dev/shm/held bs=1M count=16; dd if=/dev/zero of=/file bs=1M count=4; \
-                  ping -c 5 -i 0.1 -s 20000 10.88.0.1; httpd; touch /ready; while :; do :; done";
+    let script = "dd if=/dev/zero of=/dev/shm/held bs=1M count=16; \
+                  dd if=/dev/zero of=/file bs=1M count=4; ping -c 5 -i 0.1 -s 20000 10.88.0.1; \
+                  httpd; touch /ready; while :; do :; done";
     let mut app = container("app", script);
     app["resources"] =
         json!({"limits": {"memory": "64Mi", "cpu": "200m"}, "requests": {"cpu": "100m"}});
-    app["startupProbe"] = json!({"exec": {"command": ["test", "-e", "/ready"]}, "periodSeconds": 1, "failureThreshold": 100});
+    app["startupProbe"] = json!({
+        "exec": {"command": ["test", "-e", "/ready"]},
+        "periodSeconds": 1,
+        "failureThreshold": 100,
+    });
     cluster.run("watched", json!({"containers": [app]}));
+
     let pages = until("the pages are complete", || {
-        let mut summary = BTreeMap::new();
-        flatten(
-            &cluster.scrape("/stats/summary").parse::<Value>().unwrap()["pods"][0],
-            String::new(),
-            &mut summary,
-        );
-        let pages = Pages {
-            cadvisor: parse(&cluster.scrape("/metrics/cadvisor")),
-            resource: parse(&cluster.scrape("/metrics/resource")),
-            summary,
-        };
-        let at_least = |path: &str, least| {
-            pages
-                .summary
-                .get(path)
-                .and_then(Value::as_u64)
-                .is_some_and(|value| value >= least)
-        };
-        let has_run = pages.cadvisor.iter().filter(|((name, whose, _), _)| {
-            name == "container_cpu_usage_seconds_total" && *whose != "sandbox"
-        });
-        let has_run = has_run.map(|(_, seconds)| *seconds).reduce(f64::min) >= Some(1.0);
-        let is_fresh = pages.cadvisor.iter().all(|((name, ..), bytes)| {
-            name != "container_network_transmit_bytes_total" || *bytes > 1e5
-        });
-        let is_complete = has_run
-            && is_fresh
-            && at_least("/containers/rootfs/usedBytes", 4 << 20)
-            && at_least(last_to_come, 1)
-            && at_least("/cpu/usageNanoCores", 1);
-        if is_complete {
+        let pages = scrape(cluster);
+        if is_complete(&pages, last_to_come) {
             Ok(pages)
         } else {
             Err(pages.summary)
         }
     });
+
     cluster.kubectl("delete pod watched");
     sh("systemctl stop kubelet");
-    cri.pods().iter().for_each(|pod| cri.remove_pod(&pod.id));
+    for pod in cri.pods() {
+        cri.remove_pod(&pod.id);
+    }
     pages
+}
+
+/// Returns a line for each of containerd's figures that nacelle lacks or gets wrong, unless the
+/// manual lists it as lost.
+fn undocumented_differences(ours: &Pages, by_default: &Pages, theirs: &Pages) -> BTreeSet<String> {
+    let manual = std::fs::read_to_string(repository().join("docs/monitoring.md")).unwrap();
+    let lost = manual
+        .split("\n## ")
+        .find(|section| section.starts_with("What is lost"))
+        .unwrap();
+    let is_documented = |name: &str| lost.contains(&format!("`{name}`"));
+
+    let mut differences = BTreeSet::new();
+    for (our_series, their_series) in [
+        (&ours.cadvisor, &theirs.cadvisor),
+        (&ours.resource, &theirs.resource),
+        (&by_default.resource, &theirs.resource),
+    ] {
+        for (key, their_value) in their_series {
+            let our_value = our_series.get(key);
+            let agrees = our_value.is_some_and(|value| agree(key, *value, *their_value));
+            if !agrees && !is_documented(&key.name) {
+                differences.insert(format!("{key:?}: ours {our_value:?}, theirs {their_value}"));
+            }
+        }
+    }
+
+    for path in theirs.summary.keys() {
+        if !ours.summary.contains_key(path) && !is_documented(path) && !path.contains("/psi/") {
+            differences.insert(path.clone());
+        }
+    }
+    differences
 }
 
 #[test]
@@ -126,6 +217,7 @@ fn every_series_of_containerds_is_there_and_right_or_documented_as_lost() {
         let cluster = Cluster::start(json!({}));
         let ours = watch(&cluster, node, true, "/containers/cpu/usageNanoCores");
         let by_default = watch(&cluster, node, false, "/containers/cpu/usageNanoCores");
+
         node.kill_daemon();
         lab::standins::push_pause(&node.registry);
         let theirs = watch(
@@ -137,77 +229,49 @@ fn every_series_of_containerds_is_there_and_right_or_documented_as_lost() {
         sh("systemctl stop runtime");
         node.start_daemon(&[]);
 
-        let manual = std::fs::read_to_string(repository().join("docs/monitoring.md")).unwrap();
-        let lost = manual
-            .split("\n## ")
-            .find(|section| section.starts_with("What is lost"))
-            .unwrap();
-        let is_documented = |name: &str| lost.contains(&format!("`{name}`"));
-        let mut complaints = BTreeSet::new();
-        assert!(theirs.cadvisor.len() > 100 && theirs.resource.len() > 4);
-        for (ours, theirs) in [
-            (&ours.cadvisor, &theirs.cadvisor),
-            (&ours.resource, &theirs.resource),
-            (&by_default.resource, &theirs.resource),
-        ] {
-            for (key @ (name, whose, _), theirs) in
-                theirs.iter().filter(|((name, ..), _)| !is_documented(name))
-            {
-                if !ours
-                    .get(key)
-                    .is_some_and(|ours| agree(name, whose, *ours, *theirs))
-                {
-                    complaints.insert(format!(
-                        "{key:?}: ours {:?}, theirs {theirs}",
-                        ours.get(key)
-                    ));
-                }
-            }
-        }
-        let missing = theirs
-            .summary
-            .keys()
-            .filter(|path| !ours.summary.contains_key(*path));
-        let missing = missing.filter(|path| !is_documented(path) && !path.contains("/psi/"));
-        complaints.extend(missing.cloned());
-        assert!(
-            complaints.is_empty(),
-            "{}",
-            Vec::from_iter(complaints).join("\n")
-        );
+        assert!(theirs.cadvisor.len() > 100);
+        assert!(theirs.resource.len() > 4);
+
+        let differences = Vec::from_iter(undocumented_differences(&ours, &by_default, &theirs));
+        assert!(differences.is_empty(), "{}", differences.join("\n"));
 
         for path in [
             "/containers/memory/workingSetBytes",
             "/memory/workingSetBytes",
             "/containers/rootfs/usedBytes",
         ] {
-            let [ours, by_default, theirs] =
-                [&ours, &by_default, &theirs].map(|pages| pages.summary[path].as_f64().unwrap());
-            assert!(
-                [ours, by_default]
-                    .iter()
-                    .all(|ours| (ours / theirs - 1.0).abs() < 0.3),
-                "{path}: {ours} {by_default} {theirs}"
-            );
+            let figure = |pages: &Pages| pages.summary[path].as_f64().unwrap();
+            let their_value = figure(&theirs);
+            for our_value in [figure(&ours), figure(&by_default)] {
+                assert!(
+                    (our_value / their_value - 1.0).abs() < 0.3,
+                    "{path}: ours {our_value}, theirs {their_value}"
+                );
+            }
         }
-        // This is why the gate is recommended.
+
+        // Without the feature gate, kubelet has no cAdvisor series for apps, and no network figures
+        // in its summary. That is why the manual recommends the gate.
         assert!(
             by_default
                 .cadvisor
                 .keys()
-                .all(|(_, whose, _)| *whose == "pod")
-                && !by_default.summary.contains_key("/network/txBytes")
+                .all(|key| key.target == MetricsTarget::Pod)
         );
+        assert!(!by_default.summary.contains_key("/network/txBytes"));
     });
 }
 
-/// Limits are the same, and what the app's script decides is close. The rest depends on when it was read, or on what
-/// keeps the pod alive.
-fn agree(name: &str, whose: &str, ours: f64, theirs: f64) -> bool {
+/// Returns whether two values of a series are as close as they can be expected to be.
+///
+/// Limits must be equal, and the figures that the app's script decides must be close. The others
+/// may differ, because they depend on when they were read, or on the process that keeps the pod
+/// alive.
+fn agree(key: &Key, ours: f64, theirs: f64) -> bool {
     let within = |share: f64| (ours - theirs).abs() <= share * theirs;
-    match name.trim_start_matches("container_") {
+    match key.name.trim_start_matches("container_") {
         "network_transmit_bytes_total" | "network_receive_bytes_total" => within(0.1),
-        _ if whose == "sandbox" => true,
+        _ if key.target == MetricsTarget::Sandbox => true,
         "memory_usage_bytes" | "memory_working_set_bytes" | "memory_cache" | "fs_usage_bytes" => {
             within(0.3)
         }
@@ -216,7 +280,7 @@ fn agree(name: &str, whose: &str, ours: f64, theirs: f64) -> bool {
         }
         "processes" | "threads" | "sockets" | "oom_events_total" | "memory_failcnt"
         | "fs_limit_bytes"
-            if whose == "app" =>
+            if key.target == MetricsTarget::App =>
         {
             within(0.0)
         }

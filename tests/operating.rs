@@ -1,8 +1,9 @@
-//! Running the daemon: its settings, its health, its metrics, and who may speak to it.
+//! Tests the operation of the daemon: its settings, its metrics, and who may connect to
+//! it.
 
 use lab::api::SecurityProfile;
 use lab::api::security_profile::ProfileType;
-use lab::cli::{self, json, refusal, said};
+use lab::cli::{error_of, json, stdout_of};
 use lab::request::{app, idle, pod};
 use lab::runtime::{CERTS_DIR, CNI_CONFIG};
 use lab::shell::{try_sh, write};
@@ -10,7 +11,7 @@ use lab::{Init, in_node, sh};
 use serde_json::json;
 
 #[test]
-fn config_prints_what_is_in_effect_and_a_mistake_has_its_place() {
+fn config_prints_the_settings_in_effect_and_an_error_names_its_file_and_line() {
     in_node(Init::Systemd, |node| {
         write(
             "/etc/nacelle/config.toml",
@@ -18,13 +19,13 @@ fn config_prints_what_is_in_effect_and_a_mistake_has_its_place() {
         );
         node.restart_daemon(&["--cni-conf-dir", "/from/flag"]);
         let config = json("config");
+        assert_eq!(config["launcher"], "systemd");
+        assert_eq!(config["cni-conf-dir"], "/from/flag");
+
+        // The output is itself a valid configuration file.
         assert_eq!(
-            (&config["launcher"], &config["cni-conf-dir"]),
-            (&json!("systemd"), &json!("/from/flag"))
-        );
-        assert_eq!(
-            said("nacelle config >/var/copy.toml; nacelle config --config /var/copy.toml"),
-            said("nacelle config")
+            stdout_of("nacelle config >/var/copy.toml; nacelle config --config /var/copy.toml"),
+            stdout_of("nacelle config")
         );
 
         write(
@@ -32,12 +33,14 @@ fn config_prints_what_is_in_effect_and_a_mistake_has_its_place() {
             "[options]\nengine = 'kvm'\nmemory-mib = '1G'\n",
         );
         assert!(
-            said("nacelle stage1 list")
+            stdout_of("nacelle stage1 list")
                 .contains("/etc/nacelle/stage1.d/kvm.toml:3: memory-mib: invalid type")
         );
+
         write("/etc/nacelle/config.toml", "\nselinux = 'yes'\n");
         assert!(
-            refusal("nacelle daemon").contains("/etc/nacelle/config.toml:2: selinux: invalid type")
+            error_of("nacelle daemon")
+                .contains("/etc/nacelle/config.toml:2: selinux: invalid type")
         );
         assert_eq!(json("list"), json!([]));
     });
@@ -54,10 +57,16 @@ fn files_with_a_byte_order_mark_and_crlf_read_like_clean_ones() {
             "/etc/nacelle/stage1.d/plain.toml",
             "features = ['host-kernel', \"own-namespaces\"]\n",
         );
-        let deny = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["uname"], "action": "SCMP_ACT_ERRNO"}]});
+        let deny = json!({
+            "defaultAction": "SCMP_ACT_ALLOW",
+            "syscalls": [{"names": ["uname"], "action": "SCMP_ACT_ERRNO"}],
+        });
         write("/var/profile.json", format!("{deny:#}\n"));
+
+        // Give each kind of file a byte order mark and CRLF line ends.
         let files = format!(
-            "/etc/nacelle/{{config,stage1.d/plain}}.toml {CERTS_DIR}/_default/hosts.toml {CNI_CONFIG} /var/profile.json"
+            "/etc/nacelle/{{config,stage1.d/plain}}.toml {CERTS_DIR}/_default/hosts.toml \
+             {CNI_CONFIG} /var/profile.json"
         );
         sh(&format!(
             "sed -i -e '1s/^/\\xef\\xbb\\xbf/' -e 's/$/\\r/' {files}"
@@ -82,49 +91,18 @@ fn files_with_a_byte_order_mark_and_crlf_read_like_clean_ones() {
 }
 
 #[test]
-fn doctor_gives_each_finding_a_remedy() {
-    in_node(Init::Systemd, |node| {
-        let finding = |check: &str| {
-            let all: serde_json::Value = cli::run("nacelle doctor -o json").1.parse().unwrap();
-            let found = all
-                .as_array()
-                .unwrap()
-                .iter()
-                .find(|it| it["check"] == check)
-                .unwrap()
-                .clone();
-            assert_eq!(found["state"] == "ok", found["remedy"] == "", "{found}");
-            found["state"].as_str().unwrap().to_owned()
-        };
-        said("nacelle doctor");
-        assert_eq!(
-            ["daemon", "kernel", "CNI network", "store", "flavour ns"].map(finding),
-            ["ok"; 5]
-        );
-
-        write("/etc/nacelle/stage1.d/lost.toml", "executable = '/absent'");
-        std::fs::remove_file(CNI_CONFIG).unwrap();
-        node.kill_daemon();
-        assert_eq!(
-            ["daemon", "CNI network", "flavour lost"].map(finding),
-            ["failed", "warning", "warning"]
-        );
-        assert_eq!(cli::run("nacelle doctor").0, 1);
-        node.start_daemon(&[]);
-    });
-}
-
-#[test]
 fn metrics_are_off_until_they_have_an_address() {
     in_node(Init::Systemd, |node| {
         assert_eq!(
             sh("ss --listening --tcp --processes | grep -c '\"nacelle\"'"),
             "1",
-            "the stream server alone"
+            "only the stream server listens"
         );
+
         node.restart_daemon(&["--metrics-address", "127.0.0.1:9100"]);
-        node.add(&node.quick_pod(), idle("app"));
+        node.add(&node.run_host_network_pod(), idle("app"));
         node.try_pull("lab/absent", None).unwrap_err();
+
         let page = sh("curl --silent --fail 127.0.0.1:9100/metrics");
         for line in [
             "nacelle_call_duration_seconds_count{call=\"RunPodSandbox\"} 1",
@@ -142,17 +120,20 @@ fn no_other_user_reaches_the_sockets_or_the_store() {
     in_node(Init::Systemd, |node| {
         sh("chmod 777 /var/lib/nacelle/{layers,pods}");
         node.restart_daemon(&[]);
+
         let nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups";
         for dir in ["layers", "pods", "images"] {
             assert!(try_sh(&format!("{nobody} ls /var/lib/nacelle/{dir}")).is_err());
         }
         for socket in ["/run/nacelle/admin.sock", "/run/nacelle/nacelle.sock"] {
             assert_eq!(sh(&format!("stat -c %a {socket}")), "600");
-            // Even if somebody has opened it up.
+
+            // The daemon rejects another user even if the socket's mode lets that user connect.
             sh(&format!("chmod 777 /run/nacelle {socket}"));
-            let greeted =
+            let is_answered =
                 |user: &str| sh(&format!("sleep 1 | {user} socat - UNIX:{socket} | wc -c")) != "0";
-            assert_eq!((greeted(""), greeted(nobody)), (true, false));
+            assert!(is_answered(""));
+            assert!(!is_answered(nobody));
         }
     });
 }
@@ -160,13 +141,47 @@ fn no_other_user_reaches_the_sockets_or_the_store() {
 #[test]
 fn completion_and_the_manual_cover_the_verbs() {
     in_node(Init::None, |_| {
-        let offered = "source <(nacelle completion bash); COMP_WORDS=(nacelle image pu) COMP_CWORD=2; _nacelle nacelle pu image";
+        let complete = "source <(nacelle completion bash); \
+                        COMP_WORDS=(nacelle image pu) COMP_CWORD=2; _nacelle nacelle pu image";
         assert_eq!(
-            said(&format!("{offered}; echo ${{COMPREPLY[*]}}")),
+            stdout_of(&format!("{complete}; echo ${{COMPREPLY[*]}}")),
             "pull pulls"
         );
         assert!(
-            said("nacelle man /var/man; cat /var/man/nacelle-net-shape.1").contains("\\-\\-rate")
+            stdout_of("nacelle man /var/man; cat /var/man/nacelle-net-shape.1")
+                .contains("\\-\\-rate")
         );
+    });
+}
+
+#[test]
+fn the_log_level_is_a_setting_and_a_calls_lines_name_its_pod_and_app() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_pod(pod("web").on_host_network());
+        let id = node.add(&web, app("job", "true"));
+        node.wait_for_exit(&id);
+        node.kill_daemon();
+
+        let log_of_a_failed_start = |level: &str| {
+            let log = std::fs::File::create("/run/daemon.log").unwrap();
+            let mut daemon = std::process::Command::new(lab::node::nacelle())
+                .args(["daemon", "--log-level", level])
+                .stderr(log)
+                .spawn()
+                .unwrap();
+            node.wait_until_serving();
+            node.try_start(&id).unwrap_err();
+            daemon.kill().unwrap();
+            daemon.wait().unwrap();
+            sh("cat /run/daemon.log")
+        };
+        let call = "call{method=StartContainer pod=lab/web app=job}";
+        assert_eq!(log_of_a_failed_start("error"), "");
+        let log = log_of_a_failed_start("warn");
+        assert!(log.contains(call) && !log.contains("serving CRI"), "{log}");
+        let log = log_of_a_failed_start("debug");
+        assert!(log.contains(&format!("{call}: Answered")), "{log}");
+
+        node.start_daemon(&[]);
     });
 }

@@ -1,4 +1,5 @@
-//! Our `cri.proto` is Kubernetes' protocol, name for name and number for number.
+//! Tests that `proto/cri.proto` has the same names and numbers as Kubernetes' own definition of
+//! CRI.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -6,36 +7,47 @@ use std::path::Path;
 use lab::shell::{repository, tool};
 use protox::prost_reflect::DescriptorPool;
 
-/// One line for each thing that a client can depend on.
+/// Returns one line for each message, field, enum value and method in a `.proto` file.
 fn facts(path: &Path) -> BTreeSet<String> {
     let file = protox::compile([path.file_name().unwrap()], [path.parent().unwrap()]).unwrap();
     let pool = DescriptorPool::from_file_descriptor_set(file).unwrap();
     let mut facts = BTreeSet::new();
+
     for message in pool.all_messages() {
         facts.insert(message.full_name().into());
-        facts.extend(message.fields().map(|field| {
+        for field in message.fields() {
             let proto = field.field_descriptor_proto();
             let kind = (proto.label(), proto.r#type(), proto.type_name());
-            format!("{} = {} {kind:?}", field.full_name(), field.number())
-        }));
+            facts.insert(format!(
+                "{} = {} {kind:?}",
+                field.full_name(),
+                field.number()
+            ));
+        }
     }
+
     for list in pool.all_enums() {
-        facts
-            .extend(list.values().map(|value| {
-                format!("{} {} = {}", list.full_name(), value.name(), value.number())
-            }));
+        for value in list.values() {
+            facts.insert(format!(
+                "{} {} = {}",
+                list.full_name(),
+                value.name(),
+                value.number()
+            ));
+        }
     }
+
     for service in pool.services() {
-        facts.extend(service.methods().map(|method| {
+        for method in service.methods() {
             let proto = method.method_descriptor_proto();
             let streams = (proto.client_streaming(), proto.server_streaming());
-            format!(
+            facts.insert(format!(
                 "{} {} {} {streams:?}",
                 method.full_name(),
                 proto.input_type(),
                 proto.output_type()
-            )
-        }));
+            ));
+        }
     }
     facts
 }

@@ -1,4 +1,4 @@
-//! Registries that misbehave.
+//! Tests pulls from registries that are busy, slow or faulty.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -11,34 +11,38 @@ use lab::shell::write;
 use lab::{Code, Init, cli, eventually, in_node, sh};
 use serde_json::json;
 
+/// Returns an image whose one layer is larger than 100,000 bytes. Its other blobs are smaller.
 fn image() -> Image {
     Image::empty().layer(Layer::default().file("file", vec![7; 300_000]))
 }
 
-fn trickling(response: Response, pause: Duration) -> Response {
-    Response {
-        trickle: (response.body.len() > 100_000).then_some(pause),
-        ..response
+/// Makes a response that holds a layer come a byte at a time, with this pause after each byte.
+fn trickling(mut response: Response, pause: Duration) -> Response {
+    if response.body.len() > 100_000 {
+        response.pause_per_byte = Some(pause);
     }
+    response
 }
 
 #[test]
-fn a_busy_registry_is_asked_again_when_it_says_and_not_for_ever() {
+fn a_busy_registry_is_retried_after_the_time_it_names_and_only_a_few_times() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
         let count = AtomicUsize::new(0);
-        node.registry.meddle(
-            move |_, response| match count.fetch_add(1, Ordering::Relaxed) {
+        node.registry.filter_responses(move |_, response| {
+            match count.fetch_add(1, Ordering::Relaxed) {
                 0 => Response::new(429, "").header("Retry-After", "2"),
                 2 | 4 => Response::new(503, ""),
                 _ => response,
-            },
-        );
+            }
+        });
+
         let start = Instant::now();
         assert_eq!(node.pull("lab/app"), image().id());
         assert!(start.elapsed() >= Duration::from_secs(2));
 
-        node.registry.meddle(|_, _| Response::new(502, ""));
+        node.registry
+            .filter_responses(|_, _| Response::new(502, ""));
         node.registry.take_requests();
         assert_refused(node.try_pull("lab/app", None), Code::Unavailable, &["502"]);
         assert_eq!(node.registry.take_requests().len(), 4);
@@ -52,29 +56,32 @@ fn a_stall_or_a_trickle_fails_the_pull_or_sends_it_to_the_next_mirror() {
         node.registry.push("lab/app:latest", &image());
         for pause in [Duration::from_secs(1000), Duration::from_millis(10)] {
             node.registry
-                .meddle(move |_, response| trickling(response, pause));
+                .filter_responses(move |_, response| trickling(response, pause));
             assert_refused(
                 node.try_pull("lab/app", None),
                 Code::Unavailable,
                 &[&node.registry.host],
             );
         }
-        let sound = Registry::start();
-        sound.push("lab/app:latest", &image());
+
+        // With a second host, the pull goes on there from where the first has stalled.
+        let healthy = Registry::start();
+        healthy.push("lab/app:latest", &image());
         write(
             format!("{CERTS_DIR}/_default/hosts.toml"),
             format!(
                 "server = 'http://{}'\n[host.'http://{}']",
-                sound.host, node.registry.host
+                healthy.host, node.registry.host
             ),
         );
         assert_eq!(node.pull("lab/app"), image().id());
-        let requests = sound.take_requests();
+
+        let requests = healthy.take_requests();
+        assert!(!requests.is_empty());
         assert!(
-            !requests.is_empty()
-                && requests
-                    .iter()
-                    .all(|request| request.headers.contains_key("range"))
+            requests
+                .iter()
+                .all(|request| request.headers.contains_key("range"))
         );
     });
 }
@@ -83,18 +90,19 @@ fn a_stall_or_a_trickle_fails_the_pull_or_sends_it_to_the_next_mirror() {
 fn a_token_that_has_expired_is_renewed() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
-        let (challenge, answered) = (
-            format!("Bearer realm=\"http://{}/moved\"", node.registry.host),
-            AtomicUsize::new(0),
-        );
-        let asked = AtomicUsize::new(0);
-        // Each token is good for one request.
-        node.registry.meddle(move |request, response| {
+        let challenge = format!("Bearer realm=\"http://{}/moved\"", node.registry.host);
+        let answered = AtomicUsize::new(0);
+        let token_requests = AtomicUsize::new(0);
+        // Each token is good for one request. The token server is behind a redirect, and fails the
+        // first time.
+        node.registry.filter_responses(move |request, response| {
             if request.path.starts_with("/moved") {
                 return Response::new(302, "").header("Location", "/token");
             }
             let current = answered.load(Ordering::Relaxed).to_string();
-            if request.path.starts_with("/token") && asked.fetch_add(1, Ordering::Relaxed) == 0 {
+            if request.path.starts_with("/token")
+                && token_requests.fetch_add(1, Ordering::Relaxed) == 0
+            {
                 return Response::new(503, "");
             }
             if request.path.starts_with("/token") {
@@ -115,30 +123,33 @@ fn a_pull_goes_on_while_any_caller_waits_and_stops_with_the_last() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
         node.registry
-            .meddle(|_, response| trickling(response, Duration::from_millis(10)));
+            .filter_responses(|_, response| trickling(response, Duration::from_millis(10)));
         let under_way = || cli::json("image pulls").as_array().unwrap().len();
-        node.within(Duration::from_secs(1))
+
+        // When the only caller gives up, the pull stops and leaves no files.
+        node.with_deadline(Duration::from_secs(1))
             .try_pull("lab/app", None)
             .unwrap_err();
         eventually("it has stopped", || {
             under_way() == 0 && sh("ls /var/lib/nacelle/drafts").is_empty()
         });
 
+        // When the first of two callers gives up, the second still gets the image.
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                node.within(Duration::from_secs(3))
+                node.with_deadline(Duration::from_secs(3))
                     .try_pull("lab/app", None)
                     .unwrap_err()
             });
             eventually("the first is fetching", || {
                 cli::json("image pulls")[0]["layers"][0]["phase"] == "fetching"
             });
-            node.registry.meddle(|_, response| response);
-            (0..60).for_each(|_| {
-                drop(scope.spawn(|| {
+            node.registry.filter_responses(|_, response| response);
+            for _ in 0..60 {
+                scope.spawn(|| {
                     assert_refused(node.try_pull("lab/absent", None), Code::NotFound, &[])
-                }))
-            });
+                });
+            }
             assert_eq!(node.pull("lab/app"), image().id());
         });
         assert_eq!(under_way(), 0);
@@ -146,11 +157,11 @@ fn a_pull_goes_on_while_any_caller_waits_and_stops_with_the_last() {
 }
 
 #[test]
-fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
+fn a_proxy_serves_pulls_and_is_not_passed_to_cni_plugins() {
     in_node(Init::Systemd, |node| {
         let proxy = Registry::start();
         let origin = node.registry.host.clone();
-        proxy.meddle(move |request, _| {
+        proxy.filter_responses(move |request, _| {
             let path = request.path.strip_prefix("http://far.example").unwrap();
             Response::new(307, "").header("Location", format!("http://{origin}{path}"))
         });
@@ -158,7 +169,8 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
             format!("{CERTS_DIR}/far.example/hosts.toml"),
             "server = 'http://far.example'\nheader.X-Lab = 'yes'",
         );
-        lab::shell::program("/var/cni/spy", "env >/run/plugin-env");
+
+        lab::shell::write_script("/var/cni/spy", "env >/run/plugin-env");
         lab::runtime::set_network(&[lab::runtime::bridge(), json!({"type": "spy"})]);
         node.kill_daemon();
         node.environment = vec![
@@ -169,8 +181,11 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
 
         node.pull("far.example/library/busybox");
         assert_eq!(proxy.take_requests()[0].headers["x-lab"], "yes");
+
+        // NO_PROXY exempts the node's own registry.
         node.pull("busybox");
         assert_eq!(proxy.take_requests().len(), 0);
+
         node.run_pod(lab::request::pod("web"));
         assert_eq!(
             sh("grep -c CNI_COMMAND /run/plugin-env; ! grep -i _proxy= /run/plugin-env"),
@@ -180,12 +195,11 @@ fn a_proxy_serves_pulls_and_is_kept_from_plugins() {
 }
 
 #[test]
-fn a_mirror_that_sends_rubbish_is_passed_over() {
+fn a_mirror_that_sends_corrupt_content_is_skipped() {
     in_node(Init::Systemd, |node| {
         let mirror = Registry::start();
-        [&mirror, &node.registry]
-            .iter()
-            .for_each(|registry| drop(registry.push("lab/app:latest", &image())));
+        mirror.push("lab/app:latest", &image());
+        node.registry.push("lab/app:latest", &image());
         write(
             format!("{CERTS_DIR}/_default/hosts.toml"),
             format!(
@@ -193,13 +207,15 @@ fn a_mirror_that_sends_rubbish_is_passed_over() {
                 node.registry.host, mirror.host
             ),
         );
-        for least in [0, 100_000] {
-            mirror.meddle(move |_, response| match response.body.len() {
-                length if length > least => Response {
-                    body: vec![b'<'; length].into(),
-                    ..response
-                },
-                _ => response,
+
+        // The mirror corrupts every response at first, and then only the layer.
+        for threshold in [0, 100_000] {
+            mirror.filter_responses(move |_, mut response| {
+                let length = response.body.len();
+                if length > threshold {
+                    response.body = vec![b'<'; length].into();
+                }
+                response
             });
             node.remove_image(&node.pull("lab/app"));
         }
@@ -210,22 +226,23 @@ fn a_mirror_that_sends_rubbish_is_passed_over() {
 fn a_slow_registry_does_not_hold_up_the_same_layer_from_another() {
     in_node(Init::Systemd, |node| {
         let slow = Registry::start();
-        [&slow, &node.registry]
-            .iter()
-            .for_each(|registry| drop(registry.push("lab/app:latest", &image())));
-        slow.meddle(|_, response| trickling(response, Duration::from_millis(10)));
+        slow.push("lab/app:latest", &image());
+        node.registry.push("lab/app:latest", &image());
+        slow.filter_responses(|_, response| trickling(response, Duration::from_millis(10)));
         write(
             format!("{CERTS_DIR}/slow.example/hosts.toml"),
             format!("server = 'http://{}'", slow.host),
         );
-        let cri = (**node).clone();
+
+        let cri = lab::Cri::clone(node);
         std::thread::spawn(move || cri.try_pull("slow.example/lab/app", None));
         let phase = || cli::json("image pulls")[0]["layers"][0]["phase"].clone();
         eventually("it is fetching", || phase() == "fetching");
-        assert_eq!(
-            (node.pull("lab/app"), phase()),
-            (image().id(), json!("fetching"))
-        );
+
+        assert_eq!(node.pull("lab/app"), image().id());
+        assert_eq!(phase(), "fetching");
+
+        // The restart ends the slow pull.
         node.restart_daemon(&[]);
     });
 }
@@ -234,13 +251,12 @@ fn a_slow_registry_does_not_hold_up_the_same_layer_from_another() {
 fn a_token_is_renewed_when_its_time_is_up() {
     in_node(Init::Systemd, |node| {
         node.registry.push("lab/app:latest", &image());
-        let (challenge, issued) = (
-            format!("Bearer realm=\"http://{}/token\"", node.registry.host),
-            AtomicUsize::new(0),
-        );
-        // The first token runs out during the HEAD, and this registry makes no challenge for one that has.
-        node.registry.meddle(
-            move |request, response| match request.headers.get("authorization") {
+        let challenge = format!("Bearer realm=\"http://{}/token\"", node.registry.host);
+        let issued = AtomicUsize::new(0);
+        // The first token expires during the HEAD request. This registry answers an expired token
+        // with 403 and no challenge, so the daemon must watch the time itself.
+        node.registry.filter_responses(move |request, response| {
+            match request.headers.get("authorization") {
                 None if request.path.starts_with("/token") => {
                     let token = issued.fetch_add(1, Ordering::Relaxed).to_string();
                     Response::new(200, json!({"token": token, "expires_in": 1}).to_string())
@@ -252,12 +268,14 @@ fn a_token_is_renewed_when_its_time_is_up() {
                 }
                 Some(token) if token == "Bearer 0" => Response::new(403, ""),
                 Some(_) => response,
-            },
-        );
+            }
+        });
         assert_eq!(node.pull("lab/app"), image().id());
     });
 }
 
+/// Some servers send `Content-Encoding: gzip` with a gzip layer that they have not compressed
+/// again.
 #[test]
 fn a_gzip_layer_may_be_labelled_as_encoded() {
     in_node(Init::Systemd, |node| {
@@ -266,7 +284,7 @@ fn a_gzip_layer_may_be_labelled_as_encoded() {
             Compression::Gzip,
         );
         node.registry
-            .meddle(|_, response| match response.body.first() {
+            .filter_responses(|_, response| match response.body.first() {
                 Some(0x1f) => response.header("Content-Encoding", "gzip"),
                 _ => response,
             });

@@ -1,7 +1,9 @@
-//! A pod as systemd sees it.
+//! Tests a pod as systemd sees it.
 
 use lab::image::Image;
 use lab::request::{app, idle, pod};
+use lab::runtime::Runtime;
+use lab::shell::write;
 use lab::{Init, eventually, in_node, sh};
 
 #[test]
@@ -11,6 +13,7 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
             pod("web").with(|pod| pod.linux().cgroup_parent = "/a.slice/a-b.slice".into()),
         );
         let id = node.add(&web, app("app", "echo up; exec sleep 12345"));
+
         eventually("it shows the app", || {
             let status = sh(&format!("systemctl status --full nacelle-{}", web.id));
             let cgroup = format!("/a.slice/a-b.slice/nacelle-{}.service", web.id);
@@ -18,6 +21,7 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
                 .iter()
                 .all(|it| status.contains(it))
         });
+
         assert_eq!(
             sh(&format!(
                 "systemctl daemon-reload; systemctl show --value --property LoadState nacelle-{}",
@@ -25,12 +29,14 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
             )),
             "loaded"
         );
+
+        // The pin of the network namespace is the pod's only mount on the host.
         assert_eq!(sh(&format!("grep -c {} /proc/1/mountinfo", web.id)), "1");
     });
 }
 
 #[test]
-fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_ends() {
+fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_exit_codes_and_logs() {
     in_node(Init::Systemd, |node| {
         node.publish(
             "lab/quits:latest",
@@ -39,32 +45,35 @@ fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_ends() {
         let web = node.run_pod(pod("web"));
         let until_signal = |signal, code| {
             format!(
-                "trap 'sleep 0.2; echo bye; exit {code}' {signal}; echo up; while :; do sleep 0.1; done"
+                "trap 'sleep 0.2; echo bye; exit {code}' {signal}; echo up; while :; \
+                 do sleep 0.1; done"
             )
         };
+
         let plain = node.add(&web, app("plain", &until_signal("TERM", 3)));
         let own_signal = node.add(
             &web,
             app("own", &until_signal("USR1", 4)).of_image("lab/quits"),
         );
+
+        // This app does not react to SIGTERM, so it is killed after its grace period of one second.
         let grace = [(
             "io.kubernetes.pod.terminationGracePeriod".into(),
             "1".into(),
         )];
-        let stubborn = node.add(
+        let unresponsive = node.add(
             &web,
-            idle("stubborn").with(|app| app.annotations = grace.into()),
+            idle("unresponsive").with(|app| app.annotations = grace.into()),
         );
-        [&plain, &own_signal]
-            .iter()
-            .for_each(|id| node.wait_for_output(id, "up\n"));
+        node.wait_for_output(&plain, "up\n");
+        node.wait_for_output(&own_signal, "up\n");
 
         node.kill_daemon();
         sh(&format!("systemctl stop nacelle-{}", web.id));
         node.start_daemon(&[]);
         assert!(!node.is_ready(&web));
         assert_eq!(
-            [&plain, &own_signal, &stubborn].map(|id| node.status(id).exit_code),
+            [&plain, &own_signal, &unresponsive].map(|id| node.status(id).exit_code),
             [3, 4, 137]
         );
         assert_eq!(
@@ -75,12 +84,30 @@ fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_ends() {
 }
 
 #[test]
+fn isolating_a_target_leaves_pods_running() {
+    in_node(Init::Systemd, |node| {
+        let id = node.add(&node.run_host_network_pod(), idle("app"));
+        write(
+            "/run/systemd/system/other.target",
+            "[Unit]\nAllowIsolate=yes\nWants=default.target\n",
+        );
+        sh("systemd-run --quiet --unit bystander sleep 1000; systemctl isolate other.target");
+
+        eventually("an ordinary service has been stopped", || {
+            sh("systemctl show --value --property ActiveState bystander") == "inactive"
+        });
+        assert_eq!(node.exec(&id, "echo alive"), "alive");
+    });
+}
+
+#[test]
 fn a_pod_whose_slice_was_destroyed_can_be_removed() {
     in_node(Init::Systemd, |node| {
         let web =
             node.run_pod(pod("web").with(|pod| pod.linux().cgroup_parent = "doomed.slice".into()));
         let id = node.add(&web, app("app", "exit 5"));
         node.wait_for_exit(&id);
+
         sh("systemctl stop doomed.slice");
         eventually("the pod is not ready", || !node.is_ready(&web));
         assert_eq!(node.status(&id).exit_code, 5);
@@ -97,5 +124,23 @@ fn pods_start_after_the_bus_has_been_restarted() {
             "after"
         );
         assert_eq!(node.exec(&before, "hostname"), "before");
+    });
+}
+
+#[test]
+fn a_daemon_that_is_stopped_without_pods_leaves_no_mount() {
+    in_node(Init::Systemd, |node| {
+        node.kill_daemon();
+        let mounts = || sh("grep -c /run/nacelle /proc/1/mountinfo || true");
+        let cri = Runtime::Nacelle.start(&node.program);
+        let running = cri.run_pod(pod("running"));
+        sh("systemctl stop runtime");
+        assert_eq!(mounts(), "1");
+
+        let cri = Runtime::Nacelle.start(&node.program);
+        cri.remove_pod(&running.id);
+        sh("systemctl stop runtime");
+        assert_eq!(mounts(), "0");
+        node.start_daemon(&[]);
     });
 }

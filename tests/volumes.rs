@@ -1,4 +1,4 @@
-//! An app's root filesystem, and what is mounted in it.
+//! Tests an app's root filesystem, and what is mounted in it.
 
 use lab::api::{Mount, MountPropagation, NamespaceMode};
 use lab::image::{Image, Layer};
@@ -8,7 +8,7 @@ use lab::shell::write;
 use lab::{Code, Init, in_node, sh};
 use serde_json::json;
 
-/// Prints those of the directories that can be written to.
+/// Returns a script that prints each of `dirs` that it can write to.
 fn writable(dirs: &str) -> String {
     format!("for dir in {dirs}; do touch $dir/probe 2>/dev/null && echo $dir; done; true")
 }
@@ -21,17 +21,24 @@ fn each_app_has_its_own_root_and_the_pod_one_shm() {
             &web,
             app("first", "rm /etc/group; touch /mine /dev/shm/ours"),
         );
+
         let look = || {
             app(
                 "second",
                 "ls /etc/group /mine /dev/shm/ours 2>/dev/null; stat -c %a /",
             )
         };
+
         assert_eq!(
             node.output_of(&web, look()),
             "/dev/shm/ours\n/etc/group\n755"
         );
-        assert_eq!(node.output_of(&node.quick_pod(), look()), "/etc/group\n755");
+        assert_eq!(
+            node.output_of(&node.run_host_network_pod(), look()),
+            "/etc/group\n755"
+        );
+
+        // A pod in the host's IPC namespace has the host's /dev/shm.
         let host_ipc =
             node.run_pod(pod("host").with(|pod| pod.namespaces().ipc = NamespaceMode::Node.into()));
         node.output_of(&host_ipc, app("app", "echo shared >/dev/shm/hosts"));
@@ -48,6 +55,7 @@ fn volumes_nest_follow_links_and_stay_inside_the_root() {
         );
         write("/var/data/file", "from the host\n");
         sh("ln -s /var/data /var/link");
+
         let config = app(
             "app",
             "cat /a/b/file /etc/hosts /var/escaped/file; echo from the app >/a/note",
@@ -57,7 +65,7 @@ fn volumes_nest_follow_links_and_stay_inside_the_root() {
         .mounting(volume("/var/data/file", "/etc/hosts"))
         .mounting(volume("/var/data", "/out"));
         assert_eq!(
-            node.output_of(&node.quick_pod(), config),
+            node.output_of(&node.run_host_network_pod(), config),
             ["from the host"; 3].join("\n")
         );
         assert_eq!(
@@ -71,31 +79,33 @@ fn volumes_nest_follow_links_and_stay_inside_the_root() {
 fn read_only_is_recursive_only_when_asked_and_options_hold() {
     in_node(Init::Systemd, |node| {
         sh(
-            "mkdir -p /var/data/sub; mount -t tmpfs tmpfs /var/data/sub; install /bin/busybox /var/data/true",
+            "mkdir -p /var/data/sub; mount -t tmpfs tmpfs /var/data/sub; \
+             install $(command -v busybox-static) /var/data/true",
         );
-        let config = app(
-            "app",
-            &format!(
-                "{}; /rw/true && ! /noexec/true",
-                writable("/ /rw /ro /ro/sub /rro /rro/sub")
-            ),
-        )
-        .with(|app| app.security().readonly_rootfs = true)
-        .mounting(volume("/var/data", "/rw"))
-        .mounting(Mount {
-            readonly: true,
-            ..volume("/var/data", "/ro")
-        })
-        .mounting(Mount {
-            readonly: true,
-            recursive_read_only: true,
-            ..volume("/var/data", "/rro")
-        })
-        .mounting(Mount {
-            mount_options: vec!["noexec".into()],
-            ..volume("/var/data", "/noexec")
-        });
-        assert_eq!(node.output_of(&node.quick_pod(), config), "/rw\n/ro/sub");
+        let script = format!(
+            "{}; /rw/true && ! /noexec/true",
+            writable("/ /rw /ro /ro/sub /rro /rro/sub")
+        );
+        let config = app("app", &script)
+            .with(|app| app.security().readonly_rootfs = true)
+            .mounting(volume("/var/data", "/rw"))
+            .mounting(Mount {
+                readonly: true,
+                ..volume("/var/data", "/ro")
+            })
+            .mounting(Mount {
+                readonly: true,
+                recursive_read_only: true,
+                ..volume("/var/data", "/rro")
+            })
+            .mounting(Mount {
+                mount_options: vec!["noexec".into()],
+                ..volume("/var/data", "/noexec")
+            });
+        assert_eq!(
+            node.output_of(&node.run_host_network_pod(), config),
+            "/rw\n/ro/sub"
+        );
     });
 }
 
@@ -103,25 +113,28 @@ fn read_only_is_recursive_only_when_asked_and_options_hold() {
 fn mounts_propagate_as_far_as_asked() {
     in_node(Init::Systemd, |node| {
         let web = node.run_pod(pod("web").privileged());
-        let with = |propagation: MountPropagation, path: &str| {
+        let app_with = |propagation: MountPropagation, path: &str| {
             let mount = Mount {
                 propagation: propagation.into(),
                 ..volume(path, "/data")
             };
             idle(propagation.as_str_name()).privileged().mounting(mount)
         };
+
         let kinds = [
             MountPropagation::PropagationPrivate,
             MountPropagation::PropagationHostToContainer,
             MountPropagation::PropagationBidirectional,
         ];
-        let ids = kinds.map(|propagation| node.add(&web, with(propagation, "/var/data")));
+        let ids = kinds.map(|propagation| node.add(&web, app_with(propagation, "/var/data")));
+
+        // The host and each app mount a filesystem in the volume. Its mark shows who can see it.
         let mount =
             |dir: &str| format!("mkdir {dir}; mount -t tmpfs tmpfs {dir}; touch {dir}/mark");
         sh(&mount("/var/data/host"));
-        ids.iter()
-            .zip(["private", "slave", "shared"])
-            .for_each(|(id, name)| drop(node.exec(id, &mount(&format!("/data/{name}")))));
+        for (id, name) in ids.iter().zip(["private", "slave", "shared"]) {
+            node.exec(id, &mount(&format!("/data/{name}")));
+        }
         let marks = ids
             .each_ref()
             .map(|id| node.exec(id, "cd /data; echo */mark"));
@@ -135,10 +148,14 @@ fn mounts_propagate_as_far_as_asked() {
         );
         assert_eq!(sh("cd /var/data; echo */mark"), "host/mark shared/mark");
 
+        // Mounts cannot propagate to the host through a private mount.
         sh("mkdir /var/private; mount -t tmpfs --make-private tmpfs /var/private");
         let other = node.run_pod(pod("other").privileged());
         assert_refused(
-            node.try_add(&other, with(kinds[2], "/var/private")),
+            node.try_add(
+                &other,
+                app_with(MountPropagation::PropagationBidirectional, "/var/private"),
+            ),
             Code::FailedPrecondition,
             &["/var/private", "a shared mount"],
         );
@@ -158,7 +175,7 @@ fn a_csi_driver_can_detach_a_volume_as_soon_as_its_user_has_exited() {
             .mounting(shared)
             .mounting(volume("/var/disk.img", "/disk.img"));
         let driver = node.add(&node.run_pod(pod("driver").privileged()), driver);
-        // Should the test fail, the device still goes with the node's last mount of it.
+        // If the test fails, the loop device is still freed when the node's last mount of it goes.
         node.exec(
             &driver,
             "mkdir /csi/volume; mount -t ext4 -o loop /disk.img /csi/volume",
@@ -174,13 +191,14 @@ fn a_csi_driver_can_detach_a_volume_as_soon_as_its_user_has_exited() {
             node.exec(&driver, "cat /csi/volume/file; umount /csi/volume"),
             "data"
         );
-        assert_eq!(
-            sh(&format!(
-                "test ! -e /sys/fs/ext4/{}; losetup --associated /var/disk.img",
-                &device["/dev/".len()..]
-            )),
-            ""
-        );
+
+        // The kernel has released the filesystem and the loop device, so no other mount of them is
+        // left.
+        let name = &device["/dev/".len()..];
+        let in_use = sh(&format!(
+            "test ! -e /sys/fs/ext4/{name}; losetup --associated /var/disk.img"
+        ));
+        assert_eq!(in_use, "");
     });
 }
 
@@ -196,17 +214,13 @@ fn an_agent_enters_a_pods_network_through_the_netns_directory() {
             idle("app").privileged().mounting(pins),
         );
         let web = node.run_pod(pod("web"));
-        assert!(
-            node.exec(
-                &agent,
-                &format!("nsenter -n/netns/nacelle-{} ip -4 addr show eth0", web.id)
-            )
-            .contains(&node.address(&web))
-        );
+        let script = format!("nsenter -n/netns/nacelle-{} ip -4 addr show eth0", web.id);
+        assert!(node.exec(&agent, &script).contains(&node.address(&web)));
 
-        // Nor does a private copy of the pin keep the pod from going.
+        // The pod can be removed even while another app has a private copy of its namespace's
+        // mount.
         node.add(
-            &node.quick_pod(),
+            &node.run_host_network_pod(),
             idle("holder").mounting(volume("/var/run", "/host")),
         );
         node.remove_pod(&web.id);
@@ -222,6 +236,7 @@ fn image_volumes_and_an_images_own_volumes() {
             .file("models/weights", "heavy\n")
             .symlink("link", "/models");
         let id = node.publish("lab/data:latest", &Image::empty().layer(content));
+
         let seeded = Layer::default()
             .owned_by(33)
             .dir("db", 0o700)
@@ -232,6 +247,7 @@ fn image_volumes_and_an_images_own_volumes() {
                 .layer(seeded)
                 .with("Volumes", json!({"/db": {}})),
         );
+
         let image = |sub_path: &str, to| Mount {
             image: request::image(&id),
             image_sub_path: sub_path.into(),
@@ -239,12 +255,14 @@ fn image_volumes_and_an_images_own_volumes() {
             ..volume("", to)
         };
 
-        let web = node.quick_pod();
+        let web = node.run_host_network_pod();
         let config = idle("app")
             .mounting(image("", "/whole"))
             .mounting(image("link", "/part"))
             .with(|app| app.security().readonly_rootfs = true);
         let user = node.add(&web, config);
+
+        // The app keeps its volumes after their image is removed.
         node.remove_image(&id);
         let script = format!(
             "cat /whole/models/weights /part/weights /db/seed; stat -c %u:%a /db; {}",

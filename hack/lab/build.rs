@@ -1,3 +1,5 @@
+//! Generates the CRI client, and compiles the twin suite's probe.
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto/cri.proto");
     let descriptors = protox::compile(["cri.proto"], ["../../proto"])?;
@@ -8,12 +10,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     compile_probe()
 }
 
-/// Here rather than in each test, because a compiler takes minutes in the emulated test VM.
+/// Compiles the program with which the twin suite looks at an app from the inside. The tests do not
+/// compile it themselves, because that takes minutes in the emulated test VM.
 fn compile_probe() -> Result<(), Box<dyn std::error::Error>> {
-    let (source, program) = (
-        "src/twin/probe.c",
-        format!("{}/probe", std::env::var("OUT_DIR")?),
-    );
+    let source = "src/twin/probe.c";
+    let program = format!("{}/probe", std::env::var("OUT_DIR")?);
     println!("cargo::rerun-if-changed={source}");
     let mut compiler = std::process::Command::new("cc");
     compiler.args([

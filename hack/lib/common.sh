@@ -1,10 +1,28 @@
 # What every script under hack/ shares. Source it; do not run it.
 # shellcheck shell=bash
+# shellcheck disable=SC2034 # The scripts use these variables.
 
-# shellcheck disable=SC2034 # The scripts use it.
 repo=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 cache=${NACELLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/nacelle}
 export NACELLE_CACHE=$cache
+
+# The architecture to build for, as Debian spells it. What is built for another than this machine's goes into
+# directories whose names end in $cross, such as target/dist-arm64.
+own_architecture=$(dpkg --print-architecture 2>/dev/null || uname -m)
+architecture=${NACELLE_ARCH:-$own_architecture}
+cross=
+[[ $architecture == "$own_architecture" ]] || cross=-$architecture
+# The same, as compilers, QEMU and rpm spell it.
+case $architecture in
+amd64) processor=x86_64 ;;
+arm64) processor=aarch64 ;;
+*) processor=$architecture ;;
+esac
+
+# What the behaviour tests need besides a node and QEMU, on this machine or on a test host.
+test_packages=(docker-registry skopeo apache2-utils openssl curl socat strace tmux attr libcap2-bin e2fsprogs jq uidmap
+  slirp4netns dbus-user-session buildah lz4)
+node_packages=(systemd dbus iproute2 iptables procps util-linux ca-certificates containernetworking-plugins)
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf '%s: %s\n' "${0##*/}" "$*" >&2; exit 1; }
@@ -41,5 +59,29 @@ need_packages() {
 
 # What a node is made of, and what the smallest pod in it needs.
 need_node() {
-  need_packages systemd dbus iproute2 iptables procps util-linux ca-certificates containernetworking-plugins busybox-static
+  need_packages "${node_packages[@]}"
+  "$repo/hack/tools" busybox-static
+}
+
+# QEMU brought virtiofsd with it up to version 7.2. Since then it is a package of its own.
+need_qemu() {
+  need_packages qemu-system-x86
+  [[ -x /usr/lib/qemu/virtiofsd || -x /usr/libexec/virtiofsd ]] || need_packages virtiofsd
+}
+
+# need_cluster ARGUMENT...: what a cluster needs, with the runtimes that the arguments name.
+need_cluster() {
+  need_node
+  need_packages build-essential curl
+  "$repo/hack/tools" kubernetes kubeadm add-ons crictl
+  if [[ $* == *containerd* ]]; then "$repo/hack/tools" containerd runc; fi
+  if [[ $* == *released* ]]; then "$repo/hack/tools" released; fi
+  "$repo/hack/build"
+}
+
+# remove_cluster NAME. The gateway goes first, so that a suite that runs there cannot take the loss of the other nodes
+# for a failure.
+remove_cluster() {
+  local role
+  for role in gateway control worker1 worker2; do as_root "$repo/hack/node" down "$1-$role"; done
 }

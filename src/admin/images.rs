@@ -1,27 +1,34 @@
 //! Carries out the admin API's calls about images.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use protocol::bail_with_code;
 
 use super::api;
-use crate::image::{Credentials, LayerProgress, Listed, Progress};
-use crate::pod::{App, Pods};
+use crate::image::{Credentials, ImageEntry, LayerProgress, Progress};
+use crate::length_limits;
+use crate::pod::App;
+use crate::services::Services;
+use crate::support::thread::outside_pool;
 
 /// Returns the named image with its configuration. If `name` is empty, it returns all images,
 /// without theirs.
-pub fn list(pods: &Pods, name: &str) -> Result<api::ImageList> {
+pub fn list(services: &Services, name: &str) -> Result<api::ImageList> {
     if name.is_empty() {
-        let entries = pods.images.list();
-        let images = entries.iter().map(|entry| describe(pods, entry)).collect();
+        let entries = services.images.list();
+        let images = entries
+            .iter()
+            .map(|entry| describe(services, entry))
+            .collect();
         return Ok(api::ImageList { images });
     }
 
-    let entry = pods.images.get(name)?;
+    let entry = services.images.get(name)?;
     let image = api::Image {
         config: String::from_utf8_lossy(&entry.image.config_json).into(),
-        ..describe(pods, &entry)
+        ..describe(services, &entry)
     };
     Ok(api::ImageList {
         images: vec![image],
@@ -29,16 +36,20 @@ pub fn list(pods: &Pods, name: &str) -> Result<api::ImageList> {
 }
 
 /// Pulls an image with the credentials in the request, and describes it.
-pub async fn pull(pods: &Pods, asked: api::PullRequest) -> Result<api::Image> {
+pub async fn pull(services: &Services, asked: api::PullRequest) -> Result<api::Image> {
     let credentials = Credentials {
         login: non_empty(asked.login),
         identity_token: non_empty(asked.identity_token),
         registry_token: non_empty(asked.registry_token),
         ..Credentials::default()
     };
-    let image = pods.images.clone().pull(&asked.name, credentials).await?;
-    let entry = pods.images.get(image.id.hex())?;
-    Ok(describe(pods, &entry))
+    let image = services
+        .images
+        .clone()
+        .pull(&asked.name, credentials)
+        .await?;
+    let entry = services.images.get(image.id.hex())?;
+    Ok(describe(services, &entry))
 }
 
 /// Describes a pull that is under way.
@@ -65,34 +76,51 @@ fn layer_progress(layer: &LayerProgress) -> api::LayerProgress {
     }
 }
 
-/// Imports the images in a directory or an archive, and describes them. It blocks.
-pub fn import(pods: &Pods, asked: &api::Transfer) -> Result<api::ImageList> {
+/// Imports the images in a directory or an archive, and describes them. The archive may be a
+/// pipe, whose writer can take for ever.
+pub async fn import(services: Arc<Services>, asked: api::Transfer) -> Result<api::ImageList> {
+    outside_pool(move || import_and_describe(&services, &asked)).await
+}
+
+fn import_and_describe(services: &Services, asked: &api::Transfer) -> Result<api::ImageList> {
     let name = non_empty(asked.name.clone());
-    let ids = pods.images.import(absolute_path(asked)?, name.as_deref())?;
+    let ids = services
+        .images
+        .import(absolute_path(asked)?, name.as_deref())?;
 
     let mut images = Vec::new();
     for id in &ids {
-        let entry = pods.images.get(id.hex())?;
-        images.push(describe(pods, &entry));
+        let entry = services.images.get(id.hex())?;
+        images.push(describe(services, &entry));
     }
     Ok(api::ImageList { images })
 }
 
-/// Writes an archive of an image, or of an app's files if the request names an app. It blocks.
-pub fn export(pods: &Pods, asked: &api::Transfer) -> Result<()> {
+/// Writes an archive of an image, or of an app's files if the request names an app. The path may
+/// be on a network's filesystem that does not answer.
+pub async fn export(services: Arc<Services>, asked: api::Transfer) -> Result<api::Empty> {
+    outside_pool(move || write_archive(&services, &asked)).await?;
+    Ok(api::Empty {})
+}
+
+fn write_archive(services: &Services, asked: &api::Transfer) -> Result<()> {
     if !asked.app_id.is_empty() {
-        let app = pods.app(&asked.app_id)?;
-        return pods.export_app(&app, &asked.name, absolute_path(asked)?);
+        let app = services.index.app(&asked.app_id)?;
+        return services
+            .apps
+            .export(&app, &asked.name, absolute_path(asked)?);
     }
 
-    let entry = pods.images.get(&asked.name)?;
+    let entry = services.images.get(&asked.name)?;
     let (tag, _) = entry.best_names(&asked.name);
     let name = tag.cloned().unwrap_or_default();
-    pods.images
-        .export(&entry.image, None, &name, absolute_path(asked)?)
+    let path = absolute_path(asked)?;
+    let export = services.images.prepare_export(&entry.image, None, &name)?;
+    export.write_to(path)
 }
 
 fn absolute_path(asked: &api::Transfer) -> Result<&Path> {
+    length_limits::check_path("the path", &asked.path)?;
     if !asked.path.starts_with('/') {
         bail_with_code!(InvalidArgument, "the path {:?} is not absolute", asked.path);
     }
@@ -103,8 +131,9 @@ fn non_empty(text: String) -> Option<String> {
     if text.is_empty() { None } else { Some(text) }
 }
 
-fn describe(pods: &Pods, entry: &Listed) -> api::Image {
-    let users = pods
+fn describe(services: &Services, entry: &ImageEntry) -> api::Image {
+    let users = services
+        .index
         .apps()
         .iter()
         .filter(|app| uses_image(app, entry))
@@ -121,7 +150,7 @@ fn describe(pods: &Pods, entry: &Listed) -> api::Image {
 }
 
 /// Returns whether the app has the image as its root or as a volume.
-fn uses_image(app: &App, entry: &Listed) -> bool {
+fn uses_image(app: &App, entry: &ImageEntry) -> bool {
     let id = &entry.image.id;
-    app.record.image_id == *id || app.record.volume_images.values().any(|volume| volume == id)
+    app.image_id == *id || app.volume_images.values().any(|volume| volume == id)
 }

@@ -17,13 +17,13 @@ use std::sync::Arc;
 
 use tonic::service::Routes;
 
-use crate::pod::Pods;
+use crate::services::Services;
 
 /// The name of the admin API's socket in the state directory.
 pub const SOCKET: &str = "admin.sock";
 
 /// Returns the admin service, ready for a gRPC server.
-pub fn routes(pods: Arc<Pods>) -> Routes {
-    let service = service::Service { pods };
+pub fn routes(services: Arc<Services>) -> Routes {
+    let service = service::Service { services };
     Routes::new(api::admin_server::AdminServer::new(service))
 }

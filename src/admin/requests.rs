@@ -6,6 +6,7 @@ use protocol::{bail_with_code, error_with_code};
 
 use super::api;
 use crate::bundle::capabilities;
+use crate::length_limits;
 use crate::network::Shape;
 use crate::request::{
     AppConfig, AppName, EnvValue, ImageName, Namespaces, PodConfig, PodName, Port, Profile,
@@ -34,7 +35,7 @@ pub fn pod(asked: api::NewPod) -> Result<PodConfig> {
         ),
         other => bail_with_code!(InvalidArgument, "there is no network {other:?}"),
     };
-    Ok(PodConfig {
+    let pod = PodConfig {
         hostname: checked_name(asked.name.clone())?,
         name: PodName {
             namespace: NAMESPACE.into(),
@@ -53,13 +54,15 @@ pub fn pod(asked: api::NewPod) -> Result<PodConfig> {
         by_cli: true,
         on_cli_network: asked.network != "cluster",
         ..PodConfig::default()
-    })
+    };
+    length_limits::check_pod(&pod)?;
+    Ok(pod)
 }
 
 /// Returns the configuration of a new app in `pod`, which may be one of kubelet's.
 pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
     let security = security(&asked, pod)?;
-    Ok(AppConfig {
+    let app = AppConfig {
         // This cannot clash with the logs of kubelet's own apps, which are in directories.
         log_path: format!("{}.log", asked.name),
         name: AppName {
@@ -86,7 +89,9 @@ pub fn app(asked: api::NewApp, pod: &PodConfig) -> Result<AppConfig> {
         security,
         by_cli: true,
         ..AppConfig::default()
-    })
+    };
+    length_limits::check_app(&app)?;
+    Ok(app)
 }
 
 fn security(asked: &api::NewApp, pod: &PodConfig) -> Result<Security> {

@@ -10,7 +10,8 @@ use tonic::Streaming;
 
 use super::api::{self, input, output};
 use crate::grpc::{Stream, to_status};
-use crate::pod::{Chunk, Command, Input, Output, Pods, Session, TerminalSize};
+use crate::pod::{Chunk, Command, Input, Output, Session, TerminalSize};
+use crate::services::Services;
 
 /// What the stream of outputs owns while its session lasts.
 struct OpenSession {
@@ -23,19 +24,18 @@ struct OpenSession {
 /// Opens the session that the first input asks for, and returns its output. The session starts an
 /// app, attaches to one, or runs a command in one.
 pub async fn open(
-    pods: Arc<Pods>,
+    services: Arc<Services>,
     mut inputs: Streaming<api::Input>,
 ) -> Result<Stream<api::Output>> {
     let first = inputs.message().await?.and_then(|message| message.kind);
     let Some(input::Kind::Open(asked)) = first else {
         bail_with_code!(InvalidArgument, "a session begins with an opening");
     };
-    let app = pods.app(&asked.app_id)?;
+    let app = services.index.app(&asked.app_id)?;
     let terminal = asked.terminal.map(size);
 
     let Session { mut input, output } = if asked.start {
-        pods.start_attached(&app, terminal.unwrap_or_default())
-            .await?
+        app.start_attached(terminal.unwrap_or_default()).await?
     } else if asked.command.is_empty() {
         app.attach(asked.stdin).await?
     } else {

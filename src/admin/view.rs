@@ -5,17 +5,18 @@ use protocol::Limit;
 
 use super::api;
 use crate::pod::metrics::Totals;
-use crate::pod::{App, Change, Event, Pod, Pods};
+use crate::pod::{App, Change, Event, Pod};
 use crate::request::Port;
+use crate::services::Services;
 use crate::support::disk;
 
 /// Describes a pod as `pod` does, and also says whether its supervisor is of an older build. It
 /// reads files, so it blocks.
-pub fn live_pod(pods: &Pods, pod: &Pod, with_usage: bool) -> api::Pod {
+pub fn live_pod(services: &Services, pod: &Pod, with_usage: bool) -> api::Pod {
     api::Pod {
         older_supervisor: pod
             .supervisor_pid()
-            .is_some_and(|pid| pods.launcher.is_older(pid)),
+            .is_some_and(|pid| services.launcher.is_older(pid)),
         ..self::pod(pod, with_usage)
     }
 }
@@ -24,11 +25,11 @@ pub fn live_pod(pods: &Pods, pod: &Pod, with_usage: bool) -> api::Pod {
 pub fn pod(pod: &Pod, with_usage: bool) -> api::Pod {
     let config = &pod.config;
     let mut apps = pod.apps();
-    apps.sort_by_key(|app| app.record.created_at);
+    apps.sort_by_key(|app| app.created_at);
 
     let state = if pod.is_ready() {
         "ready"
-    } else if pod.was_stopped() {
+    } else if pod.stop_has_begun() {
         "stopped"
     } else {
         "failed"
@@ -77,7 +78,7 @@ fn pod_failure(pod: &Pod) -> String {
     if pod.is_ready() {
         String::new()
     } else {
-        pod.last_words().unwrap_or_default()
+        pod.exit_reason().unwrap_or_default()
     }
 }
 
@@ -110,7 +111,7 @@ fn app(app: &App, with_usage: bool) -> api::App {
     } else {
         None
     };
-    let config = &app.record.config;
+    let config = &app.config;
     let status = app.status();
     let limits = app.resources();
 
@@ -133,8 +134,8 @@ fn app(app: &App, with_usage: bool) -> api::App {
         state: state.into(),
         owner: owner(config.by_cli),
         image: app.image_name(),
-        image_id: app.record.image_id.to_string(),
-        created_at: app.record.created_at,
+        image_id: app.image_id.to_string(),
+        created_at: app.created_at,
         started_at: status.started_at,
         finished_at: status.finished_at,
         pid: status.pid,

@@ -16,7 +16,11 @@ fn main() -> ExitCode {
         let module = std::env::args().next_back().unwrap_or_default();
         stage1::modprobe::run(&module)
     } else {
-        stage1::run(Path::new(&argument), stage1::builtin::create_engine)
+        stage1::run(
+            Path::new(&argument),
+            stage1::builtin::create_engine,
+            protocol::capability::ALL,
+        )
     };
 
     match outcome {

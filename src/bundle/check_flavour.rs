@@ -4,7 +4,7 @@
 use anyhow::Result;
 use protocol::bail_with_code;
 
-use super::cdi;
+use super::adjust::cdi;
 use crate::flavour::{Feature, FlavourInfo};
 use crate::request::{AppConfig, PodConfig, Profile, Propagation, Scope, SeLinuxOptions, Volume};
 

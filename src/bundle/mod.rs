@@ -1,44 +1,48 @@
 //! Builds the OCI runtime spec that a stage1 runs, from a request and an image. A request that
 //! cannot be honoured is refused here, before anything is created.
+//!
+//! The spec is the one description of an app. It is built in four stages, each with its own folder:
+//!
+//! 1. `base` translates the request and the image into a spec.
+//! 2. `adjust` changes that spec, for CDI devices and for user namespaces.
+//! 3. `validate` checks the final spec, and rejects what a stage1 would ignore.
+//! 4. `derive` makes the start message and the reported identity from the final spec.
 
-mod apparmor;
-pub mod capabilities;
-mod cdi;
+mod adjust;
+mod base;
 pub mod check_flavour;
-mod devices;
-mod environment;
-mod mounts;
-mod namespaces;
+mod derive;
 pub mod pod_file;
 mod policy;
-mod resources;
 mod seccomp;
 pub mod selinux;
 pub mod signal;
-mod spec;
-mod start;
 pub mod sysctl;
-mod ulimits;
-pub mod unprivileged;
-mod user;
+#[cfg(test)]
+mod tests;
+mod validate;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use adjust::unprivileged;
 use anyhow::Result;
+pub use base::apparmor::try_parser as try_apparmor;
+pub use base::capabilities;
+pub use base::ulimits::Ulimit;
+pub use base::user::Identity;
 use oci_spec::runtime::{LinuxResources, Spec};
 pub use policy::{Policy, Quirk};
-use protocol::bail_with_code;
+use protocol::{bail_with_code, oci};
 pub use seccomp::Dialect as SeccompDialect;
-pub use ulimits::Ulimit;
-pub use user::Identity;
 
-use self::capabilities::{AvailableCapabilities, GrantedCapabilities};
+use self::base::{apparmor, resources};
+use self::capabilities::AvailableCapabilities;
 use crate::flavour::{Feature, FlavourInfo};
 use crate::image::{Image, Layer};
 use crate::request::{AppConfig, PodConfig, Resources};
-use crate::support::{disk, text};
+use crate::support::text;
 
 /// Builds the bundles of apps. It knows what this machine can do, and keeps the seccomp programs
 /// that it has compiled.
@@ -47,6 +51,8 @@ pub struct Builder {
     seccomp: seccomp::Cache,
     apparmor: apparmor::AppArmor,
     pub selinux: selinux::SeLinux,
+    /// Whether the daemon's root user is not the host's.
+    is_rootless: bool,
     policy: Policy,
 }
 
@@ -64,6 +70,12 @@ pub struct Request<'a> {
     pub pod_selinux_level: Option<&'a str>,
     pub pod_dir: &'a Path,
     pub pod_cgroup: &'a str,
+    /// What the pod's supervisor has reported. A supervisor of the first release reports nothing.
+    pub shared_paths: &'a protocol::SharedPaths,
+    /// The PID of the pod's supervisor, or `None` if it has not answered since the daemon started.
+    pub supervisor_pid: Option<i32>,
+    /// The PID on the host of the app whose PID namespace this one joins, if it has one there.
+    pub target_pid: Option<i32>,
     /// Whether the host has cgroup v2 alone.
     pub has_unified_cgroups: bool,
     /// The directory of the app's bundle.
@@ -88,7 +100,8 @@ impl Builder {
             capabilities: AvailableCapabilities::probe()?,
             seccomp: seccomp::Cache::new(policy.seccomp_dialect),
             apparmor: apparmor::AppArmor::probe(),
-            selinux: selinux::SeLinux::probe(policy.label_all)?,
+            selinux: selinux::SeLinux::probe(policy.selinux)?,
+            is_rootless: linux::users::is_rootless(),
             policy,
         })
     }
@@ -123,90 +136,16 @@ impl Builder {
     pub fn build(&self, request: &Request<'_>) -> Result<PreparedBundle> {
         let app = &check_flavour::app(request.app, request.flavour)?;
         let request = &Request { app, ..*request };
-        let Request { pod, image, .. } = *request;
-        let security = &app.security;
-        if security.privileged && !pod.privileged && !app.pod_is_privileged {
-            bail_with_code!(InvalidArgument, "a privileged app needs a privileged pod");
-        }
 
-        let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
-        let capabilities = self.grant_capabilities(request)?;
-        let filter = if security.privileged {
-            None
-        } else {
-            self.seccomp
-                .filter(&security.seccomp, &capabilities.bounding)?
-        };
-        let environment =
-            environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;
-        let mounts = mounts::build(request)?;
-
-        let (mut spec, files_label) = self.base_spec(
-            request,
-            &identity,
-            &capabilities,
-            environment.text,
-            mounts.list,
-        )?;
-        cdi::inject(&mut spec, request, &self.policy.cdi_dirs)?;
-        unprivileged::adapt(&mut spec, request, &identity)?;
-
-        let (seccomp, seccomp_flags) = match filter {
-            Some(filter) => (filter.program.clone(), filter.flags),
-            None => (Vec::new(), 0),
-        };
-        // A CDI device may have replaced the default entry for `HOME`.
-        let finds_home = environment
-            .default_home_entry
-            .is_some_and(|entry| has_env_entry(&spec, &entry));
-        let start = protocol::App {
-            id: request.id.into(),
-            bundle: disk::to_text(request.bundle),
-            layer_store: disk::to_text(request.layer_store),
-            layers: layer_names(image),
-            sources: mounts.sources,
-            implied_mounts: mounts.implied,
-            remounts_volumes: self.policy.has(Quirk::RemountReadOnlyVolumes),
-            seccomp,
-            seccomp_flags,
-            finds_home,
-            raw_env: environment.raw,
-            log: start::log(pod, app)?,
-            emulate_mknod: self.policy.emulate_mknod && pod.namespaces.users.is_some(),
-            has_root: false,
-            attach: None,
-            has_hooks: spec.hooks().is_some(),
-            stdin: app.stdin,
-            stdin_once: app.stdin_once,
-            terminal: app.terminal,
-            stop_signal: start::stop_signal(request),
-            grace_seconds: start::grace_seconds(app),
-            pid_target: start::pid_target(app),
-        };
+        let (mut spec, extras) = base::build(self, request)?;
+        adjust::apply(self, request, &mut spec)?;
+        validate::check(&spec, request)?;
         Ok(PreparedBundle {
+            start: derive::start_message(self, request, &spec, extras)?,
+            identity: derive::identity(request, &spec)?,
+            files_label: oci::mount_label(&spec).map(String::from),
             spec,
-            start,
-            identity,
-            files_label,
         })
-    }
-
-    /// Chooses the app's capabilities, and warns of each name that stands for none.
-    fn grant_capabilities(&self, request: &Request<'_>) -> Result<GrantedCapabilities> {
-        let available = if request.uses_host_kernel() {
-            &self.capabilities
-        } else {
-            &AvailableCapabilities::all()
-        };
-        let ignore_prefixed_drops = self.policy.has(Quirk::IgnorePrefixedDrops);
-        let granted = available.grant(&request.app.security, ignore_prefixed_drops)?;
-
-        for name in &granted.unknown {
-            request.warn(&format!(
-                "there is no capability {name:?}, so it is ignored; names have no CAP_ in front"
-            ));
-        }
-        Ok(granted)
     }
 }
 
@@ -223,13 +162,6 @@ impl Request<'_> {
         );
         tracing::warn!("{}", text::printable(&line));
     }
-}
-
-fn has_env_entry(spec: &Spec, entry: &String) -> bool {
-    spec.process()
-        .iter()
-        .flat_map(|process| process.env())
-        .any(|entries| entries.contains(entry))
 }
 
 fn layer_names(image: &Image) -> Vec<String> {

@@ -11,8 +11,8 @@ pub struct Policy {
     /// The directories that hold CDI specs. A later one takes precedence.
     pub cdi_dirs: Vec<PathBuf>,
     pub seccomp_dialect: SeccompDialect,
-    /// Whether every unprivileged app gets SELinux labels, and not only those that ask.
-    pub label_all: bool,
+    /// Whether unprivileged apps get SELinux labels.
+    pub selinux: bool,
     /// Whether apps in user namespaces may make the standard device nodes.
     pub emulate_mknod: bool,
     /// The cgroup controllers that a rootless daemon may use. It is `None` for root's daemon.

@@ -1,8 +1,10 @@
 //! Chooses SELinux labels, from the policy's defaults for containers and what a pod asks for.
 
 use std::path::Path;
+use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use protocol::bail_with_code;
 use protocol::error::{Code, ContextWithCode};
 use rustix::io::Errno;
@@ -10,7 +12,9 @@ use rustix::io::Errno;
 use crate::request::{SeLinuxOptions, Security};
 use crate::support::{go, text, tree};
 
-const CATEGORIES: u32 = 1024;
+const CATEGORIES: u64 = 1024;
+/// How many levels there are, since each is a pair of different categories.
+const PAIRS: u64 = CATEGORIES * (CATEGORIES - 1) / 2;
 
 /// The host's own directories. Relabelling one of them as a volume would break the host.
 const NEVER_RELABELLED: [&str; 21] = [
@@ -21,67 +25,64 @@ const NEVER_RELABELLED: [&str; 21] = [
 /// The labels for an app's processes and for its files.
 #[derive(Debug, PartialEq)]
 pub struct Contexts {
-    pub process: String,
+    /// A privileged app has none, so the policy starts it in its domain for such apps.
+    pub process: Option<String>,
     pub files: String,
+}
+
+/// The labels that the policy gives an app that asks for nothing else.
+struct Defaults {
+    process: String,
+    files: String,
 }
 
 /// The state of SELinux on this node.
 pub struct SeLinux {
-    /// The policy's defaults, or `None` if SELinux is not active.
-    defaults: Option<Contexts>,
-    /// Whether every unprivileged app gets labels, and not only those that ask.
-    labels_all: bool,
+    /// The policy's defaults, or `None` if apps get no labels.
+    defaults: Option<Defaults>,
+    /// The levels that have been given out. Each is free again once its pod has dropped it.
+    taken: Mutex<Vec<Weak<str>>>,
 }
 
 impl SeLinux {
-    /// Finds out whether SELinux is active, and if so reads the policy's defaults.
-    pub fn probe(labels_all: bool) -> Result<Self> {
-        let is_active = Path::new("/sys/fs/selinux/enforce").exists()
-            && Path::new("/etc/selinux/config").exists();
-        ensure!(
-            is_active || !labels_all,
-            "--selinux was given, and SELinux is not active"
-        );
-
-        let defaults = if is_active {
+    /// Reads the policy's defaults, if `is_enabled` says that apps are to get labels.
+    pub fn probe(is_enabled: bool) -> Result<Self> {
+        let defaults = if is_enabled {
+            ensure!(
+                linux::selinux::is_active(),
+                "--selinux was given, and SELinux is not active"
+            );
             Some(read_defaults()?)
         } else {
             None
         };
         Ok(Self {
             defaults,
-            labels_all,
+            taken: Mutex::default(),
         })
     }
 
-    /// Returns a pod's level, or `None` if SELinux is not active.
+    /// Returns a pod's level, or `None` if apps get no labels.
     ///
     /// Unless the pod asks for a level, it gets a free pair of categories, which keeps it from
-    /// other pods' files. `is_taken` says whether another pod has a level.
-    pub fn level_for(
-        &self,
-        requested: &SeLinuxOptions,
-        pod_id: &str,
-        is_taken: impl Fn(&str) -> bool,
-    ) -> Option<String> {
+    /// other pods' files. The level is reserved until the last clone of the result is dropped.
+    pub fn level_for(&self, requested: &SeLinuxOptions, pod_id: &str) -> Option<Arc<str>> {
         self.defaults.as_ref()?;
-        let start = u32::from_str_radix(pod_id.get(..5)?, 16).ok()?;
-        if !requested.level.is_empty() {
-            return Some(requested.level.clone());
-        }
+        let mut taken = self.taken.lock();
+        taken.retain(|level| level.strong_count() > 0);
 
-        // Try every pair once, from a starting point that the pod's ID gives.
-        for index in start..start + CATEGORIES * CATEGORIES {
-            let low = index / CATEGORIES % CATEGORIES;
-            let high = index % CATEGORIES;
-            if low < high {
-                let level = format!("s0:c{low},c{high}");
-                if !is_taken(&level) {
-                    return Some(level);
-                }
-            }
-        }
-        None
+        let level: Arc<str> = if requested.level.is_empty() {
+            first_free_level(pod_id, &taken)?.into()
+        } else {
+            requested.level.as_str().into()
+        };
+        taken.push(Arc::downgrade(&level));
+        Some(level)
+    }
+
+    /// Reserves the level of a pod that an earlier daemon started, until its last clone is dropped.
+    pub fn reserve(&self, level: &Arc<str>) {
+        self.taken.lock().push(Arc::downgrade(level));
     }
 
     /// Returns the label for the files that a pod's apps share.
@@ -91,8 +92,7 @@ impl SeLinux {
         Some(replace_parts(&defaults.files, ["", "", "", level]))
     }
 
-    /// Returns an app's labels, if it gets any. It gets none if SELinux is not active, as labels
-    /// mean nothing there.
+    /// Returns an app's labels, if it gets any.
     pub(super) fn contexts_for(
         &self,
         security: &Security,
@@ -105,12 +105,13 @@ impl SeLinux {
             level,
         } = &security.selinux;
         let Some(defaults) = &self.defaults else {
+            if security.selinux != SeLinuxOptions::default() && linux::selinux::is_active() {
+                go::warn_once(
+                    "apps' seLinuxOptions are ignored, because the setting selinux is off",
+                );
+            }
             return Ok(None);
         };
-        let asks_for_label = security.selinux != SeLinuxOptions::default();
-        if security.privileged || !(self.labels_all || asks_for_label) {
-            return Ok(None);
-        }
 
         let has_valid_names = [user, role, kind]
             .iter()
@@ -128,11 +129,55 @@ impl SeLinux {
         } else {
             level
         };
+        let files = replace_parts(&defaults.files, [user, "", "", level]);
+        check_known(&files)?;
+        if security.privileged {
+            return Ok(Some(Contexts {
+                process: None,
+                files,
+            }));
+        }
+        let process = replace_parts(&defaults.process, [user, role, kind, level]);
+        check_known(&process)?;
         Ok(Some(Contexts {
-            process: replace_parts(&defaults.process, [user, role, kind, level]),
-            files: replace_parts(&defaults.files, [user, "", "", level]),
+            process: Some(process),
+            files,
         }))
     }
+}
+
+fn check_known(label: &str) -> Result<()> {
+    if !linux::selinux::is_known(label) {
+        bail_with_code!(
+            InvalidArgument,
+            "this node's SELinux policy has no label {label}"
+        );
+    }
+    Ok(())
+}
+
+/// Tries each level once, from a starting point that the pod's random ID gives.
+fn first_free_level(pod_id: &str, taken: &[Weak<str>]) -> Option<String> {
+    let taken: Vec<Arc<str>> = taken.iter().filter_map(Weak::upgrade).collect();
+    let start = u64::from_str_radix(pod_id.get(..16)?, 16).ok()? % PAIRS;
+    for offset in 0..PAIRS {
+        let level = nth_level((start + offset) % PAIRS);
+        if !taken.iter().any(|other| **other == level) {
+            return Some(level);
+        }
+    }
+    None
+}
+
+/// Returns a level by its place in the series `c0,c1`, `c0,c2`, `c1,c2`, `c0,c3` and so on.
+fn nth_level(index: u64) -> String {
+    let mut low = index;
+    let mut high = 1;
+    while low >= high {
+        low -= high;
+        high += 1;
+    }
+    format!("s0:c{low},c{high}")
 }
 
 /// Returns whether `text` has only ASCII letters, digits, and characters from `punctuation`.
@@ -153,7 +198,13 @@ fn relabel_tree(path: &Path, label: &str) -> Result<()> {
     let real_path = path.canonicalize()?;
     ensure!(!is_system_directory(&real_path), "it is a system directory");
 
-    match tree::set_attribute(&real_path, "security.selinux", label.as_bytes()) {
+    let outcome = tree::set_attribute(&real_path, linux::selinux::ATTRIBUTE, label.as_bytes());
+    allow_unsupported(outcome, path)
+}
+
+/// Turns the error from a filesystem that has no labels into a warning.
+fn allow_unsupported(outcome: Result<()>, path: &Path) -> Result<()> {
+    match outcome {
         Err(error) if is_unsupported(&error) => {
             go::warn_once(&format!(
                 "{} is not relabelled, as its filesystem has no labels",
@@ -187,10 +238,10 @@ fn replace_parts(label: &str, changes: [&str; 4]) -> String {
     parts.join(":")
 }
 
-fn read_defaults() -> Result<Contexts> {
+fn read_defaults() -> Result<Defaults> {
     let policy = read_setting("/etc/selinux/config", "SELINUXTYPE")?;
     let path = format!("/etc/selinux/{policy}/contexts/lxc_contexts");
-    Ok(Contexts {
+    Ok(Defaults {
         process: read_setting(&path, "process")?,
         files: read_setting(&path, "file")?,
     })
@@ -211,12 +262,12 @@ fn read_setting(path: &str, key: &str) -> Result<String> {
 mod tests {
     use super::*;
 
-    fn active(labels_all: bool) -> SeLinux {
+    fn active() -> SeLinux {
         let process = "system_u:system_r:container_t:s0".into();
         let files = "system_u:object_r:container_file_t:s0".into();
         SeLinux {
-            defaults: Some(Contexts { process, files }),
-            labels_all,
+            defaults: Some(Defaults { process, files }),
+            taken: Mutex::default(),
         }
     }
 
@@ -242,59 +293,75 @@ mod tests {
 
     #[test]
     fn what_is_asked_replaces_that_part_of_the_default() {
-        let contexts = active(false)
+        let contexts = active()
             .contexts_for(&asking("spc_t", ""), Some("s0:c1,c2"))
             .unwrap()
             .unwrap();
-        assert_eq!(contexts.process, "system_u:system_r:spc_t:s0:c1,c2");
+        assert_eq!(
+            contexts.process.unwrap(),
+            "system_u:system_r:spc_t:s0:c1,c2"
+        );
         assert_eq!(
             contexts.files,
             "system_u:object_r:container_file_t:s0:c1,c2"
         );
-        assert_eq!(
-            active(false)
-                .contexts_for(&asking("", ""), Some("s0"))
-                .unwrap(),
-            None
-        );
         assert!(
-            active(true)
+            active()
                 .contexts_for(&asking("", ""), Some("s0"))
                 .unwrap()
                 .is_some()
         );
         // A label goes into a list of mount options, so it must not be able to add one.
         assert!(
-            active(true)
+            active()
                 .contexts_for(&asking("", "s0\",upperdir=/"), None)
                 .is_err()
         );
     }
 
     #[test]
+    fn with_the_setting_off_not_even_an_app_that_asks_gets_a_label() {
+        let off = SeLinux::probe(false).unwrap();
+        let security = asking("container_t", "s0:c1,c2");
+        assert_eq!(off.level_for(&security.selinux, &"0".repeat(64)), None);
+        assert_eq!(off.contexts_for(&security, None).unwrap(), None);
+    }
+
+    #[test]
     fn a_filesystem_without_labels_is_no_reason_to_fail() {
         let label = "system_u:object_r:container_file_t:s0";
-        assert!(
-            tree::set_attribute(
-                Path::new("/proc/version"),
-                "security.selinux",
-                label.as_bytes()
-            )
-            .is_err()
-        );
-        relabel(Path::new("/proc/version"), label).unwrap();
+        // Only root may try to set a label, so this gets the same error with a user's attribute.
+        let file = Path::new("/proc/self/comm");
+        let outcome = tree::set_attribute(file, "user.label", label.as_bytes());
+        assert!(outcome.is_err());
+        allow_unsupported(outcome, file).unwrap();
         assert!(relabel(Path::new("/proc/absent"), label).is_err());
     }
 
     #[test]
     fn no_two_pods_get_one_level() {
-        let level = |taken: &'static str| {
-            active(true)
-                .level_for(&SeLinuxOptions::default(), "00405", move |level| {
-                    level == taken
-                })
+        let selinux = active();
+        let level = || {
+            selinux
+                .level_for(&SeLinuxOptions::default(), &"0".repeat(64))
                 .unwrap()
         };
-        assert_eq!([level(""), level("s0:c1,c5")], ["s0:c1,c5", "s0:c1,c6"]);
+        let recovered = Arc::from("s0:c0,c1");
+        selinux.reserve(&recovered);
+
+        let first = level();
+        let second = level();
+        assert_eq!([&*first, &*second], ["s0:c0,c2", "s0:c1,c2"]);
+        drop(first);
+        assert_eq!(&*level(), "s0:c0,c2");
+    }
+
+    #[test]
+    fn ids_that_differ_start_from_different_levels() {
+        let levels: std::collections::BTreeSet<_> = (0..2000)
+            .map(|number| first_free_level(&format!("{number:016x}"), &[]))
+            .collect();
+        assert_eq!(levels.len(), 2000);
+        assert_eq!(nth_level(PAIRS - 1), "s0:c1022,c1023");
     }
 }

@@ -11,6 +11,7 @@ use clap::Parser;
 
 use self::support::{Cli, Format};
 use self::verbs::Verb;
+use crate::support::text;
 
 /// A pod-native container runtime for Kubernetes
 ///
@@ -48,12 +49,18 @@ struct Arguments {
     output: Format,
 }
 
+/// The exit code after a mistake in the arguments, as clap has it.
+const USAGE_CODE: u8 = 2;
 /// The exit code of a program that SIGPIPE has ended.
 const BROKEN_PIPE_CODE: u8 = 141;
 
 /// Runs the verb that the process's arguments name, and prints its error if it fails.
 pub fn main() -> ExitCode {
-    match run(Arguments::parse()) {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => return report_usage(&error),
+    };
+    match run(arguments) {
         Ok(code) => code,
         Err(error) => report_failure(&error),
     }
@@ -82,6 +89,18 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
     // Do not wait for the runtime's threads, since one may be blocked on standard input.
     runtime.shutdown_background();
     outcome
+}
+
+/// Prints clap's help or its error, and returns the exit code for it. An error quotes arguments,
+/// which a script may have taken from a pod.
+fn report_usage(error: &clap::Error) -> ExitCode {
+    let is_plain = std::env::args_os()
+        .all(|argument| !argument.to_string_lossy().contains(text::needs_escape));
+    if is_plain || !error.use_stderr() {
+        error.exit();
+    }
+    support::note(&error.to_string());
+    ExitCode::from(USAGE_CODE)
 }
 
 /// Prints the error, and returns the exit code for it.

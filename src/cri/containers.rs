@@ -6,34 +6,34 @@ use protocol::AppStatus;
 
 use super::requests::signal_number;
 use super::{api, sandboxes, selects};
-use crate::pod::{App, Pods};
+use crate::pod::{App, Index};
 use crate::request::{ImageName, Labels, Propagation, Resources, Volume};
 use crate::support::disk;
 
 /// Returns the apps that match a filter, except those that the command line made.
 ///
 /// An empty ID or selector matches every app. An unknown or ambiguous ID matches none.
-pub fn select(pods: &Pods, id: &str, pod_id: &str, selector: &Labels) -> Vec<Arc<App>> {
+pub fn select(index: &Index, id: &str, pod_id: &str, selector: &Labels) -> Vec<Arc<App>> {
     let mut found = if !id.is_empty() {
-        Vec::from_iter(pods.app(id))
+        Vec::from_iter(index.app(id))
     } else if !pod_id.is_empty() {
-        pods.pod(pod_id).map(|pod| pod.apps()).unwrap_or_default()
+        index.pod(pod_id).map(|pod| pod.apps()).unwrap_or_default()
     } else {
-        pods.apps()
+        index.apps()
     };
     found.retain(|app| {
-        !app.record.config.by_cli
+        !app.config.by_cli
             && app.pod.id.starts_with(pod_id)
-            && selects(selector, &app.record.config.labels)
+            && selects(selector, &app.config.labels)
     });
     found
 }
 
 /// Returns a summary of each app that matches the filter.
-pub fn list(pods: &Pods, filter: Option<api::ContainerFilter>) -> Vec<api::Container> {
+pub fn list(index: &Index, filter: Option<api::ContainerFilter>) -> Vec<api::Container> {
     let filter = filter.unwrap_or_default();
     let selected = select(
-        pods,
+        index,
         &filter.id,
         &filter.pod_sandbox_id,
         &filter.label_selector,
@@ -50,27 +50,26 @@ fn summary(app: &App) -> api::Container {
         id: app.id.clone(),
         pod_sandbox_id: app.pod.id.clone(),
         metadata: Some(metadata(app)),
-        image: Some(image_spec(&app.record.config.image)),
-        image_ref: app.record.image_id.to_string(),
-        image_id: app.record.image_id.to_string(),
+        image: Some(image_spec(&app.config.image)),
+        image_ref: app.image_id.to_string(),
+        image_id: app.image_id.to_string(),
         state: state(&app.status()).into(),
-        created_at: app.record.created_at,
-        labels: app.record.config.labels.clone(),
-        annotations: app.record.config.annotations.clone(),
+        created_at: app.created_at,
+        labels: app.config.labels.clone(),
+        annotations: app.config.annotations.clone(),
     }
 }
 
 /// Returns the app's full status.
 pub fn status(app: &App) -> api::ContainerStatus {
-    let record = &app.record;
-    let config = &record.config;
+    let config = &app.config;
     let status = app.status();
-    let image_id = record.image_id.to_string();
+    let image_id = app.image_id.to_string();
 
     let user = api::LinuxContainerUser {
-        uid: record.identity.uid.into(),
-        gid: record.identity.gid.into(),
-        supplemental_groups: record
+        uid: app.identity.uid.into(),
+        gid: app.identity.gid.into(),
+        supplemental_groups: app
             .identity
             .groups
             .iter()
@@ -81,7 +80,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
         id: app.id.clone(),
         metadata: Some(metadata(app)),
         state: state(&status).into(),
-        created_at: record.created_at,
+        created_at: app.created_at,
         started_at: status.started_at,
         finished_at: status.finished_at,
         exit_code: status.exit_code,
@@ -91,10 +90,7 @@ pub fn status(app: &App) -> api::ContainerStatus {
             image: app.image_name(),
             ..image_spec(&config.image)
         }),
-        image_ref: record
-            .image_digest
-            .clone()
-            .unwrap_or_else(|| image_id.clone()),
+        image_ref: app.image_digest.clone().unwrap_or_else(|| image_id.clone()),
         image_id,
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),
@@ -112,13 +108,13 @@ pub fn status(app: &App) -> api::ContainerStatus {
             windows: None,
         }),
         user: Some(api::ContainerUser { linux: Some(user) }),
-        stop_signal: signal(record.stop_signal).into(),
+        stop_signal: signal(app.stop_signal).into(),
     }
 }
 
 /// Returns the name and the attempt number that kubelet gave the app.
 pub fn metadata(app: &App) -> api::ContainerMetadata {
-    let name = &app.record.config.name;
+    let name = &app.config.name;
     api::ContainerMetadata {
         name: name.name.clone(),
         attempt: name.attempt,
@@ -154,7 +150,7 @@ pub fn image_spec(name: &ImageName) -> api::ImageSpec {
 /// Converts one of the app's volumes to CRI's form.
 pub fn mount(app: &App, volume: &Volume) -> api::Mount {
     let image = |name: &ImageName| {
-        let id = app.record.volume_images.get(&name.reference);
+        let id = app.volume_images.get(&name.reference);
         api::ImageSpec {
             image_ref: id.map(ToString::to_string).unwrap_or_default(),
             ..image_spec(name)

@@ -1,11 +1,11 @@
 //! Events, as CRI describes them.
 
 use super::{Stream, api, containers, sandboxes};
-use crate::pod::{Change, Event, Pods};
+use crate::pod::{Change, Event, EventBus};
 
 /// Streams the events from now on, except those of pods and apps that the command line made.
-pub fn stream(pods: &Pods) -> Stream<api::ContainerEventResponse> {
-    crate::grpc::events(pods, |event| {
+pub fn stream(events: &EventBus) -> Stream<api::ContainerEventResponse> {
+    crate::grpc::events(events, |event| {
         if is_by_cli(&event) {
             None
         } else {
@@ -15,11 +15,7 @@ pub fn stream(pods: &Pods) -> Stream<api::ContainerEventResponse> {
 }
 
 fn is_by_cli(event: &Event) -> bool {
-    event.pod.config.by_cli
-        || event
-            .app
-            .as_ref()
-            .is_some_and(|app| app.record.config.by_cli)
+    event.pod.config.by_cli || event.app.as_ref().is_some_and(|app| app.config.by_cli)
 }
 
 fn describe(event: Event) -> api::ContainerEventResponse {
@@ -48,7 +44,7 @@ fn describe(event: Event) -> api::ContainerEventResponse {
         containers_statuses: pod
             .apps()
             .iter()
-            .filter(|app| !app.record.config.by_cli)
+            .filter(|app| !app.config.by_cli)
             .map(|app| containers::status(app))
             .collect(),
     }

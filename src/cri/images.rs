@@ -9,7 +9,7 @@ use tonic::Request;
 use super::api::image_service_server::ImageService;
 use super::requests::non_empty;
 use super::{Answer, Stream, answer, api, change, in_batches, stats};
-use crate::image::{Credentials, Images, Listed, Principal, Shares};
+use crate::image::{Credentials, ImageEntry, Images, Principal, Shares};
 
 /// Answers CRI's image calls from the image store.
 pub struct Service(pub Arc<Images>);
@@ -80,10 +80,10 @@ impl Service {
     /// Describes an image. An image that is absent gives an empty response, not an error.
     fn status(&self, name: &str, verbose: bool) -> Result<api::ImageStatusResponse> {
         let mut response = api::ImageStatusResponse::default();
-        if let Some(listed) = self.0.find(name)? {
-            response.image = Some(describe(&listed, &self.0.shares()));
+        if let Some(entry) = self.0.find(name)? {
+            response.image = Some(describe(&entry, &self.0.shares()));
             if verbose {
-                response.info.insert("info".into(), info(&listed));
+                response.info.insert("info".into(), info(&entry));
             }
         }
         Ok(response)
@@ -95,10 +95,7 @@ impl Service {
             name => Vec::from_iter(self.0.find(name)?),
         };
         let shares = self.0.shares();
-        Ok(found
-            .iter()
-            .map(|listed| describe(listed, &shares))
-            .collect())
+        Ok(found.iter().map(|entry| describe(entry, &shares)).collect())
     }
 }
 
@@ -106,8 +103,8 @@ fn name(spec: Option<api::ImageSpec>) -> String {
     spec.unwrap_or_default().image
 }
 
-fn describe(listed: &Listed, shares: &Shares) -> api::Image {
-    let user = listed.image.run.user.split(':').next().unwrap_or_default();
+fn describe(entry: &ImageEntry, shares: &Shares) -> api::Image {
+    let user = entry.image.run.user.split(':').next().unwrap_or_default();
     // A number that is out of range is reported as a name. kubelet then cannot mistake it for a
     // user other than root, and a start fails.
     let (uid, username) = match Principal::parse(user) {
@@ -115,24 +112,24 @@ fn describe(listed: &Listed, shares: &Shares) -> api::Image {
         _ => (None, user.into()),
     };
 
-    let mut repo_digests = listed.digests.clone();
+    let mut repo_digests = entry.digests.clone();
     repo_digests.sort();
 
     api::Image {
-        id: listed.image.id.to_string(),
-        repo_tags: listed.tags().cloned().collect(),
+        id: entry.image.id.to_string(),
+        repo_tags: entry.tags().cloned().collect(),
         repo_digests,
-        size: shares.size_of(&listed.image),
+        size: shares.size_of(&entry.image),
         uid,
         username,
         spec: None,
-        pinned: listed.pinned,
+        pinned: entry.pinned,
     }
 }
 
-fn info(listed: &Listed) -> String {
-    let config: Value = listed.image.raw_config().unwrap_or_default();
-    let chain_id = listed.image.layers.last().map(|layer| &layer.chain_id);
+fn info(entry: &ImageEntry) -> String {
+    let config: Value = entry.image.raw_config().unwrap_or_default();
+    let chain_id = entry.image.layers.last().map(|layer| &layer.chain_id);
     json!({"chainID": chain_id, "imageSpec": config}).to_string()
 }
 

@@ -5,8 +5,9 @@ use protocol::bundle;
 use serde_json::{Value, json};
 
 use super::{containers, sandboxes};
-use crate::pod::{App, Pod, Pods};
+use crate::pod::{App, Pod};
 use crate::request::{Labels, PodConfig, Volume};
+use crate::services::Services;
 use crate::support::text;
 
 /// Returns the `info` of a pod.
@@ -30,7 +31,7 @@ pub fn pod(pod: &Pod) -> Labels {
         "processStatus": if pid.is_some() { "running" } else { "deleted" },
         "netNamespaceClosed": network.is_none() && pod.config.has_own_network(),
         "runtimeHandler": pod.config.handler,
-        "failure": pod.last_words(),
+        "failure": pod.exit_reason(),
         "config": pod_config(pod),
         "runtimeSpec": {
             "hostname": pod.config.hostname,
@@ -41,24 +42,13 @@ pub fn pod(pod: &Pod) -> Labels {
 }
 
 /// Returns the `info` of an app.
-pub fn app(pods: &Pods, app: &App) -> Labels {
+pub fn app(services: &Services, app: &App) -> Labels {
     let spec_path = app.bundle().join(bundle::CONFIG);
     let mut spec = text::read_json::<Value>(&spec_path).unwrap_or_default();
     let pid = app.status().pid;
+    fill_in_namespace_paths(&mut spec, pid);
 
-    // Give each joined namespace a real path. The stage1 needs none to find the namespaces that
-    // it holds, but other readers do.
-    if let Some(namespaces) = spec["linux"]["namespaces"].as_array_mut() {
-        for namespace in namespaces {
-            if namespace["path"].is_string() {
-                let kind = namespace["type"].as_str().unwrap_or_default();
-                let file_name = kind.replace("network", "net");
-                namespace["path"] = format!("/proc/{pid}/ns/{file_name}").into();
-            }
-        }
-    }
-
-    let image = pods.images.find(app.record.image_id.hex()).ok().flatten();
+    let image = services.images.find(app.image_id.hex()).ok().flatten();
     wrap(json!({
         "pid": pid,
         "sandboxID": app.pod.id,
@@ -66,6 +56,21 @@ pub fn app(pods: &Pods, app: &App) -> Labels {
         "imageSpec": image.and_then(|listed| listed.image.raw_config().ok()),
         "config": app_config(app),
     }))
+}
+
+/// Gives real paths to the namespaces of an app that the first release created. Its spec has a word
+/// in place of each path.
+fn fill_in_namespace_paths(spec: &mut Value, pid: i32) {
+    let Some(Value::Array(namespaces)) = spec.pointer_mut("/linux/namespaces") else {
+        return;
+    };
+    for namespace in namespaces {
+        if matches!(namespace["path"].as_str(), Some("pod" | "target")) {
+            let kind = namespace["type"].as_str().unwrap_or_default();
+            let file_name = kind.replace("network", "net");
+            namespace["path"] = format!("/proc/{pid}/ns/{file_name}").into();
+        }
+    }
 }
 
 /// Returns the result of CNI ADD with one more key, `Interfaces`, under which containerd lists each
@@ -150,7 +155,7 @@ fn pod_config(pod: &Pod) -> Value {
 }
 
 fn app_config(app: &App) -> Value {
-    let config = &app.record.config;
+    let config = &app.config;
     let envs: Vec<_> = config
         .env
         .iter()
@@ -207,10 +212,10 @@ fn resources(app: &App) -> Value {
 }
 
 fn security_context(app: &App) -> Value {
-    let security = &app.record.config.security;
+    let security = &app.config.security;
     json!({
         "privileged": security.privileged,
-        "run_as_user": {"value": app.record.identity.uid},
+        "run_as_user": {"value": app.identity.uid},
         "capabilities": {
             "add_capabilities": security.add_capabilities,
             "drop_capabilities": security.drop_capabilities,
@@ -220,4 +225,28 @@ fn security_context(app: &App) -> Value {
         "masked_paths": security.masked_paths,
         "readonly_paths": security.readonly_paths,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_first_releases_words_are_replaced_with_paths() {
+        let mut spec = json!({"linux": {"namespaces": [
+            {"type": "mount"},
+            {"type": "pid", "path": "target"},
+            {"type": "network", "path": "pod"},
+            {"type": "ipc", "path": "/proc/10/ns/ipc"},
+        ]}});
+        fill_in_namespace_paths(&mut spec, 42);
+
+        let expected = json!([
+            {"type": "mount"},
+            {"type": "pid", "path": "/proc/42/ns/pid"},
+            {"type": "network", "path": "/proc/42/ns/net"},
+            {"type": "ipc", "path": "/proc/10/ns/ipc"},
+        ]);
+        assert_eq!(spec["linux"]["namespaces"], expected);
+    }
 }

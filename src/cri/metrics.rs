@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use super::api;
+use crate::pod::Pod;
 use crate::pod::metrics::{self, CATALOGUE, Part, Readings};
-use crate::pod::{Pod, Pods};
+use crate::services::Services;
 use crate::support::blocking;
 
 /// The labels that kubelet has cAdvisor put on every series.
@@ -28,9 +29,9 @@ fn descriptor(series: &metrics::Series) -> api::MetricDescriptor {
 }
 
 /// Reads the metrics of every ready pod, except those that the command line made.
-pub async fn list(pods: &Pods) -> Result<Vec<api::PodSandboxMetrics>> {
-    let all = pods.pods();
-    let store = pods.images.layer_dir().to_owned();
+pub async fn list(services: &Services) -> Result<Vec<api::PodSandboxMetrics>> {
+    let all = services.index.pods();
+    let store = services.images.layer_dir().to_owned();
     blocking(move || {
         Ok(all
             .iter()
@@ -71,7 +72,7 @@ fn common_labels(pod: &Pod, readings: &Readings) -> [String; 6] {
         Part::Whole => ("", String::new(), ""),
         Part::Supervisor => ("", SUPERVISORS_IMAGE.into(), pod.id.as_str()),
         Part::App(app) => (
-            app.record.config.name.name.as_str(),
+            app.config.name.name.as_str(),
             app.image_name(),
             app.id.as_str(),
         ),

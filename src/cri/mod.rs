@@ -31,8 +31,8 @@ use tonic::service::Routes;
 use self::api::image_service_server::ImageServiceServer;
 use self::api::runtime_service_server::RuntimeServiceServer;
 use crate::grpc::{Answer, Stream, answer, change, to_status};
-use crate::pod::Pods;
 use crate::request::Labels;
+use crate::services::Services;
 
 /// The size of the largest message that kubelet sends or accepts.
 const MAX_MESSAGE: usize = 16 << 20;
@@ -42,14 +42,14 @@ const BATCH_BYTES: usize = 1 << 20;
 
 /// Returns the routes of CRI's runtime service and image service.
 pub fn routes(
-    pods: Arc<Pods>,
+    services: Arc<Services>,
     streams: Arc<crate::stream::Server>,
     exec_sync_awaits_output: bool,
 ) -> Routes {
-    let images = ImageServiceServer::new(images::Service(pods.images.clone()))
+    let images = ImageServiceServer::new(images::Service(services.images.clone()))
         .max_decoding_message_size(MAX_MESSAGE);
     let runtime = runtime::Service {
-        pods,
+        services,
         streams,
         exec_sync_awaits_output,
     };

@@ -1,8 +1,13 @@
 //! What kubelet learns about the runtime as a whole.
 
+use std::sync::Arc;
+
+use anyhow::Result;
+
 use super::api;
 use crate::flavour::Feature;
-use crate::pod::Pods;
+use crate::services::Services;
+use crate::support::blocking;
 
 /// The prefix of every container ID in a pod's status. It must therefore never change.
 const RUNTIME_NAME: &str = "nacelle";
@@ -19,13 +24,13 @@ pub fn version() -> api::VersionResponse {
 }
 
 /// Returns whether the runtime and the network are ready, and what each handler supports.
-pub async fn status(pods: &Pods) -> api::StatusResponse {
+pub async fn status(services: Arc<Services>) -> Result<api::StatusResponse> {
     let ready = |kind: &str| api::RuntimeCondition {
         r#type: kind.into(),
         status: true,
         ..Default::default()
     };
-    let network = match pods.cni.check().await {
+    let network = match services.cni.check().await {
         Ok(()) => ready("NetworkReady"),
         Err(error) => api::RuntimeCondition {
             status: false,
@@ -35,31 +40,45 @@ pub async fn status(pods: &Pods) -> api::StatusResponse {
         },
     };
 
-    api::StatusResponse {
-        status: Some(api::RuntimeStatus {
-            conditions: vec![ready("RuntimeReady"), network],
-        }),
-        runtime_handlers: pods
-            .flavours
-            .handlers()
-            .into_iter()
-            .filter_map(|name| handler(pods, name))
-            .collect(),
+    let mut conditions = vec![ready("RuntimeReady"), network];
+
+    // kubelet ignores this condition, which is for admins and their monitoring.
+    let read_errors = services.index.unread().errors();
+    if !read_errors.is_empty() {
+        conditions.push(api::RuntimeCondition {
+            r#type: "PodsRecovered".into(),
+            status: false,
+            reason: "RecordsUnreadable".into(),
+            message: read_errors.join("; "),
+        });
+    }
+
+    let runtime_handlers = blocking(move || Ok(handlers(&services))).await?;
+    Ok(api::StatusResponse {
+        status: Some(api::RuntimeStatus { conditions }),
+        runtime_handlers,
         features: Some(api::RuntimeFeatures {
             supplemental_groups_policy: true,
             mount_options: true,
             user_namespaces_host_network: false,
         }),
         info: Default::default(),
-    }
+    })
+}
+
+/// Describes each runtime handler. This reads the flavours' manifests, so it blocks.
+fn handlers(services: &Services) -> Vec<api::RuntimeHandler> {
+    let names = services.flavours.handlers().into_iter();
+    names.filter_map(|name| handler(services, name)).collect()
 }
 
 /// Describes a runtime handler. Returns `None` if its flavour cannot be loaded.
-fn handler(pods: &Pods, name: String) -> Option<api::RuntimeHandler> {
-    let flavour = pods.flavours.find(&name).ok()?.traits;
+fn handler(services: &Services, name: String) -> Option<api::RuntimeHandler> {
+    let flavour = services.flavours.find(&name).ok()?.info;
     let features = api::RuntimeHandlerFeatures {
         recursive_read_only_mounts: flavour.has(Feature::RecursiveReadOnly),
-        user_namespaces: flavour.has(Feature::UserNamespaces) && pods.user_namespaces.is_ok(),
+        user_namespaces: flavour.has(Feature::UserNamespaces)
+            && services.pods.supports_user_namespaces(),
     };
     Some(api::RuntimeHandler {
         name,
@@ -68,8 +87,8 @@ fn handler(pods: &Pods, name: String) -> Option<api::RuntimeHandler> {
 }
 
 /// Returns the cgroup driver that kubelet should use.
-pub fn config(pods: &Pods) -> api::RuntimeConfigResponse {
-    let driver = if pods.launcher.uses_systemd() {
+pub fn config(services: &Services) -> api::RuntimeConfigResponse {
+    let driver = if services.launcher.uses_systemd() {
         api::CgroupDriver::Systemd
     } else {
         api::CgroupDriver::Cgroupfs

@@ -6,6 +6,7 @@ use protocol::{bail_with_code, error_with_code};
 
 use super::api;
 use crate::bundle::signal;
+use crate::length_limits;
 use crate::request::{
     AppConfig, AppName, Device, Dns, EnvValue, IdMap, IdRange, ImageName, Namespaces, PodConfig,
     PodName, Port, Profile, Propagation, Resources, Scope, SeLinuxOptions, Security, Volume,
@@ -33,7 +34,7 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
         .filter(|mapping| mapping.host_port > 0)
         .map(port);
 
-    Ok(PodConfig {
+    let pod = PodConfig {
         name: PodName {
             namespace,
             name,
@@ -59,7 +60,9 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
         sysctls: linux.sysctls,
         resources: resources(linux.resources.unwrap_or_default()),
         selinux: selinux_options(security.selinux_options),
-    })
+    };
+    length_limits::check_pod(&pod)?;
+    Ok(pod)
 }
 
 /// Returns the configuration of the app that the request asks for.
@@ -74,7 +77,7 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
     };
     let linux = config.linux.unwrap_or_default();
 
-    Ok(AppConfig {
+    let app = AppConfig {
         name: AppName { name, attempt },
         by_cli: false,
         image: image_name(config.image.unwrap_or_default()),
@@ -107,11 +110,20 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
         resources: resources(linux.resources.unwrap_or_default()),
         pod_is_privileged: pod_security.is_some_and(|security| security.privileged),
         security: security(linux.security_context.unwrap_or_default())?,
-    })
+    };
+    length_limits::check_app(&app)?;
+    Ok(app)
+}
+
+/// Returns the limits that a request for a resize asks for.
+pub fn new_resources(asked: api::LinuxContainerResources) -> Result<Resources> {
+    let resources = resources(asked);
+    length_limits::check_resources(&resources)?;
+    Ok(resources)
 }
 
 /// Converts CRI's limits to nacelle's.
-pub fn resources(resources: api::LinuxContainerResources) -> Resources {
+fn resources(resources: api::LinuxContainerResources) -> Resources {
     Resources {
         cpu_shares: resources.cpu_shares,
         cpu_quota: resources.cpu_quota,

@@ -12,12 +12,12 @@ use super::{
     requests, sandboxes, stats, streams,
 };
 use crate::grpc::{caller, to_status};
-use crate::pod::Pods;
+use crate::services::Services;
 use crate::support::blocking;
 
 /// Answers CRI's calls about pods and apps.
 pub struct Service {
-    pub pods: Arc<Pods>,
+    pub services: Arc<Services>,
     pub streams: Arc<crate::stream::Server>,
     /// Whether `ExecSync` lasts until the command's background children have closed its output.
     pub exec_sync_awaits_output: bool,
@@ -37,26 +37,26 @@ impl RuntimeService for Service {
     }
 
     async fn status(&self, _: Request<StatusRequest>) -> Answer<StatusResponse> {
-        answer(Ok(node::status(&self.pods).await))
+        answer(node::status(self.services.clone()).await)
     }
 
     async fn runtime_config(
         &self,
         _: Request<RuntimeConfigRequest>,
     ) -> Answer<RuntimeConfigResponse> {
-        answer(Ok(node::config(&self.pods)))
+        answer(Ok(node::config(&self.services)))
     }
 
     async fn update_runtime_config(
         &self,
         request: Request<UpdateRuntimeConfigRequest>,
     ) -> Answer<UpdateRuntimeConfigResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let config = request.into_inner().runtime_config.unwrap_or_default();
         let cidrs = config.network_config.unwrap_or_default().pod_cidr;
         change(blocking(move || {
             if !cidrs.is_empty() {
-                pods.cni.set_pod_cidrs(&cidrs)?;
+                services.cni.set_pod_cidrs(&cidrs)?;
             }
             Ok(UpdateRuntimeConfigResponse {})
         }))
@@ -67,10 +67,10 @@ impl RuntimeService for Service {
         &self,
         request: Request<RunPodSandboxRequest>,
     ) -> Answer<RunPodSandboxResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         change(async move {
             let config = requests::pod_config(request.into_inner())?;
-            let pod = pods.run(config).await?;
+            let pod = services.pods.run(config).await?;
             Ok(RunPodSandboxResponse {
                 pod_sandbox_id: pod.id.clone(),
             })
@@ -82,12 +82,12 @@ impl RuntimeService for Service {
         &self,
         request: Request<StopPodSandboxRequest>,
     ) -> Answer<StopPodSandboxResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let caller = caller(&request);
         change(async move {
-            if let Some(pod) = pods.find_pod(&request.get_ref().pod_sandbox_id)? {
+            if let Some(pod) = services.index.find_pod(&request.get_ref().pod_sandbox_id)? {
                 pod.log_stop_request(&caller, Duration::ZERO);
-                pods.stop_pod(&pod).await?;
+                services.pods.stop(&pod).await?;
             }
             Ok(StopPodSandboxResponse {})
         })
@@ -98,12 +98,12 @@ impl RuntimeService for Service {
         &self,
         request: Request<RemovePodSandboxRequest>,
     ) -> Answer<RemovePodSandboxResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let caller = caller(&request);
         change(async move {
-            if let Some(pod) = pods.find_pod(&request.get_ref().pod_sandbox_id)? {
+            if let Some(pod) = services.index.find_pod(&request.get_ref().pod_sandbox_id)? {
                 pod.log_stop_request(&caller, Duration::ZERO);
-                pods.remove_pod(&pod).await?;
+                services.pods.remove(&pod).await?;
             }
             Ok(RemovePodSandboxResponse {})
         })
@@ -115,13 +115,18 @@ impl RuntimeService for Service {
         request: Request<PodSandboxStatusRequest>,
     ) -> Answer<PodSandboxStatusResponse> {
         let request = request.into_inner();
-        let pod = self.pods.pod(&request.pod_sandbox_id).map_err(to_status)?;
+        let pod = self
+            .services
+            .index
+            .pod(&request.pod_sandbox_id)
+            .map_err(to_status)?;
         let mut response = PodSandboxStatusResponse {
             status: Some(sandboxes::status(&pod)),
             ..Default::default()
         };
         if request.verbose {
-            response.info = inspect::pod(&pod);
+            let info = blocking(move || Ok(inspect::pod(&pod)));
+            response.info = info.await.map_err(to_status)?;
         }
         answer(Ok(response))
     }
@@ -131,7 +136,7 @@ impl RuntimeService for Service {
         request: Request<ListPodSandboxRequest>,
     ) -> Answer<ListPodSandboxResponse> {
         answer(Ok(ListPodSandboxResponse {
-            items: sandboxes::list(&self.pods, request.into_inner().filter),
+            items: sandboxes::list(&self.services.index, request.into_inner().filter),
         }))
     }
 
@@ -139,7 +144,7 @@ impl RuntimeService for Service {
         &self,
         request: Request<StreamPodSandboxesRequest>,
     ) -> Answer<Self::StreamPodSandboxesStream> {
-        let listed = sandboxes::list(&self.pods, request.into_inner().filter);
+        let listed = sandboxes::list(&self.services.index, request.into_inner().filter);
         in_batches(Ok(listed), |pod_sandboxes| StreamPodSandboxesResponse {
             pod_sandboxes,
         })
@@ -150,7 +155,7 @@ impl RuntimeService for Service {
         &self,
         request: Request<UpdatePodSandboxResourcesRequest>,
     ) -> Answer<UpdatePodSandboxResourcesResponse> {
-        let found = self.pods.pod(&request.get_ref().pod_sandbox_id);
+        let found = self.services.index.pod(&request.get_ref().pod_sandbox_id);
         answer(found.map(|_| UpdatePodSandboxResourcesResponse {}))
     }
 
@@ -158,12 +163,12 @@ impl RuntimeService for Service {
         &self,
         request: Request<CreateContainerRequest>,
     ) -> Answer<CreateContainerResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let request = request.into_inner();
         change(async move {
-            let pod = pods.pod(&request.pod_sandbox_id)?;
+            let pod = services.index.pod(&request.pod_sandbox_id)?;
             let config = requests::app_config(request)?;
-            let app = pods.add_app(pod, config).await?;
+            let app = services.apps.create(pod, config).await?;
             Ok(CreateContainerResponse {
                 container_id: app.id.clone(),
             })
@@ -175,10 +180,10 @@ impl RuntimeService for Service {
         &self,
         request: Request<StartContainerRequest>,
     ) -> Answer<StartContainerResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         change(async move {
-            let app = pods.app(&request.get_ref().container_id)?;
-            pods.start_app(&app).await?;
+            let app = services.index.app(&request.get_ref().container_id)?;
+            app.start().await?;
             Ok(StartContainerResponse {})
         })
         .await
@@ -188,14 +193,14 @@ impl RuntimeService for Service {
         &self,
         request: Request<StopContainerRequest>,
     ) -> Answer<StopContainerResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let caller = caller(&request);
         let request = request.into_inner();
         change(async move {
-            if let Some(app) = pods.find_app(&request.container_id)? {
+            if let Some(app) = services.index.find_app(&request.container_id)? {
                 let grace = seconds(request.timeout).unwrap_or_default();
                 app.log_stop_request(&caller, grace);
-                pods.stop_app(&app, grace).await?;
+                app.stop(grace).await?;
             }
             Ok(StopContainerResponse {})
         })
@@ -206,12 +211,12 @@ impl RuntimeService for Service {
         &self,
         request: Request<RemoveContainerRequest>,
     ) -> Answer<RemoveContainerResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let caller = caller(&request);
         change(async move {
-            if let Some(app) = pods.find_app(&request.get_ref().container_id)? {
+            if let Some(app) = services.index.find_app(&request.get_ref().container_id)? {
                 app.log_stop_request(&caller, Duration::ZERO);
-                pods.remove_app(&app).await?;
+                services.apps.remove(&app).await?;
             }
             Ok(RemoveContainerResponse {})
         })
@@ -223,13 +228,19 @@ impl RuntimeService for Service {
         request: Request<ContainerStatusRequest>,
     ) -> Answer<ContainerStatusResponse> {
         let request = request.into_inner();
-        let app = self.pods.app(&request.container_id).map_err(to_status)?;
+        let app = self
+            .services
+            .index
+            .app(&request.container_id)
+            .map_err(to_status)?;
         let mut response = ContainerStatusResponse {
             status: Some(containers::status(&app)),
             ..Default::default()
         };
         if request.verbose {
-            response.info = inspect::app(&self.pods, &app);
+            let services = self.services.clone();
+            let info = blocking(move || Ok(inspect::app(&services, &app)));
+            response.info = info.await.map_err(to_status)?;
         }
         answer(Ok(response))
     }
@@ -239,7 +250,7 @@ impl RuntimeService for Service {
         request: Request<ListContainersRequest>,
     ) -> Answer<ListContainersResponse> {
         answer(Ok(ListContainersResponse {
-            containers: containers::list(&self.pods, request.into_inner().filter),
+            containers: containers::list(&self.services.index, request.into_inner().filter),
         }))
     }
 
@@ -247,7 +258,7 @@ impl RuntimeService for Service {
         &self,
         request: Request<StreamContainersRequest>,
     ) -> Answer<Self::StreamContainersStream> {
-        let listed = containers::list(&self.pods, request.into_inner().filter);
+        let listed = containers::list(&self.services.index, request.into_inner().filter);
         in_batches(Ok(listed), |containers| StreamContainersResponse {
             containers,
         })
@@ -257,12 +268,12 @@ impl RuntimeService for Service {
         &self,
         request: Request<UpdateContainerResourcesRequest>,
     ) -> Answer<UpdateContainerResourcesResponse> {
-        let pods = self.pods.clone();
+        let services = self.services.clone();
         let request = request.into_inner();
         change(async move {
-            let patch = requests::resources(request.linux.unwrap_or_default());
-            let app = pods.app(&request.container_id)?;
-            pods.resize_app(&app, &patch).await?;
+            let patch = requests::new_resources(request.linux.unwrap_or_default())?;
+            let app = services.index.app(&request.container_id)?;
+            services.apps.resize(&app, &patch).await?;
             Ok(UpdateContainerResourcesResponse {})
         })
         .await
@@ -273,8 +284,8 @@ impl RuntimeService for Service {
         request: Request<ReopenContainerLogRequest>,
     ) -> Answer<ReopenContainerLogResponse> {
         let id = &request.get_ref().container_id;
-        let app = self.pods.app(id).map_err(to_status)?;
-        let reopened = self.pods.reopen_log(&app).await;
+        let app = self.services.index.app(id).map_err(to_status)?;
+        let reopened = app.reopen_log().await;
         answer(reopened.map(|()| ReopenContainerLogResponse {}))
     }
 
@@ -284,10 +295,9 @@ impl RuntimeService for Service {
             cmd,
             timeout,
         } = request.into_inner();
-        let app = self.pods.app(&container_id).map_err(to_status)?;
-        let outcome = self
-            .pods
-            .run_command(&app, cmd, seconds(timeout), self.exec_sync_awaits_output)
+        let app = self.services.index.app(&container_id).map_err(to_status)?;
+        let outcome = app
+            .run_command(cmd, seconds(timeout), self.exec_sync_awaits_output)
             .await;
         answer(outcome.map(|output| ExecSyncResponse {
             stdout: output.stdout,
@@ -301,8 +311,8 @@ impl RuntimeService for Service {
         request: Request<ContainerStatsRequest>,
     ) -> Answer<ContainerStatsResponse> {
         let id = &request.get_ref().container_id;
-        let app = self.pods.app(id).map_err(to_status)?;
-        let listed = stats::of_apps(&self.pods, vec![app]).await;
+        let app = self.services.index.app(id).map_err(to_status)?;
+        let listed = stats::of_apps(&self.services, vec![app]).await;
         answer(listed.map(|mut stats| ContainerStatsResponse { stats: stats.pop() }))
     }
 
@@ -310,7 +320,7 @@ impl RuntimeService for Service {
         &self,
         request: Request<ListContainerStatsRequest>,
     ) -> Answer<ListContainerStatsResponse> {
-        let listed = stats::list(&self.pods, request.into_inner().filter).await;
+        let listed = stats::list(&self.services, request.into_inner().filter).await;
         answer(listed.map(|stats| ListContainerStatsResponse { stats }))
     }
 
@@ -318,31 +328,31 @@ impl RuntimeService for Service {
         &self,
         request: Request<StreamContainerStatsRequest>,
     ) -> Answer<Self::StreamContainerStatsStream> {
-        let listed = stats::list(&self.pods, request.into_inner().filter).await;
+        let listed = stats::list(&self.services, request.into_inner().filter).await;
         in_batches(listed, |container_stats| StreamContainerStatsResponse {
             container_stats,
         })
     }
 
     async fn exec(&self, request: Request<ExecRequest>) -> Answer<ExecResponse> {
-        let purpose = streams::exec(&self.pods, request.into_inner()).map_err(to_status)?;
-        let offered = self.streams.offer(purpose);
-        answer(offered.map(|url| ExecResponse { url }))
+        let asked = streams::exec(&self.services, request.into_inner()).map_err(to_status)?;
+        let url = self.streams.url_for(asked);
+        answer(url.map(|url| ExecResponse { url }))
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> Answer<AttachResponse> {
-        let purpose = streams::attach(&self.pods, request.into_inner()).map_err(to_status)?;
-        let offered = self.streams.offer(purpose);
-        answer(offered.map(|url| AttachResponse { url }))
+        let asked = streams::attach(&self.services, request.into_inner()).map_err(to_status)?;
+        let url = self.streams.url_for(asked);
+        answer(url.map(|url| AttachResponse { url }))
     }
 
     async fn port_forward(
         &self,
         request: Request<PortForwardRequest>,
     ) -> Answer<PortForwardResponse> {
-        let purpose = streams::forward(&self.pods, request.into_inner()).map_err(to_status)?;
-        let offered = self.streams.offer(purpose);
-        answer(offered.map(|url| PortForwardResponse { url }))
+        let asked = streams::forward(&self.services, request.into_inner()).map_err(to_status)?;
+        let url = self.streams.url_for(asked);
+        answer(url.map(|url| PortForwardResponse { url }))
     }
 
     async fn pod_sandbox_stats(
@@ -350,8 +360,8 @@ impl RuntimeService for Service {
         request: Request<PodSandboxStatsRequest>,
     ) -> Answer<PodSandboxStatsResponse> {
         let id = &request.get_ref().pod_sandbox_id;
-        let pod = self.pods.pod(id).map_err(to_status)?;
-        let listed = stats::of_pods(&self.pods, vec![pod]).await;
+        let pod = self.services.index.pod(id).map_err(to_status)?;
+        let listed = stats::of_pods(&self.services, vec![pod]).await;
         answer(listed.map(|mut stats| PodSandboxStatsResponse { stats: stats.pop() }))
     }
 
@@ -359,7 +369,7 @@ impl RuntimeService for Service {
         &self,
         request: Request<ListPodSandboxStatsRequest>,
     ) -> Answer<ListPodSandboxStatsResponse> {
-        let listed = stats::list_pods(&self.pods, request.into_inner().filter).await;
+        let listed = stats::list_pods(&self.services, request.into_inner().filter).await;
         answer(listed.map(|stats| ListPodSandboxStatsResponse { stats }))
     }
 
@@ -367,7 +377,7 @@ impl RuntimeService for Service {
         &self,
         request: Request<StreamPodSandboxStatsRequest>,
     ) -> Answer<Self::StreamPodSandboxStatsStream> {
-        let listed = stats::list_pods(&self.pods, request.into_inner().filter).await;
+        let listed = stats::list_pods(&self.services, request.into_inner().filter).await;
         in_batches(listed, |pod_sandbox_stats| StreamPodSandboxStatsResponse {
             pod_sandbox_stats,
         })
@@ -386,7 +396,7 @@ impl RuntimeService for Service {
         &self,
         _: Request<ListPodSandboxMetricsRequest>,
     ) -> Answer<ListPodSandboxMetricsResponse> {
-        let listed = metrics::list(&self.pods).await;
+        let listed = metrics::list(&self.services).await;
         answer(listed.map(|pod_metrics| ListPodSandboxMetricsResponse { pod_metrics }))
     }
 
@@ -394,7 +404,7 @@ impl RuntimeService for Service {
         &self,
         _: Request<StreamPodSandboxMetricsRequest>,
     ) -> Answer<Self::StreamPodSandboxMetricsStream> {
-        in_batches(metrics::list(&self.pods).await, |pod_sandbox_metrics| {
+        in_batches(metrics::list(&self.services).await, |pod_sandbox_metrics| {
             StreamPodSandboxMetricsResponse {
                 pod_sandbox_metrics,
             }
@@ -405,7 +415,7 @@ impl RuntimeService for Service {
         &self,
         _: Request<GetEventsRequest>,
     ) -> Answer<Self::GetContainerEventsStream> {
-        answer(Ok(events::stream(&self.pods)))
+        answer(Ok(events::stream(&self.services.events)))
     }
 
     async fn checkpoint_container(

@@ -4,25 +4,25 @@ use std::sync::Arc;
 
 use super::{api, selects};
 use crate::network::namespace;
-use crate::pod::{Pod, Pods};
+use crate::pod::{Index, Pod};
 use crate::request::{IdRange, Labels, PodName, Scope};
 
 /// Returns the pods that match a filter, except those that the command line made. An empty ID or
 /// selector matches every pod. An unknown or ambiguous ID matches none.
-pub fn select(pods: &Pods, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {
+pub fn select(index: &Index, id: &str, selector: &Labels) -> Vec<Arc<Pod>> {
     let mut found = if id.is_empty() {
-        pods.pods()
+        index.pods()
     } else {
-        Vec::from_iter(pods.pod(id))
+        Vec::from_iter(index.pod(id))
     };
     found.retain(|pod| !pod.config.by_cli && selects(selector, &pod.config.labels));
     found
 }
 
 /// Returns a summary of each pod that matches the filter.
-pub fn list(pods: &Pods, filter: Option<api::PodSandboxFilter>) -> Vec<api::PodSandbox> {
+pub fn list(index: &Index, filter: Option<api::PodSandboxFilter>) -> Vec<api::PodSandbox> {
     let filter = filter.unwrap_or_default();
-    select(pods, &filter.id, &filter.label_selector)
+    select(index, &filter.id, &filter.label_selector)
         .into_iter()
         .map(|pod| summary(&pod))
         .filter(|pod| filter.state.is_none_or(|wanted| wanted.state == pod.state))

@@ -7,46 +7,50 @@ use anyhow::Result;
 use linux::cgroup::usage::{Pressure, Stall};
 
 use super::{api, containers, sandboxes};
-use crate::pod::{self, App, AppUsage, Counters, Interface, Pod, Pods};
+use crate::pod::{self, App, AppUsage, Counters, Interface, Pod};
+use crate::services::Services;
 use crate::support::tree::Usage;
 use crate::support::{blocking, disk};
 
 /// Reads the statistics of the running apps that match the filter.
 pub async fn list(
-    pods: &Pods,
+    services: &Services,
     filter: Option<api::ContainerStatsFilter>,
 ) -> Result<Vec<api::ContainerStats>> {
     let filter = filter.unwrap_or_default();
     let mut apps = containers::select(
-        pods,
+        &services.index,
         &filter.id,
         &filter.pod_sandbox_id,
         &filter.label_selector,
     );
     apps.retain(|app| app.is_running());
-    of_apps(pods, apps).await
+    of_apps(services, apps).await
 }
 
 /// Reads the statistics of these apps, on a blocking thread.
-pub async fn of_apps(pods: &Pods, apps: Vec<Arc<App>>) -> Result<Vec<api::ContainerStats>> {
-    let store = pods.images.layer_dir().to_owned();
+pub async fn of_apps(services: &Services, apps: Vec<Arc<App>>) -> Result<Vec<api::ContainerStats>> {
+    let store = services.images.layer_dir().to_owned();
     blocking(move || Ok(of_each(&apps, &store))).await
 }
 
 /// Reads the statistics of the ready pods that match the filter.
 pub async fn list_pods(
-    pods: &Pods,
+    services: &Services,
     filter: Option<api::PodSandboxStatsFilter>,
 ) -> Result<Vec<api::PodSandboxStats>> {
     let filter = filter.unwrap_or_default();
-    let mut selected = sandboxes::select(pods, &filter.id, &filter.label_selector);
+    let mut selected = sandboxes::select(&services.index, &filter.id, &filter.label_selector);
     selected.retain(|pod| pod.is_ready());
-    of_pods(pods, selected).await
+    of_pods(services, selected).await
 }
 
 /// Reads the statistics of these pods, on a blocking thread.
-pub async fn of_pods(pods: &Pods, selected: Vec<Arc<Pod>>) -> Result<Vec<api::PodSandboxStats>> {
-    let store = pods.images.layer_dir().to_owned();
+pub async fn of_pods(
+    services: &Services,
+    selected: Vec<Arc<Pod>>,
+) -> Result<Vec<api::PodSandboxStats>> {
+    let store = services.images.layer_dir().to_owned();
     blocking(move || Ok(selected.iter().map(|pod| of_pod(pod, &store)).collect())).await
 }
 
@@ -57,7 +61,7 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
     let eth0 = usage.interfaces.iter().find(|link| link.name == "eth0");
 
     let mut apps = pod.running_apps();
-    apps.retain(|app| !app.record.config.by_cli);
+    apps.retain(|app| !app.config.by_cli);
 
     let linux = api::LinuxPodSandboxStats {
         cpu: cpu(counters),
@@ -105,7 +109,7 @@ fn of_each(apps: &[Arc<App>], store: &Path) -> Vec<api::ContainerStats> {
 }
 
 fn of_app(app: &App, usage: &AppUsage, store: &Path) -> api::ContainerStats {
-    let config = &app.record.config;
+    let config = &app.config;
     let counters = &usage.counters;
     api::ContainerStats {
         attributes: Some(api::ContainerAttributes {

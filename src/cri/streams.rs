@@ -5,16 +5,16 @@ use protocol::bail_with_code;
 
 use super::api;
 use super::requests::port_number;
-use crate::pod::Pods;
-use crate::stream::{Purpose, Wanted};
+use crate::services::Services;
+use crate::stream::{StreamRequest, WantedStreams};
 
 /// WebSocket numbers its channels with one byte, and a port takes two channels.
 const MAX_PORTS: usize = 127;
 
 /// Checks an exec request, and returns the session that it asks for.
-pub fn exec(pods: &Pods, request: api::ExecRequest) -> Result<Purpose> {
-    let app = pods.app(&request.container_id)?;
-    let wanted = Wanted {
+pub fn exec(services: &Services, request: api::ExecRequest) -> Result<StreamRequest> {
+    let app = services.index.app(&request.container_id)?;
+    let wanted = WantedStreams {
         stdin: request.stdin,
         stdout: request.stdout,
         stderr: request.stderr,
@@ -23,13 +23,13 @@ pub fn exec(pods: &Pods, request: api::ExecRequest) -> Result<Purpose> {
     check(wanted)?;
     app.expect_running()
         .with_context(|| format!("exec in {app}"))?;
-    Ok(Purpose::Exec(app, request.cmd, wanted))
+    Ok(StreamRequest::Exec(app, request.cmd, wanted))
 }
 
 /// Checks an attach request, and returns the session that it asks for.
-pub fn attach(pods: &Pods, request: api::AttachRequest) -> Result<Purpose> {
-    let app = pods.app(&request.container_id)?;
-    let wanted = Wanted {
+pub fn attach(services: &Services, request: api::AttachRequest) -> Result<StreamRequest> {
+    let app = services.index.app(&request.container_id)?;
+    let wanted = WantedStreams {
         stdin: request.stdin,
         stdout: request.stdout,
         stderr: request.stderr,
@@ -38,12 +38,12 @@ pub fn attach(pods: &Pods, request: api::AttachRequest) -> Result<Purpose> {
     check(wanted)?;
     app.expect_running()
         .with_context(|| format!("attach to {app}"))?;
-    Ok(Purpose::Attach(app, wanted))
+    Ok(StreamRequest::Attach(app, wanted))
 }
 
 /// Checks a port-forward request, and returns the session that it asks for.
-pub fn forward(pods: &Pods, request: api::PortForwardRequest) -> Result<Purpose> {
-    let pod = pods.pod(&request.pod_sandbox_id)?;
+pub fn forward(services: &Services, request: api::PortForwardRequest) -> Result<StreamRequest> {
+    let pod = services.index.pod(&request.pod_sandbox_id)?;
     pod.expect_ready()
         .with_context(|| format!("forward a port to {pod}"))?;
     if request.port.len() > MAX_PORTS {
@@ -54,10 +54,10 @@ pub fn forward(pods: &Pods, request: api::PortForwardRequest) -> Result<Purpose>
     }
 
     let ports = request.port.into_iter().map(port_number);
-    Ok(Purpose::Forward(pod, ports.collect::<Result<_>>()?))
+    Ok(StreamRequest::Forward(pod, ports.collect::<Result<_>>()?))
 }
 
-fn check(wanted: Wanted) -> Result<()> {
+fn check(wanted: WantedStreams) -> Result<()> {
     if wanted.terminal && wanted.stderr {
         bail_with_code!(InvalidArgument, "a terminal has no separate stderr");
     }

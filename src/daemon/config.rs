@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use protocol::error::OrAbsent;
 use serde::{Deserialize, Serialize};
 
-use super::settings::Settings;
+use super::settings::{LogLevel, Settings};
 use crate::bundle::{Quirk, SeccompDialect, Ulimit};
 use crate::flavour::Flavours;
 use crate::launch;
@@ -27,7 +27,9 @@ pub struct Config {
     pub listen: PathBuf,
     pub root: PathBuf,
     pub state: PathBuf,
-    pub launcher: launch::Choice,
+    pub launcher: launch::LauncherKind,
+    #[serde(default)]
+    pub log_level: LogLevel,
     pub cni_conf_dir: PathBuf,
     #[serde(rename = "cni-bin-dir")]
     pub cni_bin_dirs: Vec<PathBuf>,
@@ -130,6 +132,7 @@ impl Config {
             root: pick_path(flags.root, file.root, data.join("nacelle"))?,
             state: pick_path(flags.state, file.state, runtime.join("nacelle"))?,
             launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
+            log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
             cni_conf_dir: pick_path(
                 flags.cni_conf_dir,
                 file.cni_conf_dir,
@@ -138,7 +141,7 @@ impl Config {
             cni_bin_dirs: pick_paths(
                 flags.cni_bin_dir,
                 file.cni_bin_dir,
-                ["/opt/cni/bin", "/usr/lib/cni"],
+                &["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"],
             )?,
             cni_proxy: flags.cni_proxy || file.cni_proxy,
             stream_address: flags
@@ -161,7 +164,7 @@ impl Config {
             cdi_spec_dirs: pick_paths(
                 flags.cdi_spec_dir,
                 file.cdi_spec_dir,
-                ["/etc/cdi", "/var/run/cdi"],
+                &["/etc/cdi", "/var/run/cdi"],
             )?,
             seccomp_dialect: flags
                 .seccomp_dialect
@@ -192,7 +195,7 @@ struct BaseDirs {
 
 impl BaseDirs {
     fn of_this_user() -> Result<Self> {
-        if nix::unistd::geteuid().is_root() {
+        if rustix::process::geteuid().is_root() {
             return Ok(Self {
                 config: "/etc".into(),
                 data: "/var/lib".into(),
@@ -242,10 +245,10 @@ fn pick_path(flag: Option<PathBuf>, key: Option<PathBuf>, default: PathBuf) -> R
     absolute(flag.or(key).unwrap_or(default))
 }
 
-fn pick_paths(flag: Vec<PathBuf>, key: Vec<PathBuf>, default: [&str; 2]) -> Result<Vec<PathBuf>> {
+fn pick_paths(flag: Vec<PathBuf>, key: Vec<PathBuf>, default: &[&str]) -> Result<Vec<PathBuf>> {
     let mut paths = pick_list(flag, key);
     if paths.is_empty() {
-        paths = default.map(PathBuf::from).into();
+        paths = default.iter().map(PathBuf::from).collect();
     }
     paths.into_iter().map(absolute).collect()
 }

@@ -1,6 +1,7 @@
 //! Lays out the directories below `--root` and `--state`, and claims them for one daemon.
 
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -104,7 +105,7 @@ impl Directories {
         self.root.join("drafts")
     }
 
-    /// Returns the directory in which what could not be read is set aside.
+    /// Returns the directory in which whatever is damaged is set aside.
     pub fn damaged(&self) -> PathBuf {
         self.root.join("damaged")
     }
@@ -146,21 +147,34 @@ fn check_format(root: &Path) -> Result<()> {
 
 /// Fails if the last daemon used another state directory, and supervisors' sockets are still there.
 fn check_state_change(root: &Path, state: &Path) -> Result<()> {
-    let Ok(earlier) = fs::read_link(root.join(STATE_LINK)) else {
-        return Ok(());
+    let link = root.join(STATE_LINK);
+    let earlier = match fs::read_link(&link) {
+        Ok(earlier) => earlier,
+        // A copy of the root may have turned the link into something else.
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+            return Ok(());
+        }
+        Err(error) => return Err(error).with_context(|| format!("read {}", link.display())),
     };
-    if fs::canonicalize(&earlier).ok() == fs::canonicalize(state).ok() {
+    if real_path(&earlier)? == real_path(state)? {
         return Ok(());
     }
 
     let sockets_dir = Directories::unclaimed(root, &earlier).sockets();
-    if disk::list(&sockets_dir).is_ok_and(|sockets| !sockets.is_empty()) {
+    if !disk::list(&sockets_dir)?.is_empty() {
         bail!(
             "pods are running with the state directory {}; remove them before you change it",
             earlier.display()
         );
     }
     Ok(())
+}
+
+/// Returns the path without its links, or `None` if nothing is there.
+fn real_path(path: &Path) -> Result<Option<PathBuf>> {
+    fs::canonicalize(path)
+        .or_absent()
+        .with_context(|| format!("resolve {}", path.display()))
 }
 
 /// Locks a directory, which is made if need be.

@@ -1,5 +1,6 @@
 //! Serves the daemon's own Prometheus metrics. Those of pods go through CRI.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -7,18 +8,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use futures_util::future::BoxFuture;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
 use tonic::codegen::{Service, http};
 
-use crate::pod::Pods;
+use crate::grpc::call_name;
+use crate::services::Services;
 
-const SCRAPE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a connection may last. Prometheus gives up after the same time by default.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_SIZE: usize = 16 << 10;
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
@@ -87,59 +95,61 @@ where
     }
 }
 
-/// Returns the letters of the method's name, which is the last part of a request's path.
-fn call_name(path: &str) -> String {
-    let method = path.rsplit('/').next().unwrap_or_default();
-    method.chars().filter(char::is_ascii_alphabetic).collect()
-}
-
 /// Listens on `address`, and answers scrapes in the background.
-pub async fn start(address: SocketAddr, calls: Calls, pods: Arc<Pods>) -> Result<()> {
+pub async fn start(address: SocketAddr, calls: Calls, services: Arc<Services>) -> Result<()> {
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("listen for metrics on {address}"))?;
-    tokio::spawn(serve(listener, calls, pods));
+    tokio::spawn(serve(listener, calls, services));
     Ok(())
 }
 
-/// Answers one connection at a time, so that strangers cannot make the daemon hold many.
-async fn serve(listener: TcpListener, calls: Calls, pods: Arc<Pods>) {
+/// Answers connections side by side. At the limit, the oldest is closed to make room, so that idle
+/// ones can neither delay a scrape nor use up the daemon's descriptors.
+async fn serve(listener: TcpListener, calls: Calls, services: Arc<Services>) {
+    let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        // A failure is ignored, since the scraper tries again.
-        let _ = tokio::time::timeout(SCRAPE_TIMEOUT, respond(socket, &calls, &pods)).await;
-    }
-}
 
-async fn respond(mut socket: TcpStream, calls: &Calls, pods: &Pods) -> Result<()> {
-    // Skip the request's head. Every request gets the same page.
-    let mut head = BufReader::new((&mut socket).take(16 << 10)).lines();
-    while let Some(line) = head.next_line().await? {
-        if line.is_empty() {
-            break;
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() == MAX_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
+            let _ = oldest.await;
         }
+        connections.push_back(tokio::spawn(respond(
+            socket,
+            calls.clone(),
+            services.clone(),
+        )));
     }
-
-    let page = render_page(calls, pods)?;
-    let response = format!(
-        "HTTP/1.1 200 OK\r\n\
-         Content-Type: {CONTENT_TYPE}\r\n\
-         Content-Length: {}\r\n\
-         Connection: close\r\n\
-         \r\n\
-         {page}",
-        page.len()
-    );
-    Ok(socket.write_all(response.as_bytes()).await?)
 }
 
-fn render_page(calls: &Calls, pods: &Pods) -> Result<String> {
+/// Answers one request. Every request gets the same page.
+async fn respond(socket: TcpStream, calls: Calls, services: Arc<Services>) {
+    let service = service_fn(|_| std::future::ready(page_response(&calls, &services)));
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(MAX_REQUEST_SIZE)
+        .serve_connection(TokioIo::new(socket), service);
+    // A failure is ignored, since the scraper tries again.
+    let _ = tokio::time::timeout(SCRAPE_TIMEOUT, connection).await;
+}
+
+fn page_response(calls: &Calls, services: &Services) -> Result<http::Response<String>> {
+    let response = http::Response::builder().header(http::header::CONTENT_TYPE, CONTENT_TYPE);
+    Ok(response.body(render_page(calls, services)?)?)
+}
+
+fn render_page(calls: &Calls, services: &Services) -> Result<String> {
     let by_state = Family::<Labels, Gauge>::default();
     let apps: Gauge = Gauge::default();
-    for pod in pods.pods() {
+    for pod in services.index.pods() {
         let labels = vec![
             ("flavour", pod.flavour.name.clone()),
             ("ready", pod.is_ready().to_string()),
@@ -149,9 +159,9 @@ fn render_page(calls: &Calls, pods: &Pods) -> Result<String> {
     }
 
     let pulls: Gauge = Gauge::default();
-    pulls.set(pods.images.pulls().len().try_into()?);
+    pulls.set(services.images.pulls().len().try_into()?);
     let bytes: Counter = Counter::default();
-    bytes.inc_by(pods.images.bytes_pulled());
+    bytes.inc_by(services.images.bytes_pulled());
 
     let mut registry = Registry::with_prefix("nacelle");
     registry.register(

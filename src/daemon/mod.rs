@@ -8,12 +8,13 @@ mod directories;
 mod metrics;
 mod settings;
 mod socket;
+mod spans;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
@@ -21,25 +22,29 @@ pub use self::config::Config;
 use self::deadline::Deadlines;
 pub use self::directories::Directories;
 use self::metrics::{Calls, Measured};
-pub use self::settings::Settings;
+pub use self::settings::{LogLevel, Settings};
+use self::spans::Spans;
 use crate::flavour::Flavours;
 use crate::image::{Images, PullSettings, Stacking};
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
-use crate::pod::Pods;
+use crate::pod::{AppLifecycle, EventBus, Index, PodDependencies, PodLifecycle};
 use crate::rootless::Rootless;
+use crate::services::Services;
 use crate::support::disk;
-use crate::{admin, bundle, cri, stream};
+use crate::{admin, bundle, cri, pod, stream};
 
 /// Few async threads are needed, since they only pass messages on. Blocking threads and the
 /// supervisors do the work.
 const MAX_WORKER_THREADS: usize = 4;
+/// How long a blocking thread waits for more work before it ends.
+const IDLE_THREAD_LIFE: Duration = Duration::from_secs(1);
 
 /// Runs the daemon until SIGTERM or SIGINT. The process must have only one thread, since a daemon
 /// without root enters new namespaces here.
 pub fn run(config: Config) -> Result<()> {
     raise_open_file_limit()?;
-    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
     let flavours = config.flavours()?;
     let dirs = Directories::claim(&config.root, &config.state)?;
@@ -52,6 +57,9 @@ pub fn run(config: Config) -> Result<()> {
         .min(MAX_WORKER_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
+        .thread_keep_alive(IDLE_THREAD_LIFE)
+        // A blocking thread ends when a burst of work is over, whose memory is then free.
+        .on_thread_stop(linux::sys::memory::release_free_pages)
         .enable_all()
         .build()?;
     let served = runtime.block_on(serve(config, &dirs, flavours, rootless));
@@ -65,16 +73,17 @@ pub fn run(config: Config) -> Result<()> {
 /// Raises the soft limit to the hard one. The daemon holds a descriptor for each pod, and one for
 /// each layer of an image that it is reading.
 fn raise_open_file_limit() -> Result<()> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("raise the limit on open files")
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).context("raise the limit on open files")
 }
 
 /// Enters the namespaces of a rootless daemon. Returns `None` for root, who needs none.
 fn enter_rootless(config: &Config) -> Result<Option<Arc<Rootless>>> {
-    if nix::unistd::geteuid().is_root() {
+    if rustix::process::geteuid().is_root() {
         return Ok(None);
     }
-    let may_use_systemd = config.launcher != launch::Choice::Direct;
+    let may_use_systemd = config.launcher != launch::LauncherKind::Direct;
     let rootless = Rootless::enter(&config.root, &config.state, may_use_systemd)?;
     Ok(Some(Arc::new(rootless)))
 }
@@ -85,7 +94,8 @@ async fn serve(
     flavours: Flavours,
     rootless: Option<Arc<Rootless>>,
 ) -> Result<()> {
-    let pods = open_pods(&config, dirs, flavours, &rootless).await?;
+    let services = Arc::new(open_services(&config, dirs, flavours, &rootless)?);
+    pod::recover(services.pods.clone(), services.images.clone()).await?;
     let streams = stream::Server::start(config.stream_address, rootless.as_deref()).await?;
 
     let mut terminate = signal(SignalKind::terminate())?;
@@ -99,17 +109,17 @@ async fn serve(
 
     let calls = Calls::default();
     if let Some(address) = config.metrics_address {
-        metrics::start(address, calls.clone(), pods.clone()).await?;
+        metrics::start(address, calls.clone(), services.clone()).await?;
     }
-    report_ready(&config, &pods);
+    report_ready(&config, &services);
 
     let cri_routes = cri::routes(
-        pods.clone(),
+        services.clone(),
         streams.clone(),
         config.exec_sync_awaits_output,
     );
-    let cri_service = Measured(Deadlines(cri_routes), calls);
-    let admin_service = Deadlines(admin::routes(pods.clone()));
+    let cri_service = Spans(Measured(Deadlines(cri_routes), calls));
+    let admin_service = Spans(Deadlines(admin::routes(services.clone())));
     tokio::select! {
         served = Server::builder().serve_with_incoming(admin_service, admin_connections) => {
             served.context("serve the admin API")?;
@@ -123,16 +133,20 @@ async fn serve(
 
     let removed = disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen));
     streams.stop().await;
+    // While there are pods, the copy stays, so that the next daemon's supervisors share its memory.
+    if services.index.pods().is_empty() {
+        services.launcher.remove_program()?;
+    }
     removed
 }
 
-/// Sets up all that pods depend on, and recovers the pods that are on disk.
-async fn open_pods(
+/// Sets up each part of the daemon, and connects it to those that it uses.
+fn open_services(
     config: &Config,
     dirs: &Directories,
     flavours: Flavours,
     rootless: &Option<Arc<Rootless>>,
-) -> Result<Arc<Pods>> {
+) -> Result<Services> {
     let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
     let images = open_images(config, dirs)?;
     let cni = Cni::new(
@@ -150,18 +164,44 @@ async fn open_pods(
             .delegation
             .warn_of_missing_controllers(config.ignore_limits);
     }
-    Pods::open(
-        dirs.for_pods(),
-        Arc::new(images),
+
+    let launcher = Arc::new(launcher);
+    let cni = Arc::new(cni);
+    let bundles = Arc::new(bundles);
+    let flavours = Arc::new(flavours);
+    let index = Arc::new(Index::default());
+    let events = EventBus::default();
+
+    let apps = Arc::new(AppLifecycle::new(
+        index.clone(),
+        images.clone(),
+        cni.clone(),
+        bundles.clone(),
+    ));
+    let dependencies = PodDependencies {
+        index: index.clone(),
+        events: events.clone(),
+        apps: apps.clone(),
+        cni: cni.clone(),
+        launcher: launcher.clone(),
+        flavours: flavours.clone(),
+        bundles,
+        user_namespaces: pod::probe_user_namespaces(images.layer_dir()),
+    };
+    let pods = Arc::new(PodLifecycle::new(dirs.for_pods(), dependencies)?);
+    Ok(Services {
+        index,
+        events,
+        pods,
+        apps,
+        images,
         cni,
         launcher,
         flavours,
-        bundles,
-    )
-    .await
+    })
 }
 
-fn open_images(config: &Config, dirs: &Directories) -> Result<Images> {
+fn open_images(config: &Config, dirs: &Directories) -> Result<Arc<Images>> {
     let pull_settings = PullSettings {
         config_dir: config.registry_config_dir.clone(),
         stall_timeout: Duration::from_secs(config.pull_stall_seconds.get().into()),
@@ -184,7 +224,7 @@ fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy
     bundle::Policy {
         cdi_dirs: config.cdi_spec_dirs.clone(),
         seccomp_dialect: config.seccomp_dialect,
-        label_all: config.selinux,
+        selinux: config.selinux,
         emulate_mknod: config.emulate_mknod,
         delegated_controllers: rootless.map(|rootless| rootless.delegation.controllers.clone()),
         ignore_limits: config.ignore_limits,
@@ -195,15 +235,15 @@ fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy
 }
 
 /// Tells the log and systemd that the daemon is serving.
-fn report_ready(config: &Config, pods: &Pods) {
-    let launcher = if pods.launcher.uses_systemd() {
+fn report_ready(config: &Config, services: &Services) {
+    let launcher = if services.launcher.uses_systemd() {
         "systemd"
     } else {
         "direct"
     };
     tracing::info!(
         launcher,
-        pods = pods.pods().len(),
+        pods = services.index.pods().len(),
         "serving CRI on {}",
         config.listen.display()
     );

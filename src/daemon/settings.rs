@@ -5,11 +5,27 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::bundle::{Quirk, SeccompDialect, Ulimit};
 use crate::launch;
 
+/// How much the daemon logs. Each level includes those before it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    /// Damage, and what cannot be read
+    Error,
+    /// Calls that fail
+    Warn,
+    /// Each change to a pod, an app or an image
+    #[default]
+    Info,
+    /// Every call, with the time that it took
+    Debug,
+}
+
+/// The settings that were given in one place, which is the command line or the file.
 #[derive(Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
@@ -27,13 +43,18 @@ pub struct Settings {
 
     /// How pods are started [default: auto]
     #[arg(long)]
-    pub(super) launcher: Option<launch::Choice>,
+    pub(super) launcher: Option<launch::LauncherKind>,
+
+    /// How much is logged [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    pub(super) log_level: Option<LogLevel>,
 
     /// Where the CNI configuration is [default: /etc/cni/net.d]
     #[arg(long, value_name = "DIR")]
     pub(super) cni_conf_dir: Option<PathBuf>,
 
-    /// Where CNI plugins are; may be repeated [default: /opt/cni/bin and /usr/lib/cni]
+    /// Where CNI plugins are; may be repeated [default: /opt/cni/bin, /usr/lib/cni and
+    /// /usr/libexec/cni]
     #[arg(long, value_name = "DIR")]
     pub(super) cni_bin_dir: Vec<PathBuf>,
 
@@ -80,7 +101,7 @@ pub struct Settings {
     /// Do one of these as containerd does, although it is less safe; may be repeated
     #[arg(long, value_name = "QUIRK")]
     pub(super) containerd_quirk: Vec<Quirk>,
-    /// Give every unprivileged app SELinux labels, not only those that ask
+    /// Give every unprivileged app SELinux labels; without this, no app gets any
     #[arg(long)]
     pub(super) selinux: bool,
     /// Let apps in user namespaces mknod null, zero, full, random, urandom and tty

@@ -62,7 +62,7 @@ fn remove_stale_socket(path: &Path) -> Result<()> {
 async fn accept(listener: &UnixListener) -> UnixStream {
     loop {
         match accept_with_uid(listener).await {
-            Ok((uid, socket)) if uid == nix::unistd::geteuid().as_raw() => return socket,
+            Ok((uid, socket)) if uid == rustix::process::geteuid().as_raw() => return socket,
             Ok((uid, _)) => tracing::warn!("refused a connection from user {uid}"),
             Err(cause) => {
                 tracing::warn!("accept a connection: {cause}");

@@ -8,6 +8,7 @@ pub mod kvm;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use protocol::bail_with_code;
@@ -40,7 +41,7 @@ pub enum Feature {
 }
 
 /// What a pod keeps of its flavour for its whole life, even if the manifest changes or goes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct FlavourInfo {
     pub name: String,
     pub features: BTreeSet<Feature>,
@@ -63,7 +64,7 @@ pub struct Manifest {
 
 /// A flavour whose manifest has been read, with all that is needed to start its stage1.
 pub struct Flavour {
-    pub traits: FlavourInfo,
+    pub info: FlavourInfo,
     /// The stage1 program. Without one, nacelle's own is used.
     pub executable: Option<PathBuf>,
     /// The manifest's options as JSON. It is empty for the default flavour.
@@ -118,12 +119,25 @@ impl FlavourInfo {
 impl Flavour {
     /// Checks that the flavour can run here, as far as that can be told without starting a pod.
     pub fn check(&self) -> Result<()> {
-        let mount_sources = self.traits.mounts.values().map(Path::new);
+        let mount_sources = self.info.mounts.values().map(Path::new);
         for path in mount_sources.chain(self.executable.as_deref()) {
             std::fs::metadata(path).with_context(|| format!("find {}", path.display()))?;
         }
         if self.executable.is_none() {
             stage1::builtin::check_options(&self.options)?;
+        }
+        Ok(())
+    }
+
+    /// Returns how much longer than usual the stage1 may take to set a pod up.
+    pub fn boot_timeout(&self) -> Duration {
+        stage1::builtin::boot_timeout(&self.options)
+    }
+
+    /// Starts the outside programs of a built-in engine, such as QEMU, with a pod's arguments.
+    pub fn try_programs(&self) -> Result<()> {
+        if self.executable.is_none() {
+            stage1::builtin::try_programs(&self.options)?;
         }
         Ok(())
     }
@@ -181,7 +195,7 @@ impl Flavours {
         let name = self.aliases.get(handler).map_or(handler, String::as_str);
         if name == DEFAULT {
             return Ok(Flavour {
-                traits: FlavourInfo::default(),
+                info: FlavourInfo::default(),
                 executable: None,
                 options: String::new(),
             });
@@ -209,7 +223,7 @@ fn load(name: &str, path: &Path) -> Result<Flavour> {
     }
 
     Ok(Flavour {
-        traits: FlavourInfo {
+        info: FlavourInfo {
             name: name.into(),
             features: manifest.features,
             mounts: manifest.mounts,

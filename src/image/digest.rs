@@ -34,7 +34,7 @@ impl Digest {
         Self(format!(
             "sha{}:{}",
             hash.as_ref().len() * 8,
-            id::hex(hash.as_ref())
+            hex::encode(hash)
         ))
     }
 

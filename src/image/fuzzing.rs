@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::unpack::{Stacking, unpack};
+use super::unpack::{LowerLayers, Stacking, unpack};
 use super::view::Merged;
 use super::{Accounts, Digest, Principal, Reference};
 use crate::support::{disk, id, tree};
@@ -68,18 +68,19 @@ fn unpack_archives(blocks: &[Vec<u8>]) -> Result<()> {
     std::fs::write(outside.join("file"), "untouched")?;
 
     let mut stack = Vec::new();
+    let mut lower = LowerLayers::default();
     for archive_blocks in blocks.splitn(2, |block| block.iter().all(|byte| *byte == 0)) {
         let archive = archive_blocks.concat();
         let before = fingerprints(&stack, &outside)?;
         let target = scratch.join(stack.len().to_string());
-        let lower = || Ok(Merged::root(stack.iter().cloned())?);
+        let below = &mut lower;
         let unpacked = unpack(
             archive.as_slice(),
             None,
             &Digest::of(&archive),
             &target,
             Stacking::InOrder,
-            lower,
+            move || Ok(below),
         );
 
         assert_eq!(fingerprints(&stack, &outside)?, before);
@@ -88,6 +89,7 @@ fn unpack_archives(blocks: &[Vec<u8>]) -> Result<()> {
             break;
         }
 
+        lower.push(target.clone());
         stack.push(target);
         let _ = Merged::root(stack.iter().cloned())?.open_file(Path::new("etc/passwd"));
     }

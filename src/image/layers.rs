@@ -8,7 +8,9 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
@@ -22,7 +24,7 @@ use crate::support::{disk, id, text};
 const FILES: &str = "fs";
 const SUMMARY: &str = "summary.json";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Summary {
     usage: Usage,
     /// A checksum of the files as they were unpacked. It detects accidents, not attacks.
@@ -33,13 +35,48 @@ struct Summary {
 pub struct Layer {
     /// Names the layer together with all of those below it.
     pub chain_id: Digest,
-    /// The disk space and inodes that its files take.
-    pub usage: Usage,
-    fingerprint: u64,
+    /// This is empty while the file cannot be read. The layer can be used all the same.
+    summary: OnceLock<Summary>,
     dir: PathBuf,
 }
 
 impl Layer {
+    /// Returns the disk space and inodes that its files take, or zero while that is not known.
+    pub fn usage(&self) -> Usage {
+        match self.summary.get() {
+            Some(summary) => summary.usage,
+            None => Usage::default(),
+        }
+    }
+
+    /// Returns the layer's summary, and reads it if that has not succeeded yet.
+    fn read_summary(&self) -> Result<&Summary> {
+        if let Some(summary) = self.summary.get() {
+            return Ok(summary);
+        }
+        fs::metadata(self.files())
+            .with_context(|| format!("find the files of {}", self.dir.display()))?;
+        let summary = text::read_json(&self.dir.join(SUMMARY))?;
+        Ok(self.summary.get_or_init(|| summary))
+    }
+
+    /// Checks that the layer's summary can be read.
+    pub(super) fn check_summary(&self) -> Result<()> {
+        self.read_summary()?;
+        Ok(())
+    }
+
+    /// Reads all of the layer's files, and checks that they have not changed.
+    pub(super) fn check_files(&self) -> Result<()> {
+        if self.read_summary()?.fingerprint != tree::fingerprint(&self.files())? {
+            return Err(disk::malformed(anyhow!(
+                "the layer {} has changed since it was unpacked",
+                self.chain_id
+            )));
+        }
+        Ok(())
+    }
+
     /// Returns the directory that overlayfs stacks.
     pub(super) fn files(&self) -> PathBuf {
         self.dir.join(FILES)
@@ -61,6 +98,16 @@ pub struct Layers {
     dir: PathBuf,
     drafts_dir: PathBuf,
     by_chain_id: Mutex<HashMap<Digest, Arc<Layer>>>,
+    /// Each [`CollectionPause`] holds a clone of this.
+    pauses: Arc<()>,
+    /// Whether a pause has kept the last collection from running.
+    is_collection_due: AtomicBool,
+}
+
+/// While one of these exists, no layer is collected. Dropping it does not start a collection.
+#[must_use]
+pub struct CollectionPause {
+    _count: Arc<()>,
 }
 
 /// A directory in `drafts/`. Dropping this deletes it, unless it has been moved away.
@@ -82,7 +129,8 @@ impl Drop for StagingDir {
 }
 
 impl Layers {
-    /// Loads the layers in `dir`, and moves those that cannot be read to `damaged`.
+    /// Loads the layers in `dir`, and moves the damaged ones to `damaged`. A layer whose summary
+    /// cannot be read for another reason is kept.
     pub fn open(dir: PathBuf, drafts_dir: PathBuf, damaged: &Path) -> Result<Self> {
         let mut by_chain_id = HashMap::new();
         for dir in disk::list(&dir)? {
@@ -97,6 +145,8 @@ impl Layers {
             dir,
             drafts_dir,
             by_chain_id: Mutex::new(by_chain_id),
+            pauses: Arc::default(),
+            is_collection_due: AtomicBool::new(false),
         })
     }
 
@@ -110,13 +160,15 @@ impl Layers {
         self.by_chain_id.lock().get(chain_id).cloned()
     }
 
+    /// Returns every layer.
+    pub fn all(&self) -> Vec<Arc<Layer>> {
+        self.by_chain_id.lock().values().cloned().collect()
+    }
+
     /// Returns what all layers together take on disk.
     pub fn usage(&self) -> Usage {
-        self.by_chain_id
-            .lock()
-            .values()
-            .map(|layer| layer.usage)
-            .sum()
+        let layers = self.by_chain_id.lock();
+        layers.values().map(|layer| layer.usage()).sum()
     }
 
     /// Creates an empty directory with a random name in `drafts/`.
@@ -130,12 +182,11 @@ impl Layers {
     /// first, that layer is returned instead.
     pub fn publish(&self, staging: StagingDir, chain_id: Digest) -> Result<Arc<Layer>> {
         let summary = Summary {
-            usage: tree::measure(&staging.files())?,
+            usage: tree::measure_unchanging(&staging.files())?,
             fingerprint: tree::fingerprint(&staging.files())?,
         };
         let layer = Arc::new(Layer {
-            usage: summary.usage,
-            fingerprint: summary.fingerprint,
+            summary: OnceLock::from(summary.clone()),
             dir: self.dir.join(chain_id.hex()),
             chain_id,
         });
@@ -164,25 +215,33 @@ impl Layers {
         Ok(published)
     }
 
-    /// Moves each layer whose files have changed to `damaged_dir`, and returns their chain IDs. An
-    /// app that has such a layer mounted keeps it.
-    pub fn set_aside_damaged(&self, damaged_dir: &Path) -> Vec<Digest> {
-        let mut layers: Vec<_> = self.by_chain_id.lock().values().cloned().collect();
-        layers.retain(|layer| tree::fingerprint(&layer.files()).ok() != Some(layer.fingerprint));
-
-        for layer in &layers {
-            let mut known = self.by_chain_id.lock();
-            known.remove(&layer.chain_id);
-            let reason = anyhow!(
-                "the layer {} has changed since it was unpacked",
-                layer.chain_id
-            );
-            disk::set_aside(&layer.dir, damaged_dir, &reason);
+    /// Moves a damaged layer to `damaged_dir`. An app that has it mounted keeps it.
+    pub fn set_aside(&self, layer: &Arc<Layer>, damaged_dir: &Path, why: &anyhow::Error) {
+        let mut layers = self.by_chain_id.lock();
+        // Somebody else may have set it aside, and a pull may have put a sound one in its place.
+        if let Some(current) = layers.get(&layer.chain_id)
+            && Arc::ptr_eq(current, layer)
+        {
+            layers.remove(&layer.chain_id);
+            disk::set_aside(&layer.dir, damaged_dir, why);
         }
-        layers.iter().map(|layer| layer.chain_id.clone()).collect()
     }
 
-    /// Deletes the layers that nobody holds.
+    /// Returns whether a pause has kept the last collection from running.
+    pub fn is_collection_due(&self) -> bool {
+        self.is_collection_due.load(Relaxed)
+    }
+
+    /// Keeps every layer until the result is dropped.
+    pub fn pause_collection(&self) -> CollectionPause {
+        // Taking the lock waits for a collection that is choosing its layers.
+        let _layers = self.by_chain_id.lock();
+        CollectionPause {
+            _count: self.pauses.clone(),
+        }
+    }
+
+    /// Deletes the layers that nobody holds, unless collection is paused.
     pub fn collect_garbage(&self) -> Result<()> {
         let trash_paths = self.move_unused_to_trash()?;
         if !trash_paths.is_empty() {
@@ -202,7 +261,13 @@ impl Layers {
         let mut trash_paths = Vec::new();
 
         // Rename under the lock, so that a pull finds either the layer or a free name.
-        self.by_chain_id.lock().retain(|chain_id, layer| {
+        let mut layers = self.by_chain_id.lock();
+        let is_paused = Arc::strong_count(&self.pauses) > 1;
+        self.is_collection_due.store(is_paused, Relaxed);
+        if is_paused {
+            return Ok(trash_paths);
+        }
+        layers.retain(|chain_id, layer| {
             if Arc::strong_count(layer) > 1 {
                 return true;
             }
@@ -218,16 +283,16 @@ impl Layers {
     }
 }
 
+/// Loads the layer in `dir`. It fails only if the layer is damaged.
 fn load(dir: &Path) -> Result<Layer> {
     let hex = disk::name(dir);
-    let chain_id = format!("sha{}:{hex}", hex.len() * 4).parse()?;
-    fs::metadata(dir.join(FILES))
-        .with_context(|| format!("find the files of {}", dir.display()))?;
-    let Summary { usage, fingerprint } = text::read_json(&dir.join(SUMMARY))?;
-    Ok(Layer {
-        chain_id,
-        usage,
-        fingerprint,
+    let layer = Layer {
+        chain_id: format!("sha{}:{hex}", hex.len() * 4).parse()?,
+        summary: OnceLock::new(),
         dir: dir.into(),
-    })
+    };
+    match layer.check_summary() {
+        Err(error) if disk::is_damage(&error) => Err(error),
+        _ => Ok(layer),
+    }
 }

@@ -2,6 +2,10 @@
 //!
 //! A pull always asks the registry, and uses only the caller's credentials, since kubelet takes
 //! success as proof that the pod may use the image.
+//!
+//! Pulls wait for each other, but never in a circle. A pull first waits for other pulls of the same
+//! image, and then for its turn in the queue. Only then does it lock layers, and whoever holds a
+//! layer's lock waits only for the network and for layers below that one.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,22 +14,22 @@ use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, stream};
 use protocol::bail_with_code;
 use protocol::error::{Code, code_of};
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::document::{Config, Descriptor, Document, MAX_INDEX_DEPTH, Manifest, choose};
 use super::download::Download;
 use super::platform::Platform;
+use super::queue::Permit;
 use super::reference::Reference;
 use super::registry::{Blob, Credentials, Registry, Resolved};
+use super::stack::Stack;
 use super::unpack::unpack;
 use super::{Digest, Image, Images, Layer, LayerProgress, Progress};
-use crate::support::{blocking, detached};
+use crate::support::thread::outside_pool;
+use crate::support::{blocking, detached, text};
 
 const LAYERS_AT_ONCE: usize = 8;
-
-/// A layer and those below it, lowest first.
-type Stack = Vec<Arc<Layer>>;
 
 /// One attempt at a pull.
 struct Pull {
@@ -45,6 +49,14 @@ struct LayerJob {
     progress: Arc<LayerProgress>,
     below: oneshot::Receiver<Stack>,
     above: oneshot::Sender<Stack>,
+}
+
+/// What a pull holds while it runs its jobs.
+struct Turn {
+    _image_lock: OwnedMutexGuard<()>,
+    /// The layers that the store had already, which must not be collected meanwhile.
+    _present: Vec<Arc<Layer>>,
+    _permit: Option<Permit>,
 }
 
 impl Images {
@@ -87,7 +99,7 @@ impl Images {
         credentials: &Credentials,
         cancel: &CancellationToken,
     ) -> Result<Arc<Image>> {
-        let registry = Arc::new(Registry::new(reference, &self.pull_settings, credentials)?);
+        let registry = Arc::new(self.open_registry(reference, credentials).await?);
         loop {
             let pull = Pull {
                 images: self.clone(),
@@ -105,8 +117,21 @@ impl Images {
             let Some(suspect) = registry.drop_suspect() else {
                 return Err(error);
             };
-            tracing::warn!("pull {reference} from {suspect}: {error:#}; trying elsewhere");
+            let cause = text::printable(&format!("{error:#}"));
+            tracing::warn!("pull {reference} from {suspect}: {cause}; trying elsewhere");
         }
+    }
+
+    /// Reads the registry's configuration from disk.
+    async fn open_registry(
+        self: &Arc<Self>,
+        reference: &Reference,
+        credentials: &Credentials,
+    ) -> Result<Registry> {
+        let images = self.clone();
+        let reference = reference.clone();
+        let credentials = credentials.clone();
+        blocking(move || Registry::new(&reference, &images.pull_settings, &credentials)).await
     }
 }
 
@@ -140,7 +165,7 @@ impl Pull {
         self.warn_of_foreign_platform(&config);
 
         let stack = self.fetch_layers(blobs, &config).await?;
-        Ok(Image::new(config_json, config, stack))
+        Ok(Image::new(config_json, config, stack.layers))
     }
 
     /// Only warns, since cross-built images often have the wrong label and still work.
@@ -178,11 +203,14 @@ impl Pull {
     async fn fetch_layers(&self, blobs: Vec<Descriptor>, config: &Config) -> Result<Stack> {
         config.expect_layers(blobs.len())?;
         let (jobs, mut whole_stack) = self.plan_jobs(blobs, config);
+        let _turn = self.unless_cancelled(self.wait_for_turn(&jobs)).await?;
 
-        // After a failure, cancel the other jobs and wait for them, so that they leave nothing.
+        // Jobs start lowest first, so none waits for one that has not started. A failure is seen at
+        // once, even while a lower layer stalls. The other jobs are then cancelled and awaited, so
+        // that they leave nothing.
         let mut outcomes = stream::iter(jobs)
             .map(|job| self.run_job(job))
-            .buffered(LAYERS_AT_ONCE);
+            .buffer_unordered(LAYERS_AT_ONCE);
         let mut first_error = None;
         while let Some(outcome) = outcomes.next().await {
             if let Err(error) = outcome {
@@ -198,6 +226,28 @@ impl Pull {
         }
     }
 
+    /// Waits until this pull may run its jobs. If the store has all of their layers, it needs no
+    /// place in the queue.
+    async fn wait_for_turn(&self, jobs: &[LayerJob]) -> Result<Turn> {
+        let registry = &self.reference.registry;
+        let blobs = jobs.iter().map(|job| job.blob.digest.clone()).collect();
+        let image_lock = self.images.pulling.lock((registry.clone(), blobs)).await;
+
+        let mut present = Vec::new();
+        for job in jobs {
+            present.extend(self.images.layer(&job.chain_id));
+        }
+        let mut permit = None;
+        if present.len() < jobs.len() {
+            permit = Some(self.images.queue.admit(registry).await?);
+        }
+        Ok(Turn {
+            _image_lock: image_lock,
+            _present: present,
+            _permit: permit,
+        })
+    }
+
     /// Returns a job for each layer, and the channel on which the last job sends the whole stack.
     fn plan_jobs(
         &self,
@@ -206,7 +256,7 @@ impl Pull {
     ) -> (Vec<LayerJob>, oneshot::Receiver<Stack>) {
         let progress = self.progress.set_layers(&blobs);
         let (bottom, mut below) = oneshot::channel();
-        let _ = bottom.send(Stack::new());
+        let _ = bottom.send(Stack::default());
 
         let mut jobs = Vec::new();
         for (index, (blob, chain_id)) in blobs.into_iter().zip(config.chain_ids()).enumerate() {
@@ -251,7 +301,7 @@ impl Pull {
             let images = self.images.clone();
             let source = Blob::new(self.registry.clone(), &blob);
             let download = Download::new(source, self.cancel.clone(), progress.clone());
-            blocking(move || {
+            outside_pool(move || {
                 store_layer(&images, download, &blob.digest, &diff_id, chain_id, below)
             })
             .await
@@ -284,10 +334,12 @@ fn store_layer(
     below: oneshot::Receiver<Stack>,
 ) -> Result<(Stack, Arc<Layer>)> {
     let staging = images.layers.create_staging_dir()?;
-    let mut stack = Stack::new();
-    let wait_for_lower = || {
-        stack = below.blocking_recv().map_err(lower_layer_failed)?;
-        Layer::view(&stack)
+    let mut stack = Stack::default();
+    let received = &mut stack;
+    let wait_for_lower = move || {
+        let stack = received;
+        *stack = below.blocking_recv().map_err(lower_layer_failed)?;
+        Ok(&mut stack.lower)
     };
     let unpacked = unpack(
         &mut download,

@@ -12,6 +12,7 @@ use linux::inode;
 use linux::paths::open_subdir;
 use protocol::error::OrAbsent;
 use rustix::fs::{AtFlags, FileType, Stat, fgetxattr, statat};
+use rustix::io::Errno;
 
 use super::walk::{Step, Walk};
 
@@ -75,7 +76,7 @@ impl Merged {
             }
 
             let dir = open_subdir(parent, name)?;
-            let opaque = fgetxattr(&dir, opaque_attribute(), &mut [0; 1]).is_ok();
+            let opaque = is_opaque(&dir)?;
             merged.push(Rc::new(dir));
             if opaque {
                 break;
@@ -140,6 +141,16 @@ impl Merged {
     }
 }
 
-fn is_whiteout(stat: &Stat) -> bool {
+/// Returns whether a layer's directory hides those at the same path in lower layers.
+pub fn is_opaque(dir: &OwnedFd) -> io::Result<bool> {
+    match fgetxattr(dir, opaque_attribute(), &mut [0; 1]) {
+        Ok(_) => Ok(true),
+        Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Returns whether a layer's file stands for the removal of what lower layers have at its path.
+pub fn is_whiteout(stat: &Stat) -> bool {
     FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == 0
 }

@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA256, digest};
+use linux::selinux;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
 
-use crate::support::{disk, id};
+use crate::support::disk;
 
 const NAME: &str = "nacelle-stage1";
 
@@ -24,24 +25,37 @@ pub fn install(bin_dir: &Path) -> Result<PathBuf> {
         .context("find this program")?
         .with_file_name(NAME);
     let content = fs::read(&original).with_context(|| format!("read {}", original.display()))?;
-    let copy_dir = bin_dir.join(id::hex(&digest(&SHA256, &content).as_ref()[..8]));
+    let copy_dir = bin_dir.join(hex::encode(&digest(&SHA256, &content).as_ref()[..8]));
     let program = copy_dir.join(NAME);
 
-    let is_installed = program.exists() && is_read_only(&copy_dir);
+    let label = if selinux::is_active() {
+        Some(selinux::label_of(&original)?)
+    } else {
+        None
+    };
+
+    // A copy that was made before the SELinux policy was loaded has the wrong label.
+    let is_installed = program.exists()
+        && is_read_only(&copy_dir)
+        && (label.is_none() || selinux::label_of(&program).ok() == label);
     for old in disk::list(bin_dir)? {
-        if is_installed && old == copy_dir {
-            continue;
+        if !(is_installed && old == copy_dir) {
+            uninstall(&old.join(NAME))?;
         }
-        // A detached copy stays alive for as long as a supervisor runs it.
-        while unmount(&old, UnmountFlags::DETACH).is_ok() {}
-        fs::remove_dir(&old).with_context(|| format!("remove {}", old.display()))?;
     }
 
     if !is_installed {
-        write_read_only_copy(&copy_dir, &content)
+        write_read_only_copy(&copy_dir, &content, label.as_deref())
             .with_context(|| format!("install {}", program.display()))?;
     }
     Ok(program)
+}
+
+/// Removes a copy that [`install`] has made. It stays alive for as long as a supervisor runs it.
+pub fn uninstall(program: &Path) -> Result<()> {
+    let copy_dir = program.parent().unwrap_or(program);
+    while unmount(copy_dir, UnmountFlags::DETACH).is_ok() {}
+    fs::remove_dir(copy_dir).with_context(|| format!("remove {}", copy_dir.display()))
 }
 
 fn is_read_only(dir: &Path) -> bool {
@@ -49,15 +63,21 @@ fn is_read_only(dir: &Path) -> bool {
 }
 
 /// Mounts a tmpfs on `copy_dir`, writes the program to it, and makes it read-only.
-fn write_read_only_copy(copy_dir: &Path, content: &[u8]) -> std::io::Result<()> {
-    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+fn write_read_only_copy(copy_dir: &Path, content: &[u8], label: Option<&str>) -> Result<()> {
+    // The mount is not `nosuid`, since SELinux would then refuse to change the supervisor's domain.
+    let flags = MountFlags::NODEV;
+    let program = copy_dir.join(NAME);
     fs::create_dir_all(copy_dir)?;
     mount("nacelle", copy_dir, "tmpfs", flags, c"mode=700")?;
     fs::File::options()
         .write(true)
         .create_new(true)
         .mode(0o500)
-        .open(copy_dir.join(NAME))?
+        .open(&program)?
         .write_all(content)?;
+    // The label decides whether systemd may run the copy, and in which domain.
+    if let Some(label) = label {
+        selinux::set_label(&program, label)?;
+    }
     Ok(mount_remount(copy_dir, flags | MountFlags::RDONLY, "")?)
 }

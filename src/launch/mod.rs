@@ -19,7 +19,7 @@ use crate::support::disk;
 /// The setting that chooses how supervisors are started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum Choice {
+pub enum LauncherKind {
     /// systemd if it is running, else direct
     #[default]
     Auto,
@@ -55,19 +55,23 @@ pub struct Job<'a> {
 
 impl Launcher {
     /// Chooses how to start pods, and mounts a copy of the stage1 below `bin_dir`.
-    pub fn new(choice: Choice, bin_dir: &Path, rootless: Option<Arc<Rootless>>) -> Result<Self> {
+    pub fn new(
+        kind: LauncherKind,
+        bin_dir: &Path,
+        rootless: Option<Arc<Rootless>>,
+    ) -> Result<Self> {
         let has_systemd = match &rootless {
             Some(rootless) => rootless.delegation.by_systemd,
             None => systemd::is_running(),
         };
-        if choice == Choice::Systemd && !has_systemd {
+        if kind == LauncherKind::Systemd && !has_systemd {
             bail_with_code!(
                 FailedPrecondition,
                 "systemd is not running; use --launcher direct"
             );
         }
 
-        let systemd = if choice != Choice::Direct && has_systemd {
+        let systemd = if kind != LauncherKind::Direct && has_systemd {
             Some(Systemd::new(rootless.clone()))
         } else {
             None
@@ -77,6 +81,11 @@ impl Launcher {
             rootless,
             systemd,
         })
+    }
+
+    /// Unmounts the copy of the stage1. No pod can be launched afterwards.
+    pub fn remove_program(&self) -> Result<()> {
+        binary::uninstall(&self.program)
     }
 
     /// Returns the hierarchies in which pods get cgroups.

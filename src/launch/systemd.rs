@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgroups_rs::systemd::utils::expand_slice;
 use protocol::bail_with_code;
 use serde::Serialize;
 use tokio::net::UnixStream;
@@ -64,19 +65,15 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
         return Ok(format!("/{}", unit_name(pod_id)));
     }
 
-    let name = match slice.strip_suffix(".slice") {
-        Some(name) if name.split('-').all(is_slice_word) => name,
+    let has_valid_name = slice.split('-').all(is_slice_word);
+    match expand_slice(slice) {
+        Ok(path) if has_valid_name => Ok(format!("/{path}/{}", unit_name(pod_id))),
         _ => bail_with_code!(
             InvalidArgument,
             "the cgroup parent {parent} is not a systemd slice; \
              use kubelet's systemd cgroup driver, or --launcher direct"
         ),
-    };
-    let ancestors: String = name
-        .match_indices('-')
-        .map(|(end, _)| format!("/{}.slice", &name[..end]))
-        .collect();
-    Ok(format!("{ancestors}/{slice}/{}", unit_name(pod_id)))
+    }
 }
 
 /// Returns true if `word` may stand between the dashes of a slice's name.
@@ -111,7 +108,7 @@ impl Systemd {
         // 252 writes it to a file that it cannot read after a reload.
         let escaped: Vec<_> = argv.iter().map(|word| word.replace('$', "$$")).collect();
 
-        let properties: [(&str, Value<'_>); 16] = [
+        let properties: [(&str, Value<'_>); 17] = [
             ("Description", text::printable(&job.description).into()),
             ("Slice", slice.into()),
             ("ExecStart", vec![(argv[0].clone(), escaped, false)].into()),
@@ -130,6 +127,9 @@ impl Systemd {
             ("OOMPolicy", "continue".into()),
             ("TasksMax", u64::MAX.into()),
             ("LimitNOFILE", (1_u64 << 20).into()),
+            // `systemctl isolate` would otherwise stop every pod. Other runtimes use scopes, which
+            // ignore it by default.
+            ("IgnoreOnIsolate", true.into()),
             ("CollectMode", "inactive-or-failed".into()),
             // Units stop in reverse order, so apps keep the network and remote filesystems while
             // they shut down.

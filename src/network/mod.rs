@@ -6,5 +6,5 @@ pub mod namespace;
 mod shape;
 mod slirp;
 
-pub use cni::{Attachment, Cni, PodFacts};
+pub use cni::{Attachment, Cni, PodFacts, ROOT_SEARCH_PATH};
 pub use shape::Shape;

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -33,6 +34,8 @@ pub struct Slirp {
     /// The ports of each pod, by its ID. Every change brings slirp4netns into line with this whole
     /// map, which also mends whatever a crash has left.
     wanted: Mutex<BTreeMap<String, BTreeSet<Forward>>>,
+    /// Whether `wanted` may lack some pods, whose ports must stay open.
+    keeps_unknown: AtomicBool,
 }
 
 impl Slirp {
@@ -41,15 +44,22 @@ impl Slirp {
         Self {
             socket,
             wanted: Mutex::default(),
+            keeps_unknown: AtomicBool::new(false),
         }
+    }
+
+    /// Sets whether to leave open the ports that no known pod has asked for.
+    pub fn keep_unknown(&self, keep: bool) {
+        self.keeps_unknown.store(keep, Ordering::Relaxed);
     }
 
     /// Gives each of these pods exactly these ports.
     pub fn set<'a>(&self, pods: impl IntoIterator<Item = (&'a str, &'a [Port])>) -> Result<()> {
         let mut wanted = self.wanted.lock();
         let mut asked = BTreeSet::new();
+        let mut released = BTreeSet::new();
         for (pod_id, ports) in pods {
-            wanted.remove(pod_id);
+            released.extend(wanted.remove(pod_id).unwrap_or_default());
             let forwards: BTreeSet<_> = ports.iter().map(Forward::of).collect();
             for other in wanted.values().flatten() {
                 if forwards.iter().any(|ours| ours.clashes_with(other)) {
@@ -66,17 +76,26 @@ impl Slirp {
                 wanted.insert(pod_id.to_owned(), forwards);
             }
         }
-        self.reconcile(wanted.values().flatten().collect(), &asked)
+        self.reconcile(wanted.values().flatten().collect(), &asked, &released)
     }
 
     /// Makes slirp4netns forward exactly the `wanted` ports. Failing to open a port is an error
-    /// only if the caller has just `asked` for that port.
-    fn reconcile(&self, wanted: BTreeSet<&Forward>, asked: &BTreeSet<Forward>) -> Result<()> {
+    /// only if the caller has just `asked` for that port. While unknown ports are kept, only those
+    /// that a pod has just `released` are closed.
+    fn reconcile(
+        &self,
+        wanted: BTreeSet<&Forward>,
+        asked: &BTreeSet<Forward>,
+        released: &BTreeSet<Forward>,
+    ) -> Result<()> {
+        let keeps_unknown = self.keeps_unknown.load(Ordering::Relaxed);
         let mut missing = wanted;
         let listed = self.call("list_hostfwd", json!({}))?;
         for entry in listed["entries"].as_array().into_iter().flatten() {
-            let is_wanted = missing.remove(&Forward::deserialize(entry)?);
-            if !is_wanted {
+            let forward = Forward::deserialize(entry)?;
+            let is_wanted = missing.remove(&forward);
+            let may_close = !keeps_unknown || released.contains(&forward);
+            if !is_wanted && may_close {
                 self.call("remove_hostfwd", json!({"id": entry["id"]}))?;
             }
         }

@@ -10,10 +10,10 @@ use anyhow::Result;
 use linux::cgroup::Cgroup;
 use parking_lot::Mutex;
 use protocol::{AppStatus, Hierarchy, bail_with_code};
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::Pod;
+use super::record::{AppRecord, Stored};
 use super::stats::{CpuRate, Measurement};
 use crate::bundle::Identity;
 use crate::flavour::Feature;
@@ -21,72 +21,83 @@ use crate::image::{Digest, Layer};
 use crate::request::{AppConfig, Resources};
 use crate::support::disk;
 
-/// The name of the file, in an app's bundle, that holds its [`Record`].
-pub(super) const RECORD: &str = "app.json";
-/// The name of the file that holds the stage1 protocol's `App` message, ready to send.
-pub(super) const START_MESSAGE: &str = "start.pb";
-
-/// What is kept on disk about an app, apart from its status.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+/// An app, which CRI calls a container.
+pub struct App {
+    /// The app's 64 hex digits.
+    pub id: String,
+    /// The pod that the app is in.
+    pub pod: Arc<Pod>,
+    /// When the app was created, in Unix nanoseconds.
     pub created_at: i64,
     /// The request as it was when the app was created.
     pub config: AppConfig,
-    /// The current limits, if they have been changed since.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) resized: Option<Resources>,
+    /// The ID of the app's image, which may have been removed since.
     pub image_id: Digest,
     /// The tag that the image had when the app was created.
     pub image_tag: Option<String>,
     /// The name by digest that the image had when the app was created.
     pub image_digest: Option<String>,
-    /// The layers of the app's image and image volumes. They stay on disk as long as the app does.
-    pub(super) layers: Vec<Digest>,
     /// The IDs of the images that the app's volumes name.
     pub volume_images: BTreeMap<String, Digest>,
+    /// The user and the groups that the app runs as.
     pub identity: Identity,
+    /// The number of the signal that asks the app to stop.
     pub stop_signal: i32,
-}
-
-/// An app, which CRI calls a container.
-pub struct App {
-    pub id: String,
-    pub pod: Arc<Pod>,
-    pub record: Record,
     pub(super) resources: Mutex<Resources>,
     /// Holding these keeps the layers from being collected as garbage.
     pub(super) layers: Mutex<Vec<Arc<Layer>>>,
+    /// The start message of an app that this daemon has created, until the first attempt to start
+    /// it. That attempt then need not read the bundle.
+    pub(super) start_message: Mutex<Option<Box<protocol::App>>>,
     pub(super) status: watch::Sender<AppStatus>,
+    /// This is held while the status file is checked for an exit, so that a lost app is recorded
+    /// only once.
+    pub(super) updating_status: tokio::sync::Mutex<()>,
     /// Whether this daemon has sent the stop signal.
     pub(super) was_asked_to_stop: AtomicBool,
     pub(super) writable_layer: Mutex<Measurement>,
     pub(super) cpu_rate: Mutex<CpuRate>,
     /// This is held while the app is started, resized or removed.
-    pub(super) changing: tokio::sync::Mutex<()>,
+    pub(super) change_lock: tokio::sync::Mutex<()>,
 }
 
 impl App {
-    pub(super) fn new(id: String, pod: Arc<Pod>, record: Record, layers: Vec<Arc<Layer>>) -> Self {
+    pub(super) fn new(
+        id: String,
+        pod: Arc<Pod>,
+        record: AppRecord,
+        layers: Vec<Arc<Layer>>,
+    ) -> Self {
         let status = AppStatus {
             id: id.clone(),
             ..AppStatus::default()
         };
-        let resources = match &record.resized {
-            Some(resized) => resized.clone(),
-            None => record.config.resources.clone(),
+        let config = record.config.load();
+        let resources = match record.resized {
+            Some(resized) => resized.load(),
+            None => config.resources.clone(),
         };
 
         Self {
-            status: watch::Sender::new(status),
-            resources: Mutex::new(resources),
             id,
             pod,
-            record,
+            created_at: record.created_at,
+            config,
+            image_id: record.image_id,
+            image_tag: record.image_tag,
+            image_digest: record.image_digest,
+            volume_images: record.volume_images,
+            identity: record.identity.load(),
+            stop_signal: record.stop_signal,
+            resources: Mutex::new(resources),
             layers: Mutex::new(layers),
+            start_message: Mutex::default(),
+            status: watch::Sender::new(status),
+            updating_status: tokio::sync::Mutex::default(),
             was_asked_to_stop: AtomicBool::new(false),
             writable_layer: Mutex::default(),
             cpu_rate: Mutex::default(),
-            changing: tokio::sync::Mutex::default(),
+            change_lock: tokio::sync::Mutex::default(),
         }
     }
 
@@ -138,12 +149,12 @@ impl App {
 
     /// Returns the most readable name that the app's image had.
     pub fn image_name(&self) -> String {
-        if let Some(tag) = &self.record.image_tag {
+        if let Some(tag) = &self.image_tag {
             tag.clone()
-        } else if let Some(digest) = &self.record.image_digest {
+        } else if let Some(digest) = &self.image_digest {
             digest.clone()
         } else {
-            self.record.image_id.to_string()
+            self.image_id.to_string()
         }
     }
 
@@ -155,7 +166,7 @@ impl App {
     /// Returns the absolute path of the app's log, if it has one.
     pub fn log_path(&self) -> Option<PathBuf> {
         let directory = &self.pod.config.log_directory;
-        let path = self.record.config.log_path.trim_start_matches('/');
+        let path = self.config.log_path.trim_start_matches('/');
         if directory.is_empty() || path.is_empty() {
             return None;
         }
@@ -165,6 +176,6 @@ impl App {
 
 impl fmt::Display for App {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "app {} of {}", self.record.config.name.name, self.pod)
+        write!(f, "app {} of {}", self.config.name.name, self.pod)
     }
 }

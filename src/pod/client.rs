@@ -29,7 +29,7 @@ pub const SLOW_REQUEST_TIMEOUT: Duration = Duration::from_secs(110);
 pub struct Sockets(Arc<OwnedFd>);
 
 /// The address of one pod's supervisor.
-pub struct Stage1 {
+pub struct SupervisorSocket {
     dir: Arc<OwnedFd>,
     name: String,
 }
@@ -57,15 +57,15 @@ impl Sockets {
     }
 
     /// Returns the address of a pod's supervisor, whether or not there is one.
-    pub fn for_pod(&self, pod_id: &str) -> Stage1 {
-        Stage1 {
+    pub fn for_pod(&self, pod_id: &str) -> SupervisorSocket {
+        SupervisorSocket {
             dir: self.0.clone(),
             name: format!("{pod_id}.sock"),
         }
     }
 }
 
-impl Stage1 {
+impl SupervisorSocket {
     fn path(&self) -> PathBuf {
         paths::through_proc(&self.dir).join(&self.name)
     }
@@ -80,10 +80,10 @@ impl Stage1 {
         disk::remove_file(&self.path())
     }
 
-    /// Connects and sends a request. Returns `None` if, and only if, the supervisor is dead.
+    /// Connects and sends a request. Returns `None` if nobody listens, so the supervisor is dead.
     pub async fn connect(&self, request: request::Kind) -> Result<Option<Call>> {
         let socket = match UnixStream::connect(self.path()).await {
-            Err(error) if is_disconnected(&error) => return Ok(None),
+            Err(error) if means_nobody_listens(&error) => return Ok(None),
             connected => connected.context_with_code(Code::Unavailable, || {
                 "connect to the pod's supervisor".into()
             })?,
@@ -98,10 +98,8 @@ impl Stage1 {
             },
         };
 
-        let was_sent = call.requests.send(request).await?;
-        if !was_sent {
-            return Ok(None);
-        }
+        // If the supervisor has closed the connection already, the caller learns that as it reads.
+        call.requests.send(request).await?;
         Ok(Some(call))
     }
 
@@ -151,7 +149,7 @@ impl Replies {
     /// error, and a reply of an unknown kind is skipped. This is safe to cancel.
     pub async fn next(&mut self) -> Result<Option<reply::Kind>> {
         loop {
-            while let Some(reply) = frame::decode::<Reply>(&mut self.received)? {
+            while let Some(reply) = self.take_frame()? {
                 match reply.kind {
                     Some(reply::Kind::Failure(failure)) => return Err(failure.into()),
                     Some(kind) => return Ok(Some(kind)),
@@ -163,9 +161,13 @@ impl Replies {
                 Ok(0) => return Ok(None),
                 Ok(_) => {}
                 Err(error) if is_disconnected(&error) => return Ok(None),
-                Err(error) => return Err(error).context("read from the pod's supervisor"),
+                Err(error) => return Err(error).context_with_code(Code::Unavailable, read_action),
             }
         }
+    }
+
+    fn take_frame(&mut self) -> Result<Option<Reply>> {
+        frame::decode(&mut self.received).context_with_code(Code::Unavailable, read_action)
     }
 
     /// Works like [`Self::next`], but a closed connection is an error.
@@ -174,14 +176,22 @@ impl Replies {
     }
 }
 
-/// Returns whether the error means that nobody is at the other end of the socket.
+fn read_action() -> String {
+    "read from the pod's supervisor".into()
+}
+
+fn means_nobody_listens(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused
+    )
+}
+
+/// Returns whether the error means that the other end has closed the connection.
 fn is_disconnected(error: &io::Error) -> bool {
     matches!(
         error.kind(),
-        ErrorKind::NotFound
-            | ErrorKind::ConnectionRefused
-            | ErrorKind::ConnectionReset
-            | ErrorKind::BrokenPipe
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
     )
 }
 

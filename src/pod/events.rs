@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::broadcast;
 
-use super::{App, Pod, Pods, journal};
+use super::{App, Pod, journal};
 
 /// A listener that falls more events behind than this is told so, and must list the pods instead.
 const BACKLOG: usize = 4096;
@@ -29,25 +29,44 @@ pub struct Event {
     pub app: Option<Arc<App>>,
 }
 
-pub(super) fn channel() -> broadcast::Sender<Event> {
-    broadcast::Sender::new(BACKLOG)
+/// Carries events to all listeners. Clones have the same listeners.
+#[derive(Clone)]
+pub struct EventBus(broadcast::Sender<Event>);
+
+impl Default for EventBus {
+    fn default() -> Self {
+        Self(broadcast::Sender::new(BACKLOG))
+    }
 }
 
-impl Pods {
+impl EventBus {
     /// Returns a receiver for all events from now on.
     pub fn subscribe(&self) -> broadcast::Receiver<Event> {
-        self.events.subscribe()
+        self.0.subscribe()
     }
 
-    /// Logs a change and sends it to the listeners. Call this only once statuses show the change.
-    pub(super) fn publish_event(&self, change: Change, pod: &Arc<Pod>, app: Option<&Arc<App>>) {
+    fn publish(&self, change: Change, pod: &Arc<Pod>, app: Option<&Arc<App>>) {
         journal::change(change, pod, app.map(Arc::as_ref));
         // Sending fails only if nobody is listening.
-        let _ = self.events.send(Event {
+        let _ = self.0.send(Event {
             change,
             at: protocol::now(),
             pod: pod.clone(),
             app: app.cloned(),
         });
+    }
+}
+
+impl Pod {
+    /// Logs a change and sends it to the listeners. Call this only once statuses show the change.
+    pub(super) fn publish_event(self: &Arc<Self>, change: Change) {
+        self.events.publish(change, self, None);
+    }
+}
+
+impl App {
+    /// Logs a change and sends it to the listeners. Call this only once statuses show the change.
+    pub(super) fn publish_event(self: &Arc<Self>, change: Change) {
+        self.pod.events.publish(change, &self.pod, Some(self));
     }
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use protocol::{Exec, bail_with_code, reply, request};
+use protocol::{Exec, bail_with_code, capability, reply, request};
 use tokio::time::timeout;
 
+use super::App;
 use super::client::{Call, Replies};
-use super::{App, Pods};
 
 /// The most output that is kept, for both streams together. The rest is dropped, so that the answer
 /// fits in the 16 MiB that CRI clients accept.
@@ -23,7 +23,7 @@ pub struct Finished {
     pub exit_code: i32,
 }
 
-impl Pods {
+impl App {
     /// Runs a command in the app, and returns once it has exited.
     ///
     /// If the time runs out or the caller goes away, the command is killed with all that it has
@@ -31,28 +31,30 @@ impl Pods {
     /// open.
     pub async fn run_command(
         &self,
-        app: &App,
         args: Vec<String>,
         limit: Option<Duration>,
         await_output: bool,
     ) -> Result<Finished> {
         let exec = Exec {
-            app: app.id.clone(),
+            app: self.id.clone(),
             args,
             track_descendants: true,
             await_output,
             ..Exec::default()
         };
-        run_to_end(app, exec, limit)
+        run_to_end(self, exec, limit)
             .await
-            .with_context(|| format!("exec in {app}"))
+            .with_context(|| format!("exec in {self}"))
     }
 }
 
 /// Sends the command to the app's supervisor, and waits for its exit for at most `limit`.
 async fn run_to_end(app: &App, exec: Exec, limit: Option<Duration>) -> Result<Finished> {
     app.expect_running()?;
-    let Some(call) = app.pod.stage1.connect(request::Kind::Exec(exec)).await? else {
+    if exec.await_output {
+        app.pod.expect_capabilities(&[capability::AWAIT_OUTPUT])?;
+    }
+    let Some(call) = app.pod.socket.connect(request::Kind::Exec(exec)).await? else {
         bail_with_code!(FailedPrecondition, "it is not running");
     };
     let Call {

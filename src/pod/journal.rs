@@ -4,8 +4,11 @@
 use std::time::Duration;
 
 use protocol::Limit;
+use tracing::Span;
+use tracing::field::display;
 
 use super::{App, Change, Pod};
+use crate::request::{AppName, PodName};
 use crate::support::text::printable;
 
 /// Logs a line that begins with the names and the short ID of a pod, or of one of its apps.
@@ -15,12 +18,24 @@ macro_rules! log {
         let app: Option<&App> = $app;
         let id = app.map_or(&pod.id, |app| &app.id);
         tracing::info!(
+            // The line has these names itself, so it does without the call's span.
+            parent: None,
             pod = %printable(&pod.config.name.to_string()),
-            app = app.map(|app| printable(&app.record.config.name.name)),
+            app = app.map(|app| printable(&app.config.name.name)),
             id = %&id[..12],
             $($rest)+
         )
     }};
+}
+
+/// Puts a pod's name on each line that the current call logs.
+pub(super) fn tag_call_with_pod(name: &PodName) {
+    Span::current().record("pod", display(printable(&name.to_string())));
+}
+
+/// Puts an app's name on each line that the current call logs.
+pub(super) fn tag_call_with_app(name: &AppName) {
+    Span::current().record("app", display(printable(&name.name)));
 }
 
 /// Logs a change to a pod, or to one of its apps.
@@ -75,7 +90,7 @@ impl App {
             let signal = if grace.is_zero() {
                 nix::libc::SIGKILL
             } else {
-                self.record.stop_signal
+                self.stop_signal
             };
             log!(
                 &self.pod,
@@ -92,7 +107,7 @@ impl App {
 impl Pod {
     /// Logs who wants the pod to end, unless that has been asked for before.
     pub fn log_stop_request(&self, caller: &str, grace: Duration) {
-        if !self.was_stopped() {
+        if !self.stop_has_begun() {
             log!(self, None, by = %caller, grace_seconds = grace.as_secs(), "Stop requested");
         }
     }

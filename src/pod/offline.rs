@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,8 +10,11 @@ use protocol::error::{Code, code_of};
 use protocol::{Empty, reply, request, status_file};
 
 use super::client::Sockets;
-use super::{App, Directories, Pod, PodPaths, app, pod};
-use crate::support::{disk, text};
+use super::paths::PodPaths;
+use super::record::{AppRecord, PodRecord};
+use super::state::Transition;
+use super::{App, Directories, EventBus, Pod};
+use crate::support::disk;
 
 /// Returns each pod with its apps, and leaves out whatever cannot be read. The apps are returned
 /// too because a pod holds only weak references to them.
@@ -28,13 +30,23 @@ pub async fn load(directories: Directories) -> Result<Vec<(Arc<Pod>, Vec<Arc<App
         sockets,
     };
 
-    let pods = join_all(dirs.iter().map(|dir| read_pod(&paths, dir))).await;
+    let events = EventBus::default();
+    let pods = join_all(dirs.iter().map(|dir| read_pod(&paths, &events, dir))).await;
     Ok(pods.into_iter().flatten().collect())
 }
 
-async fn read_pod(paths: &PodPaths, dir: &Path) -> Option<(Arc<Pod>, Vec<Arc<App>>)> {
-    let record = text::read_json(&dir.join(pod::RECORD)).ok()?;
-    let pod = Arc::new(Pod::new(paths, disk::name(dir).into(), record));
+async fn read_pod(
+    paths: &PodPaths,
+    events: &EventBus,
+    dir: &Path,
+) -> Option<(Arc<Pod>, Vec<Arc<App>>)> {
+    let record = PodRecord::read(dir).ok()?;
+    let pod = Arc::new(Pod::new(
+        paths,
+        events.clone(),
+        disk::name(dir).into(),
+        record,
+    ));
     probe_supervisor(&pod).await;
 
     let bundles = disk::list(&pod.apps_dir()).ok()?;
@@ -42,31 +54,31 @@ async fn read_pod(paths: &PodPaths, dir: &Path) -> Option<(Arc<Pod>, Vec<Arc<App
         .iter()
         .filter_map(|bundle| read_app(&pod, bundle))
         .collect();
-    pod.members.lock().extend(apps.iter().map(Arc::downgrade));
+    pod.own_apps.lock().extend(apps.iter().map(Arc::downgrade));
     Some((pod, apps))
 }
 
 /// Notes the supervisor's PID, or that it is dead. One that does not answer counts as alive.
-async fn probe_supervisor(pod: &Pod) {
+async fn probe_supervisor(pod: &Arc<Pod>) {
     let watch = request::Kind::Watch(Empty {});
-    match pod.stage1.begin(watch, Duration::from_secs(1)).await {
+    match pod.socket.begin(watch, Duration::from_secs(1)).await {
         Ok((reply::Kind::Hello(hello), _)) => {
-            pod.supervisor_pid.store(hello.pid, Ordering::Relaxed);
+            pod.apply(Transition::SupervisorAnswered { pid: hello.pid });
         }
         Err(error) if code_of(&error) == Code::FailedPrecondition => {
-            pod.supervisor_gone.send_replace(true);
+            pod.apply(Transition::SupervisorEnded);
         }
         _ => {}
     }
 }
 
 fn read_app(pod: &Arc<Pod>, bundle: &Path) -> Option<Arc<App>> {
-    let record = text::read_json(&bundle.join(app::RECORD)).ok()?;
+    let record = AppRecord::read(bundle).ok()?;
     let app = App::new(disk::name(bundle).into(), pod.clone(), record, Vec::new());
 
     if let Some(mut status) = status_file::read(bundle).ok()? {
-        if status.is_running() && pod.is_supervisor_gone() {
-            status = status.lost(pod.last_words());
+        if status.is_running() && pod.state().is_supervisor_gone() {
+            status = status.lost(pod.exit_reason());
         }
         app.status.send_replace(status);
     }

@@ -3,138 +3,154 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use anyhow::Result;
 use linux::cgroup::Cgroup;
 use parking_lot::Mutex;
-use protocol::bail_with_code;
-use serde::{Deserialize, Serialize};
-use tokio::sync::{RwLock, watch};
+use protocol::{SharedPaths, bail_with_code};
+use tokio::sync::RwLock;
 
-use super::client::Stage1;
+use super::client::SupervisorSocket;
+use super::paths::{self, PodPaths};
+use super::record::{Phase, PodRecord, Progress, Stored};
+use super::state::{Lifecycle, State, Supervisor, Transition};
 use super::stats::CpuRate;
-use super::{App, PodPaths};
+use super::{App, EventBus};
 use crate::flavour::FlavourInfo;
 use crate::network::Attachment;
 use crate::request::PodConfig;
-use crate::support::{blocking, disk};
-
-/// The name of the file, in a pod's directory, that holds its [`Record`].
-pub(super) const RECORD: &str = "pod.json";
-
-/// What is kept on disk about a pod, so that a later daemon can recover it.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Record {
-    pub created_at: i64,
-    /// The ID of the boot in which the pod was created.
-    pub boot_id: String,
-    pub cgroup: String,
-    #[serde(default)]
-    pub selinux_level: Option<String>,
-    #[serde(default)]
-    pub flavour: FlavourInfo,
-    pub config: PodConfig,
-    pub progress: Progress,
-}
-
-/// The part of a pod's record that changes.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Progress {
-    pub phase: Phase,
-    /// This is set from before CNI ADD until after CNI DEL.
-    pub network: Option<Attachment>,
-}
-
-/// How far a pod is in its life.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Phase {
-    /// No caller has been told of the pod. A daemon that finds it in this phase removes it.
-    Creating,
-    /// The pod has started. Its supervisor may have died since.
-    Created,
-    /// Only the pod's files are left.
-    Stopped,
-}
 
 /// A pod, which CRI calls a sandbox.
 pub struct Pod {
+    /// The pod's 64 hex digits.
     pub id: String,
+    /// When the pod was created, in Unix nanoseconds.
     pub created_at: i64,
+    /// The request that made the pod.
     pub config: PodConfig,
     /// The cgroup that holds the cgroups of the supervisor and the apps.
     pub cgroup_path: String,
+    /// The pod's flavour, as it was when the pod was created.
     pub flavour: FlavourInfo,
     /// Where the stage1 puts copies of the cgroup counters in its guest.
     pub(super) counters_dir: PathBuf,
+    /// The ID of the boot in which the pod was created.
     pub(super) boot_id: String,
-    pub(super) selinux_level: Option<String>,
+    /// No other pod is given this level for as long as this one holds it.
+    pub(super) selinux_level: Option<Arc<str>>,
     pub(super) dir: PathBuf,
     pub(super) cgroup: Cgroup,
-    pub(super) stage1: Stage1,
-    pub(super) progress: Mutex<Progress>,
+    pub(super) socket: SupervisorSocket,
+    pub(super) events: EventBus,
+    /// This is set once, when the supervisor has set the pod up.
+    pub(super) supervisor_info: OnceLock<SupervisorInfo>,
+    /// A value in the pod's record that only a later release knows.
+    pub(super) unknown_setting: Option<String>,
+    state: Mutex<State>,
+    /// This is set from before CNI ADD until after CNI DEL.
+    network: Mutex<Option<Attachment>>,
     /// The pod's apps. The references are weak because each app holds its pod.
-    pub(super) members: Mutex<Vec<Weak<App>>>,
-    /// This is 0 until the supervisor has said hello.
-    pub(super) supervisor_pid: AtomicI32,
-    pub(super) supervisor_gone: watch::Sender<bool>,
-    /// Whether this daemon has begun to stop the pod.
-    pub(super) stopping: AtomicBool,
-    /// Whether listeners may think that the pod runs, and so must be told when it ends.
-    pub(super) owes_stop_event: AtomicBool,
+    pub(super) own_apps: Mutex<Vec<Weak<App>>>,
     pub(super) cpu_rate: Mutex<CpuRate>,
     /// This is held shared while an app is added, and exclusively while the pod is stopped or
     /// removed.
-    pub(super) changing: RwLock<()>,
+    pub(super) change_lock: RwLock<()>,
+}
+
+/// What a pod's supervisor said of itself when it started. A supervisor of the first release
+/// says nothing.
+#[derive(Clone, Default)]
+pub struct SupervisorInfo {
+    pub capabilities: Vec<String>,
+    pub shared_paths: SharedPaths,
 }
 
 impl Pod {
-    pub(super) fn new(paths: &PodPaths, id: String, record: Record) -> Self {
-        let Record {
-            created_at,
-            boot_id,
-            cgroup,
-            selinux_level,
-            flavour,
-            config,
-            progress,
-        } = record;
+    pub(super) fn new(paths: &PodPaths, events: EventBus, id: String, record: PodRecord) -> Self {
+        let lifecycle = match record.progress.phase {
+            Phase::Creating => Lifecycle::Creating,
+            // Watching the supervisor does no harm, whatever a later release meant by its phase.
+            Phase::Created | Phase::Unknown(_) => Lifecycle::Started,
+            Phase::Stopped => Lifecycle::Stopped,
+        };
+        let supervisor_info = match record.supervisor {
+            Some(info) => OnceLock::from(info.load()),
+            None => OnceLock::new(),
+        };
 
         Self {
-            dir: paths.directories.pods.join(&id),
-            cgroup: Cgroup::new(paths.hierarchies.clone(), &cgroup),
-            stage1: paths.sockets.for_pod(&id),
+            dir: paths.pod_dir(&id),
+            cgroup: Cgroup::new(paths.hierarchies.clone(), &record.cgroup),
+            socket: paths.sockets.for_pod(&id),
             counters_dir: paths.directories.sockets.join(format!("{id}.counters")),
-            flavour,
             id,
-            created_at,
-            config,
-            cgroup_path: cgroup,
-            selinux_level,
-            boot_id,
-            owes_stop_event: AtomicBool::new(progress.phase == Phase::Created),
+            events,
+            created_at: record.created_at,
+            unknown_setting: record.config.unknown_setting(),
+            config: record.config.load(),
+            flavour: record.flavour.load(),
+            cgroup_path: record.cgroup,
+            selinux_level: record.selinux_level,
+            boot_id: record.boot_id,
+            supervisor_info,
+            state: Mutex::new(State {
+                lifecycle,
+                supervisor: Supervisor::Silent,
+            }),
+            network: Mutex::new(record.progress.network),
+            own_apps: Mutex::default(),
             cpu_rate: Mutex::default(),
-            progress: Mutex::new(progress),
-            members: Mutex::default(),
-            supervisor_pid: AtomicI32::new(0),
-            supervisor_gone: watch::Sender::new(false),
-            stopping: AtomicBool::new(false),
-            changing: RwLock::new(()),
+            change_lock: RwLock::new(()),
+        }
+    }
+
+    /// Returns the record that describes the pod as it is now.
+    pub(super) fn record(&self) -> PodRecord {
+        let phase = match self.state().lifecycle {
+            Lifecycle::Creating | Lifecycle::RollingBack => Phase::Creating,
+            Lifecycle::Started | Lifecycle::Stopping => Phase::Created,
+            Lifecycle::Stopped => Phase::Stopped,
+        };
+        PodRecord {
+            created_at: self.created_at,
+            boot_id: self.boot_id.clone(),
+            cgroup: self.cgroup_path.clone(),
+            selinux_level: self.selinux_level.clone(),
+            flavour: Stored::store(&self.flavour),
+            config: Stored::store(&self.config),
+            progress: Progress {
+                phase,
+                network: self.network(),
+            },
+            supervisor: self.supervisor_info.get().map(Stored::store),
+        }
+    }
+
+    pub(super) fn state(&self) -> State {
+        *self.state.lock()
+    }
+
+    /// Moves the pod to its next state, and publishes the events for that.
+    pub(super) fn apply(self: &Arc<Self>, transition: Transition) {
+        let mut state = self.state.lock();
+        let (next, events) = state.after(transition);
+        *state = next;
+        drop(state);
+
+        for change in events {
+            self.publish_event(change);
         }
     }
 
     /// Returns whether the pod has started, still has its supervisor, and is not being stopped.
     pub fn is_ready(&self) -> bool {
-        self.phase() == Phase::Created
-            && !*self.supervisor_gone.borrow()
-            && !self.stopping.load(Ordering::Relaxed)
+        self.state().is_ready()
     }
 
     /// Returns whether the pod was asked to stop. A supervisor that ends by itself does not count.
-    pub fn was_stopped(&self) -> bool {
-        self.phase() == Phase::Stopped || self.stopping.load(Ordering::Relaxed)
+    pub fn stop_has_begun(&self) -> bool {
+        self.state().stop_has_begun()
     }
 
     /// Fails with `FailedPrecondition` unless the pod is ready.
@@ -145,18 +161,27 @@ impl Pod {
         Ok(())
     }
 
-    pub(super) fn phase(&self) -> Phase {
-        self.progress.lock().phase
+    /// Fails, naming the capability, unless the pod's supervisor has all that are `needed`.
+    pub(super) fn expect_capabilities(&self, needed: &[impl AsRef<str>]) -> Result<()> {
+        let offered = match self.supervisor_info.get() {
+            Some(info) => info.capabilities.as_slice(),
+            None => &[],
+        };
+        protocol::capability::check_supervisor(needed, offered)
     }
 
     /// Returns the pod's CNI attachment. A stopped pod, or one on the host's network, has none.
     pub fn network(&self) -> Option<Attachment> {
-        self.progress.lock().network.clone()
+        self.network.lock().clone()
+    }
+
+    pub(super) fn set_network(&self, attachment: Option<Attachment>) {
+        *self.network.lock() = attachment;
     }
 
     /// Returns the addresses that CNI gave the pod, with the primary one first.
     pub fn addresses(&self) -> Vec<IpAddr> {
-        match &self.progress.lock().network {
+        match &*self.network.lock() {
             Some(network) => network.addresses(),
             None => Vec::new(),
         }
@@ -164,29 +189,19 @@ impl Pod {
 
     /// Returns the PID of a live supervisor, which is in the pod's network, UTS and IPC namespaces.
     pub fn supervisor_pid(&self) -> Option<i32> {
-        let pid = self.supervisor_pid.load(Ordering::Relaxed);
-        if pid == 0 || self.is_supervisor_gone() {
-            return None;
+        match self.state().supervisor {
+            Supervisor::Alive { pid } if pid != 0 => Some(pid),
+            _ => None,
         }
-        Some(pid)
-    }
-
-    pub(super) fn is_supervisor_gone(&self) -> bool {
-        *self.supervisor_gone.borrow()
     }
 
     /// Returns the pod's apps, whatever their state.
     pub fn apps(&self) -> Vec<Arc<App>> {
-        self.members
+        self.own_apps
             .lock()
             .iter()
             .filter_map(Weak::upgrade)
             .collect()
-    }
-
-    /// Reads from disk why the supervisor gave up, if it did and was able to say so.
-    pub fn last_words(&self) -> Option<String> {
-        std::fs::read_to_string(self.dir.join(protocol::LAST_WORDS)).ok()
     }
 
     /// Returns the apps that have started and not yet exited.
@@ -195,6 +210,11 @@ impl Pod {
             .into_iter()
             .filter(|app| app.is_running())
             .collect()
+    }
+
+    /// Returns why the supervisor gave up, if it did and was able to say so. This reads the disk.
+    pub fn exit_reason(&self) -> Option<String> {
+        std::fs::read_to_string(self.dir.join(protocol::EXIT_REASON_FILE)).ok()
     }
 
     /// Returns the cgroup that has the pod's limits and is charged for its volumes in memory. That
@@ -208,27 +228,7 @@ impl Pod {
     }
 
     pub(super) fn apps_dir(&self) -> PathBuf {
-        self.dir.join("apps")
-    }
-
-    /// Returns the record that describes the pod as it is now.
-    pub(super) fn record(&self) -> Record {
-        Record {
-            created_at: self.created_at,
-            boot_id: self.boot_id.clone(),
-            cgroup: self.cgroup_path.clone(),
-            selinux_level: self.selinux_level.clone(),
-            flavour: self.flavour.clone(),
-            config: self.config.clone(),
-            progress: self.progress.lock().clone(),
-        }
-    }
-
-    /// Writes the pod's record to disk.
-    pub(super) async fn save(&self) -> Result<()> {
-        let path = self.dir.join(RECORD);
-        let record = self.record();
-        blocking(move || disk::save(&path, &record)).await
+        paths::apps_dir(&self.dir)
     }
 }
 

@@ -73,7 +73,7 @@ impl App {
             terminal: terminal.is_some(),
             size: terminal,
             track_descendants: false,
-            // A terminal ends with its command, as it does under a login.
+            // With a terminal, the session ends as soon as the command exits.
             await_output: handle.is_some() && terminal.is_none(),
             handle: handle.map_or(0, |handle| handle.0),
         };
@@ -86,7 +86,7 @@ impl App {
     pub async fn kill_command(&self, handle: CommandHandle) {
         // An error does not matter. A supervisor that does not know this request kills the command
         // when the session is dropped.
-        let _ = self.pod.stage1.ask(request::Kind::KillExec(handle.0)).await;
+        let _ = self.pod.socket.ask(request::Kind::KillExec(handle.0)).await;
     }
 
     /// Returns a session with the running app's own streams.
@@ -119,7 +119,7 @@ impl Pod {
     }
 
     async fn open_session(&self, request: request::Kind) -> Result<Session> {
-        let (_first_reply, call) = self.stage1.begin(request, SLOW_REQUEST_TIMEOUT).await?;
+        let (_first_reply, call) = self.socket.begin(request, SLOW_REQUEST_TIMEOUT).await?;
         Ok(call.into())
     }
 }

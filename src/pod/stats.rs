@@ -139,7 +139,7 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
         usages.push(AppUsage {
             writable_layer: layer.usage,
             // Until the layer has been measured, all that we know is that it began empty.
-            measured_at: layer.at.max(app.record.created_at),
+            measured_at: layer.at.max(app.created_at),
             counters,
         });
     }

@@ -1,12 +1,11 @@
 //! The configuration that a caller gives an app.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{IdMap, Labels, Resources, Scope, SeLinuxOptions};
 
 /// All that a caller has asked of one app.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct AppConfig {
     pub name: AppName,
     pub image: ImageName,
@@ -39,15 +38,14 @@ pub struct AppConfig {
 }
 
 /// The caller's name for an app. No two apps of a pod have the same one.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct AppName {
     pub name: String,
     pub attempt: u32,
 }
 
 /// The two names by which a request refers to an image.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ImageName {
     /// The name that the image is looked up by. kubelet gives the image's ID.
     pub reference: String,
@@ -56,7 +54,7 @@ pub struct ImageName {
 }
 
 /// The value of an environment variable, which need not be UTF-8.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum EnvValue {
     Text(String),
@@ -64,8 +62,7 @@ pub enum EnvValue {
 }
 
 /// A path of the host, or an image, that is mounted in an app.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Volume {
     pub destination: String,
     pub host_path: String,
@@ -86,8 +83,7 @@ pub struct Volume {
 }
 
 /// The directions in which later mounts below a volume pass between the host and the app.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Propagation {
     #[default]
     Private,
@@ -96,7 +92,7 @@ pub enum Propagation {
 }
 
 /// A device of the host, or a directory of devices, that an app gets.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub destination: String,
     pub host_path: String,
@@ -105,8 +101,7 @@ pub struct Device {
 }
 
 /// The settings that say who an app runs as and how it is confined.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Security {
     pub privileged: bool,
     /// Who shares the app's PID namespace.
@@ -134,8 +129,7 @@ pub struct Security {
 }
 
 /// A choice of seccomp or AppArmor profile.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Profile {
     #[default]
     Unconfined,

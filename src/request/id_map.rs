@@ -2,17 +2,16 @@
 
 use anyhow::Result;
 use protocol::bail_with_code;
-use serde::{Deserialize, Serialize};
 
 /// The host's IDs that a user namespace's IDs stand for.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct IdMap {
     pub uids: IdRange,
     pub gids: IdRange,
 }
 
 /// A range of IDs that starts at 0 inside the namespace, and at `host` on the host.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct IdRange {
     pub host: u32,
     pub length: u32,

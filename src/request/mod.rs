@@ -1,6 +1,6 @@
 //! Plain types that say what a caller asked of a pod or an app, through CRI or the admin API.
 //!
-//! These types are stored in records. So a field may be added, with a default, but never renamed.
+//! These types may change freely. Records have their own copies of them, in `pod::record`.
 
 mod app;
 mod id_map;

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{IdMap, Labels, Resources, SeLinuxOptions};
 
 /// All that a caller has asked of one pod.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodConfig {
     pub name: PodName,
     /// CRI's runtime handler, which names the pod's flavour.
@@ -59,7 +58,7 @@ impl PodConfig {
 }
 
 /// The caller's name for a pod. No two pods have the same one.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct PodName {
     pub namespace: String,
     pub name: String,
@@ -74,7 +73,7 @@ impl fmt::Display for PodName {
 }
 
 /// The content of a pod's `resolv.conf`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Dns {
     pub servers: Vec<String>,
     pub searches: Vec<String>,
@@ -82,8 +81,7 @@ pub struct Dns {
 }
 
 /// The namespaces that a pod asks for.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Namespaces {
     pub network: Scope,
     pub pid: Scope,
@@ -93,8 +91,7 @@ pub struct Namespaces {
 }
 
 /// Who shares a namespace.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Scope {
     #[default]
     Pod,
@@ -105,7 +102,7 @@ pub enum Scope {
 }
 
 /// A port of the host that leads to the pod.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Port {
     pub host_port: u16,

@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 /// Limits in the units of the request. A field that is zero or empty is not set.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resources {
     pub cpu_shares: i64,
     /// The microseconds of CPU time in each period. A negative value means no limit.

@@ -1,10 +1,7 @@
 //! The SELinux label that a pod or an app asks for.
 
-use serde::{Deserialize, Serialize};
-
 /// The parts of a label. An empty part stands for the default.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct SeLinuxOptions {
     pub user: String,
     pub role: String,

@@ -48,7 +48,7 @@ impl Rootless {
     /// Makes this process root of the namespaces, which are created if they do not exist. The
     /// process must not have a second thread yet.
     pub fn enter(root: &Path, state: &Path, may_use_systemd: bool) -> Result<Self> {
-        let uid = nix::unistd::geteuid().as_raw();
+        let uid = rustix::process::geteuid().as_raw();
         let ranges = ids::Ranges::of_this_user();
         let programs = PROGRAMS.map(|(program, package)| find_program(program, package));
         let delegation = Delegation::find(may_use_systemd);
@@ -136,6 +136,14 @@ fn join_namespaces(pid: u32) -> Result<File> {
     setns(users, CloneFlags::CLONE_NEWUSER)?;
     setns(mounts, CloneFlags::CLONE_NEWNS)?;
     Ok(network)
+}
+
+/// Checks that the programs which a daemon without root needs are installed.
+pub fn check_programs() -> Result<()> {
+    for (program, package) in PROGRAMS {
+        find_program(program, package)?;
+    }
+    Ok(())
 }
 
 fn find_program(program: &str, package: &str) -> Result<PathBuf> {

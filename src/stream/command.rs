@@ -24,7 +24,7 @@ const FIRST_SIZE_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Which standard streams the client has asked for, and whether it wants a terminal.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct WantedStreams {
     pub stdin: bool,
     pub stdout: bool,
     pub stderr: bool,
@@ -41,7 +41,7 @@ struct Streams {
 
 impl Streams {
     /// Gathers the session's streams. Returns `None` if the client does not open them in time.
-    async fn open(opened: Opened, wanted: Wanted, version: u8) -> Option<Self> {
+    async fn open(opened: Opened, wanted: WantedStreams, version: u8) -> Option<Self> {
         match opened {
             Opened::Numbered(channels) => Self::from_numbered(channels, wanted).await,
             Opened::Named(new_streams) => {
@@ -54,7 +54,7 @@ impl Streams {
     /// Waits for a SPDY client to open each stream. Returns `None` if the client goes away first.
     async fn await_named(
         mut new_streams: mpsc::Receiver<NewStream>,
-        wanted: Wanted,
+        wanted: WantedStreams,
         version: u8,
     ) -> Option<Self> {
         let needed = [
@@ -81,7 +81,7 @@ impl Streams {
         Self::new(streams, wanted)
     }
 
-    async fn from_numbered(channels: Vec<Stream>, wanted: Wanted) -> Option<Self> {
+    async fn from_numbered(channels: Vec<Stream>, wanted: WantedStreams) -> Option<Self> {
         let channels = <[Stream; CHANNELS]>::try_from(channels).ok()?;
         let streams = Self::new(channels.map(Some), wanted)?;
 
@@ -95,7 +95,7 @@ impl Streams {
     }
 
     /// Keeps the streams that are wanted. Returns `None` if there is none for the status.
-    fn new(streams: [Option<Stream>; CHANNELS], wanted: Wanted) -> Option<Self> {
+    fn new(streams: [Option<Stream>; CHANNELS], wanted: WantedStreams) -> Option<Self> {
         let [stdin, stdout, stderr, status, resize] = streams;
         let stdout = stdout.map(|stream| stream.output);
         let stderr = stderr.map(|stream| stream.output);
@@ -115,7 +115,7 @@ impl Streams {
 pub async fn run(
     app: &App,
     args: Option<Vec<String>>,
-    wanted: Wanted,
+    wanted: WantedStreams,
     opened: Opened,
     version: u8,
     stopping: &Stopping,
@@ -136,7 +136,7 @@ pub async fn run(
     let (mut stdin, stdin_writer) = stdin.map(|stream| (stream.input, stream.output)).unzip();
     // Ignore stdin for an app that takes no input, so that the client stays attached when its
     // input ends.
-    if args.is_none() && !app.record.config.stdin {
+    if args.is_none() && !app.config.stdin {
         stdin = None;
     }
     let client = Client {

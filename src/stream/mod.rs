@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use command::Wanted;
+pub use command::WantedStreams;
 use futures_util::future::Either;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -42,10 +42,10 @@ const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 const FINAL_ERRORS_DELAY: Duration = Duration::from_millis(200);
 
 /// The session that a streaming URL stands for.
-pub enum Purpose {
+pub enum StreamRequest {
     /// Runs this command line in the app.
-    Exec(Arc<App>, Vec<String>, Wanted),
-    Attach(Arc<App>, Wanted),
+    Exec(Arc<App>, Vec<String>, WantedStreams),
+    Attach(Arc<App>, WantedStreams),
     /// Forwards connections into the pod. Only plain WebSocket clients use the list of ports. The
     /// others name a port for each connection.
     Forward(Arc<Pod>, Vec<u16>),
@@ -54,7 +54,7 @@ pub enum Purpose {
 /// Hands out streaming URLs, and serves the clients that open them.
 pub struct Server {
     address: SocketAddr,
-    tokens: StreamTokens<Purpose>,
+    tokens: StreamTokens<StreamRequest>,
     stopping: Stopping,
 }
 
@@ -85,13 +85,13 @@ impl Server {
     }
 
     /// Returns a URL for a session. The URL is the only credential. It works once, within a minute.
-    pub fn offer(&self, purpose: Purpose) -> Result<String> {
-        let verb = match purpose {
-            Purpose::Exec(..) => "exec",
-            Purpose::Attach(..) => "attach",
-            Purpose::Forward(..) => "portforward",
+    pub fn url_for(&self, asked: StreamRequest) -> Result<String> {
+        let verb = match asked {
+            StreamRequest::Exec(..) => "exec",
+            StreamRequest::Attach(..) => "attach",
+            StreamRequest::Forward(..) => "portforward",
         };
-        let token = self.tokens.issue(purpose)?;
+        let token = self.tokens.issue(asked)?;
         Ok(format!("http://{}/{verb}/{token}", self.address))
     }
 
@@ -135,7 +135,7 @@ impl Server {
             }
         };
         let Admitted {
-            purpose,
+            asked,
             transport,
             response,
             request,
@@ -147,16 +147,17 @@ impl Server {
             .await
             .context("accept a stream")?;
         let connection = request.into_connection(socket);
-        relay(connection, transport, purpose, &self.stopping).await
+        relay(connection, transport, asked, &self.stopping).await
     }
 
     /// Uses up the request's token, and chooses a protocol.
     fn admit(&self, request: Request) -> Result<Admitted, Refusal> {
         let token = request.token().ok_or(Refusal::NotFound)?;
-        let purpose = self.tokens.redeem(token).ok_or(Refusal::NotFound)?;
-        let (transport, response) = request.negotiate(matches!(purpose, Purpose::Forward(..)))?;
+        let asked = self.tokens.redeem(token).ok_or(Refusal::NotFound)?;
+        let (transport, response) =
+            request.negotiate(matches!(asked, StreamRequest::Forward(..)))?;
         Ok(Admitted {
-            purpose,
+            asked,
             transport,
             response,
             request,
@@ -166,7 +167,7 @@ impl Server {
 
 /// A request that has a valid token and a protocol in common with the server.
 struct Admitted {
-    purpose: Purpose,
+    asked: StreamRequest,
     transport: Transport,
     /// The HTTP response that accepts the request.
     response: String,
@@ -177,14 +178,14 @@ struct Admitted {
 async fn relay(
     connection: impl AsyncRead + AsyncWrite + Unpin,
     transport: Transport,
-    purpose: Purpose,
+    asked: StreamRequest,
     stopping: &Stopping,
 ) -> Result<()> {
     let (link, end) = channel::link();
     let (opened, serving) = if let Transport::WebSocket { base64, version } = transport {
-        let count = match &purpose {
-            Purpose::Forward(_, ports) => 2 * ports.len(),
-            Purpose::Exec(..) | Purpose::Attach(..) => command::CHANNELS,
+        let count = match &asked {
+            StreamRequest::Forward(_, ports) => 2 * ports.len(),
+            StreamRequest::Exec(..) | StreamRequest::Attach(..) => command::CHANNELS,
         };
         let (streams, feeders) = link.numbered(count);
         let serving = websocket::serve(connection, end, feeders, base64, version);
@@ -198,7 +199,7 @@ async fn relay(
     // When the client disconnects, the session is dropped. That ends an attach or a port-forward.
     tokio::select! {
         done = serving => done,
-        done = run_session(purpose, opened, transport.version(), &link, stopping) => done,
+        done = run_session(asked, opened, transport.version(), &link, stopping) => done,
     }
 }
 
@@ -219,21 +220,21 @@ async fn serve_spdy(
 /// Does the session's work, and asks the transport to close. After that it usually never returns,
 /// so that the transport can wait for the client to hang up.
 async fn run_session(
-    purpose: Purpose,
+    asked: StreamRequest,
     opened: Opened,
     version: u8,
     link: &Link,
     stopping: &Stopping,
 ) -> Result<()> {
-    let is_forward = matches!(purpose, Purpose::Forward(..));
-    match (purpose, opened) {
-        (Purpose::Forward(pod, ports), Opened::Numbered(streams)) => {
+    let is_forward = matches!(asked, StreamRequest::Forward(..));
+    match (asked, opened) {
+        (StreamRequest::Forward(pod, ports), Opened::Numbered(streams)) => {
             forward::listed_ports(&pod, &ports, streams, stopping).await
         }
-        (Purpose::Forward(pod, _), Opened::Named(new_streams)) => {
+        (StreamRequest::Forward(pod, _), Opened::Named(new_streams)) => {
             forward::on_demand(&pod, new_streams, stopping).await
         }
-        (Purpose::Exec(app, args, wanted), opened) => {
+        (StreamRequest::Exec(app, args, wanted), opened) => {
             // An exec has a task of its own, which survives to kill the command once its client
             // has gone.
             let stopping = stopping.clone();
@@ -242,7 +243,7 @@ async fn run_session(
             })
             .await?
         }
-        (Purpose::Attach(app, wanted), opened) => {
+        (StreamRequest::Attach(app, wanted), opened) => {
             command::run(&app, None, wanted, opened, version, stopping).await
         }
     }

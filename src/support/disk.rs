@@ -5,9 +5,13 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::str::Utf8Error;
+use std::string::FromUtf8Error;
 
 use anyhow::{Context, Result};
+use prost::DecodeError;
 use protocol::error::OrAbsent;
+use rustix::io::Errno;
 use serde::Serialize;
 
 const PRIVATE_DIR_MODE: u32 = 0o700;
@@ -101,12 +105,100 @@ pub fn to_text(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-/// Moves something that cannot be read into `damaged_dir`, where an admin can look at it, and logs
+/// Returns whether `error` says that a record is missing or malformed, so that reading it again
+/// cannot help. Any other error, such as `EIO` or `EMFILE`, may pass, and says nothing about the
+/// record.
+pub fn is_damage(error: &anyhow::Error) -> bool {
+    for cause in error.chain() {
+        if let Some(cause) = cause.downcast_ref::<io::Error>() {
+            return is_damage_kind(cause.kind());
+        }
+        if let Some(errno) = cause.downcast_ref::<Errno>() {
+            return is_damage_kind(errno.kind());
+        }
+        if let Some(cause) = cause.downcast_ref::<serde_json::Error>() {
+            return cause.io_error_kind().is_none_or(is_damage_kind);
+        }
+        if cause.is::<Utf8Error>() || cause.is::<FromUtf8Error>() || cause.is::<DecodeError>() {
+            return true;
+        }
+    }
+    false
+}
+
+/// Returns whether `error` is a system call that failed for lack of some resource, or on a device
+/// or a server that may recover. Trying again is then likely to help.
+pub fn may_pass(error: &anyhow::Error) -> bool {
+    const PASSING: [Errno; 8] = [
+        Errno::AGAIN,
+        Errno::IO,
+        Errno::MFILE,
+        Errno::NFILE,
+        Errno::NOMEM,
+        Errno::NOSPC,
+        Errno::STALE,
+        Errno::TIMEDOUT,
+    ];
+    for cause in error.chain() {
+        let errno = match cause.downcast_ref::<io::Error>() {
+            Some(cause) => Errno::from_io_error(cause),
+            None => cause.downcast_ref::<Errno>().copied(),
+        };
+        if let Some(errno) = errno {
+            return PASSING.contains(&errno);
+        }
+    }
+    false
+}
+
+fn is_damage_kind(kind: io::ErrorKind) -> bool {
+    use io::ErrorKind::{InvalidData, IsADirectory, NotADirectory, NotFound};
+    matches!(kind, NotFound | NotADirectory | IsADirectory | InvalidData)
+}
+
+/// Marks an error as damage for [`is_damage`], and keeps its text. It is for a record that was read
+/// whole and then failed a check.
+pub fn malformed(error: anyhow::Error) -> anyhow::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("{error:#}")).into()
+}
+
+/// Moves something that is damaged into `damaged_dir`, where an admin can look at it, and logs
 /// the reason.
 pub fn set_aside(path: &Path, damaged_dir: &Path, why: &anyhow::Error) {
     let target = damaged_dir.join(format!("{}-{}", protocol::now(), name(path)));
+    let why = super::text::printable(&format!("{why:#}"));
     match fs::rename(path, &target) {
-        Ok(()) => tracing::error!("{why:#}; moved it to {}", target.display()),
-        Err(cause) => tracing::error!("{why:#}; left it in place: {cause}"),
+        Ok(()) => tracing::error!("{why}; moved it to {}", target.display()),
+        Err(cause) => tracing::error!("{why}; left it in place: {cause}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::support::text;
+
+    #[test]
+    fn a_missing_or_malformed_record_is_damage() {
+        let scratch = tempfile::tempdir().unwrap();
+        fs::write(scratch.path().join("cut"), "{").unwrap();
+        fs::write(scratch.path().join("binary"), [0xff]).unwrap();
+        fs::create_dir(scratch.path().join("dir")).unwrap();
+        for name in ["absent", "cut", "binary", "dir", "cut/below"] {
+            let error = text::read_json::<u8>(&scratch.path().join(name)).unwrap_err();
+            assert!(is_damage(&error), "{error:#}");
+        }
+        assert!(is_damage(&malformed(anyhow::anyhow!("a wrong ID"))));
+    }
+
+    #[test]
+    fn an_error_that_may_pass_is_not_damage() {
+        for errno in [Errno::IO, Errno::MFILE, Errno::NOMEM, Errno::ACCESS] {
+            assert!(!is_damage(&anyhow::Error::new(errno).context("read")));
+            let error = anyhow::Error::new(io::Error::from(errno));
+            assert!(!is_damage(&error.context("read")));
+            assert!(!is_damage(&serde_json::Error::io(errno.into()).into()));
+        }
+        assert!(!is_damage(&anyhow::anyhow!("a thread panicked")));
     }
 }

@@ -1,7 +1,6 @@
 //! IDs: the 64 hex digits that name pods, apps and content.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
@@ -13,16 +12,7 @@ pub fn random() -> Result<String> {
     let mut bytes = [0; 32];
     // The kernel never cuts a request this small short.
     getrandom(&mut bytes, GetRandomFlags::empty()).context("get random bytes")?;
-    Ok(hex(&bytes))
-}
-
-/// Returns `bytes` as lower-case hex digits.
-pub fn hex(bytes: &[u8]) -> String {
-    let mut text = String::new();
-    for byte in bytes {
-        let _ = write!(text, "{byte:02x}");
-    }
-    text
+    Ok(hex::encode(bytes))
 }
 
 /// Returns whether `text` has only lower-case hex digits. An empty string passes.

@@ -1,20 +1,24 @@
 //! Small tools that every layer uses.
 
+pub mod backoff;
 pub mod disk;
 pub mod go;
 pub mod id;
 pub mod keyed_lock;
 pub mod number;
 pub mod text;
+pub mod thread;
 pub mod tree;
 
 use anyhow::{Context, Result};
+use tracing::{Instrument, Span};
 
 /// Runs `work` on a thread that may block, so that file I/O does not hold up the async threads.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work)
+    let span = Span::current();
+    tokio::task::spawn_blocking(move || span.in_scope(work))
         .await
         .context("a worker thread panicked")?
 }
@@ -32,5 +36,7 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result
 pub async fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await.context("a task panicked")?
+    tokio::spawn(work.in_current_span())
+        .await
+        .context("a task panicked")?
 }

@@ -9,6 +9,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "AppStatus",
             "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]",
         )
+        .message_attribute(
+            "SharedPaths",
+            "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]",
+        )
         .compile_fds(descriptors)?;
     Ok(())
 }

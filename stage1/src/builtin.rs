@@ -1,13 +1,14 @@
 //! Chooses one of the engines that ship with nacelle, by a flavour's options.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use protocol::Pod;
 use protocol::error::{Code, ContextWithCode};
 
 use crate::engine::Engine;
-use crate::kvm::host::{KvmEngine, Options};
+use crate::kvm::host::{self, KvmEngine, Options};
 use crate::ns::NsEngine;
 
 /// The options of a flavour that runs on nacelle's own stage1.
@@ -33,6 +34,22 @@ pub fn check_options(options: &str) -> Result<()> {
     match parse_options(options)? {
         EngineKind::Ns {} => Ok(()),
         EngineKind::Kvm(options) => options.check(),
+    }
+}
+
+/// Returns how long a pod with these options may take to boot. That is zero unless it has a guest.
+pub fn boot_timeout(options: &str) -> Duration {
+    match parse_options(options) {
+        Ok(EngineKind::Kvm(options)) => Duration::from_secs(options.boot_timeout_seconds),
+        _ => Duration::ZERO,
+    }
+}
+
+/// Starts the outside programs that a pod with these options would, and ends them again.
+pub fn try_programs(options: &str) -> Result<()> {
+    match parse_options(options)? {
+        EngineKind::Ns {} => Ok(()),
+        EngineKind::Kvm(options) => host::try_programs(&options),
     }
 }
 

@@ -7,6 +7,8 @@
 //! A flavour from outside this project can pass an engine of its own to [`run`], and so reuse the supervisor and
 //! iottymux. `examples/audit_flavour.rs` does that.
 
+#![warn(missing_docs)]
+
 mod assemble;
 pub mod builtin;
 pub mod engine;

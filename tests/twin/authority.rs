@@ -1,4 +1,5 @@
-//! What gRPC clients send as their `:authority`. Agents that dial the socket's bare path send that path.
+//! Compares which values of HTTP/2's `:authority` header the runtimes accept. A gRPC client that
+//! dials the socket by its bare path sends that path as the authority.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -11,20 +12,24 @@ const VERSION_CALL: &str = "/runtime.v1.RuntimeService/Version";
 /// A gRPC message with no fields.
 const EMPTY_MESSAGE: [u8; 5] = [0; 5];
 
+// These are HTTP/2's frame types.
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RESET: u8 = 3;
 const SETTINGS: u8 = 4;
+
+// These are the flags of a frame.
 const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 
-/// Just enough of an HTTP/2 client to make many calls on one connection.
+/// A minimal HTTP/2 client, which can make many calls on one connection.
 struct Connection {
     socket: UnixStream,
     next_stream: u32,
 }
 
 impl Connection {
+    /// Connects to the runtime, and sends HTTP/2's preface.
     fn open() -> Self {
         let mut connection = Self {
             socket: UnixStream::connect(SOCKET).unwrap(),
@@ -38,6 +43,7 @@ impl Connection {
         connection
     }
 
+    /// Sends one frame.
     fn send(&mut self, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
         let frame = [
             &payload.len().to_be_bytes()[5..],
@@ -49,13 +55,16 @@ impl Connection {
         self.socket.write_all(&frame).unwrap();
     }
 
-    /// Whether a call is answered whose `:authority` is this HPACK field.
+    /// Makes a call whose `:authority` is this HPACK field, and returns whether a message comes
+    /// back.
     fn is_answered(&mut self, authority: &[u8]) -> bool {
         let stream = self.next_stream;
         self.next_stream += 2;
-        // POST and http are entries of the fixed table, and 4 and 31 are the names of the path and the content type.
-        let path = [&[4][..], &string(VERSION_CALL)].concat();
-        let content_type = [&[15, 31 - 15][..], &string("application/grpc")].concat();
+
+        // The numbers are indexes in HPACK's static table: 4 and 31 name the path and the content
+        // type, and 0x83 and 0x86 stand for the method POST and the scheme http.
+        let path = [&[4][..], &hpack_string(VERSION_CALL)].concat();
+        let content_type = [&[15, 31 - 15][..], &hpack_string("application/grpc")].concat();
         self.send(
             HEADERS,
             END_HEADERS,
@@ -70,7 +79,8 @@ impl Connection {
             self.socket.read_exact(&mut header).unwrap();
             let mut payload = vec![0; usize::from(u16::from_be_bytes([header[1], header[2]]))];
             self.socket.read_exact(&mut payload).unwrap();
-            let (kind, flags) = (header[3], header[4]);
+            let kind = header[3];
+            let flags = header[4];
             if header[5..] == stream.to_be_bytes() {
                 has_message |= kind == DATA;
                 if kind == RESET || (kind == HEADERS && flags & END_STREAM != 0) {
@@ -81,7 +91,8 @@ impl Connection {
     }
 }
 
-fn string(text: &str) -> Vec<u8> {
+/// Encodes a short text as an HPACK string.
+fn hpack_string(text: &str) -> Vec<u8> {
     [&[u8::try_from(text.len()).unwrap()], text.as_bytes()].concat()
 }
 
@@ -98,8 +109,9 @@ fn any_authority_is_answered() {
         write("/run/empty-message", EMPTY_MESSAGE);
         for authority in authorities {
             let answer = try_sh(&format!(
-                "curl --silent --http2-prior-knowledge --unix-socket {SOCKET} --header 'Host: {authority}' \
-                 --header 'content-type: application/grpc' --data-binary @/run/empty-message http://localhost{VERSION_CALL}"
+                "curl --silent --http2-prior-knowledge --unix-socket {SOCKET} \
+                 --header 'Host: {authority}' --header 'content-type: application/grpc' \
+                 --data-binary @/run/empty-message http://localhost{VERSION_CALL}"
             ));
             side.expect(
                 format!("curl as {authority}"),
@@ -108,15 +120,24 @@ fn any_authority_is_answered() {
             );
         }
 
-        // Enough entries to fill the table several times. Each call also names an old one, at the place 62 + 50.
-        let (mut connection, mut unanswered) = (Connection::open(), 0);
+        // The calls add enough entries to fill HPACK's dynamic table several times. Each round also
+        // refers to an old entry, up to 50 places into that table, which begins at index 62.
+        let mut connection = Connection::open();
+        let mut unanswered = 0;
         for round in 0..200 {
-            let new_entry = [&[0x41][..], &string(authorities[round % authorities.len()])].concat();
+            let new_entry = [
+                &[0x41][..],
+                &hpack_string(authorities[round % authorities.len()]),
+            ]
+            .concat();
             let old_entry = [0x80 + 62 + u8::try_from(round.min(50)).unwrap()];
             for field in [&new_entry[..], &old_entry] {
-                unanswered += u32::from(!connection.is_answered(field));
+                if !connection.is_answered(field) {
+                    unanswered += 1;
+                }
             }
         }
+
         side.expect("unanswered on one connection", unanswered, 0);
         side.expect(
             "empty, from the fixed table",

@@ -1,47 +1,54 @@
-//! The calls that CNI plugins get, and what the runtime makes of their answers.
+//! Compares the calls that CNI plugins get, and what the runtimes do with their answers.
 
 use lab::api::*;
 use lab::call;
 use lab::request::pod;
 use lab::runtime::CNI_CONFIG;
-use lab::shell::{eventually, program, sh, write};
+use lab::shell::{eventually, sh, write, write_script};
 use lab::twin::{Side, twin};
 use serde_json::{Value, json};
 
-/// Records its call, and then runs the script that the case has left for it, if any.
+/// A plugin that records each call, and then runs the script that [`set_script`] has left for it,
+/// if there is one.
 const SPY: &str = r#"name=${0##*/}
-printf '%s %s\t%s\t%s\n' $name $CNI_COMMAND "$(env | grep -iE '^CNI_|_proxy=' | sort | xargs)" "$(cat)" >>/run/spy/calls
+printf '%s %s\t%s\t%s\n' $name $CNI_COMMAND \
+    "$(env | grep -iE '^CNI_|_proxy=' | sort | xargs)" "$(cat)" >>/run/spy/calls
 [ ! -e /run/spy/$name.$CNI_COMMAND ] || . /run/spy/$name.$CNI_COMMAND"#;
 
 /// Makes spies named `first`, `second` and `third` the only plugins. Each gives the pod an address.
 fn install_spies(side: &Side) {
     for name in ["first", "second", "third"] {
-        program(&format!("/var/cni/{name}"), SPY);
+        write_script(&format!("/var/cni/{name}"), SPY);
         answer(
             name,
             json!({"ips": [{"version": "4", "address": "10.1.0.2/24"}]}),
         );
     }
+
     if !side.is_nacelle() {
         sh("sed -i s,/usr/lib/cni,/var/cni, /etc/containerd/config.toml");
     }
     side.configure("cni-bin-dir = ['/var/cni']", "");
 }
 
-fn on(plugin: &str, command: &str, script: &str) {
+/// Makes `plugin` run `script` whenever it is called with `command`.
+fn set_script(plugin: &str, command: &str, script: &str) {
     write(format!("/run/spy/{plugin}.{command}"), script);
 }
 
+/// Makes `plugin` answer ADD with `result`.
 fn answer(plugin: &str, result: Value) {
-    on(plugin, "ADD", &format!("echo '{result}'"));
+    set_script(plugin, "ADD", &format!("echo '{result}'"));
 }
 
+/// Returns a network configuration list that has these plugins.
 fn list(name: &str, version: &str, plugins: &[&str]) -> Value {
     let plugins: Vec<_> = plugins.iter().map(|name| json!({"type": name})).collect();
     json!({"name": name, "cniVersion": version, "plugins": plugins})
 }
 
-/// Replaces the network's file. containerd reads it a moment later, and then shows the network's name.
+/// Replaces the network's file, and waits until the runtime has read it. containerd reads it a
+/// moment later, and then shows the network's name in its status.
 fn use_file(side: &Side, path: &str, name: &str, text: &str) {
     sh("find /etc/cni/net.d -maxdepth 1 -type f -delete");
     write(path, text);
@@ -55,6 +62,7 @@ fn use_file(side: &Side, path: &str, name: &str, text: &str) {
     write("/run/spy/calls", "");
 }
 
+/// Makes `list` the node's network.
 fn use_list(side: &Side, list: &Value) {
     use_file(
         side,
@@ -64,17 +72,20 @@ fn use_list(side: &Side, list: &Value) {
     );
 }
 
+/// One call that a plugin has recorded.
 struct Call {
-    /// Such as `first ADD`.
+    /// The plugin and the command, such as `first ADD`.
     name: String,
     environment: String,
     input: Value,
 }
 
-/// The calls since the last time, without what differs from pod to pod.
+/// Returns the calls since this was last called. The pod's ID and its namespace's path are replaced
+/// by fixed words.
 fn take_calls() -> Vec<Call> {
     let text = sh(
-        r"sed -E 's,/var/run/netns/[a-z0-9-]+,PIN,; s/[0-9a-f]{64}/ID/g' /run/spy/calls; : >/run/spy/calls",
+        "sed -E 's,/var/run/netns/[a-z0-9-]+,PIN,; s/[0-9a-f]{64}/ID/g' /run/spy/calls; \
+         : >/run/spy/calls",
     );
     let parse = |line: &str| {
         let [name, environment, input] = line.split('\t').collect::<Vec<_>>()[..] else {
@@ -93,6 +104,7 @@ fn take_calls() -> Vec<Call> {
     text.lines().map(parse).collect()
 }
 
+/// Returns the calls' names, separated by commas.
 fn names(calls: &[Call]) -> String {
     calls
         .iter()
@@ -101,8 +113,10 @@ fn names(calls: &[Call]) -> String {
         .join(", ")
 }
 
+/// Notes which calls were made, with the environment and the input of each.
 fn note_calls(side: &Side, key: &str, calls: &[Call]) {
     side.note(format!("{key}: calls"), names(calls));
+
     for call in calls {
         side.note(
             format!("{key}: environment of {}", call.name),
@@ -125,20 +139,20 @@ fn run_and_remove(side: &Side, key: &str, config: PodSandboxConfig) -> Vec<Call>
         format!("{key}: addresses"),
         format!("{} {others:?}", network.ip),
     );
+
     side.try_stop_pod(&web.id).unwrap();
     let calls = take_calls();
     note_calls(side, key, &calls);
+
     side.remove_pod(&web.id);
     take_calls();
     calls
 }
 
+/// Returns the condition `NetworkReady` of the runtime's status.
 fn is_network_ready(side: &Side) -> bool {
-    let conditions = call!(side.runtime.status(StatusRequest::default()))
-        .unwrap()
-        .status
-        .unwrap()
-        .conditions;
+    let response = call!(side.runtime.status(StatusRequest::default())).unwrap();
+    let conditions = response.status.unwrap().conditions;
     conditions
         .iter()
         .any(|condition| condition.r#type == "NetworkReady" && condition.status)
@@ -153,7 +167,12 @@ fn plugins_get_the_same_arguments_and_results() {
             "io.kubernetes.cri.pod-annotations": true, "mac": true,
         });
         let plugins = json!([
-            {"type": "first", "capabilities": capabilities, "name": "own", "runtimeConfig": {"stale": 1}},
+            {
+                "type": "first",
+                "capabilities": capabilities,
+                "name": "own",
+                "runtimeConfig": {"stale": 1},
+            },
             {"Type": "second", "Capabilities": {"dns": true, "bandwidth": false}},
         ]);
         use_list(
@@ -161,12 +180,14 @@ fn plugins_get_the_same_arguments_and_results() {
             &json!({"name": "able", "cniVersion": "1.0.0", "plugins": plugins}),
         );
         run_and_remove(side, "plain pod", pod("plain"));
+
         let port = |host_port, protocol: Protocol, host_ip: &str| PortMapping {
             host_port,
             container_port: 80,
             protocol: protocol.into(),
             host_ip: host_ip.into(),
         };
+
         let full = pod("full").with(|pod| {
             pod.port_mappings = vec![
                 port(8080, Protocol::Tcp, ""),
@@ -182,8 +203,12 @@ fn plugins_get_the_same_arguments_and_results() {
         });
         run_and_remove(side, "full pod", full);
 
+        // The runtime converts each result to the network's version before the next plugin gets it.
         let rich = json!({
-            "Interfaces": [{"name": "veth1", "mtu": 1400}, {"NAME": "eth0", "sandbox": "/ns", "pciID": "1", "odd": 1}],
+            "Interfaces": [
+                {"name": "veth1", "mtu": 1400},
+                {"NAME": "eth0", "sandbox": "/ns", "pciID": "1", "odd": 1},
+            ],
             "IPs": [
                 {"version": "4", "interface": 0, "address": "10.1.0.1/24"},
                 {"version": "6", "interface": 1, "Address": "fd00::2/64", "gateway": "fd00::1"},
@@ -195,12 +220,16 @@ fn plugins_get_the_same_arguments_and_results() {
             "dns": {"search": ["lab"], "options": []},
             "vendor": "extra",
         });
-        let old = json!({"ip4": {"ip": "10.1.0.2/24", "routes": [{"dst": "0.0.0.0/0"}]}, "ip6": {"ip": "fd00::2/64"}});
+        let old = json!({
+            "ip4": {"ip": "10.1.0.2/24", "routes": [{"dst": "0.0.0.0/0"}]},
+            "ip6": {"ip": "fd00::2/64"},
+        });
         let in_version = |result: &Value, version: &str| {
             let mut result = result.clone();
             result["cniVersion"] = version.into();
             result
         };
+
         for (name, version, result) in [
             ("unversioned", "", old.clone()),
             ("v0.3.1", "0.3.1", rich.clone()),
@@ -236,11 +265,14 @@ fn the_same_files_make_the_network() {
                 r#"{"type": "absent"}"#,
             );
         }
+
+        // Runs a pod, and returns its ADD calls.
         let added = |key: &str| {
             let mut calls = run_and_remove(side, key, pod("web"));
             calls.retain(|call| call.name.ends_with("ADD"));
             calls
         };
+
         use_list(side, &list("extended", "1.0.0", &["first"]));
         side.expect(
             "a directory adds plugins",
@@ -265,7 +297,10 @@ fn the_same_files_make_the_network() {
             "second ADD, third ADD",
         );
 
-        let single = r#"{"Name": "single", "CNIVersion": "0.4.0", "type": "first", "plugins": [{"type": "third"}]}"#;
+        let single = concat!(
+            r#"{"Name": "single", "CNIVersion": "0.4.0", "#,
+            r#""type": "first", "plugins": [{"type": "third"}]}"#
+        );
         use_file(side, "/etc/cni/net.d/10-single.json", "single", single);
         side.expect(
             "a single plugin stays alone",
@@ -273,7 +308,8 @@ fn the_same_files_make_the_network() {
             "first ADD",
         );
 
-        for (name, single, several, right) in [
+        // A list may offer several versions, and the highest that the runtime knows is used.
+        for (name, version, versions, right) in [
             (
                 "highest",
                 "",
@@ -283,8 +319,8 @@ fn the_same_files_make_the_network() {
             ("both", "1.0.0", json!(["0.4.0"]), "1.0.0"),
             ("too-new", "2.0.0", json!(["0.4.0"]), "0.4.0"),
         ] {
-            let mut offering = list(name, single, &["first"]);
-            offering["cniVersions"] = several;
+            let mut offering = list(name, version, &["first"]);
+            offering["cniVersions"] = versions;
             use_list(side, &offering);
             side.expect(
                 format!("{name}: version"),
@@ -319,13 +355,14 @@ fn a_pod_stops_although_its_plugins_have_changed_or_complain() {
             ("busy", "echo busy >&2; exit 1", false),
         ] {
             let web = side.run_pod(pod(name));
-            on("first", "DEL", script);
+            set_script("first", "DEL", script);
             stops(&format!("stops when DEL says {name}"), &web.id, right);
-            on("first", "DEL", "");
+            set_script("first", "DEL", "");
         }
 
+        // A missing file is an error only while the pod's namespace still exists.
         let web = side.run_pod(pod("unpinned"));
-        on(
+        set_script(
             "first",
             "DEL",
             "echo $CNI_NETNS >/run/spy/pin; echo 'open x: no such file or directory' >&2; exit 1",
@@ -333,16 +370,21 @@ fn a_pod_stops_although_its_plugins_have_changed_or_complain() {
         stops("stops when a file is missing", &web.id, false);
         sh("umount $(cat /run/spy/pin); rm $(cat /run/spy/pin)");
         side.expect("address without a namespace", side.address(&web), "");
+
         stops(
             "stops when a file and the namespace are missing",
             &web.id,
             true,
         );
-        on("first", "DEL", "");
+        set_script("first", "DEL", "");
 
-        let [stale, dropped, upgrading, uninstalled] =
-            ["stale", "dropped", "upgrading", "uninstalled"].map(|name| side.run_pod(pod(name)));
-        on(
+        // These pods are started under one configuration, and stopped under others.
+        let stale = side.run_pod(pod("stale"));
+        let dropped = side.run_pod(pod("dropped"));
+        let upgrading = side.run_pod(pod("upgrading"));
+        let uninstalled = side.run_pod(pod("uninstalled"));
+
+        set_script(
             "second",
             "DEL",
             "tail -n 1 /run/spy/calls | grep -q reconfigured || { echo unauthorized >&2; exit 1; }",
@@ -380,13 +422,16 @@ fn plugins_may_be_slow_busy_or_talkative() {
     twin(|side| {
         install_spies(side);
         use_list(side, &list("asked", "1.1.0", &["first", "second"]));
-        on("first", "STATUS", "sleep 4");
+        set_script("first", "STATUS", "sleep 4");
         side.expect("ready after a slow STATUS", is_network_ready(side), true);
+
         note_calls(side, "status", &take_calls());
-        on("first", "STATUS", "exit 1");
+        set_script("first", "STATUS", "exit 1");
         side.expect("ready after a failed STATUS", is_network_ready(side), false);
 
         use_list(side, &list("plain", "1.0.0", &["first"]));
+
+        // A program cannot be executed while it is open for writing.
         let installer = std::fs::File::options()
             .append(true)
             .open("/var/cni/first")
@@ -405,12 +450,13 @@ fn plugins_may_be_slow_busy_or_talkative() {
 
         let flood =
             "echo a word for the log >&2; head -c 2000000 /dev/zero | tr '\\0' ' ' >&2 || exit 1";
-        on("first", "ADD", &format!("{flood}; . /run/spy/second.ADD"));
+        set_script("first", "ADD", &format!("{flood}; . /run/spy/second.ADD"));
         side.expect(
             "runs when a plugin says much",
             side.try_run_pod(pod("talkative")).is_ok(),
             true,
         );
+
         eventually("its words are logged", || {
             side.journal().contains("a word for the log")
         });
@@ -420,7 +466,7 @@ fn plugins_may_be_slow_busy_or_talkative() {
             ("addressless", "echo {}"),
             ("garbled", "echo nonsense"),
         ] {
-            on("first", "ADD", script);
+            set_script("first", "ADD", script);
             take_calls();
             side.expect(
                 format!("{name}: runs"),
@@ -444,6 +490,7 @@ fn plugins_get_the_proxy_if_the_setting_says_so() {
         let has_proxy =
             || is_network_ready(side) && take_calls()[0].environment.contains("HTTPS_PROXY");
         side.expect("proxy by default", has_proxy(), false);
+
         side.configure("cni-bin-dir = ['/var/cni']\ncni-proxy = true", "");
         side.expect("proxy with the setting", has_proxy(), true);
     });

@@ -1,10 +1,11 @@
-//! Commands in an app, programs that cannot be executed, and the log.
+//! Compares commands in an app, programs that cannot be executed, and the records in an app's log.
 
 use lab::image::{Image, Layer};
 use lab::request::{app, idle, pod};
-use lab::shell::{eventually, program, sh, tool, try_sh, until};
+use lab::shell::{eventually, sh, tool, try_sh, until, write_script};
 use lab::twin::{Side, twin};
 
+/// Runs a command in an app. Returns its exit code and output, or the code of the call's error.
 fn outcome(side: &Side, id: &str, command: &[&str], timeout: i64) -> String {
     match side.try_exec(id, command, timeout) {
         Ok(done) => format!(
@@ -17,12 +18,13 @@ fn outcome(side: &Side, id: &str, command: &[&str], timeout: i64) -> String {
     }
 }
 
+/// A script that leaves a child in the background, which prints after the script has ended.
 const LATE_CHILD: &str = "(sleep 1.5; echo late) & echo early";
 
 #[test]
 fn commands_give_the_same_answers() {
     twin(|side| {
-        let id = side.add(&side.quick_pod(), idle("app"));
+        let id = side.add(&side.run_host_network_pod(), idle("app"));
         for (name, script, timeout) in [
             (
                 "both streams",
@@ -37,6 +39,7 @@ fn commands_give_the_same_answers() {
         ] {
             side.note(name, outcome(side, &id, &["sh", "-c", script], timeout));
         }
+
         for megabytes in [16, 20] {
             let flood = side.try_exec(
                 &id,
@@ -48,21 +51,25 @@ fn commands_give_the_same_answers() {
                 .map_err(|_| "too long for the client");
             side.note(format!("{megabytes} MB of output"), format!("{length:?}"));
         }
+
         side.expect(
             "streamed, with a child in the background",
             sh(&format!("crictl exec {id} sh -c '{LATE_CHILD}'")),
             "early\nlate",
         );
-        let deaf = side.add(
+
+        let without_input = side.add(
             &side.run_pod(pod("deaf")),
             app("app", "while sleep 0.2; do echo heard; done"),
         );
-        let attach = format!("head -n 3 <(crictl attach -i {deaf} </dev/null 2>/dev/null) | wc -l");
+        let attach =
+            format!("head -n 3 <(crictl attach -i {without_input} </dev/null 2>/dev/null) | wc -l");
         side.expect(
             "attached with input to an app that takes none",
             sh(&attach),
             3,
         );
+
         side.configure("exec-sync-awaits-output = true", "");
         side.expect(
             "awaited, with a child in the background",
@@ -87,7 +94,8 @@ fn a_program_that_cannot_be_executed_says_why() {
             .program("dynamic", dynamic)
             .program("foreign", foreign);
         side.publish("lab/broken:latest", &Image::busybox().layer(programs));
-        let web = side.quick_pod();
+
+        let web = side.run_host_network_pod();
         let host = side.add(&web, idle("host").of_image("lab/broken"));
         let create = |program: &str| {
             let config =
@@ -96,6 +104,8 @@ fn a_program_that_cannot_be_executed_says_why() {
                 .unwrap()
         };
 
+        // These programs are found, and then the kernel refuses them. The app starts, and exits
+        // with the reason in its log.
         for (program, error, explanation) in [
             ("/plain", "exec format error", "has no #! line"),
             (
@@ -122,12 +132,15 @@ fn a_program_that_cannot_be_executed_says_why() {
                 side.try_start(&id).is_ok(),
                 true,
             );
-            let (status, log) = (side.wait_for_exit(&id), side.log(&id).stderr);
+
+            let status = side.wait_for_exit(&id);
+            let log = side.log(&id).stderr;
             let ending = format!(
                 "{} {} {:?}",
                 status.exit_code, status.reason, status.message
             );
             side.expect(format!("{program}: status"), ending, "255 Error \"\"");
+
             let first_line = log.lines().next().unwrap_or_default();
             side.expect(
                 format!("{program}: first line"),
@@ -139,6 +152,7 @@ fn a_program_that_cannot_be_executed_says_why() {
                 log.contains(explanation),
                 true,
             );
+
             let probe = side.try_exec(&host, &[program], 0).unwrap();
             side.expect(
                 format!("{program}: probe"),
@@ -147,6 +161,7 @@ fn a_program_that_cannot_be_executed_says_why() {
             );
         }
 
+        // These are not executable files at all, so the start itself fails.
         for program in [
             "absent",
             "/absent",
@@ -159,6 +174,7 @@ fn a_program_that_cannot_be_executed_says_why() {
                 format!("code of StartContainer: {program}"),
                 format!("{:?}", side.try_start(&id).unwrap_err().code()),
             );
+
             let status = side.status(&id);
             let ending = format!(
                 "{} {} {}",
@@ -182,12 +198,12 @@ fn a_program_that_cannot_be_executed_says_why() {
 #[test]
 fn the_log_has_the_same_records() {
     twin(|side| {
-        let web = side.quick_pod();
+        let web = side.run_host_network_pod();
         let line = |length: usize| format!("head -c {length} /dev/zero | tr '\\0' x");
         for (name, script, terminal) in [
             (
                 "line-ends",
-                r"printf 'a\r\nb\rc\n\n\r\n\r\r\n d \n'".into(),
+                r"printf 'a\r\nb\rc\n\n\r\n\r\r\n d \n'".to_owned(),
                 false,
             ),
             ("binary", r"printf '\0\377\033[0m\303\n'".into(), false),
@@ -225,10 +241,9 @@ fn the_log_has_the_same_records() {
                 true,
             ),
         ] {
-            let script: String = script;
-            let path = side
-                .wait_for_exit(&side.add(&web, app(name, &script).with(|app| app.tty = terminal)))
-                .log_path;
+            let config = app(name, &script).with(|app| app.tty = terminal);
+            let path = side.wait_for_exit(&side.add(&web, config)).log_path;
+
             let bytes = std::fs::read(&path).unwrap();
             let mut records: Vec<_> = bytes
                 .split_inclusive(|byte| *byte == b'\n')
@@ -245,7 +260,7 @@ fn the_log_has_the_same_records() {
     });
 }
 
-/// A record without its time. A long one is shortened to its start and its length.
+/// Returns a log record's first 30 bytes after its time, and their whole length.
 fn describe_record(record: &[u8]) -> String {
     let rest = record.splitn(2, |byte| *byte == b' ').nth(1).unwrap();
     format!(
@@ -255,23 +270,25 @@ fn describe_record(record: &[u8]) -> String {
     )
 }
 
-/// Runs `crictl exec` as the unit `name`, and returns once its command has begun. The command and a child of it wait for
-/// the file `/go`, and then create `/NAME.done` and `/NAME.child`.
+/// Runs `crictl exec` as the unit `name`, and returns once its command has begun. The command and a
+/// child of it wait for the file `/go`, and then create `/NAME.done` and `/NAME.child`.
 fn begin_exec(side: &Side, id: &str, name: &str, flags: &str) {
     let wait = "until [ -e /go ]; do sleep 0.05; done";
-    let child = format!("trap : HUP; touch /{name}.begun; {wait}; touch /{name}.child");
-    let script = format!("({child}) >/dev/null 2>&1 & {wait}; touch /{name}.done");
+    // The shells write their last files themselves. A `touch` could be killed by the SIGHUP at the
+    // command's end, and would not be counted among the command's processes.
+    let child = format!("trap : HUP; touch /{name}.begun; {wait}; : >/{name}.child");
+    let script = format!("({child}) >/dev/null 2>&1 & {wait}; : >/{name}.done");
     let crictl = format!(
         "{} exec {flags} {id} sh -c '{script}'",
         tool("crictl").display()
     );
-    // `script` gives it a terminal, and `sleep` an input that stays open.
+    // `script` gives crictl a terminal, and `sleep` gives it an input that stays open.
     let client = if flags == "-it" {
         format!("sleep 1000 | script -qec \"{crictl}\" /dev/null")
     } else {
         crictl
     };
-    program(
+    write_script(
         &format!("/var/clients/{name}"),
         &format!("{client}; echo $? >/run/{name}.code"),
     );
@@ -284,15 +301,17 @@ fn begin_exec(side: &Side, id: &str, name: &str, flags: &str) {
     );
 }
 
-/// A script that prints how many processes the command has, with its child.
+/// Returns a script that counts the processes of the command `name`, including its child.
 fn count_processes(name: &str) -> String {
-    format!("pgrep -f '[/]{name}.begun' | wc -l")
+    format!("grep -ls '[/]{name}.begun' /proc/[0-9]*/cmdline | wc -l")
 }
 
 #[test]
 fn a_command_outlives_the_runtime_but_not_its_client() {
     twin(|side| {
-        let id = side.add(&side.quick_pod(), idle("app"));
+        let id = side.add(&side.run_host_network_pod(), idle("app"));
+
+        // The runtime is killed under the first command, and stopped under the next two.
         begin_exec(side, &id, "killed", "");
         sh("systemctl kill --signal KILL --kill-whom main runtime");
         side.restart();
@@ -303,6 +322,7 @@ fn a_command_outlives_the_runtime_but_not_its_client() {
         let code = until("the client ends", || try_sh("grep . /run/stopped.code"));
         side.expect("client's exit code when the runtime stops", code, 1);
 
+        // These commands lose their clients instead.
         for (name, flags) in [("left", ""), ("left-terminal", "-it")] {
             begin_exec(side, &id, name, flags);
             sh(&format!("systemctl kill --signal KILL {name}"));
@@ -310,6 +330,8 @@ fn a_command_outlives_the_runtime_but_not_its_client() {
                 matches!(side.exec(&id, &count_processes(name)).as_str(), "0" | "1")
             });
         }
+
+        // Whatever has survived now creates its file.
         side.exec(&id, "touch /go");
         for (name, right) in [
             ("killed", "begun child done"),

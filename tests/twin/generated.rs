@@ -1,9 +1,13 @@
-//! Random cases. `hack/twin` runs many, from any seed.
+//! Compares the runtimes on random cases. `hack/twin` can run more of them, from any seed.
 
 use lab::twin::generated::check_seeds;
 
+/// Returns the number in an environment variable, or `default` if the variable is not set.
 fn setting(variable: &str, default: u64) -> u64 {
-    std::env::var(variable).map_or(default, |text| text.parse().unwrap())
+    match std::env::var(variable) {
+        Ok(text) => text.parse().unwrap(),
+        Err(_) => default,
+    }
 }
 
 #[test]

@@ -1,26 +1,32 @@
-//! What layers unpack to.
+//! Compares the files that the runtimes unpack from layers.
 
 use lab::image::{Compression, EntryType, Image, Layer};
 use lab::request::app;
+use lab::shell::tool;
 use lab::twin::{Side, twin};
 
-/// What `script` says in busybox with these layers on top.
-fn look(side: &Side, name: &str, layers: impl IntoIterator<Item = Layer>, script: &str) -> String {
-    look_in(
-        side,
-        name,
-        &layers.into_iter().fold(Image::busybox(), Image::layer),
-        script,
-    )
+/// Returns the output of `script` in busybox with these layers on top.
+fn output_with_layers(
+    side: &Side,
+    name: &str,
+    layers: impl IntoIterator<Item = Layer>,
+    script: &str,
+) -> String {
+    let mut image = Image::busybox();
+    for layer in layers {
+        image = image.layer(layer);
+    }
+    output_in_image(side, name, &image, script)
 }
 
-fn look_in(side: &Side, name: &str, image: &Image, script: &str) -> String {
+/// Pulls `image` as `lab/{name}`, and returns the output of `script` in it, or "the pull fails".
+fn output_in_image(side: &Side, name: &str, image: &Image, script: &str) -> String {
     let image_name = format!("lab/{name}:latest");
     side.registry.push(&image_name, image);
     if side.try_pull(&image_name, None).is_err() {
         return "the pull fails".into();
     }
-    let pod = side.quick_pod();
+    let pod = side.run_host_network_pod();
     let output = side.output_of(&pod, app("app", script).of_image(&image_name));
     side.remove_pod(&pod.id);
     output
@@ -61,6 +67,8 @@ fn odd_entries() {
             .entry(EntryType::GNULongName, "././@LongLink", 0, "", b"long\0")
             .pax("path", b"short")
             .file("plain", "");
+
+        // Each case has its key, a script, and what the script must print.
         let cases = [
             ("a directory over a file", "cat a/b", "over a file"),
             (
@@ -95,8 +103,9 @@ fn odd_entries() {
             .iter()
             .map(|(_, script, _)| format!("echo $({script}); "))
             .collect();
-        let output = look(side, "odd", [lower, upper], &script);
+        let output = output_with_layers(side, "odd", [lower, upper], &script);
         assert_eq!(output.lines().count(), cases.len(), "{output}");
+
         for ((key, _, right), line) in cases.iter().zip(output.lines()) {
             side.expect(*key, line, right);
         }
@@ -109,7 +118,7 @@ fn odd_entries() {
         let own = layer().file("a", "").file("a/b", "");
         side.expect(
             "a directory over its own layer's file",
-            look(side, "own", [own], "true"),
+            output_with_layers(side, "own", [own], "true"),
             "the pull fails",
         );
     });
@@ -119,10 +128,12 @@ fn odd_entries() {
 fn a_zstd_layer_with_a_long_window() {
     twin(|side| {
         let mut image = Image::busybox();
-        // These take turns, though each needs the one below it.
+        // Only one window of this size is decoded at a time, although each layer needs the one
+        // below it.
         for name in ["a", "b", "c"] {
             let tar = layer().file(&format!("dir/{name}"), name).finish();
-            // A frame with a window of 256 MiB, and one last block that is not compressed.
+            // The blob is a zstd frame with a window of 256 MiB, and one block that is not
+            // compressed.
             let block_header = (u32::try_from(tar.len()).unwrap() << 3 | 1).to_le_bytes();
             let blob = [
                 &[0x28, 0xb5, 0x2f, 0xfd, 0, 18 << 3][..],
@@ -132,12 +143,18 @@ fn a_zstd_layer_with_a_long_window() {
             .concat();
             image = image.blob(lab::image::digest(&tar), Compression::Zstd, blob);
         }
-        side.expect("files", look_in(side, "long", &image, "cat dir/*"), "abc");
+
+        side.expect(
+            "files",
+            output_in_image(side, "long", &image, "cat dir/*"),
+            "abc",
+        );
     });
 }
 
-/// Where containerd departs from the image specification.
-fn note_layers_that_lean_on_lower_ones(
+/// Notes three cases in which containerd departs from the image specification. `link`, `whiteout`
+/// and `root` are the outputs that nacelle must give.
+fn note_layers_that_depend_on_lower_ones(
     side: &Side,
     prefix: &str,
     [link, whiteout, root]: [&str; 3],
@@ -148,8 +165,9 @@ fn note_layers_that_lean_on_lower_ones(
             .file("real/old", "")
             .symlink("link", "real")
     };
+
     let through_link = layer().file("link/new", "");
-    let seen = look(
+    let seen = output_with_layers(
         side,
         "link",
         [lower(), through_link],
@@ -161,15 +179,15 @@ fn note_layers_that_lean_on_lower_ones(
         .file(".wh.real", "")
         .dir("real", 0o755)
         .file("real/new", "");
-    let seen = look(side, "remade", [lower(), remade], "echo $(ls real)");
+    let seen = output_with_layers(side, "remade", [lower(), remade], "echo $(ls real)");
     side.expect(
         format!("{prefix}a directory that is deleted and made again"),
         seen,
         whiteout,
     );
 
-    let emptied = Layer::busybox("/bin/busybox".as_ref()).file(".wh..wh..opq", "");
-    let seen = look(
+    let emptied = Layer::busybox(&tool("busybox-static")).file(".wh..wh..opq", "");
+    let seen = output_with_layers(
         side,
         "emptied",
         [lower(), emptied],
@@ -181,7 +199,7 @@ fn note_layers_that_lean_on_lower_ones(
 #[test]
 fn layers_that_lean_on_lower_ones() {
     twin(|side| {
-        note_layers_that_lean_on_lower_ones(
+        note_layers_that_depend_on_lower_ones(
             side,
             "by default: ",
             ["symbolic link:777 new old", "new", "hidden"],
@@ -190,7 +208,7 @@ fn layers_that_lean_on_lower_ones() {
             layer().file("file", "lower"),
             layer().hard_link("link", "file"),
         ];
-        let seen = look(side, "linked", linked, "echo $(cat link; stat -c :%a file)");
+        let seen = output_with_layers(side, "linked", linked, "echo $(cat link; stat -c :%a file)");
         side.expect("a hard link to a lower file", seen, "lower:644");
 
         side.configure("unpack-like-containerd = true", "");
@@ -198,7 +216,7 @@ fn layers_that_lean_on_lower_ones() {
         for name in ["lab/link", "lab/remade", "lab/emptied"] {
             side.remove_image(name);
         }
-        note_layers_that_lean_on_lower_ones(
+        note_layers_that_depend_on_lower_ones(
             side,
             "like containerd: ",
             ["directory:1777 new", "new old", "shown"],

@@ -1,4 +1,5 @@
-//! Cases that run on nacelle and on containerd, and must see the same. `lab::twin` says how.
+//! Cases that run on nacelle and on containerd, and must observe the same on both. `lab::twin`
+//! explains how they run.
 
 mod authority;
 mod calls;

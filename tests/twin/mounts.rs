@@ -1,4 +1,4 @@
-//! The order, overlap and flags of an app's mounts, and its devices.
+//! Compares the order, overlap and flags of an app's mounts, and its devices.
 
 use lab::api::*;
 use lab::request::{app, idle, number, pod, volume};
@@ -7,6 +7,7 @@ use lab::twin::generated::with_twins;
 use lab::twin::twin;
 use lab::{node, sh};
 
+/// Returns the choice of a read-only volume.
 fn read_only(source: &str, destination: &str, propagation: Propagation) -> AppChoice {
     AppChoice::Volume {
         source: source.into(),
@@ -16,6 +17,7 @@ fn read_only(source: &str, destination: &str, propagation: Propagation) -> AppCh
     }
 }
 
+/// Returns a case whose app has these choices, in a privileged pod on the host's network.
 fn with_app(app: Vec<AppChoice>) -> Case {
     Case {
         pod: vec![PodChoice::HostNetwork, PodChoice::PrivilegedPod],
@@ -43,7 +45,7 @@ fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
                 .contains(" from=/ ")
         );
 
-        // What Calico's init container asks for, and what storage drivers do.
+        // Calico's init container and storage drivers ask for volumes like these.
         for path in ["/sys/fs", "/dev", "/etc"] {
             let shared = read_only(path, path, Propagation::Bidirectional);
             let notes = twins.run(&with_app(vec![AppChoice::Privileged, shared]));
@@ -63,6 +65,8 @@ fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
             );
         }
 
+        // A link in the image must not lead the pod's /etc/hosts into a volume that propagates to
+        // the host.
         let shared = read_only("/run", "/run", Propagation::Bidirectional);
         let image = vec![ImageChoice::Symlink {
             path: "etc/hosts".into(),
@@ -90,6 +94,9 @@ fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
     });
 }
 
+/// The file that says whether the kernel is in FIPS mode. Not every kernel has it.
+const FIPS_ENABLED: &str = "/proc/sys/crypto/fips_enabled";
+
 #[test]
 fn only_what_runc_allows_is_mounted_in_proc() {
     with_twins(|twins| {
@@ -102,18 +109,14 @@ fn only_what_runc_allows_is_mounted_in_proc() {
                 .get("outcome")
                 .to_owned()
         };
+
         let file = "/var/twin/plain/file";
         assert_eq!(outcome(&[(file, "/proc/sys/kernel/ns_last_pid")]), "ran");
-        // Not every kernel has this file. The test VM's does.
-        let fips = "/proc/sys/crypto/fips_enabled";
-        assert_eq!(
-            outcome(&[(file, fips)]),
-            if std::fs::exists(fips).unwrap() {
-                "ran"
-            } else {
-                "refused"
-            }
-        );
+
+        // A file that the kernel lacks cannot be covered, even if runc allows its path.
+        if !std::fs::exists(FIPS_ENABLED).unwrap() {
+            assert_eq!(outcome(&[(file, FIPS_ENABLED)]), "refused");
+        }
         assert_eq!(
             outcome(&[("/proc", "/host/proc"), ("/proc/sys", "/host/proc/sys")]),
             "ran"
@@ -123,6 +126,20 @@ fn only_what_runc_allows_is_mounted_in_proc() {
             "refused"
         );
         assert_eq!(outcome(&[("/var/twin/plain/empty", "/proc")]), "refused");
+    });
+}
+
+#[test]
+#[ignore = "needs a kernel with /proc/sys/crypto/fips_enabled, which the test VM has"]
+fn a_volume_may_cover_fips_enabled_in_proc() {
+    assert!(
+        std::fs::exists(FIPS_ENABLED).unwrap(),
+        "this needs {FIPS_ENABLED}"
+    );
+
+    with_twins(|twins| {
+        let cover = read_only("/var/twin/plain/file", FIPS_ENABLED, Propagation::Private);
+        assert_eq!(twins.run(&with_app(vec![cover])).get("outcome"), "ran");
     });
 }
 
@@ -148,6 +165,7 @@ fn an_images_odd_root_and_dev_do_not_keep_it_from_running() {
                 ["mode=40755 owner=0:0"; 2]
             );
         }
+
         let image = vec![ImageChoice::Symlink {
             path: "dev".into(),
             target: "/devices".into(),
@@ -164,6 +182,7 @@ fn an_images_odd_root_and_dev_do_not_keep_it_from_running() {
     });
 }
 
+/// On cgroup v2 an app has a cgroup namespace of its own, so its cgroup's path is `/` instead.
 #[test]
 fn an_app_finds_its_id_in_its_cgroups_path_on_v1() {
     with_twins(|twins| {
@@ -179,13 +198,14 @@ fn an_app_finds_its_id_in_its_cgroups_path_on_v1() {
 #[test]
 fn devices_and_programs_work_wherever_an_app_puts_them() {
     twin(|side| {
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let run = |script: &str| side.output_of(&pod, app("app", script));
         side.expect(
             "a harmless node",
             run("mkdir /c; mknod /c/null c 1 3; echo x >/c/null && echo written"),
             "written",
         );
+
         let refused = "head: /kmsg: Operation not permitted";
         side.expect(
             "any other node",
@@ -218,7 +238,7 @@ fn devices_and_programs_work_wherever_an_app_puts_them() {
 fn a_read_only_mount_of_the_host_stays_so_unless_the_operator_says_otherwise() {
     twin(|side| {
         sh("mkdir /var/kept; mount --bind -o ro /var/kept /var/kept");
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let write = app("write", "touch /data/file && echo written || echo denied")
             .mounting(volume("/var/kept", "/data"));
         side.expect(
@@ -226,6 +246,7 @@ fn a_read_only_mount_of_the_host_stays_so_unless_the_operator_says_otherwise() {
             side.output_of(&pod, write.clone()),
             "denied",
         );
+
         side.configure("containerd-quirk = ['remount-read-only-volumes']", "");
         side.expect(
             "writing with the quirk",
@@ -238,12 +259,13 @@ fn a_read_only_mount_of_the_host_stays_so_unless_the_operator_says_otherwise() {
 #[test]
 fn a_device_can_belong_to_the_apps_user() {
     twin(|side| {
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let owner = |uid, gid| {
             let config = app("owner", "stat -c %u:%g /dev/given").with(|app| {
-                (app.security().run_as_user, app.security().run_as_group) =
-                    (number(uid), number(gid));
-                let (host_path, container_path) = ("/dev/zero".into(), "/dev/given".into());
+                app.security().run_as_user = number(uid);
+                app.security().run_as_group = number(gid);
+                let host_path = "/dev/zero".into();
+                let container_path = "/dev/given".into();
                 app.devices.push(Device {
                     host_path,
                     container_path,
@@ -252,8 +274,10 @@ fn a_device_can_belong_to_the_apps_user() {
             });
             side.output_of(&pod, config)
         };
+
         sh("chown 0:6 /dev/zero");
         side.expect("by default", owner(107, 108), "0:6");
+
         side.configure(
             "device-ownership-from-security-context = true",
             "device_ownership_from_security_context = true",
@@ -274,6 +298,7 @@ fn probes_run_in_an_app_that_has_no_dev_null() {
             side.exec(&replaced, "cat; echo probed"),
             "probed",
         );
+
         let emptied = side.add(
             &pod,
             idle("emptied")

@@ -1,4 +1,5 @@
-//! What a process finds when it starts: its user, capabilities, limits, processors, directory and files.
+//! Compares what a process finds when it starts: its user, capabilities, limits, processors,
+//! working directory and files.
 
 use lab::api::*;
 use lab::image::{Image, Layer};
@@ -7,10 +8,12 @@ use lab::sh;
 use lab::shell::write;
 use lab::twin::twin;
 
+/// Makes an app run as the user `uid`.
 fn as_user(uid: i64, config: ContainerConfig) -> ContainerConfig {
     config.with(|app| app.security().run_as_user = number(uid))
 }
 
+/// Returns an app that adds and drops these capabilities, and prints its bounding set.
 fn with_capabilities(add: &[&str], drop: &[&str]) -> ContainerConfig {
     let names = |names: &[&str]| names.iter().map(ToString::to_string).collect();
     let asked = Capability {
@@ -25,7 +28,7 @@ fn with_capabilities(add: &[&str], drop: &[&str]) -> ContainerConfig {
 #[test]
 fn a_misspelled_capability_is_ignored_and_a_prefixed_one_grants_nothing() {
     twin(|side| {
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let bounding = |add, drop| side.output_of(&pod, with_capabilities(add, drop));
         side.expect(
             "a misspelled drop",
@@ -42,6 +45,7 @@ fn a_misspelled_capability_is_ignored_and_a_prefixed_one_grants_nothing() {
             bounding(&["KILL", "CHOWN"], &["ALL", "CAP_CHOWN"]),
             "0x20",
         );
+
         if side.is_nacelle() {
             assert!(
                 side.journal()
@@ -60,13 +64,14 @@ fn a_misspelled_capability_is_ignored_and_a_prefixed_one_grants_nothing() {
 #[test]
 fn a_plain_pod_takes_a_privileged_app_if_the_request_calls_it_privileged() {
     twin(|side| {
-        let mut pod = side.quick_pod();
+        let mut pod = side.run_host_network_pod();
         let debug = app("debug", "mount -t tmpfs tmpfs /tmp && echo mounted").privileged();
         side.expect(
             "as the pod was",
             side.try_create(&pod, debug.clone()).is_ok(),
             false,
         );
+
         pod.config.security().privileged = true;
         side.expect(
             "as kubectl debug asks",
@@ -86,9 +91,10 @@ fn an_app_sees_the_hosts_processes_only_through_its_pod() {
         .in_pid_namespace(NamespaceMode::Node);
         side.expect(
             "in a plain pod",
-            side.output_of(&side.quick_pod(), look.clone()),
+            side.output_of(&side.run_host_network_pod(), look.clone()),
             "no",
         );
+
         let host = pod("host")
             .on_host_network()
             .with(|pod| pod.namespaces().pid = NamespaceMode::Node.into());
@@ -114,7 +120,7 @@ fn the_operator_chooses_the_rlimits() {
         }
         let script = "echo $(ulimit -Sl) $(ulimit -Hl) $(ulimit -Hn) $(ulimit -Sc)";
         let id = side.add(
-            &side.quick_pod(),
+            &side.run_host_network_pod(),
             app("limited", &format!("{script}; exec sleep 1000")),
         );
         side.wait_for_output(&id, "\n");
@@ -134,8 +140,10 @@ fn apps_get_the_processors_that_systemd_keeps_from_its_units() {
         sh("systemctl daemon-reload");
         side.restart();
         assert_eq!(sh("systemd-run --quiet --pipe nproc"), "1");
-        let pod = side.quick_pod();
+
+        let pod = side.run_host_network_pod();
         side.expect("app", side.output_of(&pod, app("count", "nproc")), &all);
+
         let list = sh("sed -n 's/^Cpus_allowed_list:\\t//p' /proc/self/status");
         let pinned = app("pinned", "nproc").with(|app| app.resources().cpuset_cpus = list);
         side.expect("app with a cpuset", side.output_of(&pod, pinned), &all);
@@ -150,12 +158,14 @@ fn apps_get_the_processors_that_systemd_keeps_from_its_units() {
 #[test]
 fn the_working_directory_may_be_on_a_volume_that_refuses_root() {
     twin(|side| {
-        // Like NFS with root_squash: the pod's root has no power over files whose owner is outside its user namespace.
+        // The volume acts like NFS with root_squash, because the pod's root has no power over files
+        // whose owner is outside its user namespace.
         const FIRST: u32 = 1 << 20;
         sh(&format!(
             "install -d -m 070 -o 1 -g {} /var/squashed",
             FIRST + 1000
         ));
+
         let range = vec![IdMapping {
             container_id: 0,
             host_id: FIRST,
@@ -187,7 +197,7 @@ fn the_working_directory_may_be_on_a_volume_that_refuses_root() {
 #[test]
 fn kubelet_names_the_user_and_so_leaves_the_images_group_out() {
     twin(|side| {
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let ids = app("ids", "echo $(id -u):$(id -g)");
         side.publish(
             "twin/grouped:1",
@@ -203,6 +213,7 @@ fn kubelet_names_the_user_and_so_leaves_the_images_group_out() {
             side.output_of(&pod, ids.clone().of_image("twin/grouped:1")),
             "1003:1004",
         );
+
         side.publish(
             "twin/no-group:1",
             &Image::busybox().with("User", "1003:nosuch"),
@@ -223,11 +234,12 @@ fn account_files_are_read_leniently_but_never_make_root() {
             "twin/accounts:1",
             &Image::busybox().layer(Layer::default().file("etc/passwd", passwd)),
         );
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let named = |name: &str| {
             let config = app(name, "echo $(id -u):$(id -g) $HOME").of_image("twin/accounts:1");
             config.with(|app| app.security().run_as_username = name.into())
         };
+
         side.expect(
             "no group ID",
             side.output_of(&pod, named("short")),
@@ -246,7 +258,7 @@ fn home_comes_from_the_passwd_file_that_the_app_has_now() {
     twin(|side| {
         write("/var/passwd", "app:x:1000:0::/mounted:\n");
         let id = side.add(
-            &side.quick_pod(),
+            &side.run_host_network_pod(),
             as_user(1000, idle("app")).mounting(volume("/var/passwd", "/etc/passwd")),
         );
         side.expect(
@@ -254,11 +266,13 @@ fn home_comes_from_the_passwd_file_that_the_app_has_now() {
             side.exec(&id, "tr '\\0' '\\n' </proc/1/environ | grep ^HOME="),
             "HOME=/mounted",
         );
+
         write("/var/passwd", "app:x:1000:0::/changed:\n");
         side.expect("a later exec", side.exec(&id, "echo $HOME"), "/changed");
     });
 }
 
+/// The image's `StopSignal` is not the name of any signal.
 #[test]
 fn a_stop_signal_that_is_none_does_not_keep_an_image_from_running() {
     twin(|side| {
@@ -268,7 +282,7 @@ fn a_stop_signal_that_is_none_does_not_keep_an_image_from_running() {
         );
         let script = "trap 'exit 15' TERM; echo ready; sleep 1000 & wait";
         let id = side.add(
-            &side.quick_pod(),
+            &side.run_host_network_pod(),
             app("app", script).of_image("twin/odd-signal:1"),
         );
         side.wait_for_output(&id, "ready");
@@ -288,7 +302,7 @@ fn a_user_that_the_app_drops_to_can_open_its_output() {
             "su -s /bin/sh nobody -c 'echo written >/dev/stdout' 2>/dev/null || echo denied";
         side.expect(
             "output after a change of user",
-            side.output_of(&side.quick_pod(), app("app", script)),
+            side.output_of(&side.run_host_network_pod(), app("app", script)),
             "written",
         );
     });
@@ -308,6 +322,7 @@ fn dns_options_may_have_spaces_but_no_line_break() {
                     .with(|pod| pod.dns_config = Some(dns)),
             )
         };
+
         let pod = with_options("spaces", &["ndots:2 timeout:1", "edns0 "]).unwrap();
         let file = side.output_of(&pod, app("app", "sed 's/$/|/' /etc/resolv.conf"));
         side.expect("resolv.conf", file, "options ndots:2 timeout:1 edns0 |");
@@ -323,7 +338,7 @@ fn dns_options_may_have_spaces_but_no_line_break() {
 #[ignore = "needs the hugetlb controller, which the test VM has"]
 fn each_app_has_its_huge_page_limit_unless_the_operator_says_otherwise() {
     twin(|side| {
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let is_limited = |name: &str| {
             let limit = HugepageLimit {
                 page_size: "2MB".into(),
@@ -337,7 +352,9 @@ fn each_app_has_its_huge_page_limit_unless_the_operator_says_otherwise() {
                 format!("find /sys/fs/cgroup -path '*{id}*/hugetlb.2MB.[ml]*' -exec cat {{}} +");
             sh(&files).lines().any(|line| line == "4194304")
         };
+
         side.expect("huge page limit of an app", is_limited("plain"), true);
+
         side.configure("containerd-quirk = ['ignore-hugepage-limits']", "");
         side.expect("with the quirk", is_limited("quirky"), false);
     });
@@ -346,7 +363,7 @@ fn each_app_has_its_huge_page_limit_unless_the_operator_says_otherwise() {
 #[test]
 fn a_terminal_has_its_name_and_can_be_closed_and_opened_again() {
     twin(|side| {
-        let pod = side.quick_pod();
+        let pod = side.run_host_network_pod();
         let on_terminal =
             |script: &str| side.output_of(&pod, app("app", script).with(|app| app.tty = true));
         side.expect(
@@ -359,7 +376,8 @@ fn a_terminal_has_its_name_and_can_be_closed_and_opened_again() {
             side.output_of(&pod, app("app", "readlink /proc/self/fd/0")),
             "/dev/null",
         );
-        // As systemd does with its console.
+
+        // systemd closes and reopens its console like this.
         let reopening =
             "exec </dev/null >/dev/null 2>&1; sleep 1; echo later >/dev/console; sleep 1";
         side.expect("output after a pause", on_terminal(reopening), "later");

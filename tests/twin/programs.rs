@@ -1,4 +1,4 @@
-//! Real programs from Debian's packages, under a real kubelet.
+//! Compares the runtimes on real programs from Debian's packages, under a real kubelet.
 
 use lab::cluster::{Cluster, container};
 use lab::image::{Image, Layer};
@@ -8,7 +8,8 @@ use lab::twin::{Side, twin};
 use lab::{debian, eventually, sh};
 use serde_json::json;
 
-/// The four share a cluster, and debootstrap, which is the slowest, works while the others are tried.
+/// The four programs share a cluster. debootstrap is the slowest, so it runs while the others are
+/// checked.
 #[test]
 fn postgresql_nginx_java_and_debootstrap() {
     twin(|side| {
@@ -25,7 +26,8 @@ fn postgresql_nginx_java_and_debootstrap() {
     });
 }
 
-/// As a chart for the restricted Pod Security Standard runs it, and with a read-only root.
+/// Starts PostgreSQL as a chart for the restricted Pod Security Standard would, and with a
+/// read-only root.
 fn start_postgresql(side: &Side, cluster: &Cluster) {
     let accounts = Layer::default()
         .file(
@@ -46,9 +48,13 @@ fn start_postgresql(side: &Side, cluster: &Cluster) {
 
     let app = |name: &str, command: &[&str]| {
         json!({
-            "name": name, "image": "postgresql", "command": command,
+            "name": name,
+            "image": "postgresql",
+            "command": command,
             "securityContext": {
-                "readOnlyRootFilesystem": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true,
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"]},
             },
             "volumeMounts": [
                 {"name": "data", "mountPath": "/var/lib/postgresql"},
@@ -56,19 +62,28 @@ fn start_postgresql(side: &Side, cluster: &Cluster) {
             ],
         })
     };
+
     let mut server = app("server", &["postgres"]);
     server["readinessProbe"] =
         json!({"exec": {"command": ["pg_isready"]}, "periodSeconds": 1, "timeoutSeconds": 30});
     let pod = json!({
         "restartPolicy": "Never",
-        "securityContext": {"runAsNonRoot": true, "fsGroup": 2000, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {
+            "runAsNonRoot": true,
+            "fsGroup": 2000,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
         "initContainers": [app("initdb", &["initdb", "--no-sync", "--auth", "trust"])],
         "containers": [server],
-        "volumes": [{"name": "data", "emptyDir": {}}, {"name": "socket", "emptyDir": {"medium": "Memory"}}],
+        "volumes": [
+            {"name": "data", "emptyDir": {}},
+            {"name": "socket", "emptyDir": {"medium": "Memory"}},
+        ],
     });
     cluster.create("postgresql", pod);
 }
 
+/// Checks that PostgreSQL answers queries, runs as its own user, and shuts down cleanly.
 fn check_postgresql(side: &Side, cluster: &Cluster) {
     cluster.wait_until_ready("postgresql");
     let run = |script: &str| cluster.exec("postgresql", script);
@@ -78,19 +93,23 @@ fn check_postgresql(side: &Side, cluster: &Cluster) {
         ))
     };
 
-    let sum = "create table numbers as select generate_series(1, 100000) as n; select sum(n) from numbers";
+    let sum = "create table numbers as select generate_series(1, 100000) as n; \
+               select sum(n) from numbers";
     side.expect("postgresql: a query", query(sum), "5000050000");
-    // initdb takes this kind only if it can use /dev/shm.
+
+    // initdb chooses POSIX shared memory only if it can use /dev/shm.
     side.expect(
         "postgresql: shared memory",
         query("show dynamic_shared_memory_type"),
         "posix",
     );
+
     let server_says = |command: &str| {
         query(&format!(
             "create temp table said (line text); copy said from program '{command}'; table said"
         ))
     };
+
     side.expect(
         "postgresql: the server's user",
         server_says("id -un"),
@@ -101,6 +120,7 @@ fn check_postgresql(side: &Side, cluster: &Cluster) {
         server_says("id -G"),
         "999 2000",
     );
+
     let refusal = "touch: cannot touch '/var/tmp/file': Read-only file system";
     side.expect(
         "postgresql: a write to the root",
@@ -109,6 +129,7 @@ fn check_postgresql(side: &Side, cluster: &Cluster) {
     );
 
     side.expect("postgresql: exit code", cluster.stop("postgresql"), 0);
+
     let log = cluster.log("postgresql");
     // SIGTERM would ask for a "smart" shutdown.
     side.expect(
@@ -123,7 +144,8 @@ fn check_postgresql(side: &Side, cluster: &Cluster) {
     );
 }
 
-/// As its official image runs it: the master is root, the workers are not, and the logs are links into /dev.
+/// Starts nginx as its official image does. The master is root, the workers are not, and the logs
+/// are links into `/dev`.
 fn start_nginx(side: &Side, cluster: &Cluster) {
     let config = "daemon off; user www-data; worker_processes 2; pid /run/nginx.pid;
                   error_log /var/log/nginx/error.log notice;
@@ -152,6 +174,7 @@ fn start_nginx(side: &Side, cluster: &Cluster) {
     );
 }
 
+/// Checks that nginx serves a page, can reopen its logs, and gets its stop signal.
 fn check_nginx(side: &Side, cluster: &Cluster) {
     cluster.wait_until_ready("nginx");
     let address = cluster.get("pod nginx", ".status.podIP");
@@ -160,6 +183,7 @@ fn check_nginx(side: &Side, cluster: &Cluster) {
             "curl --silent --show-error http://{address}{path}"
         ))
     };
+
     let logged = |stream: &str| {
         sh(&format!(
             "sed -n 's/^[^ ]* {stream} F //p' /var/log/pods/*_nginx_*/server/0.log"
@@ -167,7 +191,9 @@ fn check_nginx(side: &Side, cluster: &Cluster) {
     };
 
     side.expect("nginx: a page", fetch("/page"), "hello");
-    let users = "for pid in 1 $(cat /proc/1/task/1/children); do awk '/^Uid/ { print $2 }' /proc/$pid/status; done";
+
+    let users = "for pid in 1 $(cat /proc/1/task/1/children); \
+                 do awk '/^Uid/ { print $2 }' /proc/$pid/status; done";
     side.expect(
         "nginx: the users of the master and the workers",
         cluster.exec("nginx", users),
@@ -187,6 +213,7 @@ fn check_nginx(side: &Side, cluster: &Cluster) {
         logged("stdout"),
         "GET /page 200\nGET /missing 404",
     );
+
     let errors = logged("stderr");
     side.expect(
         "nginx: a worker's error is on stderr",
@@ -205,7 +232,8 @@ fn check_nginx(side: &Side, cluster: &Cluster) {
     );
 }
 
-/// A JVM finds its cgroup through /proc/self/cgroup and /proc/self/mountinfo, and sizes itself by the limits there.
+/// Starts a JVM that prints its limits. A JVM finds its cgroup through `/proc/self/cgroup` and
+/// `/proc/self/mountinfo`, and sizes itself by the limits there.
 fn start_java(side: &Side, cluster: &Cluster) {
     let source = r#"
         import com.sun.management.HotSpotDiagnosticMXBean;
@@ -238,10 +266,12 @@ fn start_java(side: &Side, cluster: &Cluster) {
     );
 }
 
+/// Checks that the JVM has found the app's limits.
 fn check_java(side: &Side, cluster: &Cluster) {
     let code = cluster.wait_for_exit("java");
     let log = cluster.log("java");
     assert_eq!(code, 0, "{log}");
+
     let reported = |name: &str| {
         log.lines()
             .find_map(|line| line.trim().strip_prefix(name))
@@ -258,14 +288,17 @@ fn check_java(side: &Side, cluster: &Cluster) {
     side.note("java: memory and swap", reported("Memory & Swap Limit:"));
 }
 
-/// As root in a default pod. It makes device nodes and uses them, enters a chroot, and runs dpkg there.
+/// Starts debootstrap as root in a default pod. It makes device nodes and uses them, enters a
+/// chroot, and runs dpkg there.
 fn start_debootstrap(side: &Side, cluster: &Cluster) {
     side.publish("library/debootstrap:latest", &debian::image("debootstrap"));
     let script = r#"
-        debootstrap --variant=minbase --no-check-gpg "$(ls /srv/mirror/dists)" /target file:///srv/mirror ||
+        debootstrap --variant=minbase --no-check-gpg "$(ls /srv/mirror/dists)" \
+            /target file:///srv/mirror ||
             { echo it has failed; tail /target/debootstrap/debootstrap.log; exit 1; }
         chroot /target sh -c '
-            echo "result: states:" $(dpkg-query --show --showformat "\${db:Status-Status}\n" | sort -u)
+            echo "result: states:" \
+                $(dpkg-query --show --showformat "\${db:Status-Status}\n" | sort -u)
             echo "result: packages:" $(dpkg-query --show | wc -l)
             echo "result: zeroes:" $(head -c 4 /dev/zero | wc -c)
             echo "result: chage:" $(stat --format "%a %U:%G" /usr/bin/chage)'"#;
@@ -276,8 +309,10 @@ fn start_debootstrap(side: &Side, cluster: &Cluster) {
     );
 }
 
+/// Checks that debootstrap has installed a working system.
 fn check_debootstrap(side: &Side, cluster: &Cluster) {
-    // On a busy machine the whole takes longer than any one wait may.
+    // On a busy machine the whole run takes longer than one wait may, so each stage has its own
+    // wait.
     for stage in [
         "Unpacking required packages",
         "Configuring required packages",
@@ -291,9 +326,11 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
             }
         });
     }
+
     let code = cluster.wait_for_exit("debootstrap");
     let log = cluster.log("debootstrap");
     assert_eq!(code, 0, "{log}");
+
     let result = |name: &str| {
         let prefix = format!("result: {name}: ");
         log.lines()
@@ -317,11 +354,12 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
         result("chage"),
         "2755 root:shadow",
     );
+
     let warnings: Vec<_> = log.lines().filter(|line| line.starts_with("W: ")).collect();
     side.note("debootstrap: warnings", warnings.join("\n"));
 }
 
-/// The profile adds a privileged container to a pod that was made without any.
+/// kubectl's `sysadmin` profile adds a privileged container to a pod that was made without any.
 #[test]
 fn kubectl_debug_as_sysadmin() {
     twin(|side| {
@@ -336,7 +374,8 @@ fn kubectl_debug_as_sysadmin() {
         let before = cluster.exec("plain", capabilities);
 
         cluster.kubectl(
-            "debug plain --quiet --profile sysadmin --image busybox --target app --container debugger -- sleep 1000",
+            "debug plain --quiet --profile sysadmin --image busybox --target app \
+             --container debugger -- sleep 1000",
         );
         let state = until("kubelet has tried to start the debugger", || {
             let state = cluster.get("pod plain", ".status.ephemeralContainerStatuses[0].state");
@@ -353,6 +392,7 @@ fn kubectl_debug_as_sysadmin() {
                 "exec plain --container debugger -- sh -c '{script}'"
             ))
         };
+
         side.expect("the target", debug("cat /proc/1/comm"), "sleep");
         side.expect("capabilities", debug(capabilities), sh(capabilities));
         side.expect(
@@ -378,7 +418,8 @@ fn kubectl_debug_as_sysadmin() {
     });
 }
 
-/// kubelet reads the image's user through CRI, which has no field for a group, and sends back the user alone.
+/// kubelet reads the image's user through CRI, which has no field for a group, and sends back the
+/// user alone.
 #[test]
 fn an_image_with_a_user_and_a_group() {
     twin(|side| {

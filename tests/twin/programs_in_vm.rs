@@ -1,5 +1,6 @@
-//! Real programs that manage cgroups themselves, under a real kubelet. They need cgroup v2, and their pods can change
-//! the kernel's settings, so they run only in the test VM.
+//! Compares the runtimes on real programs that manage cgroups themselves, under a real kubelet. The
+//! programs need cgroup v2, and their pods can change the kernel's settings, so they run only in
+//! the test VM.
 
 use lab::debian;
 use lab::image::{Image, Layer};
@@ -9,11 +10,13 @@ use lab::standalone::Kubelet;
 use lab::twin::{Side, twin};
 use serde_json::{Value, json};
 
-/// They share a kubelet and their images' base, because both are slow to set up in the test VM.
+/// The two programs share a kubelet and their images' base, because both are slow to set up in the
+/// test VM.
 #[test]
 #[ignore = "needs the test VM: cgroup v2, and a kernel that privileged pods may change"]
 fn systemd_and_podman() {
     assert!(is_emulated(), "this must run in the test VM; see hack/vm");
+
     twin(|side| {
         publish_systemd(side);
         publish_podman(side);
@@ -21,23 +24,32 @@ fn systemd_and_podman() {
 
         // A privileged app is in the node's cgroup namespace, with the whole tree writable.
         let privileged = json!({"securityContext": {"privileged": true}});
-        try_systemd(side, &kubelet, "systemd-privileged", privileged);
+        check_systemd(side, &kubelet, "systemd-privileged", privileged);
         // This one has a cgroup namespace of its own, and makes its part of the tree writable.
         let with_sys_admin = json!({
-            "securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}, "appArmorProfile": {"type": "Unconfined"}},
-            "command": ["sh", "-c", "mount -o remount,bind,rw /sys/fs/cgroup && exec /lib/systemd/systemd"],
+            "securityContext": {
+                "capabilities": {"add": ["SYS_ADMIN"]},
+                "appArmorProfile": {"type": "Unconfined"},
+            },
+            "command": [
+                "sh",
+                "-c",
+                "mount -o remount,bind,rw /sys/fs/cgroup && exec /lib/systemd/systemd",
+            ],
         });
-        try_systemd(side, &kubelet, "systemd-sys-admin", with_sys_admin);
-        try_podman(side, &kubelet);
+        check_systemd(side, &kubelet, "systemd-sys-admin", with_sys_admin);
+        check_podman(side, &kubelet);
     });
 }
 
+/// Publishes an image that boots systemd, with one unit that has a memory limit.
 fn publish_systemd(side: &Side) {
     let unit = "[Service]
                 Type=oneshot
                 RemainAfterExit=yes
                 MemoryMax=32M
-                ExecStart=/bin/sh -c 'cat /sys/fs/cgroup$$(cut -d : -f 3 /proc/self/cgroup)/memory.max >/run/limit'
+                ExecStart=/bin/sh -c 'cat /sys/fs/cgroup$$(cut -d : \
+                -f 3 /proc/self/cgroup)/memory.max >/run/limit'
                 ExecStop=/bin/sh -c 'echo the unit was stopped >/dev/console'";
     let files = Layer::default()
         // Without this file it would be a first boot, which asks questions.
@@ -61,20 +73,24 @@ fn publish_systemd(side: &Side) {
     side.publish("library/systemd:latest", &image);
 }
 
-/// `app` says how systemd gets a cgroup that it can write to.
-fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
+/// Checks that systemd boots, limits its unit, and shuts down. `app` has the settings that give it
+/// a cgroup that it can write to.
+fn check_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
     app["name"] = name.into();
     app["image"] = "systemd".into();
     // systemd logs to the console.
     app["tty"] = true.into();
     let app = kubelet.run(app, &[]);
-    // No exec comes sooner: one in the app's own cgroup would keep systemd from enabling controllers there.
+    // The test reads the log and does not exec yet. An exec in the app's own cgroup would keep
+    // systemd from enabling controllers there.
     until("systemd has reached its target", || {
-        let (status, log) = (side.status(&app.id), side.log(&app.id));
+        let status = side.status(&app.id);
+        let log = side.log(&app.id);
         assert_eq!(
             status.finished_at, 0,
             "systemd has ended: {status:?} {log:?}"
         );
+
         if log.stdout.contains("Multi-User System") {
             Ok(())
         } else {
@@ -100,6 +116,7 @@ fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
         run("cat /run/limit"),
         (32 << 20).to_string(),
     );
+
     // The app's own cgroup now hands controllers down, so it can hold no process.
     side.expect(
         key("an exec's cgroup"),
@@ -109,6 +126,7 @@ fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
 
     // systemd ends with reboot(2) if it may, which the kernel reports as death by SIGINT.
     side.note(key("exit code"), kubelet.stop(&app));
+
     let log = side.log(&app.id).stdout;
     side.expect(
         key("stopped its unit"),
@@ -118,9 +136,11 @@ fn try_systemd(side: &Side, kubelet: &Kubelet, name: &str, mut app: Value) {
     side.expect(key("halted"), log.contains("System Halt"), true);
 }
 
+/// Publishes an image that has podman, and an archive of busybox for it to run.
 fn publish_podman(side: &Side) {
     let (_, busybox) = &Image::busybox().layers[0];
-    let config = "containers.netns = 'none'\n[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n";
+    let config = "containers.netns = 'none'\n[engine]\ncgroup_manager = 'cgroupfs'\n\
+                  events_logger = 'file'\n";
     let files = Layer::default()
         .file("etc/containers/containers.conf", config)
         .file("busybox.tar", busybox);
@@ -130,9 +150,12 @@ fn publish_podman(side: &Side) {
     );
 }
 
-fn try_podman(side: &Side, kubelet: &Kubelet) {
+/// Checks that podman runs a container inside a privileged app, and enforces its memory limit.
+fn check_podman(side: &Side, kubelet: &Kubelet) {
     let app = json!({
-        "name": "podman", "image": "podman", "command": ["sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"],
+        "name": "podman",
+        "image": "podman",
+        "command": ["sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"],
         "securityContext": {"privileged": true},
         // An overlay cannot be another's writable layer.
         "volumeMounts": [{"name": "storage", "mountPath": "/var/lib/containers"}],
@@ -143,9 +166,11 @@ fn try_podman(side: &Side, kubelet: &Kubelet) {
     run("podman import --quiet /busybox.tar inner");
     let limited = |script: &str| {
         run(&format!(
-            "podman --log-level error run --rm --memory 32m --memory-swap 32m inner /bin/sh -c '{script}' 2>&1; echo exit $?"
+            "podman --log-level error run --rm --memory 32m \
+             --memory-swap 32m inner /bin/sh -c '{script}' 2>&1; echo exit $?"
         ))
     };
+
     let look =
         "echo pid $$; grep \" / \" /proc/mounts | cut -d \" \" -f 3; cat /sys/fs/cgroup/memory.max";
     side.expect(

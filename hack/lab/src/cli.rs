@@ -1,10 +1,11 @@
-//! The command line, as an admin uses it: from a shell, or on a terminal.
+//! Uses nacelle's command line as an admin does, from a script or on a terminal.
 
 use std::process::Command;
 
 use crate::node::nacelle;
 use crate::shell::{sh, until};
 
+/// Returns a shell command that puts the nacelle under test on the `PATH`.
 fn with_nacelle_on_path() -> String {
     format!(
         "export PATH='{}':$PATH",
@@ -12,7 +13,8 @@ fn with_nacelle_on_path() -> String {
     )
 }
 
-/// A script's exit code, standard output and standard error.
+/// Runs a script that may call `nacelle`. Returns its exit code, standard output and standard
+/// error.
 pub fn run(script: &str) -> (i32, String, String) {
     let script = format!("{}\n{script}", with_nacelle_on_path());
     let output = Command::new("bash")
@@ -27,17 +29,18 @@ pub fn run(script: &str) -> (i32, String, String) {
     )
 }
 
-/// The output of a script that succeeds, trimmed.
+/// Runs a script that must succeed, and returns its trimmed standard output.
 #[track_caller]
-pub fn said(script: &str) -> String {
+pub fn stdout_of(script: &str) -> String {
     let (code, stdout, stderr) = run(script);
     assert_eq!(code, 0, "{script}\n{stdout}{stderr}");
     stdout.trim().into()
 }
 
-/// The one complaint of a script that fails.
+/// Runs a script that must fail with exactly one error message from nacelle, and returns its
+/// standard error.
 #[track_caller]
-pub fn refusal(script: &str) -> String {
+pub fn error_of(script: &str) -> String {
     let (code, stdout, stderr) = run(script);
     assert!(
         code == 1 && stdout.is_empty() && stderr.matches("nacelle: ").count() == 1,
@@ -46,19 +49,21 @@ pub fn refusal(script: &str) -> String {
     stderr
 }
 
+/// Runs nacelle with these arguments and `-o json`, and parses its output.
 #[track_caller]
 pub fn json(arguments: &str) -> serde_json::Value {
-    said(&format!("nacelle {arguments} -o json"))
+    stdout_of(&format!("nacelle {arguments} -o json"))
         .parse()
         .unwrap()
 }
 
-/// A shell in tmux, 120 by 30. It ends with the node.
+/// A shell in a tmux window of 120 columns and 30 rows. It runs until the node ends.
 pub struct Terminal(());
 
 const TMUX: &str = "tmux -S /run/tmux.sock -f /dev/null";
 
 impl Terminal {
+    /// Starts the shell, and waits for its prompt.
     pub fn open() -> Self {
         sh(&format!(
             "{}; {TMUX} new-session -d -x 120 -y 30 'bash --norc'",
@@ -69,19 +74,22 @@ impl Terminal {
         terminal
     }
 
-    /// By tmux's names for them.
+    /// Presses keys, which are given by tmux's names for them, such as `C-c`.
     pub fn press(&self, keys: &str) {
         sh(&format!("{TMUX} send-keys {keys}"));
     }
 
+    /// Types a line, and presses Enter.
     pub fn type_line(&self, line: &str) {
         self.press(&format!("'{line}' Enter"));
     }
 
+    /// Returns the text on the screen.
     pub fn screen(&self) -> String {
         sh(&format!("{TMUX} capture-pane -p"))
     }
 
+    /// Waits until `text` is on the screen, and prints the screen into the test's output.
     #[track_caller]
     pub fn wait_for(&self, text: &str) {
         let screen = until(&format!("the screen has {text:?}"), || {

@@ -1,4 +1,5 @@
-//! A one-node Kubernetes cluster, in a node whose runtime is up: etcd, an API server and a kubelet.
+//! Runs a one-node Kubernetes cluster, made of etcd, an API server and a kubelet. The node's
+//! runtime must be running already.
 
 use serde_json::{Value, json};
 
@@ -9,16 +10,18 @@ const DIR: &str = "/run/cluster";
 const SERVER: &str = "https://127.0.0.1:6443";
 const TOKEN: &str = "lab";
 
-/// Dropping it stops kubelet, which would otherwise bring back the pods that are removed next.
+/// A running cluster. Dropping it stops kubelet, which would otherwise bring back the pods that the
+/// end of the test removes.
 pub struct Cluster(());
 
-/// What kubelet needs in a node, with `settings` on top.
+/// Returns the configuration that kubelet needs in a test node, with `settings` added to it.
 pub fn kubelet_config(settings: Value) -> String {
     let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "failCgroupV1": false,
-        "failSwapOn": false, "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        "failSwapOn": false,
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},
     });
@@ -30,33 +33,12 @@ pub fn kubelet_config(settings: Value) -> String {
 }
 
 impl Cluster {
-    /// `settings` are kubelet's.
+    /// Starts the cluster, and waits until its node is ready. `settings` are added to kubelet's
+    /// configuration.
     pub fn start(settings: Value) -> Self {
-        write(
-            format!("{DIR}/tokens"),
-            format!("{TOKEN},admin,1,system:masters\n"),
-        );
-        let server = json!({"server": SERVER, "insecure-skip-tls-verify": true});
-        let access = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "lab",
-            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
-            "clusters": [{"name": "lab", "cluster": server}],
-            "users": [{"name": "lab", "user": {"token": TOKEN}}],
-        });
-        write(format!("{DIR}/access"), access.to_string());
-        sh(&format!("openssl genrsa -out {DIR}/accounts.key 2048"));
-
+        write_credentials();
         serve("etcd", &format!("--data-dir {DIR}/etcd"));
-        serve(
-            "kube-apiserver",
-            &format!(
-                "--etcd-servers http://127.0.0.1:2379 --cert-dir {DIR}/certs --token-auth-file {DIR}/tokens \
-                 --service-account-key-file {DIR}/accounts.key --service-account-signing-key-file {DIR}/accounts.key \
-                 --service-account-issuer https://lab --service-cluster-ip-range 10.96.0.0/24 --allow-privileged \
-                 --disable-admission-plugins ServiceAccount,TaintNodesByCondition \
-                 --kubelet-preferred-address-types InternalIP"
-            ),
-        );
+        serve_api_server();
         until("the API server is ready", || {
             try_sh(&format!("{} get namespace default", Self::KUBECTL))
         });
@@ -65,6 +47,8 @@ impl Cluster {
         cluster
     }
 
+    /// Restarts kubelet with new settings, and waits until it has registered the node again and the
+    /// node is ready.
     pub fn restart_kubelet(&self, settings: Value) {
         let _ = try_sh(&format!(
             "systemctl stop kubelet || true; {} delete nodes --all",
@@ -78,10 +62,11 @@ impl Cluster {
         );
     }
 
-    /// For a script.
+    /// The command with which a script runs kubectl against this cluster.
     pub const KUBECTL: &str =
         "kubectl --kubeconfig /run/cluster/access --cache-dir /run/cluster/cache";
 
+    /// Runs kubectl, which must succeed, and returns its output. A shell splits `arguments`.
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
         sh(&format!("{} {arguments}", Self::KUBECTL))
@@ -102,7 +87,7 @@ impl Cluster {
     /// Creates a pod, and does not wait for it.
     #[track_caller]
     pub fn create(&self, name: &str, mut spec: Value) {
-        // There is no scheduler.
+        // The cluster has no scheduler to assign the pod to the node.
         spec["nodeName"] = sh("uname -n").into();
         let pod =
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
@@ -137,7 +122,8 @@ impl Cluster {
         }
     }
 
-    /// Has kubelet stop a pod as it does for a deletion, but keep its status and its log. Returns the exit code.
+    /// Has kubelet stop a pod as it does for a deletion, but keep the pod's status and log. Returns
+    /// the first app's exit code.
     #[track_caller]
     pub fn stop(&self, pod: &str) -> i64 {
         self.kubectl(&format!(
@@ -147,23 +133,25 @@ impl Cluster {
         self.wait_for_exit(pod)
     }
 
-    /// What a script prints in a pod's first app, through `kubectl exec`. If it fails, that and the complaint.
+    /// Runs a script in a pod's first app through `kubectl exec`, and returns its output. If that
+    /// fails, the returned text also has the exit status and the error message.
     pub fn exec(&self, pod: &str, script: &str) -> String {
         let quoted = script.replace('\'', r"'\''");
         try_sh(&format!(
             "{} exec --quiet {pod} -- sh -c '{quoted}'",
             Self::KUBECTL
         ))
-        .unwrap_or_else(|complaint| complaint)
+        .unwrap_or_else(|error_message| error_message)
     }
 
-    /// What all of a pod's apps have logged, or why kubectl cannot tell.
+    /// Returns what all of a pod's apps have logged, or else kubectl's error message.
     pub fn log(&self, pod: &str) -> String {
         try_sh(&format!("{} logs {pod} --all-containers", Self::KUBECTL))
-            .unwrap_or_else(|complaint| complaint)
+            .unwrap_or_else(|error_message| error_message)
     }
 
-    /// Polls with curl, because starting kubectl again and again would take a processor from the pod.
+    /// Waits until the pod's status satisfies `is_reached`, and returns that status. It polls with
+    /// curl, because starting kubectl again and again would take a processor from the pod.
     #[track_caller]
     fn wait_for_status(&self, pod: &str, what: &str, is_reached: impl Fn(&Value) -> bool) -> Value {
         let url = format!("{SERVER}/api/v1/namespaces/default/pods/{pod}");
@@ -180,21 +168,28 @@ impl Cluster {
         })
     }
 
-    /// For the handler of the same name.
+    /// Creates a RuntimeClass for the runtime handler of the same name.
     pub fn add_runtime_class(&self, name: &str) {
-        let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name});
+        let class = json!({
+            "apiVersion": "node.k8s.io/v1",
+            "kind": "RuntimeClass",
+            "metadata": {"name": name},
+            "handler": name,
+        });
         self.kubectl(&format!("create -f - <<<'{class}'"));
     }
 
-    /// `path` is a JSONPath, without its braces.
+    /// Returns a field of an object, or else kubectl's error message. `path` is a JSONPath without
+    /// its braces.
     pub fn get(&self, object: &str, path: &str) -> String {
         try_sh(&format!(
             "{} get {object} -o 'jsonpath={{{path}}}'",
             Self::KUBECTL
         ))
-        .unwrap_or_else(|complaint| complaint)
+        .unwrap_or_else(|error_message| error_message)
     }
 
+    /// Waits until [`Self::get`] returns `wanted`.
     #[track_caller]
     pub fn wait_for(&self, object: &str, path: &str, wanted: &str) {
         until(&format!("{path} of {object} is {wanted}"), || {
@@ -206,7 +201,7 @@ impl Cluster {
         });
     }
 
-    /// One of kubelet's own pages, such as `/stats/summary`.
+    /// Fetches one of kubelet's own pages, such as `/stats/summary`.
     #[track_caller]
     pub fn scrape(&self, path: &str) -> String {
         sh(&format!(
@@ -221,7 +216,42 @@ impl Drop for Cluster {
     }
 }
 
-/// Starts kubelet on the node's runtime, open to any client.
+/// Writes the API server's keys, and the kubeconfig with which kubelet and kubectl reach it.
+fn write_credentials() {
+    write(
+        format!("{DIR}/tokens"),
+        format!("{TOKEN},admin,1,system:masters\n"),
+    );
+    let server = json!({"server": SERVER, "insecure-skip-tls-verify": true});
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "lab",
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        "clusters": [{"name": "lab", "cluster": server}],
+        "users": [{"name": "lab", "user": {"token": TOKEN}}],
+    });
+    write(format!("{DIR}/access"), kubeconfig.to_string());
+    sh(&format!("openssl genrsa -out {DIR}/accounts.key 2048"));
+}
+
+fn serve_api_server() {
+    let flags = format!(
+        "--etcd-servers http://127.0.0.1:2379 \
+         --cert-dir {DIR}/certs \
+         --token-auth-file {DIR}/tokens \
+         --service-account-key-file {DIR}/accounts.key \
+         --service-account-signing-key-file {DIR}/accounts.key \
+         --service-account-issuer https://lab \
+         --service-cluster-ip-range 10.96.0.0/24 \
+         --allow-privileged \
+         --disable-admission-plugins ServiceAccount,TaintNodesByCondition \
+         --kubelet-preferred-address-types InternalIP"
+    );
+    serve("kube-apiserver", &flags);
+}
+
+/// Starts kubelet on the node's runtime. Its API admits any client.
 pub(crate) fn serve_kubelet(mut settings: Value, flags: &str) {
     settings["authentication"] =
         json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
@@ -235,7 +265,7 @@ pub(crate) fn serve_kubelet(mut settings: Value, flags: &str) {
     );
 }
 
-/// A test that is failing shows kubelet's last errors first.
+/// Stops kubelet. If the test is failing, it first prints kubelet's last errors.
 pub(crate) fn stop_kubelet() {
     if std::thread::panicking() {
         let errors =
@@ -245,16 +275,17 @@ pub(crate) fn stop_kubelet() {
     let _ = try_sh("systemctl stop kubelet");
 }
 
-/// An app of a pod's manifest, which runs a script in busybox.
+/// Returns an entry for the `containers` of a pod's manifest, which runs a script in busybox.
 pub fn container(name: &str, script: &str) -> Value {
     json!({"name": name, "image": "busybox", "command": ["sh", "-c", script]})
 }
 
-/// kubelet gives a pod one of these phases only once all of its apps have stopped.
+/// Returns whether a pod's phase is one that kubelet sets only once all of its apps have stopped.
 fn has_ended(status: &Value) -> bool {
     status["phase"] == "Succeeded" || status["phase"] == "Failed"
 }
 
+/// Starts a tool as a transient unit of the same name, which systemd restarts if it fails.
 fn serve(program: &str, flags: &str) {
     let restart = "--property Restart=on-failure --property RestartSec=200ms";
     sh(&format!(

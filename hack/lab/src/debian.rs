@@ -1,13 +1,15 @@
-//! Images of real programs, from the Debian packages that `hack/tools debian-layers` has unpacked.
+//! Builds images of real programs, from the Debian packages that `hack/tools debian-layers` has
+//! unpacked.
 //!
-//! The packages' scripts have not run. A test adds what it needs of their work, such as an account or a link.
+//! The packages' install scripts have not run. A test adds what it needs of their work, such as an
+//! account or a link.
 
 use std::path::PathBuf;
 
 use crate::image::{Compression, Image};
 use crate::shell::{sh, tool};
 
-/// A minimal system with one program on top, such as `nginx`.
+/// Returns an image of a minimal Debian system with one program on top, such as `nginx`.
 pub fn image(program: &str) -> Image {
     let mut image = Image::empty();
     for name in ["base", program] {
@@ -16,7 +18,8 @@ pub fn image(program: &str) -> Image {
     image
 }
 
-/// The directory that holds one of a program's commands. Its name often has a version in it.
+/// Returns the directory of a program's image that holds `command`. It is looked up because its
+/// name often has a version in it.
 pub fn directory_of(program: &str, command: &str) -> String {
     let entry = sh(&format!(
         "tar --list --file '{}' --wildcards './usr/lib/*/bin/{command}'",

@@ -1,21 +1,19 @@
-//! Virtual machine flavours in a node, on Debian's cloud kernel.
+//! Builds virtual machine flavours in a test node, from Debian's cloud kernel.
 
 use std::path::Path;
 
 use crate::shell::{sh, tool};
 
-/// The kernel's release, as `uname -r` has it.
+/// Returns the release of the flavours' kernel, as `uname -r` prints it in a guest.
 pub fn release() -> String {
     sh(&format!("ls '{}/lib/modules'", tool("kernel").display()))
 }
 
-/// `flags` are those of `nacelle stage1 build`.
+/// Builds a flavour with the program at `nacelle`. `flags` are passed on to `nacelle stage1 build`.
 pub fn build(nacelle: &Path, name: &str, flags: &str) {
-    let (nacelle, kernel, release) = (
-        nacelle.display(),
-        tool("kernel").display().to_string(),
-        release(),
-    );
+    let nacelle = nacelle.display();
+    let kernel = tool("kernel").display().to_string();
+    let release = release();
     sh(&format!(
         "'{nacelle}' stage1 build --name {name} --kernel '{kernel}/boot/vmlinuz-{release}' \
          --modules '{kernel}/lib/modules/{release}' {flags}"

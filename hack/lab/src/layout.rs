@@ -1,4 +1,5 @@
-//! Checks that dependencies between the folders point one way, in the order that `docs/architecture.md` lists them.
+//! Checks that dependencies between the folders point one way, in the order in which
+//! `docs/architecture.md` lists them.
 //!
 //! Cargo does the same for the crates, since it allows no cycle between them.
 

@@ -1,8 +1,9 @@
-//! Everything that a pod can leave on a node.
+//! Finds everything that a pod can leave behind on a node.
 
-use crate::shell::sh;
+use crate::shell::{sh, until};
 
-const PROBES: [(&str, &str); 8] = [
+/// Each kind of leftover, with a script that lists those of that kind.
+pub const PROBES: [(&str, &str); 8] = [
     (
         "unit",
         "systemctl list-units --all --plain --no-legend 'nacelle-*' 2>/dev/null",
@@ -27,28 +28,33 @@ const PROBES: [(&str, &str); 8] = [
     ("rule", "iptables-save -t nat 2>/dev/null | grep CNI-DN-"),
     (
         "file",
-        "find /var/lib/nacelle/{pods,drafts} /run/nacelle/supervisors /run/netns -mindepth 1 -maxdepth 1 2>/dev/null",
+        "find /var/lib/nacelle/{pods,drafts} /run/nacelle/supervisors /run/netns \
+         -mindepth 1 -maxdepth 1 2>/dev/null",
     ),
 ];
 
-/// One line for each, with its kind in front.
+/// Returns one line for each leftover, which begins with its kind.
 pub fn find() -> Vec<String> {
-    let script: String = PROBES
-        .iter()
-        .map(|(kind, probe)| format!("{{ {probe}; }} | sed 's/^/{kind}: /'\n"))
-        .collect();
-    sh(&format!("set +e +o pipefail\n{script}"))
-        .lines()
-        .map(String::from)
-        .collect()
+    sh(&script(&PROBES)).lines().map(String::from).collect()
 }
 
-/// A supervisor that has exited is given time to be reaped, and nothing else is.
+/// Returns a script that prints one line for each leftover that these probes find.
+pub fn script(probes: &[(&str, &str)]) -> String {
+    let mut script = String::from("set +e +o pipefail\n");
+    for (kind, probe) in probes {
+        script += &format!("{{ {probe}; }} | sed 's/^/{kind}: /'\n");
+    }
+    script
+}
+
+/// Asserts that nothing is left. It waits only for processes, because a supervisor that has exited
+/// takes a moment to be reaped.
 #[track_caller]
 pub fn assert_none() {
-    let found = crate::shell::until("no zombie is left", || {
+    let found = until("no zombie is left", || {
         let found = find();
-        if !found.is_empty() && found.iter().all(|line| line.starts_with("process")) {
+        let are_all_processes = found.iter().all(|line| line.starts_with("process"));
+        if !found.is_empty() && are_all_processes {
             Err(found)
         } else {
             Ok(found)
@@ -57,12 +63,11 @@ pub fn assert_none() {
     assert!(found.is_empty(), "left behind:\n{}", found.join("\n"));
 }
 
-/// For after a crash, when an undo may still be under way.
+/// Waits until nothing is left. Use it after a crash, when the daemon may still be cleaning up.
 #[track_caller]
 pub fn wait_for_none() {
-    crate::shell::until("nothing is left", || {
-        Some(find())
-            .filter(|found| !found.is_empty())
-            .map_or(Ok(()), Err)
+    until("nothing is left", || {
+        let found = find();
+        if found.is_empty() { Ok(()) } else { Err(found) }
     });
 }

@@ -1,7 +1,10 @@
-//! What nacelle's tests, benchmark and demonstration share. It knows the runtime only through its sockets and files.
+//! The code that nacelle's tests, benchmark and demonstration share. It uses a runtime only through
+//! that runtime's sockets and files.
 //!
-//! Its helpers panic with a message where a test would have to unwrap.
+//! Its functions panic when something goes wrong, so that a test need not unwrap their results.
+//! Those whose names begin with `try_` return the error instead.
 
+#![warn(missing_docs)]
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 pub mod chaos;
@@ -11,9 +14,14 @@ pub mod cluster;
 pub mod debian;
 pub mod flavour;
 pub mod image;
+pub mod inject;
+pub mod kubeadm;
 #[cfg(test)]
 mod layout;
 pub mod leftovers;
+#[cfg(test)]
+mod links;
+pub mod load;
 pub mod log;
 pub mod node;
 pub mod registry;
@@ -23,9 +31,11 @@ pub mod runtime;
 pub mod shell;
 pub mod standalone;
 pub mod standins;
+pub mod stream;
 pub mod twin;
 
-#[allow(clippy::all, reason = "generated")]
+/// The messages and clients of CRI, generated from `proto/cri.proto`.
+#[allow(missing_docs, clippy::all, reason = "generated")]
 pub mod api {
     tonic::include_proto!("runtime.v1");
 }

@@ -1,35 +1,48 @@
-//! Reading a CRI log, as strictly as kubelet does.
+//! Reads an app's CRI log file, as strictly as kubelet does.
 
+/// An app's output, put back together from the records of its log.
 #[derive(Debug, Default)]
 pub struct Log {
+    /// What the app wrote to its standard output.
     pub stdout: String,
+    /// What the app wrote to its standard error.
     pub stderr: String,
 }
 
 impl Log {
+    /// Reads a log file, and panics at a malformed record.
     pub fn read(path: &str) -> Self {
         let bytes = std::fs::read(path).unwrap();
         let mut log = Self::default();
-        // The last record may be on its way.
-        for record in String::from_utf8_lossy(&bytes)
-            .split_inclusive('\n')
-            .filter_map(|line| line.strip_suffix('\n'))
-        {
-            let [time, stream, tag, payload] = record.splitn(4, ' ').collect::<Vec<_>>()[..] else {
-                panic!("bad record {record:?}")
-            };
-            assert!(
-                time.as_bytes().get(10) == Some(&b'T') && ["F", "P"].contains(&tag),
-                "bad record {record:?}"
-            );
-            let text = match stream {
-                "stdout" => &mut log.stdout,
-                "stderr" => &mut log.stderr,
-                _ => panic!("bad record {record:?}"),
-            };
-            text.push_str(payload);
-            text.push_str(if tag == "F" { "\n" } else { "" });
+        for line in String::from_utf8_lossy(&bytes).split_inclusive('\n') {
+            // A last line without a newline is still being written.
+            if let Some(record) = line.strip_suffix('\n') {
+                log.add_record(record);
+            }
         }
         log
+    }
+
+    fn add_record(&mut self, record: &str) {
+        let fields: Vec<_> = record.splitn(4, ' ').collect();
+        let [time, stream, tag, payload] = fields[..] else {
+            panic!("bad record {record:?}")
+        };
+        let has_timestamp = time.as_bytes().get(10) == Some(&b'T');
+        assert!(
+            has_timestamp && ["F", "P"].contains(&tag),
+            "bad record {record:?}"
+        );
+
+        let text = match stream {
+            "stdout" => &mut self.stdout,
+            "stderr" => &mut self.stderr,
+            _ => panic!("bad record {record:?}"),
+        };
+        text.push_str(payload);
+        // The tag F marks the end of a line, and P a part of one.
+        if tag == "F" {
+            text.push('\n');
+        }
     }
 }

@@ -1,4 +1,6 @@
-//! Running a test in a node of its own.
+//! Runs a test in a node of its own, and controls the daemon there.
+//!
+//! A node is a throw-away set of namespaces with its own init, which `hack/node` makes.
 
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -10,50 +12,62 @@ use crate::runtime::{SOCKET, prepare_node};
 use crate::shell::repository;
 use crate::{Cri, Status, leftovers, request};
 
+/// What a node runs as its PID 1.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Init {
+    /// PID 1 is systemd, so each pod is a unit.
     Systemd,
-    /// PID 1 only reaps, so the daemon launches supervisors itself.
+    /// PID 1 only reaps orphans, so the daemon launches supervisors itself.
     None,
 }
 
-/// A node with the daemon running and busybox pulled. It is also the daemon's client.
+/// A node with the daemon running and busybox pulled. It dereferences to a client of that daemon.
 pub struct Node {
+    /// The registry that mirrors all others on this node.
     pub registry: Registry,
-    /// For the daemons that are started from now on.
+    /// Extra environment variables for each daemon that is started from now on.
     pub environment: Vec<(&'static str, String)>,
+    /// The `nacelle` that those daemons run. At first it is the one built from this checkout.
+    pub program: PathBuf,
     cri: Cri,
     daemon: Option<Child>,
 }
 
-/// Runs the calling test again, inside a fresh node, and there runs `test`. Afterwards every pod is removed, and nothing
-/// of any of them may be left.
+/// Runs `test` in a fresh node. Afterwards it removes every pod, and asserts that nothing of them
+/// is left.
+///
+/// Outside a node, this boots one and runs the calling test again inside it. So whatever the test
+/// does before this call is done twice.
 pub fn in_node(init: Init, test: impl FnOnce(&mut Node)) {
     if std::env::var_os("NACELLE_NODE").is_none() {
         return rerun_inside(init);
     }
     let mut node = Node::start();
     test(&mut node);
-    node.pods().iter().for_each(|pod| node.remove_pod(&pod.id));
+    for pod in node.pods() {
+        node.remove_pod(&pod.id);
+    }
     leftovers::assert_none();
 }
 
+/// Runs the current test again in a fresh node, and asserts that it passes there.
 fn rerun_inside(init: Init) {
+    // The test harness names each test's thread after the test.
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(repository().join("hack/node"));
-    command
-        .arg("run")
-        .args((init == Init::None).then_some("--no-systemd"));
+    command.arg("run");
+    if init == Init::None {
+        command.arg("--no-systemd");
+    }
     let output = command
         .arg(std::env::current_exe().unwrap())
-        .args(["--exact", &test, "--nocapture"])
+        .args(["--exact", &test, "--nocapture", "--include-ignored"])
         .output()
         .unwrap();
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
-    // Indented, so that the inner run's summary is not taken for one of ours.
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    // Indent the inner run's output and disguise its summary, so that neither is taken for the
+    // outer run's.
     let transcript = format!("{stdout}{stderr}")
         .replace("\ntest result:", "\n")
         .replace('\n', "\n    ");
@@ -63,8 +77,19 @@ fn rerun_inside(init: Init) {
     );
 }
 
-/// Beside this program, or above it: Cargo puts tests in `deps/`.
+/// Returns whether this runs on a test host, and not in one of its nodes. The host is thrown away
+/// like a node, and has nacelle's package installed.
+pub fn is_on_test_host() -> bool {
+    std::env::var_os("NACELLE_HOST").is_some_and(|name| !name.is_empty())
+        && std::env::var_os("NACELLE_NODE").is_none()
+}
+
+/// Returns the path of the nacelle under test. On a test host that is the package's. Elsewhere it
+/// is in this program's directory, or in one above it, because Cargo puts tests in `deps/`.
 pub fn nacelle() -> PathBuf {
+    if is_on_test_host() {
+        return "/usr/bin/nacelle".into();
+    }
     std::env::current_exe()
         .unwrap()
         .ancestors()
@@ -74,11 +99,12 @@ pub fn nacelle() -> PathBuf {
 }
 
 impl Node {
-    /// The caller is in a node already.
+    /// Configures the node that the caller runs in, starts the daemon, and pulls busybox.
     pub fn start() -> Self {
         let mut node = Self {
             registry: prepare_node(),
             environment: Vec::new(),
+            program: nacelle(),
             cri: Cri::new(SOCKET),
             daemon: None,
         };
@@ -87,31 +113,30 @@ impl Node {
         node
     }
 
+    /// Starts the daemon with these flags, and waits until it serves.
     pub fn start_daemon(&mut self, flags: &[&str]) {
         assert!(self.daemon.is_none(), "the daemon is running");
-        self.daemon = Some(
-            Command::new(nacelle())
-                .arg("daemon")
-                .args(flags)
-                .envs(self.environment.clone())
-                .spawn()
-                .unwrap(),
-        );
+        let mut command = Command::new(&self.program);
+        command.arg("daemon").args(flags);
+        command.envs(self.environment.clone());
+        self.daemon = Some(command.spawn().unwrap());
         self.wait_until_serving();
     }
 
-    /// With SIGKILL.
+    /// Kills the daemon with SIGKILL, and waits until it has ended.
     pub fn kill_daemon(&mut self) {
         let mut daemon = self.daemon.take().unwrap();
         daemon.kill().unwrap();
         daemon.wait().unwrap();
     }
 
+    /// Kills the daemon, and starts another with these flags.
     pub fn restart_daemon(&mut self, flags: &[&str]) {
         self.kill_daemon();
         self.start_daemon(flags);
     }
 
+    /// Returns the PID of the daemon, which must be running.
     pub fn daemon_pid(&self) -> u32 {
         self.daemon.as_ref().unwrap().id()
     }
@@ -123,8 +148,8 @@ impl Node {
         self.pull(name)
     }
 
-    /// For a test that has no use for a network.
-    pub fn quick_pod(&self) -> crate::client::Pod {
+    /// Runs a pod on the node's own network. It starts sooner than another, since it needs no CNI.
+    pub fn run_host_network_pod(&self) -> crate::client::Pod {
         self.run_pod(request::pod("quick").on_host_network())
     }
 }
@@ -137,7 +162,7 @@ impl Deref for Node {
     }
 }
 
-/// The call must have failed with this code, and said each of these things exactly once.
+/// Asserts that a call has failed with `code`, and that its message has each phrase exactly once.
 #[track_caller]
 pub fn assert_refused<T: std::fmt::Debug>(
     outcome: Result<T, Status>,
@@ -156,24 +181,27 @@ pub fn assert_refused<T: std::fmt::Debug>(
     }
 }
 
-/// Whether this is the test VM, where everything takes some thirty times as long.
+/// Returns whether this is the test VM or a test host, where everything takes some thirty times as long.
 pub fn is_emulated() -> bool {
     std::env::var_os("NACELLE_VM").is_some()
 }
 
-/// With the controllers, that is.
+/// Returns whether the node's cgroup controllers are on cgroup v2.
 pub fn has_cgroup_v2() -> bool {
     std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap()
 }
 
-/// A fresh ext4 filesystem.
+/// Mounts a fresh ext4 filesystem of `mib` MiB on `dir`.
 pub fn mount_small_disk(dir: &str, mib: u32) {
     crate::sh(&format!(
-        "disk=$(mktemp /var/disk.XXXX); truncate --size {mib}M $disk; mkfs.ext4 -q -b 4096 $disk; mount -o loop $disk {dir}"
+        "disk=$(mktemp /var/disk.XXXX)
+         truncate --size {mib}M $disk
+         mkfs.ext4 -q -b 4096 $disk
+         mount -o loop $disk {dir}"
     ));
 }
 
-/// To its last block, with files named `filler*`.
+/// Fills the filesystem at `dir` to its last block, with files named `filler*`.
 pub fn fill_disk(dir: &str) {
     crate::sh(&format!(
         "cd {dir}; fallocate --length 1T filler 2>&1 || cat /dev/zero 2>&1 >filler2 || true"

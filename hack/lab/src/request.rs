@@ -1,10 +1,36 @@
-//! The requests that kubelet would send, with short ways to vary them.
+//! Builds the requests that kubelet would send, with short ways to vary them.
 
 use crate::api::*;
 
+/// The name of the image that apps run by default.
 pub const BUSYBOX: &str = "busybox";
 
-/// Its own network and IPC namespaces, and a PID namespace for each app.
+/// The paths that kubelet masks in an ordinary app.
+const MASKED_PATHS: [&str; 12] = [
+    "/proc/asound",
+    "/proc/acpi",
+    "/proc/interrupts",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/sys/firmware",
+    "/sys/devices/virtual/powercap",
+];
+
+/// The paths that kubelet makes read-only in an ordinary app.
+const READ_ONLY_PATHS: [&str; 5] = [
+    "/proc/bus",
+    "/proc/fs",
+    "/proc/irq",
+    "/proc/sys",
+    "/proc/sysrq-trigger",
+];
+
+/// Returns a pod with its own network and IPC namespaces, and a PID namespace for each app.
 pub fn pod(name: &str) -> PodSandboxConfig {
     let mut config = PodSandboxConfig {
         metadata: Some(PodSandboxMetadata {
@@ -21,7 +47,8 @@ pub fn pod(name: &str) -> PodSandboxConfig {
     config
 }
 
-/// Runs a script in busybox, with the default seccomp profile and kubelet's kind of masks.
+/// Returns an app that runs a script in busybox. It has the default seccomp profile, and kubelet's
+/// masked and read-only paths.
 pub fn app(name: &str, script: &str) -> ContainerConfig {
     let strings = |texts: &[&str]| texts.iter().map(|text| (*text).to_owned()).collect();
     let mut config = ContainerConfig {
@@ -39,37 +66,19 @@ pub fn app(name: &str, script: &str) -> ContainerConfig {
             ..Default::default()
         }),
         seccomp: Some(SecurityProfile::default()),
-        masked_paths: strings(&[
-            "/proc/asound",
-            "/proc/acpi",
-            "/proc/interrupts",
-            "/proc/kcore",
-            "/proc/keys",
-            "/proc/latency_stats",
-            "/proc/timer_list",
-            "/proc/timer_stats",
-            "/proc/sched_debug",
-            "/proc/scsi",
-            "/sys/firmware",
-            "/sys/devices/virtual/powercap",
-        ]),
-        readonly_paths: strings(&[
-            "/proc/bus",
-            "/proc/fs",
-            "/proc/irq",
-            "/proc/sys",
-            "/proc/sysrq-trigger",
-        ]),
+        masked_paths: strings(&MASKED_PATHS),
+        readonly_paths: strings(&READ_ONLY_PATHS),
         ..Default::default()
     };
     config.of_image(BUSYBOX)
 }
 
-/// An app that only waits.
+/// Returns an app that only sleeps.
 pub fn idle(name: &str) -> ContainerConfig {
     app(name, "exec sleep 1000000")
 }
 
+/// Returns the value for a request's `image` field.
 pub fn image(name: &str) -> Option<ImageSpec> {
     Some(ImageSpec {
         image: name.into(),
@@ -77,6 +86,7 @@ pub fn image(name: &str) -> Option<ImageSpec> {
     })
 }
 
+/// Returns a writable mount of a path of the host.
 pub fn volume(host_path: &str, destination: &str) -> Mount {
     Mount {
         host_path: host_path.into(),
@@ -85,45 +95,54 @@ pub fn volume(host_path: &str, destination: &str) -> Mount {
     }
 }
 
+/// Returns the value for an optional number, such as `run_as_user`.
 pub fn number(value: i64) -> Option<Int64Value> {
     Some(Int64Value { value })
 }
 
 impl PodSandboxConfig {
+    /// Returns the pod after `change` has edited it.
     pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self
     }
 
+    /// Returns the pod's Linux settings for editing.
     pub fn linux(&mut self) -> &mut LinuxPodSandboxConfig {
         self.linux.get_or_insert_default()
     }
 
+    /// Returns the pod's security context for editing.
     pub fn security(&mut self) -> &mut LinuxSandboxSecurityContext {
         self.linux().security_context.get_or_insert_default()
     }
 
+    /// Returns the pod's namespace options for editing.
     pub fn namespaces(&mut self) -> &mut NamespaceOption {
         self.security().namespace_options.get_or_insert_default()
     }
 
+    /// Puts the pod on the node's network, where it has no host name of its own.
     pub fn on_host_network(mut self) -> Self {
         self.namespaces().network = NamespaceMode::Node.into();
         self.hostname.clear();
         self
     }
 
+    /// Lets the pod have privileged apps.
     pub fn privileged(self) -> Self {
         self.with(|pod| pod.security().privileged = true)
     }
 }
 
 impl ContainerConfig {
+    /// Returns the app after `change` has edited it.
     pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self
     }
 
+    /// Returns the app's security context for editing.
     pub fn security(&mut self) -> &mut LinuxContainerSecurityContext {
         self.linux
             .get_or_insert_default()
@@ -131,10 +150,12 @@ impl ContainerConfig {
             .get_or_insert_default()
     }
 
+    /// Returns the app's namespace options for editing.
     pub fn namespaces(&mut self) -> &mut NamespaceOption {
         self.security().namespace_options.get_or_insert_default()
     }
 
+    /// Returns the app's resource limits for editing.
     pub fn resources(&mut self) -> &mut LinuxContainerResources {
         self.linux
             .get_or_insert_default()
@@ -142,6 +163,7 @@ impl ContainerConfig {
             .get_or_insert_default()
     }
 
+    /// Sets the app's image.
     pub fn of_image(self, name: &str) -> Self {
         Self {
             image: image(name),
@@ -149,18 +171,22 @@ impl ContainerConfig {
         }
     }
 
+    /// Adds a mount to the app.
     pub fn mounting(self, mount: Mount) -> Self {
         self.with(|app| app.mounts.push(mount))
     }
 
+    /// Makes the app privileged.
     pub fn privileged(self) -> Self {
         self.with(|app| app.security().privileged = true)
     }
 
+    /// Sets whose PID namespace the app runs in.
     pub fn in_pid_namespace(self, mode: NamespaceMode) -> Self {
         self.with(|app| app.namespaces().pid = mode.into())
     }
 
+    /// Sets the app's memory limit.
     pub fn limited_to_mib(self, mib: i64) -> Self {
         self.with(|app| app.resources().memory_limit_in_bytes = mib << 20)
     }

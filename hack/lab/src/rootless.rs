@@ -1,4 +1,4 @@
-//! An ordinary user in a node, with a daemon of their own.
+//! Adds an ordinary user to a test node, and runs a daemon as that user.
 
 use std::path::Path;
 
@@ -6,18 +6,25 @@ use crate::Cri;
 use crate::runtime::{CERTS_DIR, CNI_CONFIG, bridge, portmap, set_network};
 use crate::shell::{sh, tool, until, write};
 
+/// The ID of the user, whose name is `tester`.
 pub const UID: u32 = 4242;
+/// The start of the user's range in `/etc/subuid` and `/etc/subgid`.
 pub const FIRST_SUBORDINATE_ID: u32 = 700_000;
+/// The user's home directory.
 pub const HOME: &str = "/var/tester";
+/// The state directory of the user's daemon.
 pub const STATE: &str = "/run/user/4242/nacelle";
-/// In front of a command. It then has no capabilities.
-pub const AS_USER: &str = "setpriv --reuid tester --regid tester --init-groups env -i -C /var/tester HOME=/var/tester \
+/// A prefix that runs a command as the user, with no capabilities.
+pub const AS_USER: &str = "setpriv --reuid tester --regid tester --init-groups \
+                           env -i -C /var/tester HOME=/var/tester \
                            XDG_RUNTIME_DIR=/run/user/4242 PATH=/var/tester/bin:/usr/bin:/bin";
 
-/// With the node's network and registry configuration, and copies of the programs, whose own directories may be closed.
+/// Creates the user, with a copy of the node's network and registry configuration. The user also
+/// gets copies of nacelle and of `tools`, since the originals may be in directories that only root
+/// can read.
 pub fn add_user(nacelle: &Path, tools: &[&str]) {
     let mut bridge = bridge();
-    // Only the namespace's own address leads out.
+    // Only traffic from the address of the daemon's network namespace can leave that namespace.
     bridge["ipMasq"] = true.into();
     set_network(&[bridge, portmap()]);
     let tools: String = tools
@@ -32,43 +39,47 @@ pub fn add_user(nacelle: &Path, tools: &[&str]) {
         chown -R tester: {HOME} /run/user/{UID}; chmod 666 /dev/net/tun",
         nacelle.display()
     ));
-    ["/etc/subuid", "/etc/subgid"]
-        .iter()
-        .for_each(|file| write(file, format!("tester:{FIRST_SUBORDINATE_ID}:200000\n")));
+    for file in ["/etc/subuid", "/etc/subgid"] {
+        write(file, format!("tester:{FIRST_SUBORDINATE_ID}:200000\n"));
+    }
     write(
         "/etc/crictl.yaml",
         format!("runtime-endpoint: unix://{STATE}/nacelle.sock\ntimeout: 60\n"),
     );
 }
 
-/// As a login would.
+/// Starts the user's systemd, as a login would.
 pub fn start_user_manager() {
     sh(&format!(
-        "systemd-run --quiet --unit user@{UID} --slice user --uid tester --service-type notify --property Delegate=yes \
-         --property TasksMax=infinity --setenv XDG_RUNTIME_DIR=/run/user/{UID} /lib/systemd/systemd --user"
+        "systemd-run --quiet --unit user@{UID} --slice user --uid tester --service-type notify \
+         --property Delegate=yes --property TasksMax=infinity \
+         --setenv XDG_RUNTIME_DIR=/run/user/{UID} /lib/systemd/systemd --user"
     ));
     until("the user's bus is up", || {
         std::fs::metadata(format!("/run/user/{UID}/bus"))
     });
 }
 
-/// As `runtime.service` of the user's manager.
+/// Starts the daemon as `runtime.service` of the user's systemd, and returns a client.
 pub fn start_daemon(flags: &str) -> Cri {
     sh(&format!(
-        "{AS_USER} systemd-run --user --quiet --collect --unit runtime --service-type notify {HOME}/bin/nacelle daemon {flags} ||
+        "{AS_USER} systemd-run --user --quiet --collect --unit runtime --service-type notify \
+         {HOME}/bin/nacelle daemon {flags} ||
         {{ journalctl --no-pager --lines 20; exit 1; }}"
     ));
     client()
 }
 
+/// Returns a client of the user's daemon, once that daemon serves.
 pub fn client() -> Cri {
     let cri = Cri::as_user(&format!("{STATE}/nacelle.sock"), UID);
     cri.wait_until_serving();
     cri
 }
 
-/// In front of a command, which then runs where a rootless kubelet would: in the daemon's namespaces.
-pub fn among_the_pods() -> String {
+/// Returns a prefix that runs a command in the daemon's namespaces, where the pods' bridge is. A
+/// rootless kubelet would run there too.
+pub fn in_bridge_namespace() -> String {
     format!(
         "{AS_USER} nsenter --preserve-credentials --user --mount --net --target {}",
         sh(&format!("cat {STATE}/namespaces.pid"))

@@ -1,27 +1,35 @@
-//! Setting a node up for a runtime, and starting one as a service.
+//! Configures a test node for a runtime, and starts the runtime as a systemd service.
 
 use std::path::Path;
 
 use serde_json::{Value, json};
 
 use crate::Cri;
+use crate::node::is_on_test_host;
 use crate::registry::Registry;
 use crate::shell::{sh, tool, write};
 
+/// The socket on which the node's runtime serves CRI, whichever runtime that is.
 pub const SOCKET: &str = "/run/nacelle/nacelle.sock";
+/// The node's CNI configuration file.
 pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-lab.conflist";
+/// The directory that holds a `hosts.toml` for each registry. Both runtimes read it.
 pub const CERTS_DIR: &str = "/etc/nacelle/certs.d";
 
+/// A runtime that a node can run.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Runtime {
+    /// nacelle, as built from this checkout.
     Nacelle,
-    /// With runc, and systemd's cgroups
+    /// containerd with runc and the systemd cgroup driver.
     #[value(name = "containerd-runc", alias = "containerd")]
     Containerd,
-    /// With crun, which is built without systemd's
+    /// containerd with crun and the cgroupfs driver, because this crun has no systemd support.
     ContainerdCrun,
 }
 
+/// Returns the settings of the host-local IPAM plugin, which gives a pod one address from each of
+/// `subnets`.
 pub fn host_local(subnets: &[&str]) -> Value {
     let ranges: Vec<_> = subnets
         .iter()
@@ -30,25 +38,37 @@ pub fn host_local(subnets: &[&str]) -> Value {
     json!({"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}]})
 }
 
+/// Returns the settings of the bridge plugin for a node's default network.
 pub fn bridge() -> Value {
-    json!({"type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true, "ipam": host_local(&["10.88.0.0/16"])})
+    json!({
+        "type": "bridge",
+        "bridge": "cni0",
+        "isGateway": true,
+        "hairpinMode": true,
+        "ipam": host_local(&["10.88.0.0/16"]),
+    })
 }
 
+/// Returns the settings of the portmap plugin.
 pub fn portmap() -> Value {
     json!({"type": "portmap", "capabilities": {"portMappings": true}})
 }
 
+/// Replaces the node's CNI configuration with a chain of these plugins.
 pub fn set_network(plugins: &[Value]) {
-    write(
-        CNI_CONFIG,
-        json!({"cniVersion": "1.0.0", "name": "lab", "plugins": plugins}).to_string(),
-    );
+    write(CNI_CONFIG, network_config(plugins));
 }
 
-/// A bridge network, crictl's configuration, and a registry that stands in for all of them.
+/// Returns the text of a CNI configuration that has a chain of these plugins.
+pub fn network_config(plugins: &[Value]) -> String {
+    json!({"cniVersion": "1.0.0", "name": "lab", "plugins": plugins}).to_string()
+}
+
+/// Gives the node a bridge network and a configuration for crictl. Starts and returns a registry
+/// that mirrors all others.
 pub fn prepare_node() -> Registry {
     assert!(
-        std::env::var_os("NACELLE_NODE").is_some(),
+        std::env::var_os("NACELLE_NODE").is_some() || is_on_test_host(),
         "this changes /etc and must run in a node; see hack/node"
     );
     let registry = Registry::start();
@@ -65,6 +85,7 @@ pub fn prepare_node() -> Registry {
 }
 
 impl Runtime {
+    /// Returns the runtime's name, as the command line spells it.
     pub fn name(self) -> String {
         clap::ValueEnum::to_possible_value(&self)
             .unwrap()
@@ -72,24 +93,70 @@ impl Runtime {
             .into()
     }
 
-    /// As `runtime.service`, on [`SOCKET`]. nacelle's unit is the one that we ship, with `nacelle` as its program.
+    /// Starts the runtime as `runtime.service`, and returns a client once it serves on [`SOCKET`].
+    /// nacelle runs from the unit in `dist/`, with the path `nacelle` as its program. On a test host,
+    /// the package's own service is restarted instead.
     pub fn start(self, nacelle: &Path) -> Cri {
-        let unit = match self {
-            Self::Nacelle => include_str!("../../../dist/nacelle.service")
-                .replace("/usr/local/bin/nacelle", nacelle.to_str().unwrap()),
-            Self::Containerd => containerd_unit("runc", true),
-            Self::ContainerdCrun => containerd_unit("crun", false),
+        let service = if self == Self::Nacelle && is_on_test_host() {
+            "nacelle"
+        } else {
+            self.write_unit(nacelle);
+            "runtime"
         };
-        write("/run/systemd/system/runtime.service", unit);
-        sh("systemctl start runtime || { journalctl -u runtime --no-pager; exit 1; }");
+        sh(&format!(
+            "systemctl restart {service} || {{ journalctl -u {service} --no-pager; exit 1; }}"
+        ));
         let cri = Cri::new(SOCKET);
         cri.wait_until_serving();
         cri
     }
+
+    fn write_unit(self, nacelle: &Path) {
+        let unit = match self {
+            Self::Nacelle => include_str!("../../../dist/nacelle.service")
+                .replace("/usr/local/bin/nacelle", nacelle.to_str().unwrap()),
+            Self::Containerd => configure_containerd("runc", true),
+            Self::ContainerdCrun => configure_containerd("crun", false),
+        };
+        write("/run/systemd/system/runtime.service", unit);
+    }
 }
 
-fn containerd_unit(oci_runtime: &str, systemd_cgroups: bool) -> String {
-    let (containerd, oci_runtime) = (tool("containerd"), tool(oci_runtime));
+/// Configures containerd, and returns the text of its unit.
+fn configure_containerd(oci_runtime: &str, systemd_cgroups: bool) -> String {
+    write(
+        "/etc/containerd/config.toml",
+        containerd_config(SOCKET, &tool(oci_runtime), systemd_cgroups),
+    );
+    // cAdvisor looks for containerd's socket only at this path.
+    sh(&format!(
+        "mkdir -p /run/containerd; ln -s {SOCKET} /run/containerd/containerd.sock"
+    ));
+    containerd_unit()
+}
+
+/// Returns the text of containerd's unit.
+pub fn containerd_unit() -> String {
+    let containerd = tool("containerd");
+    format!(
+        "[Service]\n\
+         Type=notify\n\
+         ExecStart={}\n\
+         Environment=PATH={}:/usr/sbin:/usr/bin:/sbin:/bin\n\
+         Restart=always\n\
+         RestartSec=5\n\
+         Delegate=yes\n\
+         KillMode=process\n\
+         LimitNOFILE=1048576\n\
+         LimitNPROC=infinity\n\
+         TasksMax=infinity\n",
+        containerd.display(),
+        containerd.parent().unwrap().display(),
+    )
+}
+
+/// Returns the text of containerd's `config.toml`, for serving on `socket`.
+pub fn containerd_config(socket: &str, oci_runtime: &Path, systemd_cgroups: bool) -> String {
     let handler = |name: &str| {
         format!(
             "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.{name}]
@@ -99,27 +166,14 @@ fn containerd_unit(oci_runtime: &str, systemd_cgroups: bool) -> String {
     };
     let config = format!(
         "version = 3
-         grpc.address = '{SOCKET}'
+         grpc.address = '{socket}'
          [plugins.'io.containerd.cri.v1.images'.registry]
          config_path = '{CERTS_DIR}'
          [plugins.'io.containerd.cri.v1.runtime']
          restrict_oom_score_adj = true
-         # As nacelle does, in place of a third plugin.
+         # Bring up lo without a third plugin, as nacelle does.
          cni.use_internal_loopback = true
          cni.bin_dirs = ['/usr/lib/cni']\n"
     );
-    // cAdvisor looks for containerd here alone.
-    sh(&format!(
-        "mkdir -p /run/containerd; ln -s {SOCKET} /run/containerd/containerd.sock"
-    ));
-    write(
-        "/etc/containerd/config.toml",
-        config + &handler("runc") + &handler("test-handler"),
-    );
-    format!(
-        "[Service]\nType=notify\nExecStart={}\nEnvironment=PATH={}:/usr/sbin:/usr/bin:/sbin:/bin\n\
-         Delegate=yes\nKillMode=process\nLimitNOFILE=1048576\nLimitNPROC=infinity\nTasksMax=infinity\n",
-        containerd.display(),
-        containerd.parent().unwrap().display(),
-    )
+    config + &handler("runc") + &handler("test-handler")
 }

@@ -1,25 +1,26 @@
-//! Running other programs, and waiting for things.
+//! Runs shell scripts, writes files, finds tools, and waits for conditions.
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// Nothing that works waits this long.
-pub fn patience() -> Duration {
+/// Returns how long to wait for something before the test counts as hung.
+pub fn hang_timeout() -> Duration {
     Duration::from_secs(if crate::node::is_emulated() { 900 } else { 150 })
 }
 
-/// The script's output, trimmed, or all that it said if it failed.
+/// Runs a bash script, and returns its trimmed standard output. If the script fails, the error has
+/// its exit status and all of its output.
 pub fn try_sh(script: &str) -> Result<String, String> {
-    let output = Command::new("bash")
-        .args(["-euo", "pipefail", "-c", script])
-        .output()
-        .unwrap();
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
+    output_of(Command::new("bash").args(["-euo", "pipefail", "-c", script]))
+}
+
+/// Does for any command what [`try_sh`] does for a script.
+pub fn output_of(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     if output.status.success() {
         Ok(stdout.trim().into())
     } else {
@@ -27,19 +28,22 @@ pub fn try_sh(script: &str) -> Result<String, String> {
     }
 }
 
+/// Runs a bash script that must succeed, and returns its trimmed standard output.
 #[track_caller]
 pub fn sh(script: &str) -> String {
     match try_sh(script) {
         Ok(output) => output,
-        Err(complaint) => panic!("{script}\n{complaint}"),
+        Err(error_message) => panic!("{script}\n{error_message}"),
     }
 }
 
-/// Polls until `check` has a value. Its last error is the panic's message.
+/// Calls `check` until it succeeds, and returns its value. After [`hang_timeout`] it panics with `what`
+/// and the last error.
 #[track_caller]
 pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -> T {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(2));
-    // In the test VM, asking often takes the processor from what is waited for.
+    let start = Instant::now();
+    let mut pause = Duration::from_millis(2);
+    // In the test VM, frequent polling takes the processor from the work that is being waited for.
     let longest_pause = Duration::from_millis(if crate::node::is_emulated() {
         2000
     } else {
@@ -49,7 +53,7 @@ pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -
         match check() {
             Ok(value) => return value,
             Err(last) => assert!(
-                start.elapsed() < patience(),
+                start.elapsed() < hang_timeout(),
                 "gave up waiting until {what}: {last:?}"
             ),
         }
@@ -58,17 +62,19 @@ pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -
     }
 }
 
+/// Calls `check` until it returns true. After [`hang_timeout`] it panics with `what`.
 #[track_caller]
 pub fn eventually(what: &str, mut check: impl FnMut() -> bool) {
-    until(what, || check().then_some(()).ok_or("not yet"));
+    until(what, || if check() { Ok(()) } else { Err("not yet") });
 }
 
-/// Creates the directory too.
+/// Writes a file, and creates its directory if that is missing.
 pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
     std::fs::create_dir_all(path.as_ref().parent().unwrap()).unwrap();
     std::fs::write(path, content).unwrap();
 }
 
+/// Returns the root of the checkout that this crate was built from.
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .ancestors()
@@ -77,7 +83,7 @@ pub fn repository() -> PathBuf {
         .into()
 }
 
-/// Something that `hack/tools` provides.
+/// Returns the path of a program or directory that `hack/tools` has installed.
 pub fn tool(name: &str) -> PathBuf {
     let cache = sh(&format!(
         "source '{}/hack/lib/common.sh'; echo \"$cache\"",
@@ -92,9 +98,15 @@ pub fn tool(name: &str) -> PathBuf {
     path
 }
 
-/// Writes a shell script that can be run.
-pub fn program(path: &str, script: &str) {
-    // Through another process: while we had it open for writing, a fork on another thread would make it busy.
+/// Returns the content of a file that `hack/tools` has installed.
+pub fn read_tool(name: &str) -> Vec<u8> {
+    std::fs::read(tool(name)).unwrap()
+}
+
+/// Writes `script` to `path` as an executable shell script.
+pub fn write_script(path: &str, script: &str) {
+    // Another process creates the executable. If this one had it open for writing, a fork on
+    // another thread would inherit the descriptor, and running the script would fail with ETXTBSY.
     write(format!("{path}.text"), format!("#!/bin/sh\n{script}\n"));
     sh(&format!("install '{path}.text' '{path}'; rm '{path}.text'"));
 }

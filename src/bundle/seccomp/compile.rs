@@ -24,6 +24,7 @@ const LOG: u32 = 2;
 const SPEC_ALLOW: u32 = 4;
 
 /// A BPF program, and the flags to load it with.
+#[derive(Clone)]
 pub struct Filter {
     pub program: Vec<u8>,
     pub flags: u32,
@@ -212,7 +213,7 @@ fn parse_action(name: &str, errno: Option<u32>) -> Result<ScmpAction> {
 }
 
 /// Returns the errno, which is EPERM by default, cut to the 16 bits that an answer has for it.
-fn returned_data(errno: Option<u32>) -> u32 {
+pub(super) fn returned_data(errno: Option<u32>) -> u32 {
     errno.unwrap_or(EPERM.unsigned_abs()) & libc::SECCOMP_RET_DATA
 }
 

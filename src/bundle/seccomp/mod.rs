@@ -1,9 +1,10 @@
-//! Compiles each seccomp profile once, and keeps the result. A stage1 only ever sees the compiled
-//! bytes.
+//! Compiles each seccomp profile once, and keeps the result. An app's spec has the profile, but a
+//! stage1 loads the compiled bytes, so it needs no libseccomp.
 
 mod architectures;
 mod compile;
 mod default;
+mod describe;
 mod dialect;
 mod profile;
 mod shrink;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use anyhow::Result;
 pub use compile::Filter;
 pub use dialect::Dialect;
-use oci_spec::runtime::Capabilities;
+use oci_spec::runtime::{Capabilities, LinuxSeccomp};
 use parking_lot::Mutex;
 use protocol::error::{Code, ContextWithCode};
 
@@ -24,6 +25,22 @@ use crate::support::go;
 /// The cache is emptied at this size, which is far more than a node has profiles and sets of
 /// capabilities.
 const MAX_CACHED: usize = 256;
+
+/// A profile in the form that a spec has, and the filter that it compiles to.
+pub struct Compiled {
+    pub profile: LinuxSeccomp,
+    pub filter: Filter,
+}
+
+impl Compiled {
+    /// Compiles a profile in the OCI form. `file` names it in warnings.
+    fn new(profile: &profile::Profile, file: &str) -> Result<Self> {
+        Ok(Self {
+            filter: compile::compile(profile, file)?,
+            profile: describe::describe(profile)?,
+        })
+    }
+}
 
 /// A local profile's path and content.
 #[derive(PartialEq, Eq, Hash)]
@@ -44,7 +61,7 @@ struct Key {
 /// The filters that have been compiled so far.
 pub struct Cache {
     dialect: Dialect,
-    filters: Mutex<HashMap<Key, Option<Arc<Filter>>>>,
+    filters: Mutex<HashMap<Key, Option<Arc<Compiled>>>>,
 }
 
 impl Cache {
@@ -62,7 +79,7 @@ impl Cache {
         &self,
         profile: &Profile,
         capabilities: &Capabilities,
-    ) -> Result<Option<Arc<Filter>>> {
+    ) -> Result<Option<Arc<Compiled>>> {
         match profile {
             Profile::Unconfined => Ok(None),
             Profile::Default => self.get_or_compile(None, capabilities),
@@ -74,7 +91,22 @@ impl Cache {
         }
     }
 
-    fn local_filter(&self, path: &str, capabilities: &Capabilities) -> Result<Option<Arc<Filter>>> {
+    /// Compiles a profile that an adjuster has put in a spec. The result is not kept.
+    pub fn compile_adjusted(&self, profile: &LinuxSeccomp) -> Result<Filter> {
+        const NAME: &str = "linux.seccomp";
+        let profile = go::Reader::new(NAME).json_value(profile)?;
+
+        // The lock is needed because libseccomp has global state.
+        let _lock = self.filters.lock();
+        compile::compile(&profile, NAME)
+            .context_with_code(Code::InvalidArgument, || format!("compile {NAME}"))
+    }
+
+    fn local_filter(
+        &self,
+        path: &str,
+        capabilities: &Capabilities,
+    ) -> Result<Option<Arc<Compiled>>> {
         anyhow::ensure!(path.starts_with('/'), "its path is not absolute");
         let file = File {
             path: path.to_owned(),
@@ -87,7 +119,7 @@ impl Cache {
         &self,
         file: Option<File>,
         capabilities: &Capabilities,
-    ) -> Result<Option<Arc<Filter>>> {
+    ) -> Result<Option<Arc<Compiled>>> {
         let mut names: Vec<_> = capabilities
             .iter()
             .map(|capability| format!("CAP_{capability}"))
@@ -109,7 +141,7 @@ impl Cache {
             Some(file) => self.compile_file(file, &key.capabilities)?,
             None => {
                 let profile = default::profile(&key.capabilities);
-                Some(compile::compile(&profile, "the default profile")?)
+                Some(Compiled::new(&profile, "the default profile")?)
             }
         };
         let filter = filter.map(Arc::new);
@@ -122,7 +154,7 @@ impl Cache {
     }
 
     /// Compiles a local profile. An empty profile gives no filter.
-    fn compile_file(&self, file: &File, capabilities: &[String]) -> Result<Option<Filter>> {
+    fn compile_file(&self, file: &File, capabilities: &[String]) -> Result<Option<Compiled>> {
         let File { path, content } = file;
         let reader = go::Reader::new(path).warn_of_unknown_keys();
         let mut profile: profile::Profile = reader.json(content)?;
@@ -141,6 +173,6 @@ impl Cache {
         }
 
         dialect::reduce(&mut profile, self.dialect, capabilities, path);
-        compile::compile(&profile, path).map(Some)
+        Compiled::new(&profile, path).map(Some)
     }
 }

@@ -25,6 +25,7 @@ use crate::support::text;
 pub type Client = AdminClient<Channel>;
 
 // The values of `--output`.
+/// The ways in which a verb can print its result.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
     Table,
@@ -118,7 +119,7 @@ impl Cli {
     /// Prints one item of a stream. It is like `show`, except that the JSON takes one line.
     pub fn show_next(&self, data: &impl Serialize, render: impl FnOnce() -> String) -> Result<()> {
         let text = match self.format {
-            Format::Json => serde_json::to_string(data)? + "\n",
+            Format::Json => text::printable_json(&serde_json::to_string(data)?) + "\n",
             Format::Table => render(),
         };
         print(&text)
@@ -153,7 +154,8 @@ pub fn print_bytes(bytes: &[u8]) -> Result<()> {
 
 /// Prints indented JSON, followed by a newline.
 pub fn print_json(data: &impl Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(data)? + "\n"))
+    let json = serde_json::to_string_pretty(data)?;
+    print(&(text::printable_json(&json) + "\n"))
 }
 
 /// Writes a message to standard error. A failure is ignored, since that may be closed.

@@ -14,6 +14,7 @@ use tonic::Streaming;
 use super::{Client, print_bytes};
 use crate::admin::api::{Empty, Input, Opening, Output, Size, input, output};
 
+/// The flag for the keys that end an attached session.
 #[derive(Clone, clap::Args)]
 pub struct DetachKeys {
     /// On a terminal, these leave the app running and end the session

@@ -8,6 +8,7 @@ use crate::admin::api::{App, Id, NewApp, Pod, Stop};
 use crate::cli::support::table::Table;
 use crate::cli::support::{self, Cli, Client, Force, names};
 
+/// The verbs of `nacelle app`.
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Add an app to a running pod, start it, and print its ID
@@ -20,7 +21,7 @@ pub enum Verb {
         #[arg(long)]
         no_start: bool,
         #[command(flatten)]
-        recipe: Box<AppOptions>,
+        options: Box<AppOptions>,
         /// It is pulled if it is not here
         image: String,
         /// In place of the image's arguments
@@ -61,7 +62,7 @@ pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
             pod,
             name,
             no_start,
-            recipe: options,
+            options,
             image,
             args,
         } => {

@@ -7,6 +7,7 @@ use crate::admin::api::{self, NewApp};
 use crate::cli::support::{Client, units};
 use crate::support::disk;
 
+/// The flags that describe one app.
 #[derive(clap::Args)]
 #[command(next_help_heading = "The app")]
 pub struct AppOptions {

@@ -8,6 +8,7 @@ use crate::admin::api::Opening;
 use crate::cli::support::session::{self, DetachKeys};
 use crate::cli::support::{self, Cli, names};
 
+/// The arguments of `nacelle attach`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// An app, or a pod that has one

@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::admin::api::Opening;
 use crate::cli::support::{self, Cli, names, session};
 
+/// The arguments of `nacelle enter`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// An app, or a pod that has one

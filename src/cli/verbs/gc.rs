@@ -5,6 +5,7 @@ use anyhow::Result;
 use crate::admin::api::{Pod, Removal};
 use crate::cli::support::{self, Cli, names};
 
+/// The arguments of `nacelle gc`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Only say what would be removed

@@ -1,7 +1,7 @@
 //! `nacelle logs` prints the output of apps. It reads their files, so it needs no daemon.
 
 use std::collections::VecDeque;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -14,6 +14,7 @@ use crate::support::text;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The arguments of `nacelle logs`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// An app, or a pod for all of its apps
@@ -162,8 +163,8 @@ fn take_earliest(sources: &mut [Source]) -> Result<Option<(String, Line)>> {
     Ok(source.next_line.take().map(|line| (app, line)))
 }
 
-/// Prints a line. With only one app, its bytes go out unchanged, each to the stream that they came
-/// from. With several, each line gets its app's name and goes to standard output.
+/// Prints a line. With only one app, it goes to the stream that it came from. With several, it gets
+/// its app's name and goes to standard output. Its bytes are unchanged, except on a terminal.
 fn print_line(
     cli: &Cli,
     arguments: &Arguments,
@@ -190,12 +191,29 @@ fn print_line(
         }
     }
 
-    let bytes = [prefix.as_bytes(), &content].concat();
+    let mut bytes = [prefix.as_bytes(), &content].concat();
     if line.is_stderr && is_only_app {
-        Ok(std::io::stderr().write_all(&bytes)?)
-    } else {
-        print_bytes(&bytes)
+        if std::io::stderr().is_terminal() {
+            bytes = for_terminal(&bytes);
+        }
+        return Ok(std::io::stderr().write_all(&bytes)?);
     }
+    if std::io::stdout().is_terminal() {
+        bytes = for_terminal(&bytes);
+    }
+    print_bytes(&bytes)
+}
+
+/// Makes a line printable, but keeps its tabs and its end.
+fn for_terminal(line: &[u8]) -> Vec<u8> {
+    let line = String::from_utf8_lossy(line);
+    let content = line.trim_end_matches(['\r', '\n']);
+    let columns: Vec<_> = content.split('\t').map(text::printable).collect();
+    let mut shown = columns.join("\t");
+    if line.ends_with('\n') {
+        shown.push('\n');
+    }
+    shown.into_bytes()
 }
 
 /// Parses a duration or a time, and returns the time as the log writes it.

@@ -28,6 +28,7 @@ use anyhow::Result;
 
 use super::support::Cli;
 
+/// The verbs of `nacelle`.
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Show the pods

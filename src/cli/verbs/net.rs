@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::admin::api::Shaping;
 use crate::cli::support::{self, Cli, names, units};
 
+/// The verbs of `nacelle net`.
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Slow down, delay or drop a running pod's traffic, in place of any earlier shaping

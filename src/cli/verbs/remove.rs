@@ -6,6 +6,7 @@ use super::stop::Targets;
 use crate::admin::api::Removal;
 use crate::cli::support::{self, Cli, note};
 
+/// The arguments of `nacelle rm`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]

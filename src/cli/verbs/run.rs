@@ -16,6 +16,7 @@ const GRACE_SECONDS: u32 = 10;
 /// The exit code of an app that SIGKILL has ended, which is how the OOM killer ends one.
 const KILLED_CODE: i32 = 137;
 
+/// The arguments of `nacelle run`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The pod's name [default: the image's, with a random ending]
@@ -42,7 +43,7 @@ pub struct Arguments {
     #[command(flatten)]
     keys: DetachKeys,
     #[command(flatten)]
-    recipe: AppOptions,
+    options: AppOptions,
     /// It is pulled if it is not here
     #[arg(required_unless_present = "empty")]
     image: Option<String>,
@@ -83,7 +84,7 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
         rm,
         detach,
         keys,
-        recipe: options,
+        options,
         image,
         args,
         ..

@@ -10,9 +10,10 @@ use stage1::{Accelerator, MachineOptions};
 use crate::cli::support::table::Table;
 use crate::cli::support::{Cli, note};
 use crate::daemon::Config;
-use crate::flavour::kvm::{self, Built, Recipe};
+use crate::flavour::kvm::{self, BuildOptions, Built};
 use crate::support::disk;
 
+/// The verbs of `nacelle stage1`.
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Make a flavour that runs each pod in a virtual machine, on the given kernel
@@ -21,6 +22,7 @@ pub enum Verb {
     List,
 }
 
+/// The arguments of `nacelle stage1 build`.
 #[derive(clap::Args)]
 pub struct Build {
     /// The handler that a RuntimeClass names
@@ -62,7 +64,7 @@ fn build(config: &Config, arguments: Build) -> Result<()> {
     let options = machine_options(&arguments)?;
     let flavours = config.flavours()?;
     let name = arguments.name;
-    let recipe = Recipe {
+    let build_options = BuildOptions {
         name: name.clone(),
         modules: arguments.modules,
         mounts: parse_mounts(&arguments.add)?,
@@ -72,7 +74,7 @@ fn build(config: &Config, arguments: Build) -> Result<()> {
     let Built {
         release,
         has_decompressor,
-    } = kvm::build(&flavours, &config.root, recipe)?;
+    } = kvm::build(&flavours, &config.root, build_options)?;
 
     let how = if has_decompressor {
         "through its decompressor"
@@ -132,7 +134,7 @@ fn list(cli: &Cli, config: &Config) -> Result<()> {
 
     for name in flavours.names() {
         let (features, error) = match flavours.find(&name) {
-            Ok(flavour) => (flavour.traits.features.clone(), flavour.check().err()),
+            Ok(flavour) => (flavour.info.features.clone(), flavour.check().err()),
             Err(error) => (BTreeSet::new(), Some(error)),
         };
         let features = serde_json::json!(features);

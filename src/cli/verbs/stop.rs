@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 use crate::admin::api::{Pod, Stop};
 use crate::cli::support::{self, Cli, Force, names};
 
+/// The arguments of `nacelle stop`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -14,6 +15,7 @@ pub struct Arguments {
     grace: Grace,
 }
 
+/// The flag for the time that an app gets to stop.
 #[derive(clap::Args)]
 pub struct Grace {
     /// How long an app has after its stop signal, before it is killed
@@ -21,6 +23,7 @@ pub struct Grace {
     pub seconds: u32,
 }
 
+/// The arguments that choose the pods to act on.
 #[derive(clap::Args)]
 pub struct Targets {
     #[arg(required = true)]

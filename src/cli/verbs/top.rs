@@ -11,6 +11,7 @@ use crate::admin::api::{Pod, Usage};
 use crate::cli::support::table::Table;
 use crate::cli::support::{self, Cli, Format, names, session, units};
 
+/// The arguments of `nacelle top`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print one reading and exit, as it does when the output is no terminal

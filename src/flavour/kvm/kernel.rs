@@ -49,7 +49,7 @@ impl Kernel {
     /// Reads the kernel at `image`, and finds its release, its modules and its configuration.
     pub fn inspect(image: &Path, modules: Option<PathBuf>) -> Result<Self> {
         let bytes = std::fs::read(image).with_context(|| format!("read {}", image.display()))?;
-        let release = find_release(&bytes, modules.as_deref()).with_context(|| {
+        let release = find_release(&bytes, image, modules.as_deref()).with_context(|| {
             format!(
                 "{} is no bzImage; name its modules with --modules",
                 image.display()
@@ -192,14 +192,19 @@ impl ModuleLists {
     }
 }
 
-/// Returns the release that a bzImage states, or else the name of the directory of modules.
-fn find_release(image: &[u8], modules: Option<&Path>) -> Option<String> {
+/// Returns the release that a bzImage states, or else the name of the directory of modules. Other
+/// kernels, such as those of arm64, state none, but packages install them as `vmlinuz-RELEASE`.
+fn find_release(image: &[u8], path: &Path, modules: Option<&Path>) -> Option<String> {
     if let Some(image) = BzImage::recognise(image)
         && let Some(release) = image.release()
     {
         return Some(release);
     }
-    Some(modules?.file_name()?.to_str()?.to_owned())
+    let release = match modules {
+        Some(dir) => dir.file_name()?.to_str()?,
+        None => path.file_name()?.to_str()?.strip_prefix("vmlinuz-")?,
+    };
+    Some(release.to_owned())
 }
 
 /// Returns whether `path` is the file of `module`. A file's name may have dashes for underscores.
@@ -216,4 +221,25 @@ fn file_name(path: &str) -> &str {
 fn read_module(path: &Path) -> std::io::Result<Vec<u8>> {
     let file = std::fs::read(path)?;
     Ok(compression::unpack(&file)?.unwrap_or(file))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_that_states_no_release_is_known_by_its_modules_or_its_name() {
+        let release = |path: &str, modules: Option<&str>| {
+            find_release(b"an arm64 image", Path::new(path), modules.map(Path::new))
+        };
+        assert_eq!(
+            release("/boot/vmlinuz-6.12.1-arm64", None).unwrap(),
+            "6.12.1-arm64"
+        );
+        assert_eq!(
+            release("/boot/vmlinuz-old", Some("/lib/modules/6.1.0")).unwrap(),
+            "6.1.0"
+        );
+        assert_eq!(release("/src/linux/arch/arm64/boot/Image", None), None);
+    }
 }

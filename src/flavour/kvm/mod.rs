@@ -25,7 +25,7 @@ const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
 
 /// What to build a flavour from.
-pub struct Recipe {
+pub struct BuildOptions {
     pub name: String,
     /// The directory of the kernel's modules. The default is `/lib/modules/RELEASE`.
     pub modules: Option<PathBuf>,
@@ -47,14 +47,14 @@ pub struct Built {
 
 /// Writes a flavour's kernel, initramfs and manifest. The files are copied to a directory below
 /// `root`, so that the flavour outlives the kernel's package.
-pub fn build(flavours: &Flavours, root: &Path, request: Recipe) -> Result<Built> {
-    let Recipe {
+pub fn build(flavours: &Flavours, root: &Path, build_options: BuildOptions) -> Result<Built> {
+    let BuildOptions {
         name,
         modules,
         mut mounts,
         kaslr,
         options,
-    } = request;
+    } = build_options;
     ensure!(
         is_name(&name) && name != DEFAULT,
         "a flavour's name has lower-case letters, digits and dashes, and is not {DEFAULT}"

@@ -7,6 +7,7 @@ mod blob;
 mod body;
 mod challenge;
 mod credentials;
+mod dns;
 mod endpoint;
 mod hosts;
 mod hosts_file;

@@ -132,6 +132,7 @@ fn build_client(host: &Host, stall_timeout: Duration) -> Result<Client> {
     Client::builder()
         .user_agent(concat!("nacelle/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
+        .dns_resolver(super::dns::Resolver)
         .connect_timeout(connect_timeout(host))
         .read_timeout(stall_timeout)
         .proxy(Proxy::custom(move |url| proxies.for_url(url).cloned()))

@@ -13,6 +13,7 @@ use tar::{Builder, Header};
 use super::NAME_ANNOTATIONS;
 use super::flatten::flatten;
 use crate::image::document::{INDEX_TYPES, MANIFEST_TYPES};
+use crate::image::layers::StagingDir;
 use crate::image::reference::Reference;
 use crate::image::view::Merged;
 use crate::image::{Digest, Image, Images};
@@ -27,31 +28,37 @@ pub struct Changes {
     pub first_ids: (u32, u32),
 }
 
+/// An image's files as one layer in the store, ready to be written out.
+pub struct Export<'a> {
+    image: &'a Image,
+    name: Option<Reference>,
+    scratch: StagingDir,
+}
+
 impl Images {
-    /// Writes `image`, with any `changes` on top, to the new file `path`. If `name` is empty, the
-    /// archive does not name the image. It blocks.
-    pub fn export(
+    /// Reads the files of `image`, with any `changes` on top. If `name` is empty, the archive will
+    /// not name the image. It blocks.
+    pub fn prepare_export<'a>(
         &self,
-        image: &Image,
+        image: &'a Image,
         changes: Option<Changes>,
         name: &str,
-        path: &Path,
-    ) -> Result<()> {
+    ) -> Result<Export<'a>> {
         let name = match name {
             "" => None,
             name => Some(name.parse::<Reference>()?),
         };
-        self.write_archive(image, changes, name, path)
-            .with_context(|| format!("export to {}", path.display()))
+        let scratch = self
+            .flatten_to_file(image, changes)
+            .with_context(|| format!("export the image {}", image.id))?;
+        Ok(Export {
+            image,
+            name,
+            scratch,
+        })
     }
 
-    fn write_archive(
-        &self,
-        image: &Image,
-        changes: Option<Changes>,
-        name: Option<Reference>,
-        path: &Path,
-    ) -> Result<()> {
+    fn flatten_to_file(&self, image: &Image, changes: Option<Changes>) -> Result<StagingDir> {
         let scratch = self.layers.create_staging_dir()?;
         let layer_file = scratch.files();
 
@@ -67,14 +74,21 @@ impl Images {
             first_ids,
             BufWriter::new(File::create_new(&layer_file)?),
         )?;
+        Ok(scratch)
+    }
+}
 
-        let file = File::create_new(path)?;
-        let written =
-            write_layout(&file, image, &layer_file, name).and_then(|()| Ok(file.sync_all()?));
+impl Export<'_> {
+    /// Writes the archive to the new file `path`. It blocks for as long as that filesystem likes.
+    pub fn write_to(self, path: &Path) -> Result<()> {
+        let action = || format!("export to {}", path.display());
+        let file = File::create_new(path).with_context(action)?;
+        let written = write_layout(&file, self.image, &self.scratch.files(), self.name)
+            .and_then(|()| Ok(file.sync_all()?));
         if written.is_err() {
             let _ = fs::remove_file(path);
         }
-        written
+        written.with_context(action)
     }
 }
 

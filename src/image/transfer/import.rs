@@ -14,7 +14,8 @@ use super::NAME_ANNOTATIONS;
 use super::source::Source;
 use crate::image::document::{self, Config, Descriptor, Document, IndexEntry, Manifest};
 use crate::image::reference::{Reference, Version};
-use crate::image::unpack::unpack;
+use crate::image::stack::Stack;
+use crate::image::unpack::{LowerLayers, unpack};
 use crate::image::{Digest, Image, Images, Layer};
 use crate::support::go;
 
@@ -75,19 +76,26 @@ impl Images {
         let config = Config::parse(&saved.config_json)?;
         config.expect_layers(saved.layers.len())?;
 
-        let mut stack = Vec::new();
+        let mut stack = Stack::default();
         for (index, chain_id) in config.chain_ids().into_iter().enumerate() {
             let (file, digest) = &saved.layers[index];
             let diff_id = &config.rootfs.diff_ids[index];
             let layer = self
-                .import_layer(source, file, digest.as_ref(), diff_id, chain_id, &stack)
+                .import_layer(
+                    source,
+                    file,
+                    digest.as_ref(),
+                    diff_id,
+                    chain_id,
+                    &mut stack.lower,
+                )
                 .with_context(|| format!("layer {file}"))?;
             stack.push(layer);
         }
 
         for reference in &references {
             let config = Config::parse(&saved.config_json)?;
-            let image = Image::new(saved.config_json.clone(), config, stack.clone());
+            let image = Image::new(saved.config_json.clone(), config, stack.layers.clone());
             self.add(image, reference, saved.digest.clone())?;
         }
         Ok(Digest::of(&saved.config_json))
@@ -101,7 +109,7 @@ impl Images {
         digest: Option<&Digest>,
         diff_id: &Digest,
         chain_id: Digest,
-        below: &[Arc<Layer>],
+        below: &mut LowerLayers,
     ) -> Result<Arc<Layer>> {
         if let Some(layer) = self.layer(&chain_id) {
             return Ok(layer);
@@ -113,7 +121,7 @@ impl Images {
             diff_id,
             &staging.files(),
             self.stacking,
-            || Layer::view(below),
+            move || Ok(below),
         )?;
         self.layers.publish(staging, chain_id)
     }

@@ -6,7 +6,10 @@
 mod archive;
 mod compression;
 mod header;
+mod lower;
+mod path_index;
 mod records;
+mod resolver;
 mod sparse;
 mod tree;
 
@@ -17,10 +20,10 @@ use anyhow::{Context, Result, ensure};
 use protocol::error::{Code, code_of};
 
 pub use self::compression::decompress;
+pub use self::lower::LowerLayers;
 use self::tree::LayerTree;
 use super::Digest;
 use super::digest::Verifying;
-use super::view::Merged;
 
 const BUFFER_SIZE: usize = 128 << 10;
 /// The limit on the bytes that follow the end of an archive.
@@ -42,13 +45,13 @@ pub enum Stacking {
 ///
 /// `lower` waits for the layers below. It is called as late as possible, since most archives need
 /// those layers only at the end.
-pub fn unpack(
+pub fn unpack<'a>(
     blob: impl Read,
     blob_digest: Option<&Digest>,
     diff_id: &Digest,
     target: &Path,
     stacking: Stacking,
-    lower: impl FnOnce() -> Result<Merged>,
+    lower: impl FnOnce() -> Result<&'a mut LowerLayers> + 'a,
 ) -> Result<()> {
     let mut blob = Verifying::new(blob, blob_digest.unwrap_or(diff_id));
     let mut tree = LayerTree::create(target, stacking, lower)?;
@@ -79,10 +82,7 @@ fn suggests_damage(error: &anyhow::Error) -> bool {
 }
 
 fn extract(blob: impl Read, diff_id: &Digest, tree: &mut LayerTree<'_>) -> Result<()> {
-    let wait_for_lower = || {
-        tree.lower()?;
-        Ok(())
-    };
+    let wait_for_lower = || tree.wait_for_lower();
     let mut plain = Verifying::new(decompress(blob, wait_for_lower)?, diff_id);
     archive::read(BufReader::with_capacity(BUFFER_SIZE, &mut plain), |entry| {
         tree.add(entry)

@@ -1,8 +1,6 @@
 //! Writes an archive's entries to the directory of one layer.
 //!
-//! Paths are resolved here, one step at a time, against this layer and those below it. The kernel
-//! is only ever given one name in an open directory, or a path in which links are forbidden. So no
-//! entry can reach outside. A *resolved* path is one that has no link in it.
+//! Every path goes through a [`Resolver`], so no entry can reach outside.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -14,18 +12,18 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use linux::inode::{self, Attributes};
 use linux::paths::open_subdir;
-use protocol::error::OrAbsent;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, XattrFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, Timespec, XattrFlags};
 use rustix::io::Errno;
 
 use super::Stacking;
 use super::archive::{Content, Entry};
+use super::lower::LowerLayers;
+use super::resolver::{OpenDir, Resolver, kind_at};
 use super::sparse::Extent;
-use crate::image::view::{Merged, Node, opaque_attribute};
-use crate::image::walk::Walk;
+use crate::image::view::opaque_attribute;
 use crate::support::{text, tree};
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
@@ -38,19 +36,9 @@ const PATH_OVERHEAD: usize = 160;
 /// What an extended attribute counts towards that limit, beyond its name and value.
 const ATTRIBUTE_OVERHEAD: usize = 64;
 
-/// An open directory of this layer, and its resolved path.
-type OpenDir = (Rc<OwnedFd>, PathBuf);
-
 /// A layer that is being written.
 pub struct LayerTree<'a> {
-    root: Rc<OwnedFd>,
-    stacking: Stacking,
-    lower: Option<Merged>,
-    wait_for_lower: Option<Box<dyn FnOnce() -> Result<Merged> + 'a>>,
-    /// The paths at which lower layers no longer show.
-    hidden: BTreeSet<PathBuf>,
-    /// The directories below which lower layers no longer show.
-    emptied: BTreeSet<PathBuf>,
+    resolver: Resolver<'a>,
     /// The directories' attributes. They are applied last, since filling a directory changes its
     /// time, and new files would inherit its ACL.
     directories: BTreeMap<PathBuf, Attributes>,
@@ -68,16 +56,11 @@ impl<'a> LayerTree<'a> {
     pub fn create(
         target: &Path,
         stacking: Stacking,
-        lower: impl FnOnce() -> Result<Merged> + 'a,
+        lower: impl FnOnce() -> Result<&'a mut LowerLayers> + 'a,
     ) -> Result<Self> {
         std::fs::create_dir(target).with_context(|| format!("create {}", target.display()))?;
         Ok(Self {
-            root: Rc::new(open_subdir(fs::CWD, target)?),
-            stacking,
-            lower: None,
-            wait_for_lower: Some(Box::new(lower)),
-            hidden: BTreeSet::new(),
-            emptied: BTreeSet::new(),
+            resolver: Resolver::new(open_subdir(fs::CWD, target)?, stacking, lower),
             directories: BTreeMap::new(),
             last_dir: None,
             remembered_bytes: 0,
@@ -106,7 +89,7 @@ impl<'a> LayerTree<'a> {
 
         if name.as_bytes() == OPAQUE_MARKER {
             self.charge_memory(&dir_path, 0)?;
-            self.emptied.insert(dir_path);
+            self.resolver.emptied.insert(dir_path);
             return Ok(());
         }
         if let Some(hidden_name) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
@@ -115,7 +98,8 @@ impl<'a> LayerTree<'a> {
                 "the whiteout names no file"
             );
             self.charge_memory(&path, 0)?;
-            self.hidden
+            self.resolver
+                .hidden
                 .insert(dir_path.join(OsStr::from_bytes(hidden_name)));
             return Ok(());
         }
@@ -169,7 +153,7 @@ impl<'a> LayerTree<'a> {
         target: &Path,
         attributes: &Attributes,
     ) -> Result<()> {
-        let (source_dir, source_path) = self.link_source(target)?;
+        let (source_dir, source_path) = self.resolver.link_source(target)?;
         if source_path == path {
             return Ok(());
         }
@@ -185,7 +169,7 @@ impl<'a> LayerTree<'a> {
         })?;
 
         let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        if !self.is_in_this_layer(&source_path)? {
+        if !self.resolver.is_in_this_layer(&source_path)? {
             self.charge_memory(path, 0)?;
             self.lower_inodes.insert(stat.st_ino);
         }
@@ -242,7 +226,7 @@ impl<'a> LayerTree<'a> {
     /// Removes what this layer has at `path`, in `dir`, and hides what lower layers have there.
     fn clear(&mut self, dir: &OwnedFd, path: &Path) -> Result<()> {
         self.charge_memory(path, 0)?;
-        self.hidden.insert(path.into());
+        self.resolver.hidden.insert(path.into());
         Ok(tree::remove_at(dir, path.file_name().unwrap_or_default())?)
     }
 
@@ -299,21 +283,6 @@ impl<'a> LayerTree<'a> {
         Ok(())
     }
 
-    /// Returns the directory that holds a hard link's target, and the target's resolved path. The
-    /// directory may be a lower layer's, since those never change.
-    fn link_source(&mut self, target: &Path) -> Result<OpenDir> {
-        let (parent, name) = target
-            .parent()
-            .zip(target.file_name())
-            .context("it is the root")?;
-        let path = self.resolve(parent)?.join(name);
-        match self.find(&path)? {
-            Some((_, FileType::Directory)) => bail!("it is a directory"),
-            Some((holder, _)) => Ok((holder, path)),
-            None => bail!("there is no such file"),
-        }
-    }
-
     /// Opens the directory that `path` leads to. If this layer lacks it, it is created.
     fn open_or_create_dir(&mut self, path: &Path) -> Result<OpenDir> {
         if let Some((dir, last_path)) = &self.last_dir
@@ -322,10 +291,10 @@ impl<'a> LayerTree<'a> {
             return Ok((dir.clone(), last_path.clone()));
         }
 
-        let opened = match self.open_dir(path) {
+        let opened = match self.resolver.open_dir(path) {
             Ok(dir) => (dir, path.to_owned()),
             Err(_) => {
-                let resolved = self.resolve(path)?;
+                let resolved = self.resolver.resolve(path)?;
                 self.create_missing_dirs(&resolved)?
             }
         };
@@ -333,88 +302,15 @@ impl<'a> LayerTree<'a> {
         Ok(opened)
     }
 
-    /// Returns the resolved path of the directory that `path` leads to, or will lead to once it is
-    /// made. A directory replaces a lower layer's file, and a lower layer's link that leads to a
-    /// file.
-    fn resolve(&mut self, path: &Path) -> Result<PathBuf> {
-        if self.open_dir(path).is_ok() {
-            return Ok(path.into());
-        }
-        let mut current = PathBuf::new();
-        let mut walk = Walk::new(path);
-        while let Some(name) = walk.next_name(&mut current) {
-            let next = current.join(&name);
-            match self.find(&next)? {
-                None | Some((_, FileType::Directory)) => current = next,
-                Some((holder, FileType::Symlink)) if self.follows_link(&next)? => {
-                    walk.follow(&holder, &name)?
-                }
-                Some(_) if self.is_in_this_layer(&next)? => {
-                    bail!("/{} is not a directory", next.display())
-                }
-                Some(_) => current = next,
-            }
-        }
-        Ok(current)
-    }
-
-    /// Returns whether resolving a path follows `link`. If not, a directory replaces the link.
-    fn follows_link(&mut self, link: &Path) -> Result<bool> {
-        if self.is_in_this_layer(link)? {
-            return Ok(true);
-        }
-        match self.stacking {
-            Stacking::InOrder => Ok(!self.leads_to_file(link)?),
-            Stacking::LikeContainerd => Ok(false),
-        }
-    }
-
-    /// Returns whether following `path` meets something that is neither a directory nor a link.
-    fn leads_to_file(&mut self, path: &Path) -> Result<bool> {
-        let mut current = PathBuf::new();
-        let mut walk = Walk::new(path);
-        while let Some(name) = walk.next_name(&mut current) {
-            match self.find(&current.join(&name))? {
-                None | Some((_, FileType::Directory)) => current.push(name),
-                Some((holder, FileType::Symlink)) => walk.follow(&holder, &name)?,
-                Some(_) => return Ok(true),
-            }
-        }
-        Ok(false)
-    }
-
-    /// Returns whether this layer itself has something at a resolved path.
-    fn is_in_this_layer(&self, path: &Path) -> io::Result<bool> {
-        let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))? else {
-            return Ok(false);
-        };
-        Ok(kind_at(&dir, path.file_name().unwrap_or_default())?.is_some())
-    }
-
-    /// Returns the type of what is at a resolved path, in this layer or below. It comes with the
-    /// real directory that holds it, which is meaningful only if it is not a directory itself.
-    fn find(&mut self, path: &Path) -> Result<Option<(Rc<OwnedFd>, FileType)>> {
-        if let Some(dir) = self.open_if_still_there(path.parent().unwrap_or(path))?
-            && let Some(kind) = kind_at(&dir, path.file_name().unwrap_or_default())?
-        {
-            return Ok(Some((dir, kind)));
-        }
-        match self.visible_below(path)? {
-            Some(Node::Leaf { parent, kind }) => Ok(Some((parent, kind))),
-            Some(Node::Directory(_)) => Ok(Some((self.root.clone(), FileType::Directory))),
-            None => Ok(None),
-        }
-    }
-
     /// Creates the directories of a resolved path that this layer lacks. Each gets the attributes
     /// of the directory at the same path in the lower layers.
     fn create_missing_dirs(&mut self, path: &Path) -> Result<OpenDir> {
-        let mut dir = self.root.clone();
+        let mut dir = self.resolver.root.clone();
         let mut current = PathBuf::new();
         for name in path {
             current.push(name);
             if kind_at(&dir, name)?.is_none() {
-                let below = self.directory_below(&current)?;
+                let below = self.resolver.directory_below(&current)?;
                 fs::mkdirat(&dir, name, Mode::RWXU).map_err(io::Error::from)?;
                 let mut attributes = inherited_attributes(below.as_ref())?;
                 if below.is_none() {
@@ -425,23 +321,6 @@ impl<'a> LayerTree<'a> {
             dir = Rc::new(open_subdir(&dir, name).map_err(io::Error::from)?);
         }
         Ok((dir, current))
-    }
-
-    /// Returns the directory that the lower layers have at `path`, or that their link there leads
-    /// to.
-    fn directory_below(&mut self, path: &Path) -> Result<Option<Merged>> {
-        let mut node = self.visible_below(path)?;
-        if let Some(Node::Leaf {
-            kind: FileType::Symlink,
-            ..
-        }) = node
-        {
-            node = self.lower()?.resolve(path)?.map(|(target, _)| target);
-        }
-        match node {
-            Some(Node::Directory(merged)) => Ok(Some(merged)),
-            _ => Ok(None),
-        }
     }
 
     /// Returns the group that mkdir would give. That is root's, unless the parent has the
@@ -457,88 +336,41 @@ impl<'a> LayerTree<'a> {
         0
     }
 
-    /// Opens a directory of this layer. It fails if the path has a link in it.
-    fn open_dir(&self, path: &Path) -> rustix::io::Result<Rc<OwnedFd>> {
-        if path.as_os_str().is_empty() {
-            return Ok(self.root.clone());
-        }
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        fs::openat2(
-            &self.root,
-            path,
-            flags,
-            Mode::empty(),
-            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
-        )
-        .map(Rc::new)
-    }
-
-    /// Returns the layers below. The first call waits for them.
-    pub fn lower(&mut self) -> Result<Merged> {
-        if let Some(wait) = self.wait_for_lower.take() {
-            self.lower = Some(wait()?);
-        }
-        self.lower.clone().context("the layers below are missing")
-    }
-
-    /// Returns what the lower layers have at `path`, unless this layer hides it in any way.
-    fn visible_below(&mut self, path: &Path) -> Result<Option<Node>> {
-        if self.hidden.contains(path) {
-            Ok(None)
-        } else {
-            self.below(path)
-        }
-    }
-
-    /// Returns what the lower layers have at `path`, unless this layer hides the content of one of
-    /// its parents. A whiteout at `path` itself is ignored.
-    fn below(&mut self, path: &Path) -> Result<Option<Node>> {
-        if path
-            .ancestors()
-            .skip(1)
-            .any(|parent| self.hidden.contains(parent) || self.emptied.contains(parent))
-        {
-            return Ok(None);
-        }
-
-        let mut node = Some(Node::Directory(self.lower()?));
-        for name in path {
-            let Some(Node::Directory(dir)) = node else {
-                return Ok(None);
-            };
-            node = dir.child(name)?;
-        }
-        Ok(node)
+    /// Waits until the layers below are complete.
+    pub fn wait_for_lower(&mut self) -> Result<()> {
+        self.resolver.lower()?;
+        Ok(())
     }
 
     /// Completes the layer, by writing the whiteouts and the directories' attributes.
     pub fn finish(mut self) -> Result<()> {
-        let lower = self.lower()?;
-        self.write_whiteouts(&lower)?;
-        self.write_directory_attributes(&lower)
+        self.write_whiteouts()?;
+        self.write_directory_attributes()
     }
 
-    fn write_whiteouts(&mut self, lower: &Merged) -> Result<()> {
+    fn write_whiteouts(&mut self) -> Result<()> {
         // overlayfs ignores the opaque mark on a layer's root, so hide each lower name instead.
-        let is_root_emptied = self.emptied.remove(Path::new(""));
-        if is_root_emptied && self.stacking == Stacking::InOrder {
-            self.hidden
+        let is_root_emptied = self.resolver.emptied.remove(Path::new(""));
+        if is_root_emptied && self.resolver.stacking == Stacking::InOrder {
+            let lower = self.resolver.lower()?.merged()?;
+            self.resolver
+                .hidden
                 .extend(lower.names()?.into_iter().map(PathBuf::from));
         }
 
-        for path in &self.hidden | &self.emptied {
+        for path in &self.resolver.hidden | &self.resolver.emptied {
             self.hide(&path)
                 .with_context(|| format!("hide /{}", path.display()))?;
         }
         Ok(())
     }
 
-    fn write_directory_attributes(&mut self, lower: &Merged) -> Result<()> {
-        let lower_root = inherited_attributes(Some(lower))?;
+    fn write_directory_attributes(&mut self) -> Result<()> {
+        let lower_root = inherited_attributes(self.resolver.lower()?.top()?.as_ref())?;
         self.directories.entry(PathBuf::new()).or_insert(lower_root);
 
         for (path, attributes) in std::mem::take(&mut self.directories) {
-            if let Some(dir) = self.open_if_still_there(&path)? {
+            if let Some(dir) = self.resolver.open_if_still_there(&path)? {
                 self.apply_attributes(&attributes, &dir, &path)
                     .with_context(|| format!("set the attributes of /{}", path.display()))?;
             }
@@ -552,11 +384,15 @@ impl<'a> LayerTree<'a> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             return Ok(());
         };
-        let (Some(_), Some(dir)) = (self.below(path)?, self.open_if_still_there(parent)?) else {
+        let (Some(_), Some(dir)) = (
+            self.resolver.below(path)?,
+            self.resolver.open_if_still_there(parent)?,
+        ) else {
             return Ok(());
         };
 
-        let may_be_opaque = self.stacking == Stacking::InOrder || self.emptied.contains(path);
+        let may_be_opaque =
+            self.resolver.stacking == Stacking::InOrder || self.resolver.emptied.contains(path);
         match kind_at(&dir, name)? {
             None => fs::mknodat(&dir, name, FileType::CharacterDevice, Mode::empty(), 0)?,
             Some(FileType::Directory) if may_be_opaque => {
@@ -567,26 +403,12 @@ impl<'a> LayerTree<'a> {
         }
         Ok(())
     }
-
-    /// Opens a directory of this layer, or returns `None` if it is not there. A later entry may
-    /// have replaced the directory, or one of its parents, with something else.
-    fn open_if_still_there(&self, path: &Path) -> io::Result<Option<Rc<OwnedFd>>> {
-        match self.open_dir(path) {
-            Err(Errno::NOTDIR | Errno::LOOP) => Ok(None),
-            opened => opened.or_absent(),
-        }
-    }
-}
-
-fn kind_at(dir: &OwnedFd, name: &OsStr) -> io::Result<Option<FileType>> {
-    let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).or_absent()?;
-    Ok(stat.map(|stat| FileType::from_raw_mode(stat.st_mode)))
 }
 
 /// Returns the attributes for a directory that the archive does not describe. They are those of the
 /// directory `below`, if there is one.
-fn inherited_attributes(below: Option<&Merged>) -> io::Result<Attributes> {
-    match below.and_then(Merged::top) {
+fn inherited_attributes(below: Option<&OwnedFd>) -> io::Result<Attributes> {
+    match below {
         Some(dir) => Attributes::of(dir),
         None => Ok(Attributes {
             mode: 0o755,

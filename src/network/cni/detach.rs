@@ -10,12 +10,12 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::config::{NetworkList, Plugin};
-use super::plugin::{self, Invocation, PluginError};
+use super::plugin::{Invocation, PluginError};
 use super::result::AddResult;
 use super::version::Version;
 use super::{Attachment, Cni, leases};
 use crate::network::namespace;
-use crate::support::{blocking, text};
+use crate::support::{blocking, disk, text};
 
 /// The state of one pod's DEL, across all of its plugins.
 struct Removal<'a> {
@@ -28,7 +28,7 @@ struct Removal<'a> {
 impl Cni {
     /// Runs DEL for a pod. Every plugin is run, even after one has failed.
     ///
-    /// If ADD never succeeded, failures are only logged. A plugin that cannot add often cannot
+    /// If ADD never succeeded, a plugin's failure is only logged. A plugin that cannot add often cannot
     /// delete either, and the pod could then never be removed.
     pub async fn detach(&self, attachment: &Attachment) -> Result<()> {
         let network = &attachment.network;
@@ -51,7 +51,7 @@ impl Cni {
             has_namespace,
         };
         match removal.delete_all().await {
-            Err(error) if !add_succeeded => {
+            Err(error) if !add_succeeded && !disk::may_pass(&error) => {
                 warn(&error.context("undo a failed ADD"));
                 Ok(())
             }
@@ -85,11 +85,18 @@ impl Removal<'_> {
         }
 
         let program = plugin.program();
-        let current = self.cni.current_network_for(recorded).ok();
+        let current = match self.cni.current_network_for(recorded).await {
+            Ok(current) => Some(current),
+            Err(cause) if disk::may_pass(&cause) => {
+                warn(&cause);
+                return Err(error);
+            }
+            Err(_absent_or_invalid) => None,
+        };
         let is_uninstalled = match &current {
             // Only the list counts, since a program may be missing for a moment during an upgrade.
             Some(current) => current.find(&program).is_none(),
-            None => plugin::find(&self.cni.bin_dirs, plugin).is_err(),
+            None => self.invocation.find(plugin).await.is_err(),
         };
         if is_uninstalled {
             warn(&error.context(format!(

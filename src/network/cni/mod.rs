@@ -10,6 +10,7 @@ mod leases;
 mod plugin;
 mod quantity;
 mod result;
+mod trial;
 mod version;
 
 use std::net::IpAddr;
@@ -19,9 +20,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use arguments::PodFacts;
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use protocol::bail_with_code;
-use protocol::error::{Code, ContextWithCode};
+use protocol::error::{Code, ContextWithCode, OrAbsent};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -33,11 +34,10 @@ use super::namespace;
 use super::slirp::Slirp;
 use crate::request::Port;
 use crate::rootless::{self, Rootless};
-use crate::support::{blocking, disk, text};
+use crate::support::{blocking, disk};
 
 /// The `PATH` that root usually has. A user's lacks the directories of `iptables` and `tc`.
-pub(super) const ROOT_SEARCH_PATH: &str =
-    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const ROOT_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The name of a pod's network interface.
 pub(super) const INTERFACE: &str = "eth0";
 /// The time that a plugin gets. It is a little less than kubelet's two minutes for a call, so that
@@ -55,7 +55,8 @@ pub struct Cni {
     /// Holds each running plugin's standard input.
     scratch_dir: PathBuf,
     pod_cidr_file: PathBuf,
-    pod_cidrs: RwLock<Vec<String>>,
+    /// This is held while that file is written.
+    saving_pod_cidrs: Mutex<()>,
     rootless: Option<Arc<Rootless>>,
     /// This is set if, and only if, `rootless` is.
     slirp: Option<Arc<Slirp>>,
@@ -94,7 +95,7 @@ impl Attachment {
 }
 
 impl Cni {
-    /// Reads any pod CIDRs that were saved in `pod_cidr_file`. The configuration is not read yet.
+    /// Returns a runner for the plugins in `bin_dirs`. Nothing is read yet.
     pub fn new(
         conf_dir: PathBuf,
         bin_dirs: Vec<PathBuf>,
@@ -105,14 +106,13 @@ impl Cni {
         let slirp = rootless
             .as_ref()
             .map(|rootless| Arc::new(Slirp::new(rootless.slirp_socket.clone())));
-        let pod_cidrs = RwLock::new(text::read_json(&pod_cidr_file).unwrap_or_default());
         Self {
             conf_dir,
             bin_dirs,
             uses_proxy: false,
             scratch_dir,
             pod_cidr_file,
-            pod_cidrs,
+            saving_pod_cidrs: Mutex::default(),
             rootless,
             slirp,
         }
@@ -147,6 +147,14 @@ impl Cni {
         .await
     }
 
+    /// Sets whether a host port stays open although no known pod has it. It must while some pod's
+    /// record has not been read.
+    pub fn keep_unknown_host_ports(&self, keep: bool) {
+        if let Some(slirp) = &self.slirp {
+            slirp.keep_unknown(keep);
+        }
+    }
+
     /// Sets the address ranges for plugins with the `ipRanges` capability. kubelet sends them only
     /// once, so they are kept on disk.
     pub fn set_pod_cidrs(&self, comma_separated: &str) -> Result<()> {
@@ -161,10 +169,22 @@ impl Cni {
             );
         }
 
-        let mut current = self.pod_cidrs.write();
-        disk::save(&self.pod_cidr_file, &cidrs)?;
-        *current = cidrs;
-        Ok(())
+        let _saving = self.saving_pod_cidrs.lock();
+        disk::save(&self.pod_cidr_file, &cidrs)
+    }
+
+    /// Reads the address ranges that kubelet has sent. There are none before it has.
+    fn pod_cidrs(&self) -> Result<Vec<String>> {
+        let action = || format!("read {}", self.pod_cidr_file.display());
+        let content = std::fs::read(&self.pod_cidr_file)
+            .or_absent()
+            .context_with_code(Code::Unavailable, action)?;
+        let Some(content) = content else {
+            return Ok(Vec::new());
+        };
+        serde_json::from_slice(&content).context_with_code(Code::FailedPrecondition, || {
+            format!("{} (restarting kubelet writes it again)", action())
+        })
     }
 
     /// Loads a network's configuration, and checks that its plugins are installed. It is read each
@@ -182,18 +202,19 @@ impl Cni {
     }
 
     /// Returns the configuration that a pod on the `recorded` network would get now.
-    fn current_network_for(&self, recorded: &NetworkList) -> Result<NetworkList> {
+    async fn current_network_for(&self, recorded: &NetworkList) -> Result<NetworkList> {
         let for_cli = cli_network()?;
         if for_cli.name == recorded.name {
-            Ok(for_cli)
-        } else {
-            NetworkList::load(&self.conf_dir)
+            return Ok(for_cli);
         }
+        let conf_dir = self.conf_dir.clone();
+        blocking(move || NetworkList::load(&conf_dir)).await
     }
 
     /// Returns an error that says why, if pods cannot get a network now.
-    pub async fn check(&self) -> Result<()> {
-        let network = self.load_network(false)?;
+    pub async fn check(self: &Arc<Self>) -> Result<()> {
+        let cni = self.clone();
+        let network = blocking(move || cni.load_network(false)).await?;
         if !network.is_at_least(Version::STATUS) {
             return Ok(());
         }
@@ -201,12 +222,6 @@ impl Cni {
             let input = network.input_for(plugin, &Map::new(), None);
             self.invocation("STATUS", TIMEOUT).run(&input, None).await?;
         }
-        Ok(())
-    }
-
-    /// Checks that the plugins for the CLI's own network are installed.
-    pub fn check_for_cli(&self) -> Result<()> {
-        self.load_network(true)?;
         Ok(())
     }
 
@@ -240,13 +255,17 @@ impl Cni {
             ..*pod
         };
 
-        let mut capability_args = arguments::capabilities(&facts, &self.pod_cidrs.read())?;
-        capability_args.retain(|name, _| {
-            network
-                .plugins
-                .iter()
-                .any(|plugin| plugin.has_capability(name))
-        });
+        let is_wanted = |capability: &str| {
+            let mut plugins = network.plugins.iter();
+            plugins.any(|plugin| plugin.has_capability(capability))
+        };
+        let pod_cidrs = if is_wanted("ipRanges") {
+            self.pod_cidrs()?
+        } else {
+            Vec::new()
+        };
+        let mut capability_args = arguments::capabilities(&facts, &pod_cidrs)?;
+        capability_args.retain(|name, _| is_wanted(name));
 
         Ok(Attachment {
             pod_id: pod.id.into(),
@@ -309,7 +328,7 @@ impl Cni {
     fn invocation(&self, command: &'static str, timeout: Duration) -> Invocation<'_> {
         Invocation {
             bin_dirs: &self.bin_dirs,
-            rootless: self.rootless.as_deref(),
+            rootless: self.rootless.as_ref(),
             uses_proxy: self.uses_proxy,
             command,
             pod_id: String::new(),

@@ -5,6 +5,7 @@ use std::fs::{File, TryLockError};
 use std::io::{ErrorKind, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -20,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::ROOT_SEARCH_PATH;
 use super::config::Plugin;
 use crate::rootless::Rootless;
-use crate::support::{disk, go, text};
+use crate::support::{blocking, disk, go, text};
 
 /// The most that is kept of each output stream. The rest is read and dropped.
 const MAX_OUTPUT: u64 = 1 << 20;
@@ -34,7 +35,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(6);
 /// pod are empty.
 pub struct Invocation<'a> {
     pub bin_dirs: &'a [PathBuf],
-    pub rootless: Option<&'a Rootless>,
+    pub rootless: Option<&'a Arc<Rootless>>,
     pub uses_proxy: bool,
     pub command: &'static str,
     pub pod_id: String,
@@ -85,12 +86,19 @@ impl Invocation<'_> {
     /// DEL. The input is therefore passed in a locked `input_file`. The lock lasts for as long as
     /// the plugin has the file open.
     pub async fn run(&self, input: &Plugin, input_file: Option<&Path>) -> Result<Vec<u8>> {
-        let program = find(self.bin_dirs, input)?;
+        let program = self.find(input).await?;
         let outcome = self.run_program(&program, input, input_file).await;
         if let Some(path) = input_file {
             disk::remove_file(path)?;
         }
         outcome.with_context(|| format!("CNI plugin {} {}", disk::name(&program), self.command))
+    }
+
+    /// Works like [`find`], on a thread that may block.
+    pub async fn find(&self, plugin: &Plugin) -> Result<PathBuf> {
+        let bin_dirs = self.bin_dirs.to_vec();
+        let plugin = plugin.clone();
+        blocking(move || find(&bin_dirs, &plugin)).await
     }
 
     async fn run_program(
@@ -112,7 +120,8 @@ impl Invocation<'_> {
     }
 
     /// Creates and locks the input file. If an earlier plugin still has the file, this first waits
-    /// for that plugin to end, until the timeout.
+    /// for that plugin to end, until the timeout. The file is in the state directory, which is in
+    /// memory, so nothing here waits for a disk.
     async fn create_locked(&self, path: &Path) -> Result<File> {
         if let Ok(earlier) = File::open(path) {
             let deadline = Instant::now() + self.timeout;
@@ -166,10 +175,18 @@ impl Invocation<'_> {
     async fn spawn(&self, mut command: Command) -> Result<Child> {
         let deadline = Instant::now() + BUSY_TIMEOUT;
         loop {
-            let spawned = match self.rootless {
-                Some(rootless) => rootless.in_network(|| Ok(command.spawn()))?,
-                None => command.spawn(),
-            };
+            // Spawning waits until the program has been found on the disk.
+            let rootless = self.rootless.cloned();
+            let (used_command, spawned) = blocking(move || {
+                let spawned = match rootless {
+                    Some(rootless) => rootless.in_network(|| Ok(command.spawn()))?,
+                    None => command.spawn(),
+                };
+                Ok((command, spawned))
+            })
+            .await?;
+            command = used_command;
+
             match spawned {
                 Err(error)
                     if error.kind() == ErrorKind::ExecutableFileBusy

@@ -62,7 +62,7 @@ fn supervisor_target(pod: &Pod) -> MetricsTarget<'static> {
 }
 
 fn app_target<'a>(app: &App, store: &'a Path, layer_bytes: u64) -> MetricsTarget<'a> {
-    let mut target = MetricsTarget::new(app.counters(), app.record.created_at);
+    let mut target = MetricsTarget::new(app.counters(), app.created_at);
     let status = app.status();
     target.started_at = status.started_at;
     target.first_process = Some(status.pid);

@@ -15,6 +15,7 @@ pub mod oom;
 pub mod paths;
 pub mod poller;
 pub mod resctrl;
+pub mod selinux;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod users;

@@ -87,11 +87,14 @@ impl<'a> Options<'a> {
 
     /// If `forced` is set, makes a mount that asks for `rw` writable even if its source is not.
     pub fn writable_if(mut self, forced: bool) -> Self {
-        self.clear.set(
-            Attr::MOUNT_ATTR_RDONLY,
-            forced && self.asks_to_write && !self.recursive_read_only,
-        );
+        self.clear
+            .set(Attr::MOUNT_ATTR_RDONLY, forced && self.is_writable());
         self
+    }
+
+    /// Returns whether the options ask for `rw`.
+    pub fn is_writable(&self) -> bool {
+        self.asks_to_write && !self.recursive_read_only
     }
 
     /// Returns whether the options ask for `ro`.

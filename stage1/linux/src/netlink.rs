@@ -1,9 +1,13 @@
 //! Speaks as much route netlink as is needed to copy a network into a guest and to shape one.
-//! Messages are handled as bytes.
+//!
+//! Messages are handled as bytes, and not with `netlink-packet-route`. The host's addresses and
+//! routes must reach a guest with every attribute as the kernel wrote it, so there is nothing to
+//! gain from parsing them. That crate's parsers would also be in the program that every pod runs.
 
 use std::io;
 use std::os::fd::OwnedFd;
 
+use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const HEADER_SIZE: usize = 16;
@@ -220,10 +224,11 @@ impl Netlink {
 
     fn receive_replies(&self) -> io::Result<Vec<Vec<u8>>> {
         let mut bodies = Vec::new();
-        let mut buffer = vec![0; 64 << 10];
+        let mut buffer = Vec::with_capacity(64 << 10);
         loop {
-            let (received, _) = rustix::net::recv(&self.0, &mut buffer, RecvFlags::empty())?;
-            let mut rest = &buffer[..received];
+            buffer.clear();
+            rustix::net::recv(&self.0, spare_capacity(&mut buffer), RecvFlags::empty())?;
+            let mut rest = buffer.as_slice();
             while let Some(length) = number_at(rest, 0).map(|length| length as usize) {
                 let body = rest
                     .get(HEADER_SIZE..length)

@@ -56,7 +56,7 @@ impl UserNamespace {
     }
 
     /// Makes the namespace's root the owner of a file that this process has created.
-    pub fn hand_over(&self, file: impl AsFd) -> io::Result<()> {
+    pub fn give_to_root(&self, file: impl AsFd) -> io::Result<()> {
         let uid = rustix::fs::Uid::from_raw(self.map.uid);
         let gid = rustix::fs::Gid::from_raw(self.map.gid);
         Ok(rustix::fs::chownat(

@@ -3,18 +3,27 @@
 //! This crate has the messages of `stage1.proto`, their framing, the status file and the parts of
 //! an app's bundle. `docs/stage1.md` explains how to write a stage1 with them.
 
+#![warn(missing_docs)]
+
+pub mod capability;
 pub mod error;
 pub mod frame;
 pub mod oci;
+mod spec_parser;
 pub mod status_file;
 
-include!(concat!(env!("OUT_DIR"), "/nacelle.stage1.rs"));
+#[allow(missing_docs, reason = "stage1.proto documents these messages")]
+mod messages {
+    include!(concat!(env!("OUT_DIR"), "/nacelle.stage1.rs"));
+}
+
+pub use messages::*;
 
 /// The version of this protocol, which a stage1 states in its [`Hello`].
 pub const VERSION: u32 = 1;
 
 /// The name of a file in the pod's directory, in which a stage1 that gives up writes the reason.
-pub const LAST_WORDS: &str = "last-words";
+pub const EXIT_REASON_FILE: &str = "last-words";
 /// A network link in a pod whose name begins with this belongs to the stage1, and is left out of
 /// statistics.
 pub const TAP_PREFIX: &str = "nacelle";

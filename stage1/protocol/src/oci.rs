@@ -5,20 +5,27 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use oci_spec::runtime::{
     Linux, LinuxDevice, LinuxDeviceCgroup, LinuxNamespace, LinuxNamespaceType, LinuxResources,
-    Process, Spec,
+    Mount, Process, Spec,
 };
 
-use crate::{App, bundle};
+use crate::{App, bundle, source, spec_parser};
 
-/// Reads the spec from the app's bundle.
+/// Reads the spec from the app's bundle, but leaves out `linux.seccomp`. The filter to load is
+/// [`App::seccomp`].
 pub fn load(app: &App) -> Result<Spec> {
-    let path = Path::new(&app.bundle).join(bundle::CONFIG);
-    read_spec(&path).with_context(|| format!("read {}", path.display()))
+    read_spec(app, spec_parser::parse)
 }
 
-fn read_spec(path: &Path) -> Result<Spec> {
-    let content = std::fs::read(path)?;
-    Ok(serde_json::from_slice(&content)?)
+/// Reads only what an exec needs of the spec: `process`, `linux.namespaces` and `linux.intelRdt`.
+pub fn load_for_exec(app: &App) -> Result<Spec> {
+    read_spec(app, spec_parser::parse_for_exec)
+}
+
+fn read_spec(app: &App, parse: fn(&[u8]) -> serde_json::Result<Spec>) -> Result<Spec> {
+    let path = Path::new(&app.bundle).join(bundle::CONFIG);
+    let action = || format!("read {}", path.display());
+    let content = std::fs::read(&path).with_context(action)?;
+    parse(&content).with_context(action)
 }
 
 /// Returns the app's process. Fails if the spec has none.
@@ -26,6 +33,24 @@ pub fn process(spec: &Spec) -> Result<&Process> {
     spec.process()
         .as_ref()
         .context("the app's spec has no process")
+}
+
+/// Returns the app's mounts, in the order in which they are made.
+pub fn mounts(spec: &Spec) -> &[Mount] {
+    spec.mounts().as_deref().unwrap_or_default()
+}
+
+/// Returns whether the mount's type or its options make it a bind mount.
+pub fn is_bind(mount: &Mount) -> bool {
+    let mut options = mount.options().iter().flatten();
+    mount.typ().as_deref() == Some("bind") || options.any(|word| word == "bind" || word == "rbind")
+}
+
+/// Returns what the stage1 must provide as the mount's source. There is nothing for a mount whose
+/// source is simply opened on the host.
+pub fn described_source<'a>(app: &'a App, mount: &Mount) -> Option<&'a source::Kind> {
+    let path = mount.source().as_deref()?.to_str()?;
+    app.sources.get(path)?.kind.as_ref()
 }
 
 /// Returns the SELinux label for the app's mounts.
@@ -80,4 +105,9 @@ pub fn makes(spec: &Spec, kind: LinuxNamespaceType) -> bool {
 /// Returns true if the app joins an existing namespace of this kind.
 pub fn joins(spec: &Spec, kind: LinuxNamespaceType) -> bool {
     namespace(spec, kind).is_some_and(|namespace| namespace.path().is_some())
+}
+
+/// Returns true if the app stays in the host's namespace of this kind.
+pub fn shares_with_host(spec: &Spec, kind: LinuxNamespaceType) -> bool {
+    namespace(spec, kind).is_none()
 }

@@ -13,7 +13,7 @@ use linux::paths::{self, Kind, open_dir};
 use linux::users::UserNamespace;
 use nix::sched::{CloneFlags, unshare};
 
-use super::stage::{HANDOVER, ROOT};
+use super::pod_mounts::{HANDOVER, ROOT};
 
 /// Moves the caller into `users` and a new mount namespace, and replaces each descriptor with its
 /// locked copy. `root` is attached and the others are detached, both before and afterwards.

@@ -5,8 +5,8 @@
 
 pub mod handover;
 mod overlay;
+mod pod_mounts;
 mod seed;
-mod stage;
 mod volume;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,9 +19,9 @@ use linux::paths;
 use linux::users::UserNamespace;
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
 pub use overlay::MAX_LAYERS;
+pub use pod_mounts::{HANDOVER, PodMountNamespace, SHARE};
 use protocol::error::{Code, ContextWithCode};
 use protocol::{App, bundle, oci, source};
-pub use stage::{HANDOVER, SHARE, Stage};
 
 use self::overlay::Overlays;
 
@@ -59,12 +59,12 @@ pub enum RootDevices {
 pub fn assemble(
     app: &App,
     spec: &Spec,
-    pod_mounts: &Stage,
+    pod_mounts: &PodMountNamespace,
     users: Option<&UserNamespace>,
     devices: RootDevices,
     step: impl Fn(&str),
 ) -> Result<Tree> {
-    let spec_mounts = spec.mounts().as_deref().unwrap_or_default();
+    let spec_mounts = oci::mounts(spec);
 
     // The host's volumes are opened in the host's own namespace. Otherwise nothing that is mounted
     // in them could propagate back to it.
@@ -85,7 +85,7 @@ pub fn assemble(
 
     // Image volumes come before the root, because each overlay is mounted in the same place.
     fill_volumes(app, spec_mounts, &mut volumes, |source, _| match source {
-        source::Kind::PodShm(_) => Ok(Some(mounts::copy_private(stage::SHM)?)),
+        source::Kind::PodShm(_) => Ok(Some(mounts::copy_private(pod_mounts::SHM)?)),
         source::Kind::Image(image) => {
             open_image_volume(&overlays, &image.layers, &image.sub_path).map(Some)
         }
@@ -93,7 +93,7 @@ pub fn assemble(
     })?;
 
     let root = match given_root {
-        Some(root) => attach_given_root(root, paths::open_dir(stage::ROOT)?),
+        Some(root) => attach_given_root(root, paths::open_dir(pod_mounts::ROOT)?),
         None => overlays.mount_writable(&app.layers, devices),
     };
     let root = root.context("mount the root filesystem")?;
@@ -113,12 +113,6 @@ pub fn assemble(
     Ok(Tree { root, volumes })
 }
 
-/// Returns the source that the daemon has described for `mount`, if it is not a path of the host.
-fn source_of<'a>(app: &'a App, mount: &Mount) -> Option<&'a source::Kind> {
-    let name = mount.source().as_deref()?.to_str()?;
-    app.sources.get(name)?.kind.as_ref()
-}
-
 /// Opens the path of the host that `mount` binds. Returns `None` for any other kind of mount.
 fn open_host_volume(
     app: &App,
@@ -129,7 +123,7 @@ fn open_host_volume(
     let Some(path) = mount.source() else {
         return Ok(None);
     };
-    if !volume::is_bind(mount) || source_of(app, mount).is_some() {
+    if !oci::is_bind(mount) || oci::described_source(app, mount).is_some() {
         return Ok(None);
     }
     let options = Options::of(mount).writable_if(app.remounts_volumes);
@@ -145,7 +139,7 @@ fn fill_volumes(
     open: impl Fn(&source::Kind, &Mount) -> Result<Option<OwnedFd>>,
 ) -> Result<()> {
     for (mount, volume) in spec_mounts.iter().zip(volumes) {
-        let Some(source) = source_of(app, mount) else {
+        let Some(source) = oci::described_source(app, mount) else {
             continue;
         };
         let action = || format!("prepare the volume for {}", mount.destination().display());

@@ -12,7 +12,7 @@ use rustix::fs::{Mode, StatVfsMountFlags, fstatvfs, mkdirat};
 use rustix::mount::{MountFlags, mount};
 
 use super::RootDevices;
-use super::stage::{AppMounts, ROOT};
+use super::pod_mounts::{AppMounts, ROOT};
 
 /// Options that keep whole files and directories in the writable layer, whatever the kernel's
 /// default. The layer can then be measured and exported.
@@ -106,7 +106,9 @@ impl<'a> Overlays<'a> {
     /// Gives `dir` to the root of the pod's user namespace, if it has one.
     fn give_to_root(&self, dir: &OwnedFd) -> Result<()> {
         if let Some(users) = self.users {
-            users.hand_over(dir).context("give / to the pod's root")?;
+            users
+                .give_to_root(dir)
+                .context("give / to the pod's root")?;
         }
         Ok(())
     }

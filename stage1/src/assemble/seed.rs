@@ -27,7 +27,7 @@ pub fn directory(
 ) -> Result<OwnedFd> {
     let volume = make_dir(bundle, name)?;
     if let Some(users) = users {
-        users.hand_over(&volume)?;
+        users.give_to_root(&volume)?;
     }
 
     let original = resolve(root, path).and_then(|found| open_subdir(found, "."));

@@ -7,22 +7,11 @@ use anyhow::{Context, Result};
 use linux::mount_table;
 use linux::mounts::{self, Options};
 use linux::users::{UserNamespace, idmap};
-use oci_spec::runtime::Mount;
 use protocol::bail_with_code;
 use protocol::error::{Code, ContextWithCode};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags as Propagation;
-
-/// Returns whether the mount's type or its options make it a bind mount.
-pub fn is_bind(mount: &Mount) -> bool {
-    mount.typ().as_deref() == Some("bind")
-        || mount
-            .options()
-            .iter()
-            .flatten()
-            .any(|word| word == "bind" || word == "rbind")
-}
 
 /// Returns a detached copy of the mounts at `path`, with `options` applied.
 pub fn open(

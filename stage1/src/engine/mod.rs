@@ -5,6 +5,7 @@
 
 pub(crate) mod alarm;
 pub(crate) mod children;
+pub(crate) mod quota;
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use anyhow::Result;
 use linux::cgroup::{Cgroup, SUPERVISOR};
 use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
-use protocol::{App, Exec, Failure, Limit, Pod, TerminalSize};
+use protocol::{App, Exec, Failure, Limit, Pod, SharedPaths, TerminalSize};
 
 /// The supervisor must outlive its apps when the pod runs out of memory.
 const OWN_OOM_SCORE: i32 = -998;
@@ -43,6 +44,7 @@ pub enum Event {
     Failed(Task, Failure),
     /// The task's program is running, or its connection is made.
     Started {
+        /// The task that has started.
         task: Task,
         /// The PID on the host, or zero if the task has no process there.
         pid: i32,
@@ -50,8 +52,11 @@ pub enum Event {
     /// The task has written `length` bytes. They are at the front of the buffer that was passed to
     /// [`Engine::next_event`].
     Output {
+        /// The task that has written.
         task: Task,
+        /// The output that it has written to.
         stream: Stream,
+        /// The number of bytes.
         length: usize,
     },
     /// All input so far has been written, or dropped because nobody reads it.
@@ -60,6 +65,7 @@ pub enum Event {
     Updated(Task, Result<(), Failure>),
     /// The task has ended. By now an app's processes, cgroup and mounts are gone.
     Exited {
+        /// The task that has ended.
         task: Task,
         /// The exit code, or 128 plus the number of the signal that killed the process.
         code: i32,
@@ -75,6 +81,12 @@ pub enum Event {
 /// Runs the tasks of one pod. The descriptor is readable when there may be an event. A command to a
 /// task that has ended is ignored.
 pub trait Engine: AsFd {
+    /// Returns the paths on the host of what the pod's apps share. An engine whose apps are not on
+    /// the host's kernel has none.
+    fn shared_paths(&self) -> Option<SharedPaths> {
+        None
+    }
+
     /// Begins to start an app. If `pid_target` is given, the app joins that app's PID namespace.
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task>;
 
@@ -106,6 +118,11 @@ pub trait Engine: AsFd {
     /// Stops or resumes reading a task's output. While it is held, output stays in the task's
     /// pipes, which in time blocks the task.
     fn hold_output(&mut self, task: Task, held: bool);
+
+    /// Sets the most bytes that an `Output` event of an exec or a dial may have from now on. The
+    /// supervisor keeps one such event for each client that is behind, so it lowers this while
+    /// many are. An engine that ignores it costs its pod more memory then.
+    fn limit_command_output(&mut self, _max_length: usize) {}
 
     /// Returns the next event, without blocking. Call it after every command, until it returns
     /// `None`.

@@ -7,11 +7,14 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use linux::cgroup::Cgroup;
 use linux::paths;
 use linux::sys::file::write_back;
 use protocol::Log;
 use protocol::error::warn;
 use rustix::fs::{Mode, OFlags, openat};
+
+use super::reserve::Reserve;
 
 /// How many bytes are logged between write-backs. The file's dirty pages count against the pod's
 /// memory, and cgroup v1 does not throttle them, so each window is written back while the next is
@@ -22,14 +25,19 @@ const WRITE_BACK_WINDOW: u64 = 2 << 20;
 pub struct LogFile {
     location: Log,
     file: File,
+    /// This is `None` unless the file is on a tmpfs.
+    reserve: Option<Reserve>,
     since_write_back: u64,
     lost_records: usize,
 }
 
 impl LogFile {
-    pub fn open(location: Log) -> Result<Self> {
+    /// Opens an app's log for appending.
+    pub fn open(location: Log, pod_cgroup: &Cgroup) -> Result<Self> {
+        let file = open(&location)?;
         Ok(Self {
-            file: open(&location)?,
+            reserve: Reserve::for_file(&file, pod_cgroup),
+            file,
             location,
             since_write_back: 0,
             lost_records: 0,
@@ -37,13 +45,18 @@ impl LogFile {
     }
 
     /// Opens the same path again. After an error, the old file stays in use.
-    pub fn reopen(&mut self) -> Result<()> {
+    pub fn reopen(&mut self, pod_cgroup: &Cgroup) -> Result<()> {
         self.file = open(&self.location)?;
+        self.reserve = Reserve::for_file(&self.file, pod_cgroup);
         Ok(())
     }
 
     /// Appends whole records. After an error, the file is cut back to its last whole record.
     pub fn append(&mut self, records: &[u8]) {
+        if let Some(reserve) = &mut self.reserve {
+            reserve.prepare_for(records.len());
+        }
+
         let mut unwritten = records;
         let failure = loop {
             match self.file.write(unwritten) {

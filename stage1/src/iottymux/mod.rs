@@ -1,12 +1,16 @@
 //! Sends an app's output to its log, and to the clients that are attached. The app waits for the
 //! log alone.
 
+mod backlog;
 mod log;
 mod records;
+mod reserve;
 
 use anyhow::Result;
+use linux::cgroup::Cgroup;
 use protocol::{App, reply};
 
+pub use self::backlog::Backlog;
 use self::log::LogFile;
 use self::records::Records;
 use crate::engine::Stream;
@@ -17,9 +21,13 @@ pub struct Mux {
 }
 
 impl Mux {
-    pub fn open(app: &App) -> Result<Self> {
+    /// Opens the log of `app`, which belongs to the pod that has this cgroup.
+    pub fn open(app: &App, pod_cgroup: &Cgroup) -> Result<Self> {
         let log = match &app.log {
-            Some(location) => Some((Records::default(), LogFile::open(location.clone())?)),
+            Some(location) => Some((
+                Records::default(),
+                LogFile::open(location.clone(), pod_cgroup)?,
+            )),
             None => None,
         };
         Ok(Self { log })
@@ -33,9 +41,9 @@ impl Mux {
     }
 
     /// Opens the log's path again, after the file has been rotated.
-    pub fn reopen_log(&mut self) -> Result<()> {
+    pub fn reopen_log(&mut self, pod_cgroup: &Cgroup) -> Result<()> {
         match &mut self.log {
-            Some((_, file)) => file.reopen(),
+            Some((_, file)) => file.reopen(pod_cgroup),
             None => Ok(()),
         }
     }

@@ -1,6 +1,9 @@
 //! Formats output as CRI log records: `TIME STREAM TAG PAYLOAD`. The tag is `F` for the end of a
 //! line, and `P` for a part of one.
 
+use std::fmt::Display;
+use std::time::{Duration, UNIX_EPOCH};
+
 use crate::engine::Stream;
 
 const MAX_PAYLOAD: usize = 16 << 10;
@@ -106,34 +109,11 @@ impl<W: FnMut(&[u8])> Batch<W> {
     }
 }
 
-fn rfc3339(unix_nanos: i64) -> String {
-    let seconds = unix_nanos.div_euclid(1_000_000_000);
-    let nanos = unix_nanos.rem_euclid(1_000_000_000);
-    let mut days = seconds.div_euclid(86_400);
-    let of_day = seconds.rem_euclid(86_400);
-    let leap_day = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
-
-    let mut year = 1970;
-    while days >= 365 + leap_day(year) {
-        days -= 365 + leap_day(year);
-        year += 1;
-    }
-    let mut month = 1;
-    for length in [31, 28 + leap_day(year), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
-        if days < length {
-            break;
-        }
-        days -= length;
-        month += 1;
-    }
-
-    let hour = of_day / 3600;
-    let minute = of_day / 60 % 60;
-    let second = of_day % 60;
-    format!(
-        "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}.{nanos:09}Z",
-        days + 1
-    )
+/// Formats a time with all nine digits of its fraction. A time before 1970 becomes that year's
+/// start.
+fn rfc3339(unix_nanos: i64) -> impl Display {
+    let since_epoch = Duration::from_nanos(u64::try_from(unix_nanos).unwrap_or(0));
+    humantime::format_rfc3339_nanos(UNIX_EPOCH + since_epoch)
 }
 
 #[cfg(test)]
@@ -209,15 +189,15 @@ mod tests {
     #[test]
     fn times_cross_leap_days_and_years() {
         assert_eq!(
-            rfc3339(1_709_251_199_000_000_001),
+            rfc3339(1_709_251_199_000_000_001).to_string(),
             "2024-02-29T23:59:59.000000001Z"
         );
         assert_eq!(
-            rfc3339(1_735_689_599_999_999_999),
+            rfc3339(1_735_689_599_999_999_999).to_string(),
             "2024-12-31T23:59:59.999999999Z"
         );
         assert_eq!(
-            rfc3339(4_107_542_400_000_000_000),
+            rfc3339(4_107_542_400_000_000_000).to_string(),
             "2100-03-01T00:00:00.000000000Z"
         );
     }

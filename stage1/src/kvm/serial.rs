@@ -29,6 +29,9 @@ pub const COUNTER_FILES: [&str; 16] = [
     "cgroup.procs",
 ];
 
+/// The most memory that an empty buffer keeps.
+const IDLE_CAPACITY: usize = 256 << 10;
+
 /// Either end of the serial port, with a buffer for each direction.
 pub struct Serial {
     file: File,
@@ -38,6 +41,7 @@ pub struct Serial {
 }
 
 impl Serial {
+    /// Wraps one end of the port, which the poller knows by `token`.
     pub fn new(fd: OwnedFd, token: u64) -> Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
         Ok(Self {
@@ -71,6 +75,10 @@ impl Serial {
             }
         }
 
+        if self.unsent.is_empty() {
+            self.unsent.shrink_to(IDLE_CAPACITY);
+        }
+
         let writing = if self.unsent.is_empty() {
             Interest::empty()
         } else {
@@ -92,6 +100,9 @@ impl Serial {
 
     /// Returns the next message that has arrived whole.
     pub fn next<M: Message + Default>(&mut self) -> Result<Option<M>> {
+        if self.received.is_empty() {
+            self.received.shrink_to(IDLE_CAPACITY);
+        }
         frame::decode(&mut self.received).context("read from the serial port")
     }
 }

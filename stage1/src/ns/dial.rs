@@ -18,6 +18,8 @@ pub struct Dialing {
     task: Task,
     port: u16,
     socket: OwnedFd,
+    /// The size of each of the socket's two buffers.
+    buffer_size: usize,
     /// Why IPv4 failed, once IPv6 is being tried. This is the error that gets reported, because
     /// most pods have no IPv6.
     ipv4_error: Option<io::Error>,
@@ -25,19 +27,22 @@ pub struct Dialing {
 
 impl Dialing {
     /// Starts to connect, and has the poller watch for the outcome.
-    pub fn begin(task: Task, port: u16, poller: &Poller) -> Result<Self> {
-        let (socket, ipv4_error) = match start_connecting(Ipv4Addr::LOCALHOST.into(), port) {
-            Ok(socket) => (socket, None),
-            Err(error) => match start_connecting(Ipv6Addr::LOCALHOST.into(), port) {
-                Ok(socket) => (socket, Some(error)),
-                Err(_) => return connect_error(port, error),
-            },
-        };
+    pub fn begin(task: Task, port: u16, buffer_size: usize, poller: &Poller) -> Result<Self> {
+        let (socket, ipv4_error) =
+            match start_connecting(Ipv4Addr::LOCALHOST.into(), port, buffer_size) {
+                Ok(socket) => (socket, None),
+                Err(error) => match start_connecting(Ipv6Addr::LOCALHOST.into(), port, buffer_size)
+                {
+                    Ok(socket) => (socket, Some(error)),
+                    Err(_) => return connect_error(port, error),
+                },
+            };
         poller.watch(&socket, Slot::Setup.token(task), Interest::EPOLLOUT)?;
         Ok(Self {
             task,
             port,
             socket,
+            buffer_size,
             ipv4_error,
         })
     }
@@ -54,7 +59,8 @@ impl Dialing {
         if let Some(ipv4_error) = self.ipv4_error.take() {
             return connect_error(self.port, ipv4_error);
         }
-        let Ok(socket) = start_connecting(Ipv6Addr::LOCALHOST.into(), self.port) else {
+        let Ok(socket) = start_connecting(Ipv6Addr::LOCALHOST.into(), self.port, self.buffer_size)
+        else {
             return connect_error(self.port, error.into());
         };
         poller.watch(&socket, Slot::Setup.token(self.task), Interest::EPOLLOUT)?;
@@ -69,7 +75,7 @@ impl Dialing {
     }
 }
 
-fn start_connecting(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
+fn start_connecting(address: IpAddr, port: u16, buffer_size: usize) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() {
         AddressFamily::INET
     } else {
@@ -81,6 +87,8 @@ fn start_connecting(address: IpAddr, port: u16) -> io::Result<OwnedFd> {
         SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
         None,
     )?;
+    sockopt::set_socket_send_buffer_size(&socket, buffer_size)?;
+    sockopt::set_socket_recv_buffer_size(&socket, buffer_size)?;
     match connect(&socket, &SocketAddr::new(address, port)) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
         Err(error) => Err(error.into()),

@@ -119,7 +119,7 @@ impl Launch {
         )
     }
 
-    /// Kills the helper, and its process if it has reported one. The task will not hear of that
+    /// Kills the helper, and its process if it has reported one. The task is not told of that
     /// process's exit.
     pub fn abandon(&mut self, context: &mut Context) {
         context.poller.forget(&self.reports);

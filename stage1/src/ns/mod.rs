@@ -1,5 +1,6 @@
 //! The engine that runs processes on this kernel, as children of the calling process.
 
+mod buffers;
 pub mod confine;
 mod descendants;
 mod dial;
@@ -18,9 +19,13 @@ use linux::cgroup::Cgroup;
 use linux::poller::{Interest, Poller};
 use linux::sys::process;
 use nix::unistd::Pid;
-use protocol::{App, Exec, Failure, Pod, TerminalSize, bail_with_code, error_with_code};
+use protocol::{
+    App, Exec, Failure, Pod, SharedPaths, TerminalSize, bail_with_code, error_with_code,
+};
 
+use self::buffers::{BufferSize, MAX_LARGE_BUFFERS};
 use self::confine::{Job, PodNamespaces, report};
+use self::descendants::Sweeper;
 use self::dial::Dialing;
 use self::launch::Launch;
 use self::notifiers::Notifiers;
@@ -28,6 +33,7 @@ use self::streams::Streams;
 use self::task::{Phase, Role, TaskState};
 use crate::engine::alarm::Alarm;
 use crate::engine::children::Children;
+use crate::engine::quota::Quota;
 use crate::engine::{Engine, Event, Task};
 
 // The poller's tokens for the engine's own descriptors. They are all below the first task's.
@@ -42,6 +48,8 @@ pub struct NsEngine {
     tasks: BTreeMap<Task, TaskState>,
     last_task: u64,
     alarm: Alarm,
+    sweeper: Sweeper,
+    large_buffers: Quota,
     context: Context,
 }
 
@@ -51,6 +59,8 @@ struct Context {
     poller: Poller,
     children: Children,
     notifiers: Notifiers,
+    /// The most bytes that are read at a time from an exec or a dial.
+    command_output_limit: usize,
     /// Events that `next_event` has yet to return.
     events: VecDeque<Event>,
 }
@@ -102,6 +112,7 @@ impl NsEngine {
             poller,
             children,
             notifiers: Notifiers::default(),
+            command_output_limit: usize::MAX,
             events: VecDeque::new(),
         };
         Ok(Self {
@@ -109,6 +120,8 @@ impl NsEngine {
             tasks: BTreeMap::new(),
             last_task: 0,
             alarm,
+            sweeper: Sweeper::new(),
+            large_buffers: Quota::new(MAX_LARGE_BUFFERS),
             context,
         })
     }
@@ -170,6 +183,24 @@ impl NsEngine {
         }
     }
 
+    /// Returns when to sweep, if any command's descendants are being killed.
+    fn next_sweep(&self) -> Option<Instant> {
+        self.tasks.values().find_map(TaskState::reaper_to_sweep)?;
+        Some(self.sweeper.next_sweep())
+    }
+
+    fn sweep_if_due(&mut self) {
+        if self.next_sweep().is_none_or(|due| due > Instant::now()) {
+            return;
+        }
+        let tasks = self.tasks.values();
+        let reapers: Vec<_> = tasks.filter_map(TaskState::reaper_to_sweep).collect();
+        let with_descendants = self.sweeper.sweep(&reapers);
+        for state in self.tasks.values_mut() {
+            state.after_sweep(&with_descendants);
+        }
+    }
+
     fn wake_due_tasks(&mut self) {
         let now = Instant::now();
         let due: Vec<Task> = self
@@ -194,7 +225,10 @@ impl NsEngine {
                     .notifiers
                     .serve(&context.poller, &mut context.children);
             }
-            TIMER => self.wake_due_tasks(),
+            TIMER => {
+                self.sweep_if_due();
+                self.wake_due_tasks();
+            }
             _ => {
                 let (task, slot) = Slot::from_token(token);
                 self.with_task(task, |state, context| {
@@ -206,6 +240,10 @@ impl NsEngine {
 }
 
 impl Engine for NsEngine {
+    fn shared_paths(&self) -> Option<SharedPaths> {
+        Some(self.context.namespaces.shared_paths())
+    }
+
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
         let task = self.next_task();
         let target_pidfd = match pid_target {
@@ -261,7 +299,10 @@ impl Engine for NsEngine {
         } else {
             None
         };
-        let (streams, stdio) = Streams::open(task, command.stdin, terminal)?;
+        let (mut streams, stdio) = Streams::open(task, command.stdin, terminal)?;
+        if command.stdin && !command.terminal {
+            streams.set_buffer_size(BufferSize::choose(&self.large_buffers))?;
+        }
         let (reporter, reports) = report::channel()?;
         let job = Job {
             app,
@@ -290,13 +331,11 @@ impl Engine for NsEngine {
 
     fn dial(&mut self, port: u16) -> Result<Task> {
         let task = self.next_task();
-        let dialing = Dialing::begin(task, port, &self.context.poller)?;
-        Ok(self.add(
-            task,
-            Role::Connection,
-            Phase::Dialing(dialing),
-            Streams::none(task),
-        ))
+        let buffer_size = BufferSize::choose(&self.large_buffers);
+        let dialing = Dialing::begin(task, port, buffer_size.for_socket(), &self.context.poller)?;
+        let mut streams = Streams::none(task);
+        streams.set_buffer_size(buffer_size)?;
+        Ok(self.add(task, Role::Connection, Phase::Dialing(dialing), streams))
     }
 
     fn signal(&mut self, app: Task, signal: i32) -> Result<()> {
@@ -329,9 +368,11 @@ impl Engine for NsEngine {
     }
 
     fn hold_output(&mut self, task: Task, held: bool) {
-        self.with_task(task, |state, context| {
-            state.streams.hold(held, &context.poller)
-        });
+        self.with_task(task, |state, context| state.hold_output(held, context));
+    }
+
+    fn limit_command_output(&mut self, max_length: usize) {
+        self.context.command_output_limit = max_length;
     }
 
     fn next_event(&mut self, buffer: &mut [u8]) -> Result<Option<Event>> {
@@ -343,8 +384,8 @@ impl Engine for NsEngine {
             self.handle_ready(token, buffer);
         }
 
-        let next_wake = self.tasks.values().filter_map(TaskState::next_wake).min();
-        self.alarm.set(next_wake)?;
+        let wakes = self.tasks.values().filter_map(TaskState::next_wake);
+        self.alarm.set(wakes.chain(self.next_sweep()).min())?;
         Ok(self.context.events.pop_front())
     }
 }

@@ -11,6 +11,7 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 
+use super::buffers::BufferSize;
 use super::{Context, Slot};
 use crate::engine::{Event, Stream, Task};
 use crate::ns::confine::{ChildStdio, set_terminal_size};
@@ -35,6 +36,8 @@ pub struct Streams {
     /// The task's side of the terminal, held until the task ends. A terminal reads as ended
     /// whenever nobody has that side open, and systemd opens its console anew for each line.
     terminal_peer: Option<OwnedFd>,
+    /// The size of the input pipe of an exec, or of the socket of a dial.
+    buffer_size: Option<BufferSize>,
 }
 
 struct Output {
@@ -55,6 +58,7 @@ impl Streams {
             outputs: [None, None],
             terminal: None,
             terminal_peer: None,
+            buffer_size: None,
         }
     }
 
@@ -91,6 +95,15 @@ impl Streams {
                 stderr,
             },
         ))
+    }
+
+    /// Sizes the input pipe if there is one, and keeps `size` until the streams are dropped.
+    pub fn set_buffer_size(&mut self, size: BufferSize) -> Result<()> {
+        if let Some(pipe) = &self.input {
+            size.apply_to_pipe(pipe).context("resize a pipe")?;
+        }
+        self.buffer_size = Some(size);
+        Ok(())
     }
 
     /// Takes the master side of the task's terminal as its input and output.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use linux::cgroup::Cgroup;
 use protocol::error::warn;
 use protocol::{App, AppStatus, error_with_code, status_file};
 
@@ -27,13 +28,13 @@ pub struct LiveApp {
 
 impl LiveApp {
     /// Opens the log of an app that is about to start.
-    pub fn prepare(app: &App) -> Result<Self> {
+    pub fn prepare(app: &App, pod_cgroup: &Cgroup) -> Result<Self> {
         Ok(Self {
             status: AppStatus {
                 id: app.id.clone(),
                 ..AppStatus::default()
             },
-            mux: Mux::open(app)?,
+            mux: Mux::open(app, pod_cgroup)?,
             stop_signal: app.stop_signal,
             grace: Duration::from_secs(app.grace_seconds.into()),
             stdin: app.stdin,
@@ -58,10 +59,12 @@ pub struct Apps {
 }
 
 impl Apps {
+    /// Adds an app that is about to start.
     pub fn insert(&mut self, task: Task, app: LiveApp) {
         self.live.insert(task, app);
     }
 
+    /// Returns the live app that runs as `task`.
     pub fn get(&mut self, task: Task) -> Option<&mut LiveApp> {
         self.live.get_mut(&task)
     }
@@ -85,10 +88,12 @@ impl Apps {
         }
     }
 
+    /// Returns each live app with its task.
     pub fn iter(&self) -> impl Iterator<Item = (Task, &LiveApp)> {
         self.live.iter().map(|(task, app)| (*task, app))
     }
 
+    /// Returns whether no app is starting or running.
     pub fn is_empty(&self) -> bool {
         self.live.is_empty()
     }

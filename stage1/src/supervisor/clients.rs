@@ -3,14 +3,20 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use linux::poller::{Interest, Poller};
+use protocol::error::warn;
 use protocol::reply;
 
 use super::connection::Connection;
+use super::limits::{MAX_CONNECTIONS, Quotas};
 use crate::engine::Task;
+
+const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 /// What a client is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,21 +49,62 @@ pub enum ClientState {
         /// never waits for this client.
         held: Option<bool>,
     },
-    /// It is closed as soon as its last reply has been sent.
+    /// Its last reply has been decided on, and it only waits to be closed.
     Answered,
+}
+
+/// The part of an app's backlog that an attached client has yet to be sent.
+pub struct UnreadOutput {
+    pub task: Task,
+    pub positions: Range<u64>,
 }
 
 /// One connection, which carries one call.
 pub struct Client {
     pub connection: Connection,
     pub state: ClientState,
+    pub unread: Option<UnreadOutput>,
+    /// The reply that ends the call, while it waits behind unread output.
+    last_reply: Option<reply::Kind>,
+    /// Whether this watcher was not sent a status, because it was behind.
+    pub has_missed_status: bool,
 }
 
 impl Client {
-    /// Sends the reply that ends the call.
+    fn new(connection: Connection) -> Self {
+        Self {
+            connection,
+            state: ClientState::New,
+            unread: None,
+            last_reply: None,
+            has_missed_status: false,
+        }
+    }
+
+    /// Ends the call with `last_reply`, which follows any output that is still unread.
     pub fn answer(&mut self, last_reply: reply::Kind) {
-        self.connection.send(last_reply);
         self.state = ClientState::Answered;
+        self.connection.ignore_requests();
+        self.last_reply = Some(last_reply);
+        if self.unread.is_none() {
+            self.finish_reading();
+        }
+    }
+
+    /// Notes that no output is unread, and sends the last reply if it was waiting for that.
+    pub fn finish_reading(&mut self) {
+        self.unread = None;
+        if let Some(last_reply) = self.last_reply.take() {
+            self.connection.send(last_reply);
+        }
+    }
+
+    /// Returns where this client is in the backlog of `task`, if it has unread output there.
+    pub fn position_in(&self, task: Task) -> Option<u64> {
+        match &self.unread {
+            Some(unread) if unread.task == task => Some(unread.positions.start),
+            _ => None,
+        }
     }
 
     /// Returns the task whose input and output this client is connected to.
@@ -73,12 +120,19 @@ impl Client {
         self.connection.ended || self.connection.broken
     }
 
+    fn has_sent_last_reply(&self) -> bool {
+        self.state == ClientState::Answered && self.unread.is_none() && !self.connection.is_behind()
+    }
+
     fn is_finished(&self) -> bool {
         if self.connection.broken {
             return true;
         }
         match self.state {
-            ClientState::Answered => self.connection.backlog() == 0,
+            // Output that is still in the socket counts against the pod's memory, so a stream keeps
+            // its permits until the client hangs up.
+            ClientState::Answered if self.connection.is_stream() && !self.connection.ended => false,
+            ClientState::Answered => self.has_sent_last_reply(),
             ClientState::Command { .. } => false,
             _ => self.connection.ended,
         }
@@ -89,6 +143,9 @@ impl Client {
 pub struct Clients {
     by_token: BTreeMap<u64, Client>,
     last_token: u64,
+    /// When to try again, after a connection could not be accepted.
+    accept_again_at: Option<Instant>,
+    pub quotas: Quotas,
 }
 
 impl Clients {
@@ -97,14 +154,31 @@ impl Clients {
         Self {
             by_token: BTreeMap::new(),
             last_token,
+            accept_again_at: None,
+            quotas: Quotas::new(),
         }
+    }
+
+    /// Returns whether another connection may be accepted.
+    pub fn may_accept(&self) -> bool {
+        self.by_token.len() < MAX_CONNECTIONS && self.accept_pause_left().is_none()
+    }
+
+    /// Returns what is left of the pause that follows a failed accept.
+    pub fn accept_pause_left(&self) -> Option<Duration> {
+        self.accept_again_at?.checked_duration_since(Instant::now())
     }
 
     /// Accepts one connection, if any is waiting. Only this process's own user may connect.
     pub fn accept(&mut self, listener: &UnixListener) -> Result<()> {
         let socket = match listener.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
-            accepted => accepted.context("accept a connection")?.0,
+            Err(error) => {
+                // The connection is still waiting, so without a pause this would spin.
+                self.accept_again_at = Some(Instant::now() + ACCEPT_PAUSE);
+                return Err(error).context("accept a connection");
+            }
+            Ok((socket, _)) => socket,
         };
         let peer = rustix::net::sockopt::socket_peercred(&socket)?.uid;
         ensure!(
@@ -114,29 +188,32 @@ impl Clients {
         );
 
         self.last_token += 1;
-        let connection = Connection::new(socket, self.last_token)?;
-        self.by_token.insert(
-            self.last_token,
-            Client {
-                connection,
-                state: ClientState::New,
-            },
-        );
+        let connection = Connection::new(socket, self.last_token, self.quotas.clone())?;
+        self.by_token
+            .insert(self.last_token, Client::new(connection));
         Ok(())
     }
 
+    /// Reads from or writes to a client's socket, as far as it is ready.
     pub fn handle_readiness(&mut self, token: u64, readiness: Interest, scratch: &mut [u8]) {
         if let Some(client) = self.get(token) {
             client.connection.handle_readiness(readiness, scratch);
         }
     }
 
+    /// Returns the client with this token, unless it has been closed.
     pub fn get(&mut self, token: u64) -> Option<&mut Client> {
         self.by_token.get_mut(&token)
     }
 
+    /// Returns whether no connection is open.
     pub fn is_empty(&self) -> bool {
         self.by_token.is_empty()
+    }
+
+    /// Returns the clients, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Client> {
+        self.by_token.values()
     }
 
     /// Returns the clients, oldest first.
@@ -144,6 +221,7 @@ impl Clients {
         self.by_token.values_mut()
     }
 
+    /// Returns the clients that wait for the same thing.
     pub fn in_state(&mut self, state: ClientState) -> impl Iterator<Item = &mut Client> {
         self.iter_mut().filter(move |client| client.state == state)
     }
@@ -174,7 +252,15 @@ impl Clients {
     }
 
     /// Closes the connections that are finished, and tells the poller what the others wait for.
-    pub fn close_finished_and_watch(&mut self, poller: &Poller) -> Result<()> {
+    /// Returns true if that has broken a connection, whose departure must then be handled.
+    pub fn close_finished_and_watch(&mut self, poller: &Poller) -> bool {
+        for client in self.iter_mut() {
+            client.connection.release_long_request_permit();
+            if client.connection.is_stream() && client.has_sent_last_reply() {
+                client.connection.end_replies();
+            }
+        }
+
         let finished: Vec<_> = self
             .by_token
             .iter()
@@ -187,9 +273,15 @@ impl Clients {
             }
         }
 
+        // A pod at its memory limit may be unable to watch a socket. That costs only this client.
+        let mut has_broken_any = false;
         for client in self.iter_mut() {
-            client.connection.watch(poller)?;
+            if let Err(error) = client.connection.watch(poller) {
+                warn(&error);
+                client.connection.broken = true;
+                has_broken_any = true;
+            }
         }
-        Ok(())
+        has_broken_any
     }
 }

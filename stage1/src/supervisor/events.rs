@@ -1,16 +1,12 @@
 //! Handles the engine's events: records them, and passes them on to clients.
 
 use protocol::reply::Kind as Reply;
-use protocol::{AppStatus, Code, Empty, Failure, Limit};
+use protocol::{AppStatus, Empty, Limit};
 
 use super::Supervisor;
 use super::clients::ClientState;
-use super::connection::Connection;
 use crate::engine::{Event, Stream, Task};
 use crate::iottymux;
-
-/// How many bytes an attached client may fall behind. This memory counts against the pod's limit.
-const MAX_BACKLOG: usize = 1 << 20;
 
 impl Supervisor {
     /// Handles one event. The bytes of an `Output` are at the front of `buffer`.
@@ -56,10 +52,10 @@ impl Supervisor {
 
     /// Takes requests again from the clients that were waiting for `task` to read their input.
     fn resume_clients(&mut self, task: Task) {
+        self.taking_input.remove(&task);
         let mut resumed = Vec::new();
         for (token, client) in self.clients.connected_to(task) {
             if client.connection.paused {
-                client.connection.paused = false;
                 resumed.push(token);
             }
         }
@@ -87,7 +83,11 @@ impl Supervisor {
     fn handle_output(&mut self, task: Task, stream: Stream, output: &[u8]) {
         if let Some(app) = self.apps.get(task) {
             app.mux.log(stream, output);
+            self.backlogs
+                .publish(task, stream, output, &mut self.clients);
         }
+
+        // The task waits for any of these clients that is behind.
         for (_, client) in self.clients.connected_to(task) {
             if let ClientState::Command { held, .. }
             | ClientState::Attach {
@@ -96,15 +96,14 @@ impl Supervisor {
             {
                 client.connection.send(iottymux::reply_with(stream, output));
                 if let Some(engine) = &mut self.engine
-                    && client.connection.backlog() > 0
+                    && client.connection.is_behind()
                 {
                     engine.hold_output(task, true);
                     *held = true;
                 }
-            } else if let Err(too_slow) = forward(&mut client.connection, stream, output) {
-                client.answer(Reply::Failure(too_slow));
             }
         }
+        self.update_output_limit();
     }
 
     /// Records the end of a task if it is an app, and sends `last_reply` to its clients.
@@ -114,6 +113,7 @@ impl Supervisor {
         last_reply: &Reply,
         final_status: impl FnOnce(AppStatus) -> AppStatus,
     ) {
+        self.taking_input.remove(&task);
         if let Some(status) = self.apps.finish_app(task, final_status) {
             self.publish_status(Some(task), &status);
         }
@@ -125,7 +125,10 @@ impl Supervisor {
     /// Sends an app's status to the watchers, and to the clients that wait for `task` to start.
     pub(super) fn publish_status(&mut self, task: Option<Task>, status: &AppStatus) {
         for client in self.clients.in_state(ClientState::Watch) {
-            client.connection.send(Reply::Status(status.clone()));
+            client.has_missed_status |= client.connection.is_behind();
+            if !client.has_missed_status {
+                client.connection.send(Reply::Status(status.clone()));
+            }
         }
 
         let Some(task) = task else { return };
@@ -137,13 +140,16 @@ impl Supervisor {
             } = client.state
                 && awaited == task
             {
-                client.answer(Reply::Status(status.clone()));
+                let reply = Reply::Status(status.clone());
                 if then_attach && status.is_running() {
+                    client.connection.send(reply);
                     client.state = ClientState::Attach {
                         task,
                         stdin,
                         held: Some(false),
                     };
+                } else {
+                    client.answer(reply);
                 }
             }
         }
@@ -163,17 +169,4 @@ fn exited_status(status: AppStatus, code: i32, exceeded: Option<Limit>, at: i64)
         exceeded: exceeded.unwrap_or_default().into(),
         ..status
     }
-}
-
-/// Passes output on to an attached client. One that is too slow gets an error, rather than a
-/// stream with a gap.
-fn forward(client: &mut Connection, stream: Stream, output: &[u8]) -> Result<(), Failure> {
-    if client.backlog() > MAX_BACKLOG {
-        return Err(Failure::new(
-            Code::ResourceExhausted,
-            "detached for reading more slowly than the app writes",
-        ));
-    }
-    client.send(iottymux::reply_with(stream, output));
-    Ok(())
 }

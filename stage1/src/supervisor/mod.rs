@@ -4,26 +4,36 @@
 //! app, whether or not the daemon is running.
 
 mod apps;
+mod attached;
 mod clients;
 mod connection;
 mod events;
+mod inbox;
+mod limits;
 mod requests;
+#[cfg(test)]
+mod tests;
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use linux::cgroup::Cgroup;
 use linux::poller::{Interest, Poller};
+use memmap2::MmapMut;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use protocol::LAST_WORDS;
+use protocol::EXIT_REASON_FILE;
 use protocol::error::warn;
 
 use self::apps::Apps;
+use self::attached::Backlogs;
 use self::clients::{Client, ClientState, Clients};
-use crate::engine::{Engine, EngineFactory};
+use self::limits::{MAX_UNSENT_IN_LARGE_PIECES, SMALL_BUFFER};
+use crate::engine::{Engine, EngineFactory, Task};
 
 // The poller's tokens. Those of clients come after these.
 const LISTENER: u64 = 0;
@@ -40,33 +50,64 @@ struct Supervisor {
     poller: Poller,
     clients: Clients,
     create_engine: EngineFactory,
+    capabilities: &'static [&'static str],
     /// This is `None` until the daemon has sent the pod.
     engine: Option<Box<dyn Engine>>,
+    /// This is an empty placeholder until the daemon has sent the pod.
+    pod_cgroup: Cgroup,
     apps: Apps,
+    backlogs: Backlogs,
+    /// The tasks that have not taken all the input that they were sent. Their clients wait.
+    taking_input: BTreeSet<Task>,
+    /// What the engine was last told by [`Engine::limit_command_output`].
+    output_limit: usize,
     /// When the pod began to stop.
     stopping: Option<Instant>,
     init_died: bool,
 }
 
 /// Serves the listening socket on standard input until the pod has stopped.
-pub fn run(pod_dir: &Path, create_engine: EngineFactory) -> Result<()> {
+///
+/// `capabilities` are those of [`protocol::capability`] that the engine honours.
+pub fn run(
+    pod_dir: &Path,
+    create_engine: EngineFactory,
+    capabilities: &'static [&'static str],
+) -> Result<()> {
     let listener = take_listener().context("take the listening socket from standard input")?;
-    let signals = detach().context("detach from the launcher")?;
+    detach().context("detach from the launcher")?;
+    let signals = catch_signals().context("catch signals")?;
+    serve_pod(pod_dir, create_engine, capabilities, &listener, &signals)
+}
+
+/// Serves `listener` until the pod has stopped. If that fails, it writes the reason to a file.
+fn serve_pod(
+    pod_dir: &Path,
+    create_engine: EngineFactory,
+    capabilities: &'static [&'static str],
+    listener: &UnixListener,
+    signals: &SignalFd,
+) -> Result<()> {
     let poller = Poller::new()?;
-    poller.watch(&listener, LISTENER, Interest::EPOLLIN)?;
-    poller.watch(&signals, SIGNALS, Interest::EPOLLIN)?;
+    poller.watch(listener, LISTENER, Interest::EPOLLIN)?;
+    poller.watch(signals, SIGNALS, Interest::EPOLLIN)?;
 
     let mut supervisor = Supervisor {
         pod_dir: pod_dir.into(),
         poller,
         clients: Clients::after_token(ENGINE),
         create_engine,
+        capabilities,
         engine: None,
+        pod_cgroup: Cgroup::new([].into(), ""),
         apps: Apps::default(),
+        backlogs: Backlogs::default(),
+        taking_input: BTreeSet::new(),
+        output_limit: READ_SIZE,
         stopping: None,
         init_died: false,
     };
-    let served = supervisor.serve(&listener, &signals);
+    let served = supervisor.serve(listener, signals);
     supervisor.engine = None;
 
     let outcome = if supervisor.init_died {
@@ -77,7 +118,7 @@ pub fn run(pod_dir: &Path, create_engine: EngineFactory) -> Result<()> {
     if let Err(error) = &outcome {
         supervisor.apps.finish_logs();
         // A failure to write this is ignored, since the error also goes to the journal.
-        let _ = std::fs::write(pod_dir.join(LAST_WORDS), format!("{error:#}"));
+        let _ = std::fs::write(pod_dir.join(EXIT_REASON_FILE), format!("{error:#}"));
     }
 
     // Keep the sockets open until this process exits. When they close, the daemon kills the pod's
@@ -94,15 +135,19 @@ fn take_listener() -> Result<UnixListener> {
     Ok(listener)
 }
 
-/// Detaches this process from its launcher, and returns the descriptor on which its signals arrive.
-fn detach() -> Result<SignalFd> {
+/// Detaches this process from its launcher.
+fn detach() -> Result<()> {
     // This fails under systemd, where the process leads a session already.
-    let _ = nix::unistd::setsid();
-    nix::unistd::chdir("/")?;
-    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+    let _ = rustix::process::setsid();
+    rustix::process::chdir("/")?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // Forked children inherit this, so apps cannot inspect them even for a moment.
     nix::sys::prctl::set_dumpable(false)?;
+    Ok(())
+}
 
+/// Blocks the signals that would end this process, and returns the descriptor on which they arrive.
+fn catch_signals() -> Result<SignalFd> {
     let mask: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
         .into_iter()
         .collect();
@@ -115,10 +160,22 @@ fn detach() -> Result<SignalFd> {
 
 impl Supervisor {
     fn serve(&mut self, listener: &UnixListener, signals: &SignalFd) -> Result<()> {
-        let mut buffer = vec![0; READ_SIZE];
+        // A fresh mapping takes memory only for the pages that are read into. A vector would be
+        // filled with zeros, and so cost every idle pod its whole size.
+        let mut buffer = MmapMut::map_anon(READ_SIZE).context("allocate the read buffer")?;
         let mut timeout = None;
+        let mut is_accepting = true;
         loop {
-            match self.poller.next(timeout)? {
+            let accept_pause = self.clients.accept_pause_left();
+            if is_accepting != self.clients.may_accept() {
+                is_accepting = !is_accepting;
+                let mut interest = Interest::empty();
+                interest.set(Interest::EPOLLIN, is_accepting);
+                self.poller.watch(listener, LISTENER, interest)?;
+            }
+
+            let wait = [timeout, accept_pause].into_iter().flatten().min();
+            match self.poller.next(wait)? {
                 None | Some((ENGINE, _)) => {}
                 Some((LISTENER, _)) => {
                     if let Err(error) = self.clients.accept(listener) {
@@ -140,15 +197,15 @@ impl Supervisor {
             }
 
             let next_kill = self.kill_overdue_apps();
-            self.update_clients()?;
+            self.update_clients();
             let busy = self.handle_events(&mut buffer)?;
-            let sent_commands = self.update_clients()?;
+            let has_more_to_do = self.update_clients();
 
             let abandoned = self.engine.is_none() && self.clients.is_empty();
             if abandoned || (self.stopping.is_some() && self.apps.is_empty()) {
                 return Ok(());
             }
-            timeout = if busy || sent_commands {
+            timeout = if busy || has_more_to_do {
                 Some(Duration::ZERO)
             } else {
                 next_kill
@@ -171,9 +228,12 @@ impl Supervisor {
     }
 
     /// Tells the engine about clients that have left or fallen behind, and closes finished ones.
-    /// Returns true if the engine was sent any command.
-    fn update_clients(&mut self) -> Result<bool> {
-        let mut sent_commands = false;
+    /// Returns true if the engine was sent any command, or if a client has just broken.
+    fn update_clients(&mut self) -> bool {
+        self.backlogs.send_unread(&mut self.clients);
+        self.update_watchers();
+
+        let mut sent_commands = self.update_output_limit();
         if let Some(engine) = &mut self.engine {
             for client in self.clients.iter_mut() {
                 if client.is_gone() {
@@ -182,8 +242,45 @@ impl Supervisor {
                 sent_commands |= update_output_hold(client, engine.as_mut());
             }
         }
-        self.clients.close_finished_and_watch(&self.poller)?;
-        Ok(sent_commands)
+        let has_broken_any = self.clients.close_finished_and_watch(&self.poller);
+        sent_commands || has_broken_any
+    }
+
+    /// Sends a new hello to each watcher that has missed a status, once it has room.
+    fn update_watchers(&mut self) {
+        let needs_hello =
+            |client: &Client| client.has_missed_status && !client.connection.is_behind();
+        if !self.clients.iter().any(needs_hello) {
+            return;
+        }
+        let hello = self.hello();
+        for client in self.clients.iter_mut().filter(|client| needs_hello(client)) {
+            client.has_missed_status = false;
+            client.connection.send(hello.clone());
+        }
+    }
+
+    /// Has the engine read execs and dials in small pieces while much of their output is unsent.
+    /// Returns true if the engine was sent a command.
+    fn update_output_limit(&mut self) -> bool {
+        let sizes = self
+            .clients
+            .iter()
+            .map(|client| client.connection.unsent_size());
+        let limit = if sizes.sum::<usize>() > MAX_UNSENT_IN_LARGE_PIECES {
+            SMALL_BUFFER
+        } else {
+            READ_SIZE
+        };
+        let Some(engine) = &mut self.engine else {
+            return false;
+        };
+        if limit == self.output_limit {
+            return false;
+        }
+        self.output_limit = limit;
+        engine.limit_command_output(limit);
+        true
     }
 
     /// Sends each app its stop signal, unless the pod is stopping already.
@@ -276,7 +373,7 @@ fn update_output_hold(client: &mut Client, engine: &mut dyn Engine) -> bool {
         _ => return false,
     };
 
-    let is_behind = client.connection.backlog() > 0 && !client.connection.broken && !is_detaching;
+    let is_behind = client.connection.is_behind() && !client.connection.broken && !is_detaching;
     if *held == is_behind {
         return false;
     }

@@ -3,15 +3,17 @@
 use std::num::NonZeroU64;
 
 use anyhow::{Context, Result};
+use linux::cgroup::Cgroup;
 use linux::poller::Interest;
 use protocol::request::Kind as Request;
 use protocol::{
-    App, AppStatus, Empty, Failure, Hello, Pod, bail_with_code, error_with_code, reply,
+    App, AppStatus, Empty, Failure, Hello, Pod, bail_with_code, capability, error_with_code, reply,
 };
 
 use super::apps::LiveApp;
 use super::clients::ClientState;
 use super::{ENGINE, Supervisor};
+use crate::engine::quota::Permit;
 use crate::engine::{Engine, Task};
 
 /// The reply to send now, if any, and the client's next state.
@@ -35,6 +37,9 @@ impl Supervisor {
     pub(super) fn handle_requests(&mut self, token: u64) {
         while let Some(client) = self.clients.get(token) {
             let state = client.state;
+            client.connection.paused = client
+                .connected_task()
+                .is_some_and(|task| self.taking_input.contains(&task));
             let request = match client.connection.next_request() {
                 Ok(Some(request)) => request,
                 Ok(None) => return,
@@ -44,17 +49,16 @@ impl Supervisor {
                     return;
                 }
             };
-            if state == ClientState::Answered {
-                continue;
-            }
 
             let outcome = match request.kind {
                 None => Err(error_with_code!(
                     Unimplemented,
                     "this pod's supervisor is too old for the request"
                 )),
-                Some(request) if state == ClientState::New => self.handle_first_request(request),
-                Some(request) => self.handle_follow_up(token, state, request),
+                Some(request) if state == ClientState::New => {
+                    self.handle_first_request(token, request)
+                }
+                Some(request) => self.handle_follow_up(state, request),
             };
             let (reply, next_state) = match outcome {
                 Ok(outcome) => outcome,
@@ -65,27 +69,27 @@ impl Supervisor {
             };
 
             if let Some(client) = self.clients.get(token) {
-                if let Some(reply) = reply {
-                    client.connection.send(reply);
-                }
                 client.state = next_state;
+                match reply {
+                    Some(reply) if next_state == ClientState::Answered => client.answer(reply),
+                    Some(reply) => client.connection.send(reply),
+                    None => {}
+                }
             }
         }
     }
 
     /// Handles the request that opens a call.
-    fn handle_first_request(&mut self, request: Request) -> Result<Outcome> {
+    fn handle_first_request(&mut self, token: u64, request: Request) -> Result<Outcome> {
+        if let Some(permit) = self.permit_for(&request)?
+            && let Some(client) = self.clients.get(token)
+        {
+            client.connection.become_stream(permit);
+        }
+
         match request {
-            Request::Watch(_) => {
-                let pid = nix::unistd::getpid().as_raw();
-                let hello = Hello {
-                    version: protocol::VERSION,
-                    apps: self.apps.snapshot(),
-                    pid,
-                };
-                return Ok((Some(reply::Kind::Hello(hello)), ClientState::Watch));
-            }
-            Request::Init(pod) => self.init(pod)?,
+            Request::Watch(_) => return Ok((Some(self.hello()), ClientState::Watch)),
+            Request::Init(pod) => self.init(token, pod)?,
             Request::Start(app) => return self.start(app),
             Request::Signal(signal) => {
                 if let Some((task, _)) = self.apps.find(&signal.app) {
@@ -99,7 +103,7 @@ impl Supervisor {
             }
             Request::ReopenLog(id) => {
                 let (_, app) = self.apps.running(&id)?;
-                app.mux.reopen_log()?;
+                app.mux.reopen_log(&self.pod_cgroup)?;
             }
             Request::Exec(exec) => {
                 let (app, _) = self.apps.running(&exec.app)?;
@@ -143,13 +147,31 @@ impl Supervisor {
         Ok((Some(DONE), ClientState::Answered))
     }
 
+    /// Returns the permit that `request` needs if it opens a stream. Fails if the pod has none left.
+    fn permit_for(&self, request: &Request) -> Result<Option<Permit>> {
+        let quotas = &self.clients.quotas;
+        let permit = match request {
+            // Only probes and hooks ask for their descendants to be tracked.
+            Request::Exec(exec) if exec.track_descendants => quotas.admit_probe()?,
+            Request::Exec(_) | Request::Attach(_) | Request::Dial(_) => quotas.admit_stream()?,
+            Request::Start(app) if app.attach.is_some() => quotas.admit_stream()?,
+            _ => return Ok(None),
+        };
+        Ok(Some(permit))
+    }
+
+    /// Returns the reply that brings a watcher up to date.
+    pub(super) fn hello(&self) -> reply::Kind {
+        reply::Kind::Hello(Hello {
+            version: protocol::VERSION,
+            apps: self.apps.snapshot(),
+            pid: nix::unistd::getpid().as_raw(),
+            capabilities: self.capabilities.iter().map(ToString::to_string).collect(),
+        })
+    }
+
     /// Handles a later request on a connection, which carries input or a terminal's size.
-    fn handle_follow_up(
-        &mut self,
-        token: u64,
-        state: ClientState,
-        request: Request,
-    ) -> Result<Outcome> {
+    fn handle_follow_up(&mut self, state: ClientState, request: Request) -> Result<Outcome> {
         let (task, may_write, may_close) = match state {
             ClientState::Command { task, .. } => (task, true, true),
             ClientState::Attach { task, stdin, .. } => {
@@ -161,9 +183,7 @@ impl Supervisor {
         match request {
             Request::Input(input) if may_write => {
                 self.engine()?.write(task, &input);
-                if let Some(client) = self.clients.get(token) {
-                    client.connection.paused = true;
-                }
+                self.taking_input.insert(task);
             }
             Request::CloseInput(_) if may_close => self.engine()?.close_input(task),
             // The end of its input detaches a client, unless the app waits for that client.
@@ -184,13 +204,21 @@ impl Supervisor {
             .ok_or_else(|| error_with_code!(FailedPrecondition, "the pod has not been set up"))
     }
 
-    fn init(&mut self, pod: Pod) -> Result<()> {
+    /// Creates the engine, and tells the client with this token what the pod's apps will share.
+    fn init(&mut self, token: u64, pod: Pod) -> Result<()> {
         if self.engine.is_some() {
             bail_with_code!(AlreadyExists, "the pod has been set up already");
         }
+        self.pod_cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
         let engine = (self.create_engine)(pod, &self.pod_dir)?;
         self.poller
             .watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
+
+        if let Some(paths) = engine.shared_paths()
+            && let Some(client) = self.clients.get(token)
+        {
+            client.connection.send(reply::Kind::SharedPaths(paths));
+        }
         self.engine = Some(engine);
         Ok(())
     }
@@ -226,6 +254,7 @@ impl Supervisor {
         if self.stopping.is_some() {
             bail_with_code!(FailedPrecondition, "the pod is stopping");
         }
+        capability::check_supervisor(&app.needs, self.capabilities)?;
 
         let target = if app.pid_target.is_empty() {
             None
@@ -237,7 +266,7 @@ impl Supervisor {
             Some(task)
         };
 
-        let live = LiveApp::prepare(&app)?;
+        let live = LiveApp::prepare(&app, &self.pod_cgroup)?;
         let task = self.engine()?.start(app, target)?;
         self.apps.insert(task, live);
         Ok(task)

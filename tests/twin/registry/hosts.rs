@@ -1,4 +1,4 @@
-//! Which host is asked for what, and how often.
+//! Compares which host is asked for what, and how often.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,13 +8,18 @@ use lab::twin::twin;
 
 use super::{Sample, WHOLE_PULL, remove_default_mirror, set_hosts};
 
+/// The registry that the images' names refer to.
 const NAME: &str = "reg.example";
 
 #[test]
 fn hosts_toml_is_read_as_containerd_reads_it() {
     twin(|side| {
         remove_default_mirror();
-        let (origin, mirror) = (&side.registry, &Registry::start());
+        let origin = &side.registry;
+        let mirror = &Registry::start();
+
+        // Each step has more keys for the mirror, and the requests that the mirror and the origin
+        // must then get.
         let content_only = ("GET manifest, GET config, GET layer", "HEAD tag");
         for (step, keys, (at_mirror, at_origin)) in [
             ("stray-key", "plain-http = true", (WHOLE_PULL, "")),
@@ -57,6 +62,7 @@ fn hosts_toml_is_read_as_containerd_reads_it() {
                 "pulled",
             );
         }
+
         for (step, path, keys, right) in [
             (
                 "prefix",
@@ -99,7 +105,8 @@ fn hosts_toml_is_read_as_containerd_reads_it() {
 #[test]
 fn a_passing_fault_is_waited_out_only_at_the_last_host() {
     twin(|side| {
-        let (origin, mirror) = (&side.registry, &Registry::start());
+        let origin = &side.registry;
+        let mirror = &Registry::start();
         set_hosts(
             NAME,
             format!(
@@ -107,14 +114,19 @@ fn a_passing_fault_is_waited_out_only_at_the_last_host() {
                 origin.host, mirror.host
             ),
         );
-        for (status, heads) in [(404, 1), (503, 1), (502, 1), (429, 5), (408, 5)] {
-            mirror.meddle(move |_, _| Response::new(status, "").header("Retry-After", "3600"));
+
+        // A mirror gets each request this many times before the origin is asked.
+        for (status, attempts) in [(404, 1), (503, 1), (502, 1), (429, 5), (408, 5)] {
+            mirror.filter_responses(move |_, _| {
+                Response::new(status, "").header("Retry-After", "3600")
+            });
             let step = format!("mirror-{status}");
             let sample = Sample::push(&step, &[origin, mirror]);
             side.expect(&step, sample.pull(side, NAME, None), "pulled");
+
             let each = WHOLE_PULL
                 .split(", ")
-                .flat_map(|request| vec![request; heads])
+                .flat_map(|request| vec![request; attempts])
                 .collect::<Vec<_>>();
             side.expect(
                 format!("{step}: mirror"),
@@ -123,7 +135,8 @@ fn a_passing_fault_is_waited_out_only_at_the_last_host() {
             );
         }
 
-        // The status 0 is a connection that closes with no answer.
+        // The origin fails this many times, and then answers. The status 0 stands for a connection
+        // that closes with no answer.
         for (status, times) in [
             (0, 2),
             (408, 2),
@@ -135,14 +148,14 @@ fn a_passing_fault_is_waited_out_only_at_the_last_host() {
             (503, 2),
         ] {
             let count = AtomicUsize::new(0);
-            origin.meddle(move |_, response| {
+            origin.filter_responses(move |_, response| {
                 if count.fetch_add(1, Relaxed) < times {
                     Response::new(status, "")
                 } else {
                     response
                 }
             });
-            mirror.meddle(|_, _| Response::new(404, ""));
+            mirror.filter_responses(|_, _| Response::new(404, ""));
             let step = format!("last-{status}-{times}");
             let sample = Sample::push(&step, &[origin]);
             let seen = format!(

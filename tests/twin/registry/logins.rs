@@ -1,4 +1,5 @@
-//! Challenges, tokens, and who gets a pod's secret.
+//! Compares how the runtimes answer challenges and ask for tokens, and which hosts get a pod's
+//! secret.
 
 use lab::api::AuthConfig;
 use lab::registry::{Registry, Response};
@@ -9,9 +10,11 @@ use super::{
     set_hosts, token_methods,
 };
 
+/// The query parameters with which a token for `team/app` is requested.
 const SCOPE: &str = "scope=repository%3Ateam%2Fapp%3Apull&service=lab";
 
-/// The token server's requests in full. containerd makes each twice, so repeats are left out.
+/// Returns the token server's requests in full. containerd makes each twice, so repeats are left
+/// out.
 fn token_requests(server: &Registry) -> String {
     let mut lines = Vec::new();
     for request in server.take_requests() {
@@ -36,8 +39,9 @@ fn token_requests(server: &Registry) -> String {
     lines.join("\n")
 }
 
+/// Makes `registry` want Ada's login.
 fn demand_password(registry: &Registry) {
-    registry.meddle(|request, response| {
+    registry.filter_responses(|request, response| {
         if has_login(request, ADAS_LOGIN) {
             response
         } else {
@@ -50,7 +54,10 @@ fn demand_password(registry: &Registry) {
 fn a_token_is_asked_for_as_containerd_asks() {
     twin(|side| {
         remove_default_mirror();
-        let (registry, server) = (&side.registry, &Registry::start());
+        let registry = &side.registry;
+        let server = &Registry::start();
+
+        // Pulls an image, and checks that the token server has got the requests in `right`.
         let step = |name: &str, auth: Option<AuthConfig>, right: String| {
             side.expect(
                 name,
@@ -63,9 +70,10 @@ fn a_token_is_asked_for_as_containerd_asks() {
                 right,
             );
         };
+
         let realm = format!("http://{}/token", server.host);
         demand_token(registry, &realm);
-        server.meddle(|_, _| grant());
+        server.filter_responses(|_, _| grant());
         let get = format!("GET /token?{SCOPE}");
         let post = format!(
             "POST /token client_id=nacelle&grant_type=password&password=secret&{SCOPE}&username=ada"
@@ -79,6 +87,7 @@ fn a_token_is_asked_for_as_containerd_asks() {
                 ..auth.unwrap_or_default()
             })
         };
+
         let encoded = |text: &str| {
             Some(AuthConfig {
                 auth: text.into(),
@@ -105,8 +114,10 @@ fn a_token_is_asked_for_as_containerd_asks() {
             ..auth
         });
         step("other-server", elsewhere, get.clone());
+
+        // A token server that refuses a POST is asked again with a GET.
         for status in [400, 401, 404, 405] {
-            server.meddle(move |request, _| {
+            server.filter_responses(move |request, _| {
                 if request.method == "POST" {
                     Response::new(status, "")
                 } else {
@@ -119,7 +130,8 @@ fn a_token_is_asked_for_as_containerd_asks() {
                 format!("{post}\n{get} {ADAS_LOGIN}"),
             );
         }
-        server.meddle(|_, _| {
+
+        server.filter_responses(|_, _| {
             Response::new(
                 200,
                 r#"{"token": "old", "Access_Token": "t", "issued_at": null} and more"#,
@@ -138,7 +150,7 @@ fn a_token_is_asked_for_as_containerd_asks() {
             r#"BEARER Realm="{}",scope="b a\"""#,
             realm.replace('/', r"\/")
         );
-        registry.meddle(move |request, response| {
+        registry.filter_responses(move |request, response| {
             if has_login(request, "Bearer t") {
                 return response;
             }
@@ -150,7 +162,7 @@ fn a_token_is_asked_for_as_containerd_asks() {
             "GET /token?scope=a%22&scope=b&scope=repository%3Ateam%2Fapp%3Apull".into(),
         );
 
-        registry.meddle(|_, response| response);
+        registry.filter_responses(|_, response| response);
         step("unreadable-but-unasked", encoded("!"), String::new());
     });
 }
@@ -159,12 +171,14 @@ fn a_token_is_asked_for_as_containerd_asks() {
 fn a_secret_goes_to_another_host_only_if_the_operator_says_so() {
     twin(|side| {
         remove_default_mirror();
-        at_a_mirror(side);
-        after_a_redirect(side);
+        note_secret_at_a_mirror(side);
+        note_secret_after_a_redirect(side);
     });
 }
 
-fn at_a_mirror(side: &Side) {
+/// Notes whether a mirror gets the secret: by default, when the secret names the mirror, and when
+/// `hosts.toml` allows it.
+fn note_secret_at_a_mirror(side: &Side) {
     let mirror = &Registry::start();
     demand_password(mirror);
     let hosts = format!(
@@ -202,16 +216,19 @@ fn at_a_mirror(side: &Side) {
     side.expect("mirror, opted in", sample.requests(mirror), whole);
 }
 
-fn after_a_redirect(side: &Side) {
-    let (front, back, server) = (&side.registry, &Registry::start(), &Registry::start());
+/// Notes whether the secret reaches the token server of a host that the registry redirects to.
+fn note_secret_after_a_redirect(side: &Side) {
+    let front = &side.registry;
+    let back = &Registry::start();
+    let server = &Registry::start();
     let target = format!("http://{}", back.host.replace("127.0.0.1", "localhost"));
-    front.meddle(move |request, _| {
+    front.filter_responses(move |request, _| {
         Response::new(307, "").header("Location", format!("{target}{}", request.path))
     });
     demand_token(back, &format!("http://{}/token", server.host));
-    server.meddle(|_, _| grant());
-    let whole = "HEAD tag, HEAD tag with Bearer t, GET manifest with Bearer t, GET config with Bearer t, \
-                 GET layer with Bearer t";
+    server.filter_responses(|_, _| grant());
+    let whole = "HEAD tag, HEAD tag with Bearer t, GET manifest with Bearer t, GET config with \
+                 Bearer t, GET layer with Bearer t";
     for (step, hosts, auth, at_server) in [
         ("anonymous", "", None, "GET"),
         ("secret", "", ada(), "GET"),

@@ -1,4 +1,5 @@
-//! The requests that registries get. Each step pulls an image of its own, so that nothing of it is on the node yet.
+//! Compares the requests that registries get. Each step pulls an image of its own, so that no part
+//! of it is on the node yet.
 
 mod hosts;
 mod logins;
@@ -15,9 +16,9 @@ use lab::twin::Side;
 use lab::{Code, Status};
 use serde_json::Value;
 
-/// Every request of a first pull, from a registry that wants no login.
+/// The requests of a first pull, from a registry that wants no login.
 const WHOLE_PULL: &str = "HEAD tag, GET manifest, GET config, GET layer";
-/// `ada:secret`, as a header.
+/// The `Authorization` header for the user `ada` with the password `secret`.
 const ADAS_LOGIN: &str = "Basic YWRhOnNlY3JldA==";
 
 /// An image of one layer, in the repository `team/app`.
@@ -29,6 +30,7 @@ struct Sample {
 }
 
 impl Sample {
+    /// Pushes a new image to each of the registries, and clears their lists of requests.
     fn push(tag: &str, registries: &[&Registry]) -> Self {
         let image = Image::empty().layer(Layer::default().file("file", tag.repeat(1000)));
         let mut manifest = Value::Null;
@@ -36,6 +38,7 @@ impl Sample {
             manifest = registry.push(&format!("team/app:{tag}"), &image);
             registry.take_requests();
         }
+
         Self {
             tag: tag.into(),
             image,
@@ -43,39 +46,36 @@ impl Sample {
         }
     }
 
+    /// Returns the digest of the image's manifest.
     fn digest(&self) -> &str {
         self.manifest["digest"].as_str().unwrap()
     }
 
-    /// Pulls it from the registry `host`, and says how that went.
+    /// Pulls the image from the registry `host`, and returns the [`outcome`].
     fn pull(&self, side: &Side, host: &str, auth: Option<AuthConfig>) -> &'static str {
         outcome(side.try_pull(&format!("{host}/team/app:{}", self.tag), auth))
     }
 
-    /// What a request is for, in a word.
+    /// Returns what a request asks for: `tag`, `manifest`, `config`, `layer`, or else the last
+    /// component of its path.
     fn subject(&self, request: &Request) -> String {
-        let last = request
-            .path
-            .split('?')
-            .next()
-            .unwrap()
-            .rsplit('/')
-            .next()
-            .unwrap();
+        let path = request.path.split('?').next().unwrap();
+        let last = path.rsplit('/').next().unwrap();
         let known = [
             (self.tag.clone(), "tag"),
             (self.digest().into(), "manifest"),
             (self.image.id(), "config"),
             (digest(&self.image.layers[0].1), "layer"),
         ];
-        known
-            .iter()
-            .find(|(name, _)| name == last)
-            .map_or(last, |(_, word)| word)
-            .into()
+        for (name, word) in known {
+            if name == last {
+                return word.into();
+            }
+        }
+        last.into()
     }
 
-    /// The requests since the last call, each with the `Authorization` that it had.
+    /// Describes the registry's requests since the last call, each with its `Authorization` header.
     fn requests(&self, registry: &Registry) -> String {
         let describe = |request: &Request| {
             let line = format!("{} {}", request.method, self.subject(request));
@@ -85,6 +85,7 @@ impl Sample {
                 None => line,
             }
         };
+
         registry
             .take_requests()
             .iter()
@@ -94,7 +95,8 @@ impl Sample {
     }
 }
 
-/// The methods that a token server was asked with. containerd asks twice in each pull, so repeats are left out.
+/// Returns the methods of a token server's requests. containerd asks twice in each pull, so repeats
+/// are left out.
 fn token_methods(server: &Registry) -> String {
     let mut methods: Vec<_> = server
         .take_requests()
@@ -105,6 +107,7 @@ fn token_methods(server: &Registry) -> String {
     methods.join(", ")
 }
 
+/// Describes the result of a pull as `pulled`, `not found` or `failed`.
 fn outcome(pulled: Result<String, Status>) -> &'static str {
     match pulled {
         Ok(_) => "pulled",
@@ -116,6 +119,7 @@ fn outcome(pulled: Result<String, Status>) -> &'static str {
     }
 }
 
+/// Returns the login of the user `ada`.
 fn ada() -> Option<AuthConfig> {
     Some(AuthConfig {
         username: "ada".into(),
@@ -124,19 +128,23 @@ fn ada() -> Option<AuthConfig> {
     })
 }
 
+/// Writes the `hosts.toml` of a registry.
 fn set_hosts(registry: &str, content: impl AsRef<[u8]>) {
     write(format!("{CERTS_DIR}/{registry}/hosts.toml"), content);
 }
 
-/// From now on a registry's name is its address.
+/// Removes the mirror that stands in for every registry, so that a pull goes to the host that it
+/// names.
 fn remove_default_mirror() {
     std::fs::remove_dir_all(format!("{CERTS_DIR}/_default")).unwrap();
 }
 
+/// Returns a 401 response with this challenge.
 fn challenge(text: impl Into<String>) -> Response {
     Response::new(401, "").header("WWW-Authenticate", text)
 }
 
+/// Returns whether the request's `Authorization` header is `login`.
 fn has_login(request: &Request, login: &str) -> bool {
     request
         .headers
@@ -147,7 +155,7 @@ fn has_login(request: &Request, login: &str) -> bool {
 /// Makes `registry` want the token `t`, which `realm` hands out.
 fn demand_token(registry: &Registry, realm: &str) {
     let text = format!(r#"Bearer realm="{realm}",service="lab""#);
-    registry.meddle(move |request, response| {
+    registry.filter_responses(move |request, response| {
         if has_login(request, "Bearer t") {
             response
         } else {
@@ -156,6 +164,7 @@ fn demand_token(registry: &Registry, realm: &str) {
     });
 }
 
+/// Returns a token server's response that hands out the token `t`.
 fn grant() -> Response {
     Response::new(200, r#"{"access_token": "t"}"#)
 }

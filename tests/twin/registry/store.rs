@@ -1,4 +1,4 @@
-//! What the image service says about the images that it has.
+//! Compares what the image service says about the images that it has.
 
 use lab::api::{ImageFilter, ImageFsInfoRequest, ImageSpec, ListImagesRequest};
 use lab::call;
@@ -21,7 +21,9 @@ fn names_are_looked_up_as_containerd_does() {
                 "pulled",
             );
         }
-        let (id, found) = (image.id(), side.image(&image.id()).unwrap());
+
+        let id = image.id();
+        let found = side.image(&image.id()).unwrap();
         side.note(
             "names",
             format!("{:?} {:?}", found.repo_tags, found.repo_digests),
@@ -52,6 +54,7 @@ fn names_are_looked_up_as_containerd_does() {
                 is_found,
             );
         }
+
         side.expect(
             "remove an invalid name",
             side.try_remove_image("Not A Name").is_ok(),
@@ -64,11 +67,10 @@ fn names_are_looked_up_as_containerd_does() {
                 ..ImageSpec::default()
             }),
         };
-        let listed = call!(side.images.list_images(ListImagesRequest {
-            filter: Some(filter)
-        }))
-        .unwrap()
-        .images;
+        let request = ListImagesRequest {
+            filter: Some(filter),
+        };
+        let listed = call!(side.images.list_images(request)).unwrap().images;
         side.expect("a list's filter counts", listed.len() == 1, true);
 
         side.remove_image("z.example/team/app:1");
@@ -86,6 +88,7 @@ fn the_sizes_of_images_add_up_to_the_space_that_they_take() {
                 &base.clone().layer(Layer::default().file(name, "")),
             );
         }
+
         let images = call!(side.images.list_images(ListImagesRequest::default()))
             .unwrap()
             .images;

@@ -1,4 +1,5 @@
-//! Certificates, the choice between TLS and plain HTTP, and proxies. socat adds TLS to our own registry.
+//! Compares the runtimes' use of certificates and proxies, and their choice between TLS and plain
+//! HTTP. socat adds TLS to the lab's registry.
 
 use std::net::TcpStream;
 
@@ -13,10 +14,12 @@ use super::{
     Sample, ada, demand_token, grant, outcome, remove_default_mirror, set_hosts, token_methods,
 };
 
-/// The node's own, which unlike loopback gets no lenience.
+/// The node's own address. The runtimes treat it as strictly as any remote host, which they do not
+/// do for loopback.
 const ADDRESS: &str = "192.0.2.2";
 
-/// Makes `NAME.crt` and `NAME.key` in `/run/tls`. `openssl req -x509` marks a certificate as an authority by default.
+/// Makes `NAME.crt` and `NAME.key` in `/run/tls`. `openssl req -x509` marks a certificate as an
+/// authority by default.
 fn make_certificates() {
     sh(&format!(
         r#"mkdir /run/tls; cd /run/tls; exec 2>/dev/null
@@ -33,8 +36,10 @@ fn make_certificates() {
         new stranger -CA other-ca.crt -CAkey other-ca.key
         openssl req -x509 $key -subj /CN=ca -keyout false-ca.key -out false-ca.crt
         new forged -CA false-ca.crt -CAkey false-ca.key $here
-        openssl req $key -subj /CN=v1 -keyout v1.key | openssl x509 -req -CA ca.crt -CAkey ca.key -out v1.crt
-        cp own.key expired.key; openssl x509 -in own.crt -signkey own.key -days -1 -out expired.crt"#
+        openssl req $key -subj /CN=v1 -keyout v1.key |
+            openssl x509 -req -CA ca.crt -CAkey ca.key -out v1.crt
+        cp own.key expired.key
+        openssl x509 -in own.crt -signkey own.key -days -1 -out expired.crt"#
     ));
 }
 
@@ -47,10 +52,11 @@ fn serve(registry: &Registry, name: &str, port: u16) -> String {
         "systemd-run --quiet socat {listen} TCP:{}",
         registry.host
     ));
-    wait_for(port)
+    wait_for_port(port)
 }
 
-fn wait_for(port: u16) -> String {
+/// Waits until something listens on this port of the node, and returns the address.
+fn wait_for_port(port: u16) -> String {
     let address = format!("{ADDRESS}:{port}");
     until("it listens", || TcpStream::connect(&address));
     address
@@ -69,6 +75,9 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
                 right,
             );
         };
+
+        // Each step has the certificate that the server shows, the one that the runtime trusts, and
+        // the outcome.
         let steps = [
             ("own", "own", "pulled"),
             ("own", "ca", "failed"),
@@ -103,7 +112,7 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
 
         let front = &Registry::start();
         let target = format!("https://{host}");
-        front.meddle(move |request, _| {
+        front.filter_responses(move |request, _| {
             Response::new(307, "").header("Location", format!("{target}{}", request.path))
         });
         pull("from-localhost-to-untrusted", &front.host, "failed");
@@ -114,6 +123,7 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
             set_hosts(&front.host, hosts);
             pull(&format!("from-localhost-to-{step}"), &front.host, "pulled");
         }
+
         if side.is_nacelle() {
             assert!(
                 side.journal()
@@ -128,7 +138,7 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
         pull("system-directory", &serve(registry, "own", 5002), "pulled");
 
         let server = &Registry::start();
-        server.meddle(|_, _| grant());
+        server.filter_responses(|_, _| grant());
         demand_token(registry, &format!("http://{}/token", server.host));
         for (step, hosts, auth, right) in [
             ("plain-realm", "", None, "GET"),
@@ -157,21 +167,31 @@ fn a_servers_certificate_is_judged_as_go_judges_it() {
 fn the_client_certificate_that_the_server_wants_is_shown() {
     twin(|side| {
         make_certificates();
-        let tls = json!({"certificate": "/run/tls/leaf.crt", "key": "/run/tls/leaf.key", "clientcas": ["/run/tls/ca.crt"]});
-        let config = json!({"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": ":5443", "tls": tls}});
+        let tls = json!({
+            "certificate": "/run/tls/leaf.crt",
+            "key": "/run/tls/leaf.key",
+            "clientcas": ["/run/tls/ca.crt"],
+        });
+        let config = json!({
+            "version": "0.1",
+            "storage": {"inmemory": {}},
+            "http": {"addr": ":5443", "tls": tls},
+        });
         write("/run/registry.json", config.to_string());
         sh("systemd-run --quiet docker-registry serve /run/registry.json");
-        let host = wait_for(5443);
+        let host = wait_for_port(5443);
         let pull = || outcome(side.try_pull(&format!("{host}/team/app:1"), None));
 
         sh(&format!(
             "mkdir {CERTS_DIR}/{host}; cd /run/tls; cp ca.crt {CERTS_DIR}/{host}"
         ));
         side.expect("none", pull(), "failed");
+
         sh(&format!(
             "cd /run/tls; cat marked.key marked.crt >{CERTS_DIR}/{host}/node.cert"
         ));
         side.expect("key in the same file", pull(), "not found");
+
         let pair = |certificate: &str, key: &str| {
             format!("['/run/tls/{certificate}.crt', '/run/tls/{key}.key']")
         };
@@ -203,7 +223,10 @@ fn no_proxy_is_read_as_go_reads_it() {
             "systemd-run --quiet socat TCP-LISTEN:5000,fork TCP:{}",
             side.registry.host
         ));
-        wait_for(5000);
+        wait_for_port(5000);
+
+        // Each step has a registry's name, and whether NO_PROXY exempts it. The proxy has no
+        // images.
         let steps = [
             ("reg.corp.example", true),
             ("corp.example", false),
@@ -221,6 +244,7 @@ fn no_proxy_is_read_as_go_reads_it() {
             set_hosts(name, format!("server = 'http://{name}:5000'"));
             let pulled = Sample::push(name, &[&side.registry]).pull(side, name, None);
             side.expect(name, pulled, if is_direct { "pulled" } else { "not found" });
+
             let login = proxy
                 .take_requests()
                 .first()

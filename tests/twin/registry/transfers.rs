@@ -1,4 +1,4 @@
-//! Resolving a name, and fetching what it points to.
+//! Compares how the runtimes resolve an image's name, and fetch what it points to.
 
 use std::io::Write;
 
@@ -15,11 +15,14 @@ use super::{
     set_hosts,
 };
 
+/// A pull of an image that the node has costs one HEAD request, which the registry must still
+/// authorise.
 #[test]
 fn a_second_pull_is_one_head_and_still_needs_the_right() {
     twin(|side| {
         remove_default_mirror();
-        let (registry, host) = (&side.registry, &side.registry.host);
+        let registry = &side.registry;
+        let host = &side.registry.host;
         let sample = Sample::push("again", &[registry]);
         let by_digest = format!("{host}/team/app@{}", sample.digest());
         sample.pull(side, host, None);
@@ -31,12 +34,14 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
         side.note("accepted types", accepted.join("\n"));
 
         side.expect("second pull", sample.pull(side, host, None), "pulled");
+
         side.pull(&by_digest);
         side.expect(
             "its requests",
             sample.requests(registry),
             "HEAD tag, HEAD manifest",
         );
+
         let start = if side.is_nacelle() {
             format!("Pulling image={host}/team/app:again")
         } else {
@@ -51,7 +56,7 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
             2,
         );
 
-        registry.meddle(|request, response| {
+        registry.filter_responses(|request, response| {
             if has_login(request, ADAS_LOGIN) {
                 response
             } else {
@@ -65,7 +70,8 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
             "failed",
         );
         side.expect("with a login", sample.pull(side, host, ada()), "pulled");
-        registry.meddle(|_, _| {
+
+        registry.filter_responses(|_, _| {
             Response::new(200, "<html>Please log in</html>").header("Content-Type", "text/html")
         });
         side.expect(
@@ -75,28 +81,26 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
         );
 
         // This registry knows the image's digest and nothing more.
-        let (liar, manifest) = (Registry::start(), sample.manifest.clone());
-        liar.meddle(move |request, not_found| {
+        let other_registry = Registry::start();
+        let manifest = sample.manifest.clone();
+        other_registry.filter_responses(move |request, not_found| {
             if request.method != "HEAD" {
                 return not_found;
             }
-            Response::new(
-                200,
-                vec![0; manifest["size"].as_u64().unwrap().try_into().unwrap()],
-            )
-            .header("Content-Type", manifest["mediaType"].as_str().unwrap())
-            .header(
-                "Docker-Content-Digest",
-                manifest["digest"].as_str().unwrap(),
-            )
+            let size = manifest["size"].as_u64().unwrap().try_into().unwrap();
+            let media_type = manifest["mediaType"].as_str().unwrap();
+            let digest = manifest["digest"].as_str().unwrap();
+            Response::new(200, vec![0; size])
+                .header("Content-Type", media_type)
+                .header("Docker-Content-Digest", digest)
         });
         side.expect(
             "another registry's word",
-            sample.pull(side, &liar.host, None),
+            sample.pull(side, &other_registry.host, None),
             "not found",
         );
 
-        registry.meddle(|_, response| response);
+        registry.filter_responses(|_, response| response);
         let moved = Sample::push("moved", &[registry]);
         registry.push("team/app:again", &moved.image);
         side.expect(
@@ -107,6 +111,7 @@ fn a_second_pull_is_one_head_and_still_needs_the_right() {
     });
 }
 
+/// Applies one of HTTP's content codings.
 fn encode(coding: &str, bytes: &[u8]) -> Vec<u8> {
     match coding {
         "gzip" => {
@@ -124,6 +129,8 @@ fn encode(coding: &str, bytes: &[u8]) -> Vec<u8> {
     }
 }
 
+/// These registries refuse HEAD, send no digest, encode their responses, break connections, or
+/// explain a refusal.
 #[test]
 fn servers_with_habits_of_their_own() {
     twin(|side| {
@@ -137,8 +144,9 @@ fn servers_with_habits_of_their_own() {
                 right,
             );
         };
+
         let by_get = "HEAD tag, GET tag, GET config, GET layer";
-        registry.meddle(|request, response| {
+        registry.filter_responses(|request, response| {
             if request.method == "HEAD" {
                 Response::new(405, "")
             } else {
@@ -146,7 +154,7 @@ fn servers_with_habits_of_their_own() {
             }
         });
         step("no-head", by_get);
-        registry.meddle(|_, mut response| {
+        registry.filter_responses(|_, mut response| {
             response
                 .headers
                 .retain(|(name, _)| *name != "Docker-Content-Digest");
@@ -155,26 +163,30 @@ fn servers_with_habits_of_their_own() {
         step("no-digest", by_get);
 
         for codings in ["gzip", "deflate", "zstd", "identity", "zstd, gzip"] {
-            registry.meddle(move |request, response| {
+            registry.filter_responses(move |request, response| {
                 if request.method == "HEAD" {
                     return response;
                 }
-                let body = codings
-                    .split(", ")
-                    .fold(response.body.to_vec(), |body, coding| encode(coding, &body));
+                let mut body = response.body.to_vec();
+                for coding in codings.split(", ") {
+                    body = encode(coding, &body);
+                }
                 Response {
                     body: body.into(),
                     ..response
                 }
                 .header("Content-Encoding", codings)
             });
-            // Long, so that one piece of it decodes to more than a decoder's buffer.
+            // The layer repeats the tag. A long tag makes one piece of the response decode to more
+            // than a decoder's buffer holds.
             step(&format!("{:_<120}", codings.replace(", ", "-")), WHOLE_PULL);
         }
 
-        registry.meddle(|_, response| Response {
-            cut_at: (response.body.len() > 1000).then_some(1000),
-            ..response
+        registry.filter_responses(|_, mut response| {
+            if response.body.len() > 1000 {
+                response.cut_at = Some(1000);
+            }
+            response
         });
         side.expect(
             "often-cut",
@@ -182,7 +194,7 @@ fn servers_with_habits_of_their_own() {
             "pulled",
         );
 
-        registry.meddle(|_, _| {
+        registry.filter_responses(|_, _| {
             Response::new(
                 403,
                 r#"{"errors": [{"code": "DENIED", "message": "not from there"}]}"#,
@@ -202,7 +214,11 @@ fn servers_with_habits_of_their_own() {
 #[test]
 fn a_descriptor_may_hold_its_content_or_name_urls() {
     twin(|side| {
-        let (registry, storage) = (&side.registry, &Registry::start());
+        let registry = &side.registry;
+        let storage = &Registry::start();
+
+        // Pushes only a manifest to the registry. The configuration is inside it, and the layer is
+        // at the last of three URLs.
         let push = |tag: &str| {
             let sample = Sample::push(tag, &[storage]);
             let config = sample.image.config.to_string();
@@ -221,12 +237,18 @@ fn a_descriptor_may_hold_its_content_or_name_urls() {
                 url
             ]);
             let media_type = format!("{OCI}.manifest.v1+json");
-            let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config_descriptor, "layers": [layer]});
+            let manifest = json!({
+                "schemaVersion": 2,
+                "mediaType": media_type,
+                "config": config_descriptor,
+                "layers": [layer],
+            });
             Sample {
                 manifest: registry.push_document(&format!("team/app:{tag}"), manifest),
                 ..sample
             }
         };
+
         push("refused");
         let pulled = side.try_pull("reg.example/team/app:refused", None);
         let has_hint =
@@ -270,8 +292,8 @@ fn a_descriptor_may_hold_its_content_or_name_urls() {
         );
         set_hosts("reg.example", hosts);
         let sample = push("asking");
-        storage.meddle(|_, _| super::challenge("Basic realm=x"));
-        sample.pull(side, "reg.example", super::ada());
+        storage.filter_responses(|_, _| challenge("Basic realm=x"));
+        sample.pull(side, "reg.example", ada());
         side.expect(
             "urls get the secret",
             sample.requests(storage).contains("as ada"),

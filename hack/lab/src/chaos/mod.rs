@@ -1,94 +1,149 @@
-//! Seeded random calls, under seeded random faults, checked against what the callers have been told.
+//! The chaos run, in which clients make random calls while random faults are injected.
 //!
-//! A seed fixes each tenant's choices and the order of the faults, but not how the two interleave.
+//! The run goes in rounds. After each, it compares what the daemon reports with what the clients
+//! were told, removes everything, and checks that nothing is left.
+//!
+//! There are two kinds of fault. An outage takes a part of the node away for a moment. A scenario
+//! has a pod or an image of its own, to which it does something that the daemon must withstand.
+//!
+//! A seed fixes each client's choices and the order of the faults, but not how the two interleave.
 
-mod faults;
-mod tenant;
+mod app;
+mod client;
+mod outages;
+mod scenarios;
+mod schedule;
+mod setup;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use fastrand::Rng;
 
-use self::tenant::Tenant;
-use crate::request::{idle, pod};
+use self::client::ChaosClient;
+use self::outages::KilledPods;
+use self::schedule::Schedule;
+pub use self::schedule::{Total, Totals};
+use crate::runtime::SOCKET;
 use crate::shell::until;
-use crate::{Node, leftovers};
+use crate::{Cri, Node, leftovers, sh};
 
-const TENANTS: usize = 3;
+const CLIENTS: usize = 3;
 const STEPS_IN_A_ROUND: usize = 25;
 
-/// The pods whose supervisor has been killed, or is about to be. They alone may lose an exit code.
-type Doomed = Mutex<BTreeSet<String>>;
+/// Runs rounds until at least `faults` faults have been injected. Panics if a promise is broken.
+pub fn run(node: &mut Node, seed: u64, faults: usize) -> Totals {
+    let mut random = Rng::with_seed(seed);
+    let schedule = Schedule::weighted(random.fork());
+    run_until(node, random, schedule, |schedule| {
+        schedule.injected() >= faults
+    })
+}
 
-/// Goes on until at least this many faults have been injected, and returns how many there were of each kind.
-pub fn run(node: &mut Node, seed: u64, faults: usize) -> BTreeMap<String, usize> {
-    faults::prepare(node);
-    // So that the daemon has the connections that it keeps.
-    let first = node.run_pod(pod("first"));
-    node.add(&first, idle("app"));
-    node.remove_pod(&first.id);
-    let at_rest = descriptors(node);
+/// Runs rounds until every scenario has been run. Panics if a promise is broken.
+pub fn run_each_scenario(node: &mut Node, seed: u64) -> Totals {
+    let mut random = Rng::with_seed(seed);
+    let schedule = Schedule::each_scenario_first(random.fork());
+    run_until(node, random, schedule, Schedule::has_run_each_scenario)
+}
 
-    let (mut random, mut injected) = (Rng::with_seed(seed), BTreeMap::new());
+fn run_until(
+    node: &mut Node,
+    mut random: Rng,
+    mut schedule: Schedule,
+    is_done: impl Fn(&Schedule) -> bool,
+) -> Totals {
+    setup::prepare(node);
+    let descriptors_at_start = daemons_descriptors(node).len();
+
     for round in 1.. {
-        play_round(node, &mut random, round, &mut injected);
+        run_round(node, &mut random, round, &mut schedule);
+        assert_eq!(
+            sh("ls /var/lib/nacelle/damaged"),
+            "",
+            "something was taken for damaged"
+        );
         leftovers::wait_for_none();
-        until("the daemon's descriptors are as at the start", || {
-            Some(descriptors(node))
-                .filter(|now| now.len() > at_rest.len())
-                .map_or(Ok(()), Err)
-        });
-        let total: usize = injected.values().sum();
-        println!("round {round} holds, after {total} faults");
-        if total >= faults {
+        until(
+            "the daemon has no more descriptors than at the start",
+            || {
+                let descriptors = daemons_descriptors(node);
+                if descriptors.len() > descriptors_at_start {
+                    return Err(descriptors);
+                }
+                Ok(())
+            },
+        );
+
+        println!("round {round} passed, after {} faults", schedule.injected());
+        if is_done(&schedule) {
             break;
         }
     }
-    injected
+    schedule.totals
 }
 
-fn play_round(
-    node: &mut Node,
-    random: &mut Rng,
-    round: usize,
-    injected: &mut BTreeMap<String, usize>,
-) {
-    let doomed = Doomed::default();
-    let mut tenants: Vec<_> = (0..TENANTS)
-        .map(|place| Tenant::new(format!("r{round}t{place}"), node, random.fork(), &doomed))
-        .collect();
-    let mut random = random.fork();
+/// Injects faults until new clients have taken their steps. Then checks and removes their work.
+fn run_round(node: &mut Node, random: &mut Rng, round: usize, schedule: &mut Schedule) {
+    let killed_pods = KilledPods::default();
+    // The clients share one connection, as kubelet's workers do.
+    let cri = Cri::new(SOCKET);
+    let mut clients = Vec::new();
+    for number in 0..CLIENTS {
+        clients.push(ChaosClient::new(
+            format!("r{round}c{number}"),
+            cri.clone(),
+            &node.registry,
+            random.fork(),
+            &killed_pods,
+        ));
+    }
+
     std::thread::scope(|scope| {
-        let threads: Vec<_> = tenants
-            .iter_mut()
-            .map(|tenant| scope.spawn(|| (0..STEPS_IN_A_ROUND).for_each(|_| tenant.step())))
-            .collect();
+        let mut threads = Vec::new();
+        for client in &mut clients {
+            threads.push(scope.spawn(|| {
+                for _ in 0..STEPS_IN_A_ROUND {
+                    client.step();
+                }
+            }));
+        }
         while !threads.iter().all(|thread| thread.is_finished()) {
-            for fault in faults::strike(node, &mut random, &doomed) {
-                *injected.entry(format!("{fault:?}")).or_default() += 1;
-            }
+            schedule.inject_next(node, &killed_pods);
         }
     });
 
-    let listed: BTreeSet<_> = node
-        .pods()
-        .into_iter()
-        .map(|it| it.id)
-        .chain(node.apps().into_iter().map(|it| it.id))
-        .collect();
+    let known: BTreeSet<_> = clients.iter().flat_map(ChaosClient::ids).collect();
     assert_eq!(
-        listed,
-        tenants.iter().flat_map(Tenant::ids).collect(),
-        "the lists, and what the callers were told"
+        listed_ids(node),
+        known,
+        "the lists differ from what the clients were told"
     );
-    tenants.iter_mut().for_each(Tenant::check);
-    tenants.into_iter().for_each(Tenant::leave);
+    for client in &mut clients {
+        client.check();
+    }
+    for client in clients {
+        client.clean_up();
+    }
 }
 
-fn descriptors(node: &Node) -> Vec<std::path::PathBuf> {
-    let entries = std::fs::read_dir(format!("/proc/{}/fd", node.daemon_pid())).unwrap();
-    entries
-        .filter_map(|entry| entry.ok()?.path().read_link().ok())
-        .collect()
+/// Returns the IDs of all pods and apps that the daemon lists.
+fn listed_ids(node: &Node) -> BTreeSet<String> {
+    let mut ids = BTreeSet::new();
+    ids.extend(node.pods().into_iter().map(|pod| pod.id));
+    ids.extend(node.apps().into_iter().map(|app| app.id));
+    ids
+}
+
+/// Returns what each of the daemon's file descriptors refers to.
+fn daemons_descriptors(node: &Node) -> Vec<PathBuf> {
+    let dir = format!("/proc/{}/fd", node.daemon_pid());
+    let mut targets = Vec::new();
+    for entry in std::fs::read_dir(dir).unwrap().flatten() {
+        // A descriptor may have been closed since it was listed.
+        if let Ok(target) = entry.path().read_link() {
+            targets.push(target);
+        }
+    }
+    targets
 }

@@ -1,4 +1,5 @@
-//! What an app or an exec sees from inside: the probe's output, as notes that two nodes can agree on.
+//! Turns the output of the probe into notes that can be compared between two nodes. The probe is a
+//! program that prints what an app or an exec sees from inside.
 
 use std::collections::BTreeMap;
 
@@ -29,30 +30,35 @@ const STATUS_FIELDS: [&str; 16] = [
 /// The probe's last line when it runs as an app.
 pub const WAITING: &str = "waiting\n";
 
-/// A static program that prints what it sees, which the lab's build has compiled from `probe.c`.
+/// The probe, which this crate's build script has compiled from `probe.c`.
 pub const PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe"));
 
-/// Notes all of the probe's `output`, each key beginning with `who`. `app_id` is the ID of the app that it ran in.
+/// Notes all of the probe's `output`, under keys that begin with `who`. `app_id` is the ID of the
+/// app that the probe ran in.
 pub fn note_all(side: &Side, who: &str, app_id: &str, output: &str) {
-    // The node's name is its host name, and is in the paths of its files.
+    // The node's name and the app's ID differ between the nodes. They appear in host names and
+    // paths.
     let output = output
         .replace(&std::env::var("NACELLE_NODE").unwrap(), "NODE")
         .replace(app_id, "APP_ID");
     let mut notes = BTreeMap::new();
-    let (mut arguments, mut variables) = (Vec::new(), Vec::new());
+    let mut arguments = Vec::new();
+    let mut variables = Vec::new();
     for (key, escaped) in output.lines().filter_map(|line| line.split_once('\t')) {
         let value = unescape(escaped);
         match key {
             "argument" => arguments.push(value),
             "variable" => variables.push(value),
             "text /proc/self/mountinfo" => notes.extend(mounts::describe(&value)),
-            "text /proc/self/status" => notes.extend(status(&value)),
-            "text /proc/self/limits" => notes.extend(limits(&value)),
-            "text /proc/self/cgroup" => notes.extend(cgroups(&value)),
+            "text /proc/self/status" => notes.extend(describe_status(&value)),
+            "text /proc/self/limits" => notes.extend(describe_limits(&value)),
+            "text /proc/self/cgroup" => notes.extend(describe_cgroups(&value)),
             _ if key.starts_with("namespace ") => {
-                drop(notes.insert(key.into(), whose_namespace(key, &value).into()))
+                notes.insert(key.into(), whose_namespace(key, &value).into());
             }
-            _ => drop(notes.insert(key.into(), value)),
+            _ => {
+                notes.insert(key.into(), value);
+            }
         }
     }
     notes.insert("arguments".into(), format!("{arguments:?}"));
@@ -62,7 +68,7 @@ pub fn note_all(side: &Side, who: &str, app_id: &str, output: &str) {
     }
 }
 
-/// The probe writes each unusual byte as a backslash and two hex digits.
+/// Undoes the probe's escaping, which writes each unusual byte as a backslash and two hex digits.
 fn unescape(text: &str) -> String {
     let mut parts = text.split('\\');
     let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
@@ -73,19 +79,20 @@ fn unescape(text: &str) -> String {
     String::from_utf8_lossy(&bytes).into()
 }
 
-fn status(text: &str) -> Vec<(String, String)> {
-    let fields = text.lines().filter_map(|line| line.split_once(':'));
-    let wanted = fields.filter(|(name, _)| STATUS_FIELDS.contains(name));
-    let readable = |name: &str, value| {
-        if name.starts_with("Cap") {
+fn describe_status(text: &str) -> Vec<(String, String)> {
+    let mut notes = Vec::new();
+    for (name, value) in text.lines().filter_map(|line| line.split_once(':')) {
+        if !STATUS_FIELDS.contains(&name) {
+            continue;
+        }
+        let readable = if name.starts_with("Cap") {
             capability_names(value)
         } else {
-            words(value)
-        }
-    };
-    wanted
-        .map(|(name, value)| (format!("status {name}"), readable(name, value)))
-        .collect()
+            collapse_whitespace(value)
+        };
+        notes.push((format!("status {name}"), readable));
+    }
+    notes
 }
 
 fn capability_names(mask: &str) -> String {
@@ -95,18 +102,22 @@ fn capability_names(mask: &str) -> String {
         .collect()
 }
 
-fn limits(text: &str) -> Vec<(String, String)> {
+fn describe_limits(text: &str) -> Vec<(String, String)> {
     /// The width of the column of names.
     const NAME_WIDTH: usize = 26;
-    let rows = text
-        .lines()
-        .skip(1)
-        .filter_map(|line| line.split_at_checked(NAME_WIDTH));
-    rows.map(|(name, values)| (format!("limit {}", name.trim()), words(values)))
-        .collect()
+    let mut notes = Vec::new();
+    for row in text.lines().skip(1) {
+        if let Some((name, values)) = row.split_at_checked(NAME_WIDTH) {
+            notes.push((
+                format!("limit {}", name.trim()),
+                collapse_whitespace(values),
+            ));
+        }
+    }
+    notes
 }
 
-fn cgroups(text: &str) -> Vec<(String, String)> {
+fn describe_cgroups(text: &str) -> Vec<(String, String)> {
     let mut notes = Vec::new();
     for line in text.lines() {
         if let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] {
@@ -121,6 +132,7 @@ fn cgroups(text: &str) -> Vec<(String, String)> {
     notes
 }
 
+/// Returns whether a namespace is the node's, in words. Its number would differ between the nodes.
 fn whose_namespace(key: &str, link: &str) -> &'static str {
     let own = std::fs::read_link(key.replace("namespace ", "/proc/self/ns/")).unwrap();
     if own.to_str() == Some(link) {
@@ -130,6 +142,6 @@ fn whose_namespace(key: &str, link: &str) -> &'static str {
     }
 }
 
-fn words(text: &str) -> String {
+fn collapse_whitespace(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }

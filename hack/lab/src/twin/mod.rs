@@ -1,11 +1,14 @@
-//! The twin suite: the same requests go to nacelle and to containerd with runc, each in a fresh node, and all that can be
-//! seen of them is compared. A difference fails the test unless `hack/lab/differences.toml` lists it.
+//! The twin suite sends the same requests to nacelle and to containerd with runc, each in a fresh
+//! node, and compares what can be observed of them. A difference fails the test unless
+//! `hack/lab/differences.toml` lists it.
 //!
-//! A test runs three times. The outer run starts the two nodes and compares. In each node the same test runs again, talks
-//! to that node's runtime, and prints its notes.
+//! Each test runs three times. The outer run starts the two nodes. In each node the same test runs
+//! again, as an inner run, which calls that node's runtime and prints its observations as notes.
+//! The outer run then compares the two sets of notes.
 
 pub mod differences;
 pub mod generated;
+mod host_mounts;
 mod inside;
 mod mounts;
 mod nodes;
@@ -23,8 +26,10 @@ pub fn twin(case: impl FnOnce(&mut Side)) {
         let mut side = Side::start(runtime);
         case(&mut side);
         nodes::send(&side.take_notes());
-        return side.finish();
+        side.finish();
+        return;
     }
+
     let mut nodes = Nodes::start();
     let (nacelle, containerd) = nodes.receive();
     let unlisted = List::load().unlisted(&nodes::test_name(), &nacelle, &containerd);

@@ -1,22 +1,24 @@
-//! Mount tables, an app's and the node's, as notes that two nodes can agree on.
+//! Turns a mount table into notes that can be compared between two nodes.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// Where each runtime keeps its own files and mounts. An app that has the host's `/` or `/run` sees those too.
-static RUNTIMES_OWN: LazyLock<Regex> =
+/// Matches the paths where the runtimes keep their own files and mounts. An app that mounts the
+/// host's `/` or `/run` sees those too.
+static RUNTIME_PATHS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("/(run|var/lib)/(containerd|nacelle|netns)($|/)").unwrap());
+/// Matches the ID of a pod or an app.
 static ID: LazyLock<Regex> = LazyLock::new(|| Regex::new("[0-9a-f]{64}").unwrap());
 
 /// A line of `mountinfo`.
 #[derive(Clone)]
-struct Mount {
-    id: u64,
+pub(super) struct Mount {
+    pub(super) id: u64,
     parent: u64,
     root: String,
-    point: String,
+    pub(super) point: String,
     flags: String,
     propagation: Vec<String>,
     filesystem: String,
@@ -26,6 +28,7 @@ struct Mount {
 impl Mount {
     fn parse(line: &str) -> Option<Self> {
         let (before, after) = line.split_once(" - ")?;
+        let fields: Vec<_> = before.split(' ').collect();
         let [
             id,
             parent,
@@ -34,7 +37,7 @@ impl Mount {
             point,
             flags,
             ref propagation @ ..,
-        ] = before.split(' ').collect::<Vec<_>>()[..]
+        ] = fields[..]
         else {
             return None;
         };
@@ -47,7 +50,7 @@ impl Mount {
             root: root.into(),
             point: point.into(),
             flags: flags.into(),
-            // The numbers of peer groups differ between nodes.
+            // Leave out the numbers of peer groups, which differ between nodes.
             propagation: propagation
                 .iter()
                 .filter_map(|tag| tag.split(':').next())
@@ -58,18 +61,19 @@ impl Mount {
         })
     }
 
-    fn describe(&self) -> String {
-        let is_directory = |option: &&str| {
+    /// Describes the mount, without the details that always differ between the runtimes.
+    pub(super) fn describe(&self) -> String {
+        let names_overlay_directory = |option: &&str| {
             ["lowerdir", "upperdir", "workdir"]
                 .iter()
-                .any(|it| option.starts_with(it))
+                .any(|name| option.starts_with(name))
         };
         let options: Vec<_> = self
             .options
             .split(',')
-            .filter(|option| !is_directory(option))
+            .filter(|option| !names_overlay_directory(option))
             .collect();
-        let root = if RUNTIMES_OWN.is_match(&self.root) {
+        let root = if RUNTIME_PATHS.is_match(&self.root) {
             "(the runtime's)".into()
         } else {
             without_ids(&self.root)
@@ -88,111 +92,77 @@ impl Mount {
     }
 }
 
-fn parse(mountinfo: &str) -> Vec<Mount> {
+/// Parses a mount table, and leaves out the runtime's own mounts.
+pub(super) fn parse(mountinfo: &str) -> Vec<Mount> {
     mountinfo
         .lines()
         .filter_map(Mount::parse)
-        .filter(|mount| !RUNTIMES_OWN.is_match(&mount.point))
+        .filter(|mount| !RUNTIME_PATHS.is_match(&mount.point))
         .collect()
 }
 
-/// With each pod's or app's ID replaced by the letters ID.
+/// Replaces the ID of each pod or app in `path` with the letters `ID`.
 pub fn without_ids(path: &str) -> String {
     ID.replace_all(path, "ID").into()
 }
 
-/// A note for each mount. Its key names the mounts that it sits on, as in `/sys > /sys/fs/cgroup`, which says what
-/// covers what. Programs take the last line that fits a path for its mount, so the order of the lines is noted too.
+/// Returns a note for each mount. Its key names the mounts that it sits on, as in `/sys >
+/// /sys/fs/cgroup`, which shows what covers what.
+///
+/// The order of the lines is noted too, because programs take the last line that matches a path to
+/// be that path's mount.
 pub fn describe(mountinfo: &str) -> Vec<(String, String)> {
     let mounts = parse(mountinfo);
-    let places: BTreeMap<_, _> = mounts
-        .iter()
-        .enumerate()
-        .map(|(place, mount)| (mount.id, place))
-        .collect();
-    let parent_of = |mount: &Mount| places.get(&mount.parent).map(|place| &mounts[*place]);
-    let (mut notes, mut too_early) = (Vec::new(), String::new());
-    for (place, mount) in mounts.iter().enumerate() {
-        let (mut key, mut below) = (mount.point.clone(), parent_of(mount));
-        while let Some(parent) = below.filter(|parent| parent.point != "/") {
-            key = format!("{} > {key}", parent.point);
-            below = parent_of(parent);
-        }
-        let children: Vec<_> = mounts
-            .iter()
-            .filter(|it| it.parent == mount.id)
-            .map(|it| it.point.as_str())
-            .collect();
+    // The position of each mount in the table, by its ID.
+    let mut positions = BTreeMap::new();
+    for (position, mount) in mounts.iter().enumerate() {
+        positions.insert(mount.id, position);
+    }
+
+    let mut notes = Vec::new();
+    let mut before_their_parents = String::new();
+    for (position, mount) in mounts.iter().enumerate() {
+        let key = key_of(mount, &mounts, &positions);
+        let children = list_children(mount, &mounts);
         if !children.is_empty() {
-            notes.push((
-                format!("order of the mounts on {key}"),
-                format!("{} ", children.join(" ")),
-            ));
+            notes.push((format!("order of the mounts on {key}"), children));
         }
-        if places
-            .get(&mount.parent)
-            .is_some_and(|parent| *parent > place)
+        if let Some(&parent_position) = positions.get(&mount.parent)
+            && parent_position > position
         {
-            too_early += &format!("{} ", mount.point);
+            before_their_parents += &format!("{} ", mount.point);
         }
         notes.push((format!("mount {key}"), mount.describe()));
     }
-    notes.push(("mounts listed before their parents".into(), too_early));
+    notes.push((
+        "mounts listed before their parents".into(),
+        before_their_parents,
+    ));
     notes
 }
 
-/// The node's mounts at one moment, but for the runtime's own.
-pub struct HostMounts(Vec<Mount>);
-
-impl HostMounts {
-    pub fn read() -> Self {
-        Self(parse(
-            &std::fs::read_to_string("/proc/self/mountinfo").unwrap(),
-        ))
-    }
-
-    /// The mount points that have come (`+`), gone (`-`) or changed (`~`) since, in sorted order.
-    pub fn changes(&self) -> String {
-        let now = Self::read();
-        let mut changes = Vec::new();
-        for mount in &now.0 {
-            match self.find(mount) {
-                None => changes.push(format!("+{} ", mount.point)),
-                Some(old) if old.describe() != mount.describe() => {
-                    changes.push(format!("~{} ", mount.point))
-                }
-                Some(_) => {}
-            }
+/// Returns the mount's point, after those of its ancestors other than the root.
+fn key_of(mount: &Mount, mounts: &[Mount], positions: &BTreeMap<u64, usize>) -> String {
+    let mut key = mount.point.clone();
+    let mut parent_id = mount.parent;
+    while let Some(&position) = positions.get(&parent_id) {
+        let parent = &mounts[position];
+        if parent.point == "/" {
+            break;
         }
-        let gone = self.0.iter().filter(|mount| now.find(mount).is_none());
-        changes.extend(gone.map(|mount| format!("-{} ", mount.point)));
-        changes.sort();
-        changes.concat()
+        key = format!("{} > {key}", parent.point);
+        parent_id = parent.parent;
     }
+    key
+}
 
-    /// Unmounts what has come since, so that the next case starts from the same node.
-    pub fn restore(&self) {
-        crate::shell::until("the node has only its own mounts", || {
-            let mut added: Vec<_> = Self::read()
-                .0
-                .into_iter()
-                .filter(|mount| self.find(mount).is_none())
-                .collect();
-            added.sort_by_key(|mount| mount.point.len());
-            let Some(outermost) = added.first() else {
-                return Ok(());
-            };
-            // Private first, or the unmounts below it would reach the mounts that it was copied from.
-            Err(crate::shell::try_sh(&format!(
-                "mount --make-rprivate '{0}'; umount --lazy '{0}'",
-                outermost.point
-            )))
-        });
+/// Returns the points of the mounts that are directly on `parent`, each followed by a space.
+fn list_children(parent: &Mount, mounts: &[Mount]) -> String {
+    let mut children = String::new();
+    for mount in mounts {
+        if mount.parent == parent.id {
+            children += &format!("{} ", mount.point);
+        }
     }
-
-    fn find(&self, wanted: &Mount) -> Option<&Mount> {
-        self.0
-            .iter()
-            .find(|mount| mount.id == wanted.id && mount.point == wanted.point)
-    }
+    children
 }

@@ -1,4 +1,5 @@
-//! The two nodes of a twin test, and the lines of JSON that pass between them and the outer run.
+//! Starts the two nodes of a twin test, and passes lines of JSON between their inner runs and the
+//! outer run.
 
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -9,34 +10,35 @@ use super::Notes;
 use crate::runtime::Runtime;
 use crate::shell::repository;
 
-/// Tells the run inside a node which runtime is its own.
+/// The environment variable that tells an inner run which runtime to start.
 const RUNTIME_VARIABLE: &str = "NACELLE_TWIN_RUNTIME";
-/// Sets our lines apart from what the test harness prints.
-const MARK: &str = "@notes ";
+/// The prefix that sets a line of notes apart from what the test harness prints.
+const NOTES_PREFIX: &str = "@notes ";
 
-/// `None` in the outer run.
+/// Returns the runtime that this inner run tests, or `None` in the outer run.
 pub fn runtime_of_this_node() -> Option<Runtime> {
     let name = std::env::var(RUNTIME_VARIABLE).ok()?;
     Some(Runtime::from_str(&name, false).unwrap())
 }
 
-/// The test harness names each thread after its test.
+/// Returns the current test's name, which the test harness gives to the test's thread.
 pub fn test_name() -> String {
     std::thread::current().name().unwrap().to_owned()
 }
 
 /// Passes notes from inside a node to the outer run.
 pub fn send(notes: &Notes) {
-    println!("\n{MARK}{}", serde_json::to_string(notes).unwrap());
+    println!("\n{NOTES_PREFIX}{}", serde_json::to_string(notes).unwrap());
 }
 
-/// A fresh node for each runtime, both running the current test.
+/// A fresh node for each runtime. Both run the current test.
 pub struct Nodes {
     nacelle: InnerRun,
     containerd: InnerRun,
 }
 
 impl Nodes {
+    /// Starts both nodes, without waiting for them.
     pub fn start() -> Self {
         Self {
             nacelle: InnerRun::start(Runtime::Nacelle),
@@ -52,28 +54,29 @@ impl Nodes {
         }
     }
 
-    /// The next notes of nacelle and of containerd.
+    /// Waits for the next notes of both runs, and returns nacelle's and then containerd's.
     pub fn receive(&mut self) -> (Notes, Notes) {
         (self.nacelle.receive(), self.containerd.receive())
     }
 
-    /// Fails unless both runs end well.
+    /// Waits for both runs to end, and panics unless they have passed.
     pub fn finish(mut self) {
-        drop((
-            self.nacelle.child.stdin.take(),
-            self.containerd.child.stdin.take(),
-        ));
+        // Closing its standard input tells a run to end. Both are told first, so that they end at
+        // the same time.
+        drop(self.nacelle.child.stdin.take());
+        drop(self.containerd.child.stdin.take());
         self.nacelle.finish();
         self.containerd.finish();
     }
 }
 
+/// The run of the current test inside one node.
 struct InnerRun {
     runtime: Runtime,
     child: Child,
     stdout: BufReader<ChildStdout>,
     stderr: std::fs::File,
-    /// What it has printed besides notes.
+    /// What the run has printed other than notes.
     transcript: String,
 }
 
@@ -106,7 +109,7 @@ impl InnerRun {
                 self.fail();
             }
             let line = String::from_utf8_lossy(&line);
-            match line.strip_prefix(MARK) {
+            match line.strip_prefix(NOTES_PREFIX) {
                 Some(json) => return serde_json::from_str(json).unwrap(),
                 None => self.transcript += &line,
             }
@@ -122,22 +125,26 @@ impl InnerRun {
         }
     }
 
+    /// Panics with everything that the run has printed.
     fn fail(&mut self) -> ! {
         let mut stderr = Vec::new();
         self.stderr.rewind().unwrap();
         self.stderr.read_to_end(&mut stderr).unwrap();
-        let said = format!(
+        let output = format!(
             "{}{}",
             self.transcript.trim(),
             String::from_utf8_lossy(&stderr)
         );
-        // Indented, so that the inner run's summary is not taken for one of ours.
-        let said = said.replace("\ntest result:", "\n").replace('\n', "\n    ");
-        panic!("in the node of {}:\n    {said}", self.runtime.name());
+        // Indent the output and drop its summary's label, so that nobody mistakes the inner run's
+        // result for the outer run's.
+        let output = output
+            .replace("\ntest result:", "\n")
+            .replace('\n', "\n    ");
+        panic!("in the node of {}:\n    {output}", self.runtime.name());
     }
 }
 
-/// A node removes itself when its run ends, so even a test that fails waits for that.
+/// Waits for the run to end, even if the test is failing, because only then is its node removed.
 impl Drop for InnerRun {
     fn drop(&mut self) {
         drop(self.child.stdin.take());

@@ -1,5 +1,6 @@
 // Prints what a process can see of its confinement, and changes nothing. Each line is a key, a tab and a value.
-// As an app it then waits for a signal, and exits with that signal's number. As an exec, `probe once`, it ends at once.
+// As an app, it then waits for a signal, and exits with that signal's number. As an exec, it is run as `probe once`,
+// and exits without waiting.
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <errno.h>
@@ -44,7 +45,7 @@ static void print(const char *kind, const char *name, const char *value) {
 
 static void print_number(const char *key, long number) { printf("%s\t%ld\n", key, number); }
 
-// The file's text, or the name of the error.
+// Returns a file's text, or the name of the error if it cannot be opened.
 static const char *content(const char *path) {
   static char text[1 << 17];
   int fd = open(path, O_RDONLY | O_NONBLOCK);
@@ -65,7 +66,7 @@ static const char *link_target(const char *path) {
 
 static int starts_with(const char *text, const char *prefix) { return !strncmp(text, prefix, strlen(prefix)); }
 
-// Only these are opened, since opening some devices does things.
+// Returns whether the probe may open a device. Merely opening some devices has side effects.
 static int is_harmless_device(const struct statx *file) {
   int is_memory = file->stx_rdev_major == 1 && file->stx_rdev_minor < 10;
   int is_tun_or_fuse = file->stx_rdev_major == 10 && (file->stx_rdev_minor == 200 || file->stx_rdev_minor == 229);
@@ -95,7 +96,8 @@ static void print_file(const char *path, const struct statx *file) {
   print("file", path, text);
 }
 
-// Other mounts hold the host's files, which differ between two nodes. Those under /dev and /data are small and alike.
+// Prints a file and all that is below it. It does not enter other mounts, because they hold the host's files, which
+// differ between two nodes. The exceptions are the mounts under /dev and /data, which are small and alike.
 static void print_tree(const char *path, int depth) {
   struct statx file;
   if (statx(AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, &file)) return print("file", path, strerrorname_np(errno));
@@ -143,8 +145,9 @@ static void print_cgroup_files(void) {
   }
 }
 
-// Which system calls the app's filter allows, without making any of them. A second filter hands each marked call to a
-// thread that answers it. The app's filter outranks that one wherever it denies the call.
+// The code below finds out which system calls the app's seccomp filter allows, without letting any of them run. Each
+// call has MARK as an argument. A second filter hands such calls to a thread, which fails them with the code ALLOWED.
+// If the app's filter denies a call, its verdict takes precedence, and the call fails with that filter's code instead.
 enum { MARK = 0x7477696e, ALLOWED = 4000, HIGHEST_CALL = 480 };
 
 static void *answer_calls(void *listener) {
@@ -159,7 +162,7 @@ static void *answer_calls(void *listener) {
 
 static int native_call(long number, long first) { return syscall(number, first, 0, 0, 0, MARK, 0) < 0 ? errno : 0; }
 
-// One line for each kind of answer, with the values from `from` to `to` that got it.
+// Tries `call` with each value from `from` to `to`. Prints one line for each kind of answer, with the values that got it.
 static void print_answers(const char *name, int (*call)(long), long from, long to) {
   static const int kinds[] = {ALLOWED, EPERM, ENOSYS};
   int answers[HIGHEST_CALL + 1];
@@ -174,7 +177,7 @@ static void print_answers(const char *name, int (*call)(long), long from, long t
 
 static int by_number(long number) {
 #ifdef __x86_64__
-  // uretprobe and uprobe pass by every filter, and would really be made.
+  // uretprobe and uprobe bypass every filter, so trying them would really run them.
   if (number == 335 || number == 336) return 0;
 #endif
   return native_call(number, 0);
@@ -199,7 +202,7 @@ static void print_system_calls(void) {
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   };
   struct sock_fprog filter = {COUNT(code), code};
-  // Both threads on one processor take turns sooner.
+  // Keep both threads on one processor, where they switch to each other faster.
   cpu_set_t one;
   CPU_ZERO(&one);
   CPU_SET(sched_getcpu(), &one);

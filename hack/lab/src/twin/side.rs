@@ -1,4 +1,4 @@
-//! One runtime in its node, as a case sees it.
+//! Gives a case one runtime in its node, and takes the case's notes.
 
 use std::cell::RefCell;
 use std::ops::Deref;
@@ -12,13 +12,16 @@ use crate::runtime::{Runtime, prepare_node};
 use crate::shell::{sh, try_sh, write};
 use crate::{Cri, Status, leftovers, node, request, standins};
 
-/// containerd's systemd driver needs every pod to name a slice, as kubelet's do.
+/// The cgroup parent of a pod that names none. containerd's systemd driver needs every pod to name
+/// a slice, as kubelet's pods do.
 const SLICE: &str = "/twin.slice";
 
-/// A node with one runtime running as `runtime.service`, and busybox pulled. It is also that runtime's client.
+/// One side of the comparison: a node whose runtime runs as `runtime.service`, and has pulled
+/// busybox. It dereferences to a client of that runtime.
 pub struct Side {
+    /// The runtime that this node runs.
     pub runtime: Runtime,
-    /// It mirrors every registry.
+    /// The node's registry, which mirrors all others.
     pub registry: Registry,
     cri: Cri,
     notes: RefCell<Notes>,
@@ -37,14 +40,16 @@ impl Side {
         side.publish("library/busybox:latest", &Image::busybox());
         if !side.is_nacelle() {
             standins::push_pause(&side.registry);
-            // Now, so that no case finds this pull among its registry's requests.
+            // Pull the pause image now, so that no case finds that pull among the registry's
+            // requests.
             side.pull(&side.pause_image());
         }
         side.registry.take_requests();
         side
     }
 
-    /// Only for setting the two up alike. What a case notes must not depend on it.
+    /// Returns whether this side runs nacelle. Use it only to set both sides up alike. What a case
+    /// notes must not depend on it.
     pub fn is_nacelle(&self) -> bool {
         self.runtime == Runtime::Nacelle
     }
@@ -55,18 +60,18 @@ impl Side {
         self.notes.borrow_mut().add(key, value);
     }
 
-    /// A note that must also be `right` under nacelle.
+    /// Records a note like [`Self::note`]. Under nacelle, its value must also equal `expected`.
     #[track_caller]
-    pub fn expect(&self, key: impl Into<String>, value: impl ToString, right: impl ToString) {
+    pub fn expect(&self, key: impl Into<String>, value: impl ToString, expected: impl ToString) {
         let key = key.into();
         self.notes
             .borrow_mut()
             .expected
-            .insert(key.clone(), right.to_string());
+            .insert(key.clone(), expected.to_string());
         self.note(key, value);
     }
 
-    /// Says something about the input, for the list of differences to ask for.
+    /// States a fact about the case's input, which a rule in the list of differences can require.
     pub fn fact(&self, fact: impl Into<String>) {
         self.notes.borrow_mut().facts.insert(fact.into());
     }
@@ -83,7 +88,8 @@ impl Side {
         self.pull(name)
     }
 
-    /// Gives the pod a slice if it names none, and creates its log directory, as kubelet does.
+    /// Tries to start a pod. Like kubelet, it first gives the pod a slice and creates its log
+    /// directory.
     pub fn try_run_pod(&self, mut config: PodSandboxConfig) -> Result<Pod, Status> {
         if config.linux().cgroup_parent.is_empty() {
             config.linux().cgroup_parent = SLICE.into();
@@ -94,26 +100,26 @@ impl Side {
         self.cri.try_run_pod(config)
     }
 
+    /// Starts a pod as [`Self::try_run_pod`] does, and panics if that fails.
     #[track_caller]
     pub fn run_pod(&self, config: PodSandboxConfig) -> Pod {
         self.try_run_pod(config).unwrap()
     }
 
-    /// For a case that has no use for a network.
+    /// Starts a pod on the node's network, which saves time if a case needs no other network.
     #[track_caller]
-    pub fn quick_pod(&self) -> Pod {
+    pub fn run_host_network_pod(&self) -> Pod {
         self.run_pod(request::pod("quick").on_host_network())
     }
 
-    /// Restarts the runtime with more settings: keys of nacelle's file, or of containerd's CRI runtime plugin.
+    /// Restarts the runtime with more settings, in TOML. `nacelle` has keys of nacelle's
+    /// configuration file, and `containerd` has keys of containerd's CRI runtime plugin.
     pub fn configure(&self, nacelle: &str, containerd: &str) {
         if self.is_nacelle() {
             write("/etc/nacelle/config.toml", nacelle);
         } else {
-            let (path, section) = (
-                "/etc/containerd/config.toml",
-                "[plugins.'io.containerd.cri.v1.runtime']\n",
-            );
+            let path = "/etc/containerd/config.toml";
+            let section = "[plugins.'io.containerd.cri.v1.runtime']\n";
             let config = std::fs::read_to_string(path).unwrap();
             write(
                 path,
@@ -133,37 +139,41 @@ impl Side {
         self.restart();
     }
 
+    /// Restarts the runtime, and waits until it serves.
     pub fn restart(&self) {
         sh("systemctl reset-failed runtime; systemctl restart runtime");
         self.wait_until_serving();
     }
 
-    /// All that the runtime's daemon has logged.
+    /// Returns all that the runtime's daemon has logged.
     pub fn journal(&self) -> String {
         sh("journalctl --sync; journalctl --unit runtime --output cat --no-pager")
     }
 
+    /// Returns the notes that have been made since the last call, with facts about the kernel
+    /// added.
     pub(super) fn take_notes(&self) -> Notes {
-        self.fact(if node::has_cgroup_v2() {
-            "cgroup v2"
+        if node::has_cgroup_v2() {
+            self.fact("cgroup v2");
         } else {
-            "cgroup v1"
-        });
-        self.fact(format!(
-            "Linux {}",
-            rustix::system::uname().release().to_string_lossy()
-        ));
+            self.fact("cgroup v1");
+        }
+        let kernel = rustix::system::uname();
+        self.fact(format!("Linux {}", kernel.release().to_string_lossy()));
         self.notes.take()
     }
 
-    /// nacelle must leave nothing of any pod.
+    /// Under nacelle, removes all pods and asserts that nothing of them is left.
     pub(super) fn finish(self) {
         if self.is_nacelle() {
-            self.pods().iter().for_each(|pod| self.remove_pod(&pod.id));
+            for pod in self.pods() {
+                self.remove_pod(&pod.id);
+            }
             leftovers::assert_none();
         }
     }
 
+    /// Returns the name of the pause image that containerd uses.
     fn pause_image(&self) -> String {
         sh("containerd config dump | sed -n \"s/^ *sandbox = '\\(.*\\)'$/\\1/p\"")
     }
@@ -177,7 +187,7 @@ impl Deref for Side {
     }
 }
 
-/// A case that panics shows the end of its runtime's log.
+/// Prints the end of the runtime's log if the case is panicking.
 impl Drop for Side {
     fn drop(&mut self) {
         if std::thread::panicking() {

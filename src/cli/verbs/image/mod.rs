@@ -13,6 +13,7 @@ use crate::admin::api::{Empty, Image, ImageName, Pinning, Transfer};
 use crate::cli::support::table::Table;
 use crate::cli::support::{self, Cli, Client, Format, names, note, units};
 
+/// The verbs of `nacelle image`.
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Pull an image, with the logins in Docker's config.json
@@ -125,7 +126,10 @@ async fn remove_unused(cli: &Cli, client: &mut Client, arguments: &gc::Arguments
 async fn verify(cli: &Cli, client: &mut Client) -> Result<()> {
     let damaged = client.verify(Empty {}).await?.into_inner().lines;
     cli.show(&damaged, || {
-        damaged.iter().map(|name| format!("{name}\n")).collect()
+        damaged
+            .iter()
+            .map(|name| crate::support::text::printable(name) + "\n")
+            .collect()
     })?;
     ensure!(
         damaged.is_empty(),

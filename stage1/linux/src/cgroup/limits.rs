@@ -25,22 +25,23 @@ impl Cgroup {
         let mut undo: Vec<Setting> = Vec::new();
         for (file, value) in self.settings(resources)? {
             let previous = fs::read_to_string(&file);
-            if let Err(cause) = write(&file, &value) {
+            if let Err(error) = set(&file, &value) {
                 for (file, value) in undo.iter().rev() {
                     let _ = write(file, value);
                 }
-                let code = if previous.is_ok() {
-                    Code::InvalidArgument
-                } else {
-                    Code::FailedPrecondition
-                };
-                let name = file.file_name().unwrap_or_default().display();
-                return Err(cause)
-                    .context_with_code(code, || format!("set the cgroup's {name} to {value}"));
+                return Err(error);
             }
             if let Ok(previous) = previous {
                 undo.push((file, previous));
             }
+        }
+        Ok(())
+    }
+
+    /// Applies the limits to a cgroup that is removed after an error, so that nothing need be undone.
+    pub fn limit_new(&self, resources: &LinuxResources) -> Result<()> {
+        for (file, value) in self.settings(resources)? {
+            set(&file, &value)?;
         }
         Ok(())
     }
@@ -152,6 +153,20 @@ impl Cgroup {
             }
         }
     }
+}
+
+/// Writes one setting. The error's code says whether the value is wrong, or the node lacks the file.
+fn set(file: &Path, value: &str) -> Result<()> {
+    let Err(cause) = write(file, value) else {
+        return Ok(());
+    };
+    let code = if file.exists() {
+        Code::InvalidArgument
+    } else {
+        Code::FailedPrecondition
+    };
+    let name = file.file_name().unwrap_or_default().display();
+    Err(cause).context_with_code(code, || format!("set the cgroup's {name} to {value}"))
 }
 
 fn add_v1_cpu_settings(dir: &Path, cpu: &LinuxCpu, settings: &mut Vec<Setting>) {

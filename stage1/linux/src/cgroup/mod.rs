@@ -16,6 +16,7 @@ pub use hierarchy::mounted_hierarchies;
 use nix::unistd::Pid;
 use protocol::Hierarchy;
 use protocol::error::OrAbsent;
+use rustix::fs::{Access, access};
 use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::paths;
@@ -64,6 +65,37 @@ impl Cgroup {
             hierarchies: self.hierarchies.clone(),
             path: self.path.parent().unwrap_or(&self.path).into(),
         }
+    }
+
+    /// Returns this cgroup in the one hierarchy where it has `controller`, or `None` if there is no
+    /// such hierarchy.
+    pub fn only_for(&self, controller: &str) -> Option<Self> {
+        let has_controller = |hierarchy: &&Hierarchy| {
+            if !hierarchy.v2 {
+                return hierarchy.has(controller);
+            }
+            let listed = fs::read_to_string(self.dir_in(hierarchy).join("cgroup.controllers"));
+            listed.is_ok_and(|listed| listed.split_whitespace().any(|name| name == controller))
+        };
+        let hierarchy = self.hierarchies.iter().find(has_controller)?;
+        Some(Self {
+            hierarchies: [hierarchy.clone()].into(),
+            path: self.path.clone(),
+        })
+    }
+
+    /// Returns the highest ancestor in which this process may create cgroups. That is the root, or
+    /// without root the cgroup that is delegated to the user.
+    pub fn highest_writable(&self) -> Self {
+        let is_writable = |cgroup: &Self| {
+            let mut dirs = self.hierarchies.iter().map(|each| cgroup.dir_in(each));
+            dirs.all(|dir| access(dir, Access::WRITE_OK).is_ok())
+        };
+        let mut highest = self.clone();
+        while highest.path.parent().is_some() && is_writable(&highest.parent()) {
+            highest = highest.parent();
+        }
+        highest
     }
 
     /// Returns the path from a hierarchy's root, with a leading slash.
@@ -125,6 +157,15 @@ impl Cgroup {
                 .with_context(|| format!("enter the cgroup {}", dir.display()))?;
         }
         Ok(())
+    }
+
+    /// Like [`Self::enter_v1`], but quicker for a cgroup that does not exist yet.
+    pub fn enter_new_v1(&self) -> Result<()> {
+        for hierarchy in self.hierarchies.iter().filter(|hierarchy| !hierarchy.v2) {
+            // If this fails, entering tries again and reports the error.
+            let _ = create(hierarchy, &self.dir_in(hierarchy));
+        }
+        self.enter_v1()
     }
 
     /// Creates the cgroup in the v2 hierarchy, if there is one, and opens it so that a process can
@@ -230,7 +271,7 @@ impl Cgroup {
     ///
     /// The kernel may delay the notification that a cgroup is empty, and drops it when the
     /// directory is removed. systemd would then wait for the unit's processes until its timeout.
-    pub fn empty(&self) -> Result<bool> {
+    pub fn remove_except_v2_dir(&self) -> Result<bool> {
         let watched = self.v2().map(|v2| self.dir_in(v2));
         Ok(self.remove_except(watched.as_deref())? && self.members()?.is_empty())
     }

@@ -2,7 +2,9 @@
 
 pub mod bpf;
 pub mod file;
+pub mod memory;
 pub mod mount;
+pub mod name_service;
 pub mod namespace;
 pub mod net;
 pub mod notify;

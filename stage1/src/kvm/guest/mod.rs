@@ -46,10 +46,10 @@ struct Guest {
     cgroup: Cgroup,
     serial: Serial,
     /// The tasks that have not ended, by the supervisor's numbers for them.
-    tasks: BTreeMap<u64, LocalTask>,
+    tasks: BTreeMap<u64, EngineTask>,
 }
 
-struct LocalTask {
+struct EngineTask {
     /// The number that the guest's own engine gave the task.
     task: Task,
     /// This is `None` for an exec or a dial.
@@ -183,6 +183,10 @@ impl Guest {
             RequestKind::Start(app) => self.start_app(app, request.other_task),
             RequestKind::Exec(exec) => self.start_exec(&exec, request.other_task),
             RequestKind::Dial(port) => self.start_dial(port.try_into()?),
+            RequestKind::LimitCommandOutput(max_length) => {
+                self.engine.limit_command_output(max_length.try_into()?);
+                return Ok(());
+            }
             command => return self.control_task(number, command),
         };
 
@@ -201,28 +205,28 @@ impl Guest {
     }
 
     /// Starts an app in the PID namespace of the task `target_number`, unless that is 0.
-    fn start_app(&mut self, app: App, target_number: u64) -> Result<LocalTask> {
+    fn start_app(&mut self, app: App, target_number: u64) -> Result<EngineTask> {
         let pid_target = self.engine_task(target_number);
         if target_number != 0 && pid_target.is_none() {
             return Err(not_running())
                 .with_context(|| format!("join the PID namespace of app {}", app.pid_target));
         }
         let task = self.engine.start(app.clone(), pid_target)?;
-        Ok(LocalTask {
+        Ok(EngineTask {
             task,
             app_id: Some(app.id),
         })
     }
 
-    fn start_exec(&mut self, exec: &Exec, app_number: u64) -> Result<LocalTask> {
+    fn start_exec(&mut self, exec: &Exec, app_number: u64) -> Result<EngineTask> {
         let app = self.engine_task(app_number).ok_or_else(not_running)?;
         let task = self.engine.exec(app, exec)?;
-        Ok(LocalTask { task, app_id: None })
+        Ok(EngineTask { task, app_id: None })
     }
 
-    fn start_dial(&mut self, port: u16) -> Result<LocalTask> {
+    fn start_dial(&mut self, port: u16) -> Result<EngineTask> {
         let task = self.engine.dial(port)?;
-        Ok(LocalTask { task, app_id: None })
+        Ok(EngineTask { task, app_id: None })
     }
 
     /// Passes a command on to a task. If the task has ended, only an update gets an answer.
@@ -250,7 +254,8 @@ impl Guest {
             RequestKind::Boot(_)
             | RequestKind::Start(_)
             | RequestKind::Exec(_)
-            | RequestKind::Dial(_) => {}
+            | RequestKind::Dial(_)
+            | RequestKind::LimitCommandOutput(_) => {}
         }
         Ok(())
     }
@@ -258,12 +263,16 @@ impl Guest {
     /// Sends one of the engine's events to the supervisor.
     fn forward_event(&mut self, event: Event, buffer: &[u8]) -> Result<()> {
         let (task, kind) = translate_event(event, buffer)?;
-        let Some((&number, _)) = self.tasks.iter().find(|(_, local)| local.task == task) else {
+        let Some((&number, local)) = self.tasks.iter().find(|(_, local)| local.task == task) else {
             return Ok(());
         };
 
         match kind {
             EventKind::Started(_) | EventKind::Outcome(_) => self.send_counters(number)?,
+            // The supervisor releases the hold once it has passed this output on.
+            EventKind::Stdout(_) | EventKind::Stderr(_) if local.app_id.is_none() => {
+                self.engine.hold_output(task, true);
+            }
             EventKind::Failed(_) | EventKind::Exited(_) => {
                 if let Some(local) = self.tasks.remove(&number)
                     && let Some(app_id) = local.app_id
@@ -278,7 +287,7 @@ impl Guest {
 
     /// Sends the text of a task's cgroup files, if the task is an app.
     fn send_counters(&mut self, number: u64) -> Result<()> {
-        let Some(LocalTask {
+        let Some(EngineTask {
             app_id: Some(id), ..
         }) = self.tasks.get(&number)
         else {

@@ -11,8 +11,10 @@ use crate::kvm::messages::guest_event::Kind as EventKind;
 use crate::kvm::messages::{Counters, GuestEvent};
 use crate::kvm::serial::COUNTER_FILES;
 
-/// How much output may still arrive after the guest has been told to hold it.
-const MAX_OVERRUN: usize = 8 << 20;
+/// How much of an app's output may still arrive after the guest has been told to hold it.
+const MAX_APP_OVERRUN: usize = 8 << 20;
+/// The same for an exec or a dial, whose output the guest sends one piece at a time.
+const MAX_COMMAND_OVERRUN: usize = 256 << 10;
 /// The most characters of a guest's error message that are kept.
 const MAX_MESSAGE: usize = 16 << 10;
 const MAX_COUNTER_FILE: usize = 256 << 10;
@@ -51,8 +53,16 @@ impl GuestTasks {
         );
     }
 
+    /// Returns whether the guest has this task.
     pub fn contains(&self, task: Task) -> bool {
         self.0.contains_key(&task)
+    }
+
+    /// Returns whether `task` is an exec or a dial, and its output is not held.
+    pub fn is_unheld_command(&self, task: Task) -> bool {
+        self.0
+            .get(&task)
+            .is_some_and(|entry| entry.app_id.is_none() && entry.overrun.is_none())
     }
 
     /// Notes that the guest has been told to hold, or to release, the task's output.
@@ -132,7 +142,12 @@ impl Entry {
         if let Some(overrun) = &mut self.overrun {
             *overrun += length;
         }
-        let is_within_overrun = self.overrun.is_none_or(|overrun| overrun < MAX_OVERRUN);
+        let max_overrun = if self.app_id.is_some() {
+            MAX_APP_OVERRUN
+        } else {
+            MAX_COMMAND_OVERRUN
+        };
+        let is_within_overrun = self.overrun.is_none_or(|overrun| overrun < max_overrun);
         ensure!(
             self.has_started && length <= buffer.len() && is_within_overrun,
             "it sent output that was not asked for"

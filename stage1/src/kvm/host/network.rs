@@ -26,7 +26,7 @@ pub struct Network {
 
 /// Connects each of the pod's links to a new tap device. The caller must be in the pod's network
 /// namespace.
-pub fn hand_over() -> Result<Network> {
+pub fn connect_to_guest() -> Result<Network> {
     let netlink = Netlink::open()?;
     let mut links = netlink.links()?;
     links.retain(|link| link.has(libc::IFF_UP) && !link.has(libc::IFF_LOOPBACK));

@@ -6,6 +6,13 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 const FILE_SERVERS: [&str; 2] = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
+/// Where RHEL and its relatives install QEMU.
+const QEMU_ON_RHEL: &str = "/usr/libexec/qemu-kvm";
+const QEMU_PACKAGE: &str = if cfg!(target_arch = "aarch64") {
+    "qemu-system-arm, or qemu-kvm on Fedora and RHEL"
+} else {
+    "qemu-system-x86, or qemu-kvm on Fedora and RHEL"
+};
 
 /// The settings of a flavour's virtual machines.
 #[derive(Serialize, Deserialize)]
@@ -51,6 +58,7 @@ pub enum Accelerator {
 
 impl Default for Options {
     fn default() -> Self {
+        let usual_qemu = format!("/usr/bin/qemu-system-{}", std::env::consts::ARCH);
         Self {
             engine: serde::de::IgnoredAny,
             modules: None,
@@ -62,26 +70,31 @@ impl Default for Options {
             cpus: 1,
             boot_timeout_seconds: 60,
             console_dir: None,
-            qemu: format!("/usr/bin/qemu-system-{}", std::env::consts::ARCH).into(),
-            virtiofsd: FILE_SERVERS
-                .into_iter()
-                .find(|path| Path::new(path).exists())
-                .unwrap_or(FILE_SERVERS[0])
-                .into(),
+            qemu: first_installed([&usual_qemu, QEMU_ON_RHEL]),
+            virtiofsd: first_installed(FILE_SERVERS),
         }
     }
+}
+
+/// Returns the first of `paths` that exists. If none does, it returns the first, for errors to name.
+fn first_installed(paths: [&str; 2]) -> PathBuf {
+    let installed = paths.into_iter().find(|path| Path::new(path).exists());
+    installed.unwrap_or(paths[0]).into()
 }
 
 impl Options {
     /// Checks, as far as is possible without booting, that a machine can start with these options.
     pub fn check(&self) -> Result<()> {
-        for (key, path) in [
-            ("kernel", &self.kernel),
-            ("initramfs", &self.initramfs),
-            ("qemu", &self.qemu),
-            ("virtiofsd", &self.virtiofsd),
-        ] {
+        for (key, path) in [("kernel", &self.kernel), ("initramfs", &self.initramfs)] {
             std::fs::metadata(path).with_context(|| format!("find its {key}, {path:?}"))?;
+        }
+        for (key, path, package) in [
+            ("qemu", &self.qemu, QEMU_PACKAGE),
+            ("virtiofsd", &self.virtiofsd, "virtiofsd"),
+        ] {
+            std::fs::metadata(path).with_context(|| {
+                format!("find its {key}, {path:?} (install the package {package})")
+            })?;
         }
         if self.accel == Accelerator::Kvm {
             std::fs::File::options()

@@ -3,9 +3,8 @@
 
 use std::convert::Infallible;
 use std::ffi::CString;
-use std::fs;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -21,8 +20,8 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 
 use super::jail::{INITRAMFS, Jail, KERNEL};
 use super::network::Network;
-use super::options::{Accelerator, Options};
-use crate::kvm::guest::SHARE_TAG;
+use super::options::Options;
+use super::{file_server, qemu};
 
 const NOBODY: u32 = 65534;
 /// QEMU's user ID is this plus the supervisor's PID, so no other process has it. Neither systemd
@@ -31,14 +30,6 @@ const FIRST_QEMU_ID: u32 = 0x7f00_0000;
 /// The memory that the guest's kernel and init need, beyond what the apps may use. Another 64th of
 /// the apps' memory is added for page tables.
 const KERNEL_MIB: u64 = 128;
-/// The fixed part of the kernel's command line.
-///
-/// - `panic=-1` makes a panic end QEMU at once.
-/// - `cryptomgr.notests` skips the ciphers' self-tests, which take a seventh of a boot.
-/// - `percpu_alloc=page` keeps per-CPU memory out of huge pages, since accounting for one of those
-///   takes 4 MiB.
-const CMDLINE: &str = "quiet panic=-1 cryptomgr.notests percpu_alloc=page";
-
 /// What QEMU and the file server both run with.
 pub struct VmmEnvironment<'a> {
     pub cgroup: &'a Cgroup,
@@ -54,28 +45,15 @@ pub fn start_file_server(
     options: &Options,
     view: &OwnedFd,
 ) -> Result<(Pid, UnixStream)> {
-    let dir = paths::open_dir(environment.pod_dir)?;
-    let path = paths::through_proc(&dir).join("virtiofs.sock");
-    let listener = UnixListener::bind(&path)?;
-    let connection = UnixStream::connect(&path)?;
-    fs::remove_file(&path)?;
-
-    let arguments = [
-        format!("--fd={}", listener.as_raw_fd()),
-        "--rlimit-nofile=0".into(),
-        // With these, the server pivots into the share, gives up its other namespaces and most
-        // capabilities, and filters its system calls.
-        "-osource=/mnt,sandbox=namespace,modcaps=-mknod,cache=auto,xattr,announce_submounts,\
-         log_level=err"
-            .into(),
-    ];
+    let (listener, connection) = file_server::connect_ahead(paths::open_dir(environment.pod_dir)?)?;
+    let arguments = file_server::arguments(&options.virtiofsd, &listener)?;
     let pid = spawn(
         environment,
         &options.virtiofsd,
         &arguments,
         &[listener.as_fd(), view.as_fd()],
         || {
-            mounts::attach(view, paths::open_dir("/mnt")?)?;
+            mounts::attach(view, paths::open_dir(file_server::SHARE_PATH)?)?;
             Ok(fcntl_setfd(view, FdFlags::CLOEXEC)?)
         },
     )?;
@@ -91,7 +69,19 @@ pub fn start_qemu(
     network: &Network,
     [files, serial]: [&UnixStream; 2],
 ) -> Result<Pid> {
-    let arguments = qemu_arguments(environment, options, jail, pod, network, [files, serial]);
+    let machine = qemu::Machine {
+        memory_mib: guest_memory_mib(environment.cgroup, options, pod),
+        cpus: pod.millicpus.div_ceil(1000).max(options.cpus),
+        kernel: format!("/{KERNEL}"),
+        initramfs: format!("/{INITRAMFS}"),
+        init: jail.init,
+        console: environment.console,
+        serial,
+        files,
+        interfaces: &network.interfaces,
+        taps: &network.taps,
+    };
+    let arguments = qemu::arguments(options, &machine);
 
     let mut inherited: Vec<_> = network.taps.iter().map(AsFd::as_fd).collect();
     inherited.extend([
@@ -131,74 +121,6 @@ fn guest_memory_mib(cgroup: &Cgroup, options: &Options, pod: &Pod) -> u64 {
     } else {
         needed.max(options.memory_mib)
     }
-}
-
-fn qemu_arguments(
-    environment: &VmmEnvironment<'_>,
-    options: &Options,
-    jail: &Jail,
-    pod: &Pod,
-    network: &Network,
-    [files, serial]: [&UnixStream; 2],
-) -> Vec<String> {
-    let memory_mib = guest_memory_mib(environment.cgroup, options, pod);
-    let cpus = pod.millicpus.div_ceil(1000).max(options.cpus);
-    let (machine, console, emulated_cpu) = if cfg!(target_arch = "x86_64") {
-        // Hide the fast string instructions. A guest would copy with them, and they are emulated
-        // byte by byte.
-        (
-            "q35,sata=off,smbus=off,vmport=off",
-            "ttyS0",
-            "max,erms=off,fsrm=off",
-        )
-    } else {
-        ("virt", "ttyAMA0", "max")
-    };
-    // `tb-size` caps the translated code, which alone could otherwise take a gigabyte.
-    let (accel, cpu) = if options.accel == Accelerator::Kvm {
-        ("kvm", "host")
-    } else {
-        ("tcg,tb-size=16", emulated_cpu)
-    };
-
-    let mut words = format!(
-        "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} \
-         -m {memory_mib}M -object memory-backend-memfd,id=memory,size={memory_mib}M,share=on \
-         -nodefaults -no-user-config -no-reboot -display none \
-         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
-         -kernel /{KERNEL} -initrd /{INITRAMFS} \
-         -chardev socket,id=console,fd={} -serial chardev:console \
-         -chardev socket,id=serial,fd={} -device virtio-serial-pci,max_ports=2 \
-         -device virtserialport,chardev=serial \
-         -chardev socket,id=files,fd={} -device vhost-user-fs-pci,chardev=files,tag={SHARE_TAG} \
-         -device virtio-balloon-pci,free-page-reporting=on",
-        environment.console.as_raw_fd(),
-        serial.as_raw_fd(),
-        files.as_raw_fd(),
-    );
-    for (index, (interface, tap)) in network.interfaces.iter().zip(&network.taps).enumerate() {
-        let mac = interface
-            .mac
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect::<Vec<_>>()
-            .join(":");
-        words += &format!(
-            " -netdev tap,id=net{index},fd={} \
-             -device virtio-net-pci,netdev=net{index},mac={mac},romfile=",
-            tap.as_raw_fd()
-        );
-    }
-
-    let mut arguments: Vec<_> = words.split(' ').map(String::from).collect();
-    arguments.extend([
-        "-append".into(),
-        format!(
-            "console={console} {CMDLINE} {} rdinit={} --guest",
-            options.cmdline, jail.init
-        ),
-    ]);
-    arguments
 }
 
 fn become_user(id: u32) -> Result<()> {

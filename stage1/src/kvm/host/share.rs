@@ -22,13 +22,13 @@ use protocol::error::{OrAbsent, warn};
 use protocol::{App, bundle, oci, source};
 use rustix::fs::{AtFlags, symlinkat, unlinkat};
 
-use crate::assemble::{self, RootDevices, Stage, Tree, assemble, may_use_any_device};
+use crate::assemble::{self, PodMountNamespace, RootDevices, Tree, assemble, may_use_any_device};
 use crate::kvm::guest::{SHARE, modprobe};
 use crate::ns::confine::report::Reporter;
 
 /// The directory that the file server exports to the guest.
 pub struct Share {
-    stage: Stage,
+    pod_mounts: PodMountNamespace,
     top: OwnedFd,
     /// The host's directory of modules for the guest's kernel.
     modules: Option<PathBuf>,
@@ -37,10 +37,12 @@ pub struct Share {
 impl Share {
     /// Returns an empty share, and a detached mount of it for the file server.
     pub fn create(pod_dir: &Path, modules: Option<PathBuf>) -> Result<(Self, OwnedFd)> {
-        let stage = Stage::create(pod_dir, None, None)?;
-        let (top, view) = stage.create_share().context("create the guest's share")?;
+        let pod_mounts = PodMountNamespace::create(pod_dir, None, None)?;
+        let (top, view) = pod_mounts
+            .create_share()
+            .context("create the guest's share")?;
         let share = Self {
-            stage,
+            pod_mounts,
             top,
             modules,
         };
@@ -60,12 +62,17 @@ impl Share {
     }
 
     fn add_in_helper(&self, forked: &Forked, app: &App, reporter: &Reporter) -> Result<()> {
-        forked.close_descriptors_except(&[self.stage.as_fd(), reporter.as_fd()])?;
+        forked.close_descriptors_except(&[self.pod_mounts.as_fd(), reporter.as_fd()])?;
         let spec = oci::load(app)?;
         let host_mounts = mount_table::read()?;
-        let tree = assemble(app, &spec, &self.stage, None, RootDevices::Denied, |step| {
-            reporter.step(step)
-        })?;
+        let tree = assemble(
+            app,
+            &spec,
+            &self.pod_mounts,
+            None,
+            RootDevices::Denied,
+            |step| reporter.step(step),
+        )?;
         publish(app, spec, tree, self.modules.as_deref(), &host_mounts)
             .context("share the app's files with the guest")
     }
@@ -169,10 +176,10 @@ fn publish(
 
 /// Returns whether `mount` is the pod's shared memory, which the guest provides itself.
 fn is_pod_shm(app: &App, mount: &Mount) -> bool {
-    let source = mount.source().as_deref().and_then(Path::to_str);
-    for_guest(app.clone())
-        .sources
-        .contains_key(source.unwrap_or_default())
+    matches!(
+        oci::described_source(app, mount),
+        Some(source::Kind::PodShm(_))
+    )
 }
 
 /// Rewrites a volume's mount for the guest, which finds the volume at `guest_path`.

@@ -14,7 +14,7 @@ use rustix::thread::{
 ///
 /// The caller also holds `until_exec`. The program never has those, because an exec computes the
 /// permitted and effective sets afresh from the other three.
-pub fn assume(process: &Process, until_exec: CapabilitySet) -> Result<()> {
+pub fn apply(process: &Process, until_exec: CapabilitySet) -> Result<()> {
     limit_bounding_set(requested_set(process, LinuxCapabilities::bounding)?)?;
     switch_user(process)?;
 

@@ -32,7 +32,7 @@ const LINKS: [(&str, &str); 5] = [
 /// Creates the `requested` devices, and the standard ones in `own_dev`. Without `own_dev`, `/dev`
 /// is a volume that belongs to somebody else, and is left as it is.
 pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedFd>) -> Result<()> {
-    nix::sys::stat::umask(nix::sys::stat::Mode::empty());
+    rustix::process::umask(rustix::fs::Mode::empty());
     for device in requested {
         if own_dev.is_none() && device.path().starts_with("/dev") {
             continue;
@@ -43,7 +43,7 @@ pub fn create(root: &OwnedFd, requested: &[LinuxDevice], own_dev: Option<&OwnedF
     if let Some(dev) = own_dev {
         create_standard(root, dev).context("fill /dev")?;
     }
-    nix::sys::stat::umask(super::inheritance::UMASK);
+    rustix::process::umask(super::inheritance::UMASK);
     Ok(())
 }
 

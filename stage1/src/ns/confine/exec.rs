@@ -19,7 +19,7 @@ use super::{Job, fork_helper, inheritance, namespaces, reaper, spawn_reporting};
 /// Forks the helper that runs `command` in an app, and returns the helper's PID. `app_pid` and
 /// `app_pidfd` both name the app's first process.
 pub fn exec(job: &Job<'_>, command: &Exec, app_pid: Pid, app_pidfd: &OwnedFd) -> Result<Pid> {
-    fork_helper(job, vec![app_pidfd.as_fd()], |spec| {
+    fork_helper(job, vec![app_pidfd.as_fd()], oci::load_for_exec, |spec| {
         run_helper(job, spec, command, app_pid, app_pidfd)
     })
 }

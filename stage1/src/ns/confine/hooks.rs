@@ -32,7 +32,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mount::{MountPropagationFlags, mount_change};
 
 use super::PodNamespaces;
-use super::report::{self, Reporter};
+use super::report::Reporter;
 use crate::assemble::Tree;
 
 /// The byte that the process sends when it has made its mounts.
@@ -122,6 +122,7 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
+    /// Returns a runner for the hooks in an app's spec.
     pub fn new(app: &'a App, spec: &'a Spec, reporter: &'a Reporter) -> Self {
         Self {
             app,
@@ -177,28 +178,43 @@ impl<'a> Runner<'a> {
 
     /// Runs the hooks of one kind in order, and stops at the first that fails.
     fn run(&self, name: &str, select: HookSelector, status: &str, pid: i32) -> Result<()> {
-        let state = serde_json::json!({
-            "ociVersion": self.spec.version(),
-            "id": self.app.id,
-            "status": status,
-            "pid": pid,
-            "bundle": self.app.bundle,
-            "annotations": self.spec.annotations(),
-        });
-        let Some(hooks) = self.spec.hooks() else {
-            return Ok(());
-        };
-        for hook in select(hooks).iter().flatten() {
-            let action = format!("run the {name} hook {}", hook.path().display());
+        let state = state_of(self.app, self.spec, status, pid);
+        for hook in hooks_of(self.spec, select) {
+            let action = describe(name, hook);
             self.reporter.step(&action);
-            execute(hook, &state.to_string()).context(action)?;
+            execute(hook, &state).context(action)?;
         }
         Ok(())
     }
 }
 
-/// Forks a helper that runs the `poststop` hooks of an app that has ended. If they fail, the helper
-/// only logs a warning.
+fn hooks_of(spec: &Spec, select: HookSelector) -> &[Hook] {
+    match spec.hooks() {
+        Some(hooks) => select(hooks).as_deref().unwrap_or_default(),
+        None => &[],
+    }
+}
+
+/// Returns the OCI state that a hook gets as its input.
+fn state_of(app: &App, spec: &Spec, status: &str, pid: i32) -> String {
+    let state = serde_json::json!({
+        "ociVersion": spec.version(),
+        "id": app.id,
+        "status": status,
+        "pid": pid,
+        "bundle": app.bundle,
+        "annotations": spec.annotations(),
+    });
+    state.to_string()
+}
+
+/// Names the action of running `hook`, which is of the kind `name`.
+fn describe(name: &str, hook: &Hook) -> String {
+    format!("run the {name} hook {}", hook.path().display())
+}
+
+/// Forks a helper that runs the `poststop` hooks of an app that has ended. A hook that fails is only
+/// a warning, and the others still run.
 pub fn spawn_poststop_helper(app: &App, pod: &PodNamespaces) -> Result<Pid> {
     let helper = process::spawn(Spawn::default(), |forked| {
         match run_poststop_helper(forked, app, pod) {
@@ -217,9 +233,13 @@ fn run_poststop_helper(forked: &Forked, app: &App, pod: &PodNamespaces) -> Resul
     HostNamespaces::open(&pod.host_network)?.enter()?;
 
     let spec = oci::load(app)?;
-    // Nobody reads these reports. The receiving end stays open so that sending them does not fail.
-    let (reporter, _reports) = &report::channel()?;
-    Runner::new(app, &spec, reporter).run("poststop", Hooks::poststop, "stopped", 0)
+    let state = state_of(app, &spec, "stopped", 0);
+    for hook in hooks_of(&spec, Hooks::poststop) {
+        if let Err(error) = execute(hook, &state) {
+            warn(&error.context(describe("poststop", hook)));
+        }
+    }
+    Ok(())
 }
 
 /// Runs one hook with `state` as its input, and waits for it.

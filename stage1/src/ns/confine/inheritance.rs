@@ -7,16 +7,16 @@ use anyhow::{Context, Result};
 use linux::sys::process;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::stat::Mode;
 use oci_spec::runtime::{PosixRlimit, PosixRlimitType, Process};
 use protocol::error::{Code, ContextWithCode};
+use rustix::fs::Mode;
 
 /// The umask that every app and command starts with, which is 022.
-pub const UMASK: Mode = Mode::S_IWGRP.union(Mode::S_IWOTH);
+pub const UMASK: Mode = Mode::WGRP.union(Mode::WOTH);
 
 /// Sets the caller's umask, session keyring, OOM score and resource limits.
 pub fn set(process: &Process) -> Result<()> {
-    nix::sys::stat::umask(UMASK);
+    rustix::process::umask(UMASK);
     process::join_new_keyring().context("create a session keyring")?;
     linux::oom::set_score(process.oom_score_adj().unwrap_or(0))?;
     for limit in process.rlimits().iter().flatten() {

@@ -56,6 +56,9 @@ pub struct Job<'a> {
     pub reporter: Reporter,
 }
 
+/// Reads as much of an app's spec as a helper needs.
+type SpecLoader = fn(&App) -> Result<Spec>;
+
 /// Forks a helper that runs `body` with the app's spec, and reports the error if it fails.
 ///
 /// The helper has no descriptors but the job's and those in `keep`. `body` must report the PID of
@@ -63,6 +66,7 @@ pub struct Job<'a> {
 fn fork_helper<'a>(
     job: &'a Job<'_>,
     mut keep: Vec<BorrowedFd<'a>>,
+    load_spec: SpecLoader,
     body: impl FnOnce(&Spec) -> Result<()>,
 ) -> Result<Pid> {
     if let Some(users) = &job.pod.users {
@@ -71,7 +75,7 @@ fn fork_helper<'a>(
     keep.push(job.reporter.as_fd());
 
     let helper = process::spawn(Spawn::default(), |forked| {
-        let outcome = prepare_helper(forked, job, &keep).and_then(|spec| body(&spec));
+        let outcome = prepare_helper(forked, job, &keep, load_spec).and_then(|spec| body(&spec));
         if let Err(error) = outcome {
             job.reporter.failure(&error);
         }
@@ -82,10 +86,15 @@ fn fork_helper<'a>(
 
 /// Sets up a new helper's standard streams and closes its other descriptors. Returns the app's
 /// spec.
-fn prepare_helper(forked: &Forked, job: &Job<'_>, keep: &[BorrowedFd<'_>]) -> Result<Spec> {
+fn prepare_helper(
+    forked: &Forked,
+    job: &Job<'_>,
+    keep: &[BorrowedFd<'_>],
+    load_spec: SpecLoader,
+) -> Result<Spec> {
     job.stdio.install()?;
     forked.close_descriptors_except(keep)?;
-    let spec = oci::load(job.app)?;
+    let spec = load_spec(job.app)?;
 
     let (root_uid, root_gid) = match &job.pod.users {
         Some(users) => (users.map.uid, users.map.gid),

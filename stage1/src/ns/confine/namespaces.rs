@@ -4,7 +4,7 @@
 //! of those lets an app see the supervisor. It stays outside the user, mount and PID namespaces.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,12 +14,12 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Pid, sethostname};
 use oci_spec::runtime::{LinuxNamespaceType, Spec};
 use protocol::error::{Code, ContextWithCode};
-use protocol::{Pod, oci};
+use protocol::{Pod, SharedPaths, oci};
 use rustix::fs::{Mode, OFlags, openat};
 
 use super::report::Reporter;
 use super::{reaper, subprocess, sysctl};
-use crate::assemble::Stage;
+use crate::assemble::PodMountNamespace;
 
 /// Returns the namespaces of the app's first process that an exec's helper joins. The cgroup
 /// namespace is joined later. The host's namespaces are left out, because the helper is in them
@@ -41,7 +41,7 @@ pub(super) fn of_app(spec: &Spec) -> CloneFlags {
 
 /// The pod's namespaces that the supervisor is not in. Dropping this kills the pod's init.
 pub struct PodNamespaces {
-    pub(super) mounts: Stage,
+    pub(super) mounts: PodMountNamespace,
     pub(super) users: Option<UserNamespace>,
     /// The host's network namespace, which hooks expect to be in.
     pub(super) host_network: File,
@@ -71,7 +71,7 @@ impl PodNamespaces {
         sysctl::set_all(&pod.sysctls, users.as_ref())?;
 
         let label = Some(pod.mount_label.as_str()).filter(|label| !label.is_empty());
-        let mounts = Stage::create(pod_dir, label, users.as_ref())?;
+        let mounts = PodMountNamespace::create(pod_dir, label, users.as_ref())?;
         let init = if pod.share_pid {
             Some(reaper::start_init(&mounts, users.as_ref()).context("start the pod's init")?)
         } else {
@@ -83,6 +83,26 @@ impl PodNamespaces {
             users,
             init,
         })
+    }
+
+    /// Returns the paths through which other processes on the host can reach what the apps share.
+    pub fn shared_paths(&self) -> SharedPaths {
+        let supervisor = format!("/proc/{}", std::process::id());
+        let path_of = |held: BorrowedFd<'_>| format!("{supervisor}/fd/{}", held.as_raw_fd());
+
+        let mut paths = SharedPaths {
+            uts_namespace: format!("{supervisor}/ns/uts"),
+            ipc_namespace: format!("{supervisor}/ns/ipc"),
+            shm: path_of(self.mounts.shm()),
+            ..SharedPaths::default()
+        };
+        if let Some(init) = self.init_pid() {
+            paths.pid_namespace = format!("/proc/{init}/ns/pid");
+        }
+        if let Some(users) = &self.users {
+            paths.user_namespace = path_of(users.as_fd());
+        }
+        paths
     }
 
     /// Returns the PID of the pod's init. Only a pod that shares its PID namespace has one.

@@ -114,7 +114,7 @@ impl<'a> Program<'a> {
         // Root tries first, since it can enter more directories than the user. The user tries
         // next, since a volume on NFS may admit the user alone.
         let entered_as_root = self.enter_working_directory(root);
-        credentials::assume(self.process, self.capabilities_until_exec())?;
+        credentials::apply(self.process, self.capabilities_until_exec())?;
         let entered = match entered_as_root {
             Err(Errno::ACCESS | Errno::PERM) => self.enter_working_directory(root),
             entered => entered,

@@ -16,11 +16,14 @@ use nix::unistd::Pid;
 
 use super::report::Reporter;
 use super::{credentials, spawn_reporting, stdio, subprocess};
-use crate::assemble::Stage;
+use crate::assemble::PodMountNamespace;
 
 /// Starts the init of a new PID namespace, and returns its PID and a pidfd. By then the init holds
 /// nothing of the host, so it is safe for apps to see it.
-pub fn start_init(mounts: &Stage, users: Option<&UserNamespace>) -> Result<(Pid, OwnedFd)> {
+pub fn start_init(
+    mounts: &PodMountNamespace,
+    users: Option<&UserNamespace>,
+) -> Result<(Pid, OwnedFd)> {
     let output = subprocess::run(|reporter| run_init_helper(mounts, users, reporter))?;
     let pid = output.pid.context("it gave no sign")?;
     Ok((pid, process::open_pidfd(pid)?))
@@ -28,7 +31,7 @@ pub fn start_init(mounts: &Stage, users: Option<&UserNamespace>) -> Result<(Pid,
 
 /// Runs in a subprocess. Enters the init's namespaces, and clones it as the supervisor's child.
 fn run_init_helper(
-    mounts: &Stage,
+    mounts: &PodMountNamespace,
     users: Option<&UserNamespace>,
     reporter: &Reporter,
 ) -> Result<()> {

@@ -34,7 +34,9 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
     if job.app.has_hooks {
         keep.push(job.pod.host_network.as_fd());
     }
-    fork_helper(job, keep, |spec| run_helper(job, spec, pid_source))
+    fork_helper(job, keep, oci::load, |spec| {
+        run_helper(job, spec, pid_source)
+    })
 }
 
 /// Runs in the helper. Creates the app's cgroups and its root, and clones its first process.
@@ -42,10 +44,10 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
     let users = job.pod.users.as_ref();
 
     let target_cgroup = job.cgroup.create_v2()?;
-    job.cgroup.enter_v1()?;
+    job.cgroup.enter_new_v1()?;
     resctrl::join(spec, &job.app.id)?;
     if let Some(resources) = oci::resources(spec) {
-        job.cgroup.limit(resources)?;
+        job.cgroup.limit_new(resources)?;
     }
     // A subprocess loads the device filter, because the kernel takes as long to verify it as the
     // helper takes to assemble the root.

@@ -1,7 +1,11 @@
-//! Cases made of choices: random ones from a seed, and written ones that want the same close look. The apps only look,
-//! and the host's own folders are only mounted read-only, because the nodes share this machine's kernel and files.
+//! Runs cases that are lists of choices, and observes each of them with the probe. A case is either
+//! drawn at random from a seed, or written in a test.
+//!
+//! The nodes share this machine's kernel and files. The apps therefore change nothing, and the
+//! host's own folders are only ever mounted read-only.
 
 pub mod case;
+mod images;
 mod layers;
 mod observe;
 mod random;
@@ -16,28 +20,31 @@ use super::differences::List;
 use super::nodes::{self, Nodes};
 use super::{Notes, Side};
 
-/// A fresh pair of nodes after this many cases keeps their stores small.
+/// The nodes are replaced after this many cases, which keeps their image stores small.
 const CASES_PER_NODE: u64 = 250;
+/// A run prints its progress after this many cases.
+const CASES_PER_PROGRESS_LINE: u64 = 50;
 /// A run ends at this many failures, since each takes a while to shrink.
 const MAX_FAILURES: usize = 5;
-/// How many of a failure's differences are printed.
+/// At most this many of a failure's differences are printed.
 const MAX_SHOWN: usize = 12;
 
-/// Runs cases on both runtimes.
+/// A pair of nodes that runs each case on both runtimes.
 pub struct Twins {
     nodes: Nodes,
     list: List,
 }
 
-/// What came of one case.
+/// The result of running one case on both runtimes.
 pub struct Outcome {
+    /// What was observed under nacelle.
     pub nacelle: Notes,
     /// The differences that are not listed.
     pub unlisted: Vec<String>,
 }
 
-/// In a node, observes each case that the outer run sends, and returns true once there are no more. In the outer run it
-/// returns false.
+/// In an inner run, observes each case that the outer run sends, and returns true once there are no
+/// more. In the outer run, it returns false at once.
 fn serve_if_in_node() -> bool {
     let Some(runtime) = nodes::runtime_of_this_node() else {
         return false;
@@ -52,7 +59,7 @@ fn serve_if_in_node() -> bool {
     true
 }
 
-/// For written cases: `test` gets a pair of nodes to run them in.
+/// Gives `test` a pair of nodes in which to run its written cases.
 pub fn with_twins(test: impl FnOnce(&mut Twins)) {
     if serve_if_in_node() {
         return;
@@ -62,16 +69,21 @@ pub fn with_twins(test: impl FnOnce(&mut Twins)) {
     twins.nodes.finish();
 }
 
-/// Runs the case of each seed. One that shows an unlisted difference is shrunk, and fails the test.
+/// Runs the random case of each seed. A case that shows an unlisted difference is shrunk and
+/// printed, and fails the test.
 pub fn check_seeds(seeds: Range<u64>) {
     if serve_if_in_node() {
         return;
     }
-    let (mut twins, mut failures, mut ran) = (Twins::start(), Vec::new(), 0);
+    let mut twins = Twins::start();
+    let mut failures = Vec::new();
+    let mut ran = 0;
     for (count, seed) in (1..).zip(seeds.clone()) {
         let case = random::case(seed);
         let outcome = twins.compare(&case);
-        ran += u64::from(outcome.nacelle.get("outcome") == "ran");
+        if outcome.nacelle.get("outcome") == "ran" {
+            ran += 1;
+        }
         if !outcome.unlisted.is_empty() {
             let (case, outcome) = twins.shrink(case, outcome);
             eprintln!(
@@ -84,7 +96,9 @@ pub fn check_seeds(seeds: Range<u64>) {
                 "these seeds differ, and the run ends here: {failures:?}"
             );
         }
-        if count % 50 == 0 || seed + 1 == seeds.end {
+
+        let is_last = seed + 1 == seeds.end;
+        if count % CASES_PER_PROGRESS_LINE == 0 || is_last {
             eprintln!(
                 "{count} cases from seed {}: {ran} ran, {} refused, {} differ",
                 seeds.start,
@@ -92,7 +106,7 @@ pub fn check_seeds(seeds: Range<u64>) {
                 failures.len()
             );
         }
-        if count % CASES_PER_NODE == 0 && seed + 1 < seeds.end {
+        if count % CASES_PER_NODE == 0 && !is_last {
             twins.nodes.finish();
             twins = Twins::start();
         }
@@ -109,7 +123,7 @@ impl Twins {
         }
     }
 
-    /// nacelle's notes on a case that must show no unlisted difference.
+    /// Runs a case, asserts that it shows no unlisted difference, and returns nacelle's notes.
     #[track_caller]
     pub fn run(&mut self, case: &Case) -> Notes {
         let outcome = self.compare(case);
@@ -124,7 +138,8 @@ impl Twins {
     fn compare(&mut self, case: &Case) -> Outcome {
         self.nodes.send(&serde_json::to_string(case).unwrap());
         let (mut nacelle, mut containerd) = self.nodes.receive();
-        // Where only one runtime ran the app, all else differs as a matter of course.
+        // If only one runtime ran the app, every other note differs too, so compare only the
+        // outcome.
         if nacelle.get("outcome") != containerd.get("outcome") {
             nacelle.values.retain(|key, _| key == "outcome");
             containerd.values.retain(|key, _| key == "outcome");
@@ -137,19 +152,20 @@ impl Twins {
         }
     }
 
-    /// Takes away each choice without which the case still differs in the same key.
+    /// Removes each choice that is not needed to show the case's first difference.
     fn shrink(&mut self, mut case: Case, mut outcome: Outcome) -> (Case, Outcome) {
         let key = |difference: &String| difference.lines().next().unwrap_or_default().to_owned();
         let wanted = key(&outcome.unlisted[0]);
-        for place in (0..case.facts().len()).rev() {
-            let smaller = case.without(place);
+        for index in (0..case.facts().len()).rev() {
+            let smaller = case.without(index);
             let smaller_outcome = self.compare(&smaller);
             if smaller_outcome
                 .unlisted
                 .iter()
                 .any(|difference| key(difference) == wanted)
             {
-                (case, outcome) = (smaller, smaller_outcome);
+                case = smaller;
+                outcome = smaller_outcome;
             }
         }
         (case, outcome)

@@ -1,81 +1,16 @@
-//! From a case to its image and to the requests that kubelet would send for it.
+//! Builds the requests that kubelet would send for a case.
 
-use serde_json::json;
-
-use super::case::{Access, AppChoice, ImageChoice, PodChoice, Propagation};
+use super::case::{Access, AppChoice, PodChoice, Propagation};
+use super::images::PROBE;
 use crate::api::security_profile::ProfileType;
 use crate::api::*;
-use crate::image::{EntryType, Layer};
 use crate::node::has_cgroup_v2;
 use crate::request::{self, number, volume};
-use crate::twin::inside;
 
-const PROBE: &str = "/probe";
+/// The node's ID for root in a pod's user namespace.
 const FIRST_HOST_ID: u32 = 1 << 20;
 
-/// The probe, with a few directories and accounts.
-pub fn base_image() -> crate::image::Image {
-    let layer = Layer::default()
-        .dir("etc", 0o755)
-        .dir("tmp", 0o1777)
-        .dir("var", 0o755)
-        .dir("run", 0o755);
-    let layer = layer
-        .file(
-            "etc/passwd",
-            "root:x:0:0::/root:/bin/sh\napp:x:1000:1001::/home/app:/bin/sh\n",
-        )
-        .file(
-            "etc/group",
-            "root:x:0:\nwheel:x:10:root\nstaff:x:50:app\napp:x:1001:\n",
-        )
-        .program(&PROBE[1..], inside::PROBE);
-    crate::image::Image::empty()
-        .layer(layer)
-        .with("Entrypoint", json!([PROBE]))
-        .with("Env", json!([]))
-}
-
-pub fn image(base: &crate::image::Image, choices: &[ImageChoice]) -> crate::image::Image {
-    let (mut image, mut layer, mut variables) = (base.clone(), Layer::default(), Vec::new());
-    for choice in choices {
-        match choice {
-            ImageChoice::ImageUser(user) => image = image.with("User", user.as_str()),
-            ImageChoice::ImageVariable(entry) => variables.push(entry.as_str()),
-            ImageChoice::ImageWorkingDirectory(path) => {
-                image = image.with("WorkingDir", path.as_str())
-            }
-            ImageChoice::DeclaredVolume(path) => image = image.with("Volumes", json!({path: {}})),
-            ImageChoice::ImageStopSignal(name) => image = image.with("StopSignal", name.as_str()),
-            ImageChoice::Cmd(word) => image = image.with("Cmd", json!([word])),
-            ImageChoice::NextLayer => image = image.layer(std::mem::take(&mut layer)),
-            ImageChoice::Directory { path, mode, owner } => {
-                layer = layer.owned_by(*owner).dir(path, *mode).owned_by(0)
-            }
-            ImageChoice::File {
-                path,
-                mode,
-                owner,
-                text,
-            } => {
-                layer = layer
-                    .pax("SCHILY.xattr.user.twin", b"kept")
-                    .owned_by(*owner);
-                layer = layer
-                    .entry(EntryType::Regular, path, *mode, "", text.as_bytes())
-                    .owned_by(0);
-            }
-            ImageChoice::Symlink { path, target } => layer = layer.symlink(path, target),
-            ImageChoice::LinkedFiles(first, second) => {
-                layer = layer.program(first, "linked").hard_link(second, first)
-            }
-            ImageChoice::Fifo(path) => layer = layer.entry(EntryType::Fifo, path, 0o644, "", &[]),
-            ImageChoice::NullDevice(path) => layer = layer.null_device(path),
-        }
-    }
-    image.layer(layer).with("Env", variables)
-}
-
+/// Returns the plain pod, varied by the choices.
 pub fn pod(choices: &[PodChoice]) -> PodSandboxConfig {
     let mut pod = request::pod("twin");
     for choice in choices {
@@ -85,19 +20,7 @@ pub fn pod(choices: &[PodChoice]) -> PodSandboxConfig {
             PodChoice::HostPid => pod.namespaces().pid = NamespaceMode::Node.into(),
             PodChoice::HostIpc => pod.namespaces().ipc = NamespaceMode::Node.into(),
             PodChoice::SharedPid => pod.namespaces().pid = NamespaceMode::Pod.into(),
-            PodChoice::UserNamespace => {
-                let range = vec![IdMapping {
-                    container_id: 0,
-                    host_id: FIRST_HOST_ID,
-                    length: 65536,
-                }];
-                let users = UserNamespace {
-                    mode: NamespaceMode::Pod.into(),
-                    uids: range.clone(),
-                    gids: range,
-                };
-                pod.namespaces().userns_options = Some(users);
-            }
+            PodChoice::UserNamespace => pod.namespaces().userns_options = Some(user_namespace()),
             PodChoice::Dns {
                 servers,
                 searches,
@@ -109,14 +32,54 @@ pub fn pod(choices: &[PodChoice]) -> PodSandboxConfig {
                     options,
                 })
             }
-            PodChoice::Sysctl(key, value) => drop(pod.linux().sysctls.insert(key, value)),
+            PodChoice::Sysctl(key, value) => {
+                pod.linux().sysctls.insert(key, value);
+            }
         }
     }
     pod
 }
 
-/// `image` is what ImageStatus has said of the app's image.
+fn user_namespace() -> UserNamespace {
+    let range = vec![IdMapping {
+        container_id: 0,
+        host_id: FIRST_HOST_ID,
+        length: 65536,
+    }];
+    UserNamespace {
+        mode: NamespaceMode::Pod.into(),
+        uids: range.clone(),
+        gids: range,
+    }
+}
+
+/// Returns the plain app, varied by the choices. `image` is the status of the app's image.
 pub fn app(choices: &[AppChoice], pod: &PodSandboxConfig, image: &Image) -> ContainerConfig {
+    let mut app = plain_app(pod, image);
+    for choice in choices {
+        vary(&mut app, choice.clone(), &image.id);
+    }
+
+    // kubelet always names a user: the image's, without its group, or else root.
+    if app.security().run_as_user.is_none() {
+        if image.username.is_empty() {
+            app.security().run_as_user = image.uid.or(number(0));
+        } else {
+            app.security().run_as_username = image.username.clone();
+        }
+    }
+    // In a user namespace, kubelet asks for every volume to be idmapped.
+    if let Some(users) = app.namespaces().userns_options.clone() {
+        for mount in &mut app.mounts {
+            mount.uid_mappings = users.uids.clone();
+            mount.gid_mappings = users.gids.clone();
+        }
+    }
+    app
+}
+
+/// Returns what kubelet sends for an app whose manifest names nothing but an image.
+fn plain_app(pod: &PodSandboxConfig, image: &Image) -> ContainerConfig {
     let mut app = request::app("app", "").of_image(&image.id);
     app.command.clear();
     *app.namespaces() = pod.clone().namespaces().clone();
@@ -131,22 +94,6 @@ pub fn app(choices: &[AppChoice], pod: &PodSandboxConfig, image: &Image) -> Cont
         app.resources()
             .unified
             .insert("memory.oom.group".into(), "1".into());
-    }
-    for choice in choices {
-        vary(&mut app, choice.clone(), &image.id);
-    }
-    // kubelet always names a user: the image's, without its group, or else root.
-    if app.security().run_as_user.is_none() {
-        if image.username.is_empty() {
-            app.security().run_as_user = image.uid.or(number(0));
-        } else {
-            app.security().run_as_username = image.username.clone();
-        }
-    }
-    if let Some(users) = app.namespaces().userns_options.clone() {
-        for mount in &mut app.mounts {
-            (mount.uid_mappings, mount.gid_mappings) = (users.uids.clone(), users.gids.clone());
-        }
     }
     app
 }
@@ -178,27 +125,7 @@ fn vary(app: &mut ContainerConfig, choice: AppChoice, image_id: &str) {
             value: value.into(),
         }),
         AppChoice::WorkingDirectory(path) => app.working_dir = path,
-        AppChoice::KubeletsMounts => {
-            let account = volume(
-                "/var/twin/plain/kubelet/account",
-                "/var/run/secrets/kubernetes.io/serviceaccount",
-            );
-            add_mount(
-                app,
-                Mount {
-                    readonly: true,
-                    ..account
-                },
-            );
-            add_mount(app, volume("/var/twin/plain/kubelet/hosts", "/etc/hosts"));
-            add_mount(
-                app,
-                volume(
-                    "/var/twin/plain/kubelet/termination-log",
-                    "/dev/termination-log",
-                ),
-            );
-        }
+        AppChoice::KubeletsMounts => add_kubelets_mounts(app),
         AppChoice::Volume {
             source,
             destination,
@@ -219,16 +146,11 @@ fn vary(app: &mut ContainerConfig, choice: AppChoice, image_id: &str) {
             sub_path,
             destination,
         } => {
-            let image = request::image(image_id);
-            add_mount(
-                app,
-                Mount {
-                    image,
-                    image_sub_path: sub_path,
-                    readonly: true,
-                    ..volume("", &destination)
-                },
-            );
+            let mut mount = volume("", &destination);
+            mount.image = request::image(image_id);
+            mount.image_sub_path = sub_path;
+            mount.readonly = true;
+            add_mount(app, mount);
         }
         AppChoice::Device {
             source,
@@ -253,7 +175,24 @@ fn vary(app: &mut ContainerConfig, choice: AppChoice, image_id: &str) {
     }
 }
 
-/// The API server admits one mount for each path, as it is spelled.
+fn add_kubelets_mounts(app: &mut ContainerConfig) {
+    let mut account = volume(
+        "/var/twin/plain/kubelet/account",
+        "/var/run/secrets/kubernetes.io/serviceaccount",
+    );
+    account.readonly = true;
+    let hosts = volume("/var/twin/plain/kubelet/hosts", "/etc/hosts");
+    let termination_log = volume(
+        "/var/twin/plain/kubelet/termination-log",
+        "/dev/termination-log",
+    );
+    for mount in [account, hosts, termination_log] {
+        add_mount(app, mount);
+    }
+}
+
+/// Adds a mount, unless an earlier one spells its destination the same way. The API server would
+/// refuse such a pod.
 fn add_mount(app: &mut ContainerConfig, mount: Mount) {
     if app
         .mounts

@@ -1,12 +1,13 @@
-//! The files of the node that generated apps may mount writable. They are made anew for each case, since a runtime
-//! creates mount points and working directories in them.
+//! Provides the files of the node that generated apps may mount writable. They are made anew for
+//! each case, since a runtime creates mount points and working directories in them.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use crate::shell::{sh, write};
 
-/// `hardened` is on a mount with `nosuid,nodev,noexec`, and `nested` has a mount inside it.
+/// The directories that a volume may have as its source. `hardened` is a mount with
+/// `nosuid,nodev,noexec`, and `nested` has a mount inside it.
 pub const DIRECTORIES: [&str; 6] = [
     "/var/twin/plain/empty",
     "/var/twin/plain/full",
@@ -15,9 +16,10 @@ pub const DIRECTORIES: [&str; 6] = [
     "/var/twin/hardened/full",
     "/var/twin/nested",
 ];
+/// The files that a volume may have as its source.
 pub const FILES: [&str; 2] = ["/var/twin/plain/file", "/var/twin/hardened/file"];
 
-/// Once in each node.
+/// Makes the mounts that the files are on. Call it once in each node.
 pub fn mount() {
     sh(
         "mkdir -p /var/twin/{plain,hardened,nested/inner}; cd /var/twin
@@ -26,6 +28,7 @@ pub fn mount() {
     );
 }
 
+/// Removes what the last case has left, and creates the files again.
 pub fn reset() {
     for top in ["plain", "hardened", "nested", "nested/inner"] {
         for entry in fs::read_dir(format!("/var/twin/{top}")).unwrap() {
@@ -39,7 +42,7 @@ pub fn reset() {
     }
     for top in ["/var/twin/plain", "/var/twin/hardened"] {
         write(format!("{top}/full/a/note"), "from the host");
-        // It is a passwd file, for the cases that mount it as one.
+        // This file has the format of /etc/passwd, because some cases mount it there.
         write(
             format!("{top}/file"),
             "root:x:0:0::/mounted/root:\nmounted:x:1000:1000::/mounted/home:\n",

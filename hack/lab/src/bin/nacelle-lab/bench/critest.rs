@@ -1,4 +1,4 @@
-//! critest's own benchmark: a measure that we did not write.
+//! Runs critest's own benchmark, which gives figures that do not depend on our way of measuring.
 
 use lab::registry::Registry;
 use lab::runtime::SOCKET;
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::Rows;
 
+/// Runs critest against the node's runtime, and returns a row for each operation that it times.
 pub fn measure(registry: &Registry) -> Rows {
     let base = standins::push_basic(registry);
     for tag in ["1.35.0-glibc", "1-uclibc", "1", "1-glibc", "1-musl"] {
@@ -20,31 +21,30 @@ pub fn measure(registry: &Registry) -> Rows {
         "containersNumber: 50\npodsNumber: 50\nimagesNumber: 20\n",
     );
     sh(&format!(
-        "cd /var/critest; critest --runtime-endpoint unix://{SOCKET} -benchmark -benchmarking-params-file settings.yaml \
-         -benchmarking-output-dir ."
+        "cd /var/critest; critest --runtime-endpoint unix://{SOCKET} -benchmark \
+         -benchmarking-params-file settings.yaml -benchmarking-output-dir ."
     ));
-    let rows_of = |subject: &str| {
-        let results: Value = sh(&format!("cat /var/critest/{subject}_benchmark_data.json"))
-            .parse()
-            .unwrap();
-        let row = |(place, name): (usize, &Value)| {
-            let points = results["datapoints"].as_array().unwrap().iter();
-            let samples =
-                points.map(|point| point["operationsDurationsNs"][place].as_f64().unwrap() / 1e6);
-            (
-                format!("{} (ms)", name.as_str().unwrap()),
-                samples.collect(),
-            )
-        };
-        results["operationsNames"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .enumerate()
-            .map(row)
-            .collect::<Rows>()
-    };
-    ["pod", "container", "image_lifecycle", "image_listing"]
-        .map(rows_of)
-        .concat()
+
+    let mut rows = Rows::new();
+    for subject in ["pod", "container", "image_lifecycle", "image_listing"] {
+        rows.extend(read_results(subject));
+    }
+    rows
+}
+
+/// Reads one of critest's result files, and returns a row for each operation in it.
+fn read_results(subject: &str) -> Rows {
+    let text = sh(&format!("cat /var/critest/{subject}_benchmark_data.json"));
+    let results: Value = text.parse().unwrap();
+    let operations = results["operationsNames"].as_array().unwrap();
+    let mut rows = Rows::new();
+    for (index, name) in operations.iter().enumerate() {
+        let mut samples = Vec::new();
+        for point in results["datapoints"].as_array().unwrap() {
+            let nanos = point["operationsDurationsNs"][index].as_f64().unwrap();
+            samples.push(nanos / 1e6);
+        }
+        rows.push((format!("{} (ms)", name.as_str().unwrap()), samples));
+    }
+    rows
 }

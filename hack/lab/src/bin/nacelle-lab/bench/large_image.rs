@@ -1,30 +1,50 @@
-//! An image of the size, and with the mix of files, of a distribution with a toolchain.
+//! Builds an image that is as large as a distribution with a toolchain, and has a similar mix of
+//! files.
 
 use lab::image::{Compression, Image};
 use lab::sh;
 
-/// Busybox, and 333 MiB of this machine's programs, libraries and data in six gzip layers. They are made once.
+/// A script that writes the layers into `$dir`, unless that exists. For each layer, `N.gz` is its
+/// blob and `N.id` is the hash of its uncompressed archive.
+const MAKE_LAYERS: &str = r#"
+[ ! -d "$dir" ] || exit 0
+mkdir -p "$dir.new"
+cd "$dir.new"
+find /usr/bin /usr/include /usr/lib /usr/share -type f -size -8M -printf '%s %p\n' | sort -k 2 >all
+
+# Divide the sorted files into six parts of equal size. Each layer takes the first files of one
+# part, until it has a sixth of 333 MiB. Each file is listed after its directories.
+awk 'NR == FNR { sixth += $1 / 6; next }
+     { layer = int(before / sixth); before += $1 }
+     taken[layer] < 333 * 1048576 / 6 {
+       taken[layer] += $1
+       sub(/^[0-9]+ \//, "")
+       count = split($0, parts, "/")
+       path = ""
+       for (i = 1; i <= count; i++) {
+         path = path (i > 1 ? "/" : "") parts[i]
+         if (!seen[layer, path]++) print path >(layer ".list")
+       }
+     }' all all
+
+for layer in 0 1 2 3 4 5; do
+  tar -C / -cf $layer --no-recursion --verbatim-files-from --files-from $PWD/$layer.list
+  sha256sum <$layer | cut -c 1-64 >$layer.id
+  gzip $layer
+done
+mv "$dir.new" "$dir"
+"#;
+
+/// Returns busybox with six gzip layers on top, which hold 333 MiB of this machine's programs,
+/// libraries and data. The layers are made once, and then kept in the cache.
 pub fn large_image() -> Image {
     let dir = std::env::var("NACELLE_CACHE").unwrap() + "/large-image";
-    sh(&format!(
-        r#"[ ! -d '{dir}' ] || exit 0; mkdir -p '{dir}.new'; cd '{dir}.new'
-           find /usr/bin /usr/include /usr/lib /usr/share -type f -size -8M -printf '%s %p\n' | sort -k 2 >all
-           # Six runs of neighbours, evenly spread, each file after its directories.
-           awk 'NR == FNR {{ sixth += $1 / 6; next }}
-                {{ layer = int(before / sixth); before += $1 }}
-                taken[layer] < 333 * 1048576 / 6 {{
-                  taken[layer] += $1; sub(/^[0-9]+ \//, ""); count = split($0, parts, "/"); path = ""
-                  for (i = 1; i <= count; i++) {{ path = path (i > 1 ? "/" : "") parts[i]; if (!seen[layer, path]++) print path >(layer ".list") }}
-                }}' all all
-           for layer in 0 1 2 3 4 5; do
-             tar -C / -cf $layer --no-recursion --verbatim-files-from --files-from $PWD/$layer.list; sha256sum <$layer | cut -c 1-64 >$layer.id; gzip $layer
-           done; mv '{dir}.new' '{dir}'"#
-    ));
-    (0..6).fold(Image::busybox(), |image, layer| {
-        let (id, blob) = (
-            sh(&format!("cat '{dir}/{layer}.id'")),
-            std::fs::read(format!("{dir}/{layer}.gz")).unwrap(),
-        );
-        image.blob(format!("sha256:{id}"), Compression::Gzip, blob)
-    })
+    sh(&format!("dir='{dir}'{MAKE_LAYERS}"));
+    let mut image = Image::busybox();
+    for layer in 0..6 {
+        let hash = sh(&format!("cat '{dir}/{layer}.id'"));
+        let blob = std::fs::read(format!("{dir}/{layer}.gz")).unwrap();
+        image = image.blob(format!("sha256:{hash}"), Compression::Gzip, blob);
+    }
+    image
 }

@@ -1,42 +1,54 @@
-//! What processes take, as the kernel counts it.
+//! Reads how much memory processes use, as the kernel counts it.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use lab::sh;
 
-/// A figure from one of a process's files in `/proc`.
-pub fn figure(pid: impl std::fmt::Display, file: &str, key: &str) -> Option<f64> {
+/// Returns the number that follows `key` in one of a process's files in `/proc`.
+pub fn proc_value(pid: impl Display, file: &str, key: &str) -> Option<f64> {
     let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
-    text.lines().find_map(|line| {
-        line.strip_prefix(key)?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    })
+    let rest = text.lines().find_map(|line| line.strip_prefix(key))?;
+    rest.split_whitespace().next()?.parse().ok()
 }
 
+/// Returns the PID of the runtime's daemon.
 pub fn daemon_pid() -> String {
     sh("systemctl show --value --property MainPID runtime")
 }
 
-/// Of every process in the node but the apps and this one: the runtime's, systemd's, the journal's and the bus's.
+/// Waits for the node to become idle, and returns the total PSS of all of its processes but the
+/// apps and this one. That leaves the runtime, systemd, the journal and D-Bus.
 pub fn settled_pss_kib() -> f64 {
     std::thread::sleep(Duration::from_secs(3));
-    let pss = |pid: u32| {
-        std::fs::read_to_string(format!("/proc/{pid}/comm"))
-            .ok()
-            .filter(|name| name != "sleep\n" && pid != std::process::id())?;
-        let pss = figure(pid, "smaps_rollup", "Pss:");
-        // One that has ended since has no memory at all.
-        assert!(
-            pss.is_some() || figure(pid, "status", "VmRSS:").is_none(),
-            "cannot read the memory of {pid}"
-        );
-        pss
-    };
-    std::fs::read_dir("/proc")
-        .unwrap()
-        .filter_map(|entry| pss(entry.ok()?.file_name().to_str()?.parse().ok()?))
-        .sum()
+    let mut total = 0.0;
+    for entry in std::fs::read_dir("/proc").unwrap().flatten() {
+        if let Ok(pid) = entry.file_name().to_string_lossy().parse()
+            && is_counted(pid)
+        {
+            total += pss_kib(pid);
+        }
+    }
+    total
+}
+
+/// Returns whether a process still exists, and is neither an app nor this process. All idle apps
+/// run `sleep`.
+fn is_counted(pid: u32) -> bool {
+    match std::fs::read_to_string(format!("/proc/{pid}/comm")) {
+        Ok(name) => name != "sleep\n" && pid != std::process::id(),
+        Err(_) => false,
+    }
+}
+
+fn pss_kib(pid: u32) -> f64 {
+    if let Some(pss) = proc_value(pid, "smaps_rollup", "Pss:") {
+        return pss;
+    }
+    // A process may lack a PSS only because it has just ended, and then it has no RSS either.
+    assert!(
+        proc_value(pid, "status", "VmRSS:").is_none(),
+        "cannot read the memory of {pid}"
+    );
+    0.0
 }

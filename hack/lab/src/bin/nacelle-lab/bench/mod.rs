@@ -1,54 +1,64 @@
-//! The benchmark. Each part runs in a fresh node and prints its samples as a line of JSON, for `report`.
+//! The benchmark. Each part runs in a fresh node, and prints each column of its samples as a line
+//! of JSON. `report` turns those lines into a table.
 
 mod chart;
+mod comparison;
 mod critest;
 mod flavours;
-mod growth;
 mod large_image;
+mod many_pods;
 mod memory;
+mod memory_growth;
 mod plugins;
 pub mod report;
-mod rivals;
+mod scale;
 mod work;
 
 use lab::image::Image;
 use lab::request::{self, BUSYBOX};
 use lab::runtime::{Runtime, prepare_node};
 
+/// A part of the benchmark, which runs in a node of its own.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Part {
-    /// What is compared with containerd
-    Rivals,
-    /// User namespaces and virtual machines, beside ordinary pods
+    /// Measure the work that is compared with containerd.
+    Comparison,
+    /// Compare user namespaces and virtual machines with ordinary pods.
     Flavours,
-    /// Ten times the usual number of pods
+    /// Run ten times the usual number of pods.
     Scale,
-    /// Many execs and restarts in one pod, and a huge layer
-    Creep,
-    /// critest's own
+    /// Watch memory over many execs and restarts in one pod, and in the pull of a huge layer.
+    #[value(name = "memory")]
+    MemoryGrowth,
+    /// Run critest's own benchmark.
     Critest,
 }
 
-/// Each with its unit in its name.
-type Rows = Vec<(String, Vec<f64>)>;
+/// The name of a measurement, which includes its unit, and its samples.
+type Row = (String, Vec<f64>);
+type Rows = Vec<Row>;
+/// The title of a column of the table, such as a runtime's name, and its rows.
+type Column = (String, Rows);
 
+/// Starts the runtime in this node, runs one part of the benchmark, and prints its samples.
 pub fn measure(part: Part, runtime: Runtime) {
     let registry = prepare_node();
     registry.push("library/busybox:latest", &Image::busybox());
     lab::standins::push_pause(&registry);
     let cri = runtime.start(&lab::node::nacelle());
     cri.pull(BUSYBOX);
-    // So that no sample pays for a first pull, a first bridge or a cold cache.
+    // Run one pod first, so that no sample includes the pull of the pause image, the creation of
+    // the bridge, or a cold cache.
     cri.remove_pod(&work::start_pod(&cri, request::pod("warm-up")).id);
 
     let columns = match part {
-        Part::Rivals => vec![(runtime.name(), rivals::measure(&cri, &registry))],
+        Part::Comparison => vec![(runtime.name(), comparison::measure(&cri, &registry))],
         Part::Flavours => flavours::measure(&cri, &registry),
         Part::Critest => vec![(runtime.name(), critest::measure(&registry))],
-        Part::Scale => growth::scale(&cri),
-        Part::Creep => growth::creep(&cri, &registry),
+        Part::Scale => scale::measure(&cri),
+        Part::MemoryGrowth => memory_growth::measure(&cri, &registry),
     };
-    columns
-        .iter()
-        .for_each(|(name, rows)| println!("{}", serde_json::json!({"column": name, "rows": rows})));
+    for (name, rows) in columns {
+        println!("{}", serde_json::json!({"column": name, "rows": rows}));
+    }
 }

@@ -1,4 +1,4 @@
-//! The CNI plugins with no runtime: what every runtime has to wait for.
+//! Times the CNI plugins without a runtime. Every runtime has to wait at least that long for them.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -7,65 +7,75 @@ use lab::runtime::{bridge, portmap};
 use lab::sh;
 use serde_json::Value;
 
-use super::work::{in_parallel, repeat, timed};
+use super::work::{in_parallel, repeat, time_of, timed};
 
-/// The times of ADD.
+/// How long the plugins take for a number of network namespaces, in milliseconds.
+pub struct Times {
+    /// The time until all ADDs are done.
+    pub adds: f64,
+    /// The time until all DELs are done.
+    pub dels: f64,
+}
+
+/// Returns samples of the time that ADD takes for one namespace.
 pub fn one_at_a_time() -> Vec<f64> {
-    repeat(|_| in_bulk(1).0)
+    repeat(|_| in_bulk(1).adds)
 }
 
-/// How long this many ADDs take, and their DELs.
-pub fn in_bulk(count: usize) -> (f64, f64) {
-    let on_namespaces = |verb: &str| {
-        sh(&format!(
-            "seq -f 'netns {verb} alone-%g' 0 {} | ip -batch -",
-            count - 1
-        ))
-    };
-    on_namespaces("add");
-    let add = |index| {
-        (
-            index,
-            run(
-                "ADD",
-                index,
-                portmap(),
-                &run("ADD", index, bridge(), &Value::Null),
-            ),
-        )
-    };
-    let (adds, results) = timed(|| in_parallel(count, add));
-    let delete = |(index, result): &(usize, Value)| {
-        [portmap(), bridge()].map(|it| run("DEL", *index, it, result))
-    };
-    let (dels, _) = timed(|| in_parallel(count, |place| delete(&results[place])));
-    on_namespaces("delete");
-    (adds, dels)
+/// Times ADD for `count` namespaces in parallel, and then DEL.
+pub fn in_bulk(count: usize) -> Times {
+    change_namespaces("add", count);
+    // The results come in any order, so each keeps its namespace's index.
+    let (adds, results) = timed(|| in_parallel(count, |index| (index, add(index))));
+    let dels = time_of(|| {
+        in_parallel(count, |position| {
+            let (index, result) = &results[position];
+            delete(*index, result);
+        })
+    });
+    change_namespaces("delete", count);
+    Times { adds, dels }
 }
 
-fn run(command: &str, index: usize, mut input: Value, previous: &Value) -> Value {
-    (input["name"], input["cniVersion"], input["prevResult"]) =
-        ("lab".into(), "1.0.0".into(), previous.clone());
-    let mut plugin = Command::new(format!("/usr/lib/cni/{}", input["type"].as_str().unwrap()));
-    plugin.envs([
-        ("CNI_COMMAND", command),
-        ("CNI_IFNAME", "eth0"),
-        ("CNI_PATH", "/usr/lib/cni"),
-    ]);
-    plugin
+/// Runs `ip netns VERB` for each of the namespaces.
+fn change_namespaces(verb: &str, count: usize) {
+    let last = count - 1;
+    sh(&format!(
+        "seq -f 'netns {verb} alone-%g' 0 {last} | ip -batch -"
+    ));
+}
+
+fn add(index: usize) -> Value {
+    let result = run_plugin("ADD", index, bridge(), &Value::Null);
+    run_plugin("ADD", index, portmap(), &result)
+}
+
+fn delete(index: usize, result: &Value) {
+    for plugin in [portmap(), bridge()] {
+        run_plugin("DEL", index, plugin, result);
+    }
+}
+
+/// Runs one plugin on the namespace with this index, and returns its result.
+fn run_plugin(command: &str, index: usize, mut config: Value, previous: &Value) -> Value {
+    config["name"] = "lab".into();
+    config["cniVersion"] = "1.0.0".into();
+    config["prevResult"] = previous.clone();
+    let program = format!("/usr/lib/cni/{}", config["type"].as_str().unwrap());
+    let mut child = Command::new(program)
+        .env("CNI_COMMAND", command)
+        .env("CNI_IFNAME", "eth0")
+        .env("CNI_PATH", "/usr/lib/cni")
         .env("CNI_CONTAINERID", format!("alone-{index}"))
-        .env("CNI_NETNS", format!("/run/netns/alone-{index}"));
-    let mut child = plugin
+        .env("CNI_NETNS", format!("/run/netns/alone-{index}"))
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    child
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(input.to_string().as_bytes())
-        .unwrap();
+
+    let mut stdin = child.stdin.take().unwrap();
+    stdin.write_all(config.to_string().as_bytes()).unwrap();
+    drop(stdin);
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success(), "{output:?}");
     serde_json::from_slice(&output.stdout).unwrap_or_default()

@@ -1,4 +1,4 @@
-//! The requests that all parts make, and how they are repeated and timed.
+//! Builds the requests that all parts of the benchmark make, and repeats and times work.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,14 +8,20 @@ use lab::api::{ContainerConfig, PodSandboxConfig};
 use lab::client::Pod;
 use lab::{Cri, request};
 
+use super::Row;
+
+/// How many samples a quick measurement takes.
 pub const REPEATS: usize = 30;
+/// How many threads [`in_parallel`] uses at most.
 const AT_ONCE: usize = 16;
 
-pub fn row(name: &str, samples: impl Into<Vec<f64>>) -> (String, Vec<f64>) {
+/// Returns a row of the table.
+pub fn row(name: &str, samples: impl Into<Vec<f64>>) -> Row {
     (name.into(), samples.into())
 }
 
-/// The default seccomp profile, masked paths, no new privileges and a memory limit.
+/// Returns an app with the default seccomp profile, masked paths, no new privileges and a memory
+/// limit.
 pub fn app(name: &str, command: &[&str]) -> ContainerConfig {
     request::app(name, "").limited_to_mib(64).with(|app| {
         app.command = command.iter().map(|word| (*word).into()).collect();
@@ -23,49 +29,67 @@ pub fn app(name: &str, command: &[&str]) -> ContainerConfig {
     })
 }
 
+/// Returns such an app that only sleeps.
 pub fn idle(name: &str) -> ContainerConfig {
     app(name, &["sleep", "1000000"])
 }
 
-/// In a cgroup parent, as all of kubelet's are.
+/// Starts a pod with one idle app. The pod has a cgroup parent, as all of kubelet's pods do.
 pub fn start_pod(cri: &Cri, config: PodSandboxConfig) -> Pod {
     let pod = cri.run_pod(config.with(|pod| pod.linux().cgroup_parent = "/bench.slice".into()));
     cri.add(&pod, idle("app"));
     pod
 }
 
-/// In milliseconds.
+/// Does the work, and returns how many milliseconds it took, with its result.
 pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let start = Instant::now();
     let result = work();
     (start.elapsed().as_secs_f64() * 1000.0, result)
 }
 
+/// Does the work, and returns only how many milliseconds it took.
+pub fn time_of<T>(work: impl FnOnce() -> T) -> f64 {
+    let (millis, _) = timed(work);
+    millis
+}
+
+/// Takes [`REPEATS`] samples. `sample` gets the index of each.
 pub fn repeat(sample: impl FnMut(usize) -> f64) -> Vec<f64> {
     (0..REPEATS).map(sample).collect()
 }
 
-/// Each pod is removed before the next is started.
+/// Times the starts of [`REPEATS`] pods. Each pod is removed before the next is started.
 pub fn pod_starts(cri: &Cri, start: impl Fn(PodSandboxConfig) -> Pod) -> Vec<f64> {
     repeat(|index| pod_start(cri, index, &start))
 }
 
+/// Times the start of one pod, and then removes it.
 pub fn pod_start(cri: &Cri, index: usize, start: impl Fn(PodSandboxConfig) -> Pod) -> f64 {
     let (time, pod) = timed(|| start(request::pod(&format!("pod-{index}"))));
     cri.remove_pod(&pod.id);
     time
 }
 
+/// Calls `work` with each index below `count`, on several threads. Returns the results in the order
+/// in which they were finished.
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
-    let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let next_index = AtomicUsize::new(0);
+    let results = Mutex::new(Vec::new());
     let worker = || {
-        for index in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|index| *index < count)
-        {
+        loop {
+            let index = next_index.fetch_add(1, Ordering::Relaxed);
+            if index >= count {
+                break;
+            }
             let result = work(index);
             results.lock().unwrap().push(result);
         }
     };
-    std::thread::scope(|scope| (0..AT_ONCE.min(count)).for_each(|_| drop(scope.spawn(worker))));
+    std::thread::scope(|scope| {
+        for _ in 0..AT_ONCE.min(count) {
+            scope.spawn(worker);
+        }
+    });
     results.into_inner().unwrap()
 }

@@ -1,0 +1,5 @@
+//! Runs Kubernetes' own test suites, unmodified.
+
+pub mod kubernetes;
+pub mod node;
+mod report;

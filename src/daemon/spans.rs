@@ -1,0 +1,46 @@
+//! Gives each gRPC call a span, so that every line that it logs names the call, its pod and its app.
+
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use futures_util::future::BoxFuture;
+use tonic::codegen::{Service, http};
+use tracing::Instrument;
+use tracing::field::Empty;
+
+use crate::grpc::call_name;
+
+/// A gRPC service whose calls each run in a span.
+#[derive(Clone)]
+pub struct Spans<S>(pub S);
+
+impl<S, B> Service<http::Request<B>> for Spans<S>
+where
+    S: Service<http::Request<B>>,
+    S::Future: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, request: http::Request<B>) -> Self::Future {
+        // The span has the highest level, so that no log level hides it. The pod and the app are
+        // filled in when the call looks them up.
+        let method = call_name(request.uri().path());
+        let span = tracing::error_span!("call", %method, pod = Empty, app = Empty);
+
+        let start = Instant::now();
+        let answer = self.0.call(request);
+        let logged = async move {
+            tracing::debug!("Received");
+            let response = answer.await;
+            tracing::debug!(took = ?start.elapsed(), "Answered");
+            response
+        };
+        Box::pin(logged.instrument(span))
+    }
+}

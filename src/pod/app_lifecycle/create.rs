@@ -1,0 +1,231 @@
+//! Adds an app to a pod.
+//!
+//! This writes the app's bundle, and starts no process. The supervisor first hears of the app when
+//! it is started.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use oci_spec::runtime::Spec;
+use prost::Message;
+use protocol::bail_with_code;
+use protocol::bundle::{CONFIG, STATUS};
+
+use super::{AppLifecycle, START_MESSAGE};
+use crate::bundle::{PreparedBundle, pod_file, selinux};
+use crate::image::Image;
+use crate::pod::record::{AppRecord, Stored};
+use crate::pod::{App, Change, Pod, journal};
+use crate::request::{AppConfig, Scope};
+use crate::support::{blocking, disk, id, tree};
+use crate::{bundle, network};
+
+impl AppLifecycle {
+    /// Creates an app. Repeating the request for an app that has not started returns that app.
+    pub async fn create(self: &Arc<Self>, pod: Arc<Pod>, config: AppConfig) -> Result<Arc<App>> {
+        journal::tag_call_with_app(&config.name);
+        let action = format!("create app {} in {pod}", config.name.name);
+        self.find_or_create_app(&pod, config).await.context(action)
+    }
+
+    async fn find_or_create_app(
+        self: &Arc<Self>,
+        pod: &Arc<Pod>,
+        mut config: AppConfig,
+    ) -> Result<Arc<App>> {
+        let _name_lock = self.names.lock((pod.id.clone(), config.name.clone())).await;
+        let _pod_lock = pod.change_lock.read().await;
+        pod.expect_ready()?;
+        self.index.unread().check_apps_of(&pod.id)?;
+        if let Some(setting) = &pod.unknown_setting {
+            bail_with_code!(
+                FailedPrecondition,
+                "its pod has {setting}, which only a later release of nacelle knows"
+            );
+        }
+
+        if let Scope::Target(target) = &mut config.security.pid {
+            *target = pid_target(pod, target)?.id.clone();
+        }
+
+        let existing = pod
+            .apps()
+            .into_iter()
+            .find(|app| app.config.name == config.name);
+        if let Some(app) = existing {
+            if app.config == config && !app.is_running() && !app.has_exited() {
+                return Ok(app);
+            }
+            bail_with_code!(AlreadyExists, "its name is reserved for {}", app.id);
+        }
+
+        let lifecycle = self.clone();
+        let pod = pod.clone();
+        let app = Arc::new(blocking(move || lifecycle.create_bundle(pod, config)).await?);
+        self.index.insert_app(&app);
+        app.publish_event(Change::Created);
+        Ok(app)
+    }
+
+    /// Builds a new app's spec and writes its bundle. This blocks.
+    fn create_bundle(&self, pod: Arc<Pod>, config: AppConfig) -> Result<App> {
+        let entry = self.images.get(&config.image.reference)?;
+        let volume_images = self.volume_images(&config)?;
+
+        let target_pid = match &config.security.pid {
+            Scope::Target(target) => {
+                Some(pid_target(&pod, target)?.status().pid).filter(|pid| *pid != 0)
+            }
+            _ => None,
+        };
+
+        let id = id::random()?;
+        let bundle = pod.apps_dir().join(&id);
+        let supervisor = pod.supervisor_info.get().cloned().unwrap_or_default();
+        let prepared = self.bundles.build(&bundle::Request {
+            id: &id,
+            app: &config,
+            pod: &pod.config,
+            flavour: &pod.flavour,
+            image: &entry.image,
+            volume_images: &volume_images,
+            pod_id: &pod.id,
+            pod_selinux_level: pod.selinux_level.as_deref(),
+            pod_dir: &pod.dir,
+            pod_cgroup: &pod.cgroup_path,
+            shared_paths: &supervisor.shared_paths,
+            supervisor_pid: pod.supervisor_pid(),
+            target_pid,
+            has_unified_cgroups: pod.cgroup.is_unified(),
+            bundle: &bundle,
+            layer_store: self.images.layer_dir(),
+        })?;
+
+        pod.expect_capabilities(&prepared.start.needs)?;
+
+        if let Some(label) = &prepared.files_label {
+            relabel_files(&pod, &config, label)?;
+        }
+        self.move_net_devices(&pod, &prepared.spec)?;
+
+        let layers: Vec<_> = volume_images
+            .values()
+            .chain([&entry.image])
+            .flat_map(|image| image.layers.clone())
+            .collect();
+        let image_name = if config.image.as_written.is_empty() {
+            &config.image.reference
+        } else {
+            &config.image.as_written
+        };
+        let (tag, digest) = entry.best_names(image_name);
+        let record = AppRecord {
+            created_at: protocol::now(),
+            image_id: entry.image.id.clone(),
+            image_config_base64: Some(BASE64_STANDARD.encode(&entry.image.config_json)),
+            image_tag: tag.cloned(),
+            image_digest: digest.cloned(),
+            layers: layers.iter().map(|layer| layer.chain_id.clone()).collect(),
+            volume_images: volume_images
+                .iter()
+                .map(|(name, image)| (name.clone(), image.id.clone()))
+                .collect(),
+            identity: Stored::store(&prepared.identity),
+            stop_signal: prepared.start.stop_signal,
+            resized: None,
+            config: Stored::store(&config),
+        };
+
+        if let Err(error) = write_bundle(&bundle, &prepared, &record) {
+            if let Err(error) = tree::remove(&bundle) {
+                tracing::warn!("{error:#}");
+            }
+            return Err(error);
+        }
+        let app = App::new(id, pod, record, layers);
+        *app.start_message.lock() = Some(Box::new(prepared.start));
+        Ok(app)
+    }
+
+    /// Returns the images that the app mounts as volumes, by the names that the request uses.
+    fn volume_images(&self, config: &AppConfig) -> Result<BTreeMap<String, Arc<Image>>> {
+        let mut images = BTreeMap::new();
+        for volume in &config.volumes {
+            if let Some(name) = &volume.image {
+                let entry = self
+                    .images
+                    .get(&name.reference)
+                    .context("mount an image volume")?;
+                images.insert(name.reference.clone(), entry.image);
+            }
+        }
+        Ok(images)
+    }
+
+    /// Moves into the pod the host's network interfaces that the app's CDI devices name. They
+    /// belong to the pod from then on.
+    fn move_net_devices(&self, pod: &Pod, spec: &Spec) -> Result<()> {
+        let Some(linux) = spec.linux() else {
+            return Ok(());
+        };
+        for (host_name, device) in linux.net_devices().iter().flatten() {
+            let attachment = pod.network().context("the pod has no network of its own")?;
+            let pin = attachment.namespace();
+            let name = device.name().as_ref().unwrap_or(host_name);
+            self.cni
+                .in_bridge_namespace(|| network::devices::move_into(&pin, host_name, name))
+                .with_context(|| format!("move the network interface {host_name} into the pod"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns the app whose PID namespace a new app asks to join, by its ID or a prefix of that.
+fn pid_target(pod: &Pod, prefix: &str) -> Result<Arc<App>> {
+    let mut running = BTreeMap::new();
+    for app in pod.running_apps() {
+        running.insert(app.id.clone(), app);
+    }
+    match id::find(&running, prefix)? {
+        Some(app) => Ok(app.clone()),
+        None => bail_with_code!(
+            InvalidArgument,
+            "its target {prefix:?} is no running app of the pod"
+        ),
+    }
+}
+
+/// Sets an SELinux label on the volumes that ask for it, and on the pod's files for `/etc`.
+fn relabel_files(pod: &Pod, config: &AppConfig, label: &str) -> Result<()> {
+    for volume in &config.volumes {
+        if volume.relabel && volume.image.is_none() {
+            selinux::relabel(Path::new(&volume.host_path), label)?;
+        }
+    }
+    for name in pod_file::ALL {
+        selinux::relabel(&pod.dir.join(name), label)?;
+    }
+    Ok(())
+}
+
+/// Creates an app's bundle. Only the record must survive a power cut, because no app is started
+/// from a bundle of an earlier boot.
+fn write_bundle(dir: &Path, prepared: &PreparedBundle, record: &AppRecord) -> Result<()> {
+    write_unsynced_files(dir, prepared)
+        .with_context(|| format!("write the bundle {}", dir.display()))?;
+    record.write(dir)?;
+    disk::sync_parent(dir).with_context(|| format!("sync the parent of {}", dir.display()))
+}
+
+fn write_unsynced_files(dir: &Path, prepared: &PreparedBundle) -> std::io::Result<()> {
+    fs::create_dir(dir)?;
+    fs::write(dir.join(CONFIG), serde_json::to_vec(&prepared.spec)?)?;
+    // The status file takes its disk block now, so that the app's start and exit can be recorded
+    // on a full disk.
+    fs::write(dir.join(STATUS), "\n")?;
+    fs::write(dir.join(START_MESSAGE), prepared.start.encode_to_vec())
+}

@@ -1,0 +1,51 @@
+//! Takes apps through their lives.
+//!
+//! `create` writes an app's bundle, and `remove` deletes it. In between, `control` starts and stops
+//! the app, and `resize` changes its limits. `export` turns an app that has exited into an image.
+
+mod control;
+mod create;
+mod export;
+mod remove;
+mod resize;
+
+use std::sync::Arc;
+
+use super::Index;
+use crate::bundle;
+use crate::image::Images;
+use crate::network::Cni;
+use crate::request::AppName;
+use crate::support::keyed_lock::KeyedLock;
+
+/// The name of the file, in an app's bundle, that holds the stage1 protocol's `App` message.
+const START_MESSAGE: &str = "start.pb";
+
+/// Creates, resizes, exports and removes apps. Starting and stopping need only the app itself.
+pub struct AppLifecycle {
+    index: Arc<Index>,
+    images: Arc<Images>,
+    cni: Arc<Cni>,
+    bundles: Arc<bundle::Builder>,
+    /// A name in a pod is locked while an app is created under it. A retry therefore waits for the
+    /// first attempt, and sees its result.
+    names: KeyedLock<(String, AppName)>,
+}
+
+impl AppLifecycle {
+    /// Returns a lifecycle that lists its apps in `index`.
+    pub fn new(
+        index: Arc<Index>,
+        images: Arc<Images>,
+        cni: Arc<Cni>,
+        bundles: Arc<bundle::Builder>,
+    ) -> Self {
+        Self {
+            index,
+            images,
+            cni,
+            bundles,
+            names: KeyedLock::default(),
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Starts a pod.
+//!
+//! The request is checked first. Then the supervisor is launched, while the pod's record is written
+//! and its network is set up. Last, the supervisor is told to initialise the pod. If any of these
+//! steps fails, the pod is removed in the ordinary way.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use linux::cgroup::Cgroup;
+use protocol::error::{Code, ContextWithCode};
+use protocol::{Empty, Hello, SharedPaths, Sysctl, bail_with_code, reply, request};
+use tokio::time::timeout;
+
+use super::PodLifecycle;
+use super::files::Files;
+use crate::bundle::{check_flavour, sysctl, unprivileged};
+use crate::flavour::{Feature, Flavour};
+use crate::launch::Job;
+use crate::pod::client::SLOW_REQUEST_TIMEOUT;
+use crate::pod::pod::SupervisorInfo;
+use crate::pod::record::{Phase, PodRecord, Progress, Stored};
+use crate::pod::state::Transition;
+use crate::pod::{Change, Pod, journal};
+use crate::request::{PodConfig, Scope};
+use crate::support::{blocking, disk, id};
+
+/// Whether a request names a pod that is running already, or needs a new one.
+enum Plan {
+    /// An earlier request has started this same pod.
+    Existing(Arc<Pod>),
+    New(Arc<Pod>, Box<Setup>),
+}
+
+/// What is needed only while a pod starts.
+struct Setup {
+    flavour: Flavour,
+    files: Files,
+    sysctls: Vec<Sysctl>,
+}
+
+impl PodLifecycle {
+    /// Starts a pod. Repeating the request for a pod that is running returns that pod.
+    pub async fn run(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
+        journal::tag_call_with_pod(&config.name);
+        let action = format!("run pod {}", config.name);
+        self.find_or_start(config).await.context(action)
+    }
+
+    async fn find_or_start(self: &Arc<Self>, config: PodConfig) -> Result<Arc<Pod>> {
+        let _name_lock = self.names.lock(config.name.clone()).await;
+        let lifecycle = self.clone();
+        let (pod, setup) = match blocking(move || lifecycle.plan(config)).await? {
+            Plan::Existing(pod) => return Ok(pod),
+            Plan::New(pod, setup) => (pod, *setup),
+        };
+
+        if let Err(error) = self.bring_up(&pod, setup).await {
+            self.roll_back(&pod).await;
+            return Err(error);
+        }
+        self.deps.index.insert_pod(&pod);
+        pod.apply(Transition::StartFinished);
+        Ok(pod)
+    }
+
+    /// Checks a request, and works out the pod for it. Nothing is created yet. This reads the
+    /// node's configuration files, so it blocks.
+    fn plan(&self, mut config: PodConfig) -> Result<Plan> {
+        let flavour = self.deps.flavours.find(&config.handler)?;
+        check_flavour::pod(&mut config, &flavour.info)?;
+
+        if let Some(pod) = self.deps.index.pod_named(&config.name) {
+            if pod.is_ready() && pod.config == config {
+                return Ok(Plan::Existing(pod));
+            }
+            bail_with_code!(AlreadyExists, "its name is reserved for {}", pod.id);
+        }
+        self.check_not_running_unread(&config)?;
+        self.check_request(&config, &flavour)?;
+
+        let id = id::random()?;
+        let sysctls = sysctl::for_pod(&config)?;
+        let files = Files::for_pod(&config, self.deps.cni.resolv_conf())?;
+        if config.by_cli {
+            config.log_directory = disk::to_text(&self.paths.pod_dir(&id).join("logs"));
+        }
+        let record = self.new_record(&id, &config, &flavour)?;
+
+        let setup = Setup {
+            flavour,
+            files,
+            sysctls,
+        };
+        Ok(Plan::New(self.pod_from(id, record), Box::new(setup)))
+    }
+
+    /// Refuses a pod that is running already under a record that has not been read. kubelet takes
+    /// such a pod for missing, and would start a second copy on the same volumes.
+    ///
+    /// The unread pod's name is not known. But kubelet gives each pod a cgroup named after its UID,
+    /// and the unread pod would have its own cgroup in there.
+    fn check_not_running_unread(&self, config: &PodConfig) -> Result<()> {
+        let uid = &config.name.uid;
+        let parent = &config.cgroup_parent;
+        // A slice's name has underscores for the dashes of the UID.
+        if uid.is_empty() || !parent.replace('_', "-").contains(uid) {
+            return Ok(());
+        }
+
+        let unread = self.deps.index.unread();
+        for id in unread.pod_ids() {
+            let path = self.deps.launcher.cgroup_for(&id, parent)?;
+            let cgroup = Cgroup::new(self.paths.hierarchies.clone(), &path);
+            if !cgroup.members()?.is_empty() {
+                unread.check_pod(&id).context("it is running already")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a pod that this node cannot run.
+    fn check_request(&self, config: &PodConfig, flavour: &Flavour) -> Result<()> {
+        flavour
+            .check()
+            .context_with_code(Code::FailedPrecondition, || {
+                format!("the flavour {} cannot run here", flavour.info.name)
+            })?;
+        unprivileged::check_pod(config)?;
+
+        if config.namespaces.users.is_some()
+            && let Err(why) = &self.deps.user_namespaces
+        {
+            bail_with_code!(
+                FailedPrecondition,
+                "this node cannot give it a user namespace: {why:#}"
+            );
+        }
+        if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
+            bail_with_code!(
+                InvalidArgument,
+                "the log directory {:?} is not absolute",
+                config.log_directory
+            );
+        }
+        Ok(())
+    }
+
+    /// Chooses a new pod's network, SELinux level and cgroup.
+    fn new_record(&self, id: &str, config: &PodConfig, flavour: &Flavour) -> Result<PodRecord> {
+        let network = if config.has_own_network() {
+            Some(self.plan_network(id, config)?)
+        } else {
+            None
+        };
+        // The host's labels mean nothing to a guest's kernel, which would refuse to mount with one.
+        let selinux_level = if flavour.info.has(Feature::HostKernel) {
+            self.deps.bundles.selinux.level_for(&config.selinux, id)
+        } else {
+            None
+        };
+
+        Ok(PodRecord {
+            created_at: protocol::now(),
+            boot_id: self.boot_id.clone(),
+            cgroup: self.deps.launcher.cgroup_for(id, &config.cgroup_parent)?,
+            selinux_level,
+            flavour: Stored::store(&flavour.info),
+            config: Stored::store(config),
+            progress: Progress {
+                phase: Phase::Creating,
+                network,
+            },
+            supervisor: None,
+        })
+    }
+
+    /// Creates the pod, and records that it has started. After an error, the caller must roll back.
+    async fn bring_up(self: &Arc<Self>, pod: &Arc<Pod>, setup: Setup) -> Result<()> {
+        // The launch need not wait for the record, because a supervisor that has not been sent
+        // `Init` exits as soon as the daemon has gone.
+        let connect = async {
+            write_directory(pod, setup.files).await?;
+            self.connect_network(pod).await
+        };
+        let launch = self.launch_supervisor(pod, setup.flavour.executable.as_deref());
+
+        // Both run to their end even if one fails, so that the rollback cannot overtake the other.
+        let (connected, launched) = tokio::join!(connect, launch);
+        if launched.is_err() {
+            pod.apply(Transition::SupervisorEnded);
+        }
+        let hello = launched?;
+        connected?;
+
+        let boot_timeout = setup.flavour.boot_timeout();
+        let init = self.init_message(pod, setup.flavour, setup.sysctls);
+        let shared_paths = initialise(pod, init, boot_timeout).await?;
+        pod.supervisor_info.get_or_init(|| SupervisorInfo {
+            capabilities: hello.capabilities,
+            shared_paths,
+        });
+
+        let mut record = pod.record();
+        record.progress.phase = Phase::Created;
+        let dir = pod.dir.clone();
+        blocking(move || record.write(&dir)).await
+    }
+
+    /// Removes a pod that failed to start. If that fails too, the pod is listed as not ready, so
+    /// that kubelet tries the removal again.
+    async fn roll_back(&self, pod: &Arc<Pod>) {
+        if let Err(error) = self.remove(pod).await {
+            tracing::warn!("{error:#}");
+            self.deps.index.insert_pod(pod);
+            pod.publish_event(Change::Created);
+        }
+    }
+
+    /// Launches the pod's supervisor, starts the task that watches it, and returns its hello.
+    async fn launch_supervisor(
+        self: &Arc<Self>,
+        pod: &Arc<Pod>,
+        executable: Option<&Path>,
+    ) -> Result<Hello> {
+        // The daemon makes the socket and connects before the supervisor exists, so it never has
+        // to poll.
+        let listener = pod.socket.listen()?;
+        let watch = pod.socket.connect(request::Kind::Watch(Empty {})).await?;
+        let mut watch = watch.context("the supervisor's socket was removed")?;
+
+        let job = Job {
+            executable,
+            pod_id: &pod.id,
+            description: format!("Pod {}", pod.config.name),
+            cgroup: &pod.cgroup_path,
+            pod_dir: &pod.dir,
+            listener,
+        };
+        self.deps.launcher.launch(job).await?;
+
+        let first_reply = match timeout(SLOW_REQUEST_TIMEOUT, watch.replies.next()).await {
+            Ok(reply) => reply?,
+            Err(_timed_out) => None,
+        };
+        let hello = match first_reply {
+            // A later version will do, because it only adds to the first.
+            Some(reply::Kind::Hello(hello)) if hello.version >= protocol::VERSION => hello,
+            Some(_) => bail_with_code!(
+                FailedPrecondition,
+                "its stage1 does not speak version {} of the protocol",
+                protocol::VERSION
+            ),
+            None => bail!(
+                "its supervisor did not start; see {}",
+                self.deps.launcher.log_hint(&pod.id)
+            ),
+        };
+
+        pod.apply(Transition::SupervisorAnswered { pid: hello.pid });
+        tokio::spawn(self.clone().watch(pod.clone(), watch));
+        Ok(hello)
+    }
+
+    /// Builds the message that tells a new supervisor how to set up its pod.
+    fn init_message(&self, pod: &Pod, flavour: Flavour, sysctls: Vec<Sysctl>) -> protocol::Pod {
+        let config = &pod.config;
+        let network_namespace = match pod.network() {
+            Some(network) => disk::to_text(&network.namespace()),
+            None => String::new(),
+        };
+        let users = config.namespaces.users.map(|map| protocol::IdMap {
+            uid: map.uids.host,
+            gid: map.gids.host,
+        });
+        let selinux = &self.deps.bundles.selinux;
+        let mount_label = selinux.files_label(pod.selinux_level.as_deref());
+
+        protocol::Pod {
+            hierarchies: self.paths.hierarchies.to_vec(),
+            cgroup: pod.cgroup_path.clone(),
+            network_namespace,
+            hostname: config.hostname.clone(),
+            users,
+            options: flavour.options,
+            memory_limit: config.resources.memory.try_into().unwrap_or(0),
+            millicpus: config.resources.millicpus(),
+            counters_dir: disk::to_text(&pod.counters_dir),
+            host_ipc: !config.has_own_ipc(),
+            share_pid: config.namespaces.pid == Scope::Pod,
+            sysctls,
+            mount_label: mount_label.unwrap_or_default(),
+        }
+    }
+}
+
+/// Has the supervisor set the pod up, and returns the paths that it reports.
+async fn initialise(
+    pod: &Pod,
+    message: protocol::Pod,
+    boot_timeout: Duration,
+) -> Result<SharedPaths> {
+    let time_allowed = SLOW_REQUEST_TIMEOUT.saturating_add(boot_timeout);
+    let init = request::Kind::Init(message);
+    let (first_reply, mut call) = pod.socket.begin(init, time_allowed).await?;
+    let reply::Kind::SharedPaths(paths) = first_reply else {
+        return Ok(SharedPaths::default());
+    };
+
+    timeout(time_allowed, call.replies.expect())
+        .await
+        .context("wait for the supervisor to set the pod up")??;
+    Ok(paths)
+}
+
+/// Creates the pod's directory, with its files for `/etc` and its record.
+async fn write_directory(pod: &Pod, files: Files) -> Result<()> {
+    let dir = pod.dir.clone();
+    let apps_dir = pod.apps_dir();
+    let record = pod.record();
+    let written = blocking(move || {
+        std::fs::create_dir_all(&apps_dir).with_context(|| format!("create {}", dir.display()))?;
+        files.write(&dir)?;
+        record.write(&dir)?;
+        disk::sync_parent(&dir).with_context(|| format!("sync the parent of {}", dir.display()))
+    })
+    .await;
+
+    if written.is_err() {
+        // The rollback must skip CNI DEL. There is no ADD to undo, and no record from which
+        // another daemon could finish a DEL.
+        pod.set_network(None);
+    }
+    written
+}

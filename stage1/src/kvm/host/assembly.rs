@@ -1,0 +1,117 @@
+//! Follows the helper that assembles an app's root on the host, and then hands the app to the guest.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use linux::poller::Interest;
+use nix::unistd::Pid;
+use protocol::{App, Code, Failure};
+
+use super::{KvmEngine, share};
+use crate::engine::{Event, START_TIMEOUT, Task};
+use crate::kvm::messages::guest_request::Kind as RequestKind;
+use crate::ns::confine::report::{self, Report, Reports};
+
+/// An app whose root a helper is still assembling. The guest does not know of it yet.
+pub struct Assembly {
+    app: App,
+    pid_target: Option<Task>,
+    helper: Pid,
+    reports: Reports,
+    /// What the helper last said that it was doing.
+    step: String,
+    pub deadline: Instant,
+}
+
+impl KvmEngine {
+    /// Forks the helper that assembles the root of `app`, and returns the app's new task.
+    pub(super) fn begin_assembly(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {
+        let task = self.new_task();
+        let (reporter, reports) = report::channel()?;
+        self.poller.watch(&reports, task.0, Interest::EPOLLIN)?;
+        let helper = self.share.add(&app, &reporter)?;
+        self.children.add_helper(helper);
+
+        let assembly = Assembly {
+            app,
+            pid_target,
+            helper,
+            reports,
+            step: "assemble the root filesystem".into(),
+            deadline: Instant::now() + START_TIMEOUT,
+        };
+        self.assembling.insert(task, assembly);
+        Ok(task)
+    }
+
+    pub(super) fn cancel_overdue_assemblies(&mut self) {
+        let overdue: Vec<_> = self
+            .assembling
+            .iter()
+            .filter(|(_, assembly)| assembly.deadline <= Instant::now())
+            .map(|(task, _)| *task)
+            .collect();
+        for task in overdue {
+            let reason = format!("no progress in {} seconds", START_TIMEOUT.as_secs());
+            self.cancel_assembly(task, Code::DeadlineExceeded, &reason);
+        }
+    }
+
+    pub(super) fn handle_helper_report(&mut self, task: Task) {
+        let Some(assembly) = self.assembling.get_mut(&task) else {
+            return;
+        };
+        match assembly.reports.next() {
+            Ok(None) => {}
+            Ok(Some(Report::Step(step))) => assembly.step = step,
+            Ok(Some(Report::Pid(_))) => self.start_in_guest(task),
+            Ok(Some(Report::Failure(failure))) => self.fail_assembly(task, failure),
+            _ => self.cancel_assembly(
+                task,
+                Code::Unknown,
+                "the helper was killed, perhaps for lack of memory",
+            ),
+        }
+    }
+
+    /// Asks the guest to start an app whose root has been assembled.
+    fn start_in_guest(&mut self, task: Task) {
+        let Some(Assembly {
+            app,
+            pid_target,
+            reports,
+            ..
+        }) = self.assembling.remove(&task)
+        else {
+            return;
+        };
+        self.poller.forget(&reports);
+        self.guest_tasks.add(task, Some(app.id.clone()));
+        self.send_with_target(task, pid_target, RequestKind::Start(share::for_guest(app)));
+    }
+
+    /// Fails `task` if it is still being assembled, with an error that names the current step.
+    pub(super) fn cancel_assembly(&mut self, task: Task, code: Code, reason: &str) {
+        if let Some(assembly) = self.assembling.get(&task) {
+            let failure = Failure::new(code, format!("{}: {reason}", assembly.step));
+            self.fail_assembly(task, failure);
+        }
+    }
+
+    /// Kills an assembly's helper, removes what it has shared, and reports `failure`.
+    fn fail_assembly(&mut self, task: Task, failure: Failure) {
+        let Some(Assembly {
+            app,
+            helper,
+            reports,
+            ..
+        }) = self.assembling.remove(&task)
+        else {
+            return;
+        };
+        self.poller.forget(&reports);
+        self.children.kill(helper);
+        self.share.remove(&app.id);
+        self.events.push_back(Event::Failed(task, failure));
+    }
+}

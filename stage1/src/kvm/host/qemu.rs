@@ -1,0 +1,103 @@
+//! Chooses QEMU's arguments.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use super::options::{Accelerator, Options};
+use crate::kvm::guest::SHARE_TAG;
+use crate::kvm::messages::Interface;
+
+/// The fixed part of the kernel's command line.
+///
+/// - `panic=-1` makes a panic end QEMU at once.
+/// - `cryptomgr.notests` skips the ciphers' self-tests, which take a seventh of a boot.
+/// - `percpu_alloc=page` keeps per-CPU memory out of huge pages, since accounting for one of those
+///   takes 4 MiB.
+const CMDLINE: &str = "quiet panic=-1 cryptomgr.notests percpu_alloc=page";
+
+/// What differs from one of a flavour's machines to the next. QEMU must inherit the descriptors.
+pub struct Machine<'a> {
+    pub memory_mib: u64,
+    pub cpus: u64,
+    /// The path at which QEMU finds the kernel.
+    pub kernel: String,
+    /// The path at which QEMU finds the initramfs.
+    pub initramfs: String,
+    /// The command that starts the guest's init.
+    pub init: &'a str,
+    /// The socket that takes the guest's console.
+    pub console: &'a UnixStream,
+    /// The connection to the supervisor.
+    pub serial: &'a UnixStream,
+    /// The connection to the file server.
+    pub files: &'a UnixStream,
+    pub interfaces: &'a [Interface],
+    /// A tap device for each of the interfaces.
+    pub taps: &'a [OwnedFd],
+}
+
+/// Returns the arguments with which QEMU runs `machine`.
+pub fn arguments(options: &Options, machine: &Machine<'_>) -> Vec<String> {
+    let Machine {
+        memory_mib, cpus, ..
+    } = machine;
+    let (board, console, emulated_cpu) = if cfg!(target_arch = "x86_64") {
+        // Hide the fast string instructions. A guest would copy with them, and they are emulated
+        // byte by byte.
+        (
+            "q35,sata=off,smbus=off,vmport=off",
+            "ttyS0",
+            "max,erms=off,fsrm=off",
+        )
+    } else {
+        ("virt", "ttyAMA0", "max")
+    };
+    // `tb-size` caps the translated code, which alone could otherwise take a gigabyte.
+    let (accel, cpu) = if options.accel == Accelerator::Kvm {
+        ("kvm", "host")
+    } else {
+        ("tcg,tb-size=16", emulated_cpu)
+    };
+
+    let mut words = format!(
+        "-machine {board},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} \
+         -m {memory_mib}M -object memory-backend-memfd,id=memory,size={memory_mib}M,share=on \
+         -nodefaults -no-user-config -no-reboot -display none \
+         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
+         -chardev socket,id=console,fd={} -serial chardev:console \
+         -chardev socket,id=serial,fd={} -device virtio-serial-pci,max_ports=2 \
+         -device virtserialport,chardev=serial \
+         -chardev socket,id=files,fd={} -device vhost-user-fs-pci,chardev=files,tag={SHARE_TAG} \
+         -device virtio-balloon-pci,free-page-reporting=on",
+        machine.console.as_raw_fd(),
+        machine.serial.as_raw_fd(),
+        machine.files.as_raw_fd(),
+    );
+    for (index, (interface, tap)) in machine.interfaces.iter().zip(machine.taps).enumerate() {
+        let mac = interface
+            .mac
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<Vec<_>>()
+            .join(":");
+        words += &format!(
+            " -netdev tap,id=net{index},fd={} \
+             -device virtio-net-pci,netdev=net{index},mac={mac},romfile=",
+            tap.as_raw_fd()
+        );
+    }
+
+    let mut arguments: Vec<_> = words.split(' ').map(String::from).collect();
+    arguments.extend([
+        "-kernel".into(),
+        machine.kernel.clone(),
+        "-initrd".into(),
+        machine.initramfs.clone(),
+        "-append".into(),
+        format!(
+            "console={console} {CMDLINE} {} rdinit={} --guest",
+            options.cmdline, machine.init
+        ),
+    ]);
+    arguments
+}
