@@ -179,14 +179,36 @@ fn with_the_setting_off_pods_run_without_labels() {
 
 #[test]
 #[ignore = "needs a kernel that enforces SELinux, which the host debian13-selinux has"]
+fn turning_the_setting_on_opens_no_older_pods_volume_to_other_pods() {
+    on_enforcing_host(false, |cri| {
+        write("/srv/older/file", "secret");
+        let older = cri.run_pod(pod("older"));
+        write("/etc/nacelle/config.toml", "selinux = true");
+        sh("systemctl restart nacelle");
+        cri.wait_until_serving();
+
+        let owner = app("owner", "cp /data/file /dev/shm; cat /dev/shm/file")
+            .mounting(relabelled("/srv/older"));
+        assert_eq!(cri.output_of(&older, owner), "secret");
+        let stranger =
+            app("stranger", "cat /data/file 2>&1 || true").mounting(volume("/srv/older", "/data"));
+        let refused = cri.output_of(&cri.run_pod(pod("newer")), stranger);
+        assert!(refused.contains("Permission denied"), "{refused}");
+    });
+}
+
+#[test]
+#[ignore = "needs a kernel that enforces SELinux, which the host debian13-selinux has"]
 fn a_program_without_its_label_is_found_and_mended_while_a_pod_runs() {
     on_enforcing_host(false, |cri| {
         cri.run_pod(pod("running"));
         sh("chcon --type bin_t /usr/bin/nacelle-stage1; systemctl restart nacelle");
         assert!(label_of("/run/nacelle/stage1/*/*").contains(":bin_t:"));
         let (code, findings, _) = cli::run("nacelle doctor");
-        sh("/usr/share/nacelle/load-selinux-policy /usr/bin; systemctl restart nacelle");
+        let remedy = "/usr/share/nacelle/load-selinux-policy /usr/bin";
+        sh(&format!("{remedy}; systemctl restart nacelle"));
         assert_eq!(code, 1);
+        assert!(findings.contains(remedy), "{findings}");
         assert!(
             findings.contains("nacelle-stage1 has the label system_u:object_r:bin_t:s0"),
             "{findings}"

@@ -124,10 +124,12 @@ impl SeLinux {
             );
         }
 
-        let level = if level.is_empty() {
-            pod_level.unwrap_or_default()
-        } else {
-            level
+        let level = match pod_level {
+            _ if !level.is_empty() => level,
+            Some(pod_level) => pod_level,
+            // The pod is a virtual machine, or was started with the setting off. The policy's own
+            // level would not do, because every other pod may read files that have it.
+            None => return Ok(None),
         };
         let files = replace_parts(&defaults.files, [user, "", "", level]);
         check_known(&files)?;
@@ -325,6 +327,13 @@ mod tests {
         let security = asking("container_t", "s0:c1,c2");
         assert_eq!(off.level_for(&security.selinux, &"0".repeat(64)), None);
         assert_eq!(off.contexts_for(&security, None).unwrap(), None);
+    }
+
+    #[test]
+    fn an_app_gets_no_label_if_neither_it_nor_its_pod_has_a_level() {
+        for security in [asking("", ""), asking("container_t", "")] {
+            assert_eq!(active().contexts_for(&security, None).unwrap(), None);
+        }
     }
 
     #[test]
