@@ -52,6 +52,16 @@ impl Build {
     }
 }
 
+/// A package manager does nothing with a package whose version is installed already.
+#[test]
+fn this_build_has_a_higher_version_than_the_last_release() {
+    let [released, current] = [Released, Current].map(|build| {
+        let line = build.cli("--version");
+        line.split(' ').nth(1).unwrap().to_owned()
+    });
+    sh(&format!("dpkg --compare-versions {current} gt {released}"));
+}
+
 /// Makes the node one on which only `build` has ever run, and pulls busybox with it.
 fn begin_with(node: &mut Node, build: Build) {
     node.kill_daemon();

@@ -82,6 +82,13 @@ pub fn run(packages: &Path, first: Method) {
     assert_ne!(daemon_pid(), old_daemon);
     assert_eq!(pids_of_pod(), pids);
 
+    if matches!(first, Method::Deb | Method::Rpm) {
+        first.remove();
+        assert_eq!(daemon_pid(), "0");
+        first.install(packages);
+        assert_eq!(pids_of_pod(), pids);
+    }
+
     // cargo's supervisor is linked dynamically and the packages' statically, so the change always
     // brings a different build.
     let other = if first == Method::Cargo {
