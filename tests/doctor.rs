@@ -92,33 +92,76 @@ fn the_cluster_networks_plugins_must_exist_and_know_its_version() {
     });
 }
 
+/// Adds the flavour `other`, which is `kvm` with another program for `key`.
+fn replace_program(key: &str, program: &str) {
+    sh(&format!(
+        "cd /etc/nacelle/stage1.d
+         sed 's|^{key} = .*|{key} = \"{program}\"|' kvm.toml >other.toml"
+    ));
+}
+
+/// Writes a script that can run in QEMU's jail, which has no `/bin`.
+fn write_jailed_script(path: &str, script: &str) {
+    write_script(path, script);
+    sh(&format!("sed -i '1s|/bin/sh|/usr/bin/sh|' {path}"));
+}
+
 #[test]
-fn qemu_and_the_file_server_are_started_with_a_pods_arguments() {
+fn qemu_and_the_file_server_are_started_as_for_a_pod() {
     in_node(Init::Systemd, |_| {
         flavour::build(&nacelle(), "kvm", "--accel tcg");
         assert_eq!(finding("flavour kvm")["detail"], "can run");
 
-        // Each of these says its version, and rejects what a pod would ask of it.
-        write_script(
-            "/run/picky",
-            r#"[ "$1" = --version ] || { echo "unknown option $1" >&2; exit 1; }"#,
-        );
-        for (key, program, words) in [
-            ("qemu", "/run/picky", "/run/picky: unknown option -machine"),
-            (
-                "virtiofsd",
-                "/run/picky",
-                "/run/picky: unknown option --rlimit-nofile",
-            ),
-            ("qemu", "/absent", "install the package qemu-system-"),
-            ("virtiofsd", "/absent", "install the package virtiofsd"),
-        ] {
-            sh(&format!(
-                "cd /etc/nacelle/stage1.d
-                 sed 's|^{key} = .*|{key} = \"{program}\"|' kvm.toml >other.toml"
-            ));
-            assert_warns("flavour other", words);
+        write_jailed_script("/run/picky", r#"echo "unknown options $*" >&2; exit 1"#);
+        replace_program("qemu", "/run/picky");
+        assert_warns("flavour other", "/run/picky: unknown options -machine");
+        assert_warns("flavour other", "-device virtio-net-pci");
+
+        // A pod's QEMU is not root, and sees little but `/usr`.
+        write("/run/firmware", "");
+        for need in ["[ -e /run/firmware ]", "[ $(id -u) = 0 ]"] {
+            write_jailed_script("/run/needy", need);
+            sh("/run/needy");
+            replace_program("qemu", "/run/needy");
+            assert_warns("flavour other", "/run/needy: exit status: 1");
+        }
+
+        for (key, package) in [("qemu", "qemu-system-"), ("virtiofsd", "virtiofsd")] {
+            replace_program(key, "/absent");
+            assert_warns("flavour other", &format!("install the package {package}"));
         }
         assert_eq!(sh("pgrep -c 'qemu|virtiofsd' || true"), "0");
+    });
+}
+
+#[test]
+fn each_of_the_two_file_servers_gets_only_its_own_options() {
+    in_node(Init::Systemd, |_| {
+        flavour::build(&nacelle(), "kvm", "--accel tcg");
+        replace_program("virtiofsd", "/run/server");
+        for (version, own, foreign) in [
+            ("virtiofsd version 7.2.0", " -olog_level=err ", " --log"),
+            ("virtiofsd 1.13.2", " --log-level=error ", " -o"),
+        ] {
+            let script =
+                format!(r#"[ "$1" != --version ] || exec echo {version}; echo "$*" >&2; exit 1"#);
+            write_script("/run/server", &script);
+            let detail = finding("flavour other")["detail"].to_string();
+            assert!(
+                detail.contains(own) && !detail.contains(foreign),
+                "{detail}"
+            );
+        }
+    });
+}
+
+#[test]
+fn qemu_is_found_where_rhel_installs_it() {
+    in_node(Init::Systemd, |_| {
+        sh("mkdir /var/upper /var/work
+            mount -t overlay -o lowerdir=/usr,upperdir=/var/upper,workdir=/var/work overlay /usr
+            mv /usr/bin/qemu-system-$(uname -m) /usr/libexec/qemu-kvm");
+        flavour::build(&nacelle(), "kvm", "--accel tcg");
+        assert_eq!(finding("flavour kvm")["detail"], "can run");
     });
 }

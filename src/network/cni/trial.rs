@@ -19,9 +19,18 @@ struct Versions {
 }
 
 impl Cni {
-    /// Asks each plugin of the node's network, or of the CLI's, whether it knows the version of the
-    /// configuration. Returns the plugins' names.
-    pub async fn try_plugins(&self, for_cli: bool) -> Result<BTreeSet<String>> {
+    /// Tries the plugins of the network that kubelet's pods use, and returns their names.
+    pub async fn try_node_plugins(&self) -> Result<BTreeSet<String>> {
+        self.try_plugins(false).await
+    }
+
+    /// Tries the plugins of the network that `nacelle run` uses, and returns their names.
+    pub async fn try_cli_plugins(&self) -> Result<BTreeSet<String>> {
+        self.try_plugins(true).await
+    }
+
+    /// Asks each of a network's plugins whether it knows the version of the configuration.
+    async fn try_plugins(&self, for_cli: bool) -> Result<BTreeSet<String>> {
         let network = self.load_network(for_cli)?;
         let mut names = BTreeSet::new();
         for plugin in with_address_plugins(&network) {

@@ -4,6 +4,7 @@
 mod node;
 mod programs;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -20,18 +21,36 @@ use crate::network::Cni;
 #[derive(Serialize)]
 struct Finding {
     check: String,
-    /// This is `ok`, `warning` if some pods cannot run, or `failed`.
-    state: &'static str,
+    state: State,
     detail: String,
     /// What to do about it. This is empty if the state is `ok`.
     remedy: String,
 }
 
-fn finding(check: &str, outcome: Result<String>, severity: &'static str, remedy: &str) -> Finding {
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Ok,
+    /// Some pods cannot run.
+    Warning,
+    Failed,
+}
+
+impl State {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+fn finding(check: &str, outcome: Result<String>, severity: State, remedy: &str) -> Finding {
     match outcome {
         Ok(detail) => Finding {
             check: check.into(),
-            state: "ok",
+            state: State::Ok,
             detail,
             remedy: String::new(),
         },
@@ -52,7 +71,10 @@ pub async fn run(cli: &Cli) -> Result<ExitCode> {
     findings.extend(flavour_findings(&config)?);
     cli.show(&findings, || render(&findings))?;
 
-    if findings.iter().any(|finding| finding.state == "failed") {
+    if findings
+        .iter()
+        .any(|finding| finding.state == State::Failed)
+    {
         Ok(ExitCode::FAILURE)
     } else {
         Ok(ExitCode::SUCCESS)
@@ -68,59 +90,70 @@ async fn node_findings(cli: &Cli, config: &Config) -> Vec<Finding> {
         finding(
             "daemon",
             pods.map(|pods| format!("it answers; pods: {}", pods.len())),
-            "failed",
+            State::Failed,
             "systemctl start nacelle; journalctl -u nacelle says why it stopped",
         ),
         finding(
             "kernel",
             node::check_kernel(),
-            "failed",
+            State::Failed,
             "boot Linux 5.12 or later, with overlayfs, seccomp and namespaces",
         ),
         finding(
             "cgroups",
             node::check_cgroups(),
-            "warning",
+            State::Warning,
             "boot with systemd.unified_cgroup_hierarchy=1, and without cgroup_disable",
         ),
         finding(
             "systemd",
             node::check_systemd(),
-            "warning",
+            State::Warning,
             "start dbus.service, or use --launcher direct with kubelet's cgroupfs driver",
         ),
         finding(
             "SELinux",
             node::check_selinux(config.selinux),
-            "failed",
-            "install container-selinux, or selinux-policy-default on Debian; \
-             then run share/nacelle/load-selinux-policy, and restart the daemon",
+            State::Failed,
+            &selinux_remedy(),
         ),
         finding(
             "store",
             node::check_store(&config.root),
-            "failed",
+            State::Failed,
             "put the root on ext4 or xfs with room to spare; `nacelle image gc` frees some",
         ),
         finding(
             "records",
             node::check_records(&dirs.damaged()),
-            "warning",
+            State::Warning,
             "the daemon's log says what each was; delete them once you have looked",
         ),
         finding(
             "user namespaces",
             node::check_user_namespaces(&config.root),
-            "warning",
+            State::Warning,
             "for hostUsers: false, use Linux 6.3 or later, with user.max_user_namespaces above 0",
         ),
         finding(
             "supervisors",
             supervisors,
-            "warning",
+            State::Warning,
             "they keep working; make those pods anew to get this build's fixes",
         ),
     ]
+}
+
+fn selinux_remedy() -> String {
+    let program = std::env::current_exe().unwrap_or_default();
+    let program_dir = program.parent().unwrap_or(Path::new("/usr/bin"));
+    let script = program_dir.with_file_name("share/nacelle/load-selinux-policy");
+    format!(
+        "install container-selinux, or selinux-policy-default on Debian; \
+         then run `{} {}`, and restart the daemon",
+        script.display(),
+        program_dir.display()
+    )
 }
 
 async fn program_findings(config: &Config) -> Vec<Finding> {
@@ -137,31 +170,31 @@ async fn program_findings(config: &Config) -> Vec<Finding> {
         finding(
             "CNI plugins",
             programs::check_cli_plugins(&cni).await,
-            "warning",
+            State::Warning,
             "install the package containernetworking-plugins",
         ),
         finding(
             "CNI network",
             programs::check_network(&cni).await,
-            "warning",
+            State::Warning,
             "install the cluster's network add-on; until then, kubelet's pods need hostNetwork",
         ),
         finding(
             "iptables",
             programs::check_iptables(),
-            "warning",
+            State::Warning,
             "install the package iptables, or iptables-nft on Fedora and RHEL",
         ),
         finding(
             "tc",
             programs::check_tc(),
-            "warning",
+            State::Warning,
             "for `nacelle net`, install the package iproute2, or iproute-tc on Fedora and RHEL",
         ),
         finding(
             "AppArmor",
             programs::check_apparmor(),
-            "warning",
+            State::Warning,
             "install the package apparmor, or apparmor-parser on SUSE",
         ),
     ];
@@ -169,7 +202,7 @@ async fn program_findings(config: &Config) -> Vec<Finding> {
         findings.push(finding(
             "rootless",
             programs::check_rootless(),
-            "warning",
+            State::Warning,
             "to run a daemon without root, install the packages uidmap and slirp4netns",
         ));
     }
@@ -186,7 +219,7 @@ fn flavour_findings(config: &Config) -> Result<Vec<Finding>> {
         let outcome = flavours
             .find(&name)
             .and_then(|flavour| programs::check_flavour(&flavour));
-        findings.push(finding(&check, outcome, "warning", &remedy));
+        findings.push(finding(&check, outcome, State::Warning, &remedy));
     }
     Ok(findings)
 }
@@ -194,7 +227,7 @@ fn flavour_findings(config: &Config) -> Result<Vec<Finding>> {
 fn render(findings: &[Finding]) -> String {
     let mut table = Table::titled("CHECK,STATE,DETAIL");
     for finding in findings {
-        table.row([&finding.check, finding.state, &finding.detail]);
+        table.row([&finding.check, finding.state.name(), &finding.detail]);
         if !finding.remedy.is_empty() {
             table.row([" ", " ", &format!("-> {}", finding.remedy)]);
         }

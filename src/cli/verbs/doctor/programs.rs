@@ -12,14 +12,14 @@ use crate::support::text;
 
 /// Starts the plugins of the network that `nacelle run` uses.
 pub async fn check_cli_plugins(cni: &Cni) -> Result<String> {
-    let names = Vec::from_iter(cni.try_plugins(true).await?);
+    let names = Vec::from_iter(cni.try_cli_plugins().await?);
     Ok(format!("{} run", names.join(", ")))
 }
 
 /// Starts the plugins of the network that kubelet's pods use.
 pub async fn check_network(cni: &Arc<Cni>) -> Result<String> {
     cni.check().await?;
-    cni.try_plugins(false).await?;
+    cni.try_node_plugins().await?;
     Ok("ready".into())
 }
 

@@ -5,7 +5,7 @@ use std::fs::{File, Permissions};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use linux::paths::{self, Kind};
@@ -54,15 +54,7 @@ impl Jail {
         })
     }
 
-    /// Returns the path of the kernel for a process that has inherited the jail without entering it.
-    pub fn kernel_from_outside(&self, options: &Options) -> PathBuf {
-        match self.unpacked_kernel {
-            Some(_) => paths::through_proc(&self.root).join(KERNEL),
-            None => options.kernel.clone(),
-        }
-    }
-
-    /// Makes the jail the root of this process, which must be alone in its mount namespace.
+    /// Makes the jail the root of the calling thread, which must be alone in its mount namespace.
     pub fn enter(&self, options: &Options) -> Result<()> {
         let mut trees = Vec::new();
         for path in SYSTEM_PATHS.map(Path::new) {

@@ -91,16 +91,21 @@ pub fn start_qemu(
         jail.as_fd(),
     ]);
 
-    let id = if linux::users::is_rootless() {
-        NOBODY
-    } else {
-        FIRST_QEMU_ID + std::process::id()
-    };
+    let id = qemu_user();
     spawn(environment, &options.qemu, &arguments, &inherited, || {
         jail.enter(options)?;
         fcntl_setfd(jail, FdFlags::CLOEXEC)?;
         become_user(id)
     })
+}
+
+/// Returns the user and group ID for a QEMU that this process starts.
+pub fn qemu_user() -> u32 {
+    if linux::users::is_rootless() {
+        NOBODY
+    } else {
+        FIRST_QEMU_ID + std::process::id()
+    }
 }
 
 fn guest_memory_mib(cgroup: &Cgroup, options: &Options, pod: &Pod) -> u64 {
@@ -156,6 +161,13 @@ fn spawn(
     child.with_context(|| format!("start {}", program.display()))
 }
 
+/// Gives the calling thread its own mount, network and IPC namespaces.
+pub fn leave_host_namespaces() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    Ok(mount_change("/", private)?)
+}
+
 /// The child's side of [`spawn`], which returns only if it fails.
 fn confine_and_execute(
     forked: &Forked,
@@ -174,11 +186,7 @@ fn confine_and_execute(
 
     environment.cgroup.enter_v1()?;
     linux::oom::set_score(0)?;
-    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
-    mount_change(
-        "/",
-        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
-    )?;
+    leave_host_namespaces()?;
     prepare()?;
     forked.reset_signals()?;
 

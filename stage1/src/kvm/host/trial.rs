@@ -1,59 +1,83 @@
 //! Starts the file server and QEMU with a pod's arguments, to find out whether they accept them.
-//! The machine is built and connected, but its processor never runs.
+//! QEMU runs in its jail. The machine is built and connected, but its processor never runs.
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use linux::sys::net::open_tap;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::jail::Jail;
+use super::jail::{INITRAMFS, Jail, KERNEL};
 use super::options::Options;
-use super::{file_server, qemu};
+use super::{file_server, programs, qemu};
+use crate::kvm::messages::Interface;
 
 /// Fails with a program's own message if it cannot serve this flavour. This needs root.
 pub fn try_programs(options: &Options) -> Result<()> {
     let jail = Jail::create(options)?;
     let (listener, files) = file_server::connect_ahead(&jail)?;
     let arguments = file_server::arguments(&options.virtiofsd, &listener)?;
-    let mut server = Program::start(&options.virtiofsd, &arguments, &[listener.as_fd()])?;
+    let mut server = Program::start(&options.virtiofsd, &arguments, &[listener.as_fd()], 0)?;
     // With this copy closed, QEMU notices if the server has ended.
     drop(listener);
+
+    // A thread of its own enters the jail, so that the rest of this process stays outside.
+    let outcome = std::thread::scope(|scope| {
+        let thread = scope.spawn(|| try_qemu(options, &jail, files));
+        thread
+            .join()
+            .map_err(|_| anyhow!("the trial has panicked"))?
+    });
+    // The server ends with its connection. If it has failed, that is why QEMU has.
+    if outcome.is_err() {
+        server.wait(options)?;
+    }
+    outcome
+}
+
+fn try_qemu(options: &Options, jail: &Jail, files: UnixStream) -> Result<()> {
+    programs::leave_host_namespaces().context("create QEMU's namespaces")?;
+    let taps = [open_tap("trial").context("create a tap device")?];
+    let interface = Interface {
+        mac: vec![2, 0, 0, 0, 0, 1],
+        ..Interface::default()
+    };
+    jail.enter(options).context("enter QEMU's root")?;
 
     let (console, _console_end) = UnixStream::pair()?;
     let (serial, _serial_end) = UnixStream::pair()?;
     let machine = qemu::Machine {
         memory_mib: options.memory_mib,
         cpus: options.cpus,
-        kernel: jail.kernel_from_outside(options).display().to_string(),
-        initramfs: options.initramfs.display().to_string(),
+        kernel: format!("/{KERNEL}"),
+        initramfs: format!("/{INITRAMFS}"),
         init: jail.init,
         console: &console,
         serial: &serial,
         files: &files,
-        interfaces: &[],
-        taps: &[],
+        interfaces: &[interface],
+        taps: &taps,
     };
     let mut arguments = qemu::arguments(options, &machine);
     arguments.extend(["-S", "-monitor", "stdio"].map(String::from));
-    let inherited = [console.as_fd(), serial.as_fd(), files.as_fd(), jail.as_fd()];
-    let mut qemu = Program::start(&options.qemu, &arguments, &inherited)?;
+    let inherited = [
+        console.as_fd(),
+        serial.as_fd(),
+        files.as_fd(),
+        taps[0].as_fd(),
+    ];
+    let user = programs::qemu_user();
+    let mut qemu = Program::start(&options.qemu, &arguments, &inherited, user)?;
     qemu.send("quit\n");
-    let timeout = Duration::from_secs(options.boot_timeout_seconds);
-    let outcome = qemu.wait(timeout);
-
-    // The server ends with its connection. If it has failed, that is why QEMU has.
-    drop((qemu, files));
-    if outcome.is_err() {
-        server.wait(timeout)?;
-    }
-    outcome
+    qemu.wait(options)
 }
 
 /// A running program, which is killed when this is dropped.
@@ -64,7 +88,12 @@ struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    fn start(path: &'a Path, arguments: &[String], inherited: &[BorrowedFd<'_>]) -> Result<Self> {
+    fn start(
+        path: &'a Path,
+        arguments: &[String],
+        inherited: &[BorrowedFd<'_>],
+        user: u32,
+    ) -> Result<Self> {
         let messages = File::from(memfd_create("messages", MemfdFlags::CLOEXEC)?);
         for fd in inherited {
             fcntl_setfd(fd, FdFlags::empty())?;
@@ -72,6 +101,8 @@ impl<'a> Program<'a> {
         let child = Command::new(path)
             .args(arguments)
             .env_clear()
+            .uid(user)
+            .gid(user)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(messages.try_clone()?)
@@ -92,7 +123,8 @@ impl<'a> Program<'a> {
     }
 
     /// Waits for the program to end, and fails unless it has succeeded.
-    fn wait(&mut self, timeout: Duration) -> Result<()> {
+    fn wait(&mut self, options: &Options) -> Result<()> {
+        let timeout = Duration::from_secs(options.boot_timeout_seconds);
         let deadline = Instant::now() + timeout;
         while Instant::now() < deadline {
             match self.child.try_wait()? {
