@@ -36,7 +36,8 @@ as_root() {
   fi
 }
 
-# need_packages NAME...: installs the Debian packages that are missing, without starting their services.
+# need_packages NAME...: installs the Debian packages that are missing, without starting their services. It fails
+# if that would remove another package.
 need_packages() {
   local name missing=() policy=/usr/sbin/policy-rc.d ours=false status=0
   command -v dpkg-query >/dev/null || die "this needs Debian or Ubuntu, to install: $*"
@@ -51,7 +52,8 @@ need_packages() {
     ours=true
   fi
   as_root apt-get update -qq &&
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null ||
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-remove --no-install-recommends \
+      "${missing[@]}" >/dev/null ||
     status=$?
   if $ours; then as_root rm "$policy"; fi
   ((status == 0)) || die "cannot install ${missing[*]}"
@@ -82,6 +84,7 @@ need_cluster() {
 # remove_cluster NAME. The gateway goes first, so that a suite that runs there cannot take the loss of the other nodes
 # for a failure.
 remove_cluster() {
-  local role
-  for role in gateway control worker1 worker2; do as_root "$repo/hack/node" down "$1-$role"; done
+  local role status=0
+  for role in gateway control worker1 worker2; do as_root "$repo/hack/node" down "$1-$role" || status=1; done
+  return "$status"
 }

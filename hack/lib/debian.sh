@@ -19,7 +19,9 @@ own_apt() {
 
 # Prints the sources for $suite, from the archives that this machine gets its own release from.
 write_sources() {
-  local archive release name
+  local archive release name components=main
+  # Ubuntu keeps some of the tests' packages, such as podman, outside of main.
+  if grep -qx ID=ubuntu /etc/os-release; then components+=' universe'; fi
   # shellcheck disable=SC2016 # apt expands these.
   apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' 'Identifier: Packages' | sort -u |
     while read -r archive release; do
@@ -27,7 +29,7 @@ write_sources() {
       # Other vendors call their archives "stable" too.
       if [[ $name == *stable && $archive == */debian?(-security)/ ]]; then release=${release/$name/$own_suite}; fi
       if [[ $release == "$own_suite"?(-updates|-security) ]]; then
-        echo "deb $archive ${release/$own_suite/$suite} main"
+        echo "deb $archive ${release/$own_suite/$suite} $components"
       fi
     done
 }

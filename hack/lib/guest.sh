@@ -1,4 +1,11 @@
-# What runs inside the guests of hack/vm, which copies these functions into them.
+# What runs inside the guests of hack/vm, which copies these functions into them. It also copies these variables:
+#   repo, cache     the checkout and the cache
+#   own_dirs        the directories that a test host sees, each under an overlay
+#   cross           such as -arm64, for a guest of another architecture
+#   kernel, busybox what the guest has booted from
+#   package         the .deb that a test host installs
+#   share           the directory whose changes are kept, if any
+#   directory       where the command runs
 # shellcheck shell=bash
 # shellcheck disable=SC2154 # hack/vm copies the variables too.
 

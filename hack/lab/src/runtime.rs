@@ -166,6 +166,8 @@ pub fn containerd_config(socket: &str, oci_runtime: &Path, systemd_cgroups: bool
     };
     let config = format!(
         "version = 3
+         # This plugin writes to /opt, which a test node shares with its machine.
+         disabled_plugins = ['io.containerd.internal.v1.opt']
          grpc.address = '{socket}'
          [plugins.'io.containerd.cri.v1.images'.registry]
          config_path = '{CERTS_DIR}'

@@ -60,11 +60,13 @@ impl Runtime {
         ));
     }
 
-    /// Stops the runtime's service, and deletes its unit.
+    /// Stops the runtime's service, and deletes its unit, its settings and nacelle's programs. Its
+    /// images stay.
     pub fn remove(self, node: &Machine) {
         let service = self.service();
         node.sh(&format!(
-            "systemctl stop {service}; rm {UNIT_DIR}/{service}.service; systemctl daemon-reload"
+            "systemctl stop {service}; rm {UNIT_DIR}/{service}.service; systemctl daemon-reload
+             rm -f /etc/{service}/config.toml /usr/local/bin/nacelle{{,-stage1}}"
         ));
     }
 }

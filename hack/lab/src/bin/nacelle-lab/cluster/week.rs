@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{Cluster, Images, Machine, Runtime};
 
 /// What a runtime that has been removed can leave on a node, besides the leftovers of a pod.
-const RUNTIME_PROBES: [(&str, &str); 4] = [
+const RUNTIME_PROBES: [(&str, &str); 5] = [
     (
         "unit",
         "systemctl list-units --all --plain --no-legend 'cri-containerd-*'",
@@ -23,6 +23,11 @@ const RUNTIME_PROBES: [(&str, &str); 4] = [
     (
         "cgroup",
         "find /sys/fs/cgroup -type d -name 'cri-containerd-*'",
+    ),
+    // containerd names the directories of pods, containers and tasks by their IDs.
+    (
+        "directory",
+        "find /{run,var/lib}/containerd/*.{task,cri,shim} -type d 2>/dev/null | grep -E '/[0-9a-f]{64}$'",
     ),
 ];
 
@@ -67,6 +72,9 @@ pub fn run(cluster: &Cluster) {
             settings_now.lines().any(|line| line == setting),
             "{setting} has changed"
         );
+    }
+    if !kernel_settings.contains("nf_conntrack_max") {
+        println!("==> skipped the settings of nf_conntrack, which was not loaded at the start");
     }
     println!("==> nothing of either runtime is left, and the kernel's settings are unchanged");
 }
@@ -142,6 +150,10 @@ fn assert_serves(cluster: &Cluster, node: &Machine, runtime: Runtime) {
     lab::eventually(&format!("{} answers", node.name), || {
         requests(cluster)[earlier..].contains(&answer)
     });
+    // The end of the week checks this too, but cannot tell at which step a request has failed.
+    let mut failed = requests(cluster);
+    failed.retain(|request| !request.starts_with("ok "));
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 /// Returns a line for each of the node's web servers, with its ID, its restarts and its start time.
@@ -183,7 +195,14 @@ fn upgrade_in_place(cluster: &Cluster, node: &Machine) {
 
 /// Changes the runtime of a node that is drained, and has the web servers spread over it again.
 fn change_runtime(cluster: &Cluster, node: &Machine, from: Runtime, to: Runtime) {
-    node.sh("systemctl stop kubelet; crictl rmp --all --force");
+    node.sh("systemctl stop kubelet");
+    if from == Runtime::Containerd {
+        node.sh("crictl rmp --all --force");
+    } else {
+        node.sh(
+            "nacelle list -o json | jq -r '.[].id' | xargs --no-run-if-empty nacelle rm --force",
+        );
+    }
     from.remove(node);
     assert_nothing_is_left(node);
 

@@ -17,6 +17,8 @@ use crate::cluster::{Cluster, Images, KUBECONFIG, Runtime};
 /// How many specs a batch has. A killed run loses at most one batch.
 const PARALLEL_BATCH: usize = 110;
 const SERIAL_BATCH: usize = 10;
+/// The file in the output directory that says which programs the results are of.
+const BUILD_FILE: &str = "conformance-build";
 
 /// The arguments of `nacelle-lab kubernetes`.
 #[derive(clap::Args)]
@@ -55,7 +57,11 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         run_batch(&cluster, &batch, arguments);
     }
 
-    let specs: Vec<_> = read_batches(output).into_values().collect();
+    let mut finished = read_batches(output);
+    let specs: Vec<_> = selected
+        .iter()
+        .map(|spec| finished.remove(&spec.name).unwrap())
+        .collect();
     write(
         output.join("junit.xml"),
         report::junit("Kubernetes e2e suite", &specs),
@@ -68,22 +74,43 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     }
 }
 
-/// Empties the output directory, unless it holds an unfinished run of the same build. This program
-/// counts as a part of the build, since it makes the images.
+/// Deletes the results in the output directory, unless they are of an unfinished run of the same
+/// build.
 fn forget_unless_resumable(arguments: &Arguments) {
     let output = &arguments.output;
+    let build = describe_build(arguments);
+    if let Ok(earlier_build) = fs::read_to_string(output.join(BUILD_FILE)) {
+        if output.join("junit.xml").exists() {
+            fs::remove_dir_all(output).unwrap();
+        } else if earlier_build != build {
+            println!("==> starting over, since the unfinished run was of other programs");
+            fs::remove_dir_all(output).unwrap();
+        }
+    }
+    write(output.join(BUILD_FILE), build);
+}
+
+/// Returns a text that changes with any program that takes part in the run. This one is among them,
+/// since it makes the images.
+fn describe_build(arguments: &Arguments) -> String {
     let programs = if arguments.runtime == Runtime::Nacelle {
         "nacelle{,-stage1,-lab}"
     } else {
         "nacelle-lab"
     };
     let dir = lab::node::nacelle().with_file_name("");
-    let build = sh(&format!("cd '{}'; sha256sum {programs}", dir.display()));
-    let earlier_build = fs::read_to_string(output.join("build")).unwrap_or_default();
-    if earlier_build != build || output.join("junit.xml").exists() {
-        fs::remove_dir_all(output).unwrap();
+    let mut build = sh(&format!("cd '{}'; sha256sum {programs}", dir.display()));
+
+    let runtime_tools: &[&str] = match arguments.runtime {
+        Runtime::Nacelle => &[],
+        Runtime::Released => &["released"],
+        Runtime::Containerd => &["containerd", "runc"],
+    };
+    for name in ["e2e.test", "kubelet"].iter().chain(runtime_tools) {
+        // A tool's real path has its version.
+        build += &format!("\n{}", tool(name).canonicalize().unwrap().display());
     }
-    write(output.join("build"), build);
+    build
 }
 
 /// Returns the specs that the arguments select, which it learns from a dry run.

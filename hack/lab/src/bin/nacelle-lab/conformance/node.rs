@@ -15,7 +15,7 @@ use super::report;
 /// stand-in can have.
 const NEEDS_THE_INTERNET: &str = "public image with digest";
 
-/// The groups of node e2e's Serial specs that `--serial` runs.
+/// The groups of node e2e's Serial specs that `--serial` runs, unless `--focus` names others.
 const SERIAL_GROUPS: &str =
     r"\] (\w*Eviction\w*|ImageGC\w*|\w*GarbageCollect|Restart|SystemNodeCriticalPod) ";
 /// These specs use up process IDs, which a test node shares with its machine.
@@ -81,6 +81,7 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
         let log = sh(&format!("tail '{}/suite.log'", arguments.output.display()));
         panic!("the suite did not run:\n{log}");
     };
+    assert!(!specs.is_empty(), "no spec matches {:?}", arguments.focus);
     report::summarize(&specs);
     if status.success() {
         ExitCode::SUCCESS
@@ -90,13 +91,13 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
 }
 
 fn start_runtime(arguments: &Arguments, nacelle: &Path) {
-    // The suite's RuntimeClass specs ask for a runtime handler named test-handler.
     // critest runs its SELinux specs wherever SELinux is active.
     let selinux = Path::new("/sys/fs/selinux/enforce").exists();
     if selinux {
         // Debian's policy otherwise denies containers most of the capabilities that they have.
         sh("setsebool container_use_host_all_caps on");
     }
+    // The suite's RuntimeClass specs ask for a runtime handler named test-handler.
     write(
         "/etc/nacelle/config.toml",
         format!("handler-alias = ['test-handler=ns']\nselinux = {selinux}"),
@@ -226,9 +227,13 @@ fn node_e2e(arguments: &Arguments) -> Command {
 /// Returns the flags that tell Ginkgo which of node e2e's specs to run, and how many at once.
 fn node_e2e_selection(arguments: &Arguments) -> Vec<String> {
     if arguments.serial {
+        let focus = match arguments.focus.as_str() {
+            "" => SERIAL_GROUPS,
+            own => own,
+        };
         let mut flags = vec![
             "--label-filter=Serial && !Flaky".into(),
-            format!("--focus={SERIAL_GROUPS}.*(?:{})", arguments.focus),
+            format!("--focus={focus}"),
         ];
         if !lab::node::is_emulated() {
             println!("==> skipping {ONLY_IN_THE_VM}, which needs --vm: it uses up process IDs");
