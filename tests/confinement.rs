@@ -291,9 +291,15 @@ fn a_shared_pid_namespace_has_an_init_that_reaps_and_holds_nothing() {
     in_node(Init::Systemd, |node| {
         let web =
             node.run_pod(pod("web").with(|pod| pod.namespaces().pid = NamespaceMode::Pod.into()));
+        // AppArmor's default profile would keep the app from the init.
+        let unconfined = SecurityProfile {
+            profile_type: ProfileType::Unconfined.into(),
+            ..SecurityProfile::default()
+        };
         let inspector = idle("inspector")
             .in_pid_namespace(NamespaceMode::Pod)
-            .with(|app| app.security().capabilities = capabilities(&["SYS_PTRACE"], &[], &[]));
+            .with(|app| app.security().capabilities = capabilities(&["SYS_PTRACE"], &[], &[]))
+            .with(|app| app.security().apparmor = Some(unconfined));
         let inspector = node.add(&web, inspector);
         assert_eq!(
             node.exec(

@@ -243,10 +243,7 @@ fn stalled_connections_to_a_port_cost_little_and_lose_nothing() {
 #[test]
 fn stalled_execs_in_a_virtual_machine_cost_little_and_lose_nothing() {
     in_node(Init::Systemd, |node| {
-        lab::flavour::build(&nacelle(), "kvm", "--accel tcg");
-        sh(
-            "sed -i 's/^boot-timeout-seconds.*/boot-timeout-seconds = 105/' /etc/nacelle/stage1.d/kvm.toml",
-        );
+        lab::flavour::build_bootable(&nacelle(), "kvm", "");
         let web = node.try_run_pod_as("kvm", pod("web")).unwrap();
         let id = node.add(&web, idle("app"));
         let before = private_kib(node, &web);

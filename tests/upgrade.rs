@@ -41,14 +41,9 @@ impl Build {
         cli::stdout_of(&format!("'{}' {arguments}", self.program().display()))
     }
 
-    /// Builds the emulated flavour `kvm` with this build's command line.
+    /// Builds the flavour `kvm` with this build's command line.
     fn build_kvm_flavour(self) {
-        flavour::build(&self.program(), "kvm", "--accel tcg");
-        // A boot can be slow, because other tests run their machines at the same time.
-        sh(
-            "sed -i 's/^boot-timeout-seconds.*/boot-timeout-seconds = 105/' \
-             /etc/nacelle/stage1.d/kvm.toml",
-        );
+        flavour::build_bootable(&self.program(), "kvm", "");
     }
 }
 

@@ -62,6 +62,8 @@ prepare_host() {
   ln -sfn "$kernel" "$cache/bin/kernel"
   ln -sf "$busybox" "$cache/bin/busybox-static"
   mkdir -p /disk/nodes
+  # systemd does not know this controller, so the test nodes, which are below system.slice, would lack it.
+  echo +hugetlb | tee /sys/fs/cgroup/{,system.slice/}cgroup.subtree_control >/dev/null
 
   ip link add eth0 up type veth peer name eth0-peer
   ip link set eth0-peer up

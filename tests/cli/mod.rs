@@ -333,7 +333,7 @@ fn a_pod_whose_del_can_never_succeed_can_be_abandoned() {
 #[test]
 fn run_in_a_virtual_machine_exits_as_the_app_does_or_with_the_panic() {
     in_node(Init::Systemd, |node| {
-        flavour::build(&lab::node::nacelle(), "kvm", "--accel tcg");
+        flavour::build_bootable(&lab::node::nacelle(), "kvm", "");
         node.publish(
             "lab/other:latest",
             &Image::busybox().layer(Layer::default().file("mark", "")),

@@ -9,10 +9,7 @@ use serde_json::json;
 /// Builds the flavour `kvm` with hardware acceleration, which is the default.
 fn build_accelerated(boot_timeout_seconds: u32) {
     flavour::build(&nacelle(), "kvm", "");
-    sh(&format!(
-        "sed -i 's/^boot-timeout.*/boot-timeout-seconds = {boot_timeout_seconds}/' \
-         /etc/nacelle/stage1.d/kvm.toml"
-    ));
+    flavour::set_boot_timeout("kvm", boot_timeout_seconds);
 }
 
 /// Checks that the pod runs the guest's kernel, and that QEMU uses KVM for it.
@@ -28,7 +25,7 @@ fn assert_runs_accelerated(node: &Node, pod: &Pod) {
 #[ignore = "needs a /dev/kvm that can run a guest, which the test VM has"]
 fn hardware_acceleration_runs_the_pod() {
     in_node(Init::Systemd, |node| {
-        build_accelerated(105);
+        build_accelerated(300);
         let web = node.try_run_pod_as("kvm", pod("web")).unwrap();
         assert_runs_accelerated(node, &web);
     });

@@ -17,7 +17,7 @@ fn under_kubelet_a_machine_and_a_namespace_pod_talk_to_each_other() {
         let cluster = Cluster::start(
             json!({"configMapAndSecretChangeDetectionStrategy": "Get", "syncFrequency": "3s"}),
         );
-        flavour::build(&nacelle(), "kvm", "--accel tcg");
+        flavour::build_bootable(&nacelle(), "kvm", "");
         cluster.add_runtime_class("kvm");
         cluster.kubectl("create configmap settings --from-literal colour=red");
 

@@ -11,7 +11,7 @@ use lab::api::*;
 use lab::client::Pod;
 use lab::node::nacelle;
 use lab::shell::{try_sh, until};
-use lab::{Node, flavour, sh};
+use lab::{Node, flavour};
 
 /// A script that serves the pod's hostname over HTTP.
 const SERVER: &str = "hostname >/var/www/index.html; exec httpd -f -h /var/www";
@@ -21,14 +21,9 @@ fn boot(node: &Node, config: PodSandboxConfig, flags: &str) -> Pod {
     boot_as(node, "kvm", config, flags)
 }
 
-/// Builds an emulated flavour named `name`, and runs a pod in it.
+/// Builds a flavour named `name`, and runs a pod in it.
 fn boot_as(node: &Node, name: &str, config: PodSandboxConfig, flags: &str) -> Pod {
-    flavour::build(&nacelle(), name, &format!("--accel tcg {flags}"));
-    // A boot can be slow, because other tests run their machines at the same time.
-    sh(&format!(
-        "sed -i 's/^boot-timeout-seconds.*/boot-timeout-seconds = 105/' \
-         /etc/nacelle/stage1.d/{name}.toml"
-    ));
+    flavour::build_bootable(&nacelle(), name, flags);
     node.try_run_pod_as(name, config).unwrap()
 }
 

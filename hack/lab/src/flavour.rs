@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::node::is_emulated;
 use crate::shell::{sh, tool};
 
 /// Returns the release of the flavours' kernel, as `uname -r` prints it in a guest.
@@ -17,5 +18,27 @@ pub fn build(nacelle: &Path, name: &str, flags: &str) {
     sh(&format!(
         "'{nacelle}' stage1 build --name {name} --kernel '{kernel}/boot/vmlinuz-{release}' \
          --modules '{kernel}/lib/modules/{release}' {flags}"
+    ));
+}
+
+/// Builds a flavour whose guests can boot here, even while other tests run theirs.
+///
+/// Most machines have no `/dev/kvm` that works, so the guests are emulated. On an emulated machine
+/// that would be far too slow, but its `/dev/kvm` does work.
+pub fn build_bootable(nacelle: &Path, name: &str, flags: &str) {
+    let (accelerator, seconds) = if is_emulated() {
+        ("kvm", 300)
+    } else {
+        ("tcg", 105)
+    };
+    build(nacelle, name, &format!("--accel {accelerator} {flags}"));
+    set_boot_timeout(name, seconds);
+}
+
+/// Changes how long the guests of the flavour `name` may take to boot.
+pub fn set_boot_timeout(name: &str, seconds: u32) {
+    sh(&format!(
+        "sed -i 's/^boot-timeout-seconds.*/boot-timeout-seconds = {seconds}/' \
+         /etc/nacelle/stage1.d/{name}.toml"
     ));
 }
