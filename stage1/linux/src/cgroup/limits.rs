@@ -160,13 +160,14 @@ fn set(file: &Path, value: &str) -> Result<()> {
     let Err(cause) = write(file, value) else {
         return Ok(());
     };
-    let code = if file.exists() {
-        Code::InvalidArgument
-    } else {
-        Code::FailedPrecondition
-    };
     let name = file.file_name().unwrap_or_default().display();
-    Err(cause).context_with_code(code, || format!("set the cgroup's {name} to {value}"))
+    let action = format!("set the cgroup's {name} to {value}");
+    if file.exists() {
+        return Err(cause).context_with_code(Code::InvalidArgument, || action);
+    }
+    Err(cause).context_with_code(Code::FailedPrecondition, || {
+        format!("{action}, which needs a kernel that has it, with its controller enabled")
+    })
 }
 
 fn add_v1_cpu_settings(dir: &Path, cpu: &LinuxCpu, settings: &mut Vec<Setting>) {
