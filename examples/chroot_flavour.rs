@@ -254,6 +254,8 @@ fn chroot_command(app: &App) -> Result<Command> {
         .collect();
 
     let mut command = Command::new("unshare");
+    // The PATH that systemd gives may lack /bin, where some images have their programs.
+    command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
     command.args(["--mount", "sh", "-ec", ENTER, "-"]);
     command.arg(&app.bundle).arg(layers.join(":"));
     if let Some(args) = spec["process"]["args"].as_array() {
