@@ -2,7 +2,7 @@
 
 use lab::api::{ContainerState, StatusRequest};
 use lab::cluster::{Cluster, container};
-use lab::node::{assert_refused, nacelle};
+use lab::node::{assert_refused, built};
 use lab::request::{app, idle, pod};
 use lab::shell::{repository, write};
 use lab::{Code, Init, call, in_node, sh};
@@ -54,7 +54,7 @@ fn fly_is_off_until_it_has_a_manifest_and_then_runs_under_kubelet() {
 #[test]
 fn an_outside_flavour_needs_no_change_in_the_daemon() {
     in_node(Init::Systemd, |node| {
-        let example = nacelle().with_file_name("examples/chroot_flavour");
+        let example = built("examples/chroot_flavour");
         write(
             "/etc/nacelle/stage1.d/chroot.toml",
             format!("executable = {example:?}\nfeatures = ['host-kernel', 'host-namespaces']"),
@@ -99,7 +99,7 @@ fn an_outside_flavour_needs_no_change_in_the_daemon() {
 #[test]
 fn an_outside_flavour_can_reuse_the_supervisor_with_an_engine_of_its_own() {
     in_node(Init::Systemd, |node| {
-        let example = nacelle().with_file_name("examples/audit_flavour");
+        let example = built("examples/audit_flavour");
         write(
             "/etc/nacelle/stage1.d/audit.toml",
             format!("executable = {example:?}\nfeatures = ['host-kernel', 'own-namespaces']"),

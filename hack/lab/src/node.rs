@@ -80,20 +80,29 @@ fn rerun_inside(init: Init) {
 /// Returns whether this runs on a test host, and not in one of its nodes. The host is thrown away
 /// like a node, and has nacelle's package installed.
 pub fn is_on_test_host() -> bool {
-    std::env::var_os("NACELLE_HOST").is_some_and(|name| !name.is_empty())
-        && std::env::var_os("NACELLE_NODE").is_none()
+    has_package() && std::env::var_os("NACELLE_NODE").is_none()
 }
 
-/// Returns the path of the nacelle under test. On a test host that is the package's. Elsewhere it
-/// is in this program's directory, or in one above it, because Cargo puts tests in `deps/`.
+/// Returns whether this runs on a test host or in one of its nodes.
+fn has_package() -> bool {
+    std::env::var_os("NACELLE_HOST").is_some_and(|name| !name.is_empty())
+}
+
+/// Returns the path of the nacelle under test. On a test host that is the package's.
 pub fn nacelle() -> PathBuf {
-    if is_on_test_host() {
+    if has_package() {
         return "/usr/bin/nacelle".into();
     }
+    built("nacelle")
+}
+
+/// Returns the path of a program that was built along with this one. It is in this program's
+/// directory, or in one above it, because Cargo puts tests in `deps/`.
+pub fn built(name: &str) -> PathBuf {
     std::env::current_exe()
         .unwrap()
         .ancestors()
-        .map(|dir| dir.join("nacelle"))
+        .map(|dir| dir.join(name))
         .find(|path| path.is_file())
         .unwrap()
 }
