@@ -22,6 +22,8 @@ enum Verb {
     Cluster(cluster::Arguments),
     /// Run the conformance suite for clusters, on a cluster of its own
     Kubernetes(conformance::kubernetes::Arguments),
+    /// Run node e2e's Serial specs, each in a node of its own
+    NodeE2eSerial(conformance::serial::Arguments),
     /// In a node: run one of Kubernetes' suites for a single node
     Conformance(conformance::node::Arguments),
     /// In a node: run a pod of two apps and show their output
@@ -58,6 +60,7 @@ fn main() -> ExitCode {
     match Verb::parse() {
         Verb::Cluster(arguments) => cluster::run(&arguments),
         Verb::Kubernetes(arguments) => return conformance::kubernetes::run(&arguments),
+        Verb::NodeE2eSerial(arguments) => return conformance::serial::run(&arguments),
         Verb::Conformance(arguments) => return conformance::node::run(&arguments, &nacelle),
         Verb::Demo { keep } => demo::run(&nacelle, keep),
         Verb::Measure { part, runtime } => bench::measure(part, runtime),

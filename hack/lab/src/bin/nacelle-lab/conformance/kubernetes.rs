@@ -1,24 +1,18 @@
 //! Runs the `[Conformance]` specs of Kubernetes' e2e suite on a cluster of test nodes.
-//!
-//! The suite takes long, so it runs in batches, each with a report of its own. A run that finds the
-//! reports of an unfinished one, for the same build of nacelle, runs only the specs that are left.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
-use lab::sh;
-use lab::shell::{output_of, tool, write};
+use lab::shell::{tool, write};
 
 use super::report::{self, Outcome, Spec};
+use super::results::{Results, list_specs};
 use crate::cluster::{Cluster, Images, KUBECONFIG, Runtime};
 
 /// How many specs a batch has. A killed run loses at most one batch.
 const PARALLEL_BATCH: usize = 110;
 const SERIAL_BATCH: usize = 10;
-/// The file in the output directory that says which programs the results are of.
-const BUILD_FILE: &str = "conformance-build";
 
 /// The arguments of `nacelle-lab kubernetes`.
 #[derive(clap::Args)]
@@ -41,107 +35,21 @@ pub struct Arguments {
 
 /// Runs the specs that are left, and prints a summary of all. Returns whether none has failed.
 pub fn run(arguments: &Arguments) -> ExitCode {
-    let output = &arguments.output;
-    forget_unless_resumable(arguments);
-    let selected = list_specs(arguments);
-    let finished = read_batches(output);
-    let left: Vec<_> = selected
-        .iter()
-        .filter(|spec| !finished.contains_key(&spec.name))
-        .collect();
-    println!("==> {} of {} specs are left", left.len(), selected.len());
-
-    let cluster = Cluster::named(&arguments.cluster);
-    cluster.up([arguments.runtime; 3], Images::Conformance);
-    for batch in batches(left) {
-        run_batch(&cluster, &batch, arguments);
-    }
-
-    let mut finished = read_batches(output);
-    let specs: Vec<_> = selected
-        .iter()
-        .map(|spec| finished.remove(&spec.name).unwrap())
-        .collect();
-    write(
-        output.join("junit.xml"),
-        report::junit("Kubernetes e2e suite", &specs),
-    );
-    report::summarize(&specs);
-    if specs.iter().any(|spec| spec.outcome == Outcome::Failed) {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    }
-}
-
-/// Deletes the results in the output directory, unless they are of an unfinished run of the same
-/// build.
-fn forget_unless_resumable(arguments: &Arguments) {
-    let output = &arguments.output;
-    let build = describe_build(arguments);
-    if let Ok(earlier_build) = fs::read_to_string(output.join(BUILD_FILE)) {
-        if output.join("junit.xml").exists() {
-            fs::remove_dir_all(output).unwrap();
-        } else if earlier_build != build {
-            println!("==> starting over, since the unfinished run was of other programs");
-            fs::remove_dir_all(output).unwrap();
-        }
-    }
-    write(output.join(BUILD_FILE), build);
-}
-
-/// Returns a text that changes with any program that takes part in the run. This one is among them,
-/// since it makes the images.
-fn describe_build(arguments: &Arguments) -> String {
-    let programs = if arguments.runtime == Runtime::Nacelle {
-        "nacelle{,-stage1,-lab}"
-    } else {
-        "nacelle-lab"
-    };
-    let dir = lab::node::nacelle().with_file_name("");
-    let mut build = sh(&format!("cd '{}'; sha256sum {programs}", dir.display()));
-
     let runtime_tools: &[&str] = match arguments.runtime {
         Runtime::Nacelle => &[],
         Runtime::Released => &["released"],
         Runtime::Containerd => &["containerd", "runc"],
     };
-    for name in ["e2e.test", "kubelet"].iter().chain(runtime_tools) {
-        // A tool's real path has its version.
-        build += &format!("\n{}", tool(name).canonicalize().unwrap().display());
-    }
-    build
-}
+    let results = Results::open(&arguments.output, "e2e.test", runtime_tools);
+    let selected = list_specs("e2e.test", "Conformance", &arguments.focus);
+    let left = results.left_of(&selected);
 
-/// Returns the specs that the arguments select, which it learns from a dry run.
-fn list_specs(arguments: &Arguments) -> Vec<Spec> {
-    let dir = tempfile::tempdir().unwrap();
-    output_of(
-        Command::new(tool("e2e.test"))
-            .arg("--ginkgo.dry-run")
-            .args(["--ginkgo.label-filter", "Conformance"])
-            .args(["--ginkgo.focus", &arguments.focus])
-            .arg("--ginkgo.json-report")
-            .arg(dir.path().join("report.json")),
-    )
-    .unwrap();
-    let specs = report::read(dir.path()).unwrap();
-    assert!(!specs.is_empty(), "no spec matches {:?}", arguments.focus);
-    specs
-}
-
-/// Returns each spec that an earlier batch has run to its end, by its name.
-fn read_batches(output: &Path) -> BTreeMap<String, Spec> {
-    let mut finished = BTreeMap::new();
-    for entry in fs::read_dir(output).unwrap() {
-        for spec in report::read(&entry.unwrap().path()).unwrap_or_default() {
-            // A step of the suite's setup has no name. If it fails, the specs are still left.
-            if spec.outcome != Outcome::Interrupted && !spec.name.is_empty() {
-                finished.insert(spec.name.clone(), spec);
-            }
-        }
+    let cluster = Cluster::named(&arguments.cluster);
+    cluster.up([arguments.runtime; 3], Images::Conformance);
+    for batch in batches(left) {
+        run_batch(&cluster, &batch, &results.new_batch(), arguments.parallel);
     }
-    finished
+    results.finish("Kubernetes e2e suite", &selected)
 }
 
 /// Divides the specs into batches. A batch lasts as long as its slowest spec, so the slow ones go
@@ -156,14 +64,11 @@ fn batches(mut specs: Vec<&Spec>) -> Vec<Vec<&Spec>> {
         .collect()
 }
 
-fn run_batch(cluster: &Cluster, batch: &[&Spec], arguments: &Arguments) {
-    let mut dirs = (1..).map(|number| arguments.output.join(format!("batch-{number}")));
-    let dir = dirs.find(|dir| !dir.exists()).unwrap();
-    fs::create_dir(&dir).unwrap();
+fn run_batch(cluster: &Cluster, batch: &[&Spec], dir: &Path, parallel: usize) {
     let processes = if batch[0].is_serial() {
         1
     } else {
-        arguments.parallel.min(batch.len())
+        parallel.min(batch.len())
     };
 
     let mut command = cluster.gateway.command();
@@ -172,9 +77,9 @@ fn run_batch(cluster: &Cluster, batch: &[&Spec], arguments: &Arguments) {
         .args(["--no-color", "--silence-skips", "--timeout", "3h"])
         .args(["--procs", &processes.to_string()])
         .args(["--json-report", "report.json", "--output-dir"])
-        .arg(&dir);
+        .arg(dir);
     for spec in batch {
-        command.args(["--focus", &format!(" {}$", regex::escape(&spec.name))]);
+        command.args(["--focus", &spec.pattern()]);
     }
     // Ginkgo passes the flags after `--` on to the suite.
     command.arg(tool("e2e.test")).args([
@@ -188,8 +93,8 @@ fn run_batch(cluster: &Cluster, batch: &[&Spec], arguments: &Arguments) {
     command.stdout(log.try_clone().unwrap()).stderr(log);
     command.status().unwrap();
 
-    save_logs(cluster, &dir);
-    let specs = report::read(&dir).unwrap_or_default();
+    save_logs(cluster, dir);
+    let specs = report::read(dir).unwrap_or_default();
     let has_ended = |wanted: &&Spec| {
         specs
             .iter()

@@ -3,3 +3,5 @@
 pub mod kubernetes;
 pub mod node;
 mod report;
+mod results;
+pub mod serial;

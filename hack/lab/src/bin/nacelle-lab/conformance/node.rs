@@ -9,17 +9,11 @@ use lab::shell::{tool, write};
 use lab::{rootless, sh, standins};
 use serde_json::json;
 
-use super::report;
+use super::{report, serial};
 
 /// The one spec of critest that is skipped. It pulls a public image by its digest, which no
 /// stand-in can have.
 const NEEDS_THE_INTERNET: &str = "public image with digest";
-
-/// The groups of node e2e's Serial specs that `--serial` runs, unless `--focus` names others.
-const SERIAL_GROUPS: &str =
-    r"\] (\w*Eviction\w*|ImageGC\w*|\w*GarbageCollect|Restart|SystemNodeCriticalPod) ";
-/// These specs use up process IDs, which a test node shares with its machine.
-const ONLY_IN_THE_VM: &str = "PriorityPidEvictionOrdering";
 
 /// One of Kubernetes' test suites.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -49,7 +43,7 @@ pub struct Arguments {
     /// node-e2e: the specs for user namespaces and ProcMount, in place of the conformance ones
     #[arg(long)]
     user_namespaces: bool,
-    /// node-e2e: the Serial specs for eviction, garbage collection and restarts
+    /// node-e2e: a Serial spec, on a disk of its own
     #[arg(long, conflicts_with = "user_namespaces")]
     serial: bool,
     /// Run only the specs that match this too
@@ -227,19 +221,10 @@ fn node_e2e(arguments: &Arguments) -> Command {
 /// Returns the flags that tell Ginkgo which of node e2e's specs to run, and how many at once.
 fn node_e2e_selection(arguments: &Arguments) -> Vec<String> {
     if arguments.serial {
-        let focus = match arguments.focus.as_str() {
-            "" => SERIAL_GROUPS,
-            own => own,
-        };
-        let mut flags = vec![
-            "--label-filter=Serial && !Flaky".into(),
-            format!("--focus={focus}"),
+        return vec![
+            format!("--label-filter={}", serial::LABELS),
+            format!("--focus={}", arguments.focus),
         ];
-        if !lab::node::is_emulated() {
-            println!("==> skipping {ONLY_IN_THE_VM}, which needs --vm: it uses up process IDs");
-            flags.push(format!("--skip={ONLY_IN_THE_VM}"));
-        }
-        return flags;
     }
 
     let label = if arguments.user_namespaces {

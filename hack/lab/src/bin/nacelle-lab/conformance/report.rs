@@ -33,6 +33,11 @@ impl Spec {
     pub fn is_serial(&self) -> bool {
         self.name.contains("[Serial]")
     }
+
+    /// Returns the pattern with which Ginkgo's `--focus` selects this spec.
+    pub fn pattern(&self) -> String {
+        format!(" {}$", regex::escape(&self.name))
+    }
 }
 
 /// Returns the selected specs from `report.json` in `dir`, or `None` if there is no whole report.
