@@ -148,7 +148,7 @@ fn a_build_that_fails_says_why_and_leaves_the_flavour_as_it_was() {
             tool("kernel").display()
         ));
         let error = try_sh(&format!(
-            "'{}' stage1 build --name own --kernel /var/bare/vmlinuz",
+            "'{}' stage1 build --name own --kernel /var/bare/vmlinuz --modules /var/bare",
             nacelle().display()
         ))
         .unwrap_err();
