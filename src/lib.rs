@@ -14,6 +14,7 @@ mod grpc;
 mod image;
 mod launch;
 mod length_limits;
+mod migrate;
 mod network;
 mod pod;
 mod request;

@@ -32,6 +32,7 @@ mod logs;
 mod logs_in_memory;
 mod long_strings;
 mod metrics_page;
+mod migrate;
 mod monitoring;
 mod network;
 mod observing;

@@ -16,6 +16,8 @@ use crate::support::{disk, text};
 
 const PULL_STALL_SECONDS: NonZeroU32 = NonZeroU32::new(60).unwrap();
 
+/// The configuration file, below the user's directory for those.
+const DEFAULT_FILE: &str = "nacelle/config.toml";
 /// The file in the state directory that says what the last daemon ran with, including its flags.
 const IN_EFFECT: &str = "config.json";
 
@@ -97,6 +99,11 @@ impl Config {
             }
         }
         Err(error)
+    }
+
+    /// Returns the file that is read if none is named.
+    pub fn default_file() -> Result<PathBuf> {
+        Ok(BaseDirs::of_this_user()?.config.join(DEFAULT_FILE))
     }
 
     /// Saves the configuration where `in_effect` finds it.
@@ -229,7 +236,7 @@ fn dir_from_env_or_home(variable: &str, below_home: &str) -> Result<PathBuf> {
 }
 
 fn read_settings(named_file: Option<&Path>, bases: &BaseDirs) -> Result<Settings> {
-    let default_file = bases.config.join("nacelle/config.toml");
+    let default_file = bases.config.join(DEFAULT_FILE);
     let path = named_file.unwrap_or(&default_file);
 
     let content = if named_file.is_some() {

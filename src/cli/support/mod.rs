@@ -54,6 +54,14 @@ impl Cli {
         Config::in_effect(self.state.clone(), self.config_file.as_deref())
     }
 
+    /// Returns the path of the daemon's configuration file, whether or not that exists.
+    pub fn config_file(&self) -> Result<PathBuf> {
+        match &self.config_file {
+            Some(file) => Ok(file.clone()),
+            None => Config::default_file(),
+        }
+    }
+
     /// Connects to the daemon. The client does not reconnect if the connection is lost.
     pub async fn connect(&self) -> Result<Client> {
         let state_dir = Config::state_dir(self.state.clone(), self.config_file.as_deref())?;

@@ -14,6 +14,7 @@ mod image;
 mod inspect;
 mod list;
 mod logs;
+mod migrate;
 mod net;
 mod remove;
 mod run;
@@ -72,6 +73,8 @@ pub enum Verb {
     Doctor,
     /// Print the settings in effect
     Config,
+    /// Carry over the settings of containerd or CRI-O, and containerd's images
+    Migrate(migrate::Arguments),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
     /// Write the manual pages to a directory
@@ -105,6 +108,7 @@ impl Verb {
             Self::Net(verb) => net::run(cli, verb).await?,
             Self::Stage1(verb) => stage1::run(cli, verb)?,
             Self::Config => config::run(cli)?,
+            Self::Migrate(arguments) => migrate::run(cli, arguments).await?,
             Self::Completion { shell } => completion::print_script(shell)?,
             Self::Man { dir } => completion::write_manual(&dir)?,
             Self::Daemon(_) => anyhow::bail!("the daemon makes its own runtime"),

@@ -1,0 +1,81 @@
+//! Translates containerd's settings.
+
+mod files;
+mod registries;
+mod rules;
+mod runtimes;
+
+use anyhow::Result;
+
+pub use self::files::read;
+use super::plan::{Effect, Plan};
+use super::rules::explain_rest;
+use super::source::Source;
+
+const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
+
+/// Adds the equivalents of containerd's settings to `plan`, and remarks on the rest.
+pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
+    copy_plain_settings(&mut source, plan)?;
+    translate_addresses(&mut source, plan)?;
+    runtimes::translate(&mut source, plan)?;
+    registries::translate(&mut source, plan)?;
+    explain_rest(source, rules::RULES, plan);
+    Ok(())
+}
+
+fn copy_plain_settings(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    plan.copy::<String>(source, "cri.cni.conf_dir", "cni-conf-dir")?;
+    if let Some(dir) = source.take_value::<String>("cri.cni.bin_dir")? {
+        plan.set("cni-bin-dir", vec![dir]);
+    }
+    plan.copy::<Vec<String>>(source, "cri.cni.bin_dirs", "cni-bin-dir")?;
+    plan.copy::<Vec<String>>(source, "cri.cdi_spec_dirs", "cdi-spec-dir")?;
+    plan.copy::<bool>(source, "cri.enable_selinux", "selinux")?;
+    plan.copy::<bool>(
+        source,
+        "cri.device_ownership_from_security_context",
+        "device-ownership-from-security-context",
+    )?;
+
+    if let Some(level) = source.take("debug.level") {
+        plan.set_log_level(&level)?;
+    }
+    // A value that is containerd's default was not the operator's choice.
+    if let Some(timeout) = source.take("cri.image_pull_progress_timeout")
+        && timeout.value.as_str() != Some("5m0s")
+    {
+        plan.set_pull_stall(&timeout)?;
+    }
+    Ok(())
+}
+
+fn translate_addresses(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let old_socket = source.take_value::<String>("grpc.address")?;
+    let socket = source.take_value("server.grpc.address")?.or(old_socket);
+    plan.containerd_socket = Some(socket.as_deref().unwrap_or(DEFAULT_SOCKET).into());
+
+    let host = source.take_value::<String>("cri.stream_server_address")?;
+    let port = source.take_value::<String>("cri.stream_server_port")?;
+    let address = (
+        host.as_deref().unwrap_or("127.0.0.1"),
+        port.as_deref().unwrap_or("0"),
+    );
+    if address != ("127.0.0.1", "0") {
+        let name = "stream_server_address".into();
+        plan.set_address("stream-address", address.0, address.1, name);
+    }
+
+    let old_metrics = source.take("metrics.address");
+    if let Some(metrics) = source.take("server.metrics.address").or(old_metrics) {
+        let address: String = metrics.parse()?;
+        let (host, port) = address.rsplit_once(':').unwrap_or_default();
+        plan.set_address("metrics-address", host, port, metrics.name());
+        plan.remark(
+            metrics.name(),
+            Effect::Lost,
+            "The metrics are at /metrics, and have other names.",
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! Translates containerd's runtime handlers.
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::migrate::handlers::{self, Handler};
+use crate::migrate::plan::{Effect, Plan};
+use crate::migrate::source::{Setting, Source};
+use crate::support::go;
+
+const RUNTIMES: [&str; 3] = ["cri", "containerd", "runtimes"];
+/// containerd has this handler even if no file names it.
+const BUILT_IN: &str = "runc";
+
+/// The part of an OCI spec that carries over.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct BaseSpec {
+    process: Process,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Process {
+    rlimits: Vec<Rlimit>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Rlimit {
+    #[serde(rename = "type")]
+    kind: String,
+    soft: u64,
+    hard: u64,
+}
+
+/// Takes the handlers, and the rlimits of the default one.
+pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let default = source.take_value::<String>("cri.containerd.default_runtime_name")?;
+    let default = default.as_deref().unwrap_or(BUILT_IN);
+    let mut names = source.names_under(&RUNTIMES);
+    if !names.iter().any(|name| name == BUILT_IN) {
+        names.insert(0, BUILT_IN.into());
+    }
+
+    let mut handlers = Vec::new();
+    for name in &names {
+        let handler = take_handler(source, name)?;
+        if !handler.is_plain() {
+            // The handler's one remark stands for all of its settings.
+            source.take_under(&key(name, &[]));
+        } else if name == default
+            && let Some(spec) = source.take_at(&key(name, &["base_runtime_spec"]))
+        {
+            translate_base_spec(&spec, plan)?;
+        }
+        handlers.push(handler);
+    }
+    handlers::translate(&handlers, default, plan);
+    Ok(())
+}
+
+fn key<'a>(handler: &'a str, rest: &[&'a str]) -> Vec<&'a str> {
+    [&RUNTIMES[..], &[handler], rest].concat()
+}
+
+fn take_handler(source: &mut Source, name: &str) -> Result<Handler> {
+    let table = key(name, &[]);
+    let first = source.settings.iter().find(|it| it.is_under(&table));
+    let setting = first.map_or(name.into(), |first| first.name_at_depth(table.len()));
+
+    let mut take_text = |rest| -> Result<Option<String>> {
+        let setting = source.take_at(&key(name, rest));
+        setting.map(|setting| setting.parse()).transpose()
+    };
+    let shim = take_text(&["runtime_type"])?;
+    let oci_runtime = take_text(&["options", "BinaryName"])?;
+    let program = match shim.as_deref() {
+        None | Some("io.containerd.runc.v1" | "io.containerd.runc.v2") => {
+            oci_runtime.unwrap_or(BUILT_IN.into())
+        }
+        Some(other) => other.into(),
+    };
+    Ok(Handler {
+        name: name.into(),
+        setting,
+        program,
+    })
+}
+
+fn translate_base_spec(setting: &Setting, plan: &mut Plan) -> Result<()> {
+    let file: std::path::PathBuf = setting.parse()?;
+    let spec: BaseSpec = match go::json_file(&file) {
+        Ok(spec) => spec,
+        // The settings may have been copied from another machine.
+        Err(error) => {
+            let explanation = format!("Its rlimits are not carried over: {error:#}");
+            plan.remark(setting.name(), Effect::Lost, &explanation);
+            return Ok(());
+        }
+    };
+
+    let text_of = |value| match value {
+        u64::MAX => "unlimited".into(),
+        number => number.to_string(),
+    };
+    let mut limits = Vec::new();
+    for Rlimit { kind, soft, hard } in spec.process.rlimits {
+        let name = kind.trim_start_matches("RLIMIT_").to_lowercase();
+        limits.push(format!("{name}={}:{}", text_of(soft), text_of(hard)));
+    }
+    plan.remark(
+        setting.name(),
+        Effect::Lost,
+        "Only its rlimits carry over. Look for capabilities, mounts and hooks that you have changed.",
+    );
+    plan.set_ulimits(limits, setting)
+}

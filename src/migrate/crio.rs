@@ -1,0 +1,229 @@
+//! Translates CRI-O's settings.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::handlers::{self, Handler};
+use super::plan::Effect::{LessStrict, Lost, Unneeded};
+use super::plan::Plan;
+use super::rules::{Rule, explain_rest};
+use super::source::{Source, read_table};
+use crate::support::disk;
+
+const RUNTIMES: [&str; 3] = ["crio", "runtime", "runtimes"];
+const BUILT_IN: &str = "crun";
+
+#[rustfmt::skip]
+const RULES: &[Rule] = &[
+    Rule::new(LessStrict, "crio.runtime.runtimes.*.privileged_without_host_devices",
+        "A privileged app gets the host's devices."),
+    Rule::new(LessStrict,
+        "crio.runtime.seccomp_profile crio.runtime.privileged_seccomp_profile \
+         crio.runtime.runtimes.*.seccomp_profile crio.runtime.apparmor_profile",
+        "nacelle has its own default profile. A pod can name yours as a Localhost profile."),
+    Rule::new(LessStrict, "crio.runtime.read_only",
+        "An app's root is writable unless its pod sets readOnlyRootFilesystem."),
+    Rule::new(LessStrict, "crio.runtime.uid_mappings crio.runtime.gid_mappings",
+        "Only a pod with hostUsers: false gets a user namespace."),
+    Rule::new(LessStrict, "crio.runtime.pids_limit",
+        "Set kubelet's podPidsLimit.").unless("-1"),
+    Rule::new(LessStrict, "crio.image.signature_policy crio.image.signature_policy_dir",
+        "Images' signatures are not checked."),
+
+    Rule::new(Lost, "crio.root",
+        "nacelle keeps its images in /var/lib/nacelle. To use the same disk, set root.")
+        .unless("'/var/lib/containers/storage'"),
+    Rule::new(Lost, "crio.runtime.default_sysctls",
+        "Set these sysctls in each pod."),
+    Rule::new(Lost, "crio.runtime.hooks_dir",
+        "nacelle runs only the hooks of CDI devices."),
+    Rule::new(Lost, "crio.runtime.log_size_max",
+        "Set kubelet's containerLogMaxSize.").unless("-1"),
+    Rule::new(Lost, "crio.image.insecure_registries",
+        "Give each a hosts.toml with skip_verify, or with an http:// server."),
+    Rule::new(Lost, "crio.image.global_auth_file",
+        "Give pods a pull secret, or put the logins in /var/lib/kubelet/config.json."),
+    Rule::new(Lost, "crio.image.pinned_images",
+        "Pin these images with `nacelle image pin`."),
+    Rule::new(Lost, "crio.network.cni_default_network",
+        "The first CNI configuration, by its file's name, is used."),
+    Rule::new(Lost, "crio.nri",
+        "NRI plugins have no socket to connect to."),
+    Rule::new(Lost, "crio.tracing",
+        "nacelle exports no traces."),
+
+    Rule::new(Unneeded,
+        "crio.image.pause_image crio.image.pause_image_auth_file crio.image.pause_command \
+         crio.runtime.drop_infra_ctr crio.runtime.infra_ctr_cpuset",
+        "Pods need no pause image."),
+    Rule::new(Unneeded, "crio.runtime.cgroup_manager",
+        "kubelet asks nacelle which cgroup driver to use."),
+    Rule::new(Unneeded,
+        "crio.runroot crio.storage_driver crio.storage_option crio.log_dir crio.version_file \
+         crio.version_file_persist crio.internal_wipe crio.internal_repair crio.clean_shutdown_file \
+         crio.api.listen crio.api.grpc_max_send_msg_size crio.api.grpc_max_recv_msg_size \
+         crio.runtime.conmon crio.runtime.conmon_cgroup crio.runtime.conmon_env \
+         crio.runtime.pinns_path crio.runtime.namespaces_dir crio.runtime.container_exits_dir \
+         crio.runtime.container_attach_socket_dir crio.runtime.runtimes.*.runtime_root \
+         crio.runtime.runtimes.*.monitor_path crio.runtime.runtimes.*.monitor_cgroup \
+         crio.runtime.runtimes.*.monitor_env crio.runtime.runtimes.*.monitor_exec_cgroup \
+         crio.image.default_transport crio.metrics crio.stats",
+        "It concerns only CRI-O's own workings."),
+];
+
+/// Returns the directory whose files CRI-O reads after `file`.
+pub fn drop_in_dir(file: &Path) -> PathBuf {
+    let mut dir = file.as_os_str().to_owned();
+    dir.push(".d");
+    dir.into()
+}
+
+/// Returns whether `file` is CRI-O's. Its packages leave the main file out, or empty.
+pub fn is_its_file(file: &Path) -> Result<bool> {
+    Ok(file.ends_with("crio.conf") || read_table(file)?.contains_key("crio"))
+}
+
+/// Reads `main_file`, and then all files below its drop-in directory, in the order of their names.
+pub fn read(main_file: &Path) -> Result<Source> {
+    let mut source = Source::default();
+    let dir = drop_in_dir(main_file);
+    if main_file.exists() || !dir.exists() {
+        add(main_file, &mut source)?;
+    }
+    if dir.exists() {
+        add(&dir, &mut source)?;
+    }
+    Ok(source)
+}
+
+fn add(path: &Path, source: &mut Source) -> Result<()> {
+    if !path.is_dir() {
+        source.add(path, read_table(path)?, <[_]>::to_vec);
+        return Ok(());
+    }
+    let mut entries = disk::list(path)?;
+    entries.sort();
+    entries.iter().try_for_each(|entry| add(entry, source))
+}
+
+/// Adds the equivalents of CRI-O's settings to `plan`, and remarks on the rest.
+pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
+    copy_plain_settings(&mut source, plan)?;
+    translate_addresses(&mut source, plan)?;
+    translate_handlers(&mut source, plan)?;
+
+    // These differ even where the files say nothing.
+    source.take("crio.runtime.default_capabilities");
+    plan.remark(
+        "crio.runtime.default_capabilities".into(),
+        LessStrict,
+        "Apps get containerd's capabilities, which add AUDIT_WRITE, MKNOD, NET_RAW, SETFCAP and \
+         SYS_CHROOT to CRI-O's default.",
+    );
+    plan.remark(
+        "/etc/containers/policy.json".into(),
+        LessStrict,
+        "It is not read, so images' signatures are not checked.",
+    );
+    plan.remark(
+        "/etc/containers/registries.conf".into(),
+        Lost,
+        "It is not read. Put its mirrors in hosts.toml files. Short names mean docker.io.",
+    );
+    explain_rest(source, RULES, plan);
+    Ok(())
+}
+
+fn copy_plain_settings(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    plan.copy::<String>(source, "crio.network.network_dir", "cni-conf-dir")?;
+    plan.copy::<Vec<String>>(source, "crio.network.plugin_dirs", "cni-bin-dir")?;
+    plan.copy::<Vec<String>>(source, "crio.runtime.cdi_spec_dirs", "cdi-spec-dir")?;
+    plan.copy::<bool>(
+        source,
+        "crio.runtime.device_ownership_from_security_context",
+        "device-ownership-from-security-context",
+    )?;
+
+    // Unless it is told otherwise, CRI-O labels containers wherever SELinux is active.
+    let wants_labels = match source.take_under(&["crio", "runtime", "selinux"]).pop() {
+        Some(setting) => setting.parse()?,
+        None => true,
+    };
+    if wants_labels && linux::selinux::is_active() {
+        plan.set("selinux", true);
+    }
+
+    if let Some(level) = source.take("crio.runtime.log_level") {
+        plan.set_log_level(&level)?;
+    }
+    if let Some(timeout) = source.take("crio.image.pull_progress_timeout") {
+        plan.set_pull_stall(&timeout)?;
+    }
+    if let Some(limits) = source.take("crio.runtime.default_ulimits") {
+        plan.set_ulimits(limits.parse()?, &limits)?;
+    }
+    Ok(())
+}
+
+fn translate_addresses(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let host = source.take_value::<String>("crio.api.stream_address")?;
+    let port = source.take_value::<String>("crio.api.stream_port")?;
+    let host = host.as_deref().unwrap_or("127.0.0.1");
+    let port = port.as_deref().unwrap_or("0");
+    if (host, port) != ("127.0.0.1", "0") {
+        plan.set_address(
+            "stream-address",
+            host,
+            port,
+            "crio.api.stream_address".into(),
+        );
+    }
+
+    if source.take_value("crio.metrics.enable_metrics")? == Some(true) {
+        let host = source.take_value::<String>("crio.metrics.metrics_host")?;
+        let port = source.take_value::<u16>("crio.metrics.metrics_port")?;
+        let name = String::from("crio.metrics");
+        plan.set_address(
+            "metrics-address",
+            host.as_deref().unwrap_or("127.0.0.1"),
+            &port.unwrap_or(9090).to_string(),
+            name.clone(),
+        );
+        source.take_under(&["crio", "metrics"]);
+        plan.remark(name, Lost, "The metrics have other names, and no TLS.");
+    }
+    Ok(())
+}
+
+fn translate_handlers(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let default = source.take_value::<String>("crio.runtime.default_runtime")?;
+    let mut names = source.names_under(&RUNTIMES);
+    if !names.iter().any(|name| name == BUILT_IN) {
+        names.insert(0, BUILT_IN.into());
+    }
+
+    let mut handlers = Vec::new();
+    for name in names {
+        let table = [&RUNTIMES[..], &[&name]].concat();
+        let mut take = |key| source.take_at(&[&table[..], &[key]].concat());
+        let path = take("runtime_path").map(|it| it.parse()).transpose()?;
+        let kind = take("runtime_type").map(|it| it.parse::<String>());
+        let program = match kind.transpose()?.as_deref() {
+            // Without a path, CRI-O looks for a program of the handler's name.
+            None | Some("oci" | "pod") => path.unwrap_or(name.clone()),
+            Some(other) => other.into(),
+        };
+        let handler = Handler {
+            name: name.clone(),
+            setting: table.join("."),
+            program,
+        };
+        if !handler.is_plain() {
+            source.take_under(&table);
+        }
+        handlers.push(handler);
+    }
+    handlers::translate(&handlers, default.as_deref().unwrap_or(BUILT_IN), plan);
+    Ok(())
+}
