@@ -1,12 +1,13 @@
 //! Writes what a plan says. Nothing that the operator has written is replaced.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use protocol::error::OrAbsent;
-use toml::Table;
+use toml::{Table, Value};
 
 use super::plan::Plan;
 use crate::daemon::Settings;
@@ -48,7 +49,7 @@ impl Plan {
         for (key, value) in &self.settings {
             match present.get(key) {
                 None => drop(missing.insert(key.clone(), value.clone())),
-                Some(other) if other == value => {}
+                Some(other) if covers(key, other, value) => {}
                 Some(other) => bail!(
                     "{} has {key} = {other} in place of {value}, so nothing was changed",
                     file.display()
@@ -74,16 +75,31 @@ fn read_if_present(file: &Path) -> Result<Option<String>> {
         .with_context(|| format!("read {}", file.display()))
 }
 
-/// Replaces a file. One that exists keeps its mode, and a link to it stays a link.
-fn write(file: &Path, content: &str) -> Result<()> {
-    if let Some(dir) = file.parent() {
-        fs::create_dir_all(dir)?;
+/// Returns whether the operator's value for `key` does all that the plan's would.
+fn covers(key: &str, own: &Value, planned: &Value) -> bool {
+    match (key, own, planned) {
+        ("handler-alias", Value::Array(own), Value::Array(planned)) => {
+            planned.iter().all(|alias| own.contains(alias))
+        }
+        _ => own == planned,
     }
+}
+
+/// Replaces a file atomically. One that exists keeps its owner and mode, and a link stays a link.
+fn write(file: &Path, content: &str) -> Result<()> {
     let file = fs::canonicalize(file).or_absent()?.unwrap_or(file.into());
-    let mode = match fs::metadata(&file).or_absent()? {
-        Some(metadata) => metadata.permissions(),
-        None => Permissions::from_mode(0o644),
-    };
-    disk::save_bytes(&file, content.as_bytes())?;
-    Ok(fs::set_permissions(&file, mode)?)
+    let dir = file.parent().context("it has no directory")?;
+    fs::create_dir_all(dir)?;
+
+    let mut new = tempfile::NamedTempFile::new_in(dir)?;
+    new.write_all(content.as_bytes())?;
+    let mut mode = Permissions::from_mode(0o644);
+    if let Some(old) = fs::metadata(&file).or_absent()? {
+        fchown(&new, Some(old.uid()), Some(old.gid()))?;
+        mode = old.permissions();
+    }
+    new.as_file().set_permissions(mode)?;
+    new.as_file().sync_all()?;
+    new.persist(&file)?;
+    Ok(disk::sync_parent(&file)?)
 }

@@ -21,25 +21,30 @@ const RULES: &[Rule] = &[
     Rule::new(LessStrict,
         "crio.runtime.seccomp_profile crio.runtime.privileged_seccomp_profile \
          crio.runtime.runtimes.*.seccomp_profile crio.runtime.apparmor_profile",
-        "nacelle has its own default profile. A pod can name yours as a Localhost profile."),
+        "nacelle has its own default profile. A pod can name yours as a Localhost profile.")
+        .unless(&["''", "'crio-default'"]),
+    Rule::new(LessStrict, "crio.runtime.minimum_mappable_uid crio.runtime.minimum_mappable_gid",
+        "A pod gets whichever IDs kubelet asks for.").unless(&["-1"]),
+    Rule::new(LessStrict, "crio.runtime.absent_mount_sources_to_reject",
+        "A volume's missing directory is created, whatever its path."),
     Rule::new(LessStrict, "crio.runtime.read_only",
         "An app's root is writable unless its pod sets readOnlyRootFilesystem."),
     Rule::new(LessStrict, "crio.runtime.uid_mappings crio.runtime.gid_mappings",
         "Only a pod with hostUsers: false gets a user namespace."),
     Rule::new(LessStrict, "crio.runtime.pids_limit",
-        "Set kubelet's podPidsLimit.").unless("-1"),
+        "Set kubelet's podPidsLimit.").unless(&["-1", "0"]),
     Rule::new(LessStrict, "crio.image.signature_policy crio.image.signature_policy_dir",
         "Images' signatures are not checked."),
 
     Rule::new(Lost, "crio.root",
         "nacelle keeps its images in /var/lib/nacelle. To use the same disk, set root.")
-        .unless("'/var/lib/containers/storage'"),
+        .unless(&["'/var/lib/containers/storage'"]),
     Rule::new(Lost, "crio.runtime.default_sysctls",
         "Set these sysctls in each pod."),
     Rule::new(Lost, "crio.runtime.hooks_dir",
         "nacelle runs only the hooks of CDI devices."),
     Rule::new(Lost, "crio.runtime.log_size_max",
-        "Set kubelet's containerLogMaxSize.").unless("-1"),
+        "Set kubelet's containerLogMaxSize.").unless(&["-1"]),
     Rule::new(Lost, "crio.image.insecure_registries",
         "Give each a hosts.toml with skip_verify, or with an http:// server."),
     Rule::new(Lost, "crio.image.global_auth_file",
@@ -118,8 +123,13 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
     plan.remark(
         "crio.runtime.default_capabilities".into(),
         LessStrict,
-        "Apps get containerd's capabilities, which add AUDIT_WRITE, MKNOD, NET_RAW, SETFCAP and \
-         SYS_CHROOT to CRI-O's default.",
+        "Apps get containerd's 14 capabilities, whatever this says. CRI-O's default lacks \
+         AUDIT_WRITE, MKNOD, NET_RAW, SETFCAP and SYS_CHROOT.",
+    );
+    plan.remark(
+        "crio.runtime.default_sysctls".into(),
+        LessStrict,
+        "Any user in a pod can send pings, and listen on ports below 1024.",
     );
     plan.remark(
         "/etc/containers/policy.json".into(),
@@ -146,7 +156,7 @@ fn copy_plain_settings(source: &mut Source, plan: &mut Plan) -> Result<()> {
     )?;
 
     // Unless it is told otherwise, CRI-O labels containers wherever SELinux is active.
-    let wants_labels = match source.take_under(&["crio", "runtime", "selinux"]).pop() {
+    let wants_labels = match source.take_even_if_empty(&["crio", "runtime", "selinux"]) {
         Some(setting) => setting.parse()?,
         None => true,
     };
@@ -197,33 +207,46 @@ fn translate_addresses(source: &mut Source, plan: &mut Plan) -> Result<()> {
 }
 
 fn translate_handlers(source: &mut Source, plan: &mut Plan) -> Result<()> {
-    let default = source.take_value::<String>("crio.runtime.default_runtime")?;
-    let mut names = source.names_under(&RUNTIMES);
-    if !names.iter().any(|name| name == BUILT_IN) {
-        names.insert(0, BUILT_IN.into());
-    }
+    let chosen = source.take("crio.runtime.default_runtime");
+    let (names, default) = handlers::list(source.names_under(&RUNTIMES), BUILT_IN, chosen)?;
+    let default_program = take_program(source, &default)?;
 
     let mut handlers = Vec::new();
-    for name in names {
-        let table = [&RUNTIMES[..], &[&name]].concat();
-        let mut take = |key| source.take_at(&[&table[..], &[key]].concat());
-        let path = take("runtime_path").map(|it| it.parse()).transpose()?;
-        let kind = take("runtime_type").map(|it| it.parse::<String>());
-        let program = match kind.transpose()?.as_deref() {
-            // Without a path, CRI-O looks for a program of the handler's name.
-            None | Some("oci" | "pod") => path.unwrap_or(name.clone()),
-            Some(other) => other.into(),
-        };
+    for name in &names {
+        let inherits = source.take_at(&key(name, &["inherit_default_runtime"]));
+        let mut program = take_program(source, name)?;
+        if *name == default || inherits.is_some() {
+            program = default_program.clone();
+        }
         let handler = Handler {
             name: name.clone(),
-            setting: table.join("."),
+            setting: key(name, &[]).join("."),
             program,
         };
         if !handler.is_plain() {
-            source.take_under(&table);
+            // The handler's one remark stands for all of its settings.
+            source.take_under(&key(name, &[]));
         }
         handlers.push(handler);
     }
-    handlers::translate(&handlers, default.as_deref().unwrap_or(BUILT_IN), plan);
+    handlers::translate(&handlers, &default, plan);
     Ok(())
+}
+
+fn key<'a>(handler: &'a str, rest: &[&'a str]) -> Vec<&'a str> {
+    [&RUNTIMES[..], &[handler], rest].concat()
+}
+
+/// Returns the OCI runtime that a handler runs, or else the handler's type.
+fn take_program(source: &mut Source, handler: &str) -> Result<String> {
+    let mut take_text = |name| -> Result<Option<String>> {
+        let setting = source.take_at(&key(handler, &[name]));
+        setting.map(|setting| setting.parse()).transpose()
+    };
+    let path = take_text("runtime_path")?;
+    match take_text("runtime_type")?.as_deref() {
+        // Without a path, CRI-O looks for a program of the handler's name.
+        None | Some("oci" | "pod") => Ok(path.unwrap_or(handler.into())),
+        Some(other) => Ok(other.into()),
+    }
 }

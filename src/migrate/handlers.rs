@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
+use anyhow::Result;
+
 use super::plan::{Effect, Plan};
+use super::source::Setting;
 use crate::flavour::{self, Flavours};
 
 /// A runtime handler of the other runtime.
@@ -29,6 +32,26 @@ impl Handler {
         let name = self.program.rsplit('/').next().unwrap_or_default();
         name.strip_prefix("crio-").unwrap_or(name)
     }
+}
+
+/// Returns the names of all handlers, and that of the default one. The runtime has `built_in` even
+/// if no file names it, and it is the default unless another is `chosen`.
+pub fn list(
+    mut names: Vec<String>,
+    built_in: &str,
+    chosen: Option<Setting>,
+) -> Result<(Vec<String>, String)> {
+    if !names.iter().any(|name| name == built_in) {
+        names.insert(0, built_in.into());
+    }
+    let Some(chosen) = chosen else {
+        return Ok((names, built_in.into()));
+    };
+    let default: String = chosen.parse()?;
+    if !names.contains(&default) {
+        return Err(chosen.error(&format!("no file defines the handler {default:?}")));
+    }
+    Ok((names, default))
 }
 
 /// Sets the aliases, and remarks on the handlers that get none. `default` names the handler of the

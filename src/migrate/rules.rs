@@ -9,8 +9,8 @@ use super::source::{Setting, Source};
 pub struct Rule {
     /// Keys or tables, separated by spaces. In each, `*` stands for any one name.
     keys: &'static str,
-    /// The value, in TOML, that needs no remark. Without one, that is any empty value.
-    default: Option<&'static str>,
+    /// The values, in TOML, that need no remark. Without any, those are the empty values.
+    harmless: &'static [&'static str],
     effect: Effect,
     explanation: &'static str,
 }
@@ -19,15 +19,15 @@ impl Rule {
     pub const fn new(effect: Effect, keys: &'static str, explanation: &'static str) -> Self {
         Self {
             keys,
-            default: None,
+            harmless: &[],
             effect,
             explanation,
         }
     }
 
-    /// Makes this a rule for a setting whose default is not empty.
-    pub const fn unless(mut self, default: &'static str) -> Self {
-        self.default = Some(default);
+    /// Names the values that need no remark, in place of the empty ones.
+    pub const fn unless(mut self, harmless: &'static [&'static str]) -> Self {
+        self.harmless = harmless;
         self
     }
 
@@ -40,17 +40,18 @@ impl Rule {
             .map(|pattern| pattern.len())
     }
 
-    fn is_default(&self, setting: &Setting) -> bool {
-        match self.default {
-            Some(default) => default.parse::<Value>().as_ref() == Ok(&setting.value),
-            None => setting.is_empty(),
+    fn is_harmless(&self, setting: &Setting) -> bool {
+        if self.harmless.is_empty() {
+            return setting.is_empty();
         }
+        let is_its_value = |text: &&str| text.parse::<Value>().as_ref() == Ok(&setting.value);
+        self.harmless.iter().any(is_its_value)
     }
 }
 
 const UNKNOWN: Rule = Rule::new(Effect::Lost, "", "nacelle has no such setting.");
 
-/// Adds a remark for each setting that is left and is not at its default. The first rule that
+/// Adds a remark for each setting that is left and whose value is not harmless. The first rule that
 /// applies is used. A rule for a table gives one remark for all of it.
 pub fn explain_rest(source: Source, rules: &[Rule], plan: &mut Plan) {
     for setting in &source.settings {
@@ -58,7 +59,7 @@ pub fn explain_rest(source: Source, rules: &[Rule], plan: &mut Plan) {
             .iter()
             .find_map(|rule| Some((rule, rule.depth_in(setting)?)))
             .unwrap_or((&UNKNOWN, setting.key.len()));
-        if !rule.is_default(setting) {
+        if !rule.is_harmless(setting) {
             plan.remark(setting.name_at_depth(depth), rule.effect, rule.explanation);
         }
     }

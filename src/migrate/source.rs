@@ -23,6 +23,8 @@ pub struct Setting {
 pub struct Source {
     /// The files that were read, in order.
     pub files: Vec<PathBuf>,
+    /// The version of the first file's format, if that has versions.
+    pub version: Option<i64>,
     pub settings: Vec<Setting>,
 }
 
@@ -48,10 +50,12 @@ impl Setting {
             .saturating_sub(self.key.len() - depth);
         let mut parts = Vec::new();
         for part in &self.written_key[..length] {
+            // A registry's table may be named by a URL that has a password.
+            let part = part.rsplit('@').next().unwrap_or_default();
             if part.contains(['.', ':', '*', ' ']) {
                 parts.push(format!("{part:?}"));
             } else {
-                parts.push(part.clone());
+                parts.push(part.into());
             }
         }
         parts.join(".")
@@ -108,10 +112,16 @@ impl Source {
 
     /// Removes the setting whose key has these parts. Returns it unless it is empty.
     pub fn take_at(&mut self, key: &[&str]) -> Option<Setting> {
-        self.take_under(key).pop().filter(|last| !last.is_empty())
+        self.take_even_if_empty(key).filter(|it| !it.is_empty())
     }
 
-    /// Does the same for a key whose parts are joined by dots.
+    /// Removes and returns the setting whose key has these parts.
+    pub fn take_even_if_empty(&mut self, key: &[&str]) -> Option<Setting> {
+        let is_wanted = |it: &mut Setting| it.key.len() == key.len() && it.is_under(key);
+        self.settings.extract_if(.., is_wanted).last()
+    }
+
+    /// Does as [`Self::take_at`], for a key whose parts are joined by dots.
     pub fn take(&mut self, key: &str) -> Option<Setting> {
         self.take_at(&Vec::from_iter(key.split('.')))
     }

@@ -137,11 +137,35 @@ fn each_setting_that_is_left_has_a_remark_unless_it_is_a_default() {
 }
 
 #[test]
+fn what_containerd_1_forbids_by_default_has_a_remark() {
+    let less_strict = |content| remarks(&plan_for(content).unwrap(), Effect::LessStrict).join(" ");
+    assert_eq!(
+        less_strict("version = 2\nCRI_2.enable_unprivileged_icmp = true"),
+        "enable_unprivileged_ports"
+    );
+    assert_eq!(less_strict("version = 3"), "");
+}
+
+#[test]
+fn what_is_mistyped_or_no_longer_in_effect_is_not_carried_over() {
+    let plan = plan_for(
+        "version = 3\n[CRI_2]\nenable_selinux.now = true\nregistry.mirrors.docker.io.endpoint = ['a']
+         registry.configs.b.tls.insecure_skip_verify = true",
+    )
+    .unwrap();
+    assert_eq!(settings_of(&plan), toml! { handler-alias = ["runc=ns"] });
+    assert!(plan.registry_files.is_empty());
+    assert_eq!(remarks(&plan, Effect::Lost), ["now", "endpoint", "tls"]);
+}
+
+#[test]
 fn only_handlers_of_plain_containers_become_aliases() {
     let plan = plan_for(
-        "[CRI_2.containerd]\ndefault_runtime_name = 'kata'\n[CRI_2.containerd.runtimes]
+        "version = 3\n[CRI_2.containerd]\ndefault_runtime_name = 'kata'\n[CRI_2.containerd.runtimes]
          kata = { runtime_type = 'io.containerd.kata.v2', privileged_without_host_devices = true }
          gvisor = { runtime_type = 'io.containerd.runc.v2', options.BinaryName = '/bin/runsc' }
+         shim = { runtime_type = 'io.containerd.runc.v2', runtime_path = '/containerd-shim-kata-v2' }
+         typo.runtime_typ = 'io.containerd.kata.v2'
          fast = { runtime_type = 'io.containerd.runc.v2', options.BinaryName = '/bin/crun' }
          nvidia.options.BinaryName = '/usr/local/nvidia/toolkit/nvidia-container-runtime.cdi'",
     )
@@ -151,7 +175,10 @@ fn only_handlers_of_plain_containers_become_aliases() {
         toml! { handler-alias = ["runc=ns", "fast=ns", "nvidia=ns"] }
     );
     assert_eq!(remarks(&plan, Effect::LessStrict), ["kata"]);
-    assert_eq!(remarks(&plan, Effect::Lost), ["kata", "gvisor", "nvidia"]);
+    assert_eq!(
+        remarks(&plan, Effect::Lost),
+        ["kata", "gvisor", "shim", "typo", "nvidia"]
+    );
 }
 
 #[test]
@@ -202,12 +229,28 @@ fn docker_hub_is_no_mirror_of_itself() {
     let plan = plan_for(config).unwrap();
     let files = Vec::from_iter(plan.registry_files.values());
     assert_eq!(files, ["server = \"https://registry-1.docker.io\"\n"]);
-    assert!(plan.remarks.is_empty());
+    assert_eq!(remarks(&plan, Effect::Lost), [""; 0]);
 }
 
 #[test]
 fn a_bad_setting_is_named_with_its_file() {
     for (content, expected) in [
+        (
+            "CRI_2.containerd.default_runtime_name = 'kata'",
+            "no file defines the handler",
+        ),
+        (
+            "CRI_2.registry.mirrors.a.endpoint = ['htps://b']",
+            "endpoint: an endpoint is no http",
+        ),
+        (
+            "CRI_2.registry.configs.a.tls.key_file = '/key'",
+            "key_file: it has no cert_file",
+        ),
+        (
+            "CRI_2.registry.mirrors.'https://me:pw@a/'.endpoint = []",
+            "mirrors.a/.endpoint: its",
+        ),
         ("version = 9", "config.toml: version: versions up to 4"),
         (
             "CRI_2.enable_selinux = 'yes'",
@@ -240,7 +283,8 @@ fn crio_needs_only_its_drop_in_files() {
             "crio.conf.d/10-crio.conf",
             "[crio.runtime]\nlog_level = 'debug'\nselinux = false\ndefault_ulimits = ['nofile=1:2']
              runtimes.runc = { runtime_path = '/usr/libexec/crio/runc', monitor_path = '/conmon' }
-             runtimes.kata = { runtime_type = 'vm', runtime_path = '/shim' }",
+             runtimes.kata = { runtime_type = 'vm', runtime_path = '/shim' }
+             runtimes.youki.inherit_default_runtime = true\ndefault_runtime = 'kata'",
         ),
         (
             "crio.conf.d/20-own",
@@ -274,6 +318,7 @@ fn applying_keeps_what_the_operator_has_written() {
             "debug.level = 'warn'\nCRI_2.registry.mirrors.a.endpoint = ['b']",
         ),
         ("nacelle/real.toml", own),
+        ("nacelle/real.new", "a draft"),
     ]);
     let real = machine.path("nacelle/real.toml");
     fs::set_permissions(&real, fs::Permissions::from_mode(0o640)).unwrap();
@@ -290,6 +335,7 @@ fn applying_keeps_what_the_operator_has_written() {
     let plan = machine.plan("config.toml").unwrap();
     assert_eq!(plan.apply().unwrap().len(), 1);
     assert_eq!(plan.apply().unwrap().len(), 0);
+    assert_eq!(machine.read("nacelle/real.new"), "a draft");
     assert_eq!(
         machine.read("nacelle/real.toml"),
         format!("{own}\nhandler-alias = [\"runc=ns\"]\nregistry-config-dir = \"/certs\"\n")

@@ -27,16 +27,24 @@ pub fn read(main_file: &Path) -> Result<Source> {
 
         put_old_settings_first(&mut table);
         source.add(&file, table, rename);
-        if let Some(version) = source.take("version")
-            && version.parse::<i64>()? > NEWEST_VERSION
-        {
-            return Err(version.error(&format!("versions up to {NEWEST_VERSION} are known")));
-        }
+        let version = take_version(&mut source)?;
+        source.version.get_or_insert(version);
         if let Some(imports) = source.take("imports") {
             pending.extend(resolve(&imports)?);
         }
     }
     Ok(source)
+}
+
+fn take_version(source: &mut Source) -> Result<i64> {
+    let Some(setting) = source.take("version") else {
+        return Ok(1);
+    };
+    let version = setting.parse()?;
+    if version > NEWEST_VERSION {
+        return Err(setting.error(&format!("versions up to {NEWEST_VERSION} are known")));
+    }
+    Ok(version)
 }
 
 /// Within one file, a setting under its new name wins over the same under its old one.

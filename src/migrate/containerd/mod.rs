@@ -13,6 +13,7 @@ use super::rules::explain_rest;
 use super::source::Source;
 
 const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
+const DEFAULT_VERIFIERS: &str = "/opt/containerd/image-verifier/bin";
 
 /// Adds the equivalents of containerd's settings to `plan`, and remarks on the rest.
 pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
@@ -20,7 +21,40 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
     translate_addresses(&mut source, plan)?;
     runtimes::translate(&mut source, plan)?;
     registries::translate(&mut source, plan)?;
+    remark_on_defaults(&mut source, plan)?;
     explain_rest(source, rules::RULES, plan);
+    Ok(())
+}
+
+/// Returns whether containerd 1 can read the settings, and so may be what runs.
+fn may_be_containerd_1(source: &Source) -> bool {
+    source.version.is_some_and(|version| version <= 2)
+}
+
+/// Remarks on what differs even where the files say nothing.
+fn remark_on_defaults(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    for (key, freedom) in [
+        ("enable_unprivileged_ports", "listen on ports below 1024"),
+        ("enable_unprivileged_icmp", "send pings"),
+    ] {
+        let is_set = source.settings.iter().any(|it| it.is_under(&["cri", key]));
+        if may_be_containerd_1(source) && !is_set {
+            let explanation =
+                format!("Any user in a pod can {freedom}, as with containerd 2 but not 1.");
+            plan.remark(key.into(), Effect::LessStrict, &explanation);
+        }
+    }
+
+    let verifiers = source.take_value::<String>("image-verifier.bindir.bin_dir")?;
+    let verifiers = verifiers.unwrap_or(DEFAULT_VERIFIERS.into());
+    if std::fs::read_dir(&verifiers).is_ok_and(|mut programs| programs.next().is_some()) {
+        let explanation = "These programs no longer check an image before it is pulled.";
+        plan.remark(verifiers, Effect::LessStrict, explanation);
+    }
+
+    if source.take_value("nri.nri.disable")? == Some(true) {
+        source.take_under(&["nri"]);
+    }
     Ok(())
 }
 

@@ -15,6 +15,9 @@ const DEFAULT_DIRS: [&str; 2] = ["/etc/containerd/certs.d", "/etc/docker/certs.d
 /// The name under `mirrors` that stands for every other registry.
 const ANY_REGISTRY: &str = "*";
 
+const DOCKER_HUB: &str = "docker.io";
+const DOCKER_HUB_HOST: &str = "registry-1.docker.io";
+
 /// The keys of `hosts.toml` for each host's TLS.
 type TlsByHost = BTreeMap<String, Table>;
 
@@ -22,15 +25,27 @@ type TlsByHost = BTreeMap<String, Table>;
 pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
     if let Some(dirs) = source.take_value::<String>("cri.registry.config_path")? {
         plan.set("registry-config-dir", dirs);
+        if let Some(mirror) = source.take_under(&["cri", "registry", "mirrors"]).first() {
+            let explanation = "config_path is used in its place.";
+            plan.remark(mirror.name_at_depth(3), Effect::Unneeded, explanation);
+        }
         return Ok(());
     }
 
     let mut mirrors = take_mirrors(source, plan)?;
-    let tls = take_tls(source)?;
+    let mut tls = TlsByHost::new();
+    if super::may_be_containerd_1(source) {
+        tls = take_tls(source)?;
+    }
     // A registry's own directory hides `_default`, so it must repeat the mirrors there.
     let for_any = mirrors.get(ANY_REGISTRY).cloned().unwrap_or_default();
     for host in tls.keys() {
-        mirrors.entry(host.clone()).or_insert(for_any.clone());
+        let registry = if host == DOCKER_HUB_HOST {
+            DOCKER_HUB
+        } else {
+            host
+        };
+        mirrors.entry(registry.into()).or_insert(for_any.clone());
     }
     if mirrors.is_empty() {
         if DEFAULT_DIRS.iter().any(|dir| Path::new(dir).is_dir()) {
@@ -63,6 +78,9 @@ fn take_mirrors(source: &mut Source, plan: &mut Plan) -> Result<BTreeMap<String,
         }
         let registry = host_in_key(&setting)?;
         let urls: Vec<_> = endpoints.into_iter().map(with_scheme).collect();
+        if !urls.iter().all(|url| is_web_address(url)) {
+            return Err(setting.error("an endpoint is no http:// or https:// address"));
+        }
         if !urls.iter().all(|url| is_own_url(&registry, url)) {
             plan.remark(
                 setting.name_at_depth(3),
@@ -82,15 +100,18 @@ fn take_tls(source: &mut Source) -> Result<TlsByHost> {
         settings.retain(|setting| !setting.is_empty());
         settings
     };
-    let keys = take("key_file");
+    let mut keys = take("key_file");
     for certificate in take("cert_file") {
         let host = host_in_key(&certificate)?;
-        let Some(key) = keys.iter().find(|key| key.key[3] == host) else {
+        let Some(key) = keys.extract_if(.., |key| key.key[3] == host).next() else {
             return Err(certificate.error("it has no key_file"));
         };
         let pair: Vec<String> = vec![certificate.parse()?, key.parse()?];
         let table = by_host.entry(host).or_default();
         table.insert("client".into(), vec![pair].into());
+    }
+    if let Some(key) = keys.first() {
+        return Err(key.error("it has no cert_file"));
     }
     for authority in take("ca_file") {
         let table = by_host.entry(host_in_key(&authority)?).or_default();
@@ -126,6 +147,10 @@ fn with_scheme(endpoint: String) -> String {
     format!("{scheme}://{endpoint}")
 }
 
+fn is_web_address(url: &str) -> bool {
+    reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()))
+}
+
 fn host_and_path(url: &str) -> (&str, &str) {
     let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
     rest.split_once('/').unwrap_or((rest, ""))
@@ -133,7 +158,7 @@ fn host_and_path(url: &str) -> (&str, &str) {
 
 fn is_own_url(registry: &str, url: &str) -> bool {
     let (host, _) = host_and_path(url);
-    host == registry || (registry, host) == ("docker.io", "registry-1.docker.io")
+    host == registry || (registry, host) == (DOCKER_HUB, DOCKER_HUB_HOST)
 }
 
 fn hosts_file(registry: &str, endpoints: &[String], tls: &TlsByHost) -> Table {
@@ -148,14 +173,19 @@ fn hosts_file(registry: &str, endpoints: &[String], tls: &TlsByHost) -> Table {
     };
 
     let mut mirrors = endpoints;
-    let mut file = tls.get(registry).cloned().unwrap_or_default();
-    // The list may end with the registry itself, often to reach it without TLS.
-    if let [others @ .., last] = endpoints
-        && is_own_url(registry, last)
-    {
-        file = keys_for(last);
-        file.insert("server".into(), last.as_str().into());
-        mirrors = others;
+    let mut file = keys_for(if registry == DOCKER_HUB {
+        DOCKER_HUB_HOST
+    } else {
+        registry
+    });
+    // The list may have the registry itself, often to reach it without TLS.
+    if let Some(own) = endpoints.iter().find(|url| is_own_url(registry, url)) {
+        file = keys_for(own);
+        file.insert("server".into(), own.as_str().into());
+        // The server is tried last in any case.
+        mirrors = endpoints
+            .strip_suffix(std::slice::from_ref(own))
+            .unwrap_or(endpoints);
     }
     if !mirrors.is_empty() {
         let tables = mirrors

@@ -36,12 +36,8 @@ struct Rlimit {
 
 /// Takes the handlers, and the rlimits of the default one.
 pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
-    let default = source.take_value::<String>("cri.containerd.default_runtime_name")?;
-    let default = default.as_deref().unwrap_or(BUILT_IN);
-    let mut names = source.names_under(&RUNTIMES);
-    if !names.iter().any(|name| name == BUILT_IN) {
-        names.insert(0, BUILT_IN.into());
-    }
+    let chosen = source.take("cri.containerd.default_runtime_name");
+    let (names, default) = handlers::list(source.names_under(&RUNTIMES), BUILT_IN, chosen)?;
 
     let mut handlers = Vec::new();
     for name in &names {
@@ -49,14 +45,14 @@ pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
         if !handler.is_plain() {
             // The handler's one remark stands for all of its settings.
             source.take_under(&key(name, &[]));
-        } else if name == default
+        } else if *name == default
             && let Some(spec) = source.take_at(&key(name, &["base_runtime_spec"]))
         {
             translate_base_spec(&spec, plan)?;
         }
         handlers.push(handler);
     }
-    handlers::translate(&handlers, default, plan);
+    handlers::translate(&handlers, &default, plan);
     Ok(())
 }
 
@@ -73,13 +69,13 @@ fn take_handler(source: &mut Source, name: &str) -> Result<Handler> {
         let setting = source.take_at(&key(name, rest));
         setting.map(|setting| setting.parse()).transpose()
     };
-    let shim = take_text(&["runtime_type"])?;
+    let kind = take_text(&["runtime_type"])?;
+    let shim = take_text(&["runtime_path"])?.or(kind);
     let oci_runtime = take_text(&["options", "BinaryName"])?;
-    let program = match shim.as_deref() {
-        None | Some("io.containerd.runc.v1" | "io.containerd.runc.v2") => {
-            oci_runtime.unwrap_or(BUILT_IN.into())
-        }
-        Some(other) => other.into(),
+    let program = match shim {
+        Some(shim) if is_runc_shim(&shim) => oci_runtime.unwrap_or(BUILT_IN.into()),
+        Some(other) => other,
+        None => oci_runtime.unwrap_or(name.into()),
     };
     Ok(Handler {
         name: name.into(),
@@ -88,14 +84,18 @@ fn take_handler(source: &mut Source, name: &str) -> Result<Handler> {
     })
 }
 
+fn is_runc_shim(shim: &str) -> bool {
+    shim.starts_with("io.containerd.runc.") || shim.ends_with("/containerd-shim-runc-v2")
+}
+
 fn translate_base_spec(setting: &Setting, plan: &mut Plan) -> Result<()> {
     let file: std::path::PathBuf = setting.parse()?;
     let spec: BaseSpec = match go::json_file(&file) {
         Ok(spec) => spec,
         // The settings may have been copied from another machine.
         Err(error) => {
-            let explanation = format!("Its rlimits are not carried over: {error:#}");
-            plan.remark(setting.name(), Effect::Lost, &explanation);
+            let explanation = format!("Nothing of it carries over: {error:#}");
+            plan.remark(setting.name(), Effect::LessStrict, &explanation);
             return Ok(());
         }
     };
@@ -111,8 +111,8 @@ fn translate_base_spec(setting: &Setting, plan: &mut Plan) -> Result<()> {
     }
     plan.remark(
         setting.name(),
-        Effect::Lost,
-        "Only its rlimits carry over. Look for capabilities, mounts and hooks that you have changed.",
+        Effect::LessStrict,
+        "Only its rlimits carry over. See whether it also restricts apps, or adds mounts or hooks.",
     );
     plan.set_ulimits(limits, setting)
 }
