@@ -77,6 +77,30 @@ fn assert_described(node: &Node, metrics: &PodSandboxMetrics) {
     }
 }
 
+/// kubelet crashes on a network's usage that has no default interface.
+#[test]
+fn pod_statistics_have_a_default_interface_or_no_network() {
+    in_node(Init::Systemd, |node| {
+        let default_interface = || {
+            let network = pod_stats(node).network;
+            network.map(|network| network.default_interface.unwrap().name)
+        };
+
+        // This is how a pod looks while its network is torn down.
+        let web = node.run_pod(pod("web"));
+        let supervisor = node.supervisor_pid(&web);
+        sh(&format!("nsenter -n -t {supervisor} ip link delete eth0"));
+        assert_eq!(default_interface(), None);
+        node.remove_pod(&web.id);
+
+        // Most real nodes have no eth0.
+        sh("ip link set eth0 down name ens5; ip link delete cni0");
+        node.run_host_network_pod();
+        assert!(default_interface().is_some());
+        sh("ip link set ens5 name eth0");
+    });
+}
+
 #[test]
 fn pod_statistics_and_metrics_count_what_the_pod_did() {
     in_node(Init::Systemd, |node| {

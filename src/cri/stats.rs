@@ -58,7 +58,6 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
     let usage = pod.usage();
     let counters = &usage.counters;
     let timestamp = counters.at;
-    let eth0 = usage.interfaces.iter().find(|link| link.name == "eth0");
 
     let mut apps = pod.running_apps();
     apps.retain(|app| !app.config.by_cli);
@@ -67,11 +66,7 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
         cpu: cpu(counters),
         memory: memory(counters),
         io: io(counters),
-        network: Some(api::NetworkUsage {
-            timestamp,
-            default_interface: eth0.map(interface),
-            interfaces: usage.interfaces.iter().map(interface).collect(),
-        }),
+        network: network(&usage.interfaces, timestamp),
         process: Some(api::ProcessUsage {
             timestamp,
             process_count: usage.processes.and_then(value),
@@ -89,6 +84,18 @@ fn of_pod(pod: &Pod, store: &Path) -> api::PodSandboxStats {
         linux: Some(linux),
         windows: None,
     }
+}
+
+/// Returns nothing for a pod without interfaces, because kubelet crashes if it gets a network's
+/// usage that has no default interface.
+fn network(interfaces: &[Interface], timestamp: i64) -> Option<api::NetworkUsage> {
+    let eth0 = interfaces.iter().find(|link| link.name == "eth0");
+    let default = eth0.or(interfaces.first())?;
+    Some(api::NetworkUsage {
+        timestamp,
+        default_interface: Some(interface(default)),
+        interfaces: interfaces.iter().map(interface).collect(),
+    })
 }
 
 fn interface(interface: &Interface) -> api::NetworkInterfaceUsage {
