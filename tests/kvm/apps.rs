@@ -52,7 +52,12 @@ fn under_kubelet_a_machine_and_a_namespace_pod_talk_to_each_other() {
             cluster.kubectl("exec machine -c server -- uname -r"),
             flavour::release()
         );
-        assert_ne!(sh("uname -r"), flavour::release());
+        // A test host runs the same release as its guests, but not the same kernel.
+        let boot_id = "cat /proc/sys/kernel/random/boot_id";
+        assert_ne!(
+            cluster.kubectl(&format!("exec machine -c server -- {boot_id}")),
+            sh(boot_id)
+        );
         assert_eq!(
             cluster.get(
                 "pod machine",
