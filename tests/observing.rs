@@ -94,7 +94,7 @@ fn pod_statistics_have_a_default_interface_or_no_network() {
         node.remove_pod(&web.id);
 
         // Most real nodes have no eth0.
-        sh("ip link set eth0 down name ens5; ip link delete cni0");
+        sh("ip link set eth0 down; ip link set eth0 name ens5; ip link delete cni0");
         node.run_host_network_pod();
         assert!(default_interface().is_some());
         sh("ip link set ens5 name eth0");
