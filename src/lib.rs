@@ -5,6 +5,7 @@
 mod admin;
 mod bundle;
 pub mod cli;
+mod containerd;
 mod cri;
 mod daemon;
 mod flavour;
@@ -16,6 +17,7 @@ mod launch;
 mod length_limits;
 mod migrate;
 mod network;
+mod nri;
 mod pod;
 mod request;
 mod rootless;

@@ -125,6 +125,7 @@ fn a_bad_app_is_not_created() {
         let missing = SecurityProfile {
             profile_type: security_profile::ProfileType::Localhost.into(),
             localhost_ref: "/var/absent.json".into(),
+            ..Default::default()
         };
         for (config, cause) in [
             (

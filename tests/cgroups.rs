@@ -34,16 +34,6 @@ fn with_kmsg(permissions: &str) -> ContainerConfig {
     idle(permissions).with(|app| app.devices = vec![device])
 }
 
-/// Changes an app's limits. A field that is zero keeps its value.
-fn resize(node: &Node, id: &str, linux: LinuxContainerResources) -> Result<(), lab::Status> {
-    let request = UpdateContainerResourcesRequest {
-        container_id: id.into(),
-        linux: Some(linux),
-        ..Default::default()
-    };
-    call!(node.runtime.update_container_resources(request)).map(drop)
-}
-
 #[test]
 fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
     in_node(Init::Systemd, |node| {
@@ -87,7 +77,7 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             cpu_quota: 80_000,
             ..Default::default()
         };
-        resize(node, &limited, good).unwrap();
+        node.try_resize(&limited, good).unwrap();
 
         // The kernel refuses this quota, so the request's other limits must not stay either.
         let bad = LinuxContainerResources {
@@ -97,7 +87,7 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             ..Default::default()
         };
         assert_refused(
-            resize(node, &limited, bad),
+            node.try_resize(&limited, bad),
             Code::InvalidArgument,
             &["change the limits of app w"],
         );
@@ -131,7 +121,7 @@ fn limits_and_device_rules_hold_through_a_resize_and_a_reload() {
             memory_limit_in_bytes: 32 << 20,
             ..Default::default()
         };
-        resize(node, &unstarted, smaller).unwrap();
+        node.try_resize(&unstarted, smaller).unwrap();
         node.try_start(&unstarted).unwrap();
         assert!(limits(node, &unstarted).starts_with(&format!("{} ", 32 << 20)));
     });

@@ -174,6 +174,7 @@ fn seccomp_profiles() {
         let local = SecurityProfile {
             profile_type: ProfileType::Localhost.into(),
             localhost_ref: "/var/profile.json".into(),
+            ..Default::default()
         };
         let expected =
             "mkdir: can't create directory '/made': No space left on device\nSeccomp:\t2";
@@ -354,6 +355,7 @@ fn apparmor_profile(name: &str) -> Option<SecurityProfile> {
     Some(SecurityProfile {
         profile_type: ProfileType::Localhost.into(),
         localhost_ref: name.into(),
+        ..Default::default()
     })
 }
 

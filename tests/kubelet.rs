@@ -77,8 +77,8 @@ fn a_pod_runs_restarts_an_app_and_leaves_nothing_behind() {
             panic!("{:?}", node.pods())
         };
         let slice = sh(&format!(
-            "systemctl show --value --property Slice nacelle-{}",
-            pod.id
+            "systemctl show --value --property Slice {}",
+            lab::client::unit_of(&pod.id)
         ));
         let uid = cluster.get("pod web", ".metadata.uid").replace('-', "_");
         assert_eq!(slice, format!("kubepods-burstable-pod{uid}.slice"));

@@ -33,6 +33,7 @@ fn local_profile(name: String) -> Option<SecurityProfile> {
     Some(SecurityProfile {
         profile_type: ProfileType::Localhost.into(),
         localhost_ref: name,
+        ..Default::default()
     })
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lab::cluster::{Cluster, container};
 use lab::runtime::Runtime;
-use lab::shell::{repository, until};
+use lab::shell::{repository, try_sh, until};
 use lab::{Cri, Init, in_node, sh};
 use serde_json::{Value, json};
 
@@ -116,9 +116,8 @@ fn scrape(cluster: &Cluster) -> Pages {
     }
 }
 
-/// Returns whether the pages show all that the app has done, and the summary has a figure at
-/// `last_to_come`.
-fn is_complete(pages: &Pages, last_to_come: &str) -> bool {
+/// Returns whether the pages show all that the app has done.
+fn is_complete(pages: &Pages) -> bool {
     let mut cpu_seconds = Vec::new();
     let mut bytes_sent = Vec::new();
     for (key, value) in &pages.cadvisor {
@@ -137,7 +136,8 @@ fn is_complete(pages: &Pages, last_to_come: &str) -> bool {
     has_run
         && has_pinged
         && figure("/containers/rootfs/usedBytes") >= 4 << 20
-        && figure(last_to_come) >= 1
+        && figure("/network/txBytes") >= 1
+        && figure("/containers/cpu/usageNanoCores") >= 1
         && figure("/cpu/usageNanoCores") >= 1
 }
 
@@ -145,8 +145,7 @@ fn is_complete(pages: &Pages, last_to_come: &str) -> bool {
 /// removes the pod.
 ///
 /// `from_cri` says whether kubelet takes its statistics from CRI instead of cAdvisor.
-/// `last_to_come` is the path of the summary's figure that appears last.
-fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool, last_to_come: &str) -> Pages {
+fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool) -> Pages {
     cluster.restart_kubelet(json!({"featureGates": {"PodAndContainerStatsFromCRI": from_cri}}));
     let script = "dd if=/dev/zero of=/dev/shm/held bs=1M count=16; \
                   dd if=/dev/zero of=/file bs=1M count=4; ping -c 5 -i 0.1 -s 20000 10.88.0.1; \
@@ -163,7 +162,7 @@ fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool, last_to_come: &str) -> Pa
 
     let pages = until("the pages are complete", || {
         let pages = scrape(cluster);
-        if is_complete(&pages, last_to_come) {
+        if is_complete(&pages) {
             Ok(pages)
         } else {
             Err(pages.summary)
@@ -178,87 +177,107 @@ fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool, last_to_come: &str) -> Pa
     pages
 }
 
-/// Returns a line for each of containerd's figures that nacelle lacks or gets wrong, unless the
-/// manual lists it as lost.
-fn undocumented_differences(ours: &Pages, by_default: &Pages, theirs: &Pages) -> BTreeSet<String> {
-    let manual = std::fs::read_to_string(repository().join("docs/monitoring.md")).unwrap();
-    let lost = manual
-        .split("\n## ")
-        .find(|section| section.starts_with("What is lost"))
-        .unwrap();
-    let is_documented = |name: &str| lost.contains(&format!("`{name}`"));
-
+/// Returns the names of containerd's figures that nacelle lacks or gets wrong, each with details.
+fn differences(ours: &Pages, theirs: &Pages) -> BTreeSet<(String, String)> {
     let mut differences = BTreeSet::new();
     for (our_series, their_series) in [
         (&ours.cadvisor, &theirs.cadvisor),
         (&ours.resource, &theirs.resource),
-        (&by_default.resource, &theirs.resource),
     ] {
         for (key, their_value) in their_series {
             let our_value = our_series.get(key);
-            let agrees = our_value.is_some_and(|value| agree(key, *value, *their_value));
-            if !agrees && !is_documented(&key.name) {
-                differences.insert(format!("{key:?}: ours {our_value:?}, theirs {their_value}"));
+            if !our_value.is_some_and(|value| agree(key, *value, *their_value)) {
+                let details = format!("{key:?}: ours {our_value:?}, theirs {their_value}");
+                differences.insert((key.name.clone(), details));
             }
         }
     }
 
-    for path in theirs.summary.keys() {
-        if !ours.summary.contains_key(path) && !is_documented(path) && !path.contains("/psi/") {
-            differences.insert(path.clone());
+    for (path, their_value) in &theirs.summary {
+        let is_decided_by_script =
+            path.ends_with("/workingSetBytes") || path.ends_with("/rootfs/usedBytes");
+        let agrees = match (ours.summary.get(path), their_value.as_f64()) {
+            (Some(ours), Some(theirs)) if is_decided_by_script => {
+                (ours.as_f64().unwrap() / theirs - 1.0).abs() < 0.3
+            }
+            (ours, _) => ours.is_some(),
+        };
+        if !agrees {
+            let details = format!("ours {:?}, theirs {their_value}", ours.summary.get(path));
+            differences.insert((path.clone(), details));
         }
     }
     differences
 }
 
 #[test]
-fn every_series_of_containerds_is_there_and_right_or_documented_as_lost() {
+fn a_default_kubelet_has_all_of_containerds_series_and_the_gate_loses_only_what_is_documented() {
     in_node(Init::Systemd, |node| {
         let cluster = Cluster::start(json!({}));
-        let ours = watch(&cluster, node, true, "/containers/cpu/usageNanoCores");
-        let by_default = watch(&cluster, node, false, "/containers/cpu/usageNanoCores");
+        let with_gate = watch(&cluster, node, true);
+        let by_default = watch(&cluster, node, false);
 
         node.kill_daemon();
         lab::standins::push_pause(&node.registry);
-        let theirs = watch(
-            &cluster,
-            &Runtime::Containerd.start(&lab::node::nacelle()),
-            false,
-            "/network/txBytes",
-        );
+        let containerd = Runtime::Containerd.start(&lab::node::nacelle());
+        let theirs = watch(&cluster, &containerd, false);
         sh("systemctl stop runtime");
         node.start_daemon(&[]);
 
         assert!(theirs.cadvisor.len() > 100);
         assert!(theirs.resource.len() > 4);
+        let missing = differences(&by_default, &theirs);
+        assert!(missing.is_empty(), "{missing:#?}");
+        let extra = by_default
+            .cadvisor
+            .keys()
+            .filter(|key| !theirs.cadvisor.contains_key(key));
+        assert_eq!(Vec::from_iter(extra), Vec::<&Key>::new());
 
-        let differences = Vec::from_iter(undocumented_differences(&ours, &by_default, &theirs));
-        assert!(differences.is_empty(), "{}", differences.join("\n"));
+        let manual = std::fs::read_to_string(repository().join("docs/monitoring.md")).unwrap();
+        let mut sections = manual.split("\n### ");
+        let lost = sections
+            .find(|text| text.starts_with("What the gate changes"))
+            .unwrap();
+        let mut undocumented = differences(&with_gate, &theirs);
+        undocumented
+            .retain(|(name, _)| !lost.contains(&format!("`{name}`")) && !name.contains("/psi/"));
+        assert!(undocumented.is_empty(), "{undocumented:#?}");
+    });
+}
 
-        for path in [
-            "/containers/memory/workingSetBytes",
-            "/memory/workingSetBytes",
-            "/containers/rootfs/usedBytes",
-        ] {
-            let figure = |pages: &Pages| pages.summary[path].as_f64().unwrap();
-            let their_value = figure(&theirs);
-            for our_value in [figure(&ours), figure(&by_default)] {
-                assert!(
-                    (our_value / their_value - 1.0).abs() < 0.3,
-                    "{path}: ours {our_value}, theirs {their_value}"
-                );
-            }
-        }
-
-        // Without the feature gate, kubelet has no cAdvisor series for apps, and no network figures
-        // in its summary. That is why the manual recommends the gate.
-        assert!(
-            by_default
-                .cadvisor
-                .keys()
-                .all(|key| key.target == MetricsTarget::Pod)
+#[test]
+fn metrics_server_answers_kubectl_top() {
+    in_node(Init::Systemd, |_| {
+        let cluster = Cluster::start(json!({}));
+        let mut app = container(
+            "app",
+            "dd if=/dev/zero of=/dev/shm/held bs=1M count=32; while :; do :; done",
         );
-        assert!(!by_default.summary.contains_key("/network/txBytes"));
+        app["resources"] = json!({"limits": {"cpu": "100m"}});
+        cluster.run("busy", json!({"containers": [app]}));
+        cluster.add_metrics_server();
+
+        until("kubectl top shows the app's use", || {
+            let line = try_sh(&format!(
+                "{} top pod busy --containers --no-headers",
+                Cluster::KUBECTL
+            ))?;
+            let ["busy", "app", cpu, memory] = line.split_whitespace().collect::<Vec<_>>()[..]
+            else {
+                return Err(line);
+            };
+            let millicpus: u32 = cpu.trim_end_matches('m').parse().unwrap();
+            let mib: u32 = memory.trim_end_matches("Mi").parse().unwrap();
+            if (10..=120).contains(&millicpus) && (32..=36).contains(&mib) {
+                Ok(())
+            } else {
+                Err(line)
+            }
+        });
+        until("kubectl top shows the node", || {
+            try_sh(&format!("{} top node", Cluster::KUBECTL))
+        });
     });
 }
 

@@ -143,7 +143,7 @@ fn pod_statistics_and_metrics_count_what_the_pod_did() {
         assert!(app_metric(&metrics, "memory_cache") >= Some(8 << 20));
         assert!(app_metric(&metrics, "cpu_cfs_throttled_periods_total") > Some(0));
 
-        let cgroup = format!("/web.slice/nacelle-{}.service/{id}", web.id);
+        let cgroup = format!("/web.slice/{}/{id}", web.unit());
         assert_eq!(
             metrics.container_metrics[0].metrics[0].label_values,
             [

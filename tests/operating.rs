@@ -78,6 +78,7 @@ fn files_with_a_byte_order_mark_and_crlf_read_like_clean_ones() {
         let profile = SecurityProfile {
             profile_type: ProfileType::Localhost.into(),
             localhost_ref: "/var/profile.json".into(),
+            ..Default::default()
         };
         assert_eq!(
             node.output_of(

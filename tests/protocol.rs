@@ -1,5 +1,5 @@
-//! Tests that `proto/cri.proto` has the same names and numbers as Kubernetes' own definition of
-//! CRI.
+//! Tests that `proto/cri.proto` and `proto/nri.proto` have the same names and numbers as the
+//! definitions that those protocols' owners publish.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -61,4 +61,13 @@ fn the_descriptors_agree() {
         ours.symmetric_difference(&theirs).collect::<Vec<_>>(),
         [""; 0]
     );
+}
+
+#[test]
+fn nacelles_messages_are_a_part_of_nris() {
+    let theirs = facts(&tool("nri-api.proto").canonicalize().unwrap());
+    let mut ours = facts(&repository().join("proto/nri.proto"));
+    assert!(ours.len() > 300);
+    ours.retain(|fact| !fact.contains(".Subject"));
+    assert_eq!(ours.difference(&theirs).collect::<Vec<_>>(), [""; 0]);
 }

@@ -292,3 +292,81 @@ fn a_login_is_not_carried_across_a_redirect_and_a_broken_download_resumes() {
         assert_eq!(ranges, ["bytes=100000-", "bytes=200000-", "bytes=300000-"]);
     });
 }
+
+#[test]
+fn a_mirror_gets_the_nodes_own_login_and_no_other_host_does() {
+    in_node(Init::Systemd, |node| {
+        make_certificates();
+        sh("htpasswd -Bbc /run/htpasswd ada secret");
+        let auth = json!({"htpasswd": {"realm": "lab", "path": "/run/htpasswd"}});
+        start_real_registry(node, auth, server_tls());
+
+        // The registry itself asks for a login too, and has none of the images.
+        let origin = Registry::start();
+        origin.filter_responses(|_, _| {
+            Response::new(401, "").header("WWW-Authenticate", "Basic realm=\"lab\"")
+        });
+        let mirrored = format!(
+            "server = 'http://{}'\n[host.'https://{HOST}']\nca = '/run/tls/ca.crt'",
+            origin.host
+        );
+        write(format!("{CERTS_DIR}/origin.example/hosts.toml"), mirrored);
+        write(
+            format!("{CERTS_DIR}/{HOST}/hosts.toml"),
+            "ca = '/run/tls/ca.crt'",
+        );
+        let image = "origin.example/team/app:1";
+
+        const FILE: &str = "/etc/nacelle/auth.json";
+        node.restart_daemon(&["--registry-auth-file", FILE]);
+        let set_login = |key: &str, password: &str| {
+            let file = json!({"auths": {key: {"username": "ada", "password": password}}});
+            write(FILE, format!("\u{feff}{file:#}\n").replace('\n', "\r\n"));
+        };
+        assert_refused(
+            node.try_pull(image, None),
+            Code::FailedPrecondition,
+            &[FILE],
+        );
+
+        set_login(HOST, "wrong");
+        assert_eq!(
+            node.try_pull(image, None).unwrap_err().code(),
+            Code::Unauthenticated
+        );
+        let requests = origin.take_requests();
+        assert!(!requests.is_empty());
+        assert!(
+            requests
+                .iter()
+                .all(|request| !request.headers.contains_key("authorization"))
+        );
+
+        // The file is read at each pull. A pod's secret for the registry is not for its mirror.
+        set_login(&format!("https://{HOST}/v2/"), "secret");
+        node.try_pull(image, None).unwrap();
+        node.try_pull(image, login("the pod's")).unwrap();
+        // Where the pod has a secret for the host, that comes first.
+        node.try_pull(IMAGE, None).unwrap();
+        assert_refused(
+            node.try_pull(IMAGE, login("wrong")),
+            Code::Unauthenticated,
+            &["401"],
+        );
+
+        for (content, cause) in [
+            (json!({"auths": {HOST: {"auth": "hunter2!"}}}), "base64"),
+            (json!({"auths": {"": {"auth": "YTpi"}}}), "no host"),
+            (
+                json!({"auths": {"host/team": {"auth": "YTpi"}}}),
+                "whole host",
+            ),
+            (json!({"credsStore": "pass"}), "no credential helper"),
+        ] {
+            write(FILE, content.to_string());
+            let outcome = node.try_pull(image, None);
+            assert!(!format!("{outcome:?}").contains("hunter2"));
+            assert_refused(outcome, Code::FailedPrecondition, &[FILE, cause]);
+        }
+    });
+}

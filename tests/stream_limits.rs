@@ -59,7 +59,7 @@ fn private_kib(node: &Node, pod: &Pod) -> u64 {
 /// Returns what the supervisor's cgroup is charged, which includes its pipes and Unix sockets.
 fn charged_kib(pod: &Pod) -> u64 {
     let bytes = sh(&format!(
-        "cat $(find /sys/fs/cgroup -path '*{}*/supervisor/*' \\
+        "cat $(find /sys/fs/cgroup -path '*/{}/*' \\
                '(' -name memory.current -o -name memory.usage_in_bytes ')')",
         pod.id
     ));

@@ -15,8 +15,8 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
         let id = node.add(&web, app("app", "echo up; exec sleep 12345"));
 
         eventually("it shows the app", || {
-            let status = sh(&format!("systemctl status --full nacelle-{}", web.id));
-            let cgroup = format!("/a.slice/a-b.slice/nacelle-{}.service", web.id);
+            let status = sh(&format!("systemctl status --full {}", web.unit()));
+            let cgroup = format!("/a.slice/a-b.slice/{}", web.unit());
             ["Pod lab/web", "Transient: yes", &cgroup, &id, "sleep 12345"]
                 .iter()
                 .all(|it| status.contains(it))
@@ -24,8 +24,8 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
 
         assert_eq!(
             sh(&format!(
-                "systemctl daemon-reload; systemctl show --value --property LoadState nacelle-{}",
-                web.id
+                "systemctl daemon-reload; systemctl show --value --property LoadState {}",
+                web.unit()
             )),
             "loaded"
         );
@@ -69,7 +69,7 @@ fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_exit_codes_and_logs()
         node.wait_for_output(&own_signal, "up\n");
 
         node.kill_daemon();
-        sh(&format!("systemctl stop nacelle-{}", web.id));
+        sh(&format!("systemctl stop {}", web.unit()));
         node.start_daemon(&[]);
         assert!(!node.is_ready(&web));
         assert_eq!(
@@ -131,7 +131,9 @@ fn pods_start_after_the_bus_has_been_restarted() {
 fn a_daemon_that_is_stopped_without_pods_leaves_no_mount() {
     in_node(Init::Systemd, |node| {
         node.kill_daemon();
-        let mounts = || sh("grep -c /run/nacelle /proc/1/mountinfo || true");
+        // On a test host, the mount table also has the host's own, which the node's /run covers.
+        let mounts =
+            || sh("find /run/nacelle -type d -exec mountpoint --quiet {} ';' -print | wc -l");
         let cri = Runtime::Nacelle.start(&node.program);
         let running = cri.run_pod(pod("running"));
         sh("systemctl stop runtime");

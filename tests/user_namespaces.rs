@@ -5,13 +5,10 @@ use lab::client::Pod;
 use lab::cluster::{Cluster, container};
 use lab::image::{EntryType, Image, Layer, compile};
 use lab::node::{assert_refused, has_cgroup_v2};
-use lab::request::{self, app, idle, number, pod, volume};
+use lab::request::{self, FIRST_HOST_ID, app, idle, number, pod, volume};
 use lab::shell::{tool, try_sh, until, write};
 use lab::{Code, Init, Node, in_node, sh};
 use serde_json::json;
-
-/// The ID on the host that the pods' root is mapped to.
-const FIRST_HOST_ID: u32 = 1 << 20;
 
 /// Returns a mapping of the pod's first 65,536 IDs to those that begin at `host_id`.
 fn range(host_id: u32) -> Vec<IdMapping> {
@@ -32,22 +29,9 @@ fn mapped(name: &str, mappings: Vec<IdMapping>) -> PodSandboxConfig {
     pod(name).with(|pod| pod.namespaces().userns_options = Some(users))
 }
 
-/// Gives an app the namespaces of `pod`, and its volumes the pod's ID mappings, as kubelet does.
-fn inside(pod: &Pod, config: ContainerConfig) -> ContainerConfig {
-    let namespaces = pod.config.clone().namespaces().clone();
-    let users = namespaces.userns_options.clone().unwrap();
-    config.with(|app| {
-        *app.namespaces() = namespaces;
-        for mount in &mut app.mounts {
-            mount.uid_mappings = users.uids.clone();
-            mount.gid_mappings = users.gids.clone();
-        }
-    })
-}
-
 /// Runs an app in the pod's user namespace, and returns its output.
 fn output_inside(node: &Node, pod: &Pod, config: ContainerConfig) -> String {
-    node.output_of(pod, inside(pod, config))
+    node.output_of(pod, config.inside(pod))
 }
 
 /// Adds a capability to an app's request.
@@ -139,7 +123,7 @@ fn the_user_namespace_owns_the_pods_other_namespaces() {
                 }),
             );
             let config = with_capability(with_capability(idle("app"), "NET_ADMIN"), "SYS_ADMIN");
-            let id = node.add(&web, inside(&web, config));
+            let id = node.add(&web, config.inside(&web));
 
             // Each row has a namespace's type, its number, and the number of its owner.
             let owners = sh(&format!(
@@ -228,7 +212,7 @@ fn setuid_file_capabilities_image_volumes_and_terminals_work_inside() {
 
         let server = node.add(
             &web,
-            inside(&web, user(app("server", "exec httpd -f -h /etc"))),
+            user(app("server", "exec httpd -f -h /etc")).inside(&web),
         );
         assert_eq!(node.exec(&server, script), expected);
 
@@ -305,15 +289,18 @@ fn bad_mappings_and_volumes_are_refused_by_name() {
             &["user namespace differs from its pod's"],
         );
 
-        let unmapped_user =
-            inside(&web, idle("app")).with(|app| app.security().run_as_user = number(70000));
+        let unmapped_user = idle("app")
+            .inside(&web)
+            .with(|app| app.security().run_as_user = number(70000));
         assert_refused(
             node.try_create(&web, unmapped_user),
             Code::InvalidArgument,
             &["user 70000 is not among the 65536 IDs"],
         );
 
-        let unmappable = inside(&web, idle("app").mounting(volume("/sys/class", "/data")));
+        let unmappable = idle("app")
+            .mounting(volume("/sys/class", "/data"))
+            .inside(&web);
         assert_refused(
             node.try_add(&web, unmappable),
             Code::FailedPrecondition,
@@ -343,7 +330,9 @@ fn harmless_devices_can_be_made_where_the_operator_allows_it() {
         sh("install -d -o 70000 /var/data");
         let id = node.add(
             &web,
-            inside(&web, idle("app").mounting(volume("/var/data", "/foreign"))),
+            idle("app")
+                .mounting(volume("/var/data", "/foreign"))
+                .inside(&web),
         );
         assert_eq!(node.exec(&id, script), "000000\n0");
 
@@ -419,7 +408,7 @@ fn attach_reaches_an_app_inside() {
             app.stdin = true;
             app.stdin_once = true;
         });
-        let id = node.add(&web, inside(&web, config));
+        let id = node.add(&web, config.inside(&web));
         assert_eq!(sh(&format!("seq 1000 | crictl attach -i {id}")), "1000");
     });
 }

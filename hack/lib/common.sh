@@ -21,7 +21,7 @@ esac
 
 # What the behaviour tests need besides a node and QEMU, on this machine or on a test host.
 test_packages=(docker-registry skopeo apache2-utils openssl curl socat strace tmux attr libcap2-bin e2fsprogs jq uidmap
-  slirp4netns dbus-user-session buildah netavark lz4)
+  slirp4netns dbus-user-session buildah netavark lz4 xfsprogs)
 node_packages=(systemd dbus iproute2 iptables procps util-linux ca-certificates containernetworking-plugins)
 
 say() { printf '==> %s\n' "$*" >&2; }

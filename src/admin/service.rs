@@ -127,7 +127,7 @@ impl Admin for Service {
     async fn start_app(&self, request: Request<Id>) -> Answer<Empty> {
         self.change(request, |services, Id { id }| async move {
             let app = services.index.app(&id)?;
-            app.start().await?;
+            services.apps.start(&app).await?;
             Ok(Empty {})
         })
         .await
@@ -139,7 +139,7 @@ impl Admin for Service {
             let app = services.index.app(&id)?;
             let grace = Duration::from_secs(grace_seconds.into());
             app.log_stop_request(&caller, grace);
-            app.stop(grace).await?;
+            services.apps.stop(&app, grace).await?;
             Ok(Empty {})
         })
         .await

@@ -50,6 +50,11 @@ pub fn pod(pod: &mut PodConfig, flavour: &FlavourInfo) -> Result<()> {
 /// own mounts and PID namespace.
 pub(super) fn app(requested: &AppConfig, flavour: &FlavourInfo) -> Result<AppConfig> {
     check_host_access(requested, flavour)?;
+    flavour.require(
+        Feature::OwnNamespaces,
+        requested.security.own_cgroup_namespace == Some(true),
+        "a cgroup namespace",
+    )?;
     for volume in &requested.volumes {
         check_volume(volume, flavour)?;
     }
@@ -82,6 +87,12 @@ fn check_host_access(app: &AppConfig, flavour: &FlavourInfo) -> Result<()> {
         Feature::HostNamespaces,
         security.pid == Scope::Node,
         "the host's PID namespace",
+    )?;
+
+    flavour.require(
+        Feature::HostNamespaces,
+        security.own_cgroup_namespace == Some(false),
+        "the host's cgroup namespace",
     )?;
 
     let host_paths = app.devices.iter().map(|device| device.host_path.clone());

@@ -4,14 +4,17 @@
 //! The spec is the one description of an app. It is built in four stages, each with its own folder:
 //!
 //! 1. `base` translates the request and the image into a spec.
-//! 2. `adjust` changes that spec, for CDI devices and for user namespaces.
+//! 2. `adjust` changes that spec, for CDI devices, hooks, NRI plugins and user namespaces.
 //! 3. `validate` checks the final spec, and rejects what a stage1 would ignore.
 //! 4. `derive` makes the start message and the reported identity from the final spec.
+//!
+//! `draft` runs the stages in that order.
 
 mod adjust;
 mod base;
 pub mod check_flavour;
 mod derive;
+mod draft;
 pub mod pod_file;
 mod policy;
 mod seccomp;
@@ -32,9 +35,10 @@ pub use base::apparmor::try_parser as try_apparmor;
 pub use base::capabilities;
 pub use base::ulimits::Ulimit;
 pub use base::user::Identity;
+pub use draft::Draft;
 use oci_spec::runtime::{LinuxResources, Spec};
-pub use policy::{Policy, Quirk};
-use protocol::{bail_with_code, oci};
+pub use policy::{LogLimits, Policy, Quirk};
+use protocol::bail_with_code;
 pub use seccomp::Dialect as SeccompDialect;
 
 use self::base::{apparmor, resources};
@@ -57,6 +61,7 @@ pub struct Builder {
 }
 
 /// Everything that goes into one app's spec.
+#[derive(Clone, Copy)]
 pub struct Request<'a> {
     /// The app's ID.
     pub id: &'a str,
@@ -69,7 +74,8 @@ pub struct Request<'a> {
     pub pod_id: &'a str,
     pub pod_selinux_level: Option<&'a str>,
     pub pod_dir: &'a Path,
-    pub pod_cgroup: &'a str,
+    /// The app's cgroup, relative to each hierarchy.
+    pub cgroup: &'a str,
     /// What the pod's supervisor has reported. A supervisor of the first release reports nothing.
     pub shared_paths: &'a protocol::SharedPaths,
     /// The PID of the pod's supervisor, or `None` if it has not answered since the daemon started.
@@ -89,6 +95,8 @@ pub struct PreparedBundle {
     /// The message that tells the stage1 to start the app.
     pub start: protocol::App,
     pub identity: Identity,
+    /// The app's limits, which NRI plugins may have changed.
+    pub resources: Resources,
     /// The SELinux label for the volumes that ask to be relabelled.
     pub files_label: Option<String>,
 }
@@ -130,22 +138,6 @@ impl Builder {
             );
         }
         resources::to_oci(&enforceable)
-    }
-
-    /// Checks a request, and builds the app's spec and start message. The caller writes the bundle.
-    pub fn build(&self, request: &Request<'_>) -> Result<PreparedBundle> {
-        let app = &check_flavour::app(request.app, request.flavour)?;
-        let request = &Request { app, ..*request };
-
-        let (mut spec, extras) = base::build(self, request)?;
-        adjust::apply(self, request, &mut spec)?;
-        validate::check(&spec, request)?;
-        Ok(PreparedBundle {
-            start: derive::start_message(self, request, &spec, extras)?,
-            identity: derive::identity(request, &spec)?,
-            files_label: oci::mount_label(&spec).map(String::from),
-            spec,
-        })
     }
 }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{SeccompDialect, Ulimit};
 
 /// The daemon's settings that affect how bundles are built.
+#[derive(Default)]
 pub struct Policy {
     /// The directories that hold CDI specs. A later one takes precedence.
     pub cdi_dirs: Vec<PathBuf>,
@@ -25,6 +26,18 @@ pub struct Policy {
     /// owner on the host.
     pub devices_belong_to_app: bool,
     pub quirks: Vec<Quirk>,
+    /// The directories that hold hook files. A later one takes precedence.
+    pub hook_dirs: Vec<PathBuf>,
+    /// The highest real-time priority that a pod may ask for. With zero, it may ask for none.
+    pub max_real_time_priority: u8,
+    pub log_limits: LogLimits,
+}
+
+/// The limits on each app's log. A limit of zero is none.
+#[derive(Clone, Copy, Default)]
+pub struct LogLimits {
+    pub bytes_per_second: u64,
+    pub bytes: u64,
 }
 
 /// Something that containerd does and we do not, unless the operator has pods that depend on it.

@@ -1,6 +1,7 @@
-//! Lists a pod's sysctls. Only those that belong to one of the pod's own namespaces are allowed.
+//! Lists the sysctls of a pod or an app. Only those that belong to one of the pod's own namespaces are allowed.
 
 use anyhow::Result;
+use oci_spec::runtime::Spec;
 use protocol::{Sysctl, bail_with_code};
 
 use crate::request::PodConfig;
@@ -38,6 +39,26 @@ pub fn for_pod(pod: &PodConfig) -> Result<Vec<Sysctl>> {
             value: value.clone(),
         });
     }
+    Ok(sysctls)
+}
+
+/// Returns the sysctls that an NRI plugin has put in an app's spec, by their paths.
+pub(super) fn for_app(spec: &Spec, pod: &PodConfig) -> Result<Vec<Sysctl>> {
+    let mut sysctls = Vec::new();
+    let in_spec = spec
+        .linux()
+        .iter()
+        .flat_map(|linux| linux.sysctl())
+        .flatten();
+    for (key, value) in in_spec {
+        let path = to_path(key);
+        check_allowed(key, &path, pod)?;
+        sysctls.push(Sysctl {
+            path,
+            value: value.clone(),
+        });
+    }
+    sysctls.sort_by(|first, second| first.path.cmp(&second.path));
     Ok(sysctls)
 }
 

@@ -8,7 +8,7 @@ use tonic::Request;
 
 use super::api::image_service_server::ImageService;
 use super::requests::non_empty;
-use super::{Answer, Stream, answer, api, change, in_batches, stats};
+use super::{Answer, OCI_PROFILES, Stream, answer, api, change, in_batches, stats, unsupported};
 use crate::image::{Credentials, ImageEntry, Images, Principal, Shares};
 
 /// Answers CRI's image calls from the image store.
@@ -54,6 +54,27 @@ impl ImageService for Service {
         answer(pulled.map(|image| api::PullImageResponse {
             image_ref: image.id.to_string(),
         }))
+    }
+
+    async fn pull_security_profile(
+        &self,
+        _: Request<api::PullSecurityProfileRequest>,
+    ) -> Answer<api::PullSecurityProfileResponse> {
+        unsupported(OCI_PROFILES)
+    }
+
+    async fn list_security_profiles(
+        &self,
+        _: Request<api::ListSecurityProfilesRequest>,
+    ) -> Answer<api::ListSecurityProfilesResponse> {
+        unsupported(OCI_PROFILES)
+    }
+
+    async fn remove_security_profile(
+        &self,
+        _: Request<api::RemoveSecurityProfileRequest>,
+    ) -> Answer<api::RemoveSecurityProfileResponse> {
+        unsupported(OCI_PROFILES)
     }
 
     async fn remove_image(

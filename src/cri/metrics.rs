@@ -1,18 +1,17 @@
 //! Metrics, which kubelet serves unchanged in place of cAdvisor's.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::api;
 use crate::pod::Pod;
-use crate::pod::metrics::{self, CATALOGUE, Part, Readings};
+use crate::pod::metrics::{self, CATALOGUE, Part, Readings, SUPERVISORS_IMAGE};
 use crate::services::Services;
 use crate::support::blocking;
 
 /// The labels that kubelet has cAdvisor put on every series.
 const LABELS: [&str; 6] = ["container", "id", "image", "name", "namespace", "pod"];
-/// The `image` label of the supervisor's series. Dashboards select the series that have an image,
-/// so as not to count a pod twice.
-const SUPERVISORS_IMAGE: &str = "nacelle-stage1";
 
 /// Describes every series that [`list`] can return.
 pub fn descriptors() -> Vec<api::MetricDescriptor> {
@@ -93,12 +92,22 @@ fn metric(series: &metrics::Series, label_values: Vec<String>, value: u64) -> ap
     } else {
         api::MetricType::Gauge
     };
+    let mut whole = value;
+    let mut double_value = None;
+    if series.is_duration() {
+        let duration = Duration::from_nanos(value);
+        whole = duration.as_secs();
+        double_value = Some(api::DoubleValue {
+            value: duration.as_secs_f64(),
+        });
+    }
     api::Metric {
         name: format!("container_{}", series.name),
         // Zero means that the value was read just now.
         timestamp: 0,
         metric_type: kind.into(),
         label_values,
-        value: Some(api::UInt64Value { value }),
+        value: Some(api::UInt64Value { value: whole }),
+        double_value,
     }
 }

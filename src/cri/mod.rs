@@ -25,8 +25,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::stream;
-use tonic::Response;
 use tonic::service::Routes;
+use tonic::{Response, Status};
 
 use self::api::image_service_server::ImageServiceServer;
 use self::api::runtime_service_server::RuntimeServiceServer;
@@ -39,6 +39,7 @@ const MAX_MESSAGE: usize = 16 << 20;
 /// The size at which a batch is sent. It is far below [`MAX_MESSAGE`], to leave room for a large
 /// last item.
 const BATCH_BYTES: usize = 1 << 20;
+const OCI_PROFILES: &str = "security profiles from a registry";
 
 /// Returns the routes of CRI's runtime service and image service.
 pub fn routes(
@@ -85,4 +86,10 @@ fn selects(selector: &Labels, labels: &Labels) -> bool {
     selector
         .iter()
         .all(|(key, value)| labels.get(key) == Some(value))
+}
+
+fn unsupported<T>(feature: &str) -> Answer<T> {
+    Err(Status::unimplemented(format!(
+        "nacelle does not support {feature}"
+    )))
 }

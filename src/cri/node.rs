@@ -61,6 +61,10 @@ pub async fn status(services: Arc<Services>) -> Result<api::StatusResponse> {
             supplemental_groups_policy: true,
             mount_options: true,
             user_namespaces_host_network: false,
+            cgroup_mount_mode: true,
+            seccomp_profile_oci: false,
+            pod_network_isolated: true,
+            container_ulimits: true,
         }),
         info: Default::default(),
     })
@@ -79,6 +83,8 @@ fn handler(services: &Services, name: String) -> Option<api::RuntimeHandler> {
         recursive_read_only_mounts: flavour.has(Feature::RecursiveReadOnly),
         user_namespaces: flavour.has(Feature::UserNamespaces)
             && services.pods.supports_user_namespaces(),
+        cgroup_namespaces: flavour.has(Feature::OwnNamespaces)
+            && flavour.has(Feature::HostNamespaces),
     };
     Some(api::RuntimeHandler {
         name,

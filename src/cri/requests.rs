@@ -9,7 +9,8 @@ use crate::bundle::signal;
 use crate::length_limits;
 use crate::request::{
     AppConfig, AppName, Device, Dns, EnvValue, IdMap, IdRange, ImageName, Namespaces, PodConfig,
-    PodName, Port, Profile, Propagation, Resources, Scope, SeLinuxOptions, Security, Volume,
+    PodName, Port, Profile, Propagation, Resources, Scope, SeLinuxOptions, Security, Ulimit,
+    Volume,
 };
 
 /// Returns the configuration of the pod that the request asks for.
@@ -26,6 +27,17 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
     };
     let linux = config.linux.unwrap_or_default();
     let security = linux.security_context.unwrap_or_default();
+    let namespace_options = security.namespace_options.unwrap_or_default();
+    if namespace_options.cgroupns_options.is_some() {
+        bail_with_code!(
+            InvalidArgument,
+            "a sandbox cannot have cgroupns_options; they are for its containers"
+        );
+    }
+    let namespaces = namespaces(&namespace_options)?;
+    let is_isolated = namespaces.network != Scope::Node
+        && known::<api::PodNetwork>(config.pod_network, "pod network")?
+            == api::PodNetwork::Isolated;
     // Keep only the ports that are published on the host. kubelet lists every port that a pod
     // declares.
     let ports = config
@@ -55,10 +67,12 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
         }),
         ports: ports.collect::<Result<_>>()?,
         cgroup_parent: linux.cgroup_parent,
-        namespaces: namespaces(security.namespace_options)?,
+        namespaces,
+        is_isolated,
         privileged: security.privileged,
         sysctls: linux.sysctls,
         resources: resources(linux.resources.unwrap_or_default()),
+        overhead: resources(linux.overhead.unwrap_or_default()),
         selinux: selinux_options(security.selinux_options),
     };
     length_limits::check_pod(&pod)?;
@@ -192,8 +206,7 @@ fn port(mapping: api::PortMapping) -> Result<Port> {
     })
 }
 
-fn namespaces(options: Option<api::NamespaceOption>) -> Result<Namespaces> {
-    let options = options.unwrap_or_default();
+fn namespaces(options: &api::NamespaceOption) -> Result<Namespaces> {
     let users = match &options.userns_options {
         Some(namespace) => user_namespace(namespace)?,
         None => None,
@@ -292,7 +305,8 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
         context.supplemental_groups_policy,
         "supplemental groups policy",
     )?;
-    let Namespaces { pid, users, .. } = namespaces(context.namespace_options)?;
+    let namespace_options = context.namespace_options.unwrap_or_default();
+    let Namespaces { pid, users, .. } = namespaces(&namespace_options)?;
     let group = match context.run_as_group {
         Some(gid) => Some(user_or_group_id(gid.value)?),
         None => None,
@@ -320,6 +334,46 @@ fn security(context: api::LinuxContainerSecurityContext) -> Result<Security> {
         masked_paths: context.masked_paths,
         readonly_paths: context.readonly_paths,
         seccomp: profile(context.seccomp, &context.seccomp_profile_path)?.unwrap_or_default(),
+        own_cgroup_namespace: own_cgroup_namespace(namespace_options.cgroupns_options)?,
+        writable_cgroup: match known(context.cgroup_mount_mode, "cgroup mount mode")? {
+            api::CgroupMountMode::Unspecified => None,
+            api::CgroupMountMode::ReadOnly => Some(false),
+            api::CgroupMountMode::ReadWrite => Some(true),
+        },
+        ulimits: context
+            .ulimits
+            .into_iter()
+            .map(ulimit)
+            .collect::<Result<_>>()?,
+    })
+}
+
+fn own_cgroup_namespace(options: Option<api::CgroupNamespace>) -> Result<Option<bool>> {
+    let Some(options) = options else {
+        return Ok(None);
+    };
+    match known(options.mode, "namespace mode")? {
+        api::NamespaceMode::Container => Ok(Some(true)),
+        api::NamespaceMode::Node => Ok(Some(false)),
+        other => bail_with_code!(
+            InvalidArgument,
+            "cgroupns_options has the mode {}, and must have CONTAINER or NODE",
+            other.as_str_name()
+        ),
+    }
+}
+
+fn ulimit(api::Ulimit { name, soft, hard }: api::Ulimit) -> Result<Ulimit> {
+    let (Some(soft), Some(hard)) = (soft, hard) else {
+        bail_with_code!(
+            InvalidArgument,
+            "the ulimit {name:.40} needs both a soft and a hard value"
+        );
+    };
+    Ok(Ulimit {
+        name,
+        soft: soft.value,
+        hard: hard.value,
     })
 }
 
@@ -361,6 +415,11 @@ fn profile(profile: Option<api::SecurityProfile>, legacy: &str) -> Result<Option
         ProfileType::RuntimeDefault => Profile::Default,
         ProfileType::Unconfined => Profile::Unconfined,
         ProfileType::Localhost => local_profile(&profile.localhost_ref),
+        ProfileType::Oci => bail_with_code!(
+            InvalidArgument,
+            "nacelle does not support {}",
+            super::OCI_PROFILES
+        ),
     }))
 }
 

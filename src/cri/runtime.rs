@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tonic::{Request, Status};
+use tonic::Request;
 
 use super::api::runtime_service_server::RuntimeService;
 use super::api::*;
 use super::{
     Answer, Stream, answer, change, containers, events, in_batches, inspect, metrics, node,
-    requests, sandboxes, stats, streams,
+    requests, sandboxes, stats, streams, unsupported,
 };
 use crate::grpc::{caller, to_status};
+use crate::pod::PodLimits;
 use crate::services::Services;
 use crate::support::blocking;
 
@@ -150,13 +151,22 @@ impl RuntimeService for Service {
         })
     }
 
-    /// Only checks that the pod exists. kubelet has already resized the pod's cgroup itself.
     async fn update_pod_sandbox_resources(
         &self,
         request: Request<UpdatePodSandboxResourcesRequest>,
     ) -> Answer<UpdatePodSandboxResourcesResponse> {
-        let found = self.services.index.pod(&request.get_ref().pod_sandbox_id);
-        answer(found.map(|_| UpdatePodSandboxResourcesResponse {}))
+        let services = self.services.clone();
+        let request = request.into_inner();
+        change(async move {
+            let pod = services.index.pod(&request.pod_sandbox_id)?;
+            let limits = PodLimits {
+                resources: requests::new_resources(request.resources.unwrap_or_default())?,
+                overhead: requests::new_resources(request.overhead.unwrap_or_default())?,
+            };
+            services.pods.resize(&pod, limits).await?;
+            Ok(UpdatePodSandboxResourcesResponse {})
+        })
+        .await
     }
 
     async fn create_container(
@@ -183,7 +193,7 @@ impl RuntimeService for Service {
         let services = self.services.clone();
         change(async move {
             let app = services.index.app(&request.get_ref().container_id)?;
-            app.start().await?;
+            services.apps.start(&app).await?;
             Ok(StartContainerResponse {})
         })
         .await
@@ -200,7 +210,7 @@ impl RuntimeService for Service {
             if let Some(app) = services.index.find_app(&request.container_id)? {
                 let grace = seconds(request.timeout).unwrap_or_default();
                 app.log_stop_request(&caller, grace);
-                app.stop(grace).await?;
+                services.apps.stop(&app, grace).await?;
             }
             Ok(StopContainerResponse {})
         })
@@ -444,10 +454,4 @@ fn seconds(seconds: i64) -> Option<Duration> {
     } else {
         None
     }
-}
-
-fn unsupported<T>(feature: &str) -> Answer<T> {
-    Err(Status::unimplemented(format!(
-        "nacelle does not support {feature}"
-    )))
 }

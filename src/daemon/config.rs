@@ -9,12 +9,16 @@ use protocol::error::OrAbsent;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{LogLevel, Settings};
+use super::size::Size;
+use super::traces::Collector;
 use crate::bundle::{Quirk, SeccompDialect, Ulimit};
 use crate::flavour::Flavours;
 use crate::launch;
+use crate::pod::CgroupLayout;
 use crate::support::{disk, text};
 
 const PULL_STALL_SECONDS: NonZeroU32 = NonZeroU32::new(60).unwrap();
+const NRI_TIMEOUT_SECONDS: NonZeroU32 = NonZeroU32::new(2).unwrap();
 
 /// The configuration file, below the user's directory for those.
 const DEFAULT_FILE: &str = "nacelle/config.toml";
@@ -32,12 +36,26 @@ pub struct Config {
     pub launcher: launch::LauncherKind,
     #[serde(default)]
     pub log_level: LogLevel,
+    #[serde(default)]
+    pub cgroup_layout: CgroupLayout,
+    #[serde(default)]
+    pub no_containerd_socket: bool,
+    #[serde(default)]
+    pub no_nri: bool,
+    #[serde(default)]
+    pub nri_socket: PathBuf,
+    #[serde(default = "default_nri_timeout")]
+    pub nri_timeout_seconds: NonZeroU32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracing_endpoint: Option<Collector>,
     pub cni_conf_dir: PathBuf,
     #[serde(rename = "cni-bin-dir")]
     pub cni_bin_dirs: Vec<PathBuf>,
     #[serde(default)]
     pub cni_proxy: bool,
     pub registry_config_dir: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub registry_auth_file: Option<PathBuf>,
     pub pull_stall_seconds: NonZeroU32,
     #[serde(default)]
     pub unpack_like_containerd: bool,
@@ -55,6 +73,16 @@ pub struct Config {
     pub seccomp_dialect: SeccompDialect,
     #[serde(default, rename = "default-ulimit")]
     pub default_ulimits: Vec<Ulimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub writable_layer_quota: Option<Size>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log_rate_limit: Option<Size>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log_size_limit: Option<Size>,
+    #[serde(default, rename = "hooks-dir")]
+    pub hook_dirs: Vec<PathBuf>,
+    #[serde(default)]
+    pub max_real_time_priority: u8,
     #[serde(default)]
     pub device_ownership_from_security_context: bool,
     #[serde(default, rename = "containerd-quirk")]
@@ -140,6 +168,35 @@ impl Config {
             state: pick_path(flags.state, file.state, runtime.join("nacelle"))?,
             launcher: flags.launcher.or(file.launcher).unwrap_or_default(),
             log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
+            cgroup_layout: flags
+                .cgroup_layout
+                .or(file.cgroup_layout)
+                .unwrap_or_default(),
+            no_containerd_socket: flags.no_containerd_socket || file.no_containerd_socket,
+            no_nri: flags.no_nri || file.no_nri,
+            nri_socket: pick_path(
+                flags.nri_socket,
+                file.nri_socket,
+                runtime.join("nri/nri.sock"),
+            )?,
+            nri_timeout_seconds: flags
+                .nri_timeout_seconds
+                .or(file.nri_timeout_seconds)
+                .unwrap_or(NRI_TIMEOUT_SECONDS),
+            tracing_endpoint: flags.tracing_endpoint.or(file.tracing_endpoint),
+            registry_auth_file: flags
+                .registry_auth_file
+                .or(file.registry_auth_file)
+                .map(absolute)
+                .transpose()?,
+            writable_layer_quota: flags.writable_layer_quota.or(file.writable_layer_quota),
+            log_rate_limit: flags.log_rate_limit.or(file.log_rate_limit),
+            log_size_limit: flags.log_size_limit.or(file.log_size_limit),
+            hook_dirs: pick_paths(flags.hooks_dir, file.hooks_dir, &[])?,
+            max_real_time_priority: flags
+                .max_real_time_priority
+                .or(file.max_real_time_priority)
+                .unwrap_or(0),
             cni_conf_dir: pick_path(
                 flags.cni_conf_dir,
                 file.cni_conf_dir,
@@ -191,6 +248,10 @@ impl Config {
             )?,
         })
     }
+}
+
+fn default_nri_timeout() -> NonZeroU32 {
+    NRI_TIMEOUT_SECONDS
 }
 
 /// The directories that the default paths are in.

@@ -5,34 +5,43 @@ mod authority;
 mod config;
 mod deadline;
 mod directories;
+mod listeners;
 mod metrics;
 mod settings;
+mod size;
 mod socket;
 mod spans;
+mod traces;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 
 pub use self::config::Config;
 use self::deadline::Deadlines;
 pub use self::directories::Directories;
+use self::listeners::Listeners;
 use self::metrics::{Calls, Measured};
 pub use self::settings::{LogLevel, Settings};
+use self::size::Size;
+use self::socket::SocketFile;
 use self::spans::Spans;
+use self::traces::Exporter;
+pub use self::traces::{Collector, Recorder};
 use crate::flavour::Flavours;
 use crate::image::{Images, PullSettings, Stacking};
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
-use crate::pod::{AppLifecycle, EventBus, Index, PodDependencies, PodLifecycle};
+use crate::nri::Plugins;
+use crate::pod::{AppLifecycle, EventBus, Index, PodDependencies, PodLifecycle, Quotas};
 use crate::rootless::Rootless;
 use crate::services::Services;
-use crate::support::disk;
-use crate::{admin, bundle, cri, pod, stream};
+use crate::{admin, bundle, containerd, cri, pod, stream};
 
 /// Few async threads are needed, since they only pass messages on. Blocking threads and the
 /// supervisors do the work.
@@ -42,7 +51,7 @@ const IDLE_THREAD_LIFE: Duration = Duration::from_secs(1);
 
 /// Runs the daemon until SIGTERM or SIGINT. The process must have only one thread, since a daemon
 /// without root enters new namespaces here.
-pub fn run(config: Config) -> Result<()> {
+pub fn run(config: Config, traces: Option<Exporter>) -> Result<()> {
     raise_open_file_limit()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
@@ -62,6 +71,9 @@ pub fn run(config: Config) -> Result<()> {
         .on_thread_stop(linux::sys::memory::release_free_pages)
         .enable_all()
         .build()?;
+    if let Some(exporter) = traces {
+        runtime.spawn(exporter.run());
+    }
     let served = runtime.block_on(serve(config, &dirs, flavours, rootless));
 
     // Do not wait for work that is under way. The next daemon undoes or finishes it, exactly as
@@ -103,9 +115,12 @@ async fn serve(
 
     // Listen only now that every pod is known. An earlier caller must find nobody here, rather than
     // get a short list.
-    let admin_socket = config.state.join(admin::SOCKET);
-    let admin_connections = socket::listen(&admin_socket)?;
-    let cri_connections = socket::listen(&config.listen)?;
+    let listeners = Listeners::open(&config, rootless.is_some())?;
+    let admin_connections = socket::grpc_connections(vec![listeners.admin]);
+    let cri_connections = socket::grpc_connections(listeners.cri);
+    if let Some(listener) = listeners.nri {
+        tokio::spawn(serve_plugins(listener, services.clone()));
+    }
 
     let calls = Calls::default();
     if let Some(address) = config.metrics_address {
@@ -113,11 +128,14 @@ async fn serve(
     }
     report_ready(&config, &services);
 
-    let cri_routes = cri::routes(
-        services.clone(),
-        streams.clone(),
-        config.exec_sync_awaits_output,
-    );
+    let cri_routes = containerd::WithCri {
+        index: services.index.clone(),
+        cri: cri::routes(
+            services.clone(),
+            streams.clone(),
+            config.exec_sync_awaits_output,
+        ),
+    };
     let cri_service = Spans(Measured(Deadlines(cri_routes), calls));
     let admin_service = Spans(Deadlines(admin::routes(services.clone())));
     tokio::select! {
@@ -131,13 +149,22 @@ async fn serve(
         _ = interrupt.recv() => {}
     }
 
-    let removed = disk::remove_file(&admin_socket).and_then(|()| disk::remove_file(&config.listen));
+    let removed = listeners.files.iter().try_for_each(SocketFile::remove);
     streams.stop().await;
     // While there are pods, the copy stays, so that the next daemon's supervisors share its memory.
     if services.index.pods().is_empty() {
         services.launcher.remove_program()?;
     }
     removed
+}
+
+/// Serves each NRI plugin that connects.
+async fn serve_plugins(listener: UnixListener, services: Arc<Services>) {
+    loop {
+        let socket = socket::accept(&listener).await;
+        let (apps, events) = (services.apps.clone(), services.events.clone());
+        tokio::spawn(pod::serve_plugin(socket, apps, events));
+    }
 }
 
 /// Sets up each part of the daemon, and connects it to those that it uses.
@@ -147,6 +174,10 @@ fn open_services(
     flavours: Flavours,
     rootless: &Option<Arc<Rootless>>,
 ) -> Result<Services> {
+    let quotas = match Size::or_zero(config.writable_layer_quota) {
+        0 => None,
+        bytes => Some(Quotas::new(&dirs.pods(), bytes)?),
+    };
     let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
     let images = open_images(config, dirs)?;
     let cni = Cni::new(
@@ -171,12 +202,16 @@ fn open_services(
     let flavours = Arc::new(flavours);
     let index = Arc::new(Index::default());
     let events = EventBus::default();
+    let plugin_timeout = Duration::from_secs(config.nri_timeout_seconds.get().into());
+    let plugins = Arc::new(Plugins::new(plugin_timeout));
 
     let apps = Arc::new(AppLifecycle::new(
         index.clone(),
         images.clone(),
         cni.clone(),
         bundles.clone(),
+        plugins.clone(),
+        quotas,
     ));
     let dependencies = PodDependencies {
         index: index.clone(),
@@ -186,6 +221,8 @@ fn open_services(
         launcher: launcher.clone(),
         flavours: flavours.clone(),
         bundles,
+        plugins,
+        cgroup_layout: config.cgroup_layout,
         user_namespaces: pod::probe_user_namespaces(images.layer_dir()),
     };
     let pods = Arc::new(PodLifecycle::new(dirs.for_pods(), dependencies)?);
@@ -204,6 +241,7 @@ fn open_services(
 fn open_images(config: &Config, dirs: &Directories) -> Result<Arc<Images>> {
     let pull_settings = PullSettings {
         config_dir: config.registry_config_dir.clone(),
+        auth_file: config.registry_auth_file.clone(),
         stall_timeout: Duration::from_secs(config.pull_stall_seconds.get().into()),
     };
     let stacking = if config.unpack_like_containerd {
@@ -231,6 +269,12 @@ fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy
         ulimits: config.default_ulimits.clone(),
         devices_belong_to_app: config.device_ownership_from_security_context,
         quirks: config.containerd_quirks.clone(),
+        hook_dirs: config.hook_dirs.clone(),
+        max_real_time_priority: config.max_real_time_priority,
+        log_limits: bundle::LogLimits {
+            bytes_per_second: Size::or_zero(config.log_rate_limit),
+            bytes: Size::or_zero(config.log_size_limit),
+        },
     }
 }
 

@@ -5,10 +5,16 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
+use super::size::Size;
+use super::traces::Collector;
 use crate::bundle::{Quirk, SeccompDialect, Ulimit};
 use crate::launch;
+use crate::pod::CgroupLayout;
+
+/// The highest of the kernel's real-time priorities.
+const HIGHEST_PRIORITY: i64 = 99;
 
 /// How much the daemon logs. Each level includes those before it.
 #[derive(Clone, Copy, Default, Serialize, Deserialize, clap::ValueEnum)]
@@ -49,6 +55,30 @@ pub struct Settings {
     #[arg(long, value_name = "LEVEL")]
     pub(super) log_level: Option<LogLevel>,
 
+    /// Where an app's cgroup is; Tetragon and Cilium need flat [default: nested]
+    #[arg(long, value_name = "LAYOUT")]
+    pub(super) cgroup_layout: Option<CgroupLayout>,
+
+    /// Serve nothing at containerd's socket, where kubelet's cAdvisor and agents look
+    #[arg(long)]
+    pub(super) no_containerd_socket: bool,
+
+    /// Serve no NRI plugins
+    #[arg(long)]
+    pub(super) no_nri: bool,
+
+    /// The socket for NRI plugins [default: /run/nri/nri.sock]
+    #[arg(long, value_name = "PATH")]
+    pub(super) nri_socket: Option<PathBuf>,
+
+    /// How long an NRI plugin has to answer a call [default: 2]
+    #[arg(long, value_name = "SECONDS")]
+    pub(super) nri_timeout_seconds: Option<NonZeroU32>,
+
+    /// Send the spans of kubelet's traced calls to this OTLP collector, by gRPC [default: nowhere]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(super) tracing_endpoint: Option<Collector>,
+
     /// Where the CNI configuration is [default: /etc/cni/net.d]
     #[arg(long, value_name = "DIR")]
     pub(super) cni_conf_dir: Option<PathBuf>,
@@ -65,6 +95,9 @@ pub struct Settings {
     /// Mirrors and certificates, in containerd's certs.d layout [default: /etc/nacelle/certs.d]
     #[arg(long, value_name = "DIR")]
     pub(super) registry_config_dir: Option<PathBuf>,
+    /// The node's own logins for registries and mirrors, in the format of Docker's config.json
+    #[arg(long, value_name = "FILE")]
+    pub(super) registry_auth_file: Option<PathBuf>,
     /// Give up on a connection to a registry that brings less than 64 KiB in this long [default: 60]
     #[arg(long, value_name = "SECONDS")]
     pub(super) pull_stall_seconds: Option<NonZeroU32>,
@@ -95,6 +128,22 @@ pub struct Settings {
     /// A resource limit for every app, such as memlock=unlimited or nofile=1024:524288; may be repeated
     #[arg(long, value_name = "NAME=SOFT[:HARD]")]
     pub(super) default_ulimit: Vec<Ulimit>,
+    /// The most that an app may store in its writable layer and its image's VOLUMEs, such as 10GiB
+    #[arg(long, value_name = "SIZE")]
+    pub(super) writable_layer_quota: Option<Size>,
+    /// The most that is written to an app's log in a second, such as 1MiB; the rest is dropped
+    #[arg(long, value_name = "SIZE")]
+    pub(super) log_rate_limit: Option<Size>,
+    /// The largest that an app's log may get before it is rotated, such as 100MiB; the rest is dropped
+    #[arg(long, value_name = "SIZE")]
+    pub(super) log_size_limit: Option<Size>,
+    /// Where OCI hook files are, such as /etc/containers/oci/hooks.d; may be repeated, and later ones win
+    #[arg(long, value_name = "DIR")]
+    pub(super) hooks_dir: Vec<PathBuf>,
+    /// The highest real-time priority that a pod may ask for, up to 99 [default: 0, which is none]
+    #[arg(long, value_name = "PRIORITY", value_parser = clap::value_parser!(u8).range(..=HIGHEST_PRIORITY))]
+    #[serde(deserialize_with = "priority")]
+    pub(super) max_real_time_priority: Option<u8>,
     /// Give a device's node to the app's runAsUser and runAsGroup, rather than to its owner on the host
     #[arg(long)]
     pub(super) device_ownership_from_security_context: bool,
@@ -110,4 +159,14 @@ pub struct Settings {
     /// Without root: run apps even if their limits cannot be enforced
     #[arg(long)]
     pub(super) ignore_limits: bool,
+}
+
+fn priority<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u8>, D::Error> {
+    let priority = u8::deserialize(deserializer)?;
+    if i64::from(priority) > HIGHEST_PRIORITY {
+        return Err(de::Error::custom(format!(
+            "the highest priority is {HIGHEST_PRIORITY}"
+        )));
+    }
+    Ok(Some(priority))
 }

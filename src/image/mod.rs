@@ -28,7 +28,7 @@ pub use layers::{CollectionPause, Layer};
 pub use platform::Platform;
 pub use progress::{LayerProgress, Progress};
 pub use reference::Reference;
-pub use registry::{Credentials, Settings as PullSettings};
+pub use registry::{Credentials, Settings as PullSettings, docker_config};
 pub use store::{Image, ImageEntry, Images, Shares};
 pub use transfer::Changes;
 pub use unpack::Stacking;

@@ -1,7 +1,7 @@
 //! Pulling an image, from its name to its record in the store.
 //!
-//! A pull always asks the registry, and uses only the caller's credentials, since kubelet takes
-//! success as proof that the pod may use the image.
+//! A pull always asks the registry, and never uses another caller's credentials, since kubelet
+//! takes success as proof that the pod may use the image.
 //!
 //! Pulls wait for each other, but never in a circle. A pull first waits for other pulls of the same
 //! image, and then for its turn in the queue. Only then does it lock layers, and whoever holds a

@@ -12,12 +12,10 @@ use tokio::process::{ChildStderr, Command};
 use super::Job;
 use crate::support::{disk, text};
 
-/// Returns the path of the pod's cgroup below `parent`, or below `nacelle` if that is empty.
-pub fn cgroup_for(pod_id: &str, parent: &str) -> String {
+/// Returns the path of the cgroup `name` below `parent`, or below `nacelle` if that is empty.
+pub fn cgroup_for(name: &str, parent: &str) -> String {
     let parent = if parent.is_empty() { "nacelle" } else { parent };
-    let path = Path::new("/")
-        .join(parent)
-        .join(format!("nacelle-{pod_id}"));
+    let path = Path::new("/").join(parent).join(name);
     disk::to_text(&path)
 }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use self::systemd::Systemd;
 use crate::rootless::Rootless;
-use crate::support::disk;
+use crate::support::{disk, id};
 
 /// The setting that chooses how supervisors are started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -101,8 +101,24 @@ impl Launcher {
         self.systemd.is_some()
     }
 
-    /// Returns the path of the pod's cgroup, below the one that kubelet has made for it.
+    /// Returns the path of a new pod's cgroup, below the one that kubelet has made for it.
+    ///
+    /// Its name has only the short ID. cAdvisor takes a cgroup with a whole ID for a container's,
+    /// and would count the pod's apps twice.
     pub fn cgroup_for(&self, pod_id: &str, parent: &str) -> Result<String> {
+        self.named_cgroup(&format!("nacelle-{}", id::short(pod_id)), parent)
+    }
+
+    /// Returns the paths that the cgroup of a pod with no readable record may have. The first is
+    /// this release's. The second is the first release's, which has the whole ID.
+    pub fn possible_cgroups(&self, pod_id: &str, parent: &str) -> Result<[String; 2]> {
+        Ok([
+            self.cgroup_for(pod_id, parent)?,
+            self.named_cgroup(&format!("nacelle-{pod_id}"), parent)?,
+        ])
+    }
+
+    fn named_cgroup(&self, name: &str, parent: &str) -> Result<String> {
         let goes_up = Path::new(parent)
             .components()
             .any(|part| part == Component::ParentDir);
@@ -114,9 +130,9 @@ impl Launcher {
         }
 
         let below = if self.uses_systemd() {
-            systemd::cgroup_for(pod_id, parent)?
+            systemd::cgroup_for(name, parent)?
         } else {
-            direct::cgroup_for(pod_id, parent)
+            direct::cgroup_for(name, parent)
         };
         Ok(format!("{}{below}", self.base_cgroup()))
     }
@@ -147,10 +163,10 @@ impl Launcher {
         }
     }
 
-    /// Has systemd forget the unit of a pod whose processes are gone.
-    pub async fn release(&self, pod_id: &str) -> Result<()> {
+    /// Has systemd forget the unit of the pod that has this cgroup, once its processes are gone.
+    pub async fn release(&self, cgroup: &str) -> Result<()> {
         match &self.systemd {
-            Some(systemd) => systemd.stop(pod_id).await,
+            Some(systemd) => systemd.stop(systemd::unit_of(cgroup)).await,
             None => Ok(()),
         }
     }
@@ -165,8 +181,8 @@ impl Launcher {
         is_built_in && device(&running) != device(&self.program)
     }
 
-    /// Tells a user where to read a stage1's messages.
-    pub fn log_hint(&self, pod_id: &str) -> String {
+    /// Tells a user where to read the messages of the stage1 that has this cgroup.
+    pub fn log_hint(&self, cgroup: &str) -> String {
         if !self.uses_systemd() {
             return "the daemon's log".into();
         }
@@ -175,6 +191,6 @@ impl Launcher {
         } else {
             "-u"
         };
-        format!("journalctl {option} {}", systemd::unit_name(pod_id))
+        format!("journalctl {option} {}", systemd::unit_of(cgroup))
     }
 }

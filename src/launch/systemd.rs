@@ -43,16 +43,16 @@ pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-/// Returns the name of a pod's service.
-pub fn unit_name(pod_id: &str) -> String {
-    format!("nacelle-{pod_id}.service")
+/// Returns the name of the service that has this cgroup.
+pub fn unit_of(cgroup: &str) -> &str {
+    cgroup.rsplit('/').next().unwrap_or(cgroup)
 }
 
-/// Returns the path of the cgroup that systemd gives a pod's unit in the slice `parent`.
+/// Returns the path of the cgroup that systemd gives the service `name` in the slice `parent`.
 ///
 /// Only the last component of `parent` matters, because a slice's name lists its ancestors:
 /// `a-b.slice` is in `a.slice`.
-pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
+pub fn cgroup_for(name: &str, parent: &str) -> Result<String> {
     let slice = if parent.is_empty() {
         DEFAULT_SLICE
     } else {
@@ -62,12 +62,12 @@ pub fn cgroup_for(pod_id: &str, parent: &str) -> Result<String> {
             .unwrap_or(ROOT_SLICE)
     };
     if slice == ROOT_SLICE {
-        return Ok(format!("/{}", unit_name(pod_id)));
+        return Ok(format!("/{name}.service"));
     }
 
     let has_valid_name = slice.split('-').all(is_slice_word);
     match expand_slice(slice) {
-        Ok(path) if has_valid_name => Ok(format!("/{path}/{}", unit_name(pod_id))),
+        Ok(path) if has_valid_name => Ok(format!("/{path}/{name}.service")),
         _ => bail_with_code!(
             InvalidArgument,
             "the cgroup parent {parent} is not a systemd slice; \
@@ -97,7 +97,7 @@ impl Systemd {
     /// Creates the pod's unit, and returns once its start is queued. Nothing in a pod's
     /// configuration can add to or change the unit's properties.
     pub async fn start(&self, argv: &[String], job: Job<'_>) -> Result<()> {
-        let unit = unit_name(job.pod_id);
+        let unit = unit_of(job.cgroup);
         let slice = job
             .cgroup
             .rsplit('/')
@@ -137,17 +137,16 @@ impl Systemd {
         ];
         let auxiliary: &[(&str, &[(&str, Value<'_>)])] = &[];
 
-        let arguments = (&unit, "fail", &properties[..], auxiliary);
+        let arguments = (unit, "fail", &properties[..], auxiliary);
         self.call("StartTransientUnit", &arguments)
             .await
             .with_context(|| format!("start the unit {unit}"))?;
         Ok(())
     }
 
-    /// Stops the pod's unit, and returns once systemd has forgotten it.
-    pub async fn stop(&self, pod_id: &str) -> Result<()> {
-        let unit = unit_name(pod_id);
-        timeout(CALL_TIMEOUT, self.stop_until_gone(&unit))
+    /// Stops a pod's unit, and returns once systemd has forgotten it.
+    pub async fn stop(&self, unit: &str) -> Result<()> {
+        timeout(CALL_TIMEOUT, self.stop_until_gone(unit))
             .await
             .context("it does not stop")
             .flatten()
@@ -243,14 +242,11 @@ mod tests {
         for parent in [path, "kubepods-burstable-pod1_2.slice"] {
             assert_eq!(
                 cgroup_for("x", parent).unwrap(),
-                format!("{path}/nacelle-x.service")
+                format!("{path}/x.service")
             );
         }
-        assert_eq!(
-            cgroup_for("x", "").unwrap(),
-            "/nacelle.slice/nacelle-x.service"
-        );
-        assert_eq!(cgroup_for("x", "/").unwrap(), "/nacelle-x.service");
+        assert_eq!(cgroup_for("x", "").unwrap(), "/nacelle.slice/x.service");
+        assert_eq!(cgroup_for("x", "/").unwrap(), "/x.service");
         for bad in [
             "/kubepods/burstable/pod1",
             "a--b.slice",

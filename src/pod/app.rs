@@ -13,7 +13,9 @@ use protocol::{AppStatus, Hierarchy, bail_with_code};
 use tokio::sync::watch;
 
 use super::Pod;
+use super::plugins::{Announcements, Stage};
 use super::record::{AppRecord, Stored};
+use super::state::Lifecycle;
 use super::stats::{CpuRate, Measurement};
 use crate::bundle::Identity;
 use crate::flavour::Feature;
@@ -43,6 +45,8 @@ pub struct App {
     pub identity: Identity,
     /// The number of the signal that asks the app to stop.
     pub stop_signal: i32,
+    /// The filesystem project whose quota limits the app's writable directories.
+    pub(super) project: Option<u32>,
     pub(super) resources: Mutex<Resources>,
     /// Holding these keeps the layers from being collected as garbage.
     pub(super) layers: Mutex<Vec<Arc<Layer>>>,
@@ -57,6 +61,7 @@ pub struct App {
     pub(super) was_asked_to_stop: AtomicBool,
     pub(super) writable_layer: Mutex<Measurement>,
     pub(super) cpu_rate: Mutex<CpuRate>,
+    pub(super) announcements: Announcements,
     /// This is held while the app is started, resized or removed.
     pub(super) change_lock: tokio::sync::Mutex<()>,
 }
@@ -77,8 +82,16 @@ impl App {
             Some(resized) => resized.load(),
             None => config.resources.clone(),
         };
+        let stage = if config.by_cli || pod.config.by_cli {
+            Stage::Unannounced
+        } else if pod.state().lifecycle == Lifecycle::Stopped {
+            Stage::Stopped
+        } else {
+            Stage::Live
+        };
 
         Self {
+            announcements: Announcements::at(stage),
             id,
             pod,
             created_at: record.created_at,
@@ -89,6 +102,7 @@ impl App {
             volume_images: record.volume_images,
             identity: record.identity.load(),
             stop_signal: record.stop_signal,
+            project: record.project,
             resources: Mutex::new(resources),
             layers: Mutex::new(layers),
             start_message: Mutex::default(),
@@ -130,7 +144,7 @@ impl App {
     }
 
     pub(super) fn cgroup(&self) -> Cgroup {
-        self.pod.cgroup.child(&self.id)
+        self.pod.app_cgroup(&self.id)
     }
 
     /// Returns where the app's counters are read. That is its cgroup, or the stage1's copy of its

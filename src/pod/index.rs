@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use protocol::error_with_code;
 
 use super::unread::Unread;
@@ -20,6 +20,17 @@ pub struct Index {
     pods: RwLock<BTreeMap<String, Arc<Pod>>>,
     apps: RwLock<BTreeMap<String, Arc<App>>>,
     unread: Unread,
+    /// The pods that have processes, and that no caller has been told of yet.
+    starting: Mutex<BTreeMap<String, Arc<Pod>>>,
+}
+
+/// Keeps a pod among those that are starting, until it is dropped.
+pub(super) struct Starting<'a>(&'a Index, &'a str);
+
+impl Drop for Starting<'_> {
+    fn drop(&mut self) {
+        self.0.starting.lock().remove(self.1);
+    }
 }
 
 impl Index {
@@ -71,6 +82,17 @@ impl Index {
     pub fn app(&self, id: &str) -> Result<Arc<App>> {
         self.find_app(id)?
             .ok_or_else(|| error_with_code!(NotFound, "app {id:?} not found"))
+    }
+
+    /// Returns the pod that has this whole ID, if it is still starting. Programs that watch cgroups
+    /// learn of a pod before its start is over.
+    pub fn starting_pod(&self, id: &str) -> Option<Arc<Pod>> {
+        self.starting.lock().get(id).cloned()
+    }
+
+    pub(super) fn mark_starting<'a>(&'a self, pod: &'a Arc<Pod>) -> Starting<'a> {
+        self.starting.lock().insert(pod.id.clone(), pod.clone());
+        Starting(self, &pod.id)
     }
 
     pub(super) fn pod_named(&self, name: &PodName) -> Option<Arc<Pod>> {

@@ -12,12 +12,15 @@
 //! - `pod_lifecycle` starts, watches, stops and removes pods.
 //! - `app_lifecycle` creates, starts, stops and removes apps.
 //! - `exec` runs a command and collects its output. `session` streams one instead.
+//! - `plugins` tells NRI plugins of all that, and does what they ask for.
+//! - `cgroups` says where their cgroups are, and `quota` limits the disk space of apps.
 //! - `client` is how requests reach a pod's supervisor.
 //! - `record` is what is kept on disk, and `recovery` reads it when the daemon starts. `unread`
 //!   remembers what it has not been able to read yet.
 
 mod app;
 mod app_lifecycle;
+mod cgroups;
 mod client;
 mod events;
 mod exec;
@@ -28,12 +31,14 @@ mod journal;
 pub mod metrics;
 pub mod offline;
 mod paths;
+mod plugins;
 #[allow(
     clippy::module_inception,
     reason = "it is the type that the module is about"
 )]
 mod pod;
 mod pod_lifecycle;
+mod quota;
 mod record;
 mod recovery;
 mod session;
@@ -45,11 +50,14 @@ mod unread;
 
 pub use app::App;
 pub use app_lifecycle::AppLifecycle;
+pub use cgroups::CgroupLayout;
 pub use events::{Change, Event, EventBus};
 pub use index::Index;
 pub use paths::Directories;
-pub use pod::Pod;
+pub use plugins::serve_plugin;
+pub use pod::{Pod, PodLimits};
 pub use pod_lifecycle::{PodDependencies, PodLifecycle, probe_user_namespaces};
+pub use quota::Quotas;
 pub use recovery::recover;
 pub use session::{Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
 pub use stats::{AppUsage, Counters, usage_of};

@@ -13,13 +13,14 @@ use tokio::sync::RwLock;
 
 use super::client::SupervisorSocket;
 use super::paths::{self, PodPaths};
+use super::plugins::{Announcements, Stage};
 use super::record::{Phase, PodRecord, Progress, Stored};
 use super::state::{Lifecycle, State, Supervisor, Transition};
 use super::stats::CpuRate;
 use super::{App, EventBus};
 use crate::flavour::FlavourInfo;
 use crate::network::Attachment;
-use crate::request::PodConfig;
+use crate::request::{PodConfig, Resources};
 
 /// A pod, which CRI calls a sandbox.
 pub struct Pod {
@@ -29,8 +30,10 @@ pub struct Pod {
     pub created_at: i64,
     /// The request that made the pod.
     pub config: PodConfig,
-    /// The cgroup that holds the cgroups of the supervisor and the apps.
+    /// The pod's own cgroup, which is its unit's.
     pub cgroup_path: String,
+    /// Whether the apps' cgroups are to be beside the pod's own, and not in it.
+    pub(super) flat_cgroups: bool,
     /// The pod's flavour, as it was when the pod was created.
     pub flavour: FlavourInfo,
     /// Where the stage1 puts copies of the cgroup counters in its guest.
@@ -50,12 +53,24 @@ pub struct Pod {
     state: Mutex<State>,
     /// This is set from before CNI ADD until after CNI DEL.
     network: Mutex<Option<Attachment>>,
+    /// The pod's limits, if kubelet has changed them since it created the pod.
+    pub(super) resized: Mutex<Option<PodLimits>>,
+    pub(super) announcements: Announcements,
     /// The pod's apps. The references are weak because each app holds its pod.
     pub(super) own_apps: Mutex<Vec<Weak<App>>>,
     pub(super) cpu_rate: Mutex<CpuRate>,
     /// This is held shared while an app is added, and exclusively while the pod is stopped or
     /// removed.
     pub(super) change_lock: RwLock<()>,
+}
+
+/// The limits of a whole pod, which kubelet enforces itself.
+#[derive(Clone)]
+pub struct PodLimits {
+    /// The sum of the apps' limits.
+    pub resources: Resources,
+    /// What the pod's RuntimeClass adds.
+    pub overhead: Resources,
 }
 
 /// What a pod's supervisor said of itself when it started. A supervisor of the first release
@@ -74,6 +89,12 @@ impl Pod {
             Phase::Created | Phase::Unknown(_) => Lifecycle::Started,
             Phase::Stopped => Lifecycle::Stopped,
         };
+        let stage = match lifecycle {
+            _ if record.config.is_by_cli() => Stage::Unannounced,
+            Lifecycle::Started => Stage::Live,
+            Lifecycle::Stopped => Stage::Stopped,
+            _ => Stage::Unannounced,
+        };
         let supervisor_info = match record.supervisor {
             Some(info) => OnceLock::from(info.load()),
             None => OnceLock::new(),
@@ -91,6 +112,8 @@ impl Pod {
             config: record.config.load(),
             flavour: record.flavour.load(),
             cgroup_path: record.cgroup,
+            flat_cgroups: record.flat_cgroups,
+            resized: Mutex::new(record.resized.load()),
             selinux_level: record.selinux_level,
             boot_id: record.boot_id,
             supervisor_info,
@@ -99,6 +122,7 @@ impl Pod {
                 supervisor: Supervisor::Silent,
             }),
             network: Mutex::new(record.progress.network),
+            announcements: Announcements::at(stage),
             own_apps: Mutex::default(),
             cpu_rate: Mutex::default(),
             change_lock: RwLock::new(()),
@@ -116,6 +140,8 @@ impl Pod {
             created_at: self.created_at,
             boot_id: self.boot_id.clone(),
             cgroup: self.cgroup_path.clone(),
+            flat_cgroups: self.flat_cgroups,
+            resized: Stored::store(&*self.resized.lock()),
             selinux_level: self.selinux_level.clone(),
             flavour: Stored::store(&self.flavour),
             config: Stored::store(&self.config),
@@ -217,14 +243,12 @@ impl Pod {
         std::fs::read_to_string(self.dir.join(protocol::EXIT_REASON_FILE)).ok()
     }
 
-    /// Returns the cgroup that has the pod's limits and is charged for its volumes in memory. That
-    /// is kubelet's cgroup for the pod, if there is one.
-    pub(super) fn outer_cgroup(&self) -> Cgroup {
-        if self.config.cgroup_parent.trim_matches('/').is_empty() {
-            self.cgroup.clone()
-        } else {
-            self.cgroup.parent()
-        }
+    /// Returns the pod's current limits.
+    pub(super) fn limits(&self) -> PodLimits {
+        self.resized.lock().clone().unwrap_or_else(|| PodLimits {
+            resources: self.config.resources.clone(),
+            overhead: self.config.overhead.clone(),
+        })
     }
 
     pub(super) fn apps_dir(&self) -> PathBuf {

@@ -10,7 +10,7 @@ use linux::cgroup::usage::{Cpu, Memory, Pressure};
 use parking_lot::Mutex;
 use protocol::bundle;
 
-use super::{App, Interface, Pod};
+use super::{App, Interface, Pod, quota};
 use crate::flavour::Feature;
 use crate::support::tree::{self, Usage};
 
@@ -95,11 +95,10 @@ impl Counters {
 impl Pod {
     /// Returns what the whole pod uses. This reads files, so it blocks.
     pub fn usage(&self) -> PodUsage {
-        let members = self.cgroup.members().ok();
         PodUsage {
             counters: Counters::read(&self.outer_cgroup(), None, &self.cpu_rate),
             interfaces: self.interfaces(),
-            processes: members.map(|members| members.len() as u64),
+            processes: self.count_processes().ok(),
         }
     }
 }
@@ -169,7 +168,10 @@ impl App {
 }
 
 fn measure_writable_layer(app: &App) {
-    let measured = tree::measure(&app.bundle().join(bundle::UPPER));
+    let measured = match app.project {
+        Some(project) => quota::usage(&app.bundle(), project),
+        None => tree::measure(&app.bundle().join(bundle::UPPER)),
+    };
 
     let mut layer = app.writable_layer.lock();
     layer.last_attempt = Some(Instant::now());

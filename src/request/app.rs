@@ -126,6 +126,20 @@ pub struct Security {
     /// The AppArmor profile. Without one, the default profile applies if the node has AppArmor.
     pub apparmor: Option<Profile>,
     pub selinux: SeLinuxOptions,
+    /// Whether the app gets a cgroup namespace of its own, if the caller has said.
+    pub own_cgroup_namespace: Option<bool>,
+    /// Whether the app may write to its cgroup, if the caller has said.
+    pub writable_cgroup: Option<bool>,
+    /// The limits that replace the node's defaults.
+    pub ulimits: Vec<Ulimit>,
+}
+
+/// A limit on each of an app's processes, such as `nofile`. A value of -1 means no limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ulimit {
+    pub name: String,
+    pub soft: i64,
+    pub hard: i64,
 }
 
 /// A choice of seccomp or AppArmor profile.

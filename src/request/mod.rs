@@ -11,7 +11,7 @@ mod selinux;
 use std::collections::BTreeMap;
 
 pub use app::{
-    AppConfig, AppName, Device, EnvValue, ImageName, Profile, Propagation, Security, Volume,
+    AppConfig, AppName, Device, EnvValue, ImageName, Profile, Propagation, Security, Ulimit, Volume,
 };
 pub use id_map::{IdMap, IdRange};
 pub use pod::{Dns, Namespaces, PodConfig, PodName, Port, Scope};

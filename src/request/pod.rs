@@ -22,6 +22,8 @@ pub struct PodConfig {
     pub ports: Vec<Port>,
     pub cgroup_parent: String,
     pub namespaces: Namespaces,
+    /// Whether the pod's network namespace has only a loopback interface.
+    pub is_isolated: bool,
     pub privileged: bool,
     pub sysctls: BTreeMap<String, String>,
     /// Whether the command line made the pod. kubelet is not told of such a pod, and its logs are
@@ -33,6 +35,8 @@ pub struct PodConfig {
     /// The limits of all the pod's apps together. kubelet enforces them, and they set the size of a
     /// virtual machine.
     pub resources: Resources,
+    /// What the pod's RuntimeClass adds to those limits. Only NRI plugins use it.
+    pub overhead: Resources,
     pub selinux: SeLinuxOptions,
 }
 
@@ -45,6 +49,11 @@ impl PodConfig {
     /// Returns whether the pod has its own IPC namespace, and with it its own `/dev/shm`.
     pub fn has_own_ipc(&self) -> bool {
         self.namespaces.ipc != Scope::Node
+    }
+
+    /// Returns whether the caller has named a cgroup to put the pod in, as kubelet does.
+    pub fn has_cgroup_parent(&self) -> bool {
+        !self.cgroup_parent.trim_matches('/').is_empty()
     }
 
     /// Returns the pod's hostname. That is the host's if the pod names none or uses the host's

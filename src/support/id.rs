@@ -15,6 +15,11 @@ pub fn random() -> Result<String> {
     Ok(hex::encode(bytes))
 }
 
+/// Returns the first twelve digits of an ID, by which people and systemd know a pod.
+pub fn short(id: &str) -> &str {
+    id.get(..12).unwrap_or(id)
+}
+
 /// Returns whether `text` has only lower-case hex digits. An empty string passes.
 pub fn is_hex(text: &str) -> bool {
     text.bytes()

@@ -13,6 +13,15 @@ pub mod tree;
 use anyhow::{Context, Result};
 use tracing::{Instrument, Span};
 
+/// The target of the spans that only traces have. They are disabled unless there is a collector.
+pub const TRACES: &str = "traces";
+
+/// Returns the span for one step of a call. Do not look a pod or an app up inside it, since that
+/// would not name them in the log.
+pub fn step(name: impl std::fmt::Display) -> Span {
+    tracing::trace_span!(target: TRACES, "step", name = %name)
+}
+
 /// Runs `work` on a thread that may block, so that file I/O does not hold up the async threads.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,

@@ -178,7 +178,7 @@ fn status_says_why_an_app_died_also_while_the_daemon_is_down() {
 
         let status = stdout_of("nacelle status lab/quick");
         for phrase in [
-            &format!("nacelle-{}.service", host_pod.id),
+            &host_pod.unit(),
             "exited with 137",
             "the app's own limit of 16 MiB",
             "| last \\u{1b}[2Jwords",

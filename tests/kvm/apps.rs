@@ -235,6 +235,6 @@ fn check_graceful_stop(node: &Node, web: &Pod) {
     let id = node.add(web, app("trapping", script));
     node.wait_for_output(&id, "up\n");
 
-    sh(&format!("systemctl stop nacelle-{}", web.id));
+    sh(&format!("systemctl stop {}", web.unit()));
     assert_eq!(node.wait_for_exit(&id).exit_code, 3);
 }

@@ -186,6 +186,7 @@ fn seccomp_profiles() {
             let local = SecurityProfile {
                 profile_type: ProfileType::Localhost.into(),
                 localhost_ref: "/var/profile.json".into(),
+                ..Default::default()
             };
             run(
                 side,

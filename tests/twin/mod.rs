@@ -9,6 +9,7 @@ mod formats;
 mod generated;
 mod layers;
 mod mounts;
+mod nri;
 mod processes;
 mod programs;
 mod programs_in_vm;

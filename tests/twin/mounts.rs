@@ -39,11 +39,13 @@ fn node_agents_see_the_hosts_trees_and_leave_the_host_as_it_was() {
                 .get("app: order of the mounts on /")
                 .contains(" /sys/fs/cgroup /sys ")
         );
-        assert!(
-            agent
-                .get("app: mount /sys > /sys/fs/cgroup")
-                .contains(" from=/ ")
-        );
+        // On cgroup v2 the app has a cgroup namespace, and the host's tree begins above that.
+        let top = if node::has_cgroup_v2() {
+            " from=/../"
+        } else {
+            " from=/ "
+        };
+        assert!(agent.get("app: mount /sys > /sys/fs/cgroup").contains(top));
 
         // Calico's init container and storage drivers ask for volumes like these.
         for path in ["/sys/fs", "/dev", "/etc"] {

@@ -168,6 +168,33 @@ impl Cluster {
         })
     }
 
+    /// Starts metrics-server on the node, and has the API server pass its API on to it.
+    pub fn add_metrics_server(&self) {
+        let flags = format!(
+            "--kubeconfig {DIR}/access --authentication-kubeconfig {DIR}/access \
+             --authorization-kubeconfig {DIR}/access --cert-dir {DIR}/metrics --secure-port 4443 \
+             --kubelet-insecure-tls --kubelet-preferred-address-types InternalIP \
+             --metric-resolution 15s"
+        );
+        serve("metrics-server", &flags);
+
+        self.kubectl("create service externalname metrics --external-name localhost --tcp 4443");
+        let api = json!({
+            "apiVersion": "apiregistration.k8s.io/v1",
+            "kind": "APIService",
+            "metadata": {"name": "v1beta1.metrics.k8s.io"},
+            "spec": {
+                "service": {"namespace": "default", "name": "metrics", "port": 4443},
+                "group": "metrics.k8s.io",
+                "version": "v1beta1",
+                "insecureSkipTLSVerify": true,
+                "groupPriorityMinimum": 100,
+                "versionPriority": 100,
+            },
+        });
+        self.kubectl(&format!("create -f - <<<'{api}'"));
+    }
+
     /// Creates a RuntimeClass for the runtime handler of the same name.
     pub fn add_runtime_class(&self, name: &str) {
         let class = json!({
@@ -232,7 +259,12 @@ fn write_credentials() {
         "users": [{"name": "lab", "user": {"token": TOKEN}}],
     });
     write(format!("{DIR}/access"), kubeconfig.to_string());
-    sh(&format!("openssl genrsa -out {DIR}/accounts.key 2048"));
+    // The API server shows the second key's certificate to the servers that extend its API.
+    sh(&format!(
+        "cd {DIR}; openssl genrsa -out accounts.key 2048
+         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=proxy \
+         -keyout proxy.key -out proxy.crt 2>&1"
+    ));
 }
 
 fn serve_api_server() {
@@ -242,6 +274,11 @@ fn serve_api_server() {
          --token-auth-file {DIR}/tokens \
          --service-account-key-file {DIR}/accounts.key \
          --service-account-signing-key-file {DIR}/accounts.key \
+         --requestheader-client-ca-file {DIR}/proxy.crt \
+         --requestheader-username-headers X-Remote-User \
+         --requestheader-group-headers X-Remote-Group \
+         --proxy-client-cert-file {DIR}/proxy.crt \
+         --proxy-client-key-file {DIR}/proxy.key \
          --service-account-issuer https://lab \
          --service-cluster-ip-range 10.96.0.0/24 \
          --allow-privileged \

@@ -10,7 +10,7 @@ pub const PROBES: [(&str, &str); 8] = [
     ),
     (
         "process",
-        "pgrep -a 'nacelle-(stage1|init)'; grep -slE 'nacelle-[0-9a-f]{64}' /proc/[0-9]*/cgroup",
+        "pgrep -a 'nacelle-(stage1|init)'; grep -slE 'nacelle-[0-9a-f]{12}|/cri-containerd-[0-9a-f]{64}' /proc/[0-9]*/cgroup",
     ),
     (
         "mount",
@@ -18,7 +18,7 @@ pub const PROBES: [(&str, &str); 8] = [
     ),
     (
         "cgroup",
-        "find /sys/fs/cgroup -type d -name 'nacelle-*' 2>/dev/null",
+        "find /sys/fs/cgroup -type d -name 'nacelle-*' -o -type d -name 'cri-containerd-*' 2>/dev/null",
     ),
     ("link", "ip -brief link show type veth | grep -v ^eth0"),
     (

@@ -1,7 +1,10 @@
 //! Builds the requests that kubelet would send, with short ways to vary them.
 
 use crate::api::*;
+use crate::client::Pod;
 
+/// The ID on the host that the root of a pod's user namespace is mapped to.
+pub const FIRST_HOST_ID: u32 = 1 << 20;
 /// The name of the image that apps run by default.
 pub const BUSYBOX: &str = "busybox";
 
@@ -129,6 +132,21 @@ impl PodSandboxConfig {
         self
     }
 
+    /// Gives the pod a user namespace, whose 65,536 IDs begin at [`FIRST_HOST_ID`] on the host.
+    pub fn in_user_namespace(self) -> Self {
+        let range = vec![IdMapping {
+            container_id: 0,
+            host_id: FIRST_HOST_ID,
+            length: 65536,
+        }];
+        let users = UserNamespace {
+            mode: NamespaceMode::Pod.into(),
+            uids: range.clone(),
+            gids: range,
+        };
+        self.with(|pod| pod.namespaces().userns_options = Some(users))
+    }
+
     /// Lets the pod have privileged apps.
     pub fn privileged(self) -> Self {
         self.with(|pod| pod.security().privileged = true)
@@ -174,6 +192,19 @@ impl ContainerConfig {
     /// Adds a mount to the app.
     pub fn mounting(self, mount: Mount) -> Self {
         self.with(|app| app.mounts.push(mount))
+    }
+
+    /// Gives the app the namespaces of `pod`, and its volumes the pod's ID mappings, as kubelet does.
+    pub fn inside(self, pod: &Pod) -> Self {
+        let namespaces = pod.config.clone().namespaces().clone();
+        let users = namespaces.userns_options.clone().unwrap_or_default();
+        self.with(|app| {
+            *app.namespaces() = namespaces;
+            for mount in &mut app.mounts {
+                mount.uid_mappings = users.uids.clone();
+                mount.gid_mappings = users.gids.clone();
+            }
+        })
     }
 
     /// Makes the app privileged.

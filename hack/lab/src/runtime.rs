@@ -130,7 +130,7 @@ fn configure_containerd(oci_runtime: &str, systemd_cgroups: bool) -> String {
     );
     // cAdvisor looks for containerd's socket only at this path.
     sh(&format!(
-        "mkdir -p /run/containerd; ln -s {SOCKET} /run/containerd/containerd.sock"
+        "mkdir -p /run/containerd; ln -sf {SOCKET} /run/containerd/containerd.sock"
     ));
     containerd_unit()
 }

@@ -2,10 +2,12 @@
 
 pub mod apparmor;
 pub mod capabilities;
+pub mod cgroup;
 pub mod devices;
 mod environment;
 pub mod mounts;
 pub mod namespaces;
+mod real_time;
 pub mod resources;
 mod shared_paths;
 pub mod ulimits;
@@ -30,6 +32,7 @@ use super::{Builder, Identity, Quirk, Request, seccomp};
 const OCI_VERSION: &str = "1.3.0";
 
 /// What a stage1 must know about some entries of the base spec, and OCI has no field for.
+#[derive(Clone)]
 pub struct Extras {
     /// The exact bytes of the variables that are not UTF-8.
     pub raw_env: Vec<Vec<u8>>,
@@ -53,6 +56,8 @@ pub fn build(builder: &Builder, request: &Request<'_>) -> Result<(Spec, Extras)>
         bail_with_code!(InvalidArgument, "a privileged app needs a privileged pod");
     }
 
+    cgroup::check(request)?;
+
     let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
     let capabilities = grant_capabilities(builder, request)?;
     let environment =
@@ -61,6 +66,7 @@ pub fn build(builder: &Builder, request: &Request<'_>) -> Result<(Spec, Extras)>
 
     let mut process = process_section(builder, request, identity, &capabilities)?;
     process.set_env(Some(environment.text));
+    real_time::apply(builder.policy.max_real_time_priority, request, &mut process)?;
     let mut linux = linux_section(builder, request)?;
     let seccomp = if security.privileged {
         None
@@ -117,7 +123,7 @@ pub fn hostname(request: &Request<'_>) -> Option<String> {
 
 /// Returns the app's cgroup, relative to each hierarchy.
 pub fn cgroups_path(request: &Request<'_>) -> PathBuf {
-    format!("{}/{}", request.pod_cgroup, request.id).into()
+    request.cgroup.into()
 }
 
 /// Chooses the app's capabilities, and warns of each name that stands for none.
@@ -157,7 +163,7 @@ fn process_section(
         .capabilities(capabilities.to_oci()?)
         .no_new_privileges(app.security.no_new_privileges)
         .oom_score_adj(resources::oom_score(&app.resources)?)
-        .rlimits(ulimits::for_app(&builder.policy.ulimits)?)
+        .rlimits(ulimits::for_app(&builder.policy.ulimits, request)?)
         .build()?;
     Ok(process)
 }

@@ -104,6 +104,12 @@ fn conflicts_with_a_volume(destination: &Path, app: &AppConfig) -> bool {
 
 fn kernel_filesystems(app: &AppConfig) -> Vec<Mount> {
     let sys_access = if app.security.privileged { "rw" } else { "ro" };
+    let has_writable_cgroup = app.security.writable_cgroup == Some(true);
+    let cgroup_access = if has_writable_cgroup {
+        "rw"
+    } else {
+        sys_access
+    };
     let devpts_options = [
         "nosuid",
         "noexec",
@@ -137,7 +143,7 @@ fn kernel_filesystems(app: &AppConfig) -> Vec<Mount> {
             "/sys/fs/cgroup",
             "cgroup",
             "cgroup",
-            &["nosuid", "noexec", "nodev", "relatime", sys_access],
+            &["nosuid", "noexec", "nodev", "relatime", cgroup_access],
         ),
     ]
 }
@@ -354,6 +360,6 @@ pub fn mount(
 }
 
 /// Returns a path in its absolute form, without `.` or `..`.
-fn clean(path: &str) -> PathBuf {
+pub fn clean(path: &str) -> PathBuf {
     Path::new("/").join(linux::paths::clean(Path::new(path)))
 }

@@ -9,7 +9,6 @@ use oci_spec::runtime::{
 
 use super::shared_paths;
 use crate::bundle::Request;
-use crate::flavour::Feature;
 use crate::request::{IdRange, Scope};
 
 /// Which namespace of one kind an app gets.
@@ -96,11 +95,8 @@ fn ipc(request: &Request<'_>) -> Namespace {
     }
 }
 
-/// An app gets no cgroup namespace on cgroup v1. There, programs find their app's ID and their
-/// limits by the full paths in `/proc/self/cgroup`.
 fn cgroup(request: &Request<'_>) -> Namespace {
-    let is_on_v2 = request.has_unified_cgroups || !request.uses_host_kernel();
-    if is_on_v2 && !request.app.security.privileged && request.flavour.has(Feature::OwnNamespaces) {
+    if super::cgroup::has_own_namespace(request) {
         Namespace::New
     } else {
         Namespace::Host

@@ -1,11 +1,15 @@
-//! An app's rlimits. They are the same for every app, however the daemon was started.
+//! An app's rlimits. They do not depend on how the daemon was started.
 
 use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{PosixRlimit, PosixRlimitBuilder, PosixRlimitType as Kind};
+use protocol::error::{Code, ContextWithCode};
 use serde::{Deserialize, Serialize};
+
+use crate::bundle::Request;
+use crate::request;
 
 const UNLIMITED: u64 = u64::MAX;
 
@@ -66,19 +70,85 @@ pub struct Ulimit {
     hard: u64,
 }
 
-/// Returns the default limits, where each of the `configured` ones replaces that of its kind.
-pub fn for_app(configured: &[Ulimit]) -> Result<Vec<PosixRlimit>> {
-    let mut limits = Vec::<PosixRlimit>::new();
-    for &Ulimit { kind, soft, hard } in DEFAULTS.iter().chain(configured) {
-        let limit = PosixRlimitBuilder::default()
-            .typ(kind)
-            .soft(soft)
-            .hard(hard)
-            .build()?;
-        limits.retain(|earlier| earlier.typ() != kind);
-        limits.push(limit);
+/// Returns an app's limits. Its own replace the `configured` ones, which replace the defaults.
+pub fn for_app(configured: &[Ulimit], request: &Request<'_>) -> Result<Vec<PosixRlimit>> {
+    let mut limits = Vec::new();
+    for limit in DEFAULTS.iter().chain(configured) {
+        limit.replace_in(&mut limits)?;
+    }
+
+    let mut seen = Vec::new();
+    for asked in &request.app.security.ulimits {
+        let limit = convert(asked, &seen, request.uses_host_kernel())
+            .context_with_code(Code::InvalidArgument, || {
+                format!("set the ulimit {:.40}", asked.name)
+            })?;
+        seen.push(limit.kind);
+        limit.replace_in(&mut limits)?;
     }
     Ok(limits)
+}
+
+/// Checks a limit of the request. `seen` are the kinds of those before it.
+fn convert(asked: &request::Ulimit, seen: &[Kind], uses_host_kernel: bool) -> Result<Ulimit> {
+    let value = |number: i64| match number {
+        -1 => Ok(UNLIMITED),
+        _ => u64::try_from(number)
+            .ok()
+            .with_context(|| format!("{number} is neither a limit nor -1")),
+    };
+    let limit = Ulimit::new(&asked.name, value(asked.soft)?, value(asked.hard)?)?;
+    ensure!(!seen.contains(&limit.kind), "it is given twice");
+
+    if limit.kind == Kind::RlimitNofile && uses_host_kernel {
+        return fit_open_files(limit);
+    }
+    Ok(limit)
+}
+
+/// Turns "unlimited" into the kernel's own limit on open files, and refuses a number above that.
+fn fit_open_files(limit: Ulimit) -> Result<Ulimit> {
+    const FILE: &str = "/proc/sys/fs/nr_open";
+    let text = std::fs::read_to_string(FILE).with_context(|| format!("read {FILE}"))?;
+    let most: u64 = text.trim().parse()?;
+
+    let fit = |value: u64| {
+        ensure!(
+            value == UNLIMITED || value <= most,
+            "{value} is above the node's fs.nr_open, which is {most}"
+        );
+        Ok(value.min(most))
+    };
+    Ok(Ulimit {
+        soft: fit(limit.soft)?,
+        hard: fit(limit.hard)?,
+        ..limit
+    })
+}
+
+impl Ulimit {
+    /// Checks a limit. Its name is in either case, with or without `RLIMIT_` in front.
+    pub(in crate::bundle) fn new(name: &str, soft: u64, hard: u64) -> Result<Self> {
+        let name = name.trim().to_ascii_uppercase();
+        let kind = format!("RLIMIT_{}", name.trim_start_matches("RLIMIT_"))
+            .parse()
+            .ok()
+            .context("there is no such limit; the names are nofile, memlock, core and so on")?;
+        ensure!(soft <= hard, "the soft limit is above the hard one");
+        Ok(Self { kind, soft, hard })
+    }
+
+    /// Adds the limit to a spec's list, in place of any of its kind.
+    pub(in crate::bundle) fn replace_in(self, limits: &mut Vec<PosixRlimit>) -> Result<()> {
+        let limit = PosixRlimitBuilder::default()
+            .typ(self.kind)
+            .soft(self.soft)
+            .hard(self.hard)
+            .build()?;
+        limits.retain(|earlier| earlier.typ() != self.kind);
+        limits.push(limit);
+        Ok(())
+    }
 }
 
 impl FromStr for Ulimit {
@@ -93,17 +163,8 @@ fn parse(text: &str) -> Result<Ulimit> {
     let (name, values) = text
         .split_once('=')
         .context("it must be NAME=SOFT:HARD, or NAME=BOTH")?;
-    let name = name.trim().to_ascii_uppercase();
-    let kind = format!("RLIMIT_{}", name.trim_start_matches("RLIMIT_"))
-        .parse()
-        .ok()
-        .context("there is no such limit; the names are nofile, memlock, core and so on")?;
-
     let (soft, hard) = values.split_once(':').unwrap_or((values, values));
-    let soft = parse_value(soft)?;
-    let hard = parse_value(hard)?;
-    ensure!(soft <= hard, "the soft limit is above the hard one");
-    Ok(Ulimit { kind, soft, hard })
+    Ulimit::new(name, parse_value(soft)?, parse_value(hard)?)
 }
 
 /// Parses a number, or the word that the shell, systemd or Docker has for no limit.

@@ -10,9 +10,9 @@ use anyhow::Result;
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Process, Spec};
 use protocol::{App, Source, oci};
 
-use super::base::{Extras, user};
+use super::base::{Extras, cgroup, user};
 use super::seccomp::{Compiled, Filter};
-use super::{Builder, Identity, Quirk, Request, layer_names};
+use super::{Builder, Identity, Quirk, Request, layer_names, sysctl};
 use crate::support::disk;
 
 /// Returns the message that tells a stage1 to start the app. Of `extras`, it has only what the
@@ -42,14 +42,20 @@ pub fn start_message(
         terminal: process.terminal() == Some(true),
         has_hooks: spec.hooks().is_some(),
         emulate_mknod: policy.emulate_mknod && oci::joins(spec, LinuxNamespaceType::User),
-        log: settings::log(pod, app)?,
+        log: settings::log(pod, app, policy.log_limits)?,
         stdin: app.stdin,
         stdin_once: app.stdin_once,
         stop_signal: settings::stop_signal(request),
         grace_seconds: settings::grace_seconds(app),
         pid_target: settings::pid_target(app),
+        delegates_cgroup: cgroup::is_delegated(request),
+        sysctls: sysctl::for_app(spec, pod)?,
         ..App::default()
     };
+    // A guest has cgroups of its own.
+    if request.uses_host_kernel() {
+        start.cgroup = request.cgroup.into();
+    }
     if let Some(filter) = seccomp_filter(builder, spec, extras.seccomp.as_deref())? {
         start.seccomp = filter.program;
         start.seccomp_flags = filter.flags;

@@ -12,15 +12,30 @@ use crate::support::disk;
 /// Returns the capabilities that the app with this spec and start message needs.
 pub fn list(spec: &Spec, start: &App) -> Vec<String> {
     let mut needs = Vec::new();
-    if let Some(linux) = spec.linux()
-        && linux.intel_rdt().is_some()
-    {
-        needs.push(capability::INTEL_RDT.into());
-    }
-    if start.remounts_volumes && has_writable_host_volume(spec, start) {
-        needs.push(capability::REMOUNT_VOLUMES.into());
+    let uses_rdt = spec.linux().iter().any(|linux| linux.intel_rdt().is_some());
+    let remounts = start.remounts_volumes && has_writable_host_volume(spec, start);
+    let limits_pids = oci::resources(spec).is_some_and(|limits| limits.pids().is_some());
+
+    for (name, is_needed) in [
+        (capability::INTEL_RDT, uses_rdt),
+        (capability::REMOUNT_VOLUMES, remounts),
+        (capability::DELEGATE_CGROUP, start.delegates_cgroup),
+        (capability::PIDS_LIMIT, limits_pids),
+        (capability::SCHEDULING, sets_scheduling(spec)),
+        (capability::APP_SYSCTLS, !start.sysctls.is_empty()),
+    ] {
+        if is_needed {
+            needs.push(name.into());
+        }
     }
     needs
+}
+
+fn sets_scheduling(spec: &Spec) -> bool {
+    let mut process = spec.process().iter();
+    let mut linux = spec.linux().iter();
+    process.any(|process| process.scheduler().is_some() || process.io_priority().is_some())
+        || linux.any(|linux| linux.memory_policy().is_some())
 }
 
 fn has_writable_host_volume(spec: &Spec, start: &App) -> bool {

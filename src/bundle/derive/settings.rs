@@ -6,7 +6,7 @@ use std::path::{Component, Path};
 use anyhow::Result;
 use protocol::bail_with_code;
 
-use crate::bundle::{Request, signal};
+use crate::bundle::{LogLimits, Request, signal};
 use crate::request::{AppConfig, PodConfig, Scope};
 
 /// kubelet puts this annotation on each app. It is only used when the node shuts down without
@@ -16,7 +16,7 @@ const DEFAULT_GRACE_SECONDS: u32 = 30;
 const MAX_GRACE_SECONDS: u32 = 80;
 
 /// Returns where the app's log goes, or `None` if the request asks for no log.
-pub fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {
+pub fn log(pod: &PodConfig, app: &AppConfig, limits: LogLimits) -> Result<Option<protocol::Log>> {
     if pod.log_directory.is_empty() || app.log_path.is_empty() {
         return Ok(None);
     }
@@ -32,6 +32,8 @@ pub fn log(pod: &PodConfig, app: &AppConfig) -> Result<Option<protocol::Log>> {
     Ok(Some(protocol::Log {
         directory: pod.log_directory.clone(),
         path: app.log_path.trim_start_matches('/').into(),
+        max_bytes_per_second: limits.bytes_per_second,
+        max_bytes: limits.bytes,
     }))
 }
 

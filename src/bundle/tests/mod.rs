@@ -67,7 +67,7 @@ impl Case {
             pod_id: "pod-id",
             pod_selinux_level: None,
             pod_dir: Path::new("/pod"),
-            pod_cgroup: "/pods/web",
+            cgroup: "/pods/web/app-id",
             shared_paths: &self.shared_paths,
             supervisor_pid: Some(10),
             target_pid: self.target_pid,
@@ -78,7 +78,7 @@ impl Case {
     }
 
     fn build(&self) -> Result<PreparedBundle> {
-        self.builder.build(&self.request())
+        self.builder.draft(self.request())?.finish()
     }
 
     /// Returns the final spec as JSON.
@@ -120,14 +120,8 @@ fn builder(cdi_dir: &Path) -> Builder {
         is_rootless: false,
         policy: Policy {
             cdi_dirs: vec![cdi_dir.into()],
-            seccomp_dialect: SeccompDialect::default(),
-            selinux: false,
             emulate_mknod: true,
-            delegated_controllers: None,
-            ignore_limits: false,
-            ulimits: Vec::new(),
-            devices_belong_to_app: false,
-            quirks: Vec::new(),
+            ..Policy::default()
         },
     }
 }

@@ -27,8 +27,13 @@ const HONOURED: &[(&str, &str)] = &[
     (
         "process",
         "terminal user args env cwd capabilities rlimits noNewPrivileges apparmorProfile
-         oomScoreAdj selinuxLabel",
+         oomScoreAdj selinuxLabel scheduler ioPriority",
     ),
+    (
+        "process.scheduler",
+        "policy nice priority flags runtime deadline period",
+    ),
+    ("process.ioPriority", "class priority"),
     ("process.user", "uid gid additionalGids"),
     (
         "process.capabilities",
@@ -49,8 +54,10 @@ const HONOURED: &[(&str, &str)] = &[
     (
         "linux",
         "namespaces uidMappings gidMappings devices netDevices cgroupsPath resources intelRdt
-         rootfsPropagation maskedPaths readonlyPaths mountLabel seccomp",
+         rootfsPropagation maskedPaths readonlyPaths mountLabel seccomp sysctl memoryPolicy",
     ),
+    ("linux.sysctl", ANY),
+    ("linux.memoryPolicy", "mode nodes flags"),
     ("linux.namespaces", "type path"),
     ("linux.uidMappings", ID_MAPPING),
     ("linux.gidMappings", ID_MAPPING),
@@ -59,11 +66,12 @@ const HONOURED: &[(&str, &str)] = &[
     ("linux.netDevices.*", "name"),
     (
         "linux.resources",
-        "devices memory cpu hugepageLimits unified",
+        "devices memory cpu pids hugepageLimits unified",
     ),
     ("linux.resources.devices", "allow type major minor access"),
     ("linux.resources.memory", "limit swap"),
     ("linux.resources.cpu", "shares quota period cpus mems"),
+    ("linux.resources.pids", "limit"),
     ("linux.resources.hugepageLimits", "pageSize limit"),
     ("linux.resources.unified", ANY),
     ("linux.intelRdt", "closID schemata enableMonitoring"),

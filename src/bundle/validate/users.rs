@@ -42,7 +42,8 @@ fn check_user_namespace(spec: &Spec) -> Result<()> {
     if spec.hooks().is_some() {
         bail_with_code!(
             Unimplemented,
-            "a CDI device that has hooks cannot be used in a user namespace"
+            "an app in a user namespace cannot have hooks, whether of a CDI device, a hook file \
+             or an NRI plugin"
         );
     }
     if oci::shares_with_host(spec, LinuxNamespaceType::Pid) {

@@ -49,18 +49,11 @@ pub fn time(nanos: i64) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
-/// Parses a size such as `512m`, `1.5G` or `64MiB`, in powers of 1024.
-pub fn parse_bytes(text: &str) -> Result<u64> {
-    let lower = text.to_ascii_lowercase();
-    let quantity = lower.trim_end_matches('b').trim_end_matches('i');
-    parse_suffixed(quantity, 1024).context("write it like 512m or 2g")
-}
-
 /// Parses bits per second such as `10mbit` or `500k`, in powers of 1000.
 pub fn parse_rate(text: &str) -> Result<u64> {
     let lower = text.to_ascii_lowercase();
     let quantity = lower.trim_end_matches("bit");
-    parse_suffixed(quantity, 1000).context("write it like 500kbit or 10mbit")
+    number::parse_suffixed(quantity, 1000).context("write it like 500kbit or 10mbit")
 }
 
 /// Parses a number of CPUs such as `0.5`, and returns it in thousandths.
@@ -68,23 +61,6 @@ pub fn parse_millicpus(text: &str) -> Result<u64> {
     number::scale_decimal(text.trim(), 1000)
         .filter(|millicpus| *millicpus >= 10)
         .context("write it like 0.5 or 2; the least is 0.01")
-}
-
-/// Parses a number that may end in `k`, `m`, `g` or `t`, which are powers of `base`. Zero is not
-/// accepted.
-fn parse_suffixed(text: &str, base: u128) -> Option<u64> {
-    let (decimal, power) = split_suffix(text);
-    number::scale_decimal(decimal.trim(), base.pow(power)).filter(|value| *value != 0)
-}
-
-/// Returns the text without its suffix, and the power that the suffix stands for.
-fn split_suffix(text: &str) -> (&str, u32) {
-    for (suffix, power) in [('k', 1), ('m', 2), ('g', 3), ('t', 4)] {
-        if let Some(decimal) = text.strip_suffix(suffix) {
-            return (decimal, power);
-        }
-    }
-    (text, 0)
 }
 
 #[cfg(test)]
@@ -98,7 +74,7 @@ mod tests {
             ["0 B", "1023 B", "1.5 KiB", "64 MiB"]
         );
         assert_eq!(
-            ["64m", "64MiB", "1.5G", "-1", "m", "0"].map(|text| parse_bytes(text).ok()),
+            ["64m", "64MiB", "1.5G", "-1", "m", "0"].map(|text| number::parse_bytes(text).ok()),
             [
                 Some(64 << 20),
                 Some(64 << 20),

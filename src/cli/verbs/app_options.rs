@@ -36,7 +36,7 @@ pub struct AppOptions {
     #[arg(long, value_parser = units::parse_millicpus)]
     pub cpus: Option<u64>,
     /// Limit its memory, such as to 512m
-    #[arg(short, long, value_name = "SIZE", value_parser = units::parse_bytes)]
+    #[arg(short, long, value_name = "SIZE", value_parser = crate::support::number::parse_bytes)]
     pub memory: Option<u64>,
     /// Make its root filesystem read-only
     #[arg(long)]

@@ -33,6 +33,8 @@ pub struct Endpoint {
     transport: Transport,
     reference: Reference,
     credentials: Credentials,
+    /// The operator's logins, for the hosts that get none of the caller's.
+    node_logins: Vec<Credentials>,
     /// The logins by origin, since each host that we are redirected to has its own. The lock is
     /// held while a token is fetched, so that the layers of a pull share one token.
     logins: Mutex<HashMap<String, Login>>,
@@ -72,8 +74,17 @@ impl Endpoint {
             transport: Transport::new(host, stall_timeout),
             reference: reference.clone(),
             credentials: credentials.clone(),
+            node_logins: Vec::new(),
             logins: Mutex::default(),
             demotions: 0.into(),
+        }
+    }
+
+    /// Gives the endpoint the operator's logins.
+    pub fn with_node_logins(self, node_logins: Vec<Credentials>) -> Self {
+        Self {
+            node_logins,
+            ..self
         }
     }
 
@@ -261,14 +272,19 @@ impl Endpoint {
         headers
     }
 
-    /// Returns the caller's credentials, if the host of `url` may have them.
+    /// Returns the caller's credentials if the host of `url` may have them, or else the operator's
+    /// for that host.
     fn credentials_for(&self, url: &Url) -> Option<&Credentials> {
-        let is_forwarded = self.host().forwards_credentials && self.credentials.server.is_empty();
-        let is_allowed = is_forwarded || self.credentials.belong_to(url, &self.reference.registry);
-        if !is_allowed || transport::loses_tls(self.transport.root(), url) {
+        if transport::loses_tls(self.transport.root(), url) {
             return None;
         }
-        Some(&self.credentials)
+        let is_forwarded = self.host().forwards_credentials && self.credentials.server.is_empty();
+        let is_allowed = is_forwarded || self.credentials.belong_to(url, &self.reference.registry);
+        if is_allowed && (!self.credentials.is_empty() || self.credentials.is_unreadable) {
+            return Some(&self.credentials);
+        }
+        let mut node_logins = self.node_logins.iter();
+        node_logins.find(|login| login.belong_to(url, &self.reference.registry))
     }
 
     /// Returns a hint if the host of `url` gets no credentials because forwarding is off.

@@ -8,6 +8,7 @@ mod body;
 mod challenge;
 mod credentials;
 mod dns;
+pub mod docker_config;
 mod endpoint;
 mod hosts;
 mod hosts_file;
@@ -30,7 +31,7 @@ pub use blob::Blob;
 pub use credentials::Credentials;
 use parking_lot::Mutex;
 use protocol::bail_with_code;
-use protocol::error::{Code, Failure, code_of};
+use protocol::error::{Code, ContextWithCode, Failure, code_of};
 pub use resolve::Resolved;
 
 use self::endpoint::Endpoint;
@@ -42,6 +43,8 @@ use super::reference::Reference;
 pub struct Settings {
     /// Where the registries' configuration is: one directory, or several separated by colons.
     pub config_dir: PathBuf,
+    /// The file with the node's own logins, which is read for each pull.
+    pub auth_file: Option<PathBuf>,
     /// How long a transfer may stall before it fails. kubelet sets no deadline on a pull.
     pub stall_timeout: Duration,
 }
@@ -90,10 +93,16 @@ impl Registry {
         credentials: &Credentials,
     ) -> Result<Self> {
         let config = hosts::load(&settings.config_dir, &reference.registry)?;
+        let node_logins = match &settings.auth_file {
+            Some(path) => docker_config::read_node_logins(path)
+                .context_with_code(Code::FailedPrecondition, || "use registry-auth-file".into())?,
+            None => Vec::new(),
+        };
 
         let mut sources = Vec::new();
         for host in config.hosts {
-            let endpoint = Endpoint::new(host, reference, credentials, settings.stall_timeout);
+            let endpoint = Endpoint::new(host, reference, credentials, settings.stall_timeout)
+                .with_node_logins(node_logins.clone());
             sources.push(Arc::new(Source {
                 endpoint,
                 has_sent_blob: false.into(),

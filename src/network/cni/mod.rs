@@ -75,6 +75,22 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// Returns the attachment of a pod that has a network namespace and no network. It has no
+    /// plugins, so ADD and DEL run nothing.
+    pub fn isolated(pod_id: &str) -> Self {
+        Self {
+            pod_id: pod_id.into(),
+            network: NetworkList {
+                cni_version: String::new(),
+                name: "isolated".into(),
+                plugins: Vec::new(),
+            },
+            args: String::new(),
+            capability_args: Map::new(),
+            result: None,
+        }
+    }
+
     /// Returns the pod's addresses. The first is the primary one, and is IPv4 if any is.
     pub fn addresses(&self) -> Vec<IpAddr> {
         match &self.result {

@@ -12,21 +12,35 @@ use prost::Message;
 use protocol::error::{Code, Failure, code_of};
 use protocol::{AppStatus, Signal, bail_with_code, capability, reply, request};
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use super::START_MESSAGE;
 use crate::pod::client::{Call, REQUEST_TIMEOUT, SLOW_REQUEST_TIMEOUT, unexpected};
 use crate::pod::state::Supervisor;
 use crate::pod::{App, Session, TerminalSize, freezer, journal};
 use crate::support::backoff::Backoff;
-use crate::support::{blocking, disk};
+use crate::support::{blocking, disk, step};
 
 impl App {
     /// Starts the app. One that fails to start counts as exited, with the error as its message.
-    pub async fn start(self: &Arc<Self>) -> Result<()> {
+    pub(in crate::pod) async fn start(self: &Arc<Self>) -> Result<()> {
         self.start_once(None)
             .await
             .with_context(|| format!("start {self}"))?;
         Ok(())
+    }
+
+    /// Ends an app that a plugin has kept from starting, with `refusal` as its message.
+    pub(in crate::pod) async fn refuse_start(
+        self: &Arc<Self>,
+        refusal: anyhow::Error,
+    ) -> Result<()> {
+        let _lock = self.change_lock.lock().await;
+        if !self.is_running() && !self.has_exited() {
+            let status = AppStatus::start_failed(self.id.clone(), Failure::from_error(&refusal));
+            self.record_exit(status).await;
+        }
+        Err(refusal).with_context(|| format!("start {self}"))
     }
 
     /// Starts the app with a session already attached. No output is missed, because the app waits
@@ -83,7 +97,8 @@ impl App {
         self.pod.expect_capabilities(&message.needs)?;
 
         let request = request::Kind::Start(protocol::App { attach, ..message });
-        match self.pod.socket.begin(request, SLOW_REQUEST_TIMEOUT).await? {
+        let call = self.pod.socket.begin(request, SLOW_REQUEST_TIMEOUT);
+        match call.instrument(step("start the process")).await? {
             (reply::Kind::Status(status), call) => Ok((status, call)),
             _ => unexpected(),
         }

@@ -18,10 +18,12 @@ use protocol::bundle::{CONFIG, STATUS};
 use super::{AppLifecycle, START_MESSAGE};
 use crate::bundle::{PreparedBundle, pod_file, selinux};
 use crate::image::Image;
+use crate::nri::api::Event;
+use crate::pod::plugins::NewApp;
 use crate::pod::record::{AppRecord, Stored};
 use crate::pod::{App, Change, Pod, journal};
 use crate::request::{AppConfig, Scope};
-use crate::support::{blocking, disk, id, tree};
+use crate::support::{blocking, disk, id, step, tree};
 use crate::{bundle, network};
 
 impl AppLifecycle {
@@ -63,32 +65,35 @@ impl AppLifecycle {
             bail_with_code!(AlreadyExists, "its name is reserved for {}", app.id);
         }
 
+        let no_new_plugins = self.plugins.hold_new_plugins_back().await;
         let lifecycle = self.clone();
         let pod = pod.clone();
-        let app = Arc::new(blocking(move || lifecycle.create_bundle(pod, config)).await?);
+        let app = Arc::new(blocking(move || lifecycle.create_bundle(&pod, &config)).await?);
         self.index.insert_app(&app);
+        drop(no_new_plugins);
+
         app.publish_event(Change::Created);
+        self.report(Event::PostCreateContainer, &app).await;
         Ok(app)
     }
 
-    /// Builds a new app's spec and writes its bundle. This blocks.
-    fn create_bundle(&self, pod: Arc<Pod>, config: AppConfig) -> Result<App> {
+    /// Builds a new app's spec, lets the plugins adjust it, and writes the bundle. This blocks.
+    fn create_bundle(self: &Arc<Self>, pod: &Arc<Pod>, config: &AppConfig) -> Result<App> {
         let entry = self.images.get(&config.image.reference)?;
-        let volume_images = self.volume_images(&config)?;
+        let volume_images = self.volume_images(config)?;
 
         let target_pid = match &config.security.pid {
             Scope::Target(target) => {
-                Some(pid_target(&pod, target)?.status().pid).filter(|pid| *pid != 0)
+                Some(pid_target(pod, target)?.status().pid).filter(|pid| *pid != 0)
             }
             _ => None,
         };
 
         let id = id::random()?;
-        let bundle = pod.apps_dir().join(&id);
         let supervisor = pod.supervisor_info.get().cloned().unwrap_or_default();
-        let prepared = self.bundles.build(&bundle::Request {
+        let request = bundle::Request {
             id: &id,
-            app: &config,
+            app: config,
             pod: &pod.config,
             flavour: &pod.flavour,
             image: &entry.image,
@@ -96,59 +101,101 @@ impl AppLifecycle {
             pod_id: &pod.id,
             pod_selinux_level: pod.selinux_level.as_deref(),
             pod_dir: &pod.dir,
-            pod_cgroup: &pod.cgroup_path,
+            cgroup: &pod.app_cgroup(&id).path(),
             shared_paths: &supervisor.shared_paths,
             supervisor_pid: pod.supervisor_pid(),
             target_pid,
             has_unified_cgroups: pod.cgroup.is_unified(),
-            bundle: &bundle,
+            bundle: &pod.apps_dir().join(&id),
             layer_store: self.images.layer_dir(),
-        })?;
+        };
+        let draft = step("build the spec").in_scope(|| self.bundles.draft(request))?;
 
-        pod.expect_capabilities(&prepared.start.needs)?;
-
-        if let Some(label) = &prepared.files_label {
-            relabel_files(&pod, &config, label)?;
-        }
-        self.move_net_devices(&pod, &prepared.spec)?;
-
-        let layers: Vec<_> = volume_images
-            .values()
-            .chain([&entry.image])
-            .flat_map(|image| image.layers.clone())
-            .collect();
         let image_name = if config.image.as_written.is_empty() {
             &config.image.reference
         } else {
             &config.image.as_written
         };
-        let (tag, digest) = entry.best_names(image_name);
-        let record = AppRecord {
+        let (image_tag, image_digest) = entry.best_names(image_name);
+        let new = NewApp {
+            id: &id,
+            pod,
+            config,
+            image_id: &entry.image.id,
+            image_tag,
+            image_digest,
+        };
+        self.create_with_plugins(&new, draft, |draft| {
+            let _step = step("write the bundle").entered();
+            self.save(&new, &request, draft.finish()?)
+        })
+    }
+
+    /// Makes the changes to the host that a finished spec needs, and writes the app's bundle.
+    fn save(
+        &self,
+        new: &NewApp<'_>,
+        request: &bundle::Request<'_>,
+        prepared: PreparedBundle,
+    ) -> Result<App> {
+        let NewApp { pod, config, .. } = *new;
+        pod.expect_capabilities(&prepared.start.needs)?;
+        if let Some(label) = &prepared.files_label {
+            relabel_files(pod, config, label)?;
+        }
+        self.move_net_devices(pod, &prepared.spec)?;
+
+        let mut layers = Vec::new();
+        let mut volume_images = BTreeMap::new();
+        for (name, image) in request.volume_images {
+            layers.extend(image.layers.clone());
+            volume_images.insert(name.clone(), image.id.clone());
+        }
+        layers.extend(request.image.layers.clone());
+
+        let is_adjusted = prepared.resources != config.resources;
+        let mut record = AppRecord {
             created_at: protocol::now(),
-            image_id: entry.image.id.clone(),
-            image_config_base64: Some(BASE64_STANDARD.encode(&entry.image.config_json)),
-            image_tag: tag.cloned(),
-            image_digest: digest.cloned(),
+            image_id: request.image.id.clone(),
+            image_config_base64: Some(BASE64_STANDARD.encode(&request.image.config_json)),
+            image_tag: new.image_tag.cloned(),
+            image_digest: new.image_digest.cloned(),
             layers: layers.iter().map(|layer| layer.chain_id.clone()).collect(),
-            volume_images: volume_images
-                .iter()
-                .map(|(name, image)| (name.clone(), image.id.clone()))
-                .collect(),
+            volume_images,
             identity: Stored::store(&prepared.identity),
             stop_signal: prepared.start.stop_signal,
-            resized: None,
-            config: Stored::store(&config),
+            resized: is_adjusted.then(|| Stored::store(&prepared.resources)),
+            project: None,
+            config: Stored::store(config),
         };
 
-        if let Err(error) = write_bundle(&bundle, &prepared, &record) {
-            if let Err(error) = tree::remove(&bundle) {
+        if let Err(error) = self.write_bundle(request.bundle, &prepared, &mut record) {
+            if let Err(error) = tree::remove(request.bundle) {
                 tracing::warn!("{error:#}");
             }
             return Err(error);
         }
-        let app = App::new(id, pod, record, layers);
+        let app = App::new(new.id.into(), pod.clone(), record, layers);
         *app.start_message.lock() = Some(Box::new(prepared.start));
         Ok(app)
+    }
+
+    /// Creates an app's bundle. Only the record must survive a power cut, because no app is started
+    /// from a bundle of an earlier boot.
+    fn write_bundle(
+        &self,
+        dir: &Path,
+        prepared: &PreparedBundle,
+        record: &mut AppRecord,
+    ) -> Result<()> {
+        write_unsynced_files(dir, prepared)
+            .with_context(|| format!("write the bundle {}", dir.display()))?;
+        if let Some(quotas) = &self.quotas {
+            let project = quotas.assign(dir, &prepared.start);
+            record.project = Some(project.context("set the quota of its writable layer")?);
+        }
+        record.write(dir)?;
+        disk::sync_parent(dir).with_context(|| format!("sync the parent of {}", dir.display()))
     }
 
     /// Returns the images that the app mounts as volumes, by the names that the request uses.
@@ -166,7 +213,7 @@ impl AppLifecycle {
         Ok(images)
     }
 
-    /// Moves into the pod the host's network interfaces that the app's CDI devices name. They
+    /// Moves into the pod the host's network interfaces that the app's spec names. They
     /// belong to the pod from then on.
     fn move_net_devices(&self, pod: &Pod, spec: &Spec) -> Result<()> {
         let Some(linux) = spec.linux() else {
@@ -210,15 +257,6 @@ fn relabel_files(pod: &Pod, config: &AppConfig, label: &str) -> Result<()> {
         selinux::relabel(&pod.dir.join(name), label)?;
     }
     Ok(())
-}
-
-/// Creates an app's bundle. Only the record must survive a power cut, because no app is started
-/// from a bundle of an earlier boot.
-fn write_bundle(dir: &Path, prepared: &PreparedBundle, record: &AppRecord) -> Result<()> {
-    write_unsynced_files(dir, prepared)
-        .with_context(|| format!("write the bundle {}", dir.display()))?;
-    record.write(dir)?;
-    disk::sync_parent(dir).with_context(|| format!("sync the parent of {}", dir.display()))
 }
 
 fn write_unsynced_files(dir: &Path, prepared: &PreparedBundle) -> std::io::Result<()> {

@@ -11,19 +11,22 @@ mod resize;
 
 use std::sync::Arc;
 
-use super::Index;
+use super::{Index, Quotas};
 use crate::bundle;
 use crate::image::Images;
 use crate::network::Cni;
+use crate::nri::Plugins;
 use crate::request::AppName;
 use crate::support::keyed_lock::KeyedLock;
 
 /// The name of the file, in an app's bundle, that holds the stage1 protocol's `App` message.
 const START_MESSAGE: &str = "start.pb";
 
-/// Creates, resizes, exports and removes apps. Starting and stopping need only the app itself.
+/// Takes apps through their lives, with the events for NRI plugins that go with that.
 pub struct AppLifecycle {
-    index: Arc<Index>,
+    pub(super) index: Arc<Index>,
+    pub(super) plugins: Arc<Plugins>,
+    quotas: Option<Quotas>,
     images: Arc<Images>,
     cni: Arc<Cni>,
     bundles: Arc<bundle::Builder>,
@@ -39,9 +42,13 @@ impl AppLifecycle {
         images: Arc<Images>,
         cni: Arc<Cni>,
         bundles: Arc<bundle::Builder>,
+        plugins: Arc<Plugins>,
+        quotas: Option<Quotas>,
     ) -> Self {
         Self {
             index,
+            plugins,
+            quotas,
             images,
             cni,
             bundles,

@@ -16,7 +16,7 @@ use crate::support::{blocking, disk, text};
 impl AppLifecycle {
     /// Changes the limits that `patch` mentions, or none of them if there is an error. For an app
     /// that is not running, only its files change.
-    pub async fn resize(&self, app: &App, patch: &Resources) -> Result<()> {
+    pub(in crate::pod) async fn apply_limits(&self, app: &App, patch: &Resources) -> Result<()> {
         let _lock = app.change_lock.lock().await;
         let old = app.resources();
         let new = old.patched(patch);
@@ -60,7 +60,7 @@ impl AppLifecycle {
     }
 }
 
-/// Replaces a spec's limits, and keeps its rules for devices. The spec is edited as plain JSON, so
+/// Replaces a spec's limits, and keeps those that a resize has no say in. The spec is edited as plain JSON, so
 /// that it loses nothing that a later release has put there.
 fn replace_limits_in_spec(path: &Path, limits: &LinuxResources) -> Result<()> {
     let mut spec: Value = text::read_json(path)?;
@@ -69,8 +69,10 @@ fn replace_limits_in_spec(path: &Path, limits: &LinuxResources) -> Result<()> {
         .with_context(|| format!("{} has no limits", path.display()))?;
 
     let mut new = serde_json::to_value(limits)?;
-    if let Some(devices) = old.get("devices") {
-        new["devices"] = devices.clone();
+    for key in ["devices", "pids"] {
+        if let Some(value) = old.get(key) {
+            new[key] = value.clone();
+        }
     }
     *old = new;
     disk::save(path, &spec)

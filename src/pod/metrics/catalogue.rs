@@ -50,6 +50,14 @@ pub(super) enum Source {
 }
 
 impl Series {
+    /// Returns whether the series is a duration, whose samples are in nanoseconds.
+    pub fn is_duration(&self) -> bool {
+        matches!(
+            self.source,
+            Source::Seconds(..) | Source::Stalls(..) | Source::CpuTotal
+        )
+    }
+
     /// Returns whether the series is a counter rather than a gauge.
     pub fn is_counter(&self) -> bool {
         (self.name.ends_with("_total") && self.name != "fs_inodes_total")

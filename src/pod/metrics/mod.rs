@@ -1,5 +1,5 @@
-//! Reads the series that cAdvisor would report for a pod. cAdvisor itself labels them only for
-//! other runtimes.
+//! Reads the series that cAdvisor would report for a pod. kubelet asks for them if its gate
+//! `PodAndContainerStatsFromCRI` is on.
 
 mod catalogue;
 mod target;
@@ -9,12 +9,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use catalogue::{CATALOGUE, Series};
-use linux::cgroup::SUPERVISOR;
 pub use totals::Totals;
 
 use self::target::{MetricsTarget, Sample};
 use super::{App, Pod, stats};
 use crate::flavour::Feature;
+
+/// The `image` label of the supervisor's series. Dashboards select the series that have an image,
+/// so as not to count a pod twice.
+pub const SUPERVISORS_IMAGE: &str = "nacelle-stage1";
 
 /// The part of a pod that some readings are about.
 pub enum Part {
@@ -55,7 +58,7 @@ pub fn read(pod: &Pod, store: &Path) -> Vec<Readings> {
 }
 
 fn supervisor_target(pod: &Pod) -> MetricsTarget<'static> {
-    let mut target = MetricsTarget::new(pod.cgroup.child(SUPERVISOR), pod.created_at);
+    let mut target = MetricsTarget::new(pod.supervisor_cgroup(), pod.created_at);
     target.interfaces = pod.interfaces();
     target.first_process = pod.supervisor_pid();
     target

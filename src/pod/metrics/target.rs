@@ -20,7 +20,7 @@ const NANOS: u64 = 1_000_000_000;
 /// Any limit from here up means none. cgroup v1 writes that as nearly the largest signed number.
 const UNLIMITED: u64 = 1 << 62;
 
-/// The values of a series' own labels, and its value.
+/// The values of a series' own labels, and its value. A duration is in nanoseconds.
 pub type Sample = (Vec<String>, u64);
 
 /// A cgroup whose series are to be read, with the facts that its files do not give.
@@ -80,14 +80,14 @@ impl MetricsTarget<'_> {
         match source {
             Source::Figure(v1, v2) => single(self.figure(v1, v2).unwrap_or(0)),
             Source::Seconds(v1, per_second, v2) => {
-                single(self.seconds(v1, per_second, v2).unwrap_or(0))
+                single(self.nanoseconds(v1, per_second, v2).unwrap_or(0))
             }
             Source::Limit(v1, v2) => single(self.limit(v1, v2)),
             Source::CpuQuota => optional(&[], self.cpu_quota()),
             Source::CpuPeriod => optional(&[], self.cpu_period()),
             Source::CpuShares => single(self.shares()),
             Source::WorkingSet => optional(&[], self.working_set()),
-            Source::Stalls(resource, kind) => optional(&[], self.stalled_seconds(resource, kind)),
+            Source::Stalls(resource, kind) => optional(&[], self.stalled_time(resource, kind)),
             Source::Processes => optional(&[], self.process_count()),
             Source::Descriptors | Source::Sockets if !self.is_on_host => Vec::new(),
             Source::Descriptors => single(self.descriptors().all),
@@ -96,8 +96,8 @@ impl MetricsTarget<'_> {
             Source::Created => single(unix_seconds(self.created_at)),
             Source::Started => single(unix_seconds(self.started_at)),
             Source::CpuTotal => {
-                let seconds = self.seconds("cpuacct.usage", NANOS, "cpu.stat usage_usec");
-                optional(&["total"], seconds)
+                let total = self.nanoseconds("cpuacct.usage", NANOS, "cpu.stat usage_usec");
+                optional(&["total"], total)
             }
             Source::OpenFilesLimit => optional(&["max_open_files"], self.open_files_limit()),
             Source::Network(pick) => self
@@ -142,13 +142,13 @@ impl MetricsTarget<'_> {
         self.text(v1, v2)?.parse().ok()
     }
 
-    fn seconds(&self, v1: &str, v1_per_second: u64, v2: &str) -> Option<u64> {
-        let figure = self.figure(v1, v2)?;
-        if self.cgroup.is_unified() {
-            Some(figure / 1_000_000)
+    fn nanoseconds(&self, v1: &str, v1_per_second: u64, v2: &str) -> Option<u64> {
+        let per_second = if self.cgroup.is_unified() {
+            1_000_000
         } else {
-            Some(figure / v1_per_second)
-        }
+            v1_per_second
+        };
+        Some(self.figure(v1, v2)?.saturating_mul(NANOS / per_second))
     }
 
     /// Returns a limit, or 0 if there is none.
@@ -184,14 +184,14 @@ impl MetricsTarget<'_> {
         Some(self.cgroup.memory_usage().ok()?.working_set)
     }
 
-    fn stalled_seconds(&self, resource: &str, kind: &str) -> Option<u64> {
+    fn stalled_time(&self, resource: &str, kind: &str) -> Option<u64> {
         let pressure = self.cgroup.pressure(resource)?;
         let stalls = if kind == "full" {
             pressure.full
         } else {
             pressure.some
         };
-        Some(stalls.total / NANOS)
+        Some(stalls.total)
     }
 
     fn process_count(&self) -> Option<u64> {

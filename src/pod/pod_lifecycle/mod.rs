@@ -18,11 +18,12 @@ pub use users::probe as probe_user_namespaces;
 use super::client::Sockets;
 use super::paths::PodPaths;
 use super::record::PodRecord;
-use super::{AppLifecycle, Directories, EventBus, Index, Pod};
+use super::{AppLifecycle, CgroupLayout, Directories, EventBus, Index, Pod};
 use crate::bundle;
 use crate::flavour::Flavours;
 use crate::launch::Launcher;
 use crate::network::Cni;
+use crate::nri::Plugins;
 use crate::request::PodName;
 use crate::support::keyed_lock::KeyedLock;
 
@@ -53,6 +54,10 @@ pub struct PodDependencies {
     pub flavours: Arc<Flavours>,
     /// Chooses the pods' SELinux levels.
     pub bundles: Arc<bundle::Builder>,
+    /// The NRI plugins, which are told of each pod.
+    pub plugins: Arc<Plugins>,
+    /// Where the apps of new pods get their cgroups.
+    pub cgroup_layout: CgroupLayout,
     /// What [`probe_user_namespaces`] returned.
     pub user_namespaces: Result<()>,
 }

@@ -4,17 +4,21 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use protocol::bail_with_code;
+use tracing::Instrument;
 
 use super::{PodLifecycle, users};
 use crate::network::{Attachment, PodFacts, Shape, namespace};
 use crate::pod::Pod;
 use crate::request::PodConfig;
-use crate::support::blocking;
+use crate::support::{blocking, step};
 
 impl PodLifecycle {
     /// Works out what the CNI plugins will be told about a pod, without running them. This reads
     /// their configuration, so it blocks.
     pub(in crate::pod) fn plan_network(&self, id: &str, config: &PodConfig) -> Result<Attachment> {
+        if config.is_isolated {
+            return Ok(Attachment::isolated(id));
+        }
         let dns = match &config.dns {
             Some(dns) => Some(serde_json::to_value(dns)?),
             None => None,
@@ -42,6 +46,9 @@ impl PodLifecycle {
         let pin = planned.namespace();
         let id_maps = pod.config.namespaces.users.map(users::id_maps);
         blocking(move || namespace::create(&pin, id_maps)).await?;
+        if pod.config.is_isolated {
+            return Ok(());
+        }
 
         let attached = cni.attach(planned).await.context("set up the network")?;
         pod.set_network(Some(attached));
@@ -68,7 +75,9 @@ impl PodLifecycle {
             }
         }
 
-        cni.detach(&attachment).await?;
+        cni.detach(&attachment)
+            .instrument(step("leave the network"))
+            .await?;
         blocking(move || namespace::remove(&attachment.namespace())).await
     }
 

@@ -13,6 +13,7 @@ use linux::cgroup::Cgroup;
 use protocol::error::{Code, ContextWithCode};
 use protocol::{Empty, Hello, SharedPaths, Sysctl, bail_with_code, reply, request};
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use super::PodLifecycle;
 use super::files::Files;
@@ -25,7 +26,7 @@ use crate::pod::record::{Phase, PodRecord, Progress, Stored};
 use crate::pod::state::Transition;
 use crate::pod::{Change, Pod, journal};
 use crate::request::{PodConfig, Scope};
-use crate::support::{blocking, disk, id};
+use crate::support::{blocking, disk, id, step};
 
 /// Whether a request names a pod that is running already, or needs a new one.
 enum Plan {
@@ -57,11 +58,12 @@ impl PodLifecycle {
             Plan::New(pod, setup) => (pod, *setup),
         };
 
+        let starting = self.deps.index.mark_starting(&pod);
         if let Err(error) = self.bring_up(&pod, setup).await {
             self.roll_back(&pod).await;
             return Err(error);
         }
-        self.deps.index.insert_pod(&pod);
+        drop(starting);
         pod.apply(Transition::StartFinished);
         Ok(pod)
     }
@@ -112,10 +114,11 @@ impl PodLifecycle {
 
         let unread = self.deps.index.unread();
         for id in unread.pod_ids() {
-            let path = self.deps.launcher.cgroup_for(&id, parent)?;
-            let cgroup = Cgroup::new(self.paths.hierarchies.clone(), &path);
-            if !cgroup.members()?.is_empty() {
-                unread.check_pod(&id).context("it is running already")?;
+            for path in self.deps.launcher.possible_cgroups(&id, parent)? {
+                let cgroup = Cgroup::new(self.paths.hierarchies.clone(), &path);
+                if !cgroup.members()?.is_empty() {
+                    unread.check_pod(&id).context("it is running already")?;
+                }
             }
         }
         Ok(())
@@ -137,6 +140,9 @@ impl PodLifecycle {
                 FailedPrecondition,
                 "this node cannot give it a user namespace: {why:#}"
             );
+        }
+        if config.is_isolated && !config.ports.is_empty() {
+            bail_with_code!(InvalidArgument, "an isolated pod cannot have a host port");
         }
         if !config.log_directory.is_empty() && !config.log_directory.starts_with('/') {
             bail_with_code!(
@@ -166,6 +172,7 @@ impl PodLifecycle {
             created_at: protocol::now(),
             boot_id: self.boot_id.clone(),
             cgroup: self.deps.launcher.cgroup_for(id, &config.cgroup_parent)?,
+            flat_cgroups: self.deps.cgroup_layout.is_flat_for(config, &flavour.info),
             selinux_level,
             flavour: Stored::store(&flavour.info),
             config: Stored::store(config),
@@ -174,18 +181,23 @@ impl PodLifecycle {
                 network,
             },
             supervisor: None,
+            resized: None,
         })
     }
 
-    /// Creates the pod, and records that it has started. After an error, the caller must roll back.
+    /// Creates the pod, records that it has started, and lists it. After an error, the caller must
+    /// roll back.
     async fn bring_up(self: &Arc<Self>, pod: &Arc<Pod>, setup: Setup) -> Result<()> {
         // The launch need not wait for the record, because a supervisor that has not been sent
         // `Init` exits as soon as the daemon has gone.
         let connect = async {
-            write_directory(pod, setup.files).await?;
-            self.connect_network(pod).await
+            let write = write_directory(pod, setup.files);
+            write.instrument(step("write the record")).await?;
+            let connect = self.connect_network(pod);
+            connect.instrument(step("set up the network")).await
         };
         let launch = self.launch_supervisor(pod, setup.flavour.executable.as_deref());
+        let launch = launch.instrument(step("launch the supervisor"));
 
         // Both run to their end even if one fails, so that the rollback cannot overtake the other.
         let (connected, launched) = tokio::join!(connect, launch);
@@ -197,16 +209,22 @@ impl PodLifecycle {
 
         let boot_timeout = setup.flavour.boot_timeout();
         let init = self.init_message(pod, setup.flavour, setup.sysctls);
-        let shared_paths = initialise(pod, init, boot_timeout).await?;
+        let shared_paths = initialise(pod, init, boot_timeout)
+            .instrument(step("set up the pod"))
+            .await?;
         pod.supervisor_info.get_or_init(|| SupervisorInfo {
             capabilities: hello.capabilities,
             shared_paths,
         });
 
+        let _no_new_plugins = self.deps.plugins.hold_new_plugins_back().await;
+        self.announce_start(pod).await?;
         let mut record = pod.record();
         record.progress.phase = Phase::Created;
         let dir = pod.dir.clone();
-        blocking(move || record.write(&dir)).await
+        blocking(move || record.write(&dir)).await?;
+        self.deps.index.insert_pod(pod);
+        Ok(())
     }
 
     /// Removes a pod that failed to start. If that fails too, the pod is listed as not ready, so
@@ -255,7 +273,7 @@ impl PodLifecycle {
             ),
             None => bail!(
                 "its supervisor did not start; see {}",
-                self.deps.launcher.log_hint(&pod.id)
+                self.deps.launcher.log_hint(&pod.cgroup_path)
             ),
         };
 
@@ -281,6 +299,7 @@ impl PodLifecycle {
         protocol::Pod {
             hierarchies: self.paths.hierarchies.to_vec(),
             cgroup: pod.cgroup_path.clone(),
+            supervisor_cgroup: pod.id.clone(),
             network_namespace,
             hostname: config.hostname.clone(),
             users,

@@ -43,6 +43,7 @@ impl PodLifecycle {
         if was_listed {
             pod.publish_event(Change::Removed);
         }
+        self.announce_removal(pod).await;
         Ok(())
     }
 
@@ -74,8 +75,9 @@ impl PodLifecycle {
             tracing::warn!("the supervisor of {pod} does not answer; killing it");
         }
         self.clean_up_processes(pod).await?;
+        self.announce_stop(pod).await;
 
-        let release_unit = self.deps.launcher.release(&pod.id);
+        let release_unit = self.deps.launcher.release(&pod.cgroup_path);
         let (disconnected, released) = tokio::join!(self.disconnect_network(pod), release_unit);
         disconnected?;
         // The unit's processes are gone, so systemd drops it even if we cannot reach systemd.
@@ -149,20 +151,19 @@ fn finish_stop(pod: &Arc<Pod>) -> Result<()> {
     Ok(())
 }
 
-/// Kills the processes in the pod's cgroup again and again, until `clear_cgroup` returns true.
-async fn kill_until(pod: &Pod, clear_cgroup: fn(&Cgroup) -> Result<bool>) -> Result<()> {
+/// Kills the pod's processes again and again, until `clear_cgroup` returns true for its cgroup, and
+/// no app has a cgroup outside that.
+async fn kill_until(pod: &Arc<Pod>, clear_cgroup: fn(&Cgroup) -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
     loop {
-        let cgroup = pod.cgroup.clone();
+        let dying_pod = pod.clone();
         let may_be_frozen = start.elapsed() > freezer::THAW_AFTER;
         let round = blocking(move || {
-            let is_clear = clear_cgroup(&cgroup)?;
-            if !is_clear {
-                cgroup.kill()?;
-                if may_be_frozen {
-                    freezer::thaw(&cgroup)?;
-                }
+            // The pod's own cgroup comes first, because a helper in there may make an app's.
+            let mut is_clear = clear_or_kill(&dying_pod.cgroup, clear_cgroup, may_be_frozen)?;
+            for cgroup in dying_pod.outside_cgroups()? {
+                is_clear &= clear_or_kill(&cgroup, Cgroup::remove, may_be_frozen)?;
             }
             Ok(is_clear)
         });
@@ -181,4 +182,20 @@ async fn kill_until(pod: &Pod, clear_cgroup: fn(&Cgroup) -> Result<bool>) -> Res
         }
         backoff.wait().await;
     }
+}
+
+/// Returns true if `clear` does for `cgroup`. Otherwise it kills the processes in there.
+fn clear_or_kill(
+    cgroup: &Cgroup,
+    clear: fn(&Cgroup) -> Result<bool>,
+    may_be_frozen: bool,
+) -> Result<bool> {
+    if clear(cgroup)? {
+        return Ok(true);
+    }
+    cgroup.kill()?;
+    if may_be_frozen {
+        freezer::thaw(cgroup)?;
+    }
+    Ok(false)
 }

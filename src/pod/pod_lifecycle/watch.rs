@@ -77,7 +77,7 @@ impl PodLifecycle {
             let dead_pod = pod.clone();
             let why = match blocking(move || Ok(dead_pod.exit_reason())).await {
                 Ok(Some(reason)) => reason,
-                _ => format!("see {}", self.deps.launcher.log_hint(&pod.id)),
+                _ => format!("see {}", self.deps.launcher.log_hint(&pod.cgroup_path)),
             };
             tracing::warn!(
                 "the supervisor of {pod} has ended: {}",

@@ -22,7 +22,7 @@ use crate::{bundle, request};
 pub struct AppRecord {
     pub created_at: i64,
     pub config: AppConfig,
-    /// The current limits, if they have been changed since the app was created.
+    /// The current limits, if a resize or an NRI plugin has changed those of the request.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resized: Option<Resources>,
     pub image_id: Digest,
@@ -37,6 +37,9 @@ pub struct AppRecord {
     pub volume_images: BTreeMap<String, Digest>,
     pub identity: Identity,
     pub stop_signal: i32,
+    /// The filesystem project whose quota limits the app's writable directories.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<u32>,
 }
 
 impl AppRecord {
@@ -149,6 +152,21 @@ stored_struct! {
         seccomp: Profile,
         apparmor: Option<Profile>,
         selinux: SeLinuxOptions,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        own_cgroup_namespace: Option<bool>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        writable_cgroup: Option<bool>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        ulimits: Vec<Ulimit>,
+    }
+}
+
+stored_struct! {
+    /// A limit on each of an app's processes.
+    struct Ulimit for request::Ulimit {
+        name: String,
+        soft: i64,
+        hard: i64,
     }
 }
 

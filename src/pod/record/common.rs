@@ -13,6 +13,7 @@ pub type Texts = BTreeMap<String, String>;
 
 stored_struct! {
     /// The limits of a pod or an app.
+    #[derive(PartialEq)]
     struct Resources for request::Resources {
         cpu_shares: i64,
         cpu_quota: i64,
@@ -24,6 +25,13 @@ stored_struct! {
         oom_score_adj: i64,
         hugepages: BTreeMap<String, u64>,
         unified: Texts,
+    }
+}
+
+impl Resources {
+    /// Returns whether no limit is set.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
     }
 }
 

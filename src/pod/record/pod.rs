@@ -1,5 +1,6 @@
 //! The format of `pod.json`.
 
+use std::ops::Not;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +21,8 @@ pub struct PodRecord {
     pub created_at: i64,
     pub boot_id: String,
     pub cgroup: String,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub flat_cgroups: bool,
     #[serde(default)]
     pub selinux_level: Option<Arc<str>>,
     #[serde(default)]
@@ -28,6 +31,16 @@ pub struct PodRecord {
     pub progress: Progress,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub supervisor: Option<SupervisorInfo>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resized: Option<PodLimits>,
+}
+
+stored_struct! {
+    /// A pod's limits after a resize.
+    struct PodLimits for crate::pod::PodLimits {
+        resources: Resources,
+        overhead: Resources,
+    }
 }
 
 /// The part of a pod's record that changes.
@@ -68,6 +81,12 @@ impl PodRecord {
         disk::save(&Self::path(pod_dir), self)
     }
 
+    /// Records a pod's new limits.
+    pub fn set_limits(pod_dir: &Path, limits: &crate::pod::PodLimits) -> Result<()> {
+        let resized = to_value(PodLimits::store(limits))?;
+        super::replace_values(&Self::path(pod_dir), vec![(&["resized"], resized)])
+    }
+
     /// Records that only the pod's files are left.
     pub fn mark_stopped(pod_dir: &Path) -> Result<()> {
         let changes: Vec<(&[&str], _)> = vec![
@@ -91,16 +110,25 @@ stored_struct! {
         ports: Vec<Port>,
         cgroup_parent: String,
         namespaces: Namespaces,
+        #[serde(skip_serializing_if = "Not::not")]
+        is_isolated: bool,
         privileged: bool,
         sysctls: Texts,
         by_cli: bool,
         on_cli_network: bool,
         resources: Resources,
+        #[serde(skip_serializing_if = "Resources::is_empty")]
+        overhead: Resources,
         selinux: SeLinuxOptions,
     }
 }
 
 impl PodConfig {
+    /// Returns whether the command line made the pod.
+    pub fn is_by_cli(&self) -> bool {
+        self.by_cli
+    }
+
     /// Returns the ports of the host that lead to the pod.
     pub fn host_ports(&self) -> Vec<request::Port> {
         self.ports.clone().load()

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
+use linux::cgroup::Cgroup;
 use nix::libc::SIGKILL;
 use protocol::error::OrAbsent;
 use protocol::{Empty, Signal, reply, request};
@@ -14,7 +15,7 @@ use crate::pod::record::{AppRecord, Phase, PodRecord, Progress, Stored};
 use crate::pod::{Pod, PodLifecycle};
 use crate::request::{PodConfig, Port};
 use crate::support::backoff::Backoff;
-use crate::support::{blocking, disk, tree};
+use crate::support::{blocking, disk, id, tree};
 
 impl Recovery {
     /// Kills an app that has no sound record, and clears its bundle away. The app will not be
@@ -29,7 +30,7 @@ impl Recovery {
         });
         tokio::spawn(async move { supervisor.ask(kill).await });
 
-        let cgroup = pod.cgroup.child(&id);
+        let cgroup = pod.app_cgroup(&id);
         if let Err(error) = blocking(move || cgroup.kill()).await {
             tracing::warn!("discard the app {id}: {error:#}");
             return;
@@ -75,12 +76,15 @@ impl Recovery {
             selinux_level: None,
             flavour: Default::default(),
             cgroup,
+            // The apps may have either layout, and this one's clean-up covers both.
+            flat_cgroups: true,
             progress: Progress {
                 phase: Phase::Creating,
                 network: node_network,
             },
             config: Stored::store(&placeholder_config()),
             supervisor: None,
+            resized: None,
         };
         let pod = self.pods.pod_from(id.to_owned(), record);
         self.pods.stop(&pod).await?;
@@ -105,7 +109,11 @@ impl Recovery {
         {
             return Ok(cgroup);
         }
-        self.pods.deps.launcher.cgroup_for(id, "")
+        let [current, of_first_release] = self.pods.deps.launcher.possible_cgroups(id, "")?;
+        if Cgroup::new(self.pods.paths.hierarchies.clone(), &of_first_release).exists() {
+            return Ok(of_first_release);
+        }
+        Ok(current)
     }
 
     /// Sets a directory with a damaged record aside for the admin. A directory with no record was
@@ -166,16 +174,17 @@ fn placeholder_config() -> PodConfig {
     }
 }
 
-/// Returns the nearest cgroup, at or above that of the process, whose name has the pod's ID in it.
+/// Returns the nearest cgroup, at or above that of the process, that is named after the pod.
 fn pod_cgroup_of_process(pid: i32, pod_id: &str) -> Option<String> {
     let membership = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let name = format!("nacelle-{}", id::short(pod_id));
     for line in membership.lines() {
         // Each line has the form `hierarchy:controllers:path`.
         let Some(path) = line.splitn(3, ':').nth(2) else {
             continue;
         };
         for dir in Path::new(path).ancestors() {
-            if disk::name(dir).contains(pod_id) {
+            if disk::name(dir).starts_with(&name) {
                 return Some(disk::to_text(dir));
             }
         }

@@ -110,7 +110,10 @@ impl Recovery {
     async fn clean_up_socket(self: Arc<Self>, id: String, socket: PathBuf) {
         let clean_up = async {
             if id::is_valid(&id) {
-                self.pods.deps.launcher.release(&id).await?;
+                let launcher = &self.pods.deps.launcher;
+                for cgroup in launcher.possible_cgroups(&id, "")? {
+                    launcher.release(&cgroup).await?;
+                }
             }
             blocking(move || tree::remove(&socket)).await
         };

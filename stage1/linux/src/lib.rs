@@ -8,6 +8,7 @@
 pub mod cgroup;
 pub mod cpio;
 pub mod inode;
+pub mod memory_nodes;
 pub mod mount_table;
 pub mod mounts;
 pub mod netlink;

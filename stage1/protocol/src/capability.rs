@@ -16,9 +16,29 @@ pub const AWAIT_OUTPUT: &str = "await-output";
 pub const INTEL_RDT: &str = "intel-rdt";
 /// The stage1 honours `App.remounts_volumes`.
 pub const REMOUNT_VOLUMES: &str = "remount-volumes";
+/// The stage1 honours `Pod.supervisor_cgroup` and `App.cgroup`.
+pub const CGROUP_NAMES: &str = "cgroup-names";
+/// The stage1 honours `App.delegates_cgroup`.
+pub const DELEGATE_CGROUP: &str = "delegate-cgroup";
+/// The stage1 honours `linux.resources.pids` in an app's spec.
+pub const PIDS_LIMIT: &str = "pids-limit";
+/// The stage1 honours `process.scheduler`, `process.ioPriority` and `linux.memoryPolicy` in an
+/// app's spec.
+pub const SCHEDULING: &str = "scheduling";
+/// The stage1 honours `App.sysctls`.
+pub const APP_SYSCTLS: &str = "app-sysctls";
 
 /// Every capability that this release knows.
-pub const ALL: &[&str] = &[AWAIT_OUTPUT, INTEL_RDT, REMOUNT_VOLUMES];
+pub const ALL: &[&str] = &[
+    AWAIT_OUTPUT,
+    INTEL_RDT,
+    REMOUNT_VOLUMES,
+    CGROUP_NAMES,
+    DELEGATE_CGROUP,
+    PIDS_LIMIT,
+    SCHEDULING,
+    APP_SYSCTLS,
+];
 
 /// Fails, naming the capability, if one of `needed` is not among those that a pod's supervisor has
 /// `offered`.

@@ -16,7 +16,8 @@ pub fn load(app: &App) -> Result<Spec> {
     read_spec(app, spec_parser::parse)
 }
 
-/// Reads only what an exec needs of the spec: `process`, `linux.namespaces` and `linux.intelRdt`.
+/// Reads only what an exec needs of the spec: `process`, and `namespaces`, `intelRdt` and
+/// `memoryPolicy` of `linux`.
 pub fn load_for_exec(app: &App) -> Result<Spec> {
     read_spec(app, spec_parser::parse_for_exec)
 }

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use oci_spec::runtime::{Linux, LinuxIntelRdt, LinuxNamespace, Process, Spec};
+use oci_spec::runtime::{Linux, LinuxIntelRdt, LinuxMemoryPolicy, LinuxNamespace, Process, Spec};
 use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
@@ -31,6 +31,7 @@ pub fn parse_for_exec(json: &[u8]) -> serde_json::Result<Spec> {
     struct LinuxParts {
         namespaces: Option<Vec<LinuxNamespace>>,
         intel_rdt: Option<LinuxIntelRdt>,
+        memory_policy: Option<LinuxMemoryPolicy>,
     }
 
     let parts: SpecParts = serde_json::from_slice(json)?;
@@ -42,6 +43,7 @@ pub fn parse_for_exec(json: &[u8]) -> serde_json::Result<Spec> {
     if let Some(linux) = spec.linux_mut() {
         linux.set_namespaces(linux_parts.namespaces);
         linux.set_intel_rdt(linux_parts.intel_rdt);
+        linux.set_memory_policy(linux_parts.memory_policy);
     }
     Ok(spec)
 }

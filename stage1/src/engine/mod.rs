@@ -133,6 +133,19 @@ pub trait Engine: AsFd {
 /// the daemon sends the pod. It may move the calling process into the pod's cgroup and namespaces.
 pub type EngineFactory = fn(Pod, &Path) -> Result<Box<dyn Engine>>;
 
+/// Returns the cgroup that the pod's supervisor goes in.
+pub(crate) fn supervisor_cgroup(pod: &Pod) -> Cgroup {
+    Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup).child(supervisor_cgroup_name(pod))
+}
+
+fn supervisor_cgroup_name(pod: &Pod) -> &str {
+    if pod.supervisor_cgroup.is_empty() {
+        SUPERVISOR
+    } else {
+        &pod.supervisor_cgroup
+    }
+}
+
 /// Moves the caller into the supervisor's cgroup, below the pod's, and gives it priority over the
 /// apps. Returns the pod's cgroup.
 pub fn join_pod_cgroup(pod: &Pod) -> Result<Cgroup> {
@@ -140,12 +153,12 @@ pub fn join_pod_cgroup(pod: &Pod) -> Result<Cgroup> {
     linux::users::is_rootless();
 
     let cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
-    cgroup.delegate_from(SUPERVISOR)?;
+    cgroup.delegate_from(supervisor_cgroup_name(pod))?;
     linux::oom::set_score(OWN_OOM_SCORE)?;
 
     let cpu = LinuxCpuBuilder::default().shares(OWN_CPU_SHARES).build()?;
     let resources = LinuxResourcesBuilder::default().cpu(cpu).build()?;
     // This fails without the cpu controller, but then the apps have no weight to compete with.
-    let _ = cgroup.child(SUPERVISOR).limit(&resources);
+    let _ = supervisor_cgroup(pod).limit(&resources);
     Ok(cgroup)
 }

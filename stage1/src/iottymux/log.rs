@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use linux::cgroup::Cgroup;
@@ -14,6 +15,7 @@ use protocol::Log;
 use protocol::error::warn;
 use rustix::fs::{Mode, OFlags, openat};
 
+use super::cap::Cap;
 use super::reserve::Reserve;
 
 /// How many bytes are logged between write-backs. The file's dirty pages count against the pod's
@@ -27,16 +29,19 @@ pub struct LogFile {
     file: File,
     /// This is `None` unless the file is on a tmpfs.
     reserve: Option<Reserve>,
+    /// This is `None` unless the operator has limited the log's rate or size.
+    cap: Option<Cap>,
     since_write_back: u64,
     lost_records: usize,
 }
 
 impl LogFile {
     /// Opens an app's log for appending.
-    pub fn open(location: Log, pod_cgroup: &Cgroup) -> Result<Self> {
+    pub fn open(location: Log, own_cgroup: &Cgroup) -> Result<Self> {
         let file = open(&location)?;
         Ok(Self {
-            reserve: Reserve::for_file(&file, pod_cgroup),
+            reserve: Reserve::for_file(&file, own_cgroup),
+            cap: Cap::for_log(&location),
             file,
             location,
             since_write_back: 0,
@@ -45,14 +50,35 @@ impl LogFile {
     }
 
     /// Opens the same path again. After an error, the old file stays in use.
-    pub fn reopen(&mut self, pod_cgroup: &Cgroup) -> Result<()> {
+    pub fn reopen(&mut self, own_cgroup: &Cgroup) -> Result<()> {
         self.file = open(&self.location)?;
-        self.reserve = Reserve::for_file(&self.file, pod_cgroup);
+        self.reserve = Reserve::for_file(&self.file, own_cgroup);
         Ok(())
     }
 
-    /// Appends whole records. After an error, the file is cut back to its last whole record.
+    /// Appends those of the whole `records` that are within the log's limits.
     pub fn append(&mut self, records: &[u8]) {
+        let Some(cap) = &mut self.cap else {
+            return self.write(records);
+        };
+        // The length is asked for each time, because the file may be rotated by truncating it.
+        let length = self.file.metadata().map_or(0, |metadata| metadata.len());
+        let admitted = cap.filter(records, length, Instant::now());
+        self.write(&admitted);
+    }
+
+    /// Ends the log with the number of records that its limits have dropped last.
+    pub fn finish(mut self) {
+        if let Some(cap) = self.cap.take() {
+            self.write(&cap.finish());
+        }
+    }
+
+    /// Writes whole records. After an error, the file is cut back to its last whole record.
+    fn write(&mut self, records: &[u8]) {
+        if records.is_empty() {
+            return;
+        }
         if let Some(reserve) = &mut self.reserve {
             reserve.prepare_for(records.len());
         }
@@ -114,7 +140,11 @@ impl Drop for LogFile {
     }
 }
 
-fn open(Log { directory, path }: &Log) -> Result<File> {
+fn open(
+    Log {
+        directory, path, ..
+    }: &Log,
+) -> Result<File> {
     open_for_append(directory, path).with_context(|| format!("open the log {directory}/{path}"))
 }
 

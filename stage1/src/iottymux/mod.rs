@@ -2,6 +2,7 @@
 //! log alone.
 
 mod backlog;
+mod cap;
 mod log;
 mod records;
 mod reserve;
@@ -21,12 +22,12 @@ pub struct Mux {
 }
 
 impl Mux {
-    /// Opens the log of `app`, which belongs to the pod that has this cgroup.
-    pub fn open(app: &App, pod_cgroup: &Cgroup) -> Result<Self> {
+    /// Opens the log of `app`. `own_cgroup` is the supervisor's.
+    pub fn open(app: &App, own_cgroup: &Cgroup) -> Result<Self> {
         let log = match &app.log {
             Some(location) => Some((
                 Records::default(),
-                LogFile::open(location.clone(), pod_cgroup)?,
+                LogFile::open(location.clone(), own_cgroup)?,
             )),
             None => None,
         };
@@ -41,9 +42,9 @@ impl Mux {
     }
 
     /// Opens the log's path again, after the file has been rotated.
-    pub fn reopen_log(&mut self, pod_cgroup: &Cgroup) -> Result<()> {
+    pub fn reopen_log(&mut self, own_cgroup: &Cgroup) -> Result<()> {
         match &mut self.log {
-            Some((_, file)) => file.reopen(pod_cgroup),
+            Some((_, file)) => file.reopen(own_cgroup),
             None => Ok(()),
         }
     }
@@ -52,6 +53,7 @@ impl Mux {
     pub fn finish(self) {
         if let Some((records, mut file)) = self.log {
             records.finish(protocol::now(), |batch| file.append(batch));
+            file.finish();
         }
     }
 }

@@ -57,6 +57,24 @@ impl Records {
     }
 }
 
+/// Returns the record for one short line.
+pub fn single_line(stream: Stream, line: &str, time: i64) -> Vec<u8> {
+    let mut batch = Batch::new(stream, time, |_: &[u8]| {});
+    batch.add_record(b"F ", line.as_bytes());
+    batch.bytes
+}
+
+/// Returns a record's stream, and whether its line goes on in a later record.
+pub fn stream_and_continuation(record: &[u8]) -> (Stream, bool) {
+    let mut fields = record.split(|byte| *byte == b' ').skip(1);
+    let stream = if fields.next() == Some(b"stdout") {
+        Stream::Stdout
+    } else {
+        Stream::Stderr
+    };
+    (stream, fields.next() == Some(b"P"))
+}
+
 /// Records of one stream and time that have yet to be written.
 struct Batch<W> {
     prefix: String,

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail};
-use linux::cgroup::{Cgroup, SUPERVISOR};
+use linux::cgroup::Cgroup;
 use linux::sys::process::{self, Spawn};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -28,8 +28,8 @@ const MAX_SPARE: u64 = 1 << 20;
 /// The pages that are allocated past the end of one log file.
 pub struct Reserve {
     file: File,
-    /// The pod's cgroup, in the memory controller's hierarchy alone.
-    pod_cgroup: Cgroup,
+    /// The supervisor's cgroup, in the memory controller's hierarchy alone.
+    own_cgroup: Cgroup,
     /// The file's length before the last write.
     last_length: u64,
     /// The offset up to which pages have been allocated.
@@ -40,12 +40,12 @@ pub struct Reserve {
 impl Reserve {
     /// Returns an empty reserve, or `None` if `file` is not on a tmpfs or the pod's memory is not
     /// accounted.
-    pub fn for_file(file: &File, pod_cgroup: &Cgroup) -> Option<Self> {
+    pub fn for_file(file: &File, own_cgroup: &Cgroup) -> Option<Self> {
         if fstatfs(file).ok()?.filesystem_type() != TMPFS_MAGIC {
             return None;
         }
         Some(Self {
-            pod_cgroup: pod_cgroup.only_for("memory")?,
+            own_cgroup: own_cgroup.only_for("memory")?,
             file: file.try_clone().ok()?,
             last_length: 0,
             end: 0,
@@ -90,7 +90,7 @@ impl Reserve {
         }
 
         let allocate = || fallocate(&self.file, FallocateFlags::KEEP_SIZE, start, length);
-        let logs_cgroup = self.pod_cgroup.highest_writable().child(LOGS_CGROUP);
+        let logs_cgroup = self.own_cgroup.highest_writable().child(LOGS_CGROUP);
         if logs_cgroup.is_unified() {
             return run_in_child(&logs_cgroup, allocate);
         }
@@ -98,7 +98,7 @@ impl Reserve {
         // On cgroup v1, a process can leave its memory cgroup and stay in all its others.
         logs_cgroup.enter_v1()?;
         let allocated = allocate();
-        self.pod_cgroup.child(SUPERVISOR).enter_v1()?;
+        self.own_cgroup.enter_v1()?;
         allocated.context("allocate its pages")
     }
 }

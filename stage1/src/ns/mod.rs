@@ -43,8 +43,6 @@ const NOTIFIERS: u64 = 2;
 
 /// Runs a pod's apps in namespaces. The calling process must have only one thread.
 pub struct NsEngine {
-    /// The pod's cgroup. Each app gets a child of it.
-    cgroup: Cgroup,
     tasks: BTreeMap<Task, TaskState>,
     last_task: u64,
     alarm: Alarm,
@@ -55,6 +53,7 @@ pub struct NsEngine {
 
 /// The parts of the engine that all tasks share.
 struct Context {
+    pod_cgroup: Cgroup,
     namespaces: PodNamespaces,
     poller: Poller,
     children: Children,
@@ -100,7 +99,7 @@ struct RunningApp<'a> {
 impl NsEngine {
     /// Creates the pod's namespaces, and moves the calling process into the pod's cgroup.
     pub fn new(pod: Pod, pod_dir: &Path) -> Result<Self> {
-        let cgroup = crate::engine::join_pod_cgroup(&pod)?;
+        let pod_cgroup = crate::engine::join_pod_cgroup(&pod)?;
         let poller = Poller::new()?;
         let children = Children::new()?;
         let alarm = Alarm::new()?;
@@ -108,6 +107,7 @@ impl NsEngine {
         poller.watch(&alarm, TIMER, Interest::EPOLLIN)?;
 
         let context = Context {
+            pod_cgroup,
             namespaces: PodNamespaces::create(&pod, pod_dir)?,
             poller,
             children,
@@ -116,7 +116,6 @@ impl NsEngine {
             events: VecDeque::new(),
         };
         Ok(Self {
-            cgroup,
             tasks: BTreeMap::new(),
             last_task: 0,
             alarm,
@@ -178,7 +177,7 @@ impl NsEngine {
             if Some(pid) == self.context.namespaces.init_pid() {
                 self.context.events.push_back(Event::PodBroken);
             } else if let Some(task) = self.context.children.owner_of_exit(pid, code) {
-                self.with_task(task, |state, _| state.exited(code));
+                self.with_task(task, |state, context| state.exited(code, context));
             }
         }
     }
@@ -255,7 +254,11 @@ impl Engine for NsEngine {
             }
             None => None,
         };
-        let cgroup = self.cgroup.child(&app.id);
+        let cgroup = if app.cgroup.is_empty() {
+            self.context.pod_cgroup.child(&app.id)
+        } else {
+            self.context.pod_cgroup.at(&app.cgroup)
+        };
 
         let terminal = if app.terminal {
             Some(app.attach.unwrap_or_default())

@@ -28,13 +28,13 @@ pub struct LiveApp {
 
 impl LiveApp {
     /// Opens the log of an app that is about to start.
-    pub fn prepare(app: &App, pod_cgroup: &Cgroup) -> Result<Self> {
+    pub fn prepare(app: &App, own_cgroup: &Cgroup) -> Result<Self> {
         Ok(Self {
             status: AppStatus {
                 id: app.id.clone(),
                 ..AppStatus::default()
             },
-            mux: Mux::open(app, pod_cgroup)?,
+            mux: Mux::open(app, own_cgroup)?,
             stop_signal: app.stop_signal,
             grace: Duration::from_secs(app.grace_seconds.into()),
             stdin: app.stdin,

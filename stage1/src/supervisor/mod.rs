@@ -54,7 +54,7 @@ struct Supervisor {
     /// This is `None` until the daemon has sent the pod.
     engine: Option<Box<dyn Engine>>,
     /// This is an empty placeholder until the daemon has sent the pod.
-    pod_cgroup: Cgroup,
+    own_cgroup: Cgroup,
     apps: Apps,
     backlogs: Backlogs,
     /// The tasks that have not taken all the input that they were sent. Their clients wait.
@@ -99,7 +99,7 @@ fn serve_pod(
         create_engine,
         capabilities,
         engine: None,
-        pod_cgroup: Cgroup::new([].into(), ""),
+        own_cgroup: Cgroup::new([].into(), ""),
         apps: Apps::default(),
         backlogs: Backlogs::default(),
         taking_input: BTreeSet::new(),

@@ -3,7 +3,6 @@
 use std::num::NonZeroU64;
 
 use anyhow::{Context, Result};
-use linux::cgroup::Cgroup;
 use linux::poller::Interest;
 use protocol::request::Kind as Request;
 use protocol::{
@@ -103,7 +102,7 @@ impl Supervisor {
             }
             Request::ReopenLog(id) => {
                 let (_, app) = self.apps.running(&id)?;
-                app.mux.reopen_log(&self.pod_cgroup)?;
+                app.mux.reopen_log(&self.own_cgroup)?;
             }
             Request::Exec(exec) => {
                 let (app, _) = self.apps.running(&exec.app)?;
@@ -209,7 +208,7 @@ impl Supervisor {
         if self.engine.is_some() {
             bail_with_code!(AlreadyExists, "the pod has been set up already");
         }
-        self.pod_cgroup = Cgroup::new(pod.hierarchies.clone().into(), &pod.cgroup);
+        self.own_cgroup = crate::engine::supervisor_cgroup(&pod);
         let engine = (self.create_engine)(pod, &self.pod_dir)?;
         self.poller
             .watch(engine.as_fd(), ENGINE, Interest::EPOLLIN)?;
@@ -266,7 +265,7 @@ impl Supervisor {
             Some(task)
         };
 
-        let live = LiveApp::prepare(&app, &self.pod_cgroup)?;
+        let live = LiveApp::prepare(&app, &self.own_cgroup)?;
         let task = self.engine()?.start(app, target)?;
         self.apps.insert(task, live);
         Ok(task)

@@ -133,6 +133,7 @@ fn random_pod_id(random: &mut Rng) -> String {
 
 /// Sends a signal to a pod's supervisor, and returns whether the pod had one.
 fn signal_supervisor(pod: &str, signal: &str) -> bool {
-    let command = format!("systemctl kill --kill-who main --signal {signal} nacelle-{pod}");
+    let unit = crate::client::unit_of(pod);
+    let command = format!("systemctl kill --kill-who main --signal {signal} {unit}");
     try_sh(&command).is_ok()
 }

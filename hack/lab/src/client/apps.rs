@@ -58,6 +58,26 @@ impl Cri {
         self.try_stop(id, timeout).unwrap();
     }
 
+    /// Tries to change an app's limits. A field that is zero keeps its value.
+    pub fn try_resize(&self, id: &str, linux: LinuxContainerResources) -> Result<(), Status> {
+        let request = UpdateContainerResourcesRequest {
+            container_id: id.into(),
+            linux: Some(linux),
+            ..Default::default()
+        };
+        call!(self.runtime.update_container_resources(request)).map(drop)
+    }
+
+    /// Tries to change an app's memory limit.
+    pub fn try_resize_to_mib(&self, id: &str, mib: i64) -> Result<(), Status> {
+        let limits = LinuxContainerResources {
+            memory_limit_in_bytes: mib << 20,
+            memory_swap_limit_in_bytes: mib << 20,
+            ..Default::default()
+        };
+        self.try_resize(id, limits)
+    }
+
     /// Tries to remove an app.
     pub fn try_remove(&self, id: &str) -> Result<(), Status> {
         let request = RemoveContainerRequest {

@@ -50,6 +50,18 @@ pub struct Pod {
     pub config: PodSandboxConfig,
 }
 
+impl Pod {
+    /// Returns the name of the pod's systemd unit.
+    pub fn unit(&self) -> String {
+        unit_of(&self.id)
+    }
+}
+
+/// Returns the name of the systemd unit of the pod that has this ID.
+pub fn unit_of(pod_id: &str) -> String {
+    format!("nacelle-{}.service", &pod_id[..12])
+}
+
 impl Cri {
     /// Returns a client that connects as root. It connects when it is first used, and again after
     /// the runtime has been restarted.

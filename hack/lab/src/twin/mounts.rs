@@ -9,8 +9,9 @@ use regex::Regex;
 /// host's `/` or `/run` sees those too.
 static RUNTIME_PATHS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("/(run|var/lib)/(containerd|nacelle|netns)($|/)").unwrap());
-/// Matches the ID of a pod or an app.
-static ID: LazyLock<Regex> = LazyLock::new(|| Regex::new("[0-9a-f]{64}").unwrap());
+/// Matches the ID of a pod or an app, or the short one in the name of a unit.
+static ID: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[0-9a-f]{64}|\b[0-9a-f]{12}\b").unwrap());
 
 /// A line of `mountinfo`.
 #[derive(Clone)]

@@ -3,15 +3,16 @@
 
 mod file;
 mod lookup;
-mod mounts;
+pub(super) mod mounts;
 mod nodes;
 mod validation;
 
 use anyhow::{Context, Result, bail};
-use oci_spec::runtime::{self as oci, Hooks, Linux, LinuxIntelRdt, LinuxNetDevice, Process, Spec};
+use oci_spec::runtime::{self as oci, Linux, LinuxIntelRdt, LinuxNetDevice, Process, Spec};
 use protocol::error::{Code, ContextWithCode};
 
 use self::file::{Edits, Hook, IntelRdt, NetDevice};
+use super::hooks;
 use crate::bundle::{Builder, Request};
 use crate::request::{AppConfig, PodConfig};
 use crate::support::text;
@@ -45,8 +46,17 @@ pub fn inject(builder: &Builder, request: &Request<'_>, spec: &mut Spec) -> Resu
         warn_of_missing_gpu(spec, request);
         return Ok(());
     }
+    add_devices(builder, request, &names, spec)
+}
 
-    let all_edits = lookup::edits_for(&names, &builder.policy.cdi_dirs)?;
+/// Applies the edits of the CDI devices `names` to an app's spec.
+pub(super) fn add_devices(
+    builder: &Builder,
+    request: &Request<'_>,
+    names: &[String],
+    spec: &mut Spec,
+) -> Result<()> {
+    let all_edits = lookup::edits_for(names, &builder.policy.cdi_dirs)?;
     for edits in &all_edits {
         apply(spec, edits, request.pod).context_with_code(Code::FailedPrecondition, || {
             format!("add the CDI devices {}", names.join(", "))
@@ -106,13 +116,13 @@ fn apply(spec: &mut Spec, edits: &Edits, pod: &PodConfig) -> Result<()> {
         mounts::add(spec_mounts, mount, has_user_namespace)?;
     }
     for hook in &edits.hooks {
-        add_hook(spec.hooks_mut().get_or_insert_default(), hook)?;
+        add_hook(spec, hook)?;
     }
     Ok(())
 }
 
 /// Adds `NAME=VALUE` entries. Each replaces the last entry with its name, if there is one.
-fn set_variables(process: &mut Process, entries: &[String]) {
+pub(super) fn set_variables(process: &mut Process, entries: &[String]) {
     let env = process.env_mut().get_or_insert_default();
     for entry in entries {
         let name = entry.split('=').next();
@@ -172,23 +182,11 @@ fn intel_rdt(requested: &IntelRdt) -> LinuxIntelRdt {
     rdt
 }
 
-#[allow(deprecated, reason = "vendors still use prestart")]
-fn add_hook(hooks: &mut Hooks, requested: &Hook) -> Result<()> {
+fn add_hook(spec: &mut Spec, requested: &Hook) -> Result<()> {
     let mut hook = oci::Hook::default();
     hook.set_path(requested.path.as_str().into())
         .set_args(Some(requested.args.clone()))
         .set_env(Some(requested.env.clone()))
         .set_timeout(requested.timeout);
-
-    let list = match requested.hook_name.as_str() {
-        "prestart" => hooks.prestart_mut(),
-        "createRuntime" => hooks.create_runtime_mut(),
-        "createContainer" => hooks.create_container_mut(),
-        "startContainer" => hooks.start_container_mut(),
-        "poststart" => hooks.poststart_mut(),
-        "poststop" => hooks.poststop_mut(),
-        other => bail!("there is no hook {other:?}"),
-    };
-    list.get_or_insert_default().push(hook);
-    Ok(())
+    hooks::add(spec, &requested.hook_name, hook)
 }

@@ -8,62 +8,14 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use protocol::error::OrAbsent;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use crate::admin::api::PullRequest;
-use crate::image::{Credentials, Reference};
+use crate::image::Reference;
+use crate::image::docker_config::{Entry, File};
 use crate::support::go;
 
 /// The name under which Docker keeps the login for its own registry.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
-
-/// A key that Docker has and nacelle ignores. It is listed so that only a misspelt key gets a
-/// warning.
-type Unused = Option<IgnoredAny>;
-
-/// Docker's `config.json`.
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct File {
-    auths: BTreeMap<String, Entry>,
-    cred_helpers: BTreeMap<String, String>,
-    creds_store: String,
-    _aliases: Unused,
-    _cli_plugins_extra_dirs: Unused,
-    _config_format: Unused,
-    _current_context: Unused,
-    _detach_keys: Unused,
-    _experimental: Unused,
-    _features: Unused,
-    _http_headers: Unused,
-    _images_format: Unused,
-    _networks_format: Unused,
-    _nodes_format: Unused,
-    _plugins: Unused,
-    _plugins_format: Unused,
-    _proxies: Unused,
-    _prune_filters: Unused,
-    _ps_format: Unused,
-    _secret_format: Unused,
-    _service_inspect_format: Unused,
-    _services_format: Unused,
-    _stats_format: Unused,
-    _tasks_format: Unused,
-    _volumes_format: Unused,
-}
-
-/// A login that is kept in the file itself.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Entry {
-    auth: String,
-    username: String,
-    password: String,
-    identitytoken: String,
-    registrytoken: String,
-    _email: Unused,
-    _serveraddress: Unused,
-}
 
 /// What a credential helper prints.
 #[derive(Deserialize)]
@@ -111,14 +63,10 @@ fn add_helper_login(request: &mut PullRequest, helper: &str, server: &str) -> Re
 }
 
 fn add_file_login(request: &mut PullRequest, entry: &Entry, server: &str) -> Result<()> {
-    if !entry.auth.is_empty() {
-        request.login = Credentials::decode_login(&entry.auth)
-            .with_context(|| format!("the login for {server} is not user:password in base64"))?;
-    } else if !entry.username.is_empty() {
-        request.login = format!("{}:{}", entry.username, entry.password);
-    }
-    request.identity_token.clone_from(&entry.identitytoken);
-    request.registry_token.clone_from(&entry.registrytoken);
+    let credentials = entry.credentials(server)?;
+    request.login = credentials.login.unwrap_or_default();
+    request.identity_token = credentials.identity_token.unwrap_or_default();
+    request.registry_token = credentials.registry_token.unwrap_or_default();
     Ok(())
 }
 

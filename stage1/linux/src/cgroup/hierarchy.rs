@@ -27,6 +27,18 @@ pub fn mounted_hierarchies() -> Result<Vec<Hierarchy>> {
     Ok(hierarchies)
 }
 
+/// Returns whether cgroup v2 has the option `nsdelegate`. With it, a process cannot change the
+/// limits of the cgroup that is the root of its cgroup namespace.
+pub fn has_nsdelegate() -> Result<bool> {
+    let mounts = fs::read("/proc/self/mounts").context("read /proc/self/mounts")?;
+    for line in String::from_utf8_lossy(&mounts).lines() {
+        if let [_, _, "cgroup2", options, ..] = line.split(' ').collect::<Vec<_>>()[..] {
+            return Ok(options.split(',').any(|option| option == "nsdelegate"));
+        }
+    }
+    Ok(false)
+}
+
 /// Finds the hierarchies in the text of `/proc/self/mounts` and `/proc/self/cgroup`.
 fn parse(mounts: &str, membership: &str) -> Vec<Hierarchy> {
     let controller_lists: Vec<_> = membership

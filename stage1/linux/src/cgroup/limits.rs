@@ -55,6 +55,10 @@ impl Cgroup {
         if let Some(memory) = resources.memory() {
             self.add_memory_settings(memory, &mut settings)?;
         }
+        if let Some(pids) = resources.pids() {
+            let (Controller::V1(dir) | Controller::V2(dir)) = self.controller("pids")?;
+            settings.push((dir.join("pids.max"), or_max(pids.limit())));
+        }
         for limit in resources.hugepage_limits().iter().flatten() {
             self.add_hugepage_settings(limit, &mut settings)?;
         }
@@ -110,7 +114,7 @@ impl Cgroup {
         settings: &mut Vec<Setting>,
     ) -> Result<()> {
         let size = limit.page_size();
-        if !size.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        if !is_page_size(size) {
             bail_with_code!(InvalidArgument, "{size:?} is not a huge page size");
         }
         let (dir, suffix) = match self.controller("hugetlb") {
@@ -131,15 +135,12 @@ impl Cgroup {
 
     /// Returns the path of the v2 file `name`, which must belong to a controller.
     fn unified_file(&self, name: &str) -> Result<PathBuf> {
-        let controller = name
-            .split_once('.')
-            .map_or("", |(controller, _)| controller);
-        if name.contains('/') || !V2_CONTROLLERS.contains(&controller) {
+        let Some(controller) = controller_of(name) else {
             bail_with_code!(
                 InvalidArgument,
                 "the unified setting {name:?} is not a controller's file"
             );
-        }
+        };
         match self
             .controller(controller)
             .with_context(|| format!("set {name}"))?
@@ -153,6 +154,17 @@ impl Cgroup {
             }
         }
     }
+}
+
+/// Returns whether `text` can be a size of huge pages in the name of a cgroup's file.
+pub fn is_page_size(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
+/// Returns the controller that the v2 file `name` belongs to, if any.
+pub fn controller_of(name: &str) -> Option<&str> {
+    let (controller, _) = name.split_once('.')?;
+    Some(controller).filter(|_| !name.contains('/') && V2_CONTROLLERS.contains(&controller))
 }
 
 /// Writes one setting. The error's code says whether the value is wrong, or the node lacks the file.

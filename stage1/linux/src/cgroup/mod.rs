@@ -1,5 +1,6 @@
 //! Creates, enters, kills and removes control groups, on v2, v1, or both side by side.
 
+mod delegation;
 pub mod devices;
 mod hierarchy;
 mod limits;
@@ -12,7 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-pub use hierarchy::mounted_hierarchies;
+pub use hierarchy::{has_nsdelegate, mounted_hierarchies};
+pub use limits::{controller_of, is_page_size};
 use nix::unistd::Pid;
 use protocol::Hierarchy;
 use protocol::error::OrAbsent;
@@ -22,7 +24,7 @@ use rustix::process::{Signal, pidfd_send_signal};
 use crate::paths;
 use crate::sys::process::open_pidfd;
 
-/// The name of the supervisor's cgroup, which is a sibling of the apps' cgroups.
+/// The name of the supervisor's cgroup, if the daemon has not chosen one.
 pub const SUPERVISOR: &str = "supervisor";
 /// How often to try to enter a v1 cgroup. systemd may at any time delete empty directories in the
 /// v1 hierarchies that it has not delegated.
@@ -57,6 +59,11 @@ impl Cgroup {
             hierarchies: self.hierarchies.clone(),
             path: self.path.join(name),
         }
+    }
+
+    /// Returns the cgroup at `path` in the same hierarchies.
+    pub fn at(&self, path: &str) -> Self {
+        Self::new(self.hierarchies.clone(), path)
     }
 
     /// Returns the cgroup above this one. The root is its own parent.
@@ -118,6 +125,12 @@ impl Cgroup {
     /// Returns this cgroup's directory below the mount point of `hierarchy`.
     pub fn dir_in(&self, hierarchy: &Hierarchy) -> PathBuf {
         Path::new(&hierarchy.mount_point).join(&self.path)
+    }
+
+    /// Returns whether any hierarchy has this cgroup.
+    pub fn exists(&self) -> bool {
+        let mut hierarchies = self.hierarchies.iter();
+        hierarchies.any(|hierarchy| self.dir_in(hierarchy).exists())
     }
 
     /// Returns whether v2 is the only hierarchy.

@@ -112,14 +112,13 @@ impl Cgroup {
         Ok(events.get("oom_kill"))
     }
 
-    /// Returns whose limit caused an OOM kill in this app's cgroup.
-    pub fn exceeded_limit(&self) -> Limit {
+    /// Returns whose limit caused an OOM kill in this cgroup, which is of an app of `pod`.
+    pub fn exceeded_limit(&self, pod: &Cgroup) -> Limit {
         let has_run_out = |cgroup: &Cgroup| cgroup.has_run_out().unwrap_or(false);
         // kubelet's limits are on the cgroup above the pod's own.
-        let pod = self.parent();
         if has_run_out(self) {
             Limit::App
-        } else if has_run_out(&pod) || has_run_out(&pod.parent()) {
+        } else if has_run_out(pod) || has_run_out(&pod.parent()) {
             Limit::Pod
         } else {
             Limit::Node

@@ -9,6 +9,8 @@ pub mod namespace;
 pub mod net;
 pub mod notify;
 pub mod process;
+pub mod quota;
+pub mod scheduling;
 pub mod seccomp;
 
 /// Turns a system call's negative result into the error in `errno`.

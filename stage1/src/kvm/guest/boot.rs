@@ -37,14 +37,15 @@ pub fn bring_up() -> Result<OwnedFd> {
 }
 
 fn mount_kernel_filesystems() -> Result<()> {
-    for (source, dir) in [
-        ("proc", "/proc"),
-        ("sysfs", "/sys"),
-        ("devtmpfs", "/dev"),
-        ("cgroup2", "/sys/fs/cgroup"),
+    for (source, dir, options) in [
+        ("proc", "/proc", None),
+        ("sysfs", "/sys", None),
+        ("devtmpfs", "/dev", None),
+        // The option keeps an app with a writable cgroup from lifting its own limits.
+        ("cgroup2", "/sys/fs/cgroup", Some(c"nsdelegate")),
     ] {
         fs::create_dir_all(dir)?;
-        mount(source, dir, source, MountFlags::NOSUID, None)
+        mount(source, dir, source, MountFlags::NOSUID, options)
             .with_context(|| format!("mount {source}"))?;
     }
     Ok(())

@@ -54,17 +54,21 @@ impl CgroupView {
         Ok(Self::Several(views))
     }
 
-    /// Makes every mount read-only, and returns them. This is for an app in a user namespace, which
-    /// owns no cgroup and so has no use for writing.
-    pub fn make_read_only(&mut self) -> Result<Vec<&mut OwnedFd>> {
-        let trees = match self {
+    /// Returns the detached mounts.
+    pub fn mounts(&mut self) -> Vec<&mut OwnedFd> {
+        match self {
             Self::Unified(view) => vec![view],
             Self::Several(views) => views.iter_mut().map(|(_, view)| view).collect(),
-        };
-        for tree in &trees {
-            Change::read_only().apply(tree)?;
         }
-        Ok(trees)
+    }
+
+    /// Makes every mount read-only. This is for an app in a user namespace that owns no cgroup, and
+    /// so has no use for writing.
+    pub fn make_read_only(&mut self) -> Result<()> {
+        for tree in self.mounts() {
+            Change::read_only().apply(&*tree)?;
+        }
+        Ok(())
     }
 
     /// Returns the descriptors that must stay open until the view is attached.

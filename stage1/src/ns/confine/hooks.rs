@@ -1,4 +1,4 @@
-//! Runs OCI hooks, which come from the operator's CDI specs.
+//! Runs OCI hooks, which come from CDI specs, the operator's hook files and NRI plugins.
 //!
 //! All hooks but `startContainer` are programs of the host, and run unconfined. So the root of an
 //! app that has hooks is finished in a copy of the host's mount namespace, at its bundle's

@@ -23,6 +23,7 @@ mod namespaces;
 mod program;
 mod reaper;
 pub mod report;
+mod scheduling;
 mod start;
 mod stdio;
 mod subprocess;

@@ -18,11 +18,12 @@ use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::report::Reporter;
-use super::{credentials, exec_failure, home, mknod};
+use super::{credentials, exec_failure, home, mknod, scheduling};
 
 /// A program to execute with an app's environment and credentials.
 pub struct Program<'a> {
     app: &'a App,
+    spec: &'a Spec,
     process: &'a Process,
     args: &'a [String],
     /// Whether to override the app's own `TERM`, as an exec that has a terminal does.
@@ -35,6 +36,7 @@ impl<'a> Program<'a> {
         let process = oci::process(spec)?;
         Ok(Self {
             app,
+            spec,
             process,
             args: process.args().as_deref().unwrap_or_default(),
             sets_term: false,
@@ -82,6 +84,7 @@ impl<'a> Program<'a> {
         // The program would otherwise keep to the processors that systemd's units get. A cpuset
         // narrows this again.
         process::allow_every_processor();
+        scheduling::apply(self.spec)?;
         self.become_user_in_working_directory(&root)?;
         drop(root);
         last_step()?;

@@ -11,14 +11,14 @@ use linux::users::UserNamespace;
 use linux::{paths, resctrl};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
-use oci_spec::runtime::{LinuxNamespaceType, Spec};
+use oci_spec::runtime::{Linux, LinuxIdMapping, LinuxNamespaceType, Spec};
 use protocol::{bail_with_code, oci};
 
 use super::cgroup_view::CgroupView;
 use super::hooks::{self, HookSyncSocket, HostNamespaces};
 use super::program::{self, Program};
 use super::{
-    Job, devices, filesystems, fork_helper, inheritance, masks, spawn_reporting, subprocess,
+    Job, devices, filesystems, fork_helper, inheritance, masks, spawn_reporting, subprocess, sysctl,
 };
 use crate::assemble::{RootDevices, Tree, assemble, handover};
 
@@ -49,6 +49,10 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
     if let Some(resources) = oci::resources(spec) {
         job.cgroup.limit_new(resources)?;
     }
+    if job.app.delegates_cgroup {
+        delegate_cgroup(job, spec)?;
+    }
+    sysctl::set_all(&job.app.sysctls, users)?;
     // A subprocess loads the device filter, because the kernel takes as long to verify it as the
     // helper takes to assemble the root.
     let device_filter =
@@ -87,6 +91,9 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
         join_pid_namespace(pid_source)?;
     }
     if let Some(users) = users {
+        if !job.app.delegates_cgroup {
+            cgroup_view.make_read_only()?;
+        }
         enter_user_namespace(users, &mut tree, &mut cgroup_view)?;
     }
 
@@ -113,6 +120,18 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
     Ok(())
 }
 
+/// Lets the app's user manage what is below the app's cgroup.
+fn delegate_cgroup(job: &Job<'_>, spec: &Spec) -> Result<()> {
+    let user = oci::process(spec)?.user();
+    let first_on_host = |mappings| match oci::list(spec, mappings).first() {
+        Some(mapping) => LinuxIdMapping::host_id(mapping),
+        None => 0,
+    };
+    let uid = first_on_host(Linux::uid_mappings) + user.uid();
+    let gid = first_on_host(Linux::gid_mappings) + user.gid();
+    job.cgroup.delegate_to(uid, gid)
+}
+
 /// Makes the helper's future children join the PID namespace of the pidfd `source`.
 fn join_pid_namespace(source: Option<BorrowedFd<'_>>) -> Result<()> {
     let Some(source) = source else {
@@ -128,7 +147,7 @@ fn enter_user_namespace(
     cgroup_view: &mut CgroupView,
 ) -> Result<()> {
     let volumes = tree.volumes.iter_mut().flatten();
-    let detached = volumes.chain(cgroup_view.make_read_only()?);
+    let detached = volumes.chain(cgroup_view.mounts());
     handover::enter(users, &mut tree.root, detached)
         .context("take the mounts into the user namespace")
 }

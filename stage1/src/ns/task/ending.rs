@@ -42,12 +42,12 @@ impl TaskState {
     }
 
     /// Records that the task's process has exited.
-    pub fn exited(&mut self, code: i32) {
+    pub fn exited(&mut self, code: i32, context: &Context) {
         if let Phase::Launching(launch) = &mut self.phase {
             launch.exit = Some(code);
             return;
         }
-        let exceeded = self.exceeded_limit(code);
+        let exceeded = self.exceeded_limit(code, context);
         self.end(Event::Exited {
             task: self.task,
             code,
@@ -57,7 +57,7 @@ impl TaskState {
     }
 
     /// Returns the memory limit that was exceeded, if the OOM killer caused an exit with `code`.
-    fn exceeded_limit(&self, code: i32) -> Option<Limit> {
+    fn exceeded_limit(&self, code: i32, context: &Context) -> Option<Limit> {
         let Role::App {
             cgroup,
             oom_kills_before_ours,
@@ -69,7 +69,7 @@ impl TaskState {
         // An earlier OOM kill of a child must not count, whether the app then exits by itself or is
         // killed by the supervisor.
         if code == KILLED && cgroup.oom_kills().unwrap_or(0) > oom_kills_before_ours.unwrap_or(0) {
-            Some(cgroup.exceeded_limit())
+            Some(cgroup.exceeded_limit(&context.pod_cgroup))
         } else {
             None
         }

@@ -148,7 +148,7 @@ impl TaskState {
 
         self.started(Phase::Running(pid), pid.as_raw(), context);
         if let Some(code) = launched.exit {
-            self.exited(code);
+            self.exited(code, context);
         } else if launched.kill_pending {
             self.kill(context);
         }
@@ -171,7 +171,7 @@ impl TaskState {
                 let failure = launch.timed_out();
                 self.fail(failure, context);
             }
-            Phase::Connected if self.streams.is_delivered() => self.exited(0),
+            Phase::Connected if self.streams.is_delivered() => self.exited(0, context),
             Phase::DrainingOutput if !self.streams.is_held_open() => self.phase = Phase::Over,
             _ => {}
         }

@@ -28,7 +28,7 @@ pub fn run(nacelle: &Path, keep: bool) {
     }
     println!(
         "==> systemctl status\n{}",
-        sh(&format!("systemctl status --lines 0 nacelle-{}", pod.id))
+        sh(&format!("systemctl status --lines 0 {}", pod.unit()))
     );
 
     if keep {

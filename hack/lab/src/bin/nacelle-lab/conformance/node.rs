@@ -135,10 +135,12 @@ fn collect_files(arguments: &Arguments) {
 fn critest(arguments: &Arguments) -> Command {
     let mut command = Command::new("env");
     let mut endpoint = format!("unix://{SOCKET}");
+    let mut nri_socket = "/run/nri/nri.sock".to_owned();
     let mut report_dir = arguments.output.as_path();
     if arguments.rootless {
         command.args(rootless::in_bridge_namespace().split_whitespace());
         endpoint = format!("unix://{}/nacelle.sock", rootless::STATE);
+        nri_socket = format!("{}/../nri/nri.sock", rootless::STATE);
         // The user may not write to the output directory.
         report_dir = Path::new(rootless::HOME);
     }
@@ -146,6 +148,7 @@ fn critest(arguments: &Arguments) -> Command {
     command
         .arg("critest")
         .args(["--runtime-endpoint", &endpoint])
+        .args(["--nri-socket", &nri_socket])
         .arg("--ginkgo.no-color")
         .args(["--ginkgo.timeout", "3h"]);
     if let Some(handler) = &arguments.handler {
@@ -213,8 +216,7 @@ fn node_e2e(arguments: &Arguments) -> Command {
         .args(["--node-name", &sh("uname -n")])
         .args(["--kubelet-config-file", "kubelet.json"])
         .arg("--report-dir")
-        .arg(&arguments.output)
-        .args(["--feature-gates", "PodAndContainerStatsFromCRI=true"]);
+        .arg(&arguments.output);
     command
 }
 
