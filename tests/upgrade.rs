@@ -361,6 +361,24 @@ fn upgrade_under_pod(node: &mut Node, flags: &[&str]) -> (Pod, String) {
 }
 
 #[test]
+fn a_pod_of_the_release_keeps_its_unit_and_its_layout() {
+    in_node(Init::Systemd, |node| {
+        let (old, first) = upgrade_under_pod(node, &["--cgroup-layout", "flat"]);
+        let unit = format!("nacelle-{}.service", old.id);
+        assert!(Current.cli("status lab/old").contains(&unit));
+
+        let second = node.add(&old, idle("second"));
+        for id in [first, second] {
+            let pid = node.try_pid(&id).unwrap();
+            let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
+            assert!(cgroups.contains(&format!("/{unit}/{id}\n")), "{cgroups}");
+        }
+        node.remove_pod(&old.id);
+        assert_eq!(sh(&format!("systemctl list-units --all --quiet {unit}")), "");
+    });
+}
+
+#[test]
 fn an_app_that_an_old_supervisor_cannot_honour_is_refused_by_the_name_of_the_capability() {
     in_node(Init::Systemd, |node| {
         let flags = ["--containerd-quirk", "remount-read-only-volumes"];

@@ -81,6 +81,8 @@ fn covers(key: &str, own: &Value, planned: &Value) -> bool {
         ("handler-alias", Value::Array(own), Value::Array(planned)) => {
             planned.iter().all(|alias| own.contains(alias))
         }
+        // The plan's layout is only a default for those who have not chosen.
+        ("cgroup-layout", ..) => true,
         _ => own == planned,
     }
 }

@@ -5,14 +5,25 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::handlers::{self, Handler};
+use super::nri;
 use super::plan::Effect::{LessStrict, Lost, Unneeded};
 use super::plan::Plan;
 use super::rules::{Rule, explain_rest};
 use super::source::{Source, read_table};
+use crate::image::docker_config::read_node_logins;
 use crate::support::disk;
 
 const RUNTIMES: [&str; 3] = ["crio", "runtime", "runtimes"];
 const BUILT_IN: &str = "crun";
+const DEFAULT_HOOKS_DIR: &str = "/usr/share/containers/oci/hooks.d";
+const NRI_KEYS: nri::Keys = nri::Keys {
+    table: ["crio", "nri"],
+    socket: "nri_listen",
+    plugin_dir: "nri_plugin_dir",
+    request_timeout: "nri_plugin_request_timeout",
+    disable_connections: "nri_disable_connections",
+    enable_validator: "nri_enable_default_validator",
+};
 
 #[rustfmt::skip]
 const RULES: &[Rule] = &[
@@ -41,22 +52,14 @@ const RULES: &[Rule] = &[
         .unless(&["'/var/lib/containers/storage'"]),
     Rule::new(Lost, "crio.runtime.default_sysctls",
         "Set these sysctls in each pod."),
-    Rule::new(Lost, "crio.runtime.hooks_dir",
-        "nacelle runs only the hooks of CDI devices."),
     Rule::new(Lost, "crio.runtime.log_size_max",
-        "Set kubelet's containerLogMaxSize.").unless(&["-1"]),
+        "Set kubelet's containerLogMaxSize, and a larger log-size-limit for floods.").unless(&["-1"]),
     Rule::new(Lost, "crio.image.insecure_registries",
         "Give each a hosts.toml with skip_verify, or with an http:// server."),
-    Rule::new(Lost, "crio.image.global_auth_file",
-        "Give pods a pull secret, or put the logins in /var/lib/kubelet/config.json."),
     Rule::new(Lost, "crio.image.pinned_images",
         "Pin these images with `nacelle image pin`."),
     Rule::new(Lost, "crio.network.cni_default_network",
         "The first CNI configuration, by its file's name, is used."),
-    Rule::new(Lost, "crio.nri",
-        "NRI plugins have no socket to connect to."),
-    Rule::new(Lost, "crio.tracing",
-        "nacelle exports no traces."),
 
     Rule::new(Unneeded,
         "crio.image.pause_image crio.image.pause_image_auth_file crio.image.pause_command \
@@ -73,7 +76,7 @@ const RULES: &[Rule] = &[
          crio.runtime.container_attach_socket_dir crio.runtime.runtimes.*.runtime_root \
          crio.runtime.runtimes.*.monitor_path crio.runtime.runtimes.*.monitor_cgroup \
          crio.runtime.runtimes.*.monitor_env crio.runtime.runtimes.*.monitor_exec_cgroup \
-         crio.image.default_transport crio.metrics crio.stats",
+         crio.image.default_transport crio.metrics crio.stats crio.tracing",
         "It concerns only CRI-O's own workings."),
 ];
 
@@ -117,6 +120,10 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
     copy_plain_settings(&mut source, plan)?;
     translate_addresses(&mut source, plan)?;
     translate_handlers(&mut source, plan)?;
+    translate_hooks(&mut source, plan)?;
+    translate_logins(&mut source, plan)?;
+    let has_nri = is_on_unless_disabled(&mut source, &["crio", "nri", "enable_nri"])?;
+    nri::translate(&mut source, &NRI_KEYS, has_nri, plan)?;
 
     // These differ even where the files say nothing.
     source.take("crio.runtime.default_capabilities");
@@ -156,10 +163,7 @@ fn copy_plain_settings(source: &mut Source, plan: &mut Plan) -> Result<()> {
     )?;
 
     // Unless it is told otherwise, CRI-O labels containers wherever SELinux is active.
-    let wants_labels = match source.take_even_if_empty(&["crio", "runtime", "selinux"]) {
-        Some(setting) => setting.parse()?,
-        None => true,
-    };
+    let wants_labels = is_on_unless_disabled(source, &["crio", "runtime", "selinux"])?;
     if wants_labels && linux::selinux::is_active() {
         plan.set("selinux", true);
     }
@@ -172,6 +176,43 @@ fn copy_plain_settings(source: &mut Source, plan: &mut Plan) -> Result<()> {
     }
     if let Some(limits) = source.take("crio.runtime.default_ulimits") {
         plan.set_ulimits(limits.parse()?, &limits)?;
+    }
+    Ok(())
+}
+
+/// Takes a switch that is on by default.
+fn is_on_unless_disabled(source: &mut Source, key: &[&str]) -> Result<bool> {
+    match source.take_even_if_empty(key) {
+        Some(setting) => setting.parse(),
+        None => Ok(true),
+    }
+}
+
+fn translate_hooks(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let mut dirs = Vec::new();
+    if let Some(setting) = source.take_even_if_empty(&["crio", "runtime", "hooks_dir"]) {
+        dirs = setting.parse::<Vec<String>>()?;
+    } else if Path::new(DEFAULT_HOOKS_DIR).is_dir() {
+        dirs.push(DEFAULT_HOOKS_DIR.into());
+    }
+    if !dirs.is_empty() {
+        plan.set("hooks-dir", dirs);
+    }
+    Ok(())
+}
+
+/// Carries over the node's logins, unless their file would fail every pull.
+fn translate_logins(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let Some(setting) = source.take("crio.image.global_auth_file") else {
+        return Ok(());
+    };
+    let file: String = setting.parse()?;
+    match read_node_logins(Path::new(&file)) {
+        Ok(_) => plan.set("registry-auth-file", file),
+        Err(error) => {
+            let explanation = format!("It cannot be the registry-auth-file: {error:#}");
+            plan.remark(setting.name(), Lost, &explanation);
+        }
     }
     Ok(())
 }
@@ -202,6 +243,17 @@ fn translate_addresses(source: &mut Source, plan: &mut Plan) -> Result<()> {
         );
         source.take_under(&["crio", "metrics"]);
         plan.remark(name, Lost, "The metrics have other names, and no TLS.");
+    }
+
+    if source.take_value("crio.tracing.enable_tracing")? == Some(true) {
+        let collector = source.take_value::<String>("crio.tracing.tracing_endpoint")?;
+        plan.set(
+            "tracing-endpoint",
+            collector.as_deref().unwrap_or("127.0.0.1:4317"),
+        );
+        source.take_under(&["crio", "tracing"]);
+        let explanation = "Only the calls that kubelet has sampled are traced.";
+        plan.remark("crio.tracing".into(), Lost, explanation);
     }
     Ok(())
 }

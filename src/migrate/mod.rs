@@ -8,6 +8,7 @@ mod apply;
 mod containerd;
 mod crio;
 mod handlers;
+mod nri;
 mod plan;
 mod rules;
 mod source;
@@ -42,6 +43,8 @@ pub fn plan(file: Option<PathBuf>, config_file: &Path) -> Result<Plan> {
         // containerd needs no file.
         None => containerd::translate(Source::default(), &mut plan)?,
     }
+    // Both runtimes have this layout, and some of the node's agents may depend on it.
+    plan.set("cgroup-layout", "flat");
     plan.remarks.sort_by_key(|remark| remark.effect);
     Ok(plan)
 }

@@ -114,11 +114,9 @@ impl Plan {
         }
     }
 
-    /// Sets how long a pull may stall, from a duration as Go writes it.
+    /// Sets how long a pull may stall.
     pub(super) fn set_pull_stall(&mut self, setting: &Setting) -> Result<()> {
-        let duration = humantime::parse_duration(&setting.parse::<String>()?)
-            .map_err(|_| setting.error("it is not a duration, such as 5m"))?;
-        match u32::try_from(duration.as_secs()) {
+        match u32::try_from(setting.parse_duration()?.as_secs()) {
             Ok(0) | Err(_) => self.remark(
                 setting.name(),
                 Effect::Lost,

@@ -1,6 +1,7 @@
 //! Holds another runtime's settings as a flat list, from which a translation takes them one by one.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
@@ -66,6 +67,15 @@ impl Setting {
         let kind = self.value.type_str();
         let outcome = self.value.clone().try_into();
         outcome.map_err(|_| self.error(&format!("this {kind} is of the wrong type")))
+    }
+
+    /// Returns a duration that is text as Go writes it, or a number of nanoseconds.
+    pub fn parse_duration(&self) -> Result<Duration> {
+        if self.value.is_integer() {
+            return Ok(Duration::from_nanos(self.parse()?));
+        }
+        humantime::parse_duration(&self.parse::<String>()?)
+            .map_err(|_| self.error("it is not a duration, such as 5m"))
     }
 
     /// Returns an error that names the file and the key.

@@ -43,9 +43,11 @@ fn plan_for(content: &str) -> Result<Plan> {
     Machine::with(&[("config.toml", content)]).plan("config.toml")
 }
 
-/// Returns the settings, without the one that depends on this machine's directories.
+/// Returns the settings, without the one that every plan has, and the one that depends on this
+/// machine's directories.
 fn settings_of(plan: &Plan) -> Table {
     let mut settings = plan.settings.clone();
+    assert_eq!(settings.remove("cgroup-layout"), Some("flat".into()));
     settings.remove("registry-config-dir");
     settings
 }
@@ -282,6 +284,7 @@ fn crio_needs_only_its_drop_in_files() {
         (
             "crio.conf.d/10-crio.conf",
             "[crio.runtime]\nlog_level = 'debug'\nselinux = false\ndefault_ulimits = ['nofile=1:2']
+             hooks_dir = []
              runtimes.runc = { runtime_path = '/usr/libexec/crio/runc', monitor_path = '/conmon' }
              runtimes.kata = { runtime_type = 'vm', runtime_path = '/shim' }
              runtimes.youki.inherit_default_runtime = true\ndefault_runtime = 'kata'",
@@ -300,9 +303,57 @@ fn crio_needs_only_its_drop_in_files() {
         metrics-address = "127.0.0.1:9090"
         handler-alias = ["crun=ns", "runc=ns"]
     };
-    assert_eq!(plan.settings, expected);
+    assert_eq!(settings_of(&plan), expected);
     assert!(remarks(&plan, Effect::LessStrict).contains(&"pids_limit"));
     assert!(remarks(&plan, Effect::Lost).contains(&"kata"));
+}
+
+#[test]
+fn nri_carries_over_but_for_its_validator_and_the_plugins_that_a_runtime_starts() {
+    let containerd = "[plugins.'io.containerd.nri.v1.nri']\nsocket_path = '/run/own.sock'
+        plugin_request_timeout = '2500ms'\nplugin_path = 'HERE/plugins'
+        plugin_registration_timeout = '5s'\ndefault_validator.enable = true";
+    let crio = "[crio.nri]\nnri_listen = '/run/own.sock'\nnri_plugin_dir = 'HERE/plugins'
+        nri_plugin_request_timeout = 3000000000
+        default_validator.nri_enable_default_validator = true";
+    for content in [containerd, crio] {
+        let machine = Machine::with(&[("config.toml", content), ("plugins/10-own", "")]);
+        let plan = machine.plan("config.toml").unwrap();
+        assert_eq!(plan.settings["nri-socket"], "/run/own.sock".into());
+        assert_eq!(plan.settings["nri-timeout-seconds"], 3.into());
+        assert!(!plan.settings.contains_key("no-nri"));
+        assert!(remarks(&plan, Effect::LessStrict).contains(&"default_validator"));
+        let lost = remarks(&plan, Effect::Lost);
+        assert!(lost.iter().any(|name| name.ends_with("/plugins")));
+    }
+
+    for off in [
+        "plugins.'io.containerd.nri.v1.nri' = { disable = true, socket_path = '/run/own.sock' }",
+        "plugins.'io.containerd.nri.v1.nri'.disable_connections = true",
+        "crio.nri.enable_nri = false",
+    ] {
+        let settings = plan_for(off).unwrap().settings;
+        assert_eq!(settings["no-nri"], true.into());
+        assert!(!settings.contains_key("nri-socket"));
+    }
+}
+
+#[test]
+fn crios_hooks_traces_and_logins_carry_over() {
+    let config = "[crio]\nruntime.hooks_dir = ['/hooks']\nimage.global_auth_file = 'HERE/auth.json'
+        tracing = { enable_tracing = true, tracing_endpoint = 'collector:4317' }";
+    let plan_with = |logins| {
+        let machine = Machine::with(&[("crio.conf", config), ("auth.json", logins)]);
+        machine.plan("crio.conf").unwrap()
+    };
+    let plan = plan_with(r#"{"auths": {"a.example": {"auth": "YTpi"}}}"#);
+    assert_eq!(plan.settings["hooks-dir"], vec!["/hooks"].into());
+    assert_eq!(plan.settings["tracing-endpoint"], "collector:4317".into());
+    assert!(plan.settings.contains_key("registry-auth-file"));
+
+    let plan = plan_with(r#"{"auths": {"a.example/team": {"auth": "YTpi"}}}"#);
+    assert!(!plan.settings.contains_key("registry-auth-file"));
+    assert!(remarks(&plan, Effect::Lost).contains(&"global_auth_file"));
 }
 
 #[test]
@@ -338,7 +389,10 @@ fn applying_keeps_what_the_operator_has_written() {
     assert_eq!(machine.read("nacelle/real.new"), "a draft");
     assert_eq!(
         machine.read("nacelle/real.toml"),
-        format!("{own}\nhandler-alias = [\"runc=ns\"]\nregistry-config-dir = \"/certs\"\n")
+        format!(
+            "{own}\nhandler-alias = [\"runc=ns\"]\nregistry-config-dir = \"/certs\"\n\
+             cgroup-layout = \"flat\"\n"
+        )
     );
     assert_eq!(
         fs::metadata(&real).unwrap().permissions().mode() & 0o777,

@@ -8,12 +8,21 @@ mod runtimes;
 use anyhow::Result;
 
 pub use self::files::read;
+use super::nri;
 use super::plan::{Effect, Plan};
 use super::rules::explain_rest;
 use super::source::Source;
 
 const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
 const DEFAULT_VERIFIERS: &str = "/opt/containerd/image-verifier/bin";
+const NRI_KEYS: nri::Keys = nri::Keys {
+    table: ["nri", "nri"],
+    socket: "socket_path",
+    plugin_dir: "plugin_path",
+    request_timeout: "plugin_request_timeout",
+    disable_connections: "disable_connections",
+    enable_validator: "enable",
+};
 
 /// Adds the equivalents of containerd's settings to `plan`, and remarks on the rest.
 pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
@@ -21,6 +30,8 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
     translate_addresses(&mut source, plan)?;
     runtimes::translate(&mut source, plan)?;
     registries::translate(&mut source, plan)?;
+    let has_nri = source.take_value("nri.nri.disable")? != Some(true);
+    nri::translate(&mut source, &NRI_KEYS, has_nri, plan)?;
     remark_on_defaults(&mut source, plan)?;
     explain_rest(source, rules::RULES, plan);
     Ok(())
@@ -50,10 +61,6 @@ fn remark_on_defaults(source: &mut Source, plan: &mut Plan) -> Result<()> {
     if std::fs::read_dir(&verifiers).is_ok_and(|mut programs| programs.next().is_some()) {
         let explanation = "These programs no longer check an image before it is pulled.";
         plan.remark(verifiers, Effect::LessStrict, explanation);
-    }
-
-    if source.take_value("nri.nri.disable")? == Some(true) {
-        source.take_under(&["nri"]);
     }
     Ok(())
 }
