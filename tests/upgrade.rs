@@ -374,7 +374,10 @@ fn a_pod_of_the_release_keeps_its_unit_and_its_layout() {
             assert!(cgroups.contains(&format!("/{unit}/{id}\n")), "{cgroups}");
         }
         node.remove_pod(&old.id);
-        assert_eq!(sh(&format!("systemctl list-units --all --quiet {unit}")), "");
+        assert_eq!(
+            sh(&format!("systemctl list-units --all --quiet {unit}")),
+            ""
+        );
     });
 }
 

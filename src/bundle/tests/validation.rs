@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Validates an ordinary spec in which `field`, such as `linux.sysctl` or `mounts.0.source`, has
+/// Validates an ordinary spec in which `field`, such as `process.cwd` or `mounts.0.source`, has
 /// been set to `value`.
 fn check_with(field: &str, value: Value) -> Result<()> {
     let case = Case::new();
@@ -22,10 +22,8 @@ fn check_with(field: &str, value: Value) -> Result<()> {
 fn a_field_that_the_stage1_would_ignore_is_named() {
     for (field, value) in [
         ("domainname", json!("example")),
-        ("linux.sysctl", json!({"net.ipv4.ip_forward": "1"})),
         ("linux.personality", json!({"domain": "LINUX32"})),
         ("linux.timeOffsets", json!({"boottime": {"secs": 1}})),
-        ("linux.resources.pids", json!({"limit": 10})),
         ("linux.resources.blockIO", json!({"weight": 10})),
         ("linux.resources.cpu.burst", json!(1000)),
         ("linux.resources.memory.swappiness", json!(0)),
@@ -33,7 +31,6 @@ fn a_field_that_the_stage1_would_ignore_is_named() {
         ("linux.rootfsPropagation", json!("rslave")),
         ("linux.seccomp.listenerPath", json!("/run/agent.sock")),
         ("process.user.umask", json!(0)),
-        ("process.scheduler", json!({"policy": "SCHED_IDLE"})),
     ] {
         assert_refused(check_with(field, value), Code::Unimplemented, field);
     }

@@ -101,6 +101,7 @@ impl TestPod {
             log: Some(Log {
                 directory: self.dir.path().display().to_string(),
                 path: "web.log".into(),
+                ..Default::default()
             }),
             stop_signal: libc::SIGQUIT,
             grace_seconds: 3600,
