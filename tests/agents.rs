@@ -161,7 +161,7 @@ mod flat_cgroups {
                 let id = node.add(&pod, idle("app").limited_to_mib(64));
                 (node.pid(&id), id, pod)
             };
-            let [stopped, killed, unwatched, damaged] = ["a", "b", "c", "d"].map(start);
+            let [stopped, killed, unwatched, damaged, both] = ["a", "b", "c", "d", "e"].map(start);
             let wait_for_end = |pid: i64| {
                 eventually("the app has ended", || {
                     !fs::exists(format!("/proc/{pid}")).unwrap()
@@ -185,20 +185,25 @@ mod flat_cgroups {
             sh(&format!("kill -KILL {}", node.supervisor_pid(&killed.2)));
             wait_for_end(killed.0);
 
-            let supervisor = node.supervisor_pid(&unwatched.2);
+            let [first, second] = [&unwatched.2, &both.2].map(|pod| node.supervisor_pid(pod));
             node.kill_daemon();
-            sh(&format!("kill -KILL {supervisor}"));
-            write(
-                format!("/var/lib/nacelle/pods/{}/pod.json", damaged.2.id),
-                "{",
-            );
+            sh(&format!("kill -KILL {first} {second}"));
+            for pod in [&damaged.2, &both.2] {
+                write(format!("/var/lib/nacelle/pods/{}/pod.json", pod.id), "{");
+            }
+            // This pod's directory has been replaced by a file.
+            let not_a_pod = "f".repeat(64);
+            write(format!("/var/lib/nacelle/pods/{not_a_pod}"), "");
             // A pod keeps its layout, whatever the setting is later.
             node.start_daemon(&[]);
             wait_for_end(unwatched.0);
             wait_for_end(damaged.0);
-            lab::shell::until("the damaged pod is gone", || {
-                try_sh(&format!("test ! -e /var/lib/nacelle/pods/{}", damaged.2.id))
-            });
+            wait_for_end(both.0);
+            for id in [damaged.2.id, both.2.id, not_a_pod] {
+                lab::shell::until("the damaged pod is gone", || {
+                    try_sh(&format!("test ! -e /var/lib/nacelle/pods/{id}"))
+                });
+            }
         });
     }
 }

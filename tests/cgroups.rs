@@ -277,10 +277,7 @@ fn a_frozen_app_can_be_stopped_and_so_can_its_pod() {
             } else {
                 ("/sys/fs/cgroup/freezer", "echo FROZEN >freezer.state")
             };
-            sh(&format!(
-                "cd {tree}/nacelle.slice/*{}*/{id}; {command}",
-                web.id
-            ));
+            sh(&format!("cd {tree}/nacelle.slice/*/{id}; {command}"));
             id
         };
 

@@ -4,7 +4,6 @@ use lab::api::*;
 use lab::image::Image;
 use lab::node::is_emulated;
 use lab::request::{idle, pod};
-use lab::shell::until;
 use lab::{Init, Node, call, cli, in_node, sh};
 use serde_json::json;
 
@@ -33,18 +32,13 @@ fn fill(node: &Node, id: &str, file: &str, mib: u32) -> u32 {
     node.exec(id, &script).parse::<u32>().unwrap() >> 20
 }
 
-fn wait_for_usage(node: &Node, id: &str, mib: u64) {
-    until("the app's usage is reported", || {
-        let request = ContainerStatsRequest {
-            container_id: id.into(),
-        };
-        let stats = call!(node.runtime.container_stats(request))
-            .unwrap()
-            .stats
-            .unwrap();
-        let used = stats.writable_layer.unwrap().used_bytes.unwrap().value;
-        if used >> 20 == mib { Ok(()) } else { Err(used) }
-    });
+fn used_mib(node: &Node, id: &str) -> u64 {
+    let request = ContainerStatsRequest {
+        container_id: id.into(),
+    };
+    let answer = call!(node.runtime.container_stats(request)).unwrap();
+    let layer = answer.stats.unwrap().writable_layer.unwrap();
+    layer.used_bytes.unwrap().value >> 20
 }
 
 fn each_app_is_limited_by_itself(node: &mut Node) {
@@ -57,8 +51,11 @@ fn each_app_is_limited_by_itself(node: &mut Node) {
     restart(node);
     let other = node.add(&web, idle("other"));
     assert_eq!(fill(node, &other, "/data/file", 8), 8);
-    node.exec(&other, "(exec 3>/hidden; rm /hidden; head -c 4194304 /dev/zero >&3; exec sleep 1000) &>/dev/null &");
-    wait_for_usage(node, &other, 12);
+    assert_eq!(used_mib(node, &other), 8);
+    let hide =
+        "exec 3>/hidden; rm /hidden; head -c 4194304 /dev/zero >&3; sleep 1000 &>/dev/null &";
+    node.exec(&other, hide);
+    assert_eq!(used_mib(node, &other), 12);
 
     // A full app's records can still be written.
     node.try_resize_to_mib(&full, 64).unwrap();
@@ -80,6 +77,8 @@ fn on_xfs() {
             ))
         };
         assert_eq!(limits(), "32768\n32768");
+        let on_inodes = format!("xfs_quota -x -c 'report -p -i -N' {ROOT} | grep -c 32768");
+        assert_eq!(sh(&on_inodes), "2");
         node.remove_pod(&node.pods()[0].id);
         assert_eq!(limits(), "");
     });

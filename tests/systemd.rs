@@ -84,6 +84,23 @@ fn stopping_the_unit_stops_apps_gracefully_and_keeps_their_exit_codes_and_logs()
 }
 
 #[test]
+fn needrestart_is_told_to_skip_a_pods_unit_but_not_the_daemons() {
+    in_node(Init::Systemd, |node| {
+        node.run_host_network_pod();
+        let file = lab::shell::repository().join("dist/debian/needrestart.conf");
+        let settings = std::fs::read_to_string(file).unwrap();
+        let (_, rest) = settings.split_once("qr(").unwrap();
+        let (pattern, _) = rest.split_once(")}").unwrap();
+
+        let units = "systemctl list-units --plain --quiet 'nacelle-*.service' | cut -d ' ' -f 1";
+        let skipped = sh(&format!(
+            "({units}; echo nacelle.service) | grep -P '{pattern}'"
+        ));
+        assert_eq!(skipped, sh(units));
+    });
+}
+
+#[test]
 fn isolating_a_target_leaves_pods_running() {
     in_node(Init::Systemd, |node| {
         let id = node.add(&node.run_host_network_pod(), idle("app"));

@@ -5,7 +5,7 @@ use lab::api::*;
 use lab::image::Layer;
 use lab::node::{assert_refused, has_cgroup_v2};
 use lab::request::{app, idle, number, pod};
-use lab::{Code, Init, debian, in_node};
+use lab::{Code, Init, debian, in_node, sh};
 use serde_json::json;
 
 /// Makes a cgroup, moves the shell there, and tries to lift the app's own limit.
@@ -61,6 +61,30 @@ fn an_app_manages_what_is_below_its_cgroup_or_is_told_why_not() {
                 writable(app("app", MANAGE)).with(|app| app.security().run_as_user = number(uid));
             assert_eq!(node.output_of(pod, config.inside(pod)), MANAGED, "{uid}");
         }
+    });
+}
+
+#[test]
+#[ignore = "needs the test VM: cgroup v2"]
+fn the_hosts_root_user_cannot_lift_its_limits_or_outlast_its_pod() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_host_network_pod();
+        let id = node.add(&web, writable(idle("app")));
+        node.try_resize_to_mib(&id, 32).unwrap();
+        assert_eq!(node.exec(&id, "cat /sys/fs/cgroup/memory.max"), "33554432");
+
+        // No path to the deepest of these can be opened, and the last ones are refused.
+        let nest = "cd /sys/fs/cgroup; name=$(printf %0250d 0)
+                    for i in $(seq 40); do mkdir $name 2>/dev/null && cd -P $name || break; done; echo $i";
+        assert!((17..=32).contains(&node.exec(&id, nest).parse::<u32>().unwrap()));
+
+        // This is the most that the app can do from another cgroup namespace.
+        let visible = format!("/proc/{}/root/sys/fs/cgroup", node.pid(&id));
+        sh(&format!("echo max >{visible}/memory.max"));
+        let _ = node.try_exec(&id, &["tail", "/dev/zero"], 100);
+        let events = sh(&format!("cat /sys/fs/cgroup/*/*/{id}/memory.events.local"));
+        assert!(!events.contains("\noom 0"), "{events}");
+        node.remove_pod(&web.id);
     });
 }
 

@@ -1,7 +1,7 @@
 //! An app's spec while NRI plugins may still change it.
 
 use anyhow::{Context, Result};
-use oci_spec::runtime::Spec;
+use oci_spec::runtime::{Mount, Spec};
 use protocol::oci;
 
 use super::base::{self, Extras};
@@ -19,6 +19,8 @@ pub struct Draft<'a> {
     pub(super) spec: Spec,
     /// The limits that the spec has, in the form in which they are reported and resized.
     pub(super) resources: Resources,
+    /// The bind mounts that plugins have added, each with its plugin's name.
+    pub(super) plugins_mounts: Vec<(String, Mount)>,
     extras: Extras,
 }
 
@@ -40,6 +42,7 @@ impl Builder {
             resources: app.resources.clone(),
             app,
             spec,
+            plugins_mounts: Vec::new(),
             extras,
         })
     }
@@ -67,6 +70,12 @@ impl Draft<'_> {
         adjust::plugin::apply(self, adjustment, plugin)
             .and_then(|()| self.check())
             .with_context(|| plugin.to_string())
+    }
+
+    /// Fails if a plugin has mounted something that does not exist. A dead volume blocks this, so the
+    /// caller must not hold up other apps.
+    pub fn expect_plugins_mounts(&self) -> Result<()> {
+        adjust::plugin::expect_sources(self)
     }
 
     /// Completes and checks the spec, and derives the start message. The caller writes the bundle.

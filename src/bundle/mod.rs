@@ -29,6 +29,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use adjust::hooks::count_files as count_hook_files;
 pub use adjust::unprivileged;
 use anyhow::Result;
 pub use base::apparmor::try_parser as try_apparmor;

@@ -126,6 +126,7 @@ async fn serve(
     if let Some(address) = config.metrics_address {
         metrics::start(address, calls.clone(), services.clone()).await?;
     }
+    warn_of_bad_files(&config);
     report_ready(&config, &services);
 
     let cri_routes = containerd::WithCri {
@@ -279,6 +280,22 @@ fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy
 }
 
 /// Tells the log and systemd that the daemon is serving.
+/// Warns of mistakes in the files that are read only at a later request. They can be mended without
+/// a restart, so they do not stop the daemon.
+fn warn_of_bad_files(config: &Config) {
+    for dir in config.hook_dirs.iter().filter(|dir| !dir.is_dir()) {
+        tracing::warn!("hooks-dir names {}, which is no directory", dir.display());
+    }
+    if let Err(error) = bundle::count_hook_files(&config.hook_dirs) {
+        tracing::warn!("use hooks-dir: {error:#}");
+    }
+    if let Some(file) = &config.registry_auth_file
+        && let Err(error) = crate::image::docker_config::read_node_logins(file)
+    {
+        tracing::warn!("use registry-auth-file: {error:#}");
+    }
+}
+
 fn report_ready(config: &Config, services: &Services) {
     let launcher = if services.launcher.uses_systemd() {
         "systemd"

@@ -10,6 +10,7 @@ use super::plan::Effect::{LessStrict, Lost, Unneeded};
 use super::plan::Plan;
 use super::rules::{Rule, explain_rest};
 use super::source::{Source, read_table};
+use crate::bundle::count_hook_files;
 use crate::image::docker_config::read_node_logins;
 use crate::support::disk;
 
@@ -56,6 +57,8 @@ const RULES: &[Rule] = &[
         "Set kubelet's containerLogMaxSize, and a larger log-size-limit for floods.").unless(&["-1"]),
     Rule::new(Lost, "crio.image.insecure_registries",
         "Give each a hosts.toml with skip_verify, or with an http:// server."),
+    Rule::new(Lost, "crio.nri.nri_plugin_registration_timeout",
+        "A plugin has 5 seconds to register.").unless(&["'5s'"]),
     Rule::new(Lost, "crio.image.pinned_images",
         "Pin these images with `nacelle image pin`."),
     Rule::new(Lost, "crio.network.cni_default_network",
@@ -76,7 +79,8 @@ const RULES: &[Rule] = &[
          crio.runtime.container_attach_socket_dir crio.runtime.runtimes.*.runtime_root \
          crio.runtime.runtimes.*.monitor_path crio.runtime.runtimes.*.monitor_cgroup \
          crio.runtime.runtimes.*.monitor_env crio.runtime.runtimes.*.monitor_exec_cgroup \
-         crio.image.default_transport crio.metrics crio.stats crio.tracing",
+         crio.image.default_transport crio.metrics crio.stats crio.tracing \
+         crio.nri.nri_plugin_config_dir",
         "It concerns only CRI-O's own workings."),
 ];
 
@@ -195,9 +199,27 @@ fn translate_hooks(source: &mut Source, plan: &mut Plan) -> Result<()> {
     } else if Path::new(DEFAULT_HOOKS_DIR).is_dir() {
         dirs.push(DEFAULT_HOOKS_DIR.into());
     }
-    if !dirs.is_empty() {
-        plan.set("hooks-dir", dirs);
+    if dirs.is_empty() {
+        return Ok(());
     }
+
+    let name = String::from("crio.runtime.hooks_dir");
+    match count_hook_files(&Vec::from_iter(dirs.iter().map(PathBuf::from))) {
+        Ok(0) => {}
+        Ok(_) => plan.remark(
+            name,
+            Lost,
+            "A pod with hostUsers: false is refused if a hook applies to it.",
+        ),
+        // With such a file, no app could be created.
+        Err(error) => {
+            let explanation =
+                format!("No hook will run. Set hooks-dir after mending this: {error:#}");
+            plan.remark(name, LessStrict, &explanation);
+            return Ok(());
+        }
+    }
+    plan.set("hooks-dir", dirs);
     Ok(())
 }
 

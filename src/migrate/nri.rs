@@ -21,14 +21,12 @@ pub struct Keys {
     pub enable_validator: &'static str,
 }
 
-/// Takes all of the settings for NRI.
+/// Takes the settings for NRI.
 pub fn translate(source: &mut Source, keys: &Keys, is_on: bool, plan: &mut Plan) -> Result<()> {
     if is_on {
-        translate_settings(source, keys, plan)?;
-    } else {
-        plan.set("no-nri", true);
+        return translate_settings(source, keys, plan);
     }
-    // What is left concerns only the validator, and the plugins that the runtime starts.
+    plan.set("no-nri", true);
     source.take_under(&keys.table);
     Ok(())
 }
@@ -69,5 +67,6 @@ fn translate_settings(source: &mut Source, keys: &Keys, plan: &mut Plan) -> Resu
         let explanation = "These NRI plugins are not started. Run each as a service or a pod.";
         plan.remark(dir, Effect::Lost, explanation);
     }
+    source.take_under(&[&keys.table[..], &["default_validator"]].concat());
     Ok(())
 }

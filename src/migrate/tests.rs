@@ -330,6 +330,7 @@ fn nri_carries_over_but_for_its_validator_and_the_plugins_that_a_runtime_starts(
     for off in [
         "plugins.'io.containerd.nri.v1.nri' = { disable = true, socket_path = '/run/own.sock' }",
         "plugins.'io.containerd.nri.v1.nri'.disable_connections = true",
+        "disabled_plugins = ['io.containerd.nri.v1.nri']",
         "crio.nri.enable_nri = false",
     ] {
         let settings = plan_for(off).unwrap().settings;
@@ -354,6 +355,36 @@ fn crios_hooks_traces_and_logins_carry_over() {
     let plan = plan_with(r#"{"auths": {"a.example/team": {"auth": "YTpi"}}}"#);
     assert!(!plan.settings.contains_key("registry-auth-file"));
     assert!(remarks(&plan, Effect::Lost).contains(&"global_auth_file"));
+}
+
+#[test]
+fn a_hook_file_that_would_stop_every_app_is_not_carried_over() {
+    let config = "crio.runtime.hooks_dir = ['HERE/hooks']";
+    let old_format = r#"{"hook": "/bin/true", "stages": ["prestart"], "cmds": [".*"]}"#;
+    let machine = Machine::with(&[("crio.conf", config), ("hooks/old.json", old_format)]);
+    let plan = machine.plan("crio.conf").unwrap();
+    assert!(!plan.settings.contains_key("hooks-dir"));
+    assert!(remarks(&plan, Effect::LessStrict).contains(&"hooks_dir"));
+}
+
+#[test]
+fn another_socket_another_snapshotter_and_the_mirrors_in_hosts_files_have_remarks() {
+    let config = "version = 3\ngrpc.address = '/run/own'
+        [CRI_2]\nregistry.config_path = 'HERE/certs'\ncontainerd.snapshotter = 'zfs'";
+    let machine = Machine::with(&[
+        ("config.toml", config),
+        ("certs/a/hosts.toml", "host.'https://m'.rewrite.'^a' = 'b'"),
+        (
+            "certs/b/hosts.toml",
+            "host.'https://m'.forward_credentials = true",
+        ),
+    ]);
+    let plan = machine.plan("config.toml").unwrap();
+    assert_eq!(plan.containerd_socket, Some("/run/own".into()));
+    assert_eq!(
+        remarks(&plan, Effect::Lost),
+        ["/run/own", "toml", "toml", "snapshotter"]
+    );
 }
 
 #[test]

@@ -15,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::ttrpc;
 use super::wire::{Channel, Message, Reader};
@@ -162,11 +162,16 @@ impl Connection {
 
         let (sender, answer) = oneshot::channel();
         self.open_calls.lock().insert(call, sender);
-        let outcome = timeout(time_allowed, self.exchange(bytes, answer)).await;
+        let deadline = Instant::now() + time_allowed;
+        let outcome = timeout_at(deadline, self.exchange(bytes, answer)).await;
         self.open_calls.lock().remove(&call);
 
         let response = outcome.map_err(|_| CallError::TimedOut)??;
         match response.status {
+            // The plugin knows the deadline too, and may give up with an error at that moment.
+            Some(ttrpc::Status { code, .. }) if code != 0 && Instant::now() >= deadline => {
+                Err(CallError::TimedOut)
+            }
             Some(ttrpc::Status { code, message }) if code != 0 => {
                 Err(CallError::Refused { code, message })
             }

@@ -13,7 +13,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio::sync::{MutexGuard, RwLock, RwLockReadGuard};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::api::{self, Event};
 use super::{Plugin, Requests};
@@ -61,6 +61,7 @@ impl Plugins {
             if let Ok(guard) = timeout(self.timeout, self.creations.write()).await {
                 break guard;
             }
+            sleep(self.timeout).await;
         };
         let turn = self.take_turn().await;
 

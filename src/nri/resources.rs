@@ -51,7 +51,6 @@ pub fn describe(limits: &Resources) -> api::LinuxResources {
 pub fn to_patch(asked: &api::LinuxResources, plugin: &Plugin) -> Result<Resources> {
     let memory = asked.memory.unwrap_or_default();
     let cpu = asked.cpu.clone().unwrap_or_default();
-    refuse_unsupported(asked, &cpu)?;
     check_names(asked, &cpu)?;
 
     let only_the_limit = api::LinuxMemory {
@@ -81,7 +80,9 @@ pub fn to_patch(asked: &api::LinuxResources, plugin: &Plugin) -> Result<Resource
     })
 }
 
-fn refuse_unsupported(asked: &api::LinuxResources, cpu: &api::LinuxCpu) -> Result<()> {
+/// Fails if a plugin asks for a limit that nacelle cannot give to any app.
+pub fn refuse_unsupported(asked: &api::LinuxResources) -> Result<()> {
+    let cpu = asked.cpu.clone().unwrap_or_default();
     let mut blockio_class = asked.blockio_class.iter();
     for (field, is_set) in [
         (

@@ -53,9 +53,14 @@ impl Updates {
             return Ok(());
         };
         let patch = resources::to_patch(asked, plugin)?;
-        if asked.pids.is_some() || asked.rdt_class.is_some() || !asked.devices.is_empty() {
+        // containerd ignores these in an update, so plugins send them.
+        if asked.pids.is_some()
+            || asked.rdt_class.is_some()
+            || !asked.devices.is_empty()
+            || resources::refuse_unsupported(asked).is_err()
+        {
             warn_once(&format!(
-                "{plugin} updates pids, rdt_class or devices, which are ignored once an app exists"
+                "{plugin} updates pids, devices, a class or a real-time budget, which is ignored"
             ));
         }
 

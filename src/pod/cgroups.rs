@@ -68,7 +68,12 @@ impl Pod {
             return Ok(Vec::new());
         }
         let mut ids: BTreeSet<_> = self.apps().iter().map(|app| app.id.clone()).collect();
-        for bundle in disk::list(&self.apps_dir())? {
+        let bundles = match disk::list(&self.apps_dir()) {
+            // A damaged pod must still be able to stop.
+            Err(error) if disk::is_damage(&error) => Vec::new(),
+            listed => listed?,
+        };
+        for bundle in bundles {
             ids.insert(disk::name(&bundle).into());
         }
         ids.retain(|name| id::is_valid(name));

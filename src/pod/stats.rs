@@ -130,6 +130,10 @@ pub fn usage_of(apps: &[Arc<App>]) -> Vec<AppUsage> {
     let mut stale = Vec::new();
     for app in apps {
         let counters = Counters::read(&app.counters(), app.counted_at(), &app.cpu_rate);
+        // A quota has the figure ready.
+        if app.project.is_some() {
+            measure_writable_layer(app);
+        }
         let mut layer = app.writable_layer.lock();
         if !layer.under_way && layer.is_stale() {
             layer.under_way = true;

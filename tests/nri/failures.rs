@@ -22,6 +22,7 @@ fn a_plugin_that_hangs_or_dies_is_dropped_and_costs_no_pod() {
             ("Synchronize", "hang"),
             ("RunPodSandbox", "hang"),
             ("CreateContainer", "hang"),
+            ("CreateContainer", "give_up"),
             ("CreateContainer", "exit"),
             ("ValidateContainerAdjustment", "exit"),
             ("StartContainer", "exit"),

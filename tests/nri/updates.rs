@@ -94,9 +94,12 @@ fn an_update_that_fails_changes_nothing_and_is_reported() {
         impossible["ignore_failure"] = true.into();
         assert_eq!(plugin.send_updates(json!([impossible])), json!({}));
 
-        let unsupported = update(&id, json!({"blockio_class": {"value": "slow"}}));
-        let error = plugin.send_updates(json!([unsupported]))["value"].to_string();
-        assert!(error.contains("linux.resources.blockio_class"), "{error}");
+        let ignored = update(&id, json!({"blockio_class": {"value": "slow"}}));
+        assert_eq!(plugin.send_updates(json!([ignored])), json!({}));
+
+        let invalid = update(&id, json!({"unified": {"../memory.max": "1"}}));
+        let error = plugin.send_updates(json!([invalid]))["value"].to_string();
+        assert!(error.contains("linux.resources.unified"), "{error}");
 
         plugin.follow(json!({"UpdateContainer": {"error": "no room"}}));
         assert_refused(

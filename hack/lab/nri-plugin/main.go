@@ -25,6 +25,7 @@ import (
 // action says what to do with the calls of one method.
 type action struct {
 	Hang   bool
+	GiveUp bool `json:"give_up"`
 	Exit   bool
 	Error  string
 	Answer json.RawMessage
@@ -39,7 +40,7 @@ func check(err error) {
 }
 
 // act does what the script has for a method, and fills in the answer.
-func (p plugin) act(method string, answer proto.Message) error {
+func (p plugin) act(ctx context.Context, method string, answer proto.Message) error {
 	text, err := os.ReadFile(filepath.Join(p.dir, "script.json"))
 	check(err)
 	var script map[string]action
@@ -49,6 +50,9 @@ func (p plugin) act(method string, answer proto.Message) error {
 	switch {
 	case todo.Hang:
 		time.Sleep(time.Hour)
+	case todo.GiveUp:
+		<-ctx.Done()
+		return ctx.Err()
 	case todo.Exit:
 		os.Exit(0)
 	case todo.Error != "":
@@ -71,90 +75,90 @@ func (p plugin) record(method string, request proto.Message) {
 	check(errors.Join(err, file.Close()))
 }
 
-func (p plugin) handle(method string, request, answer proto.Message) error {
+func (p plugin) handle(ctx context.Context, method string, request, answer proto.Message) error {
 	p.record(method, request)
-	return p.act(method, answer)
+	return p.act(ctx, method, answer)
 }
 
 // event handles a call that has no answer.
-func (p plugin) event(method string, pod *api.PodSandbox, app *api.Container) error {
-	return p.handle(method, &api.StateChangeEvent{Pod: pod, Container: app}, &api.Empty{})
+func (p plugin) event(ctx context.Context, method string, pod *api.PodSandbox, app *api.Container) error {
+	return p.handle(ctx, method, &api.StateChangeEvent{Pod: pod, Container: app}, &api.Empty{})
 }
 
-func (p plugin) Synchronize(_ context.Context, pods []*api.PodSandbox, apps []*api.Container) ([]*api.ContainerUpdate, error) {
+func (p plugin) Synchronize(ctx context.Context, pods []*api.PodSandbox, apps []*api.Container) ([]*api.ContainerUpdate, error) {
 	answer := &api.SynchronizeResponse{}
-	err := p.handle("Synchronize", &api.SynchronizeRequest{Pods: pods, Containers: apps}, answer)
+	err := p.handle(ctx, "Synchronize", &api.SynchronizeRequest{Pods: pods, Containers: apps}, answer)
 	return answer.Update, err
 }
 
-func (p plugin) RunPodSandbox(_ context.Context, pod *api.PodSandbox) error {
-	return p.event("RunPodSandbox", pod, nil)
+func (p plugin) RunPodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	return p.event(ctx, "RunPodSandbox", pod, nil)
 }
 
-func (p plugin) UpdatePodSandbox(_ context.Context, pod *api.PodSandbox, overhead, limits *api.LinuxResources) error {
+func (p plugin) UpdatePodSandbox(ctx context.Context, pod *api.PodSandbox, overhead, limits *api.LinuxResources) error {
 	request := &api.UpdatePodSandboxRequest{Pod: pod, OverheadLinuxResources: overhead, LinuxResources: limits}
-	return p.handle("UpdatePodSandbox", request, &api.Empty{})
+	return p.handle(ctx, "UpdatePodSandbox", request, &api.Empty{})
 }
 
-func (p plugin) PostUpdatePodSandbox(_ context.Context, pod *api.PodSandbox) error {
-	return p.event("PostUpdatePodSandbox", pod, nil)
+func (p plugin) PostUpdatePodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	return p.event(ctx, "PostUpdatePodSandbox", pod, nil)
 }
 
-func (p plugin) StopPodSandbox(_ context.Context, pod *api.PodSandbox) error {
-	return p.event("StopPodSandbox", pod, nil)
+func (p plugin) StopPodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	return p.event(ctx, "StopPodSandbox", pod, nil)
 }
 
-func (p plugin) RemovePodSandbox(_ context.Context, pod *api.PodSandbox) error {
-	return p.event("RemovePodSandbox", pod, nil)
+func (p plugin) RemovePodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	return p.event(ctx, "RemovePodSandbox", pod, nil)
 }
 
-func (p plugin) CreateContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
+func (p plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
 	answer := &api.CreateContainerResponse{}
-	err := p.handle("CreateContainer", &api.CreateContainerRequest{Pod: pod, Container: app}, answer)
+	err := p.handle(ctx, "CreateContainer", &api.CreateContainerRequest{Pod: pod, Container: app}, answer)
 	return answer.Adjust, answer.Update, err
 }
 
-func (p plugin) ValidateContainerAdjustment(_ context.Context, request *api.ValidateContainerAdjustmentRequest) error {
-	return p.handle("ValidateContainerAdjustment", request, &api.Empty{})
+func (p plugin) ValidateContainerAdjustment(ctx context.Context, request *api.ValidateContainerAdjustmentRequest) error {
+	return p.handle(ctx, "ValidateContainerAdjustment", request, &api.Empty{})
 }
 
-func (p plugin) PostCreateContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) error {
-	return p.event("PostCreateContainer", pod, app)
+func (p plugin) PostCreateContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) error {
+	return p.event(ctx, "PostCreateContainer", pod, app)
 }
 
-func (p plugin) StartContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) error {
-	return p.event("StartContainer", pod, app)
+func (p plugin) StartContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) error {
+	return p.event(ctx, "StartContainer", pod, app)
 }
 
-func (p plugin) PostStartContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) error {
-	return p.event("PostStartContainer", pod, app)
+func (p plugin) PostStartContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) error {
+	return p.event(ctx, "PostStartContainer", pod, app)
 }
 
-func (p plugin) UpdateContainer(_ context.Context, pod *api.PodSandbox, app *api.Container, limits *api.LinuxResources) ([]*api.ContainerUpdate, error) {
+func (p plugin) UpdateContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container, limits *api.LinuxResources) ([]*api.ContainerUpdate, error) {
 	answer := &api.UpdateContainerResponse{}
-	err := p.handle("UpdateContainer", &api.UpdateContainerRequest{Pod: pod, Container: app, LinuxResources: limits}, answer)
+	err := p.handle(ctx, "UpdateContainer", &api.UpdateContainerRequest{Pod: pod, Container: app, LinuxResources: limits}, answer)
 	return answer.Update, err
 }
 
-func (p plugin) PostUpdateContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) error {
-	return p.event("PostUpdateContainer", pod, app)
+func (p plugin) PostUpdateContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) error {
+	return p.event(ctx, "PostUpdateContainer", pod, app)
 }
 
-func (p plugin) StopContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) ([]*api.ContainerUpdate, error) {
+func (p plugin) StopContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) ([]*api.ContainerUpdate, error) {
 	answer := &api.StopContainerResponse{}
-	err := p.handle("StopContainer", &api.StopContainerRequest{Pod: pod, Container: app}, answer)
+	err := p.handle(ctx, "StopContainer", &api.StopContainerRequest{Pod: pod, Container: app}, answer)
 	return answer.Update, err
 }
 
-func (p plugin) RemoveContainer(_ context.Context, pod *api.PodSandbox, app *api.Container) error {
-	return p.event("RemoveContainer", pod, app)
+func (p plugin) RemoveContainer(ctx context.Context, pod *api.PodSandbox, app *api.Container) error {
+	return p.event(ctx, "RemoveContainer", pod, app)
 }
 
 // updateOnSignal sends the script's updates at each signal, and records the runtime's answer or its error.
 func (p plugin) updateOnSignal(runtime stub.Stub, signals <-chan os.Signal) {
 	for range signals {
 		request := &api.UpdateContainersRequest{}
-		check(p.act("UpdateContainers", request))
+		check(p.act(context.Background(), "UpdateContainers", request))
 		failed, err := runtime.UpdateContainers(request.Update)
 		if err != nil {
 			p.record("UpdateContainers", &api.OptionalString{Value: err.Error()})
@@ -167,7 +171,7 @@ func (p plugin) updateOnSignal(runtime stub.Stub, signals <-chan os.Signal) {
 func main() {
 	p := plugin{dir: os.Args[1]}
 	policy := &api.FailurePolicy{}
-	check(p.act("FailurePolicy", policy))
+	check(p.act(context.Background(), "FailurePolicy", policy))
 
 	// The directory is named like an installed plugin, such as 10-topology.
 	index, name, err := api.ParsePluginName(filepath.Base(p.dir))

@@ -26,7 +26,7 @@ pub fn check(request: &Request<'_>) -> Result<()> {
     }
 }
 
-/// Only a cgroup namespace, together with `nsdelegate`, keeps an app from lifting its own limits.
+/// Only a cgroup namespace, together with `nsdelegate`, keeps an app's processes in its cgroup.
 fn check_writable(request: &Request<'_>) -> Result<()> {
     if is_delegated(request) && !has_own_namespace(request) && is_on_v2(request) {
         bail_with_code!(

@@ -283,8 +283,10 @@ impl Endpoint {
         if is_allowed && (!self.credentials.is_empty() || self.credentials.is_unreadable) {
             return Some(&self.credentials);
         }
-        let mut node_logins = self.node_logins.iter();
-        node_logins.find(|login| login.belong_to(url, &self.reference.registry))
+        // The target of a redirect gets none, since it is not reached with its own TLS settings.
+        let is_its_login = |login: &&Credentials| login.belong_to(url, &self.reference.registry);
+        let login = self.node_logins.iter().find(is_its_login);
+        login.filter(|_| self.is_own(url))
     }
 
     /// Returns a hint if the host of `url` gets no credentials because forwarding is off.

@@ -14,7 +14,10 @@ use super::rules::explain_rest;
 use super::source::Source;
 
 const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
+/// k3s and RKE2 give this to containerd as a flag, so their files may not have it.
+const RANCHER_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 const DEFAULT_VERIFIERS: &str = "/opt/containerd/image-verifier/bin";
+const NRI_PLUGIN: &str = "io.containerd.nri.v1.nri";
 const NRI_KEYS: nri::Keys = nri::Keys {
     table: ["nri", "nri"],
     socket: "socket_path",
@@ -30,7 +33,7 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
     translate_addresses(&mut source, plan)?;
     runtimes::translate(&mut source, plan)?;
     registries::translate(&mut source, plan)?;
-    let has_nri = source.take_value("nri.nri.disable")? != Some(true);
+    let has_nri = take_nri_switch(&mut source)?;
     nri::translate(&mut source, &NRI_KEYS, has_nri, plan)?;
     remark_on_defaults(&mut source, plan)?;
     explain_rest(source, rules::RULES, plan);
@@ -40,6 +43,20 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
 /// Returns whether containerd 1 can read the settings, and so may be what runs.
 fn may_be_containerd_1(source: &Source) -> bool {
     source.version.is_some_and(|version| version <= 2)
+}
+
+/// Returns whether containerd serves NRI. There are two ways to turn that off.
+fn take_nri_switch(source: &mut Source) -> Result<bool> {
+    let mut is_listed = false;
+    if let Some(setting) = source.take("disabled_plugins") {
+        let disabled: Vec<String> = setting.parse()?;
+        is_listed = disabled.iter().any(|name| name == NRI_PLUGIN);
+        // The other plugins in the list still need a remark.
+        if disabled != [NRI_PLUGIN] {
+            source.settings.push(setting);
+        }
+    }
+    Ok(source.take_value("nri.nri.disable")? != Some(true) && !is_listed)
 }
 
 /// Remarks on what differs even where the files say nothing.
@@ -91,10 +108,27 @@ fn copy_plain_settings(source: &mut Source, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
+fn translate_socket(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let mut files = source.files.iter();
+    let mut socket = String::from(DEFAULT_SOCKET);
+    if files.any(|file| file.starts_with("/var/lib/rancher")) {
+        socket = RANCHER_SOCKET.into();
+    }
+    let old_setting = source.take("grpc.address");
+    if let Some(setting) = source.take("server.grpc.address").or(old_setting) {
+        socket = setting.parse()?;
+    }
+
+    if socket.trim_start_matches("/var") != DEFAULT_SOCKET {
+        let explanation = "Nothing is served at this socket. Point its clients at nacelle's.";
+        plan.remark(socket.clone(), Effect::Lost, explanation);
+    }
+    plan.containerd_socket = Some(socket.into());
+    Ok(())
+}
+
 fn translate_addresses(source: &mut Source, plan: &mut Plan) -> Result<()> {
-    let old_socket = source.take_value::<String>("grpc.address")?;
-    let socket = source.take_value("server.grpc.address")?.or(old_socket);
-    plan.containerd_socket = Some(socket.as_deref().unwrap_or(DEFAULT_SOCKET).into());
+    translate_socket(source, plan)?;
 
     let host = source.take_value::<String>("cri.stream_server_address")?;
     let port = source.take_value::<String>("cri.stream_server_port")?;

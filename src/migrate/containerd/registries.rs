@@ -8,7 +8,8 @@ use anyhow::Result;
 use toml::{Table, Value};
 
 use crate::migrate::plan::{Effect, Plan};
-use crate::migrate::source::{Setting, Source};
+use crate::migrate::source::{Setting, Source, read_table};
+use crate::support::disk;
 
 /// Where containerd looks if it has neither `config_path` nor mirrors.
 const DEFAULT_DIRS: [&str; 2] = ["/etc/containerd/certs.d", "/etc/docker/certs.d"];
@@ -18,12 +19,16 @@ const ANY_REGISTRY: &str = "*";
 const DOCKER_HUB: &str = "docker.io";
 const DOCKER_HUB_HOST: &str = "registry-1.docker.io";
 
+const NO_PULL_SECRETS: &str =
+    "A mirror gets a pod's pull secret only if you add forward_credentials = true for it.";
+
 /// The keys of `hosts.toml` for each host's TLS.
 type TlsByHost = BTreeMap<String, Table>;
 
 /// Takes `config_path`, or else the mirrors and their TLS settings.
 pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
     if let Some(dirs) = source.take_value::<String>("cri.registry.config_path")? {
+        remark_on_hosts_files(dirs.split(':'), plan);
         plan.set("registry-config-dir", dirs);
         if let Some(mirror) = source.take_under(&["cri", "registry", "mirrors"]).first() {
             let explanation = "config_path is used in its place.";
@@ -49,6 +54,7 @@ pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
     }
     if mirrors.is_empty() {
         if DEFAULT_DIRS.iter().any(|dir| Path::new(dir).is_dir()) {
+            remark_on_hosts_files(DEFAULT_DIRS.into_iter(), plan);
             plan.set("registry-config-dir", DEFAULT_DIRS.join(":"));
         }
         return Ok(());
@@ -68,6 +74,29 @@ pub fn translate(source: &mut Source, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
+/// Remarks on the mirrors in the `hosts.toml` files that both runtimes will read. A file that cannot
+/// be read is ignored by both.
+fn remark_on_hosts_files<'a>(dirs: impl Iterator<Item = &'a str>, plan: &mut Plan) {
+    for dir in dirs.flat_map(|dir| disk::list(Path::new(dir)).unwrap_or_default()) {
+        let file = dir.join("hosts.toml");
+        let table = read_table(&file).unwrap_or_default();
+        let Some(Value::Table(mirrors)) = table.get("host") else {
+            continue;
+        };
+        for mirror in mirrors.values() {
+            if mirror.get("forward_credentials").is_none() {
+                plan.remark(disk::to_text(&file), Effect::Lost, NO_PULL_SECRETS);
+            }
+            // Only the containerd of k3s and RKE2 has this key.
+            if mirror.get("rewrite").is_some() {
+                let explanation =
+                    "A mirror's rewrite is ignored, so it is asked for the original name.";
+                plan.remark(disk::to_text(&file), Effect::Lost, explanation);
+            }
+        }
+    }
+}
+
 /// Returns the URLs of each registry's mirrors.
 fn take_mirrors(source: &mut Source, plan: &mut Plan) -> Result<BTreeMap<String, Vec<String>>> {
     let mut mirrors = BTreeMap::new();
@@ -82,11 +111,7 @@ fn take_mirrors(source: &mut Source, plan: &mut Plan) -> Result<BTreeMap<String,
             return Err(setting.error("an endpoint is no http:// or https:// address"));
         }
         if !urls.iter().all(|url| is_own_url(&registry, url)) {
-            plan.remark(
-                setting.name_at_depth(3),
-                Effect::Lost,
-                "A mirror gets a pod's pull secret only if you add forward_credentials = true for it.",
-            );
+            plan.remark(setting.name_at_depth(3), Effect::Lost, NO_PULL_SECRETS);
         }
         mirrors.insert(registry, urls);
     }

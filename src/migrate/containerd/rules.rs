@@ -63,6 +63,14 @@ pub const RULES: &[Rule] = &[
         "Streams are served without TLS, so keep stream-address on loopback."),
     Rule::new(Lost, "cri.disable_tcp_service",
         "CRI is served only on a Unix socket.").unless(&["true"]),
+    Rule::new(Lost, "nri.nri.plugin_registration_timeout",
+        "A plugin has 5 seconds to register.").unless(&["'5s'"]),
+    Rule::new(Lost, "grpc.uid grpc.gid server.grpc.uid server.grpc.gid",
+        "Only root can use nacelle's sockets."),
+    Rule::new(Lost,
+        "cri.snapshotter cri.containerd.snapshotter cri.containerd.runtimes.*.snapshotter",
+        "Layers are always pulled whole, and stacked with overlayfs, which needs ext4 or XFS.")
+        .unless(&["''", "'overlayfs'"]),
     Rule::new(Lost, "stream_processors cri.image_decryption",
         "Encrypted layers cannot be pulled.").unless(&["''", "'node'"]),
     Rule::new(Lost, "cri.enable_criu",
@@ -76,9 +84,7 @@ pub const RULES: &[Rule] = &[
         "Pin these images with `nacelle image pin`."),
     Rule::new(Unneeded, "cri.containerd.runtimes.*.options.SystemdCgroup cri.systemd_cgroup",
         "kubelet asks nacelle which cgroup driver to use."),
-    Rule::new(Unneeded,
-        "cri.snapshotter cri.containerd.snapshotter cri.containerd.runtimes.*.snapshotter \
-         snapshotter.* differ.* proxy_plugins",
+    Rule::new(Unneeded, "snapshotter.* differ.* proxy_plugins",
         "Layers are always pulled whole, and stacked with overlayfs."),
     Rule::new(Unneeded,
         "cri.disable_snapshot_annotations cri.containerd.disable_snapshot_annotations \
@@ -90,6 +96,6 @@ pub const RULES: &[Rule] = &[
          cri.containerd.runtimes.*.sandboxer cri.containerd.runtimes.*.sandbox_mode \
          state temp oom_score cgroup debug grpc ttrpc timeouts disabled_plugins required_plugins \
          gc.* internal.* metadata.* metrics.* monitor.* runtime.* server.* service.* shim.* \
-         transfer.* image-verifier.*",
+         transfer.* image-verifier.* nri.nri.plugin_config_path",
         "It concerns only containerd's own workings."),
 ];

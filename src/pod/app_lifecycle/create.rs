@@ -65,12 +65,14 @@ impl AppLifecycle {
             bail_with_code!(AlreadyExists, "its name is reserved for {}", app.id);
         }
 
+        let id = id::random()?;
+        let id_lock = self.ids.lock(id.clone()).await;
         let no_new_plugins = self.plugins.hold_new_plugins_back().await;
         let lifecycle = self.clone();
         let pod = pod.clone();
-        let app = Arc::new(blocking(move || lifecycle.create_bundle(&pod, &config)).await?);
+        let app = Arc::new(blocking(move || lifecycle.create_bundle(id, &pod, &config)).await?);
         self.index.insert_app(&app);
-        drop(no_new_plugins);
+        drop((id_lock, no_new_plugins));
 
         app.publish_event(Change::Created);
         self.report(Event::PostCreateContainer, &app).await;
@@ -78,7 +80,12 @@ impl AppLifecycle {
     }
 
     /// Builds a new app's spec, lets the plugins adjust it, and writes the bundle. This blocks.
-    fn create_bundle(self: &Arc<Self>, pod: &Arc<Pod>, config: &AppConfig) -> Result<App> {
+    fn create_bundle(
+        self: &Arc<Self>,
+        id: String,
+        pod: &Arc<Pod>,
+        config: &AppConfig,
+    ) -> Result<App> {
         let entry = self.images.get(&config.image.reference)?;
         let volume_images = self.volume_images(config)?;
 
@@ -89,7 +96,6 @@ impl AppLifecycle {
             _ => None,
         };
 
-        let id = id::random()?;
         let supervisor = pod.supervisor_info.get().cloned().unwrap_or_default();
         let request = bundle::Request {
             id: &id,

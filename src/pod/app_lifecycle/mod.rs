@@ -33,6 +33,9 @@ pub struct AppLifecycle {
     /// A name in a pod is locked while an app is created under it. A retry therefore waits for the
     /// first attempt, and sees its result.
     names: KeyedLock<(String, AppName)>,
+    /// An ID is locked until its new app is listed. A plugin hears of the app before that, and its
+    /// updates of the app wait here.
+    pub(super) ids: KeyedLock<String>,
 }
 
 impl AppLifecycle {
@@ -53,6 +56,7 @@ impl AppLifecycle {
             cni,
             bundles,
             names: KeyedLock::default(),
+            ids: KeyedLock::default(),
         }
     }
 }

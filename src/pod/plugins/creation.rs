@@ -54,6 +54,7 @@ impl AppLifecycle {
         let runtime = Handle::current();
         let created = runtime
             .block_on(self.consult(new, &original, &mut draft))
+            .and_then(|()| draft.expect_plugins_mounts())
             .and_then(|()| create(draft));
         if created.is_err() {
             runtime.block_on(self.withdraw(&original));

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use prost::Message;
 use protocol::bail_with_code;
 use tokio::net::UnixStream;
 use tokio::sync::broadcast::Receiver;
 
-use super::describe;
+use super::{Stage, describe};
 use crate::nri::{Plugin, Requests, Updates, api, warn_of_evictions};
 use crate::pod::{App, AppLifecycle, Change, Event, EventBus, Index};
 use crate::support::{blocking, text};
@@ -38,7 +38,10 @@ pub async fn serve_plugin(socket: UnixStream, apps: Arc<AppLifecycle>, events: E
 
 /// Adds the plugin, tells it of all that exists, and makes the updates that it asks for.
 async fn synchronize(apps: &Arc<AppLifecycle>, plugin: &Arc<Plugin>) -> Result<()> {
-    let _turn = apps.plugins.join(plugin).await;
+    let _turn = tokio::select! {
+        turn = apps.plugins.join(plugin) => turn,
+        why = plugin.wait_until_disconnected() => bail!(why),
+    };
     let outcome = tell_of_all(apps, plugin).await;
     // No other event may reach a plugin that has not got the whole picture.
     if outcome.is_err() {
@@ -57,7 +60,7 @@ async fn tell_of_all(apps: &Arc<AppLifecycle>, plugin: &Plugin) -> Result<()> {
     Ok(())
 }
 
-/// Describes each pod, and each app that has not exited. This reads the apps' specs, so it blocks.
+/// Describes each pod, and each app that has not stopped. This reads the apps' specs, so it blocks.
 fn describe_all(index: &Index) -> (Vec<api::PodSandbox>, Vec<api::Container>) {
     let mut pods = Vec::new();
     let mut containers = Vec::new();
@@ -67,7 +70,7 @@ fn describe_all(index: &Index) -> (Vec<api::PodSandbox>, Vec<api::Container>) {
         }
         pods.push(describe::pod(&pod));
         for app in pod.apps() {
-            if app.announcements.is_known() && !app.has_exited() {
+            if app.announcements.stage() == Stage::Live && !app.has_exited() {
                 containers.push(describe::app(&app));
             }
         }

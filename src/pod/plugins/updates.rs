@@ -47,6 +47,7 @@ impl AppLifecycle {
 
     /// An app that has gone needs no update. Plugins learn of that only a moment later.
     async fn update(&self, app_id: &str, update: &Update) -> Result<()> {
+        let _id_lock = self.ids.lock(app_id.into()).await;
         if id::is_valid(app_id)
             && let Some(app) = self.index.find_app(app_id)?
             && app.announcements.is_known()

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use anyhow::{Error, Result};
 use linux::cgroup::Cgroup;
 use nix::libc::SIGKILL;
+use oci_spec::runtime::Spec;
 use protocol::error::OrAbsent;
-use protocol::{Empty, Signal, reply, request};
+use protocol::{Empty, Signal, bundle, reply, request};
 
 use super::{RECOVERY_TIMEOUT, Recovery};
 use crate::network::{Attachment, namespace};
 use crate::pod::record::{AppRecord, Phase, PodRecord, Progress, Stored};
-use crate::pod::{Pod, PodLifecycle};
+use crate::pod::{Pod, PodLifecycle, paths};
 use crate::request::{PodConfig, Port};
 use crate::support::backoff::Backoff;
 use crate::support::{blocking, disk, id, tree};
@@ -98,7 +99,8 @@ impl Recovery {
     }
 
     /// Returns the cgroup of a pod that has no record. A live supervisor is inside that cgroup.
-    /// Without one, this returns the cgroup that the pod would have if it named no parent.
+    /// Without one, the pod's cgroup is beside those of its apps if they are flat. Otherwise this
+    /// returns the cgroup that the pod would have if it named no parent.
     async fn guess_cgroup(&self, id: &str) -> Result<String> {
         let supervisor = self.pods.paths.sockets.for_pod(id);
         let watch = request::Kind::Watch(Empty {});
@@ -110,6 +112,10 @@ impl Recovery {
             return Ok(cgroup);
         }
         let [current, of_first_release] = self.pods.deps.launcher.possible_cgroups(id, "")?;
+        let pod_dir = self.pods.paths.pod_dir(id);
+        if let Some(parent) = blocking(move || Ok(parent_of_flat_cgroups(&pod_dir))).await? {
+            return Ok(disk::to_text(&parent.join(disk::name(Path::new(&current)))));
+        }
         if Cgroup::new(self.pods.paths.hierarchies.clone(), &of_first_release).exists() {
             return Ok(of_first_release);
         }
@@ -172,6 +178,18 @@ fn placeholder_config() -> PodConfig {
         ports: vec![port],
         ..PodConfig::default()
     }
+}
+
+/// Returns the cgroup that has the apps of a pod with the flat layout, as their specs tell it.
+fn parent_of_flat_cgroups(pod_dir: &Path) -> Option<PathBuf> {
+    let bundles = disk::list(&paths::apps_dir(pod_dir)).ok()?;
+    let mut specs = bundles
+        .iter()
+        .map(|dir| Spec::load(dir.join(bundle::CONFIG)));
+    let spec = specs.find_map(Result::ok)?;
+    let parent = spec.linux().as_ref()?.cgroups_path().as_ref()?.parent()?;
+    let is_nested = disk::name(parent).contains(id::short(disk::name(pod_dir)));
+    (!is_nested).then(|| parent.into())
 }
 
 /// Returns the nearest cgroup, at or above that of the process, that is named after the pod.

@@ -60,9 +60,9 @@ impl Cap {
             let length = file_length + output.len() as u64;
             if !self.has_room_for(record, length) {
                 let limit = format!("{} bytes", self.max_bytes);
-                self.open_gap(&limit, &mut output)
-                    .full_at
-                    .get_or_insert(length);
+                // An empty file is not full, even if this record is too long for it.
+                let gap = self.open_gap(&limit, &mut output);
+                gap.full_at.get_or_insert(length.max(1));
             } else if self.second.1 >= self.max_bytes_per_second {
                 let limit = format!("{} bytes a second", self.max_bytes_per_second);
                 self.open_gap(&limit, &mut output);

@@ -156,7 +156,11 @@ impl NsEngine {
         let running = self.running_app(app)?;
         let resources = serde_json::from_str(resources)
             .map_err(|cause| error_with_code!(InvalidArgument, "read the limits: {cause}"))?;
-        running.cgroup.limit(&resources)
+        running.cgroup.limit(&resources)?;
+        if running.app.delegates_cgroup {
+            running.cgroup.delegated().limit(&resources)?;
+        }
+        Ok(())
     }
 
     /// Runs `action` on a task if it still exists. Then advances the task, and removes it if it is

@@ -59,7 +59,7 @@ impl Pod {
 
 /// Returns the name of the systemd unit of the pod that has this ID.
 pub fn unit_of(pod_id: &str) -> String {
-    format!("nacelle-{}.service", &pod_id[..12])
+    format!("nacelle-{pod_id:.12}.service")
 }
 
 impl Cri {

@@ -39,6 +39,11 @@ pub fn inject(builder: &Builder, request: &Request<'_>, spec: &mut Spec) -> Resu
     Ok(())
 }
 
+/// Returns how many hook files the directories have. It fails if one of them is invalid.
+pub fn count_files(dirs: &[PathBuf]) -> Result<usize> {
+    Ok(read_all(dirs)?.len())
+}
+
 /// Reads the hook files in the order of their lower-case names. A file in a later directory hides
 /// one of the same name in an earlier one.
 fn read_all(dirs: &[PathBuf]) -> Result<Vec<HookFile>> {

@@ -11,6 +11,7 @@ use crate::nri::{self, Plugin, api};
 
 /// Changes the limits of the app's cgroup.
 pub fn set(draft: &mut Draft<'_>, asked: &api::LinuxResources, plugin: &Plugin) -> Result<()> {
+    nri::resources::refuse_unsupported(asked)?;
     let patch = nri::resources::to_patch(asked, plugin)?;
     draft.resources = draft.resources.patched(&patch);
     field("linux.resources", write_limits(draft, asked.pids))?;

@@ -13,6 +13,7 @@ use protocol::bail_with_code;
 use protocol::error::{Code, ContextWithCode, code_of};
 use serde::de::DeserializeOwned;
 
+pub use self::mounts::expect_sources;
 use super::{cdi, hooks};
 use crate::bundle::{Draft, sysctl};
 use crate::flavour::Feature;
@@ -65,7 +66,7 @@ pub fn apply(
         "linux.devices",
         devices::set_nodes(&mut draft.spec, &linux.devices),
     )?;
-    field("mounts", mounts::set(draft, &asked.mounts))?;
+    field("mounts", mounts::set(draft, &asked.mounts, plugin))?;
 
     field(
         "linux.oom_score_adj",

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use linux::mounts::Options;
 use oci_spec::runtime::Mount;
+use protocol::error::{Code, ContextWithCode};
 use protocol::oci::is_bind;
 use rustix::mount::MountPropagationFlags;
 
@@ -12,11 +13,11 @@ use super::cdi;
 use crate::bundle::base::mounts::{clean, mount};
 use crate::bundle::{Draft, Request};
 use crate::flavour::Feature;
-use crate::nri::{api, removed_key};
+use crate::nri::{Plugin, api, removed_key};
 
 /// Removes the mounts that `changes` marks, and then adds its others. Each replaces any mount that
 /// has the same destination.
-pub fn set(draft: &mut Draft<'_>, changes: &[api::Mount]) -> Result<()> {
+pub fn set(draft: &mut Draft<'_>, changes: &[api::Mount], plugin: &Plugin) -> Result<()> {
     if changes.is_empty() {
         return Ok(());
     }
@@ -37,6 +38,11 @@ pub fn set(draft: &mut Draft<'_>, changes: &[api::Mount]) -> Result<()> {
             .with_context(|| format!("mount {:.200}", asked.destination))?;
         mounts_for_host |= Options::of(&mount).propagation == MountPropagationFlags::SHARED;
         mounts.retain(|earlier| earlier.destination() != mount.destination());
+        if is_bind(&mount) {
+            draft
+                .plugins_mounts
+                .push((plugin.to_string(), mount.clone()));
+        }
         mounts.push(mount);
     }
     cdi::mounts::sort(mounts);
@@ -44,6 +50,23 @@ pub fn set(draft: &mut Draft<'_>, changes: &[api::Mount]) -> Result<()> {
     if mounts_for_host {
         let linux = draft.spec.linux_mut().get_or_insert_default();
         linux.set_rootfs_propagation(Some("rshared".into()));
+    }
+    Ok(())
+}
+
+/// Fails if the source of a bind mount that a plugin has added is missing. It would be made as an
+/// empty directory, as for a volume.
+pub fn expect_sources(draft: &Draft<'_>) -> Result<()> {
+    let mounts = draft.spec.mounts().as_deref().unwrap_or_default();
+    for (plugin, mount) in &draft.plugins_mounts {
+        if let Some(source) = mount.source()
+            && mounts.contains(mount)
+        {
+            std::fs::metadata(source).context_with_code(Code::InvalidArgument, || {
+                let (destination, source) = (mount.destination().display(), source.display());
+                format!("{plugin}: mounts: mount {destination:.200}: find {source:.200}")
+            })?;
+        }
     }
     Ok(())
 }
@@ -56,8 +79,6 @@ fn to_mount(asked: &api::Mount, request: &Request<'_>) -> Result<Mount> {
 
     if is_bind(&mount) {
         ensure!(asked.source.starts_with('/'), "its source is not absolute");
-        // A missing source would be made as an empty directory, as for a volume.
-        std::fs::metadata(&asked.source).with_context(|| format!("find {:.200}", asked.source))?;
     } else {
         ensure!(!asked.r#type.is_empty(), "it has no type");
     }

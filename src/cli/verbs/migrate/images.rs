@@ -34,6 +34,13 @@ impl Containerd {
 
     /// Copies the images. One that fails does not stop the others.
     pub async fn copy_images(&self, names: &[String], client: &mut Client) -> Result<()> {
+        // Without this flag, ctr may exit before the archive's end has come. ctr 1.6 has no such flag,
+        // and needs none.
+        let mut export = vec!["export"];
+        if self.ctr(&["export", "--help"])?.contains("--local") {
+            export.push("--local");
+        }
+
         let mut copied = BTreeSet::new();
         let mut failures = 0;
         for name in names {
@@ -41,7 +48,7 @@ impl Containerd {
             if copied.contains(name) {
                 continue;
             }
-            match self.copy_image(name, client).await {
+            match self.copy_image(&export, name, client).await {
                 Ok(images) => {
                     copied.extend(images.into_iter().flat_map(|image| image.digests));
                     note(&format!("copied {name}"));
@@ -59,13 +66,18 @@ impl Containerd {
         Ok(())
     }
 
-    async fn copy_image(&self, name: &str, client: &mut Client) -> Result<Vec<Image>> {
+    async fn copy_image(
+        &self,
+        export: &[&str],
+        name: &str,
+        client: &mut Client,
+    ) -> Result<Vec<Image>> {
         let archive = tempfile::Builder::new()
             .prefix("nacelle-migrate.")
             .tempfile_in(ARCHIVE_DIR)
             .with_context(|| format!("create a file in {ARCHIVE_DIR}"))?;
         let path = disk::to_text(archive.path());
-        self.ctr(&["export", "--", &path, name])?;
+        self.ctr(&[export, &["--", &path, name]].concat())?;
 
         let transfer = Transfer {
             path,

@@ -42,6 +42,9 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
         let socket = plan.containerd_socket.clone();
         let socket = socket.context("only containerd's images can be copied, not CRI-O's")?;
         images = containerd.insert(Containerd { socket }).list_images()?;
+        if images.is_empty() {
+            note("this containerd has no images of kubelet's");
+        }
     }
     let report = Report { plan, images };
     cli.show(&report, || render(&report))?;

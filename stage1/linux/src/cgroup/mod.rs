@@ -4,6 +4,7 @@ mod delegation;
 pub mod devices;
 mod hierarchy;
 mod limits;
+mod tree;
 pub mod usage;
 
 use std::fs;
@@ -197,16 +198,20 @@ impl Cgroup {
     /// processes.
     pub fn open_v2_beside(&self, member: Pid) -> Result<Option<OwnedFd>> {
         let Some(v2) = self.v2() else { return Ok(None) };
-        let mut dir = self.dir_in(v2);
-        let enabled = fs::read_to_string(dir.join("cgroup.subtree_control")).unwrap_or_default();
+        let top = self.dir_in(v2);
+        let action = || format!("open the cgroup {}", top.display());
+
+        let mut found = paths::open_dir(&top).with_context(action)?;
+        let enabled = fs::read_to_string(top.join("cgroup.subtree_control")).unwrap_or_default();
         if !enabled.trim().is_empty() {
-            let holds_member =
-                |dir: &PathBuf| read_pids(dir).is_ok_and(|pids| pids.contains(&member));
-            dir = subtree(&dir)?.into_iter().find(holds_member).unwrap_or(dir);
+            let keep_if_it_has_member = |dir| {
+                if tree::processes(&dir).contains(&member) {
+                    found = dir;
+                }
+            };
+            tree::walk(&top, keep_if_it_has_member).with_context(action)?;
         }
-        paths::open_dir(&dir)
-            .map(Some)
-            .with_context(|| format!("open the cgroup {}", dir.display()))
+        Ok(Some(found))
     }
 
     /// Moves this process into the child `name`, and lets the children have limits.
@@ -237,11 +242,8 @@ impl Cgroup {
         let top = tracking.context("no cgroup hierarchy is mounted")?;
 
         let mut members = Vec::new();
-        for dir in subtree(&top)? {
-            // Reading fails for a cgroup that has just been removed, or is threaded; neither has
-            // processes.
-            members.extend(read_pids(&dir).unwrap_or_default());
-        }
+        tree::walk(&top, |dir| members.extend(tree::processes(&dir)))
+            .with_context(|| format!("list the cgroup {}", top.display()))?;
         Ok(members)
     }
 
@@ -296,20 +298,27 @@ impl Cgroup {
 
         for hierarchy in hierarchies {
             let top = self.dir_in(hierarchy);
-            if kept != Some(&top) && fs::remove_dir(&top).or_absent().is_ok() {
-                continue;
-            }
-            for dir in subtree(&top)?.iter().rev().filter(|dir| kept != Some(dir)) {
-                match fs::remove_dir(dir).or_absent() {
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(false),
-                    result => {
-                        result.with_context(|| format!("remove the cgroup {}", dir.display()))?
-                    }
-                };
+            let removed = if kept == Some(&top) {
+                tree::remove_below(&top)
+            } else {
+                remove_with_children(&top)
+            };
+            match removed {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(false),
+                result => result.with_context(|| format!("remove the cgroup {}", top.display()))?,
             }
         }
         Ok(true)
     }
+}
+
+fn remove_with_children(dir: &Path) -> io::Result<()> {
+    // Most cgroups have no children.
+    if fs::remove_dir(dir).or_absent().is_err() {
+        tree::remove_below(dir)?;
+        fs::remove_dir(dir).or_absent()?;
+    }
+    Ok(())
 }
 
 /// Enters the v1 cgroup `dir`, and tries again if systemd has deleted it meanwhile.
@@ -386,32 +395,4 @@ fn enable_controllers(dir: &Path) {
             );
         }
     }
-}
-
-fn read_pids(dir: &Path) -> io::Result<Vec<Pid>> {
-    let text = fs::read_to_string(dir.join("cgroup.procs"))?;
-    Ok(text
-        .lines()
-        .filter_map(|line| line.parse().ok())
-        .filter(|pid| *pid > 0)
-        .map(Pid::from_raw)
-        .collect())
-}
-
-/// Returns `top` and the directories below it, parents first.
-fn subtree(top: &Path) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    let mut pending = vec![top.to_owned()];
-    while let Some(dir) = pending.pop() {
-        let entries = fs::read_dir(&dir)
-            .or_absent()
-            .with_context(|| format!("list the cgroup {}", dir.display()))?;
-        let Some(entries) = entries else { continue };
-        let children = entries
-            .flatten()
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        pending.extend(children.map(|entry| entry.path()));
-        found.push(dir);
-    }
-    Ok(found)
 }

@@ -116,7 +116,7 @@ impl Cgroup {
     pub fn exceeded_limit(&self, pod: &Cgroup) -> Limit {
         let has_run_out = |cgroup: &Cgroup| cgroup.has_run_out().unwrap_or(false);
         // kubelet's limits are on the cgroup above the pod's own.
-        if has_run_out(self) {
+        if has_run_out(self) || has_run_out(&self.delegated()) {
             Limit::App
         } else if has_run_out(pod) || has_run_out(&pod.parent()) {
             Limit::Pod

@@ -105,10 +105,13 @@ pub fn used(file: BorrowedFd<'_>, project: u32) -> io::Result<Used> {
 /// Limits a project on the filesystem that `file` is on. A limit of zero is none.
 pub fn set_limit(file: BorrowedFd<'_>, project: u32, bytes: u64) -> io::Result<()> {
     const BLOCK_LIMITS: u32 = 1;
+    const INODE_LIMITS: u32 = 4;
 
     let mut entry = Entry {
         hard_block_limit: bytes.div_ceil(BLOCK),
-        valid_fields: BLOCK_LIMITS,
+        // Empty files take no block, but could use up the inodes of the filesystem.
+        hard_inode_limit: bytes.div_ceil(BLOCK),
+        valid_fields: BLOCK_LIMITS | INODE_LIMITS,
         ..Entry::default()
     };
     // SAFETY: this command takes a `struct if_dqblk`.

@@ -32,7 +32,11 @@ fn run_helper(
     app_pid: Pid,
     app_pidfd: &OwnedFd,
 ) -> Result<()> {
-    let target_cgroup = job.cgroup.open_v2_beside(app_pid)?;
+    let target_cgroup = if job.app.delegates_cgroup {
+        job.cgroup.delegated().open_v2_beside(app_pid)?
+    } else {
+        job.cgroup.open_v2_beside(app_pid)?
+    };
     job.cgroup.enter_v1()?;
     resctrl::join(spec, &job.app.id)?;
 

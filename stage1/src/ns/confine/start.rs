@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use linux::cgroup::Cgroup;
 use linux::sys::process::{Forked, Spawn};
 use linux::users::UserNamespace;
 use linux::{paths, resctrl};
@@ -43,14 +44,16 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
 fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) -> Result<()> {
     let users = job.pod.users.as_ref();
 
-    let target_cgroup = job.cgroup.create_v2()?;
+    let mut target_cgroup = job.cgroup.create_v2()?;
     job.cgroup.enter_new_v1()?;
     resctrl::join(spec, &job.app.id)?;
     if let Some(resources) = oci::resources(spec) {
         job.cgroup.limit_new(resources)?;
     }
+    let mut visible_cgroup = job.cgroup.clone();
     if job.app.delegates_cgroup {
-        delegate_cgroup(job, spec)?;
+        visible_cgroup = delegate_cgroup(job, spec)?;
+        target_cgroup = visible_cgroup.create_v2()?;
     }
     sysctl::set_all(&job.app.sysctls, users)?;
     // A subprocess loads the device filter, because the kernel takes as long to verify it as the
@@ -67,7 +70,7 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
         None
     };
 
-    let mut cgroup_view = CgroupView::open(job.cgroup, spec)?;
+    let mut cgroup_view = CgroupView::open(&visible_cgroup, spec)?;
     let mut tree = assemble(
         job.app,
         spec,
@@ -120,8 +123,8 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
     Ok(())
 }
 
-/// Lets the app's user manage what is below the app's cgroup.
-fn delegate_cgroup(job: &Job<'_>, spec: &Spec) -> Result<()> {
+/// Returns a cgroup below the app's, in which the app's user may make further ones.
+fn delegate_cgroup(job: &Job<'_>, spec: &Spec) -> Result<Cgroup> {
     let user = oci::process(spec)?.user();
     let first_on_host = |mappings| match oci::list(spec, mappings).first() {
         Some(mapping) => LinuxIdMapping::host_id(mapping),
@@ -129,7 +132,13 @@ fn delegate_cgroup(job: &Job<'_>, spec: &Spec) -> Result<()> {
     };
     let uid = first_on_host(Linux::uid_mappings) + user.uid();
     let gid = first_on_host(Linux::gid_mappings) + user.gid();
-    job.cgroup.delegate_to(uid, gid)
+    let delegated = job.cgroup.delegate_to(uid, gid)?;
+
+    // The app gets a copy of its limits, because programs size themselves by them.
+    if let Some(resources) = oci::resources(spec) {
+        delegated.limit_new(resources)?;
+    }
+    Ok(delegated)
 }
 
 /// Makes the helper's future children join the PID namespace of the pidfd `source`.
