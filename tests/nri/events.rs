@@ -17,6 +17,19 @@ fn ids(list: &Value) -> Vec<&str> {
 }
 
 #[test]
+fn a_plugin_is_not_told_of_an_app_that_will_never_start() {
+    in_node(Init::Systemd, |node| {
+        allow_plugins_time(node);
+        let web = node.run_host_network_pod();
+        node.try_create(&web, idle("app")).unwrap();
+        node.try_stop_pod(&web.id).unwrap();
+
+        let all = Plugin::start("10-late", json!({})).wait_for("Synchronize");
+        assert_eq!(ids(&all["containers"]), [""; 0]);
+    });
+}
+
+#[test]
 fn a_plugin_is_told_of_what_exists_when_it_connects_and_after_a_restart() {
     in_node(Init::Systemd, |node| {
         let web = node.run_pod(pod("web"));

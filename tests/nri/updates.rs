@@ -1,5 +1,8 @@
 //! Changes that plugins make to the limits of apps that exist.
 
+use std::thread;
+use std::time::Duration;
+
 use lab::node::assert_refused;
 use lab::nri::{Plugin, update};
 use lab::request::idle;
@@ -73,6 +76,31 @@ fn what_a_plugin_has_adjusted_outlasts_a_resize_of_something_else() {
                       grep Cpus_allowed_list /proc/1/status";
         assert_eq!(node.exec(&id, script), "33\nCpus_allowed_list:\t0");
         assert_eq!(mib_of(node, &id), 64);
+    });
+}
+
+#[test]
+fn an_update_of_an_app_that_is_still_being_created_is_not_lost() {
+    in_node(Init::Systemd, |node| {
+        allow_plugins_time(node);
+        let web = node.run_host_network_pod();
+        let quick = Plugin::start("10-quick", json!({}));
+        let slow = Plugin::start("20-slow", json!({"CreateContainer": {"hang": true}}));
+
+        let id = thread::scope(|scope| {
+            scope.spawn(|| node.add(&web, idle("app").limited_to_mib(100)));
+            let told = slow.wait_for("CreateContainer");
+            let id = told["container"]["id"].as_str().unwrap().to_owned();
+            scope.spawn({
+                let updates = json!([update(&id, memory(50))]);
+                || quick.send_updates(updates)
+            });
+            // This gives the update the time to arrive. If it comes later, it must work too.
+            thread::sleep(Duration::from_secs(1));
+            drop(slow);
+            id
+        });
+        assert_eq!(mib_of(node, &id), 50);
     });
 }
 

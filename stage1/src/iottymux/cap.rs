@@ -189,6 +189,15 @@ mod tests {
     }
 
     #[test]
+    fn a_record_that_fits_in_no_file_does_not_end_the_log() {
+        let mut cap = cap(0, 1000);
+        let long = format!("T stdout F {}\n", "x".repeat(2000));
+        cap.filter(long.as_bytes(), 0, Instant::now());
+        let after_rotation = lines(cap.filter(b"T stdout F new\n", 0, Instant::now()));
+        assert_eq!(after_rotation[1], "stdout F new");
+    }
+
+    #[test]
     fn the_notices_fit_within_the_size() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
