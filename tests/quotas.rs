@@ -55,7 +55,8 @@ fn each_app_is_limited_by_itself(node: &mut Node) {
     let hide =
         "exec 3>/hidden; rm /hidden; head -c 4194304 /dev/zero >&3; sleep 1000 &>/dev/null &";
     node.exec(&other, hide);
-    assert_eq!(used_mib(node, &other), 12);
+    // XFS sets more space aside for a file that is still open.
+    assert!((12..=16).contains(&used_mib(node, &other)));
 
     // A full app's records can still be written.
     node.try_resize_to_mib(&full, 64).unwrap();
