@@ -81,7 +81,8 @@ impl Plugin {
             request_timeout: self.timeout.as_millis().try_into()?,
             nri_version: NRI_VERSION.into(),
         };
-        let answer: api::ConfigureResponse = self.expect("Configure", &request).await?;
+        let answer: api::ConfigureResponse =
+            self.expect("Configure", &request, self.timeout).await?;
 
         let all_events = bit_of(Event::Last) - 1;
         ensure!(
@@ -104,9 +105,12 @@ impl Plugin {
         pods: Vec<api::PodSandbox>,
         containers: Vec<api::Container>,
     ) -> Result<Vec<api::ContainerUpdate>> {
+        // This call is about the whole node, so it is more work than any event.
+        let time_allowed = self.timeout * 2;
         let mut updates = Vec::new();
         for part in split(pods, containers) {
-            let answer: api::SynchronizeResponse = self.expect("Synchronize", &part).await?;
+            let answer: api::SynchronizeResponse =
+                self.expect("Synchronize", &part, time_allowed).await?;
             ensure!(
                 answer.more || !part.more,
                 "it cannot take the node's pods in several messages"
@@ -121,9 +125,12 @@ impl Plugin {
         &self,
         method: &str,
         request: &impl Message,
+        time_allowed: Duration,
     ) -> Result<Answer> {
-        let outcome = self.call(method, request).await;
-        outcome.map_err(|error| self.describe(error))
+        let call = self
+            .connection
+            .call(method, request.encode_to_vec(), time_allowed);
+        call.await.map_err(|error| describe(error, time_allowed))
     }
 
     /// Returns whether the plugin is connected, and has asked for `event`.
@@ -179,7 +186,7 @@ impl Plugin {
             Err(error) => error,
         };
         let is_silent = matches!(error, CallError::TimedOut | CallError::Closed(_));
-        let error = self.describe(error);
+        let error = describe(error, self.timeout);
         if is_silent && !self.policy.keep_connected {
             self.connection.close(format!("{error:#}"));
         }
@@ -194,15 +201,6 @@ impl Plugin {
         let line = format!("{error:#}; going on without it");
         tracing::warn!("{}", text::printable(&line));
         Ok(None)
-    }
-
-    fn describe(&self, error: CallError) -> anyhow::Error {
-        match error {
-            CallError::Refused { message, .. } => anyhow!("{message:.4096}"),
-            CallError::Unsendable(error) => error,
-            CallError::TimedOut => anyhow!("no answer in {} seconds", self.timeout.as_secs()),
-            CallError::Closed(why) => anyhow!(why),
-        }
     }
 
     /// Answers one of the plugin's own calls.
@@ -236,6 +234,15 @@ impl Drop for Plugin {
 impl fmt::Display for Plugin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "NRI plugin {}", self.full_name())
+    }
+}
+
+fn describe(error: CallError, time_allowed: Duration) -> anyhow::Error {
+    match error {
+        CallError::Refused { message, .. } => anyhow!("{message:.4096}"),
+        CallError::Unsendable(error) => error,
+        CallError::TimedOut => anyhow!("no answer in {} seconds", time_allowed.as_secs()),
+        CallError::Closed(why) => anyhow!(why),
     }
 }
 

@@ -77,7 +77,10 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
     };
     assert!(!specs.is_empty(), "no spec matches {:?}", arguments.focus);
     report::summarize(&specs);
-    if status.success() {
+    let has_failure = specs
+        .iter()
+        .any(|spec| spec.outcome == report::Outcome::Failed);
+    if status.success() && !has_failure {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE

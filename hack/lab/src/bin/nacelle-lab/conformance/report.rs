@@ -56,6 +56,10 @@ fn read_spec(spec: &Value) -> Option<Spec> {
         "passed" => Outcome::Passed,
         // A spec that is skipped without a reason was not selected.
         "skipped" | "pending" if message.is_none() => return None,
+        // critest's specs for NRI skip themselves where a runtime gets something wrong.
+        "skipped" if message.is_some_and(|why| why.starts_with("spec discrepancy")) => {
+            Outcome::Failed
+        }
         "skipped" | "pending" => Outcome::Skipped,
         "interrupted" => Outcome::Interrupted,
         _ => Outcome::Failed,
