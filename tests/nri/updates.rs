@@ -91,13 +91,12 @@ fn an_update_of_an_app_that_is_still_being_created_is_not_lost() {
             scope.spawn(|| node.add(&web, idle("app").limited_to_mib(100)));
             let told = slow.wait_for("CreateContainer");
             let id = told["container"]["id"].as_str().unwrap().to_owned();
-            scope.spawn({
-                let updates = json!([update(&id, memory(50))]);
-                || quick.send_updates(updates)
+            scope.spawn(move || {
+                // This gives the update the time to arrive. If it comes later, it must work too.
+                thread::sleep(Duration::from_secs(1));
+                drop(slow);
             });
-            // This gives the update the time to arrive. If it comes later, it must work too.
-            thread::sleep(Duration::from_secs(1));
-            drop(slow);
+            quick.send_updates(json!([update(&id, memory(50))]));
             id
         });
         assert_eq!(mib_of(node, &id), 50);
