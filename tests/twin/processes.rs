@@ -3,7 +3,7 @@
 
 use lab::api::*;
 use lab::image::{Image, Layer};
-use lab::request::{app, idle, number, pod, volume};
+use lab::request::{FIRST_HOST_ID, app, idle, number, pod, volume};
 use lab::sh;
 use lab::shell::write;
 use lab::twin::twin;
@@ -160,29 +160,17 @@ fn the_working_directory_may_be_on_a_volume_that_refuses_root() {
     twin(|side| {
         // The volume acts like NFS with root_squash, because the pod's root has no power over files
         // whose owner is outside its user namespace.
-        const FIRST: u32 = 1 << 20;
         sh(&format!(
             "install -d -m 070 -o 1 -g {} /var/squashed",
-            FIRST + 1000
+            FIRST_HOST_ID + 1000
         ));
 
-        let range = vec![IdMapping {
-            container_id: 0,
-            host_id: FIRST,
-            length: 65536,
-        }];
-        let users = UserNamespace {
-            mode: NamespaceMode::Pod.into(),
-            uids: range.clone(),
-            gids: range,
-        };
-        let pod = side.run_pod(
-            pod("squashed").with(|pod| pod.namespaces().userns_options = Some(users.clone())),
-        );
+        let pod = side.run_pod(pod("squashed").in_user_namespace());
+        // The volume is added last, so that it gets no ID mapping.
         let config = as_user(1000, idle("app"))
+            .inside(&pod)
             .mounting(volume("/var/squashed", "/data"))
             .with(|app| {
-                app.namespaces().userns_options = Some(users);
                 app.security().run_as_group = number(1000);
                 app.working_dir = "/data".into();
             });
