@@ -14,7 +14,9 @@ use crate::standins;
 pub const SKIP_SYSTEM_CHECK: &str = "--ignore-preflight-errors SystemVerification";
 
 /// The settings that kubelet needs in a test node, in YAML.
-const KUBELET_SETTINGS: &str = "failCgroupV1: false
+const KUBELET_SETTINGS: &str = "apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+failCgroupV1: false
 failSwapOn: false
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}";
@@ -42,7 +44,7 @@ pub fn config(socket: &str, mut cluster: Value) -> String {
         },
     });
     let shipped = include_str!("../../../dist/kubeadm.yaml").replace(SOCKET, socket);
-    format!("{shipped}{KUBELET_SETTINGS}\n---\n{cluster}\n---\n{proxy}\n")
+    format!("{shipped}---\n{KUBELET_SETTINGS}\n---\n{cluster}\n---\n{proxy}\n")
 }
 
 /// Returns the text of a unit like the one in kubelet's package.
