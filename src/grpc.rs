@@ -6,6 +6,7 @@ use protocol::error::{Code, Failure};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
+use crate::image::Untrusted;
 use crate::pod::{Event, EventBus};
 use crate::support::{detached, text};
 
@@ -17,7 +18,12 @@ pub type Stream<T> = BoxStream<'static, Result<T, Status>>;
 /// Converts an error for the caller, and logs it. This is the only place that logs a call's error,
 /// so each is logged once.
 pub fn to_status(error: anyhow::Error) -> Status {
-    let failure = Failure::from_error(&error);
+    let mut failure = Failure::from_error(&error);
+    if error.is::<Untrusted>() {
+        // kubelet shows this word as the reason only if it comes first, and with this code.
+        let message = format!("SignatureValidationFailed: {}", failure.message);
+        failure = Failure::new(Code::Unknown, message);
+    }
     // `NotFound` is routine, because kubelet often asks about things that have just been removed.
     if failure.code() == Code::NotFound {
         tracing::debug!("{}", text::printable(&failure.message));

@@ -24,3 +24,7 @@ mod rootless;
 mod services;
 mod stream;
 mod support;
+
+// The tests confine a thread of their own in this way, and try to get out.
+#[doc(hidden)]
+pub use image::unpacker::{confine_to, mount_read_only};

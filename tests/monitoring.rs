@@ -228,10 +228,14 @@ fn a_default_kubelet_has_all_of_containerds_series_and_the_gate_loses_only_what_
         assert!(theirs.resource.len() > 4);
         let missing = differences(&by_default, &theirs);
         assert!(missing.is_empty(), "{missing:#?}");
+        // On cgroup v2, a disk has series for whoever has used it. A supervisor writes logs, and a
+        // pause container does nothing.
+        let is_supervisors_io =
+            |key: &Key| key.target == MetricsTarget::Sandbox && key.labels.contains("device=/dev/");
         let extra = by_default
             .cadvisor
             .keys()
-            .filter(|key| !theirs.cadvisor.contains_key(key));
+            .filter(|key| !theirs.cadvisor.contains_key(key) && !is_supervisors_io(key));
         assert_eq!(Vec::from_iter(extra), Vec::<&Key>::new());
 
         let manual = std::fs::read_to_string(repository().join("docs/monitoring.md")).unwrap();

@@ -42,7 +42,11 @@ fn real_time_apps_and_their_commands_have_the_policy_without_privileges() {
     in_node(Init::Systemd, |node| {
         node.restart_daemon(&["--max-real-time-priority", "20"]);
         let annotations = [("", "fifo:10"), (".audio", "RR: 20")];
-        let policy_of = |pid: i64| sh(&format!("chrt --pid {pid} | sed 's/.*: //' | xargs"));
+        let policy_of = |pid: i64| {
+            sh(&format!(
+                "chrt --pid {pid} | sed -En 's/.*(policy|priority): //p' | xargs"
+            ))
+        };
 
         for config in [
             asking("plain", &annotations),

@@ -11,6 +11,7 @@ use clap::Parser;
 
 use self::support::{Cli, Format};
 use self::verbs::Verb;
+use crate::image::unpacker;
 use crate::support::text;
 
 /// A pod-native container runtime for Kubernetes
@@ -56,6 +57,13 @@ const BROKEN_PIPE_CODE: u8 = 141;
 
 /// Runs the verb that the process's arguments name, and prints its error if it fails.
 pub fn main() -> ExitCode {
+    // This is not one of clap's verbs, since only the daemon uses it and it must start quickly.
+    if let [_, verb, target, expected] = &Vec::from_iter(std::env::args_os())[..]
+        && verb == unpacker::VERB
+    {
+        return unpacker::main(target.as_ref(), &expected.to_string_lossy());
+    }
+
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => return report_usage(&error),

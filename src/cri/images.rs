@@ -89,7 +89,8 @@ impl ImageService for Service {
         &self,
         _: Request<api::ImageFsInfoRequest>,
     ) -> Answer<api::ImageFsInfoResponse> {
-        let usage = stats::filesystem(self.0.layer_dir(), self.0.usage(), protocol::now());
+        let usage = self.0.usage().await;
+        let usage = stats::filesystem(self.0.layer_dir(), usage, protocol::now());
         answer(Ok(api::ImageFsInfoResponse {
             image_filesystems: vec![usage],
             container_filesystems: Vec::new(),

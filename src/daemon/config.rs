@@ -56,6 +56,8 @@ pub struct Config {
     pub registry_config_dir: PathBuf,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub registry_auth_file: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signature_policy: Option<PathBuf>,
     pub pull_stall_seconds: NonZeroU32,
     #[serde(default)]
     pub unpack_like_containerd: bool,
@@ -187,6 +189,11 @@ impl Config {
             registry_auth_file: flags
                 .registry_auth_file
                 .or(file.registry_auth_file)
+                .map(absolute)
+                .transpose()?,
+            signature_policy: flags
+                .signature_policy
+                .or(file.signature_policy)
                 .map(absolute)
                 .transpose()?,
             writable_layer_quota: flags.writable_layer_quota.or(file.writable_layer_quota),

@@ -34,7 +34,7 @@ use self::spans::Spans;
 use self::traces::Exporter;
 pub use self::traces::{Collector, Recorder};
 use crate::flavour::Flavours;
-use crate::image::{Images, PullSettings, Stacking};
+use crate::image::{Images, PullSettings, SignaturePolicy, Stacking};
 use crate::launch::{self, Launcher};
 use crate::network::Cni;
 use crate::nri::Plugins;
@@ -53,6 +53,9 @@ const IDLE_THREAD_LIFE: Duration = Duration::from_secs(1);
 /// without root enters new namespaces here.
 pub fn run(config: Config, traces: Option<Exporter>) -> Result<()> {
     raise_open_file_limit()?;
+    // Whoever has started the daemon may have left descriptors open, which no unpacker must get.
+    linux::sys::process::close_descriptors_at_exec().context("protect inherited descriptors")?;
+    linux::sys::memory::keep_large_allocations_apart();
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
     let flavours = config.flavours()?;
@@ -179,8 +182,12 @@ fn open_services(
         0 => None,
         bytes => Some(Quotas::new(&dirs.pods(), bytes)?),
     };
-    let launcher = Launcher::new(config.launcher, &dirs.binaries(), rootless.clone())?;
-    let images = open_images(config, dirs)?;
+    let launcher = Arc::new(Launcher::new(
+        config.launcher,
+        &dirs.binaries(),
+        rootless.clone(),
+    )?);
+    let images = open_images(config, dirs, launcher.clone())?;
     let cni = Cni::new(
         config.cni_conf_dir.clone(),
         config.cni_bin_dirs.clone(),
@@ -197,7 +204,6 @@ fn open_services(
             .warn_of_missing_controllers(config.ignore_limits);
     }
 
-    let launcher = Arc::new(launcher);
     let cni = Arc::new(cni);
     let bundles = Arc::new(bundles);
     let flavours = Arc::new(flavours);
@@ -239,10 +245,15 @@ fn open_services(
     })
 }
 
-fn open_images(config: &Config, dirs: &Directories) -> Result<Arc<Images>> {
+fn open_images(
+    config: &Config,
+    dirs: &Directories,
+    launcher: Arc<Launcher>,
+) -> Result<Arc<Images>> {
     let pull_settings = PullSettings {
         config_dir: config.registry_config_dir.clone(),
         auth_file: config.registry_auth_file.clone(),
+        signature_policy: config.signature_policy.clone(),
         stall_timeout: Duration::from_secs(config.pull_stall_seconds.get().into()),
     };
     let stacking = if config.unpack_like_containerd {
@@ -256,6 +267,7 @@ fn open_images(config: &Config, dirs: &Directories) -> Result<Arc<Images>> {
         &dirs.damaged(),
         pull_settings,
         stacking,
+        launcher,
     )
 }
 
@@ -279,7 +291,6 @@ fn bundle_policy(config: &Config, rootless: Option<&Rootless>) -> bundle::Policy
     }
 }
 
-/// Tells the log and systemd that the daemon is serving.
 /// Warns of mistakes in the files that are read only at a later request. They can be mended without
 /// a restart, so they do not stop the daemon.
 fn warn_of_bad_files(config: &Config) {
@@ -294,8 +305,14 @@ fn warn_of_bad_files(config: &Config) {
     {
         tracing::warn!("use registry-auth-file: {error:#}");
     }
+    if let Some(file) = &config.signature_policy
+        && let Err(error) = SignaturePolicy::check_file(file)
+    {
+        tracing::warn!("{error:#}");
+    }
 }
 
+/// Tells the log and systemd that the daemon is serving.
 fn report_ready(config: &Config, services: &Services) {
     let launcher = if services.launcher.uses_systemd() {
         "systemd"

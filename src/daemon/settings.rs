@@ -98,6 +98,9 @@ pub struct Settings {
     /// The node's own logins for registries and mirrors, in the format of Docker's config.json
     #[arg(long, value_name = "FILE")]
     pub(super) registry_auth_file: Option<PathBuf>,
+    /// Allow only the images that this file allows, in the format of containers-policy.json
+    #[arg(long, value_name = "FILE")]
+    pub(super) signature_policy: Option<PathBuf>,
     /// Give up on a connection to a registry that brings less than 64 KiB in this long [default: 60]
     #[arg(long, value_name = "SECONDS")]
     pub(super) pull_stall_seconds: Option<NonZeroU32>,

@@ -27,7 +27,7 @@ impl Digest {
     pub fn of_stream(stream: impl Read) -> io::Result<Self> {
         let mut hashing = Verifying::new(stream, &Self::of(&[]));
         io::copy(&mut hashing, &mut io::sink())?;
-        Ok(Self::from_hash(hashing.hash.finish()))
+        Ok(Self::from_hash(hashing.check.hash.finish()))
     }
 
     fn from_hash(hash: aws_lc_rs::digest::Digest) -> Self {
@@ -43,10 +43,15 @@ impl Digest {
         self.0.split_once(':').map_or("", |(_, hex)| hex)
     }
 
+    /// Returns the name of the algorithm, such as `sha256`.
+    pub fn algorithm_name(&self) -> &str {
+        self.0.split_once(':').map_or("", |(name, _)| name)
+    }
+
     fn algorithm(&self) -> &'static Algorithm {
-        match self.0.split_once(':') {
-            Some(("sha384", _)) => &SHA384,
-            Some(("sha512", _)) => &SHA512,
+        match self.algorithm_name() {
+            "sha384" => &SHA384,
+            "sha512" => &SHA512,
             _ => &SHA256,
         }
     }
@@ -107,11 +112,36 @@ impl fmt::Display for Digest {
     }
 }
 
+/// Checks content against a digest, a piece at a time.
+pub struct Check {
+    hash: Context,
+    expected: Digest,
+}
+
+impl Check {
+    /// Starts to hash with the algorithm of `expected`.
+    pub fn new(expected: &Digest) -> Self {
+        Self {
+            hash: Context::new(expected.algorithm()),
+            expected: expected.clone(),
+        }
+    }
+
+    /// Hashes the next piece.
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.hash.update(bytes);
+    }
+
+    /// Fails with `DataLoss` unless the whole has the expected digest.
+    pub fn finish(self) -> Result<()> {
+        self.expected.compare(self.hash.finish())
+    }
+}
+
 /// A reader that hashes what passes through it.
 pub struct Verifying<R> {
     inner: R,
-    hash: Context,
-    expected: Digest,
+    check: Check,
 }
 
 impl<R: Read> Verifying<R> {
@@ -119,22 +149,21 @@ impl<R: Read> Verifying<R> {
     pub fn new(inner: R, expected: &Digest) -> Self {
         Self {
             inner,
-            hash: Context::new(expected.algorithm()),
-            expected: expected.clone(),
+            check: Check::new(expected),
         }
     }
 
     /// Reads the rest, and fails with `DataLoss` unless the whole has the expected digest.
     pub fn finish(mut self) -> Result<()> {
         io::copy(&mut self, &mut io::sink())?;
-        self.expected.compare(self.hash.finish())
+        self.check.finish()
     }
 }
 
 impl<R: Read> Read for Verifying<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.inner.read(buffer)?;
-        self.hash.update(&buffer[..length]);
+        self.check.add(&buffer[..length]);
         Ok(length)
     }
 }

@@ -50,6 +50,8 @@ pub struct Descriptor {
     pub urls: Vec<String>,
     /// The content itself, in base64.
     pub data: String,
+    /// Its values are read only where they are used, so that a bad one does no harm.
+    pub annotations: Option<Value>,
 }
 
 /// One of an index's manifests. Its fields are checked only if it is chosen, so that a bad entry
@@ -62,6 +64,8 @@ pub struct IndexEntry {
     size: i64,
     data: String,
     platform: Option<Platform>,
+    /// What kind of thing the manifest holds, if it is not an image.
+    pub artifact_type: String,
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -75,6 +79,7 @@ impl IndexEntry {
             size: self.size.try_into().unwrap_or(0),
             urls: Vec::new(),
             data: self.data.clone(),
+            annotations: None,
         })
     }
 }

@@ -1,10 +1,13 @@
 //! Fuzz targets, which assert what must hold whatever an image contains.
 
+use std::io::Cursor;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use linux::paths::open_subdir;
+use rustix::fs::CWD;
 
-use super::unpack::{LowerLayers, Stacking, unpack};
+use super::unpack::{Expected, LowerLayers, Stacking, unpack};
 use super::view::Merged;
 use super::{Accounts, Digest, Principal, Reference};
 use crate::support::{disk, id, tree};
@@ -73,15 +76,14 @@ fn unpack_archives(blocks: &[Vec<u8>]) -> Result<()> {
         let archive = archive_blocks.concat();
         let before = fingerprints(&stack, &outside)?;
         let target = scratch.join(stack.len().to_string());
-        let below = &mut lower;
-        let unpacked = unpack(
-            archive.as_slice(),
-            None,
-            &Digest::of(&archive),
-            &target,
-            Stacking::InOrder,
-            move || Ok(below),
-        );
+        std::fs::create_dir(&target)?;
+        let expected = Expected {
+            blob_digest: None,
+            diff_id: Digest::of(&archive),
+            stacking: Stacking::InOrder,
+        };
+        let root = open_subdir(CWD, &target)?;
+        let unpacked = unpack(Cursor::new(archive), &expected, root, &mut lower);
 
         assert_eq!(fingerprints(&stack, &outside)?, before);
         assert_eq!(disk::list(&scratch)?.len(), stack.len() + 2);
@@ -89,7 +91,7 @@ fn unpack_archives(blocks: &[Vec<u8>]) -> Result<()> {
             break;
         }
 
-        lower.push(target.clone());
+        lower.push(open_subdir(CWD, &target)?);
         stack.push(target);
         let _ = Merged::root(stack.iter().cloned())?.open_file(Path::new("etc/passwd"));
     }

@@ -3,7 +3,6 @@
 mod accounts;
 mod digest;
 mod document;
-mod download;
 pub mod fuzzing;
 mod layers;
 mod platform;
@@ -17,7 +16,9 @@ mod sample;
 mod stack;
 mod store;
 mod transfer;
+mod trust;
 mod unpack;
+pub mod unpacker;
 mod view;
 mod walk;
 
@@ -31,4 +32,5 @@ pub use reference::Reference;
 pub use registry::{Credentials, Settings as PullSettings, docker_config};
 pub use store::{Image, ImageEntry, Images, Shares};
 pub use transfer::Changes;
+pub use trust::{SignaturePolicy, Untrusted};
 pub use unpack::Stacking;

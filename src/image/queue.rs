@@ -1,4 +1,4 @@
-//! Limits how many pulls fetch layers at once, since each such layer takes a thread and buffers.
+//! Limits how many pulls fetch layers at once, since each takes a process and buffers.
 //!
 //! The limit is on whole pulls. One on layers could deadlock, because a layer waits for those below
 //! it, which might then never get their turn.

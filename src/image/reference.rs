@@ -29,6 +29,11 @@ pub enum Version {
 }
 
 impl Reference {
+    /// Returns `REGISTRY/REPOSITORY`.
+    pub fn full_repository(&self) -> String {
+        format!("{}/{}", self.registry, self.repository)
+    }
+
     /// Returns the name of `digest` in the same repository.
     pub fn at(&self, digest: Digest) -> Self {
         Self {

@@ -51,6 +51,15 @@ impl Merged {
         Ok(Self(dirs))
     }
 
+    /// Does the same for layers whose directories are open.
+    pub fn of_open_layers(layers: &[OwnedFd]) -> io::Result<Self> {
+        let mut dirs = Vec::new();
+        for layer in layers.iter().rev() {
+            dirs.push(Rc::new(open_subdir(layer, ".")?));
+        }
+        Ok(Self(dirs))
+    }
+
     /// Returns the topmost real directory, which supplies the attributes. The root of an empty
     /// stack has none.
     pub fn top(&self) -> Option<&OwnedFd> {

@@ -163,6 +163,15 @@ impl Launcher {
         }
     }
 
+    /// Moves a child of the daemon into the slice for pulls, which gives way to pods. It does
+    /// nothing unless the system's own systemd launches the pods.
+    pub async fn move_to_pulls_slice(&self, pid: u32) -> Result<()> {
+        match &self.systemd {
+            Some(systemd) if self.rootless.is_none() => systemd.move_to_pulls_slice(pid).await,
+            _ => Ok(()),
+        }
+    }
+
     /// Has systemd forget the unit of the pod that has this cgroup, once its processes are gone.
     pub async fn release(&self, cgroup: &str) -> Result<()> {
         match &self.systemd {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use cgroups_rs::systemd::utils::expand_slice;
 use protocol::bail_with_code;
 use serde::Serialize;
@@ -29,6 +29,11 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// flight.
 const CALLS_AT_ONCE: usize = 16;
 const NO_SUCH_UNIT: &str = "org.freedesktop.systemd1.NoSuchUnit";
+const UNIT_EXISTS: &str = "org.freedesktop.systemd1.UnitExists";
+/// A dash would put this slice inside another, and it must compete with kubelet's directly.
+const PULLS_SLICE: &str = "nacelle_pulls.slice";
+/// The slice's weight for processors and disks. systemd's default is 100.
+const PULLS_WEIGHT: u64 = 20;
 
 /// A client of systemd. It connects on its first call.
 pub struct Systemd {
@@ -135,13 +140,38 @@ impl Systemd {
             // they shut down.
             ("After", vec!["network.target", "remote-fs.target"].into()),
         ];
-        let auxiliary: &[(&str, &[(&str, Value<'_>)])] = &[];
-
-        let arguments = (unit, "fail", &properties[..], auxiliary);
-        self.call("StartTransientUnit", &arguments)
-            .await
-            .with_context(|| format!("start the unit {unit}"))?;
+        let is_new = self.start_unit(unit, &properties).await?;
+        ensure!(is_new, "the unit {unit} exists already");
         Ok(())
+    }
+
+    /// Puts a process in a scope of its own in the slice for pulls, which is created if need be.
+    pub async fn move_to_pulls_slice(&self, pid: u32) -> Result<()> {
+        let slice = [
+            ("Description", "nacelle's image pulls".into()),
+            ("CPUWeight", PULLS_WEIGHT.into()),
+            ("IOWeight", PULLS_WEIGHT.into()),
+        ];
+        self.start_unit(PULLS_SLICE, &slice).await?;
+
+        let scope = [
+            ("Description", "nacelle unpacks a layer".into()),
+            ("Slice", PULLS_SLICE.into()),
+            ("PIDs", vec![pid].into()),
+            ("CollectMode", "inactive-or-failed".into()),
+        ];
+        let unit = format!("nacelle-unpack-{pid}.scope");
+        self.start_unit(&unit, &scope).await?;
+        Ok(())
+    }
+
+    /// Creates a transient unit and queues its start. Returns false if it exists already.
+    async fn start_unit(&self, unit: &str, properties: &[(&str, Value<'_>)]) -> Result<bool> {
+        let auxiliary: &[(&str, &[(&str, Value<'_>)])] = &[];
+        let arguments = (unit, "fail", properties, auxiliary);
+        self.call("StartTransientUnit", &arguments, UNIT_EXISTS)
+            .await
+            .with_context(|| format!("start the unit {unit}"))
     }
 
     /// Stops a pod's unit, and returns once systemd has forgotten it.
@@ -157,8 +187,10 @@ impl Systemd {
     /// systemd report every change of every unit.
     async fn stop_until_gone(&self, unit: &str) -> Result<()> {
         let mut pause = Duration::from_millis(1);
-        while self.call("GetUnit", &(unit,)).await?
-            && self.call("StopUnit", &(unit, "replace")).await?
+        while self.call("GetUnit", &(unit,), NO_SUCH_UNIT).await?
+            && self
+                .call("StopUnit", &(unit, "replace"), NO_SUCH_UNIT)
+                .await?
         {
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(500));
@@ -166,12 +198,17 @@ impl Systemd {
         Ok(())
     }
 
-    /// Calls a method of systemd's manager. Returns false if there is no such unit.
-    async fn call(&self, method: &str, arguments: &(impl Serialize + DynamicType)) -> Result<bool> {
+    /// Calls a method of systemd's manager. Returns false if it answers with the error `expected`.
+    async fn call(
+        &self,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+        expected: &str,
+    ) -> Result<bool> {
         let _permit = self.calls.acquire().await?;
         match timeout(CALL_TIMEOUT, self.call_with_retry(method, arguments)).await {
             Ok(Ok(_)) => Ok(true),
-            Ok(Err(zbus::Error::MethodError(name, ..))) if name == NO_SUCH_UNIT => Ok(false),
+            Ok(Err(zbus::Error::MethodError(name, ..))) if name == expected => Ok(false),
             Ok(Err(error)) => bail_with_code!(Unknown, "call systemd: {error}"),
             Err(_) => bail_with_code!(
                 DeadlineExceeded,

@@ -11,11 +11,13 @@ use super::plan::Plan;
 use super::rules::{Rule, explain_rest};
 use super::source::{Source, read_table};
 use crate::bundle::count_hook_files;
+use crate::image::SignaturePolicy;
 use crate::image::docker_config::read_node_logins;
 use crate::support::disk;
 
 const RUNTIMES: [&str; 3] = ["crio", "runtime", "runtimes"];
 const BUILT_IN: &str = "crun";
+const DEFAULT_POLICY: &str = "/etc/containers/policy.json";
 const DEFAULT_HOOKS_DIR: &str = "/usr/share/containers/oci/hooks.d";
 const NRI_KEYS: nri::Keys = nri::Keys {
     table: ["crio", "nri"],
@@ -45,8 +47,8 @@ const RULES: &[Rule] = &[
         "Only a pod with hostUsers: false gets a user namespace."),
     Rule::new(LessStrict, "crio.runtime.pids_limit",
         "Set kubelet's podPidsLimit.").unless(&["-1", "0"]),
-    Rule::new(LessStrict, "crio.image.signature_policy crio.image.signature_policy_dir",
-        "Images' signatures are not checked."),
+    Rule::new(LessStrict, "crio.image.signature_policy_dir",
+        "One signature policy applies to all namespaces."),
 
     Rule::new(Lost, "crio.root",
         "nacelle keeps its images in /var/lib/nacelle. To use the same disk, set root.")
@@ -126,6 +128,7 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
     translate_handlers(&mut source, plan)?;
     translate_hooks(&mut source, plan)?;
     translate_logins(&mut source, plan)?;
+    translate_signature_policy(&mut source, plan)?;
     let has_nri = is_on_unless_disabled(&mut source, &["crio", "nri", "enable_nri"])?;
     nri::translate(&mut source, &NRI_KEYS, has_nri, plan)?;
 
@@ -141,11 +144,6 @@ pub fn translate(mut source: Source, plan: &mut Plan) -> Result<()> {
         "crio.runtime.default_sysctls".into(),
         LessStrict,
         "Any user in a pod can send pings, and listen on ports below 1024.",
-    );
-    plan.remark(
-        "/etc/containers/policy.json".into(),
-        LessStrict,
-        "It is not read, so images' signatures are not checked.",
     );
     plan.remark(
         "/etc/containers/registries.conf".into(),
@@ -236,6 +234,31 @@ fn translate_logins(source: &mut Source, plan: &mut Plan) -> Result<()> {
             plan.remark(setting.name(), Lost, &explanation);
         }
     }
+    Ok(())
+}
+
+/// Carries over the signature policy, even one that cannot be read. Pulls must fail rather than go
+/// unchecked.
+fn translate_signature_policy(source: &mut Source, plan: &mut Plan) -> Result<()> {
+    let name = "crio.image.signature_policy";
+    let file = match source.take_value::<String>(name)? {
+        Some(file) => file,
+        None if Path::new(DEFAULT_POLICY).exists() => DEFAULT_POLICY.into(),
+        None => return Ok(()),
+    };
+    match SignaturePolicy::check_file(Path::new(&file)) {
+        Ok(uncheckable) if uncheckable.is_empty() => {}
+        Ok(uncheckable) => {
+            let parts = Vec::from_iter(uncheckable).join(", ");
+            let explanation = format!("Images for which {file} asks for {parts} are refused.");
+            plan.remark(name.into(), Lost, &explanation);
+        }
+        Err(error) => {
+            let explanation = format!("Pulls will fail until this is mended: {error:#}");
+            plan.remark(name.into(), Lost, &explanation);
+        }
+    }
+    plan.set("signature-policy", file);
     Ok(())
 }
 

@@ -53,6 +53,17 @@ pub struct ImageName {
     pub as_written: String,
 }
 
+impl ImageName {
+    /// Returns the name as it was written, if the caller has said that.
+    pub fn most_telling(&self) -> &str {
+        if self.as_written.is_empty() {
+            &self.reference
+        } else {
+            &self.as_written
+        }
+    }
+}
+
 /// The value of an environment variable, which need not be UTF-8.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]

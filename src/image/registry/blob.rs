@@ -1,29 +1,25 @@
-//! Downloads a blob of known size, and resumes after a broken connection.
+//! Downloads a blob of known size in order, and resumes after a broken connection.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use protocol::error::{Code, code_of};
 use protocol::{bail_with_code, error_with_code};
-use reqwest::header::{ACCEPT, CONTENT_RANGE, HeaderMap, HeaderValue, RANGE};
-use reqwest::{Response, StatusCode, Url};
 
-use super::body::Body;
-use super::endpoint::Endpoint;
-use super::retry::Fallback;
+use super::connection::{Connection, Wanted};
+use super::read_ahead::{PART_SIZE, ReadAhead};
 use super::stall::StallDetector;
-use super::{Purpose, Registry, Source};
+use super::{Purpose, Registry};
 use crate::image::document::Descriptor;
 
 /// How many times in a row each host may fail without the download making progress.
 const MAX_FAILURES: usize = 4;
 const RESTART_PAUSE: Duration = Duration::from_secs(3);
-/// How many of a descriptor's `urls` are tried.
-const MAX_URLS: usize = 8;
+/// A smaller blob is not fetched in parts.
+const LARGE_BLOB: u64 = 2 * PART_SIZE;
 
 /// The download of one blob, which may take several connections and hosts.
 pub struct Blob {
@@ -37,25 +33,7 @@ pub struct Blob {
     /// How many bytes had been delivered at the first of those failures.
     delivered_at_first_failure: u64,
     connection: Option<Connection>,
-}
-
-struct Connection {
-    source: Arc<Source>,
-    body: Body,
-    /// How many bytes had been delivered when the connection was opened.
-    opened_at: u64,
-    /// How many of the next bytes were delivered before. A server may ignore the requested range.
-    repeated: u64,
-}
-
-impl Connection {
-    /// Removes the bytes that were delivered before from the start of `chunk`.
-    fn skip_repeated(&mut self, chunk: &mut Bytes) {
-        let repeated = usize::try_from(self.repeated).unwrap_or(usize::MAX);
-        let skipped = repeated.min(chunk.len());
-        chunk.advance(skipped);
-        self.repeated -= skipped as u64;
-    }
+    read_ahead: ReadAhead,
 }
 
 impl Blob {
@@ -69,6 +47,7 @@ impl Blob {
             failures: 0,
             delivered_at_first_failure: 0,
             connection: None,
+            read_ahead: ReadAhead::default(),
         }
     }
 
@@ -84,10 +63,19 @@ impl Blob {
         }
 
         while self.delivered < size {
+            if self.connection.is_none() {
+                self.read_ahead.fill_window(self.delivered);
+                if let Some(part) = self.read_ahead.take(self.delivered).await {
+                    self.delivered += part.len() as u64;
+                    return Ok(Some(part));
+                }
+            }
+
             let mut connection = match self.connection.take() {
                 Some(connection) => connection,
                 None => self.connect().await?,
             };
+            self.read_ahead.fill_window(connection.range.end);
             let mut chunk = match self.stall_detector.chunk(&mut connection.body).await {
                 Ok(Some(chunk)) => chunk,
                 Ok(None) => {
@@ -104,10 +92,12 @@ impl Blob {
                     continue;
                 }
             };
-            connection.skip_repeated(&mut chunk);
-            self.connection = Some(connection);
-
+            connection.trim(&mut chunk, self.delivered);
             self.delivered += chunk.len() as u64;
+            if self.delivered < connection.range.end {
+                self.connection = Some(connection);
+            }
+
             if self.delivered > size {
                 bail_with_code!(
                     DataLoss,
@@ -125,8 +115,15 @@ impl Blob {
     async fn connect(&mut self) -> Result<Connection> {
         loop {
             let start = Instant::now();
-            match open(&self.registry, &self.descriptor, self.delivered).await {
+            let wanted = Wanted {
+                registry: &self.registry,
+                descriptor: &self.descriptor,
+                from: self.delivered,
+                to: self.end_of_next_part(),
+            };
+            match wanted.open().await {
                 Ok(connection) => {
+                    self.read_ahead.set_location(connection.location.clone());
                     if self.delivered > 0 {
                         // Reconnecting counts as waiting, or a server could send a few bytes on
                         // each connection and never stall. It counts for at most half of the
@@ -140,20 +137,41 @@ impl Blob {
                 // downloaded.
                 Err(error) if self.delivered > 0 && code_of(&error) == Code::Unavailable => {
                     if !self.count_failure() {
+                        self.registry.parallelism.note_failure(&error);
                         return Err(error);
                     }
                     tokio::time::sleep(RESTART_PAUSE).await;
                 }
-                Err(error) => return Err(error),
+                Err(error) => {
+                    self.registry.parallelism.note_failure(&error);
+                    return Err(error);
+                }
             }
         }
     }
 
+    /// Returns where the next connection is to end, or `None` if it is to bring the whole rest.
+    fn end_of_next_part(&self) -> Option<u64> {
+        let size = self.descriptor.size;
+        let is_worth_it = size > LARGE_BLOB
+            && self.descriptor.urls.is_empty()
+            && self.registry.parallelism.is_on()
+            && !self.read_ahead.has_given_up();
+        if !is_worth_it {
+            return None;
+        }
+        let one_part = size.min(self.delivered + PART_SIZE);
+        Some(self.read_ahead.start().unwrap_or(one_part))
+    }
+
     /// Handles a connection that has ended early. Returns `cause` if the download must give up.
     fn recover(&mut self, connection: &Connection, cause: anyhow::Error) -> Result<()> {
+        if connection.location.is_some() {
+            self.read_ahead.count_failure();
+        }
         if self.stall_detector.has_stalled() {
             self.stall_detector = StallDetector::new(self.registry.stall_timeout);
-        } else if self.delivered > connection.opened_at {
+        } else if self.delivered > connection.range.start {
             return Ok(());
         }
 
@@ -185,103 +203,4 @@ pub fn inline_content(descriptor: &Descriptor) -> Option<Vec<u8>> {
         return None;
     }
     Some(content)
-}
-
-/// Requests the blob from the offset `from` on, trying each host in turn.
-async fn open(registry: &Registry, descriptor: &Descriptor, from: u64) -> Result<Connection> {
-    let accept = match HeaderValue::from_str(&format!("{}, */*", descriptor.media_type)) {
-        Ok(value) if !descriptor.media_type.is_empty() => value,
-        _ => HeaderValue::from_static("*/*"),
-    };
-    let mut headers = HeaderMap::from_iter([(ACCEPT, accept)]);
-    if from > 0 {
-        headers.insert(RANGE, format!("bytes={from}-").parse()?);
-    }
-
-    registry
-        .try_each_host(Purpose::Pull, |source, fallback| {
-            open_at(source.clone(), descriptor, &headers, from, fallback)
-        })
-        .await
-}
-
-/// Requests the blob from one host. `headers` already ask for the range that starts at `from`.
-async fn open_at(
-    source: Arc<Source>,
-    descriptor: &Descriptor,
-    headers: &HeaderMap,
-    from: u64,
-    fallback: Fallback,
-) -> Result<Connection> {
-    let response = request(&source.endpoint, descriptor, headers, fallback).await?;
-    let start = first_byte(&response, from)?;
-
-    // A storage service may label a gzip layer as encoded, though it sends the blob's own
-    // bytes.
-    let has_exact_length = response.content_length() == Some(descriptor.size - start);
-    let body = if has_exact_length {
-        Body::raw(response)
-    } else {
-        Body::decoded(response)?
-    };
-
-    source.has_sent_blob.store(true, Relaxed);
-    Ok(Connection {
-        source,
-        body,
-        opened_at: from,
-        repeated: from - start,
-    })
-}
-
-/// Requests the blob from the host, and failing that from the descriptor's own URLs, if the
-/// operator allows them.
-async fn request(
-    endpoint: &Endpoint,
-    descriptor: &Descriptor,
-    headers: &HeaderMap,
-    fallback: Fallback,
-) -> Result<Response> {
-    let blob_url = endpoint.url_of(&format!("blobs/{}", descriptor.digest))?;
-    let mut outcome = endpoint.get(&blob_url, headers, fallback).await;
-
-    let foreign_urls = descriptor
-        .urls
-        .iter()
-        .filter_map(|url| url.parse::<Url>().ok())
-        .filter(|url| matches!(url.scheme(), "http" | "https"))
-        .take(MAX_URLS);
-    for url in foreign_urls {
-        let Err(error) = outcome else { break };
-        if !endpoint.host().fetches_foreign_layers {
-            return Err(error.context(
-                "its `urls` are fetched only with `foreign_layers = true` in hosts.toml",
-            ));
-        }
-        outcome = endpoint
-            .for_foreign_url(&url)
-            .get(&url, headers, fallback)
-            .await
-            .with_context(|| format!("fetch it from {}", url.origin().ascii_serialization()));
-    }
-    outcome
-}
-
-/// Returns the offset in the blob at which the response begins.
-fn first_byte(response: &Response, asked: u64) -> Result<u64> {
-    match content_range_start(response) {
-        Some(first) if first > asked => bail_with_code!(
-            Unavailable,
-            "it sent from byte {first}, and not from {asked}"
-        ),
-        Some(first) => Ok(first),
-        None if response.status() == StatusCode::PARTIAL_CONTENT => Ok(asked),
-        None => Ok(0),
-    }
-}
-
-fn content_range_start(response: &Response) -> Option<u64> {
-    let range = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
-    let (first, _) = range.strip_prefix("bytes ")?.split_once('-')?;
-    first.parse().ok()
 }

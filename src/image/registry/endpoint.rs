@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -39,6 +39,7 @@ pub struct Endpoint {
     /// held while a token is fetched, so that the layers of a pull share one token.
     logins: Mutex<HashMap<String, Login>>,
     demotions: AtomicUsize,
+    has_used_credentials: AtomicBool,
 }
 
 /// The answer to a server's challenge.
@@ -77,6 +78,7 @@ impl Endpoint {
             node_logins: Vec::new(),
             logins: Mutex::default(),
             demotions: 0.into(),
+            has_used_credentials: false.into(),
         }
     }
 
@@ -96,6 +98,8 @@ impl Endpoint {
             ..self.host().clone()
         };
         let credentials = if self.credentials.belong_to(url, &self.reference.registry) {
+            self.has_used_credentials
+                .fetch_or(!self.credentials.is_empty(), Relaxed);
             &self.credentials
         } else {
             &Credentials::default()
@@ -121,6 +125,13 @@ impl Endpoint {
     /// Returns how often [`Self::demote`] has been called.
     pub fn demotions(&self) -> usize {
         self.demotions.load(Relaxed)
+    }
+
+    /// Returns whether the host's answers may depend on a login, a header or a client certificate.
+    pub fn has_shown_secrets(&self) -> bool {
+        let host = self.host();
+        let is_configured = !host.headers.is_empty() || !host.client_pairs.is_empty();
+        is_configured || self.has_used_credentials.load(Relaxed)
     }
 
     /// Returns the URL of `path`, which is relative to the repository.
@@ -150,6 +161,13 @@ impl Endpoint {
         } else {
             Err(self.status_error(response).await)
         }
+    }
+
+    /// Sends a GET with the logins that this pull has, and returns the response, whatever its status.
+    pub async fn get_once(&self, url: &Url, headers: &HeaderMap) -> Result<Response> {
+        let sent = self.follow_redirects(&Method::GET, url.clone(), headers, Fallback::Available);
+        let (response, _) = sent.await.map_err(transport::network_error)?;
+        Ok(response)
     }
 
     /// Sends a request, logging in and retrying as needed. Returns the last response, whatever its
@@ -356,6 +374,9 @@ impl Endpoint {
                 InvalidArgument,
                 "it wants a login, and auth is not user:password in base64"
             );
+        }
+        if !credentials.is_empty() {
+            self.has_used_credentials.store(true, Relaxed);
         }
         let login = if let Some(token) = &credentials.registry_token {
             Login::permanent(bearer_header(token)?)

@@ -6,13 +6,18 @@
 mod blob;
 mod body;
 mod challenge;
+mod connection;
 mod credentials;
 mod dns;
 pub mod docker_config;
 mod endpoint;
 mod hosts;
 mod hosts_file;
+mod parallel;
 mod proxy;
+mod range;
+mod read_ahead;
+mod referrers;
 mod resolve;
 mod retry;
 mod stall;
@@ -26,15 +31,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub use blob::Blob;
 pub use credentials::Credentials;
 use parking_lot::Mutex;
 use protocol::bail_with_code;
 use protocol::error::{Code, ContextWithCode, Failure, code_of};
+use reqwest::Method;
+use reqwest::header::{CONTENT_LENGTH, HeaderMap};
 pub use resolve::Resolved;
 
 use self::endpoint::Endpoint;
+use self::parallel::Parallelism;
 use self::retry::Fallback;
 use super::document::{self, Descriptor};
 use super::reference::Reference;
@@ -45,6 +53,8 @@ pub struct Settings {
     pub config_dir: PathBuf,
     /// The file with the node's own logins, which is read for each pull.
     pub auth_file: Option<PathBuf>,
+    /// The file that says which images are allowed, which is read for each pull and each new app.
+    pub signature_policy: Option<PathBuf>,
     /// How long a transfer may stall before it fails. kubelet sets no deadline on a pull.
     pub stall_timeout: Duration,
 }
@@ -58,6 +68,7 @@ pub struct Registry {
     /// Why the registry's `hosts.toml` is not in use.
     config_error: Option<String>,
     stall_timeout: Duration,
+    pub parallelism: Parallelism,
 }
 
 /// One host, and whether it can still be trusted to send blobs.
@@ -65,6 +76,8 @@ struct Source {
     endpoint: Endpoint,
     has_sent_blob: AtomicBool,
     is_corrupt: AtomicBool,
+    /// This is cleared when the host answers the request for a part of a blob in any other way.
+    serves_parts: AtomicBool,
 }
 
 /// What a host is asked for, which its `capabilities` must allow.
@@ -107,6 +120,7 @@ impl Registry {
                 endpoint,
                 has_sent_blob: false.into(),
                 is_corrupt: false.into(),
+                serves_parts: true.into(),
             }));
         }
 
@@ -118,6 +132,7 @@ impl Registry {
             sources,
             current: Mutex::new(first),
             config_error: config.error,
+            parallelism: Parallelism::default(),
             stall_timeout: settings.stall_timeout,
         })
     }
@@ -143,8 +158,38 @@ impl Registry {
         self.current.lock().clone()
     }
 
-    /// Fetches an image's configuration and verifies its digest.
-    pub async fn config(self: &Arc<Self>, descriptor: &Descriptor) -> Result<Vec<u8>> {
+    /// Returns whether any host has been shown a secret, whether the caller's or the operator's.
+    pub fn has_shown_secrets(&self) -> bool {
+        let mut sources = self.sources.iter();
+        sources.any(|source| source.endpoint.has_shown_secrets())
+    }
+
+    /// Returns whether the registry says that this pull may have a blob.
+    pub async fn grants(&self, blob: &Descriptor) -> bool {
+        let ask = |source: &Arc<Source>, fallback| {
+            let source = source.clone();
+            async move {
+                let url = connection::blob_url(&source.endpoint, blob)?;
+                let headers = HeaderMap::new();
+                let answer = source.endpoint.send(Method::HEAD, &url, &headers, fallback);
+                let response = answer.await?;
+                // A 200 alone proves nothing, since a login page answers with that too.
+                let length = response.headers().get(CONTENT_LENGTH);
+                ensure!(response.status().is_success() && length == Some(&blob.size.into()));
+                Ok(())
+            }
+        };
+        self.try_each_host(Purpose::Pull, ask).await.is_ok()
+    }
+
+    /// Prepares the download of a layer.
+    pub fn layer(self: &Arc<Self>, descriptor: &Descriptor) -> Blob {
+        self.parallelism.note_layer();
+        Blob::new(self.clone(), descriptor)
+    }
+
+    /// Fetches a small blob, such as an image's configuration, and verifies its digest.
+    pub async fn small_blob(self: &Arc<Self>, descriptor: &Descriptor) -> Result<Vec<u8>> {
         if descriptor.size > document::MAX_SIZE {
             bail_with_code!(
                 FailedPrecondition,

@@ -60,7 +60,16 @@ impl Registry {
     }
 
     async fn document(&self, digest: Digest, media_type: &str) -> Result<Document> {
-        let version = &Version::Digest(digest);
+        self.named_document(&Version::Digest(digest), media_type)
+            .await
+    }
+
+    /// Fetches a document from any host that serves content. Such a host may lie about a tag.
+    pub(super) async fn named_document(
+        &self,
+        version: &Version,
+        media_type: &str,
+    ) -> Result<Document> {
         self.try_each_host(Purpose::Pull, |source, fallback| async move {
             let (_, document) = self
                 .fetch_from(&source.endpoint, version, media_type, fallback)

@@ -66,7 +66,7 @@ impl Images {
         format!("a layer of {}: {error:#}", names.join(", "))
     }
 
-    fn images_with(&self, layer: &Arc<Layer>) -> Vec<ImageEntry> {
+    pub(super) fn images_with(&self, layer: &Arc<Layer>) -> Vec<ImageEntry> {
         let mut entries = self.list();
         entries.retain(|entry| {
             let layers = &entry.image.layers;

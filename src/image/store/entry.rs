@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::image::Image;
 use crate::image::reference::Reference;
+use crate::image::trust::Evidence;
 
 /// An image and the names that it has at the moment.
 #[derive(Clone)]
@@ -17,6 +18,8 @@ pub struct ImageEntry {
     pub digests: Vec<String>,
     /// Whether garbage collection, including kubelet's, must leave the image alone.
     pub pinned: bool,
+    /// The signatures that were fetched for some of `digests`.
+    pub(super) evidence: Arc<BTreeMap<String, Evidence>>,
 }
 
 impl ImageEntry {
@@ -39,6 +42,18 @@ impl ImageEntry {
         (tag, digest)
     }
 
+    /// Returns all names, tags first.
+    pub(super) fn references(&self) -> Vec<Reference> {
+        let names = self.tags().chain(&self.digests);
+        names.filter_map(|name| name.parse().ok()).collect()
+    }
+
+    /// Returns whether the image has a name in the repository of `name`.
+    pub(super) fn is_from(&self, name: &Reference) -> bool {
+        let mut names = self.tags().chain(&self.digests);
+        names.any(|own| distance(own, name) < 2)
+    }
+
     /// Returns the first tag, or else the first digest, or else the ID.
     pub(super) fn display_name(&self) -> String {
         match self.tags().chain(&self.digests).next() {
@@ -58,8 +73,7 @@ fn distance(name: &str, wanted: &Reference) -> u8 {
     if name == wanted.to_string() {
         return 0;
     }
-    let repository = format!("{}/{}", wanted.registry, wanted.repository);
-    match name.strip_prefix(&repository) {
+    match name.strip_prefix(&wanted.full_repository()) {
         Some(rest) if rest.starts_with([':', '@']) => 1,
         _ => 2,
     }

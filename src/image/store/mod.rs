@@ -8,6 +8,7 @@ mod entry;
 mod image;
 mod loading;
 mod record;
+mod trusted;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -24,8 +25,11 @@ use super::layers::{CollectionPause, Layer, Layers};
 use super::progress::PullTracker;
 use super::queue::PullQueue;
 use super::reference::{Reference, Version};
+use super::trust::Evidence;
 use super::{Digest, PullSettings, Stacking};
+use crate::launch::Launcher;
 use crate::support::keyed_lock::KeyedLock;
+use crate::support::thread::outside_pool;
 use crate::support::tree::Usage;
 use crate::support::{blocking, disk, id};
 
@@ -34,6 +38,7 @@ pub struct Images {
     dir: PathBuf,
     pub(super) pull_settings: PullSettings,
     pub(super) stacking: Stacking,
+    pub(super) launcher: Arc<Launcher>,
     pub(super) layers: Layers,
     /// Keyed by registry, blob digest and chain ID. The holder of a lock fetches that layer for all
     /// who want it from the same registry and blob. Other pulls do not wait, or one slow image that
@@ -62,6 +67,7 @@ impl Images {
         damaged: &Path,
         pull_settings: PullSettings,
         stacking: Stacking,
+        launcher: Arc<Launcher>,
     ) -> Result<Arc<Self>> {
         let dir = root.join("images");
         let layers_dir = root.join("layers");
@@ -75,6 +81,7 @@ impl Images {
             dir,
             pull_settings,
             stacking,
+            launcher,
             layers,
             fetching: KeyedLock::default(),
             pulling: KeyedLock::default(),
@@ -153,8 +160,16 @@ impl Images {
         self.layers.dir()
     }
 
-    /// Returns what all layers together take on disk.
-    pub fn usage(&self) -> Usage {
+    /// Returns whether an image from the repository of `name` has the layer.
+    pub(super) fn is_in_repository(&self, layer: &Arc<Layer>, name: &Reference) -> bool {
+        let entries = self.images_with(layer);
+        entries.iter().any(|entry| entry.is_from(name))
+    }
+
+    /// Returns what all layers together take on disk. It first waits until the space of those that
+    /// have been removed is really free.
+    pub async fn usage(&self) -> Usage {
+        self.layers.wait_until_deleted().await;
         self.layers.usage()
     }
 
@@ -164,6 +179,7 @@ impl Images {
         image: impl Into<Arc<Image>>,
         reference: &Reference,
         digest: Option<Digest>,
+        evidence: Option<Evidence>,
     ) -> Result<Arc<Image>> {
         let image = image.into();
         let mut unread = self.writer.lock();
@@ -177,16 +193,21 @@ impl Images {
             tags: BTreeMap::new(),
             digests: Vec::new(),
             pinned: false,
+            evidence: Arc::default(),
         });
         let image = entry.image.clone();
 
         let name = reference.to_string();
         let is_new_tag =
             matches!(reference.version, Version::Tag(_)) && !entry.tags.contains_key(&name);
-        let new_digest = digest
-            .map(|digest| reference.at(digest).to_string())
-            .filter(|digest| !entry.digests.contains(digest));
-        if !is_new_tag && new_digest.is_none() {
+        let name_with_digest = digest.map(|digest| reference.at(digest).to_string());
+        let mut is_new_evidence = false;
+        if let Some((name, evidence)) = name_with_digest.clone().zip(evidence) {
+            let known = Arc::make_mut(&mut entry.evidence).entry(name).or_default();
+            is_new_evidence = known.merge(evidence);
+        }
+        let new_digest = name_with_digest.filter(|digest| !entry.digests.contains(digest));
+        if !is_new_tag && !is_new_evidence && new_digest.is_none() {
             return Ok(image);
         }
 
@@ -222,9 +243,10 @@ impl Images {
         Some(owner)
     }
 
-    /// Removes the image with all of its names. Its layers stay while apps use them.
+    /// Removes the image with all of its names. Its layers stay while apps use them. The files of
+    /// the others are deleted in the background, which takes seconds for a large image.
     pub async fn remove(self: Arc<Self>, name: String) -> Result<()> {
-        blocking(move || {
+        let deletion = blocking(move || {
             let mut unread = self.writer.lock();
             self.read_records(&mut unread);
             match self.find(&name)? {
@@ -232,9 +254,16 @@ impl Images {
                 None => unread.check_name(&name)?,
             }
             drop(unread);
-            self.collect_garbage()
+            self.layers.remove_unused()
         })
-        .await
+        .await?;
+
+        tokio::spawn(async {
+            if let Err(error) = outside_pool(|| deletion.run()).await {
+                tracing::warn!("{error:#}");
+            }
+        });
+        Ok(())
     }
 
     /// Sets whether garbage collection must leave the image alone.
@@ -262,7 +291,7 @@ impl Images {
 
     /// Deletes the layers that no image, app or pull holds.
     pub fn collect_garbage(&self) -> Result<()> {
-        self.layers.collect_garbage()
+        self.layers.remove_unused()?.run()
     }
 
     fn save(&self, entry: &ImageEntry) -> Result<()> {

@@ -12,6 +12,7 @@ use super::entry::ImageEntry;
 use super::image::{Image, find_layers};
 use crate::image::Digest;
 use crate::image::layers::Layers;
+use crate::image::trust::Evidence;
 use crate::support::{disk, text};
 
 /// The content of `images/ID.json`.
@@ -24,6 +25,8 @@ struct Record {
     /// The configuration's bytes, if they are not UTF-8. `config` is empty then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     config_base64: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    evidence: BTreeMap<String, Evidence>,
 }
 
 /// Writes the record of `entry` durably.
@@ -41,6 +44,7 @@ pub fn save(path: &Path, entry: &ImageEntry) -> Result<()> {
         pinned: entry.pinned,
         config,
         config_base64,
+        evidence: BTreeMap::clone(&entry.evidence),
     };
     disk::save(path, &record)
 }
@@ -65,6 +69,7 @@ fn to_entry(path: &Path, record: Record, layers: &Layers) -> Result<ImageEntry> 
         tags: record.tags,
         digests: record.digests,
         pinned: record.pinned,
+        evidence: Arc::new(record.evidence),
     })
 }
 

@@ -2,22 +2,30 @@
 //!
 //! Digests are verified and kept, so a pod can name an imported image by its original digest.
 
+use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures_util::{Stream, stream};
 use protocol::bail_with_code;
 use protocol::error::{Code, ContextWithCode};
 use serde::Deserialize;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 use super::NAME_ANNOTATIONS;
 use super::source::Source;
 use crate::image::document::{self, Config, Descriptor, Document, IndexEntry, Manifest};
+use crate::image::layers::{Origin, StagingDir};
 use crate::image::reference::{Reference, Version};
-use crate::image::stack::Stack;
-use crate::image::unpack::{LowerLayers, unpack};
-use crate::image::{Digest, Image, Images, Layer};
+use crate::image::stack::{Place, Stack};
+use crate::image::unpack::Expected;
+use crate::image::unpacker::Unpacking;
+use crate::image::{Digest, Image, Images};
 use crate::support::go;
+
+const CHUNK_SIZE: usize = 128 << 10;
 
 /// One image of the file.
 struct SavedImage {
@@ -76,55 +84,76 @@ impl Images {
         let config = Config::parse(&saved.config_json)?;
         config.expect_layers(saved.layers.len())?;
 
-        let mut stack = Stack::default();
+        let stack = Stack::default();
+        let mut layers = Vec::new();
+        // These stay until the end, since a higher layer may read them.
+        let mut staging_dirs = Vec::new();
         for (index, chain_id) in config.chain_ids().into_iter().enumerate() {
+            let place = stack.place(index);
+            if let Some(layer) = self.layer(&chain_id) {
+                Handle::current().block_on(place.fill(layer.files()))?;
+                layers.push(layer);
+                continue;
+            }
+
             let (file, digest) = &saved.layers[index];
-            let diff_id = &config.rootfs.diff_ids[index];
-            let layer = self
-                .import_layer(
-                    source,
-                    file,
-                    digest.as_ref(),
-                    diff_id,
-                    chain_id,
-                    &mut stack.lower,
-                )
+            let expected = Expected {
+                blob_digest: digest.clone(),
+                diff_id: config.rootfs.diff_ids[index].clone(),
+                stacking: self.stacking,
+            };
+            let staging = self.layers.stage_layer()?;
+            self.unpack_file(source, file, expected, &staging, place)
                 .with_context(|| format!("layer {file}"))?;
-            stack.push(layer);
+            layers.push(self.layers.publish(&staging, chain_id, Origin::default())?);
+            staging_dirs.push(staging);
         }
 
         for reference in &references {
             let config = Config::parse(&saved.config_json)?;
-            let image = Image::new(saved.config_json.clone(), config, stack.layers.clone());
-            self.add(image, reference, saved.digest.clone())?;
+            let image = Image::new(saved.config_json.clone(), config, layers.clone());
+            self.add(image, reference, saved.digest.clone(), None)?;
         }
         Ok(Digest::of(&saved.config_json))
     }
 
-    /// Unpacks the layer in `file`, unless the store has it already.
-    fn import_layer(
+    /// Unpacks the layer in `file`, and puts it in its place.
+    fn unpack_file(
         &self,
         source: &Source,
         file: &str,
-        digest: Option<&Digest>,
-        diff_id: &Digest,
-        chain_id: Digest,
-        below: &mut LowerLayers,
-    ) -> Result<Arc<Layer>> {
-        if let Some(layer) = self.layer(&chain_id) {
-            return Ok(layer);
-        }
-        let staging = self.layers.create_staging_dir()?;
-        unpack(
-            source.file(file)?,
-            digest,
-            diff_id,
-            &staging.files(),
-            self.stacking,
-            move || Ok(below),
-        )?;
-        self.layers.publish(staging, chain_id)
+        expected: Expected,
+        staging: &StagingDir,
+        place: Place<'_>,
+    ) -> Result<()> {
+        let blob = source.file(file)?;
+        let unpacking = Unpacking {
+            expected,
+            size: blob.limit(),
+            target: &staging.files(),
+            place,
+            launcher: &self.launcher,
+            cancel: &CancellationToken::new(),
+        };
+        Handle::current().block_on(async {
+            unpacking.run(chunks_of(blob)).await?;
+            place.fill(staging.files()).await
+        })
     }
+}
+
+/// Returns a file's content as a stream. Polling it blocks.
+fn chunks_of(file: impl Read) -> impl Stream<Item = Result<Bytes>> {
+    stream::try_unfold(file, |mut file| async {
+        let mut chunk = Vec::with_capacity(CHUNK_SIZE);
+        file.by_ref()
+            .take(CHUNK_SIZE as u64)
+            .read_to_end(&mut chunk)?;
+        if chunk.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some((chunk.into(), file)))
+    })
 }
 
 impl SavedImage {

@@ -49,7 +49,7 @@ impl Source {
         }
 
         io::copy(
-            &mut decompress(File::open(path)?, || Ok(()))?,
+            &mut decompress(File::open(path)?)?,
             &mut File::create_new(scratch)?,
         )?;
         let Ok(members) = list_members(scratch) else {
@@ -62,7 +62,7 @@ impl Source {
     }
 
     /// Opens one file of the saved image.
-    pub fn file(&self, name: &str) -> Result<impl Read + use<>> {
+    pub fn file(&self, name: &str) -> Result<io::Take<File>> {
         let opened = match self {
             Self::Directory(dir) => open_in_directory(dir, name),
             Self::Archive { path, members } => open_in_archive(path, members, name),
@@ -90,7 +90,8 @@ fn open_in_directory(dir: &Path, name: &str) -> Result<io::Take<File>> {
     let dir = paths::open_dir(dir)?;
     let resolved = paths::resolve(dir, Path::new(name))?;
     let file = File::open(paths::through_proc(&resolved))?;
-    Ok(file.take(u64::MAX))
+    let size = file.metadata()?.len();
+    Ok(file.take(size))
 }
 
 fn open_in_archive(

@@ -4,7 +4,7 @@
 //! reader cuts a PAX record short at a newline in the value.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -25,7 +25,7 @@ const MAX_HEADERS: u64 = 1 << 20;
 const MAX_PATH: usize = 4095;
 const MAX_ENTRIES: u64 = 10_000_000;
 /// The size limit of all of a layer's files and extended headers. Holes do not count.
-const MAX_UNPACKED: u64 = 256 << 30;
+pub const MAX_UNPACKED: u64 = 256 << 30;
 /// The latest time that Go can set. It counts nanoseconds in 64 bits, which last until the year
 /// 2262.
 const MAX_SECONDS: i64 = i64::MAX / 1_000_000_000;
@@ -44,7 +44,7 @@ pub enum Content<'a> {
     /// A regular file. `data` has the extents, one after another, and the rest of the file is
     /// holes.
     File {
-        data: &'a mut dyn Read,
+        data: &'a mut dyn BufRead,
         size: u64,
         extents: Vec<Extent>,
     },
@@ -55,13 +55,13 @@ pub enum Content<'a> {
 }
 
 /// Calls `add` for each entry of an uncompressed archive.
-pub fn read(stream: impl Read, add: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
+pub fn read(stream: impl BufRead, add: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
     read_at_most(MAX_ENTRIES, stream, add)
 }
 
 fn read_at_most(
     max_entries: u64,
-    mut stream: impl Read,
+    mut stream: impl BufRead,
     mut add: impl FnMut(Entry<'_>) -> Result<()>,
 ) -> Result<()> {
     let mut unpacked_bytes = 0_u64;
@@ -99,7 +99,7 @@ fn read_at_most(
 
 /// Passes one entry to `add`, and then moves the stream to the end of that entry's data.
 fn read_entry(
-    stream: &mut impl Read,
+    stream: &mut impl BufRead,
     header: &Header,
     records: &Records,
     name: &[u8],
@@ -225,7 +225,7 @@ fn content<'a>(
     records: &Records,
     name: &[u8],
     gnu_map: Option<sparse::Map>,
-    data: &'a mut io::Take<impl Read>,
+    data: &'a mut io::Take<impl BufRead>,
 ) -> Result<Option<Content<'a>>> {
     let link = records
         .get("linkpath")
@@ -263,7 +263,7 @@ fn content<'a>(
 fn file_content<'a>(
     records: &Records,
     gnu_map: Option<sparse::Map>,
-    data: &'a mut io::Take<impl Read>,
+    data: &'a mut io::Take<impl BufRead>,
 ) -> Result<Content<'a>> {
     let map = if let Some(map) = gnu_map {
         map

@@ -2,33 +2,20 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use anyhow::Result;
-use parking_lot::{Mutex, MutexGuard};
-
-use super::BUFFER_SIZE;
-
+const BUFFER_SIZE: usize = 128 << 10;
 /// The usual limit on a zstd window, 128 MiB. zstd exceeds it only when told to, as by `--long=28`.
 const USUAL_WINDOW_LOG: u8 = 27;
 /// The limit on a long window, 512 MiB, as in containerd.
 const LONG_WINDOW_LOG: u8 = 29;
-const MAX_FRAME_HEADER: u64 = 18;
-
-/// Lets only one decoder in the process have a long window at a time, since even a tiny layer can
-/// fill its whole window.
-static LONG_WINDOW: Mutex<()> = Mutex::new(());
+/// How many of a blob's first bytes tell its format and its window.
+pub const MAX_FRAME_HEADER: usize = 18;
 
 /// Returns a reader of the blob's plain content. The format is detected from the first bytes, since
 /// registries are full of layers with the wrong media type.
-///
-/// `prepare` is called before this waits for the `LONG_WINDOW` lock. It must wait for everything
-/// that the caller will need from other layers, since those may need the lock too.
-pub fn decompress<'a>(
-    mut blob: impl Read + 'a,
-    prepare: impl FnOnce() -> Result<()>,
-) -> Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(mut blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut head = Vec::new();
     blob.by_ref()
-        .take(MAX_FRAME_HEADER)
+        .take(MAX_FRAME_HEADER as u64)
         .read_to_end(&mut head)?;
     let rejoined = io::Cursor::new(head.clone()).chain(blob);
     let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER_SIZE, rejoined));
@@ -37,13 +24,7 @@ pub fn decompress<'a>(
         // gzip.
         [0x1f, 0x8b, 0x08, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         // zstd, with a long window.
-        [0x28, 0xb5, 0x2f, 0xfd, ..] if has_long_window(&head) => {
-            prepare()?;
-            Box::new(LongDecoder {
-                _guard: LONG_WINDOW.lock(),
-                decoder: zstd_decoder(whole, LONG_WINDOW_LOG)?,
-            })
-        }
+        _ if has_long_window(&head) => Box::new(zstd_decoder(whole, LONG_WINDOW_LOG)?),
         // zstd, which may start with a skippable frame.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd_decoder(whole, USUAL_WINDOW_LOG)?)
@@ -58,11 +39,11 @@ fn zstd_decoder<R: BufRead>(input: R, max_window_log: u8) -> io::Result<zstd::De
     Ok(decoder)
 }
 
-/// Returns whether the zstd frame that starts with `head` needs more than the usual window. See RFC
-/// 8878, 3.1.1.1.
-fn has_long_window(head: &[u8]) -> bool {
+/// Returns whether `head` starts a zstd frame that needs more than the usual window. See RFC 8878,
+/// 3.1.1.1.
+pub fn has_long_window(head: &[u8]) -> bool {
     const SINGLE_SEGMENT: u8 = 1 << 5;
-    let [_, _, _, _, flags, window, ..] = *head else {
+    let [0x28, 0xb5, 0x2f, 0xfd, flags, window, ..] = *head else {
         return false;
     };
     if flags & SINGLE_SEGMENT != 0 {
@@ -72,19 +53,6 @@ fn has_long_window(head: &[u8]) -> bool {
     }
     // The upper five bits are the window's logarithm less ten, and the others add eighths.
     window > (USUAL_WINDOW_LOG - 10) << 3
-}
-
-/// A zstd decoder that holds the `LONG_WINDOW` lock.
-struct LongDecoder<R> {
-    decoder: zstd::Decoder<'static, R>,
-    /// This field is last, so that the lock is released after the decoder's memory is freed.
-    _guard: MutexGuard<'static, ()>,
-}
-
-impl<R: BufRead> Read for LongDecoder<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.decoder.read(buffer)
-    }
 }
 
 #[cfg(test)]
@@ -108,23 +76,15 @@ mod tests {
     }
 
     #[test]
-    fn a_long_window_is_had_only_in_turn() {
-        for (blob, takes_turn, content) in [
+    fn only_a_first_frame_may_have_a_long_window() {
+        for (blob, is_long, content) in [
             (frame(27), false, Some("a")),
             (frame(29), true, Some("a")),
             (frame(30), true, None),
             ([frame(27), frame(28)].concat(), false, None),
         ] {
-            let mut is_prepared = false;
-            let prepare = || {
-                is_prepared = !LONG_WINDOW.is_locked();
-                Ok(())
-            };
-            let reader = decompress(blob.as_slice(), prepare).unwrap();
-            assert_eq!(
-                (is_prepared, LONG_WINDOW.is_locked()),
-                (takes_turn, takes_turn)
-            );
+            assert_eq!(has_long_window(&blob), is_long);
+            let reader = decompress(blob.as_slice()).unwrap();
             assert_eq!(io::read_to_string(reader).ok().as_deref(), content);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
 use rustix::fs::FileType;
@@ -10,11 +10,23 @@ use rustix::fs::FileType;
 use super::path_index::{Lookup, PathIndex, open_beneath};
 use crate::image::view::{Merged, Node};
 
+/// What the unpacking of a layer may ask about the layers below it.
+pub trait Lower {
+    /// Opens the root directory of one layer, if there is one at that depth. The topmost is at 0.
+    fn root(&mut self, depth: usize) -> io::Result<Option<OwnedFd>>;
+
+    /// Returns what the layers show at a path below the root, without following any link.
+    fn find(&mut self, path: &Path) -> io::Result<Option<LowerFile>>;
+
+    /// Returns what `path` leads to when its links are followed.
+    fn follow(&mut self, path: &Path) -> io::Result<Option<LowerFile>>;
+}
+
 /// The layers of one image that are complete. Use one value for all of an image's layers, since it
 /// remembers what it has read.
 pub struct LowerLayers {
     /// The layers' directories, lowest first.
-    roots: Vec<PathBuf>,
+    roots: Vec<OwnedFd>,
     /// This is `None` once the index has grown too large. Each lookup then asks every layer.
     index: Option<PathIndex>,
 }
@@ -36,30 +48,15 @@ impl Default for LowerLayers {
     }
 }
 
-impl LowerLayers {
-    /// Puts the layer whose files are in `root` on top of the others.
-    pub fn push(&mut self, root: PathBuf) {
-        if let Some(index) = &mut self.index {
-            index.add_layer(self.roots.len());
-        }
-        self.roots.push(root);
-    }
-
-    /// Opens the root directory of the topmost layer, if there is a layer.
-    pub(super) fn top(&self) -> io::Result<Option<OwnedFd>> {
-        match self.roots.last() {
+impl Lower for LowerLayers {
+    fn root(&mut self, depth: usize) -> io::Result<Option<OwnedFd>> {
+        match self.roots.iter().rev().nth(depth) {
             Some(root) => Ok(Some(open_beneath(root, Path::new(""))?)),
             None => Ok(None),
         }
     }
 
-    /// Opens all of the layers as one tree. This takes a descriptor for each.
-    pub(super) fn merged(&self) -> io::Result<Merged> {
-        Merged::root(self.roots.iter().cloned())
-    }
-
-    /// Returns what the layers show at a path below the root, without following any link.
-    pub(super) fn find(&mut self, path: &Path) -> io::Result<Option<LowerFile>> {
+    fn find(&mut self, path: &Path) -> io::Result<Option<LowerFile>> {
         if let Some(index) = &mut self.index {
             match index.find(&self.roots, path)? {
                 Lookup::Found(layer, kind) => return Ok(Some(self.open(layer, path, kind)?)),
@@ -70,12 +67,26 @@ impl LowerLayers {
         self.find_without_index(path)
     }
 
-    /// Returns what `path` leads to when its links are followed.
-    pub(super) fn follow(&self, path: &Path) -> io::Result<Option<LowerFile>> {
+    fn follow(&mut self, path: &Path) -> io::Result<Option<LowerFile>> {
         match self.merged()?.resolve(path)? {
             Some((node, _)) => to_lower_file(node),
             None => Ok(None),
         }
+    }
+}
+
+impl LowerLayers {
+    /// Puts the layer whose files are in `root` on top of the others.
+    pub fn push(&mut self, root: OwnedFd) {
+        if let Some(index) = &mut self.index {
+            index.add_layer(self.roots.len());
+        }
+        self.roots.push(root);
+    }
+
+    /// Opens all of the layers as one tree. This takes a descriptor for each.
+    fn merged(&self) -> io::Result<Merged> {
+        Merged::of_open_layers(&self.roots)
     }
 
     fn open(&self, layer: usize, path: &Path, kind: FileType) -> io::Result<LowerFile> {
@@ -115,6 +126,7 @@ fn to_lower_file(node: Node) -> io::Result<Option<LowerFile>> {
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::path::PathBuf;
 
     use super::*;
 
@@ -144,7 +156,7 @@ mod tests {
                 fs::create_dir_all(root.join(random_path(&mut random))).unwrap();
                 let _ = fs::write(root.join(random_path(&mut random)), "");
                 let _ = fs::create_dir_all(root.join(random_path(&mut random)));
-                lower.push(root);
+                lower.push(linux::paths::open_dir(root).unwrap());
 
                 for _ in 0..6 {
                     let path = random_path(&mut random);

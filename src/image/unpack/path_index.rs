@@ -67,7 +67,7 @@ impl PathIndex {
     }
 
     /// Looks up a path without following links. `roots` are the layers' directories.
-    pub fn find(&mut self, roots: &[PathBuf], path: &Path) -> io::Result<Lookup> {
+    pub fn find(&mut self, roots: &[OwnedFd], path: &Path) -> io::Result<Lookup> {
         let mut node = ROOT;
         let mut current = PathBuf::new();
         let mut lowest_visible = 0;
@@ -96,7 +96,7 @@ impl PathIndex {
 
     /// Adds the names from each directory at `path` that has not been listed yet. Returns false if
     /// there is no room for them.
-    fn list(&mut self, roots: &[PathBuf], node: usize, path: &Path) -> io::Result<bool> {
+    fn list(&mut self, roots: &[OwnedFd], node: usize, path: &Path) -> io::Result<bool> {
         for layer in std::mem::take(&mut self.nodes[node].unlisted) {
             let names = inode::list(open_beneath(&roots[layer], path)?)?;
             self.names += names.len();
@@ -119,7 +119,7 @@ impl PathIndex {
 
 impl Node {
     /// Looks at each layer's file at `path` that has not been looked at yet, lowest first.
-    fn examine(&mut self, roots: &[PathBuf], path: &Path) -> io::Result<()> {
+    fn examine(&mut self, roots: &[OwnedFd], path: &Path) -> io::Result<()> {
         let name = path.file_name().unwrap_or_default();
         for layer in std::mem::take(&mut self.unexamined) {
             let parent = open_beneath(&roots[layer], path.parent().unwrap_or(path))?;
@@ -145,10 +145,9 @@ impl Node {
 }
 
 /// Opens the directory at `path` in the layer at `root`. It fails if the path has a link in it.
-pub fn open_beneath(root: &Path, path: &Path) -> io::Result<OwnedFd> {
-    let root = open_subdir(fs::CWD, root)?;
+pub fn open_beneath(root: &OwnedFd, path: &Path) -> io::Result<OwnedFd> {
     if path.as_os_str().is_empty() {
-        return Ok(root);
+        return Ok(open_subdir(root, ".")?);
     }
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;

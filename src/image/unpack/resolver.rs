@@ -17,13 +17,11 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::Stacking;
-use super::lower::{LowerFile, LowerLayers};
+use super::lower::{Lower, LowerFile};
 use crate::image::walk::Walk;
 
 /// An open directory of this layer, and its resolved path.
 pub type OpenDir = (Rc<OwnedFd>, PathBuf);
-
-type WaitForLower<'a> = Box<dyn FnOnce() -> Result<&'a mut LowerLayers> + 'a>;
 
 /// Looks paths up in one layer and in those below it.
 pub struct Resolver<'a> {
@@ -31,8 +29,7 @@ pub struct Resolver<'a> {
     pub root: Rc<OwnedFd>,
     /// How this layer goes on top of the others.
     pub stacking: Stacking,
-    lower: Option<&'a mut LowerLayers>,
-    wait_for_lower: Option<WaitForLower<'a>>,
+    pub lower: &'a mut dyn Lower,
     /// The paths at which lower layers no longer show.
     pub hidden: BTreeSet<PathBuf>,
     /// The directories below which lower layers no longer show.
@@ -40,24 +37,19 @@ pub struct Resolver<'a> {
 }
 
 impl<'a> Resolver<'a> {
-    /// Starts with nothing hidden. `lower` is called when the layers below are first needed.
-    pub fn new(
-        root: OwnedFd,
-        stacking: Stacking,
-        lower: impl FnOnce() -> Result<&'a mut LowerLayers> + 'a,
-    ) -> Self {
+    /// Starts with nothing hidden.
+    pub fn new(root: OwnedFd, stacking: Stacking, lower: &'a mut dyn Lower) -> Self {
         Self {
             root: Rc::new(root),
             stacking,
-            lower: None,
-            wait_for_lower: Some(Box::new(lower)),
+            lower,
             hidden: BTreeSet::new(),
             emptied: BTreeSet::new(),
         }
     }
 
     /// Returns the directory that holds a hard link's target, and the target's resolved path. The
-    /// directory may be a lower layer's, since those never change.
+    /// directory may be a lower layer's.
     pub fn link_source(&mut self, target: &Path) -> Result<OpenDir> {
         let (parent, name) = target
             .parent()
@@ -151,7 +143,7 @@ impl<'a> Resolver<'a> {
         if let Some(LowerFile::Leaf { kind, .. }) = &found
             && kind.is_symlink()
         {
-            found = self.lower()?.follow(path)?;
+            found = self.lower.follow(path)?;
         }
         match found {
             Some(LowerFile::Directory(dir)) => Ok(Some(dir)),
@@ -175,16 +167,6 @@ impl<'a> Resolver<'a> {
         .map(Rc::new)
     }
 
-    /// Returns the layers below. The first call waits for them.
-    pub fn lower(&mut self) -> Result<&mut LowerLayers> {
-        if let Some(wait) = self.wait_for_lower.take() {
-            self.lower = Some(wait()?);
-        }
-        self.lower
-            .as_deref_mut()
-            .context("the layers below are missing")
-    }
-
     /// Returns what the lower layers have at `path`, unless this layer hides it in any way.
     fn visible_below(&mut self, path: &Path) -> Result<Option<LowerFile>> {
         if self.hidden.contains(path) {
@@ -205,7 +187,7 @@ impl<'a> Resolver<'a> {
             return Ok(None);
         }
 
-        Ok(self.lower()?.find(path)?)
+        Ok(self.lower.find(path)?)
     }
 
     /// Opens a directory of this layer, or returns `None` if it is not there. A later entry may

@@ -2,13 +2,11 @@
 //!
 //! Every path goes through a [`Resolver`], so no entry can reach outside.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -20,11 +18,12 @@ use rustix::io::Errno;
 
 use super::Stacking;
 use super::archive::{Content, Entry};
-use super::lower::LowerLayers;
+use super::copies::Copies;
+use super::file_data::write_data;
+use super::lower::Lower;
 use super::resolver::{OpenDir, Resolver, kind_at};
-use super::sparse::Extent;
 use crate::image::view::opaque_attribute;
-use crate::support::{text, tree};
+use crate::support::tree;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
@@ -45,29 +44,22 @@ pub struct LayerTree<'a> {
     /// The last entry's directory, which most entries share with the one before.
     last_dir: Option<OpenDir>,
     remembered_bytes: usize,
-    /// The inodes of lower layers that this one has hard links to. They must not be changed.
-    lower_inodes: BTreeSet<u64>,
-    has_warned_of_attributes: bool,
-    buffer: Vec<u8>,
+    copies: Copies,
+    /// Says which attribute was the first that the filesystem could not hold.
+    warning: Option<String>,
 }
 
 impl<'a> LayerTree<'a> {
-    /// Creates the directory `target`. `lower` is called when the layers below are first needed.
-    pub fn create(
-        target: &Path,
-        stacking: Stacking,
-        lower: impl FnOnce() -> Result<&'a mut LowerLayers> + 'a,
-    ) -> Result<Self> {
-        std::fs::create_dir(target).with_context(|| format!("create {}", target.display()))?;
-        Ok(Self {
-            resolver: Resolver::new(open_subdir(fs::CWD, target)?, stacking, lower),
+    /// Starts a layer in the empty directory `target`.
+    pub fn new(target: OwnedFd, stacking: Stacking, lower: &'a mut dyn Lower) -> Self {
+        Self {
+            resolver: Resolver::new(target, stacking, lower),
             directories: BTreeMap::new(),
             last_dir: None,
             remembered_bytes: 0,
-            lower_inodes: BTreeSet::new(),
-            has_warned_of_attributes: false,
-            buffer: vec![0; 128 << 10],
-        })
+            copies: Copies::default(),
+            warning: None,
+        }
     }
 
     /// Writes one entry. A whiteout is only noted, for `finish` to write.
@@ -117,7 +109,7 @@ impl<'a> LayerTree<'a> {
                 extents,
             } => {
                 let file = self.replace(&dir, &path, || inode::create_file(&dir, name))?;
-                self.write_data(&file, data, size, &extents)?;
+                write_data(&file, data, size, &extents)?;
                 self.apply_attributes(&attributes, &file, &path)?;
             }
             Content::Symlink(target) => {
@@ -164,19 +156,19 @@ impl<'a> LayerTree<'a> {
 
         let name = path.file_name().unwrap_or_default();
         let source_name = source_path.file_name().unwrap_or_default();
+        if !self.resolver.is_in_this_layer(&source_path)? {
+            self.charge_memory(path, 0)?;
+            if kind_at(dir, name)?.is_some() {
+                self.clear(dir, path)?;
+            }
+            let source = (&*source_dir, source_name);
+            return self.copies.add(&self.resolver, source, dir, path);
+        }
+
         self.replace(dir, path, || {
             fs::linkat(&source_dir, source_name, dir, name, AtFlags::empty())
         })?;
-
         let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        if !self.resolver.is_in_this_layer(&source_path)? {
-            self.charge_memory(path, 0)?;
-            self.lower_inodes.insert(stat.st_ino);
-        }
-        if self.lower_inodes.contains(&stat.st_ino) {
-            return Ok(());
-        }
-
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::RegularFile => {
                 self.apply_attributes(attributes, inode::open_file(dir, name)?, path)?
@@ -195,16 +187,14 @@ impl<'a> LayerTree<'a> {
         path: &Path,
     ) -> io::Result<()> {
         let unsupported = attributes.apply_and_list_unsupported(file)?;
-        if !self.has_warned_of_attributes
+        if self.warning.is_none()
             && let Some(name) = unsupported.first()
         {
-            self.has_warned_of_attributes = true;
-            let name = String::from_utf8_lossy(name);
-            let what = format!("the attribute {name} of /{}", path.display());
-            tracing::warn!(
-                "the store's filesystem cannot hold {}; leaving out all such",
-                text::printable(&what)
-            );
+            self.warning = Some(format!(
+                "the store's filesystem cannot hold the attribute {} of /{}; leaving out all such",
+                String::from_utf8_lossy(name),
+                path.display()
+            ));
         }
         Ok(())
     }
@@ -227,6 +217,7 @@ impl<'a> LayerTree<'a> {
     fn clear(&mut self, dir: &OwnedFd, path: &Path) -> Result<()> {
         self.charge_memory(path, 0)?;
         self.resolver.hidden.insert(path.into());
+        self.copies.forget_below(path);
         Ok(tree::remove_at(dir, path.file_name().unwrap_or_default())?)
     }
 
@@ -250,36 +241,6 @@ impl<'a> LayerTree<'a> {
             "the layer's directories and whiteouts take more than {} MiB to describe",
             MAX_REMEMBERED >> 20
         );
-        Ok(())
-    }
-
-    /// Copies each extent from `data` to its place in `file`.
-    fn write_data(
-        &mut self,
-        file: &File,
-        data: &mut dyn Read,
-        size: u64,
-        extents: &[Extent],
-    ) -> io::Result<()> {
-        for &(start, length) in extents {
-            let end = start + length;
-            for offset in (start..end).step_by(self.buffer.len()) {
-                let remaining = usize::try_from(end - offset).unwrap_or(usize::MAX);
-                let chunk = remaining.min(self.buffer.len());
-                data.read_exact(&mut self.buffer[..chunk])?;
-                file.write_all_at(&self.buffer[..chunk], offset)?;
-            }
-        }
-
-        // Start writing a large file back now, so that the disk works during unpacking and not
-        // after it. This is only advice, so an error is ignored.
-        if size >= self.buffer.len() as u64 {
-            let _ = linux::sys::file::begin_write_back(file.as_fd());
-        }
-        // A sparse file may end in a hole.
-        if extents != [(0, size)] {
-            file.set_len(size)?;
-        }
         Ok(())
     }
 
@@ -336,26 +297,24 @@ impl<'a> LayerTree<'a> {
         0
     }
 
-    /// Waits until the layers below are complete.
-    pub fn wait_for_lower(&mut self) -> Result<()> {
-        self.resolver.lower()?;
-        Ok(())
-    }
-
-    /// Completes the layer, by writing the whiteouts and the directories' attributes.
-    pub fn finish(mut self) -> Result<()> {
+    /// Completes the layer, by writing the whiteouts and the directories' attributes. Returns a
+    /// warning for the log, if there is one.
+    pub fn finish(mut self) -> Result<Option<String>> {
         self.write_whiteouts()?;
-        self.write_directory_attributes()
+        self.write_directory_attributes()?;
+        Ok(self.warning)
     }
 
     fn write_whiteouts(&mut self) -> Result<()> {
         // overlayfs ignores the opaque mark on a layer's root, so hide each lower name instead.
         let is_root_emptied = self.resolver.emptied.remove(Path::new(""));
         if is_root_emptied && self.resolver.stacking == Stacking::InOrder {
-            let lower = self.resolver.lower()?.merged()?;
-            self.resolver
-                .hidden
-                .extend(lower.names()?.into_iter().map(PathBuf::from));
+            let mut depth = 0;
+            while let Some(root) = self.resolver.lower.root(depth)? {
+                let names = inode::list(root)?.into_iter();
+                self.resolver.hidden.extend(names.map(PathBuf::from));
+                depth += 1;
+            }
         }
 
         for path in &self.resolver.hidden | &self.resolver.emptied {
@@ -366,7 +325,7 @@ impl<'a> LayerTree<'a> {
     }
 
     fn write_directory_attributes(&mut self) -> Result<()> {
-        let lower_root = inherited_attributes(self.resolver.lower()?.top()?.as_ref())?;
+        let lower_root = inherited_attributes(self.resolver.lower.root(0)?.as_ref())?;
         self.directories.entry(PathBuf::new()).or_insert(lower_root);
 
         for (path, attributes) in std::mem::take(&mut self.directories) {

@@ -17,12 +17,12 @@ use protocol::bundle::{CONFIG, STATUS};
 
 use super::{AppLifecycle, START_MESSAGE};
 use crate::bundle::{PreparedBundle, pod_file, selinux};
-use crate::image::Image;
+use crate::image::{Image, ImageEntry};
 use crate::nri::api::Event;
 use crate::pod::plugins::NewApp;
 use crate::pod::record::{AppRecord, Stored};
 use crate::pod::{App, Change, Pod, journal};
-use crate::request::{AppConfig, Scope};
+use crate::request::{AppConfig, ImageName, Scope};
 use crate::support::{blocking, disk, id, step, tree};
 use crate::{bundle, network};
 
@@ -86,7 +86,7 @@ impl AppLifecycle {
         pod: &Arc<Pod>,
         config: &AppConfig,
     ) -> Result<App> {
-        let entry = self.images.get(&config.image.reference)?;
+        let entry = self.trusted_image(&config.image)?;
         let volume_images = self.volume_images(config)?;
 
         let target_pid = match &config.security.pid {
@@ -117,12 +117,7 @@ impl AppLifecycle {
         };
         let draft = step("build the spec").in_scope(|| self.bundles.draft(request))?;
 
-        let image_name = if config.image.as_written.is_empty() {
-            &config.image.reference
-        } else {
-            &config.image.as_written
-        };
-        let (image_tag, image_digest) = entry.best_names(image_name);
+        let (image_tag, image_digest) = entry.best_names(config.image.most_telling());
         let new = NewApp {
             id: &id,
             pod,
@@ -204,15 +199,19 @@ impl AppLifecycle {
         disk::sync_parent(dir).with_context(|| format!("sync the parent of {}", dir.display()))
     }
 
+    /// Returns an image, if the signature policy allows it.
+    fn trusted_image(&self, name: &ImageName) -> Result<ImageEntry> {
+        let entry = self.images.get(&name.reference)?;
+        self.images.check_trust(&entry, name.most_telling())?;
+        Ok(entry)
+    }
+
     /// Returns the images that the app mounts as volumes, by the names that the request uses.
     fn volume_images(&self, config: &AppConfig) -> Result<BTreeMap<String, Arc<Image>>> {
         let mut images = BTreeMap::new();
         for volume in &config.volumes {
             if let Some(name) = &volume.image {
-                let entry = self
-                    .images
-                    .get(&name.reference)
-                    .context("mount an image volume")?;
+                let entry = self.trusted_image(name).context("mount an image volume")?;
                 images.insert(name.reference.clone(), entry.image);
             }
         }

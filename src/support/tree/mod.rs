@@ -2,6 +2,7 @@
 //! links, so the walk keeps one descriptor, uses no recursion, and follows no link. Only
 //! [`set_attribute`] enters other mounts.
 
+mod durable;
 mod in_use;
 
 use std::collections::HashSet;
@@ -23,6 +24,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+pub use self::durable::make_durable;
 pub use self::in_use::measure;
 
 /// The disk space and the number of inodes that a tree takes.
@@ -69,21 +71,6 @@ pub fn remove_at(parent: impl AsFd, name: &OsStr) -> io::Result<()> {
     })
 }
 
-/// Returns the space that `path` and everything below it take. Hard links count once. It is for a
-/// tree that nobody is changing. For any other, see [`measure`].
-pub fn measure_unchanging(path: &Path) -> Result<Usage> {
-    let mut usage = Usage::default();
-    let mut hard_links = HardLinks::default();
-    walk_path(path, |_, _, stat| {
-        if is_dir(stat) || hard_links.is_first_visit(stat) {
-            usage.add_file(stat);
-        }
-        Ok(())
-    })
-    .with_context(|| format!("measure {}", path.display()))?;
-    Ok(usage)
-}
-
 /// The inodes with several names that a walk has visited.
 #[derive(Default)]
 struct HardLinks(HashSet<u64>);
@@ -98,16 +85,28 @@ impl HardLinks {
 /// Returns a checksum of the names, modes, owners and contents at and below `path`. It does not
 /// depend on the order in which they are listed.
 pub fn fingerprint(path: &Path) -> Result<u64> {
+    let (_, sum) = measure_and_fingerprint(path)?;
+    Ok(sum)
+}
+
+/// Returns the space that a tree takes, in which hard links count once, and its [`fingerprint`]. It
+/// is for a tree that nobody is changing. For any other, see [`measure`].
+pub fn measure_and_fingerprint(path: &Path) -> Result<(Usage, u64)> {
+    let mut usage = Usage::default();
     let mut sum = 0_u64;
     let mut buffer = vec![0; 128 << 10];
     let mut hard_links = HardLinks::default();
     walk_path(path, |dir, name, stat| {
-        let entry = fingerprint_entry(dir, name, stat, &mut buffer, &mut hard_links)?;
+        let is_first_visit = is_dir(stat) || hard_links.is_first_visit(stat);
+        if is_first_visit {
+            usage.add_file(stat);
+        }
+        let entry = fingerprint_entry(dir, name, stat, &mut buffer, is_first_visit)?;
         sum = sum.wrapping_add(entry);
         Ok(())
     })
     .with_context(|| format!("read {}", path.display()))?;
-    Ok(sum)
+    Ok((usage, sum))
 }
 
 /// Returns the CRC of an entry's metadata in the upper half, and that of its content in the lower.
@@ -116,7 +115,7 @@ fn fingerprint_entry(
     name: &OsStr,
     stat: &Stat,
     buffer: &mut [u8],
-    hard_links: &mut HardLinks,
+    is_first_visit: bool,
 ) -> io::Result<u64> {
     let mut metadata = flate2::Crc::new();
     metadata.update(name.as_bytes());
@@ -126,7 +125,7 @@ fn fingerprint_entry(
     let mut content = flate2::Crc::new();
     match FileType::from_raw_mode(stat.st_mode) {
         FileType::Symlink => metadata.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
-        FileType::RegularFile if hard_links.is_first_visit(stat) => {
+        FileType::RegularFile if is_first_visit => {
             content.update(&stat.st_size.to_le_bytes());
             checksum(&inode::open_file(dir, name)?, buffer, &mut content)?;
         }
@@ -299,7 +298,10 @@ mod tests {
         drop(dir);
 
         assert_eq!(measure(&tree).unwrap().inodes, 5003);
-        assert_eq!(measure(&tree).unwrap(), measure_unchanging(&tree).unwrap());
+        assert_eq!(
+            measure(&tree).unwrap(),
+            measure_and_fingerprint(&tree).unwrap().0
+        );
         remove(&tree).unwrap();
         remove(&tree).unwrap();
         assert!(!tree.exists() && outside.join("kept").exists());

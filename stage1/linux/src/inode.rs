@@ -143,19 +143,26 @@ pub fn open_file(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
 
 /// Copies `name`, which is anything but a directory, from one directory to another.
 pub fn copy(from: impl AsFd, to: impl AsFd, name: &OsStr) -> io::Result<()> {
+    copy_as(from, name, to, name)
+}
+
+/// Does the same, and gives the copy the name `new_name`.
+pub fn copy_as(from: impl AsFd, name: &OsStr, to: impl AsFd, new_name: &OsStr) -> io::Result<()> {
     let stat = fs::statat(&from, name, AtFlags::SYMLINK_NOFOLLOW)?;
     let kind = FileType::from_raw_mode(stat.st_mode);
     match kind {
         FileType::RegularFile => {
             let mut original = open_file(&from, name)?;
-            let mut copy = create_file(&to, name)?;
+            let mut copy = create_file(&to, new_name)?;
             io::copy(&mut original, &mut copy)?;
             return Attributes::of(&original)?.apply(&copy);
         }
-        FileType::Symlink => fs::symlinkat(fs::readlinkat(&from, name, Vec::new())?, &to, name)?,
-        _ => fs::mknodat(&to, name, kind, Mode::empty(), stat.st_rdev)?,
+        FileType::Symlink => {
+            fs::symlinkat(fs::readlinkat(&from, name, Vec::new())?, &to, new_name)?
+        }
+        _ => fs::mknodat(&to, new_name, kind, Mode::empty(), stat.st_rdev)?,
     }
-    Attributes::from_stat(&stat).apply_at(&to, name, kind)
+    Attributes::from_stat(&stat).apply_at(&to, new_name, kind)
 }
 
 /// Returns the names in a directory that is open for reading, without `.` and `..`.

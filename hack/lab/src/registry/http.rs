@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Read, Write};
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
 
 /// A request that the registry has received.
 #[derive(Clone, Debug)]
@@ -16,6 +17,8 @@ pub struct Request {
     pub headers: HashMap<String, String>,
     /// The body, which is empty if there is none.
     pub body: String,
+    /// Whether it is the first request on its connection.
+    pub is_first: bool,
 }
 
 /// A response that the registry is about to send.
@@ -26,11 +29,13 @@ pub struct Response {
     /// The headers other than `Content-Length`, which is always sent.
     pub headers: Vec<(&'static str, String)>,
     /// The body, which is left out in the answer to a HEAD request.
-    pub body: Arc<Vec<u8>>,
+    pub body: Bytes,
     /// If this is set, the connection is closed after that many bytes of the body.
     pub cut_at: Option<usize>,
     /// If this is set, the body is sent a byte at a time, with that pause after each.
     pub pause_per_byte: Option<Duration>,
+    /// If this is set, the body is sent no faster than that.
+    pub bytes_per_second: Option<u32>,
 }
 
 impl Response {
@@ -38,7 +43,7 @@ impl Response {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
         Self {
             status,
-            body: Arc::new(body.into()),
+            body: body.into().into(),
             ..Self::default()
         }
     }
@@ -60,9 +65,12 @@ impl Response {
         socket.write_all(head.as_bytes())
     }
 
-    /// Writes the body, as far as `cut_at` and as slowly as `pause_per_byte` say.
+    /// Writes the body, as far as `cut_at` and as slowly as the other fields say.
     pub(super) fn write_body(&self, socket: &mut impl Write) -> io::Result<()> {
         let body = &self.body[..self.cut_at.unwrap_or(self.body.len())];
+        if let Some(speed) = self.bytes_per_second {
+            return write_at_speed(socket, body, speed);
+        }
         let Some(pause) = self.pause_per_byte else {
             return socket.write_all(body);
         };
@@ -74,8 +82,20 @@ impl Response {
     }
 }
 
+/// Writes `body` in pieces. Time in which the reader has held it up is not made up for.
+fn write_at_speed(socket: &mut impl Write, body: &[u8], bytes_per_second: u32) -> io::Result<()> {
+    let mut due = Instant::now();
+    for piece in body.chunks(128 << 10) {
+        let time = Duration::from_secs(piece.len() as u64) / bytes_per_second;
+        due = Instant::now().max(due + time);
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        socket.write_all(piece)?;
+    }
+    Ok(())
+}
+
 /// Reads one request. Returns `None` if the connection has ended or the request is malformed.
-pub(super) fn read_request(reader: &mut impl BufRead) -> Option<Request> {
+pub(super) fn read_request(reader: &mut impl BufRead, is_first: bool) -> Option<Request> {
     let lines: Vec<_> = reader
         .lines()
         .map_while(Result::ok)
@@ -100,5 +120,6 @@ pub(super) fn read_request(reader: &mut impl BufRead) -> Option<Request> {
         path: words.next()?,
         headers,
         body,
+        is_first,
     })
 }

@@ -6,8 +6,11 @@ mod http;
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use bytes::Bytes;
 use serde_json::{Value, json};
 
 use self::http::read_request;
@@ -20,7 +23,7 @@ type ResponseFilter = Arc<dyn Fn(&Request, Response) -> Response + Send + Sync>;
 #[derive(Default)]
 struct State {
     /// The media type and the content of each blob and manifest, by its digest.
-    blobs: HashMap<String, (String, Arc<Vec<u8>>)>,
+    blobs: HashMap<String, (String, Bytes)>,
     /// The digest that each `repository:tag` stands for.
     tags: HashMap<String, String>,
     requests: Vec<Request>,
@@ -111,7 +114,7 @@ impl Registry {
             .unwrap()
             .blobs
             .entry(digest.clone())
-            .or_insert_with(|| (media_type.into(), Arc::new(content.into())));
+            .or_insert_with(|| (media_type.into(), Bytes::copy_from_slice(content)));
         json!({"mediaType": media_type, "digest": digest, "size": content.len()})
     }
 
@@ -121,6 +124,19 @@ impl Registry {
         filter: impl Fn(&Request, Response) -> Response + Send + Sync + 'static,
     ) {
         self.state.lock().unwrap().response_filter = Some(Arc::new(filter));
+    }
+
+    /// Makes the registry answer as a cloud's does. It is 30 ms away, and sends 25 MB a second on each
+    /// connection.
+    pub fn move_far_away(&self) {
+        self.filter_responses(|request, response| {
+            let round_trips = if request.is_first { 2 } else { 1 };
+            std::thread::sleep(round_trips * Duration::from_millis(30));
+            Response {
+                bytes_per_second: Some(25_000_000),
+                ..response
+            }
+        });
     }
 
     /// Returns the requests that have arrived since the last call.
@@ -133,6 +149,7 @@ impl Registry {
     fn serve(&self, mut socket: TcpStream) -> Option<()> {
         socket.set_nodelay(true).ok()?;
         let mut reader = BufReader::new(socket.try_clone().ok()?);
+        let mut is_first = true;
         loop {
             let first_byte = reader.fill_buf().ok()?.first()?;
             if !first_byte.is_ascii_uppercase() {
@@ -140,7 +157,7 @@ impl Registry {
                 return socket.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").ok();
             }
 
-            let request = read_request(&mut reader)?;
+            let request = read_request(&mut reader, std::mem::take(&mut is_first))?;
             let response = self.respond_to(&request);
             if response.status == 0 {
                 return None;
@@ -177,6 +194,9 @@ impl State {
         if path == "/v2/" {
             return Response::new(200, "{}");
         }
+        if path.contains("/referrers/") {
+            return Response::new(404, "");
+        }
         let blob = self
             .digest_at(path)
             .and_then(|digest| self.blobs.get_key_value(digest));
@@ -187,17 +207,13 @@ impl State {
             );
         };
 
-        let response = match range_start(request) {
-            Some(start) => {
-                let range = format!("bytes {start}-{}/{}", content.len() - 1, content.len());
-                Response::new(206, &content[start..]).header("Content-Range", range)
-            }
-            None => Response {
-                status: 200,
-                body: content.clone(),
-                ..Response::default()
-            },
-        };
+        let mut response = Response::new(200, "");
+        response.body = content.clone();
+        if let Some(range) = asked_range(request, content.len()) {
+            let stated = format!("bytes {}-{}/{}", range.start, range.end - 1, content.len());
+            response = Response::new(206, "").header("Content-Range", stated);
+            response.body = content.slice(range);
+        }
         response
             .header("Content-Type", media_type)
             .header("Docker-Content-Digest", digest)
@@ -218,9 +234,10 @@ impl State {
     }
 }
 
-/// Returns the offset in a request's `Range: bytes=OFFSET-` header, if it has one of that form.
-fn range_start(request: &Request) -> Option<usize> {
+/// Returns the bytes that a request's `Range` header asks for, of a blob of this size.
+fn asked_range(request: &Request, size: usize) -> Option<Range<usize>> {
     let range = request.headers.get("range")?;
-    let offset = range.strip_prefix("bytes=")?.strip_suffix('-')?;
-    offset.parse().ok()
+    let (first, last) = range.strip_prefix("bytes=")?.split_once('-')?;
+    let end = last.parse().map_or(size, |last: usize| size.min(last + 1));
+    Some(first.parse().ok()?..end)
 }

@@ -8,13 +8,14 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
 use crate::admin::api::Pod;
 use crate::cli::support::table::Table;
 use crate::cli::support::{self, Cli, names};
 use crate::daemon::{Config, Directories};
+use crate::image::SignaturePolicy;
 use crate::network::Cni;
 
 /// The result of one check.
@@ -67,6 +68,7 @@ fn finding(check: &str, outcome: Result<String>, severity: State, remedy: &str) 
 pub async fn run(cli: &Cli) -> Result<ExitCode> {
     let config = cli.config()?;
     let mut findings = node_findings(cli, &config).await;
+    findings.extend(config.signature_policy.as_deref().map(policy_finding));
     findings.extend(program_findings(&config).await);
     findings.extend(flavour_findings(&config)?);
     cli.show(&findings, || render(&findings))?;
@@ -142,6 +144,28 @@ async fn node_findings(cli: &Cli, config: &Config) -> Vec<Finding> {
             "they keep working; make those pods anew to get this build's fixes",
         ),
     ]
+}
+
+fn policy_finding(file: &Path) -> Finding {
+    let check = "signature policy";
+    match SignaturePolicy::check_file(file) {
+        Ok(uncheckable) if !uncheckable.is_empty() => {
+            let parts = Vec::from_iter(uncheckable).join(", ");
+            let problem = anyhow!("it asks for {parts}, so those images are refused");
+            finding(
+                check,
+                Err(problem),
+                State::Warning,
+                "use sigstoreSigned with a key",
+            )
+        }
+        checked => finding(
+            check,
+            checked.map(|_| file.display().to_string()),
+            State::Failed,
+            "mend the file; until then, no image is pulled and no app is created",
+        ),
+    }
 }
 
 fn selinux_remedy() -> String {

@@ -184,6 +184,15 @@ impl Forked {
     }
 }
 
+/// Keeps the descriptors that this process has now from the programs that it starts, except for
+/// standard input, output and error.
+pub fn close_descriptors_at_exec() -> io::Result<()> {
+    let flags = libc::CLOSE_RANGE_CLOEXEC;
+    // SAFETY: with that flag the call closes nothing, and it touches no memory.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, flags) })?;
+    Ok(())
+}
+
 /// Reaps one child that has exited, without waiting, and returns its PID and exit code. If a signal
 /// killed it, even a real-time one, the code is 128 plus the signal's number.
 pub fn reap() -> Option<(Pid, i32)> {

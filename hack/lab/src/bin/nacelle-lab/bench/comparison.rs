@@ -4,13 +4,14 @@
 use std::time::Duration;
 
 use lab::client::Pod;
+use lab::image::Image;
 use lab::registry::Registry;
 use lab::request::{self, volume};
-use lab::shell::{try_sh, write};
+use lab::shell::write;
 use lab::{Cri, eventually, sh};
 
-use super::large_image::large_image;
-use super::work::{app, idle, pod_starts, repeat, row, start_pod, time_of, timed};
+use super::large_image::with_six_layers;
+use super::work::{app, idle, pod_starts, remove_image, repeat, row, start_pod, time_of, timed};
 use super::{Rows, many_pods, plugins};
 
 /// Returns the rows of the table, in the order in which they are shown.
@@ -26,7 +27,7 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Rows {
     ];
     rows.extend(in_one_pod(cri));
 
-    registry.push("lab/large:latest", &large_image());
+    registry.push("lab/large:latest", &with_six_layers(Image::busybox()));
     let pulls = [time_pull(cri), time_pull(cri)];
     rows.push(row("pull of 333 MiB, until durable (ms)", pulls));
     rows.extend(many.times);
@@ -92,10 +93,6 @@ fn time_pull(cri: &Cri) -> f64 {
         sh("sync --file-system /var");
         id
     });
-    cri.remove_image(&id);
-    // containerd deletes the layers in the background, which would slow down the next sample.
-    eventually("it is gone", || {
-        try_sh("du -sm /var/lib | cut -f 1").is_ok_and(|mib| mib.parse::<u32>().unwrap() < 50)
-    });
+    remove_image(cri, &id);
     time
 }

@@ -1,13 +1,15 @@
 //! Builds an image that is as large as a distribution with a toolchain, and has a similar mix of
 //! files.
 
-use lab::image::{Compression, Image};
+use lab::image::{Compression, Image, Layer};
 use lab::sh;
+use lab::shell::tool;
 
-/// A script that writes the layers into `$dir`, unless that exists. For each layer, `N.gz` is its
-/// blob and `N.id` is the hash of its uncompressed archive.
+/// A script that writes the layers into `$dir`, unless they exist. For each layer, `N.gz` is its
+/// blob and `N.id` is the hash of its uncompressed archive. The layer `whole` has all of the others.
 const MAKE_LAYERS: &str = r#"
-[ ! -d "$dir" ] || exit 0
+[ ! -f "$dir/whole.gz" ] || exit 0
+rm -rf "$dir"
 mkdir -p "$dir.new"
 cd "$dir.new"
 find /usr/bin /usr/include /usr/lib /usr/share -type f -size -8M -printf '%s %p\n' | sort -k 2 >all
@@ -27,7 +29,9 @@ awk 'NR == FNR { sixth += $1 / 6; next }
        }
      }' all all
 
-for layer in 0 1 2 3 4 5; do
+awk '!seen[$0]++' ?.list >whole.list
+
+for layer in 0 1 2 3 4 5 whole; do
   tar -C / -cf $layer --no-recursion --verbatim-files-from --files-from $PWD/$layer.list
   sha256sum <$layer | cut -c 1-64 >$layer.id
   gzip $layer
@@ -35,13 +39,27 @@ done
 mv "$dir.new" "$dir"
 "#;
 
-/// Returns busybox with six gzip layers on top, which hold 333 MiB of this machine's programs,
+/// Returns `base` with six gzip layers on top, which hold 333 MiB of this machine's programs,
 /// libraries and data. The layers are made once, and then kept in the cache.
-pub fn large_image() -> Image {
+pub fn with_six_layers(base: Image) -> Image {
+    with_layers(base, &["0", "1", "2", "3", "4", "5"])
+}
+
+/// Returns `base` with the same files on top, in one layer.
+pub fn with_one_layer(base: Image) -> Image {
+    with_layers(base, &["whole"])
+}
+
+/// Returns a busybox in one gzip layer, which it shares only with those of the same `mark`.
+pub fn small_image(mark: &str) -> Image {
+    let layer = Layer::busybox(&tool("busybox-static")).file("mark", mark);
+    Image::empty().archive(layer.finish(), Compression::Gzip)
+}
+
+fn with_layers(mut image: Image, layers: &[&str]) -> Image {
     let dir = std::env::var("NACELLE_CACHE").unwrap() + "/large-image";
     sh(&format!("dir='{dir}'{MAKE_LAYERS}"));
-    let mut image = Image::busybox();
-    for layer in 0..6 {
+    for layer in layers {
         let hash = sh(&format!("cat '{dir}/{layer}.id'"));
         let blob = std::fs::read(format!("{dir}/{layer}.gz")).unwrap();
         image = image.blob(format!("sha256:{hash}"), Compression::Gzip, blob);

@@ -41,6 +41,21 @@ fn is_counted(pid: u32) -> bool {
     }
 }
 
+/// Returns the total PSS of the daemon and its children, which are its unpackers.
+pub fn pss_with_children_kib(daemon: &str) -> f64 {
+    let mut total = proc_value(daemon, "smaps_rollup", "Pss:").unwrap();
+    for task in std::fs::read_dir(format!("/proc/{daemon}/task"))
+        .unwrap()
+        .flatten()
+    {
+        let children = std::fs::read_to_string(task.path().join("children")).unwrap_or_default();
+        for child in children.split_whitespace() {
+            total += proc_value(child, "smaps_rollup", "Pss:").unwrap_or(0.0);
+        }
+    }
+    total
+}
+
 fn pss_kib(pid: u32) -> f64 {
     if let Some(pss) = proc_value(pid, "smaps_rollup", "Pss:") {
         return pss;

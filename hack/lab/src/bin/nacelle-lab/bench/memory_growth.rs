@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use lab::client::Pod;
 use lab::image::{Compression, Image};
+use lab::load::pulls::start_pull;
 use lab::registry::Registry;
 use lab::{Cri, request, sh};
 
-use super::memory::{daemon_pid, proc_value};
+use super::large_image::{small_image, with_six_layers};
+use super::memory::{daemon_pid, proc_value, pss_with_children_kib};
 use super::work::{app, row, start_pod};
 use super::{Column, Row, Rows};
 
@@ -25,11 +27,14 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Vec<Column> {
     run_short_apps(cri, &pod, 900);
     let mut much = settled_sizes(supervisor_pid);
 
-    little.push(peak_rss_in_pull(cri, registry, 30));
-    much.push(peak_rss_in_pull(cri, registry, 3072));
+    little.push(peak_in_pull(cri, registry, 30));
+    much.push(peak_in_pull(cri, registry, 3072));
+    registry.move_far_away();
+    little.push(peak_in_large_pulls(cri, registry, 1));
+    much.push(peak_in_large_pulls(cri, registry, 20));
     vec![
-        ("10,000 execs, 1,000 restarts, 3 GiB".into(), much),
-        ("100 of each, 30 MiB".into(), little),
+        ("10,000 execs, 1,000 restarts, 3 GiB, 20 pulls".into(), much),
+        ("100 of each, 30 MiB, 1 pull".into(), little),
     ]
 }
 
@@ -63,15 +68,42 @@ fn settled_sizes(supervisor_pid: i64) -> Rows {
     rows
 }
 
-/// Has a fresh daemon pull one layer of this size, and reads the daemon's peak RSS.
-fn peak_rss_in_pull(cri: &Cri, registry: &Registry, mib: u32) -> Row {
-    let image = image_of_size(mib);
-    registry.push("lab/huge:latest", &image);
+fn peak_in_pull(cri: &Cri, registry: &Registry, mib: u32) -> Row {
+    registry.push("lab/huge:latest", &image_of_size(mib));
+    let peak = peak_pss_in_pulls(cri, &["lab/huge".into()]);
+    row("peak PSS in the pull of one layer (KiB)", [peak])
+}
+
+/// The images have different bases, so they share no layer. They come from two registries, since
+/// one serves only so many pulls at a time.
+fn peak_in_large_pulls(cri: &Cri, registry: &Registry, count: usize) -> Row {
+    let mut names = Vec::new();
+    for number in 0..count {
+        let name = format!("lab/large:{number}");
+        registry.push(&name, &with_six_layers(small_image(&name)));
+        names.push(format!("registry{}.example/{name}", number % 2));
+    }
+    let peak = peak_pss_in_pulls(cri, &names);
+    row("peak PSS in pulls of 333 MiB from afar (KiB)", [peak])
+}
+
+/// Has a fresh daemon pull these images at once. Returns the most memory that it and its unpackers
+/// have had together.
+fn peak_pss_in_pulls(cri: &Cri, names: &[String]) -> f64 {
     sh("systemctl restart runtime");
     cri.wait_until_serving();
-    cri.remove_image(&cri.pull("lab/huge"));
-    let peak = proc_value(daemon_pid(), "status", "VmHWM:").unwrap();
-    row("the daemon's peak RSS in a pull (KiB)", [peak])
+    let daemon = daemon_pid();
+
+    let pulls: Vec<_> = names.iter().map(|name| start_pull(cri, name)).collect();
+    let mut peak = 0.0;
+    while pulls.iter().any(|pull| !pull.is_finished()) {
+        peak = pss_with_children_kib(&daemon).max(peak);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    for pull in pulls {
+        cri.remove_image(&pull.join().unwrap().unwrap());
+    }
+    peak
 }
 
 /// Returns an image of one layer, made of files of 1 MiB. An eighth of each file is random, so that

@@ -2,6 +2,7 @@
 //! of JSON. `report` turns those lines into a table.
 
 mod chart;
+mod cold_starts;
 mod comparison;
 mod critest;
 mod flavours;
@@ -23,6 +24,8 @@ use lab::runtime::{Runtime, prepare_node};
 pub enum Part {
     /// Measure the work that is compared with containerd.
     Comparison,
+    /// Measure the time from no image to a running app.
+    ColdStarts,
     /// Compare user namespaces and virtual machines with ordinary pods.
     Flavours,
     /// Run ten times the usual number of pods.
@@ -53,6 +56,10 @@ pub fn measure(part: Part, runtime: Runtime) {
 
     let columns = match part {
         Part::Comparison => vec![(runtime.name(), comparison::measure(&cri, &registry))],
+        Part::ColdStarts => vec![(
+            runtime.name(),
+            cold_starts::measure(&cri, &registry, runtime),
+        )],
         Part::Flavours => flavours::measure(&cri, &registry),
         Part::Critest => vec![(runtime.name(), critest::measure(&registry))],
         Part::Scale => scale::measure(&cri),

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use lab::api::{ContainerConfig, PodSandboxConfig};
 use lab::client::Pod;
-use lab::{Cri, request};
+use lab::shell::try_sh;
+use lab::{Cri, eventually, request};
 
 use super::Row;
 
@@ -39,6 +40,16 @@ pub fn start_pod(cri: &Cri, config: PodSandboxConfig) -> Pod {
     let pod = cri.run_pod(config.with(|pod| pod.linux().cgroup_parent = "/bench.slice".into()));
     cri.add(&pod, idle("app"));
     pod
+}
+
+/// Removes the only large image, and returns how many milliseconds the call took. It then waits for
+/// the runtime to delete the layers, which would slow down the next sample.
+pub fn remove_image(cri: &Cri, id: &str) -> f64 {
+    let time = time_of(|| cri.remove_image(id));
+    eventually("it is gone", || {
+        try_sh("du -sm /var/lib | cut -f 1").is_ok_and(|mib| mib.parse::<u32>().unwrap() < 50)
+    });
+    time
 }
 
 /// Does the work, and returns how many milliseconds it took, with its result.

@@ -11,7 +11,7 @@ use lab::registry::Registry;
 use lab::{Cri, flavour, request};
 
 use self::bare_boot::{SHIPPED, TUNED};
-use super::large_image::large_image;
+use super::large_image::with_six_layers;
 use super::work::{REPEATS, idle, pod_start, row, timed};
 use super::{Column, Rows};
 
@@ -34,7 +34,7 @@ impl Table {
 
 /// Returns a column of measurements, and a column of their baselines.
 pub fn measure(cri: &Cri, registry: &Registry) -> Vec<Column> {
-    registry.push("lab/large:latest", &large_image());
+    registry.push("lab/large:latest", &with_six_layers(Image::busybox()));
     let iperf = Layer::default().with_libraries(&["/usr/bin/iperf3"]);
     registry.push("lab/iperf:latest", &Image::busybox().layer(iperf));
     cri.pull("lab/large");

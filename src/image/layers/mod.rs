@@ -4,18 +4,23 @@
 //! renamed into place, and is renamed back before it is deleted. So a crash leaves files behind
 //! only in `drafts/`.
 
+mod origin;
+mod trash;
+
 use std::collections::hash_map::{Entry, HashMap};
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::origin::Origin;
+use self::trash::{Deletion, Trash};
 use super::Digest;
 use super::view::Merged;
 use crate::support::tree::{self, Usage};
@@ -29,6 +34,8 @@ struct Summary {
     usage: Usage,
     /// A checksum of the files as they were unpacked. It detects accidents, not attacks.
     fingerprint: u64,
+    #[serde(default)]
+    origin: Origin,
 }
 
 /// An unpacked layer. Its files stay on disk for as long as anyone holds it.
@@ -36,28 +43,33 @@ pub struct Layer {
     /// Names the layer together with all of those below it.
     pub chain_id: Digest,
     /// This is empty while the file cannot be read. The layer can be used all the same.
-    summary: OnceLock<Summary>,
+    summary: Mutex<Option<Summary>>,
     dir: PathBuf,
 }
 
 impl Layer {
     /// Returns the disk space and inodes that its files take, or zero while that is not known.
     pub fn usage(&self) -> Usage {
-        match self.summary.get() {
+        match &*self.summary.lock() {
             Some(summary) => summary.usage,
             None => Usage::default(),
         }
     }
 
+    /// Returns where the layer has come from, or `None` while that cannot be read.
+    pub(super) fn origin(&self) -> Option<Origin> {
+        Some(self.summary.lock().as_ref()?.origin.clone())
+    }
+
     /// Returns the layer's summary, and reads it if that has not succeeded yet.
-    fn read_summary(&self) -> Result<&Summary> {
-        if let Some(summary) = self.summary.get() {
+    fn read_summary(&self) -> Result<Summary> {
+        if let Some(summary) = self.summary.lock().clone() {
             return Ok(summary);
         }
         fs::metadata(self.files())
             .with_context(|| format!("find the files of {}", self.dir.display()))?;
         let summary = text::read_json(&self.dir.join(SUMMARY))?;
-        Ok(self.summary.get_or_init(|| summary))
+        Ok(self.summary.lock().get_or_insert(summary).clone())
     }
 
     /// Checks that the layer's summary can be read.
@@ -102,6 +114,9 @@ pub struct Layers {
     pauses: Arc<()>,
     /// Whether a pause has kept the last collection from running.
     is_collection_due: AtomicBool,
+    /// Held while a summary is rewritten.
+    summary_writer: Mutex<()>,
+    trash: Trash,
 }
 
 /// While one of these exists, no layer is collected. Dropping it does not start a collection.
@@ -114,7 +129,7 @@ pub struct CollectionPause {
 pub struct StagingDir(PathBuf);
 
 impl StagingDir {
-    /// Returns the path to write to. Nothing exists there at first.
+    /// Returns the path to write to.
     pub fn files(&self) -> PathBuf {
         self.0.join(FILES)
     }
@@ -147,6 +162,8 @@ impl Layers {
             by_chain_id: Mutex::new(by_chain_id),
             pauses: Arc::default(),
             is_collection_due: AtomicBool::new(false),
+            summary_writer: Mutex::default(),
+            trash: Trash::default(),
         })
     }
 
@@ -171,6 +188,14 @@ impl Layers {
         layers.values().map(|layer| layer.usage()).sum()
     }
 
+    /// Creates a staging directory in which the directory for a layer's files exists.
+    pub fn stage_layer(&self) -> Result<StagingDir> {
+        let staging = self.create_staging_dir()?;
+        let files = staging.files();
+        fs::create_dir(&files).with_context(|| format!("create {}", files.display()))?;
+        Ok(staging)
+    }
+
     /// Creates an empty directory with a random name in `drafts/`.
     pub fn create_staging_dir(&self) -> Result<StagingDir> {
         let dir = self.drafts_dir.join(id::random()?);
@@ -178,41 +203,54 @@ impl Layers {
         Ok(StagingDir(dir))
     }
 
-    /// Turns the staged files into a layer. If another caller has published the same chain ID
-    /// first, that layer is returned instead.
-    pub fn publish(&self, staging: StagingDir, chain_id: Digest) -> Result<Arc<Layer>> {
-        let summary = Summary {
-            usage: tree::measure_unchanging(&staging.files())?,
-            fingerprint: tree::fingerprint(&staging.files())?,
-        };
-        let layer = Arc::new(Layer {
-            summary: OnceLock::from(summary.clone()),
-            dir: self.dir.join(chain_id.hex()),
-            chain_id,
-        });
-        self.move_into_place(&staging, &summary, &layer)
-            .with_context(|| format!("publish {}", layer.dir.display()))
-    }
-
-    fn move_into_place(
+    /// Turns the staged files into a layer. If the store has that chain ID already, its layer gets
+    /// the new origin as well, and is returned instead. It blocks.
+    pub fn publish(
         &self,
         staging: &StagingDir,
-        summary: &Summary,
-        layer: &Arc<Layer>,
-    ) -> io::Result<Arc<Layer>> {
-        fs::write(staging.0.join(SUMMARY), serde_json::to_vec(summary)?)?;
-        // The contents must reach the disk before the name does.
-        rustix::fs::syncfs(File::open(&staging.0)?)?;
-
-        let published = match self.by_chain_id.lock().entry(layer.chain_id.clone()) {
-            Entry::Occupied(existing) => existing.get().clone(),
-            Entry::Vacant(slot) => {
-                fs::rename(&staging.0, &layer.dir)?;
-                slot.insert(layer.clone()).clone()
+        chain_id: Digest,
+        origin: Origin,
+    ) -> Result<Arc<Layer>> {
+        let dir = self.dir.join(chain_id.hex());
+        let action = || format!("publish {}", dir.display());
+        let layer = match self.get(&chain_id) {
+            Some(existing) => existing,
+            None => {
+                let summary = complete(staging, origin.clone()).with_context(action)?;
+                let new = Layer {
+                    summary: Mutex::new(Some(summary)),
+                    dir: dir.clone(),
+                    chain_id,
+                };
+                self.move_into_place(staging, new).with_context(action)?
             }
         };
-        disk::sync_parent(&layer.dir)?;
-        Ok(published)
+        disk::sync_parent(&dir).with_context(action)?;
+        self.add_origin(&layer, origin).with_context(action)?;
+        Ok(layer)
+    }
+
+    /// Lists a complete layer, unless another caller has been quicker. Returns the listed one.
+    fn move_into_place(&self, staging: &StagingDir, layer: Layer) -> io::Result<Arc<Layer>> {
+        match self.by_chain_id.lock().entry(layer.chain_id.clone()) {
+            Entry::Occupied(existing) => Ok(existing.get().clone()),
+            Entry::Vacant(slot) => {
+                fs::rename(&staging.0, &layer.dir)?;
+                Ok(slot.insert(Arc::new(layer)).clone())
+            }
+        }
+    }
+
+    fn add_origin(&self, layer: &Layer, origin: Origin) -> Result<()> {
+        let _writer = self.summary_writer.lock();
+        let mut summary = layer.read_summary()?;
+        let before = summary.origin.clone();
+        summary.origin.add(origin);
+        if summary.origin != before {
+            disk::save(&layer.dir.join(SUMMARY), &summary)?;
+            *layer.summary.lock() = Some(summary);
+        }
+        Ok(())
     }
 
     /// Moves a damaged layer to `damaged_dir`. An app that has it mounted keeps it.
@@ -241,18 +279,15 @@ impl Layers {
         }
     }
 
-    /// Deletes the layers that nobody holds, unless collection is paused.
-    pub fn collect_garbage(&self) -> Result<()> {
-        let trash_paths = self.move_unused_to_trash()?;
-        if !trash_paths.is_empty() {
-            File::open(&self.dir)
-                .and_then(|dir| dir.sync_all())
-                .with_context(|| format!("sync {}", self.dir.display()))?;
-        }
-        for path in &trash_paths {
-            tree::remove(path)?;
-        }
-        Ok(())
+    /// Takes the layers that nobody holds out of the store, unless collection is paused.
+    pub fn remove_unused(&self) -> Result<Deletion> {
+        let paths = self.move_unused_to_trash()?;
+        Ok(self.trash.add(self.dir.clone(), paths))
+    }
+
+    /// Waits until the files of the layers that have been removed so far are gone.
+    pub async fn wait_until_deleted(&self) {
+        self.trash.wait_until_deleted().await;
     }
 
     /// Moves the layers that nobody holds to `drafts/`, and returns their new paths.
@@ -283,12 +318,25 @@ impl Layers {
     }
 }
 
+/// Writes the summary of the staged files, and makes all of them durable.
+fn complete(staging: &StagingDir, origin: Origin) -> Result<Summary> {
+    let (usage, fingerprint) = tree::measure_and_fingerprint(&staging.files())?;
+    let summary = Summary {
+        usage,
+        fingerprint,
+        origin,
+    };
+    fs::write(staging.0.join(SUMMARY), serde_json::to_vec(&summary)?)?;
+    tree::make_durable(&staging.0, usage.inodes)?;
+    Ok(summary)
+}
+
 /// Loads the layer in `dir`. It fails only if the layer is damaged.
 fn load(dir: &Path) -> Result<Layer> {
     let hex = disk::name(dir);
     let layer = Layer {
         chain_id: format!("sha{}:{hex}", hex.len() * 4).parse()?,
-        summary: OnceLock::new(),
+        summary: Mutex::default(),
         dir: dir.into(),
     };
     match layer.check_summary() {

@@ -1,0 +1,116 @@
+//! Takes from the unpacker all that it does not need to write one directory.
+//!
+//! The unpacker's root and the lower layers are detached mounts. `..` does not lead out of such a
+//! mount, and the host's mount table does not have it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use linux::mounts;
+use linux::sys::mount::Change;
+use nix::libc::{CLONE_THREAD, ENOSYS};
+use rustix::mount::MountAttrFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+/// This has room for the longest zstd window, and for all that a layer may have remembered.
+const MEMORY_LIMIT: u64 = 1 << 30;
+
+/// What it takes to create any file with any owner and attributes. `SYS_ADMIN` is for overlayfs's
+/// mark on an opaque directory. The filter allows no other call in which it counts.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::MKNOD)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SYS_ADMIN);
+
+/// The system calls that the unpacker may make. Some exist only on some architectures.
+const SYSTEM_CALLS: &str = "\
+    read readv write writev pwrite64 lseek _llseek close fcntl fcntl64 copy_file_range \
+    sendfile sendfile64 ftruncate ftruncate64 sync_file_range sync_file_range2 arm_sync_file_range \
+    openat openat2 getdents64 fstat fstat64 newfstatat fstatat64 statx readlinkat \
+    mkdirat mknodat linkat symlinkat unlinkat \
+    fchown fchown32 fchownat fchmod fchmodat utimensat utimensat_time64 \
+    fgetxattr flistxattr fsetxattr \
+    send sendto recvmsg \
+    brk mmap mmap2 mremap munmap mprotect madvise getrandom \
+    futex futex_time64 sched_yield sched_getaffinity set_robust_list rseq getpid gettid \
+    rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group";
+
+/// Returns a detached, read-only mount of a lower layer's directory.
+pub fn mount_read_only(dir: &Path) -> io::Result<OwnedFd> {
+    mount_detached(dir, MountAttrFlags::MOUNT_ATTR_RDONLY)
+}
+
+/// Returns a detached mount of `dir`, on which no device opens and no program runs.
+fn mount_detached(dir: &Path, more_flags: MountAttrFlags) -> io::Result<OwnedFd> {
+    let flags = MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC
+        | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    let mount = mounts::copy_private(dir)?;
+    Change::flags(flags | more_flags, MountAttrFlags::empty()).apply(&mount)?;
+    Ok(mount)
+}
+
+/// Makes `dir` the root, and restricts the calling thread and those that it starts for good.
+pub fn confine_to(dir: &Path) -> Result<()> {
+    // The first call needs `/proc`.
+    linux::users::is_rootless();
+
+    let root = mount_detached(dir, MountAttrFlags::empty())
+        .with_context(|| format!("mount {}", dir.display()))?;
+    rustix::process::fchdir(&root)?;
+    rustix::process::chroot(".").context("change the root")?;
+
+    lower_limit(Resource::Data, MEMORY_LIMIT).context("limit the memory")?;
+    lower_limit(Resource::Core, 0).context("turn core dumps off")?;
+    drop_capabilities().context("drop capabilities")?;
+    load_filter().context("load the seccomp filter")
+}
+
+fn lower_limit(resource: Resource, most: u64) -> io::Result<()> {
+    let limit = getrlimit(resource).current.unwrap_or(most).min(most);
+    let both = Rlimit {
+        current: Some(limit),
+        maximum: Some(limit),
+    };
+    Ok(setrlimit(resource, both)?)
+}
+
+fn drop_capabilities() -> io::Result<()> {
+    let kept = capabilities(None)?.permitted & CAPABILITIES;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(set_capabilities(None, sets)?)
+}
+
+/// Any other call fails with ENOSYS, from which a C library falls back to an older call.
+fn load_filter() -> Result<()> {
+    let mut filter = ScmpFilterContext::new(ScmpAction::Errno(ENOSYS))?;
+    for name in SYSTEM_CALLS.split_whitespace() {
+        if let Ok(call) = ScmpSyscall::from_name(name) {
+            filter.add_rule(ScmpAction::Allow, call)?;
+        }
+    }
+
+    // The unpacker may start threads, but no process.
+    let flags_argument = u32::from(cfg!(target_arch = "s390x"));
+    let thread = u64::from(CLONE_THREAD.unsigned_abs());
+    let is_thread = ScmpArgCompare::new(flags_argument, ScmpCompareOp::MaskedEqual(thread), thread);
+    let clone = ScmpSyscall::from_name("clone")?;
+    filter.add_rule_conditional(ScmpAction::Allow, clone, &[is_thread])?;
+
+    // It may signal itself, which is how it aborts.
+    let is_itself = ScmpArgCompare::new(0, ScmpCompareOp::Equal, std::process::id().into());
+    let tgkill = ScmpSyscall::from_name("tgkill")?;
+    filter.add_rule_conditional(ScmpAction::Allow, tgkill, &[is_itself])?;
+    Ok(filter.load()?)
+}
