@@ -18,6 +18,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let admin = protox::compile(["admin.proto"], ["proto"])?;
     tonic_prost_build::configure()
         .build_transport(false)
+        .btree_map(".")
         .type_attribute(".", "#[derive(serde::Serialize)]")
         .compile_fds(admin)?;
     Ok(())

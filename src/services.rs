@@ -6,7 +6,7 @@ use crate::flavour::Flavours;
 use crate::image::Images;
 use crate::launch::Launcher;
 use crate::network::Cni;
-use crate::pod::{AppLifecycle, EventBus, Index, PodLifecycle};
+use crate::pod::{AppLifecycle, EventBus, Index, PodLifecycle, Setbacks};
 
 /// A handle on each part of a running daemon.
 pub struct Services {
@@ -14,6 +14,8 @@ pub struct Services {
     pub index: Arc<Index>,
     /// Tells of their changes.
     pub events: EventBus,
+    /// Says what keeps kubelet's pods from running.
+    pub setbacks: Setbacks,
     /// Starts, stops and removes pods.
     pub pods: Arc<PodLifecycle>,
     /// Creates and removes apps.

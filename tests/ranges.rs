@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use lab::image::{Image, Layer};
+use lab::image::{Compression, Image, Layer};
 use lab::load::pulls::{blob_digest, eight_layers};
 use lab::registry::{Registry, Request, Response};
 use lab::{Init, Node, in_node};
@@ -128,6 +128,25 @@ fn a_registry_that_answers_ranges_wrongly_still_gives_the_layer() {
                 });
                 pull(node, &image);
             }
+        }
+    });
+}
+
+#[test]
+fn wrong_bytes_in_a_part_of_a_compressed_layer_are_fetched_again() {
+    in_node(Init::Systemd, |node| {
+        let mut content = vec![0; 20 * MIB];
+        fastrand::Rng::with_seed(1).fill(&mut content);
+        let archive = Layer::default().file("file", content).finish();
+        node.registry.filter_responses(|request, mut response| {
+            if part_start(request).is_some_and(|start| start > 0) {
+                response.body = vec![0xff; response.body.len()].into();
+            }
+            response
+        });
+        for compression in [Compression::Zstd, Compression::Gzip] {
+            let requests = pull(node, &Image::empty().archive(archive.clone(), compression));
+            assert!(!requests.last().unwrap().headers.contains_key("range"));
         }
     });
 }

@@ -13,6 +13,7 @@ use lab::node::{assert_refused, has_cgroup_v2};
 use lab::request::app;
 use lab::shell::{try_sh, until, write};
 use lab::{Code, Init, Node, call, eventually, in_node, sh};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, linkat, makedev, mknodat, openat};
 use rustix::io::Errno;
@@ -54,8 +55,8 @@ fn an_unpacker_has_only_its_layer_and_its_crash_fails_only_its_pull() {
         );
         assert_eq!(in_proc("wc -c <environ"), "0");
         assert_eq!(
-            in_proc("awk '/Max data/ { print $4, $5 }' limits"),
-            "1073741824 1073741824"
+            in_proc("awk '/Max (data|address)/ { print $5 }' limits | xargs"),
+            "1073741824 1610612736"
         );
         assert_eq!(
             in_proc(
@@ -160,6 +161,10 @@ fn try_to_get_out(lower: &OwnedFd, daemon: u32) {
     assert_fails(std::os::unix::net::UnixDatagram::unbound(), Errno::NOSYS);
     let daemon = rustix::process::Pid::from_raw(daemon.cast_signed()).unwrap();
     assert_fails(rustix::process::test_kill_process(daemon), Errno::NOSYS);
+    assert_fails(
+        fcntl(lower, FcntlArg::F_SETFL(OFlag::O_ASYNC)),
+        Errno::NOSYS,
+    );
     assert_fails(Command::new("/own").status(), Errno::NOSYS);
     assert_fails(unshare(CloneFlags::CLONE_NEWNS), Errno::NOSYS);
     assert_fails(rustix::mount::mount_bind("/", "/"), Errno::NOSYS);

@@ -18,11 +18,17 @@ use crate::support::thread::outside_pool;
 pub fn list(services: &Services, name: &str) -> Result<api::ImageList> {
     if name.is_empty() {
         let entries = services.images.list();
-        let images = entries
-            .iter()
-            .map(|entry| describe(services, entry))
-            .collect();
-        return Ok(api::ImageList { images });
+        let shares = services.images.shares();
+        let apps = services.index.apps();
+        let held = apps.iter().flat_map(|app| app.layer_ids()).collect();
+        let with_own_size = |entry: &ImageEntry| api::Image {
+            own_size: shares.own_size_of(&entry.image, &held),
+            ..describe(services, entry)
+        };
+        return Ok(api::ImageList {
+            images: entries.iter().map(with_own_size).collect(),
+            total_size: services.images.listed_usage().bytes,
+        });
     }
 
     let entry = services.images.get(name)?;
@@ -32,6 +38,7 @@ pub fn list(services: &Services, name: &str) -> Result<api::ImageList> {
     };
     Ok(api::ImageList {
         images: vec![image],
+        total_size: 0,
     })
 }
 
@@ -41,12 +48,16 @@ pub async fn pull(services: &Services, asked: api::PullRequest) -> Result<api::I
         login: non_empty(asked.login),
         identity_token: non_empty(asked.identity_token),
         registry_token: non_empty(asked.registry_token),
+        follows_server: true,
         ..Credentials::default()
     };
+    let platform = non_empty(asked.platform)
+        .map(|text| text.parse())
+        .transpose()?;
     let image = services
         .images
         .clone()
-        .pull(&asked.name, credentials)
+        .pull(&asked.name, credentials, platform)
         .await?;
     let entry = services.images.get(image.id.hex())?;
     Ok(describe(services, &entry))
@@ -93,7 +104,10 @@ fn import_and_describe(services: &Services, asked: &api::Transfer) -> Result<api
         let entry = services.images.get(id.hex())?;
         images.push(describe(services, &entry));
     }
-    Ok(api::ImageList { images })
+    Ok(api::ImageList {
+        images,
+        total_size: 0,
+    })
 }
 
 /// Writes an archive of an image, or of an app's files if the request names an app. The path may
@@ -145,7 +159,7 @@ fn describe(services: &Services, entry: &ImageEntry) -> api::Image {
         size: entry.image.size(),
         pinned: entry.pinned,
         apps: users.try_into().unwrap_or(u32::MAX),
-        config: String::new(),
+        ..api::Image::default()
     }
 }
 

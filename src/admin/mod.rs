@@ -1,7 +1,9 @@
 //! The admin API, which the command line uses. It checks each request, translates it, and maps
 //! errors to codes.
 
+mod history;
 mod images;
+mod inspection;
 mod requests;
 mod service;
 mod session;
@@ -24,6 +26,9 @@ pub const SOCKET: &str = "admin.sock";
 
 /// Returns the admin service, ready for a gRPC server.
 pub fn routes(services: Arc<Services>) -> Routes {
-    let service = service::Service { services };
+    let service = service::Service {
+        history: history::History::start(&services),
+        services,
+    };
     Routes::new(api::admin_server::AdminServer::new(service))
 }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures_util::future::try_join_all;
 use tonic::{Request, Streaming};
 
 use super::api::admin_server::Admin;
 use super::api::*;
-use super::{images, requests, session, view};
+use super::history::History;
+use super::{images, inspection, requests, session, view};
 use crate::grpc::{self, Answer, Stream, answer, change};
 use crate::services::Services;
 use crate::support::blocking;
@@ -16,6 +18,7 @@ use crate::support::blocking;
 /// Answers the admin API's calls on behalf of the daemon's pods and images.
 pub struct Service {
     pub services: Arc<Services>,
+    pub history: Arc<History>,
 }
 
 impl Service {
@@ -35,6 +38,7 @@ impl Service {
 #[tonic::async_trait]
 impl Admin for Service {
     type WatchStream = Stream<Event>;
+    type WatchSinceStream = Stream<Event>;
     type ConnectStream = Stream<Output>;
 
     async fn list(&self, request: Request<ListRequest>) -> Answer<PodList> {
@@ -61,6 +65,26 @@ impl Admin for Service {
     async fn watch(&self, _: Request<Empty>) -> Answer<Self::WatchStream> {
         let events = grpc::events(&self.services.events, |event| Some(view::event(event)));
         answer(Ok(events))
+    }
+
+    async fn watch_since(&self, request: Request<Replay>) -> Answer<Self::WatchSinceStream> {
+        let history = self.history.clone();
+        self.change(request, |services, asked| {
+            blocking(move || Ok(history.replay(&services, asked)))
+        })
+        .await
+    }
+
+    async fn measure_pod(&self, request: Request<Id>) -> Answer<PodDisk> {
+        self.change(request, inspection::measure_pod).await
+    }
+
+    async fn copy(&self, request: Request<CopyRequest>) -> Answer<Copied> {
+        self.change(request, inspection::copy).await
+    }
+
+    async fn add_debugger(&self, request: Request<NewDebugger>) -> Answer<Debugger> {
+        self.change(request, inspection::add_debugger).await
     }
 
     async fn run_pod(&self, request: Request<NewPod>) -> Answer<Id> {
@@ -145,6 +169,22 @@ impl Admin for Service {
         .await
     }
 
+    async fn signal_app(&self, request: Request<Signal>) -> Answer<Empty> {
+        let caller = grpc::caller(&request);
+        self.change(request, |services, Signal { id, signal }| async move {
+            let app = services.index.app(&id)?;
+            let Some(number) = crate::bundle::signal::parse(&signal) else {
+                protocol::bail_with_code!(InvalidArgument, "there is no signal {signal:?}");
+            };
+            let action = || format!("signal {app}");
+            app.expect_running().with_context(action)?;
+            app.log_signal(&caller, number);
+            app.signal(number).await.with_context(action)?;
+            Ok(Empty {})
+        })
+        .await
+    }
+
     async fn remove_app(&self, request: Request<Id>) -> Answer<Empty> {
         let caller = grpc::caller(&request);
         self.change(request, |services, Id { id }| async move {
@@ -188,6 +228,20 @@ impl Admin for Service {
         .await
     }
 
+    async fn tag_image(&self, request: Request<Tagging>) -> Answer<Empty> {
+        self.change(request, |services, Tagging { image, tag }| {
+            blocking(move || services.images.tag(&image, &tag).map(|()| Empty {}))
+        })
+        .await
+    }
+
+    async fn untag_image(&self, request: Request<ImageName>) -> Answer<Empty> {
+        self.change(request, |services, ImageName { name }| {
+            blocking(move || services.images.untag(&name).map(|()| Empty {}))
+        })
+        .await
+    }
+
     async fn pin(&self, request: Request<Pinning>) -> Answer<Empty> {
         self.change(request, |services, Pinning { name, pinned }| {
             blocking(move || services.images.pin(&name, pinned).map(|()| Empty {}))
@@ -218,5 +272,9 @@ fn list_pods(services: &Services, with_usage: bool) -> PodList {
         .iter()
         .map(|pod| view::live_pod(services, pod, with_usage))
         .collect();
-    PodList { pods: views }
+    let setbacks = services.setbacks.list();
+    PodList {
+        pods: views,
+        setbacks: setbacks.into_iter().map(view::setback).collect(),
+    }
 }

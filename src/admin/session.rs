@@ -10,7 +10,7 @@ use tonic::Streaming;
 
 use super::api::{self, input, output};
 use crate::grpc::{Stream, to_status};
-use crate::pod::{Chunk, Command, Input, Output, Session, TerminalSize};
+use crate::pod::{App, Chunk, Command, Input, Output, Session, TerminalSize};
 use crate::services::Services;
 
 /// What the stream of outputs owns while its session lasts.
@@ -19,6 +19,21 @@ struct OpenSession {
     /// The task that feeds the input. It ends with the stream, even while it waits for an app that
     /// does not read.
     _feeder: AbortOnDropHandle<()>,
+    _removal: Option<Removal>,
+}
+
+/// Removes an app when it is dropped.
+struct Removal(Arc<Services>, Arc<App>);
+
+impl Drop for Removal {
+    fn drop(&mut self) {
+        let (services, app) = (self.0.clone(), self.1.clone());
+        tokio::spawn(async move {
+            if let Err(error) = services.apps.remove(&app).await {
+                tracing::warn!("{error:#}");
+            }
+        });
+    }
 }
 
 /// Opens the session that the first input asks for, and returns its output. The session starts an
@@ -33,6 +48,9 @@ pub async fn open(
     };
     let app = services.index.app(&asked.app_id)?;
     let terminal = asked.terminal.map(size);
+    let removal = asked
+        .remove_after
+        .then(|| Removal(services.clone(), app.clone()));
 
     let Session { mut input, output } = if asked.start {
         app.start_attached(terminal.unwrap_or_default()).await?
@@ -56,6 +74,7 @@ pub async fn open(
     let session = OpenSession {
         output,
         _feeder: AbortOnDropHandle::new(tokio::spawn(feed(inputs, input))),
+        _removal: removal,
     };
     Ok(Box::pin(stream::unfold(Some(session), next_output)))
 }

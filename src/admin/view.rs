@@ -5,10 +5,12 @@ use protocol::Limit;
 
 use super::api;
 use crate::pod::metrics::Totals;
-use crate::pod::{App, Change, Event, Pod};
+use crate::pod::{App, Change, Event, Pod, Setback, Step, StopRequest};
 use crate::request::Port;
 use crate::services::Services;
 use crate::support::disk;
+
+const DEFAULT_APP: &str = "kubectl.kubernetes.io/default-container";
 
 /// Describes a pod as `pod` does, and also says whether its supervisor is of an older build. It
 /// reads files, so it blocks.
@@ -45,6 +47,17 @@ pub fn pod(pod: &Pod, with_usage: bool) -> api::Pod {
         addresses: pod.addresses().iter().map(ToString::to_string).collect(),
         host_network: !config.has_own_network(),
         ports: config.ports.iter().map(port).collect(),
+        port_addresses: config
+            .ports
+            .iter()
+            .map(|port| port.host_ip.clone())
+            .collect(),
+        labels: config.labels.clone(),
+        default_app: config
+            .annotations
+            .get(DEFAULT_APP)
+            .cloned()
+            .unwrap_or_default(),
         unit: unit_name(&pod.cgroup_path),
         cgroup: pod.cgroup_path.clone(),
         supervisor_pid: pod.supervisor_pid().unwrap_or(0),
@@ -150,7 +163,34 @@ fn app(app: &App, with_usage: bool) -> api::App {
         stdin: config.stdin,
         memory_limit: limits.memory.try_into().unwrap_or(0),
         millicpus: limits.millicpus(),
+        stop_request: app.stop_request().map(stop_request),
+        oom_kills: if usage.is_some() { app.oom_kills() } else { 0 },
         usage,
+    }
+}
+
+fn stop_request(request: StopRequest) -> api::StopRequest {
+    api::StopRequest {
+        by: request.by,
+        at: request.at,
+        signal: request.signal,
+        grace_seconds: request.grace.as_secs(),
+    }
+}
+
+/// Describes a step that keeps a pod from running.
+pub fn setback(setback: Setback) -> api::Setback {
+    let (step, subject) = match setback.step {
+        Step::StartPod => ("start", String::new()),
+        Step::Pull(image) => ("pull", image),
+        Step::CreateApp(name) => ("create", name),
+    };
+    api::Setback {
+        pod: setback.pod,
+        step: step.into(),
+        subject,
+        at: setback.at,
+        error: setback.error.unwrap_or_default(),
     }
 }
 

@@ -9,10 +9,13 @@ use tonic::Request;
 use super::api::image_service_server::ImageService;
 use super::requests::non_empty;
 use super::{Answer, OCI_PROFILES, Stream, answer, api, change, in_batches, stats, unsupported};
-use crate::image::{Credentials, ImageEntry, Images, Principal, Shares};
+use crate::image::{Credentials, ImageEntry, Principal, Shares};
+use crate::pod::Step;
+use crate::request::PodName;
+use crate::services::Services;
 
 /// Answers CRI's image calls from the image store.
-pub struct Service(pub Arc<Images>);
+pub struct Service(pub Arc<Services>);
 
 #[tonic::async_trait]
 impl ImageService for Service {
@@ -50,7 +53,25 @@ impl ImageService for Service {
         let request = request.into_inner();
         let name = name(request.image);
         let credentials = credentials(request.auth.unwrap_or_default());
-        let pulled = self.0.clone().pull(&name, credentials).await;
+        let pull = self.0.images.clone().pull(&name, credentials, None);
+        let pulled = match request.sandbox_config.and_then(|config| config.metadata) {
+            Some(api::PodSandboxMetadata {
+                name: pod,
+                namespace,
+                ..
+            }) => {
+                let pod = PodName {
+                    namespace,
+                    name: pod,
+                    ..PodName::default()
+                };
+                self.0
+                    .setbacks
+                    .track(&pod, Step::Pull(name.clone()), pull)
+                    .await
+            }
+            None => pull.await,
+        };
         answer(pulled.map(|image| api::PullImageResponse {
             image_ref: image.id.to_string(),
         }))
@@ -81,7 +102,11 @@ impl ImageService for Service {
         &self,
         request: Request<api::RemoveImageRequest>,
     ) -> Answer<api::RemoveImageResponse> {
-        let remove = self.0.clone().remove(name(request.into_inner().image));
+        let remove = self
+            .0
+            .images
+            .clone()
+            .remove(name(request.into_inner().image));
         change(async { remove.await.map(|()| api::RemoveImageResponse {}) }).await
     }
 
@@ -89,8 +114,8 @@ impl ImageService for Service {
         &self,
         _: Request<api::ImageFsInfoRequest>,
     ) -> Answer<api::ImageFsInfoResponse> {
-        let usage = self.0.usage().await;
-        let usage = stats::filesystem(self.0.layer_dir(), usage, protocol::now());
+        let usage = self.0.images.usage().await;
+        let usage = stats::filesystem(self.0.images.layer_dir(), usage, protocol::now());
         answer(Ok(api::ImageFsInfoResponse {
             image_filesystems: vec![usage],
             container_filesystems: Vec::new(),
@@ -102,8 +127,8 @@ impl Service {
     /// Describes an image. An image that is absent gives an empty response, not an error.
     fn status(&self, name: &str, verbose: bool) -> Result<api::ImageStatusResponse> {
         let mut response = api::ImageStatusResponse::default();
-        if let Some(entry) = self.0.find(name)? {
-            response.image = Some(describe(&entry, &self.0.shares()));
+        if let Some(entry) = self.0.images.find(name)? {
+            response.image = Some(describe(&entry, &self.0.images.shares()));
             if verbose {
                 response.info.insert("info".into(), info(&entry));
             }
@@ -113,10 +138,10 @@ impl Service {
 
     fn list(&self, filter: Option<api::ImageFilter>) -> Result<Vec<api::Image>> {
         let found = match name(filter.unwrap_or_default().image).as_str() {
-            "" => self.0.list(),
-            name => Vec::from_iter(self.0.find(name)?),
+            "" => self.0.images.list(),
+            name => Vec::from_iter(self.0.images.find(name)?),
         };
-        let shares = self.0.shares();
+        let shares = self.0.images.shares();
         Ok(found.iter().map(|entry| describe(entry, &shares)).collect())
     }
 }

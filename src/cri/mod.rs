@@ -47,7 +47,7 @@ pub fn routes(
     streams: Arc<crate::stream::Server>,
     exec_sync_awaits_output: bool,
 ) -> Routes {
-    let images = ImageServiceServer::new(images::Service(services.images.clone()))
+    let images = ImageServiceServer::new(images::Service(services.clone()))
         .max_decoding_message_size(MAX_MESSAGE);
     let runtime = runtime::Service {
         services,

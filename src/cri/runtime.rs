@@ -13,6 +13,7 @@ use super::{
 };
 use crate::grpc::{caller, to_status};
 use crate::pod::PodLimits;
+use crate::pod::Step;
 use crate::services::Services;
 use crate::support::blocking;
 
@@ -71,7 +72,12 @@ impl RuntimeService for Service {
         let services = self.services.clone();
         change(async move {
             let config = requests::pod_config(request.into_inner())?;
-            let pod = services.pods.run(config).await?;
+            let name = config.name.clone();
+            let start = services.pods.run(config);
+            let pod = services
+                .setbacks
+                .track(&name, Step::StartPod, start)
+                .await?;
             Ok(RunPodSandboxResponse {
                 pod_sandbox_id: pod.id.clone(),
             })
@@ -105,6 +111,7 @@ impl RuntimeService for Service {
             if let Some(pod) = services.index.find_pod(&request.get_ref().pod_sandbox_id)? {
                 pod.log_stop_request(&caller, Duration::ZERO);
                 services.pods.remove(&pod).await?;
+                services.setbacks.forget(&pod.config.name);
             }
             Ok(RemovePodSandboxResponse {})
         })
@@ -178,7 +185,12 @@ impl RuntimeService for Service {
         change(async move {
             let pod = services.index.pod(&request.pod_sandbox_id)?;
             let config = requests::app_config(request)?;
-            let app = services.apps.create(pod, config).await?;
+            let (name, step) = (
+                pod.config.name.clone(),
+                Step::CreateApp(config.name.name.clone()),
+            );
+            let creation = services.apps.create(pod, config);
+            let app = services.setbacks.track(&name, step, creation).await?;
             Ok(CreateContainerResponse {
                 container_id: app.id.clone(),
             })

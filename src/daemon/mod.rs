@@ -234,6 +234,7 @@ fn open_services(
     };
     let pods = Arc::new(PodLifecycle::new(dirs.for_pods(), dependencies)?);
     Ok(Services {
+        setbacks: pod::Setbacks::default(),
         index,
         events,
         pods,

@@ -179,9 +179,12 @@ impl Document {
     }
 }
 
-/// Returns the entry of an index that suits this machine best.
-pub fn choose(entries: Vec<IndexEntry>) -> Result<Descriptor> {
-    let native = Platform::native();
+/// Returns the entry of an index that suits the `wanted` platform best, or else this machine.
+pub fn choose(entries: Vec<IndexEntry>, wanted: Option<&Platform>) -> Result<Descriptor> {
+    let native = match wanted {
+        Some(platform) => vec![platform.clone()],
+        None => Platform::native(),
+    };
     let best = entries
         .iter()
         .filter_map(|entry| Some((rank(entry, &native)?, entry)))
@@ -354,7 +357,7 @@ mod tests {
         let Ok(Document::Index(entries)) = Document::parse(index.to_string().as_bytes(), "") else {
             panic!()
         };
-        assert_eq!(choose(entries).unwrap().digest, ours);
+        assert_eq!(choose(entries, None).unwrap().digest, ours);
     }
 
     #[test]

@@ -34,3 +34,5 @@ pub use store::{Image, ImageEntry, Images, Shares};
 pub use transfer::Changes;
 pub use trust::{SignaturePolicy, Untrusted};
 pub use unpack::Stacking;
+pub use view::{Merged, Node};
+pub use walk::Walk;

@@ -1,7 +1,9 @@
 //! Platforms, and which of them this machine can run.
 
 use std::fmt;
+use std::str::FromStr;
 
+use protocol::bail_with_code;
 use serde::Deserialize;
 
 /// The operating system and processor that an image is for, in Go's spelling.
@@ -52,6 +54,14 @@ impl Platform {
             return None;
         }
 
+        let wanted = self.in_usual_spelling();
+        runnable
+            .iter()
+            .position(|native| native.in_usual_spelling() == wanted)
+    }
+
+    /// Returns the architecture and the variant.
+    fn in_usual_spelling(&self) -> (String, String) {
         let architecture = self.architecture.to_lowercase();
         let variant = self.variant.to_lowercase();
         let (architecture, variant) = match (architecture.as_str(), variant.as_str()) {
@@ -64,9 +74,28 @@ impl Platform {
             ("arm", "5") => ("arm", "v5"),
             other => other,
         };
-        runnable
-            .iter()
-            .position(|native| native.architecture == architecture && native.variant == variant)
+        (architecture.into(), variant.into())
+    }
+}
+
+impl FromStr for Platform {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (architecture, variant) = match Vec::from_iter(text.split('/'))[..] {
+            ["linux", architecture] => (architecture, ""),
+            ["linux", architecture, variant] => (architecture, variant),
+            _ => bail_with_code!(
+                InvalidArgument,
+                "write the platform {text:?} like linux/arm64 or linux/arm/v7"
+            ),
+        };
+        Ok(Self {
+            os: "linux".into(),
+            architecture: architecture.into(),
+            variant: variant.into(),
+            os_features: Vec::new(),
+        })
     }
 }
 

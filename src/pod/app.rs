@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::Result;
 use linux::cgroup::Cgroup;
@@ -59,11 +60,24 @@ pub struct App {
     pub(super) updating_status: tokio::sync::Mutex<()>,
     /// Whether this daemon has sent the stop signal.
     pub(super) was_asked_to_stop: AtomicBool,
+    /// Who has asked this daemon to stop or signal the app.
+    pub(super) stop_request: Mutex<Option<StopRequest>>,
     pub(super) writable_layer: Mutex<Measurement>,
     pub(super) cpu_rate: Mutex<CpuRate>,
     pub(super) announcements: Announcements,
     /// This is held while the app is started, resized or removed.
     pub(super) change_lock: tokio::sync::Mutex<()>,
+}
+
+/// A caller's request to send an app a signal.
+#[derive(Clone)]
+pub struct StopRequest {
+    /// The caller, such as `kubelet[812]`.
+    pub by: String,
+    pub at: i64,
+    pub signal: i32,
+    /// SIGKILL follows after this long, unless it is zero.
+    pub grace: Duration,
 }
 
 impl App {
@@ -109,6 +123,7 @@ impl App {
             status: watch::Sender::new(status),
             updating_status: tokio::sync::Mutex::default(),
             was_asked_to_stop: AtomicBool::new(false),
+            stop_request: Mutex::default(),
             writable_layer: Mutex::default(),
             cpu_rate: Mutex::default(),
             change_lock: tokio::sync::Mutex::default(),
@@ -138,6 +153,16 @@ impl App {
         Ok(())
     }
 
+    /// Returns who has asked for the app's end, if this daemon knows.
+    pub fn stop_request(&self) -> Option<StopRequest> {
+        self.stop_request.lock().clone()
+    }
+
+    /// Returns how many of a running app's processes the OOM killer has killed. It reads a file.
+    pub fn oom_kills(&self) -> u64 {
+        self.counters().oom_kills().unwrap_or(0)
+    }
+
     /// Returns the app's current limits, with any changes since its creation.
     pub fn resources(&self) -> Resources {
         self.resources.lock().clone()
@@ -159,6 +184,12 @@ impl App {
             controllers: Vec::new(),
         };
         Cgroup::new([copies].into(), &self.id)
+    }
+
+    /// Returns the chain IDs of the layers that the app keeps on disk.
+    pub fn layer_ids(&self) -> Vec<Digest> {
+        let layers = self.layers.lock();
+        layers.iter().map(|layer| layer.chain_id.clone()).collect()
     }
 
     /// Returns the most readable name that the app's image had.

@@ -7,7 +7,7 @@ use protocol::Limit;
 use tracing::Span;
 use tracing::field::display;
 
-use super::{App, Change, Pod};
+use super::{App, Change, Pod, StopRequest};
 use crate::request::{AppName, PodName};
 use crate::support::text::printable;
 
@@ -84,14 +84,9 @@ pub(super) fn grace_is_over(app: &App, grace: Duration) {
 }
 
 impl App {
-    /// Logs who wants the app to end, if it is running.
+    /// Logs and remembers who wants the app to end, if it is running.
     pub fn log_stop_request(&self, caller: &str, grace: Duration) {
-        if self.is_running() {
-            let signal = if grace.is_zero() {
-                nix::libc::SIGKILL
-            } else {
-                self.stop_signal
-            };
+        if let Some(signal) = self.remember_stop_request(caller, grace) {
             log!(
                 &self.pod,
                 Some(self),
@@ -102,6 +97,40 @@ impl App {
             );
         }
     }
+
+    /// Logs and remembers who sends the app a signal.
+    pub fn log_signal(&self, caller: &str, signal: i32) {
+        self.remember(caller, signal, Duration::ZERO);
+        log!(&self.pod, Some(self), by = %caller, signal, "Signal requested");
+    }
+
+    /// Returns the first signal that the app will get, or `None` if it is not running.
+    fn remember_stop_request(&self, caller: &str, grace: Duration) -> Option<i32> {
+        if !self.is_running() {
+            return None;
+        }
+        let signal = if grace.is_zero() {
+            nix::libc::SIGKILL
+        } else {
+            self.stop_signal
+        };
+        self.remember(caller, signal, grace);
+        Some(signal)
+    }
+
+    /// A request with a grace period explains any SIGKILL after it, so it is kept.
+    fn remember(&self, caller: &str, signal: i32, grace: Duration) {
+        let mut known = self.stop_request.lock();
+        if known.as_ref().is_none_or(|known| known.grace.is_zero()) {
+            let (by, at) = (caller.into(), protocol::now());
+            *known = Some(StopRequest {
+                by,
+                at,
+                signal,
+                grace,
+            });
+        }
+    }
 }
 
 impl Pod {
@@ -109,6 +138,9 @@ impl Pod {
     pub fn log_stop_request(&self, caller: &str, grace: Duration) {
         if !self.stop_has_begun() {
             log!(self, None, by = %caller, grace_seconds = grace.as_secs(), "Stop requested");
+            for app in self.apps() {
+                app.remember_stop_request(caller, grace);
+            }
         }
     }
 }

@@ -14,6 +14,7 @@
 //! - `exec` runs a command and collects its output. `session` streams one instead.
 //! - `plugins` tells NRI plugins of all that, and does what they ask for.
 //! - `cgroups` says where their cgroups are, and `quota` limits the disk space of apps.
+//! - `files` copies an app's files, `disk_use` measures a pod's, and `setbacks` says why a pod waits.
 //! - `client` is how requests reach a pod's supervisor.
 //! - `record` is what is kept on disk, and `recovery` reads it when the daemon starts. `unread`
 //!   remembers what it has not been able to read yet.
@@ -22,8 +23,10 @@ mod app;
 mod app_lifecycle;
 mod cgroups;
 mod client;
+mod disk_use;
 mod events;
 mod exec;
+mod files;
 mod freezer;
 mod index;
 mod inspect;
@@ -42,15 +45,17 @@ mod quota;
 mod record;
 mod recovery;
 mod session;
+mod setbacks;
 mod state;
 mod stats;
 mod status;
 mod traffic;
 mod unread;
 
-pub use app::App;
+pub use app::{App, StopRequest};
 pub use app_lifecycle::AppLifecycle;
 pub use cgroups::CgroupLayout;
+pub use disk_use::DiskUse;
 pub use events::{Change, Event, EventBus};
 pub use index::Index;
 pub use paths::Directories;
@@ -60,5 +65,6 @@ pub use pod_lifecycle::{PodDependencies, PodLifecycle, probe_user_namespaces};
 pub use quota::Quotas;
 pub use recovery::recover;
 pub use session::{Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};
+pub use setbacks::{Setback, Setbacks, Step};
 pub use stats::{AppUsage, Counters, usage_of};
 pub use traffic::Interface;

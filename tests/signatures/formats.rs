@@ -156,6 +156,33 @@ fn each_kind_of_key_that_skopeo_takes() {
     });
 }
 
+#[test]
+fn a_good_signature_is_found_behind_many_others() {
+    in_node(Init::Systemd, |node| {
+        set_up(node);
+        require(&[signed_by("ours")]);
+        let name = push(node, "app");
+        sign(&name, "ours", LEGACY);
+        let attached = attachment(&name, &digest_of(&name), LEGACY);
+        let inspect = format!("newer-skopeo inspect --raw --tls-verify=false docker://{attached}");
+        let mut manifest: Value = sh(&inspect).parse().unwrap();
+        let mut forged = manifest["layers"][0].clone();
+        forged["annotations"]["dev.cosignproject.cosign/signature"] = "AAAA".into();
+        manifest["layers"]
+            .as_array_mut()
+            .unwrap()
+            .extend(vec![forged; 50]);
+        let (_, tag) = attached.rsplit_once(':').unwrap();
+        sh(&format!(
+            "curl -sf -X PUT -H 'Content-Type: {}' --data '{manifest}' {HOST}/v2/lab/app/manifests/{tag}",
+            manifest["mediaType"].as_str().unwrap()
+        ));
+
+        assert!(cosign_accepts(&name, "ours"));
+        node.pull(&name);
+    });
+}
+
 /// Debian's registry has no API for referrers, so a mirror in front of it answers that.
 #[test]
 fn bundles_are_found_through_the_referrers_api_and_an_outage_is_no_verdict() {

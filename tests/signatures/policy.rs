@@ -121,6 +121,10 @@ fn what_cannot_be_checked_is_refused_by_name() {
             ),
             (json!({"type": "sigstoreSigned", "pki": {}}), "pki"),
             (
+                with("signedIdentity", json!({"type": "matchRepoDigestOrExact"})),
+                "matchRepoDigestOrExact",
+            ),
+            (
                 with("rekorPublicKeyPath", "/key".into()),
                 "rekorPublicKeyPath",
             ),

@@ -28,9 +28,9 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
     let opening = Opening {
         app_id: app.id.clone(),
         command: arguments.command,
-        start: false,
         stdin: true,
         terminal: session::terminal_if(is_on_terminal),
+        ..Opening::default()
     };
     let ending = session::relay(&mut client, opening, &[]).await?;
     Ok(ending.into())

@@ -17,7 +17,7 @@ mod logs;
 mod migrate;
 mod net;
 mod remove;
-mod run;
+mod running;
 mod stage1;
 mod status;
 mod stop;
@@ -49,8 +49,8 @@ pub enum Verb {
     Events,
     /// Watch what pods and apps use
     Top(top::Arguments),
-    /// Run an image in a new pod, and exit as it does
-    Run(Box<run::Arguments>),
+    #[command(flatten)]
+    Running(running::Verb),
     /// Change the apps of a running pod
     #[command(subcommand)]
     App(app::Verb),
@@ -91,7 +91,7 @@ impl Verb {
             // These verbs choose their own exit codes.
             Self::Enter(arguments) => return enter::run(cli, arguments).await,
             Self::Attach(arguments) => return attach::run(cli, arguments).await,
-            Self::Run(arguments) => return run::run(cli, *arguments).await,
+            Self::Running(verb) => return running::run(cli, verb).await,
             Self::Doctor => return doctor::run(cli).await,
 
             Self::List => list::run(cli).await?,

@@ -30,6 +30,7 @@ use crate::support::{blocking, detached, text};
 struct Pull {
     images: Arc<Images>,
     reference: Reference,
+    platform: Option<Platform>,
     registry: Arc<Registry>,
     cancel: CancellationToken,
     progress: Arc<Progress>,
@@ -37,12 +38,18 @@ struct Pull {
 
 impl Images {
     /// Pulls an image and records it. If the caller goes away, the pull stops and cleans up.
-    pub async fn pull(self: Arc<Self>, name: &str, credentials: Credentials) -> Result<Arc<Image>> {
+    /// Without a `platform`, it takes this machine's.
+    pub async fn pull(
+        self: Arc<Self>,
+        name: &str,
+        credentials: Credentials,
+        platform: Option<Platform>,
+    ) -> Result<Arc<Image>> {
         let reference: Reference = name.parse()?;
         let action = format!("pull {reference}");
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
-        detached(self.pull_or_clean_up(reference, credentials, cancel))
+        detached(self.pull_or_clean_up(reference, credentials, platform, cancel))
             .await
             .context(action)
     }
@@ -52,12 +59,13 @@ impl Images {
         self: Arc<Self>,
         reference: Reference,
         credentials: Credentials,
+        platform: Option<Platform>,
         cancel: CancellationToken,
     ) -> Result<Arc<Image>> {
         tracing::info!(image = %reference, "Pulling");
         let start = Instant::now();
         let pulled = self
-            .pull_from_any_host(&reference, &credentials, &cancel)
+            .pull_from_any_host(&reference, &credentials, platform, &cancel)
             .await;
 
         if let Ok(image) = &pulled {
@@ -73,6 +81,7 @@ impl Images {
         self: &Arc<Self>,
         reference: &Reference,
         credentials: &Credentials,
+        platform: Option<Platform>,
         cancel: &CancellationToken,
     ) -> Result<Arc<Image>> {
         let (demands, registry) = self.read_settings(reference, credentials).await?;
@@ -81,6 +90,7 @@ impl Images {
             let pull = Pull {
                 images: self.clone(),
                 reference: reference.clone(),
+                platform: platform.clone(),
                 registry: registry.clone(),
                 cancel: cancel.child_token(),
                 progress: self
@@ -128,18 +138,27 @@ impl Pull {
         let resolved = self
             .unless_cancelled(self.registry.resolve(&self.reference.version))
             .await?;
-        let digest = resolved.digest.clone();
+        let mut digest = resolved.digest.clone();
 
         // Any registry can claim any digest. So a stored image is reused only if it came from this
         // same repository.
         let name_with_digest = self.reference.at(digest.clone()).to_string();
-        let stored = self.images.find(&name_with_digest)?;
+        let stored = self
+            .images
+            .find(&name_with_digest)?
+            .filter(|_| self.platform.is_none());
         let mut evidence = None;
         let image = match stored {
             Some(entry) if demands.is_empty() => entry.image,
             _ => {
                 let found = self.unless_cancelled(self.fetch_manifest(resolved)).await;
                 let (manifest, digests) = found?;
+                // The index's digest must go on meaning this machine's image.
+                if self.platform.is_some()
+                    && let Some(of_manifest) = digests.last()
+                {
+                    digest = of_manifest.clone();
+                }
                 // No layer of an image is fetched before the policy has allowed it.
                 if !demands.is_empty() {
                     let gather =
@@ -177,7 +196,7 @@ impl Pull {
             architecture: config.architecture.clone(),
             ..Platform::default()
         };
-        if platform.rank(&Platform::native()).is_none() {
+        if self.platform.is_none() && platform.rank(&Platform::native()).is_none() {
             tracing::warn!(
                 "{} says that it is for {:?}",
                 self.reference,
@@ -194,7 +213,7 @@ impl Pull {
         for _ in 0..=MAX_INDEX_DEPTH {
             let entry = match document {
                 Document::Manifest(manifest) => return Ok((manifest, digests)),
-                Document::Index(entries) => choose(entries)?,
+                Document::Index(entries) => choose(entries, self.platform.as_ref())?,
             };
             digests.push(entry.digest.clone());
             document = self.registry.entry_document(entry).await?;

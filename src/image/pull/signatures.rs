@@ -31,9 +31,17 @@ pub async fn gather(
     let action = "fetch its signatures";
     let mut evidence = Evidence::new(digests.clone());
     for digest in &digests {
-        evidence.add(legacy(registry, digest).await.context(action)?);
+        evidence.add(
+            legacy(registry, digest).await.context(action)?,
+            name,
+            demands,
+        );
         if demands.check(name, &evidence).is_err() {
-            evidence.add(bundles(registry, digest).await.context(action)?);
+            evidence.add(
+                bundles(registry, digest).await.context(action)?,
+                name,
+                demands,
+            );
         }
         if demands.check(name, &evidence).is_ok() {
             break;

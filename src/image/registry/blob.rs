@@ -20,6 +20,7 @@ const MAX_FAILURES: usize = 4;
 const RESTART_PAUSE: Duration = Duration::from_secs(3);
 /// A smaller blob is not fetched in parts.
 const LARGE_BLOB: u64 = 2 * PART_SIZE;
+const PARTS_WITHOUT_WINDOW: u64 = 16;
 
 /// The download of one blob, which may take several connections and hosts.
 pub struct Blob {
@@ -160,8 +161,16 @@ impl Blob {
         if !is_worth_it {
             return None;
         }
-        let one_part = size.min(self.delivered + PART_SIZE);
-        Some(self.read_ahead.start().unwrap_or(one_part))
+        if let Some(start) = self.read_ahead.start() {
+            return Some(start);
+        }
+        // While other pulls fill the window, a round trip for each part would cost too much.
+        let parts = if ReadAhead::is_window_full() {
+            PARTS_WITHOUT_WINDOW
+        } else {
+            1
+        };
+        Some(size.min(self.delivered + parts * PART_SIZE))
     }
 
     /// Handles a connection that has ended early. Returns `cause` if the download must give up.

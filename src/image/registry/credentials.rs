@@ -21,6 +21,9 @@ pub struct Credentials {
     /// Whether the caller's login could not be decoded. That is an error only if a registry asks
     /// for a login.
     pub is_unreadable: bool,
+    /// Whether they are also for the `server` that `hosts.toml` puts in the registry's place. That
+    /// holds for an admin's own login, but not for a pod's.
+    pub follows_server: bool,
 }
 
 impl Credentials {

@@ -73,6 +73,7 @@ impl Entry {
 
         let if_set = |token: &String| Some(token.clone()).filter(|token| !token.is_empty());
         Ok(Credentials {
+            follows_server: false,
             server: server.into(),
             login,
             identity_token: if_set(&self.identitytoken),

@@ -28,6 +28,9 @@ const WITHHELD_FROM_HOST: &str = "the credentials are for another host, and were
 const WITHHELD_FROM_REALM: &str = "the token server does not use TLS, so it got no credentials; \
     `allow_plain_token_server = true` in hosts.toml sends them";
 
+const WAS_SENT: &str = "a login was sent, and was not accepted for this image";
+const NONE_FOUND: &str = "no login was sent, since the pull has none for this host";
+
 /// One registry or mirror, with the logins that this pull has made there.
 pub struct Endpoint {
     transport: Transport,
@@ -212,7 +215,21 @@ impl Endpoint {
     /// Returns the error for a failed response, with a hint at the setting that might fix it.
     pub async fn status_error(&self, response: Response) -> anyhow::Error {
         let hint = self.hint_for(response.url()).await;
-        with_hint(transport::status_error(response).await, hint)
+        self.with_hint(transport::status_error(response).await, hint)
+    }
+
+    /// Adds to an error that a login can explain whether one was withheld, sent or lacking.
+    fn with_hint(&self, error: anyhow::Error, withheld: Option<&str>) -> anyhow::Error {
+        let hint = match withheld {
+            Some(withheld) => withheld,
+            None if self.has_used_credentials.load(Relaxed) => WAS_SENT,
+            None => NONE_FOUND,
+        };
+        match code_of(&error) {
+            Code::Unauthenticated => error_with_code!(Unauthenticated, "{error:#} ({hint})"),
+            Code::PermissionDenied => error_with_code!(PermissionDenied, "{error:#} ({hint})"),
+            _ => error,
+        }
     }
 
     /// Returns a hint that says which secrets were withheld when logging in to the host of `url`.
@@ -433,7 +450,7 @@ impl Endpoint {
         let token = request
             .send()
             .await
-            .map_err(|error| with_hint(error, hint))
+            .map_err(|error| self.with_hint(error, hint))
             .with_context(|| format!("get a token from {realm}"))?;
         let renewal = token
             .expires_at
@@ -454,17 +471,4 @@ impl fmt::Display for Endpoint {
 
 fn origin(url: &Url) -> String {
     url.origin().ascii_serialization()
-}
-
-/// Adds the hint to an error that the lack of a login can explain.
-fn with_hint(error: anyhow::Error, hint: Option<&str>) -> anyhow::Error {
-    match (code_of(&error), hint) {
-        (Code::Unauthenticated, Some(hint)) => {
-            error_with_code!(Unauthenticated, "{error:#} ({hint})")
-        }
-        (Code::PermissionDenied, Some(hint)) => {
-            error_with_code!(PermissionDenied, "{error:#} ({hint})")
-        }
-        _ => error,
-    }
 }

@@ -113,8 +113,13 @@ impl Registry {
         };
 
         let mut sources = Vec::new();
-        for host in config.hosts {
-            let endpoint = Endpoint::new(host, reference, credentials, settings.stall_timeout)
+        let count = config.hosts.len();
+        for (index, host) in config.hosts.into_iter().enumerate() {
+            let mut credentials = credentials.clone();
+            if credentials.follows_server && index + 1 == count && !host.forwards_credentials {
+                credentials.server = host.url.to_string();
+            }
+            let endpoint = Endpoint::new(host, reference, &credentials, settings.stall_timeout)
                 .with_node_logins(node_logins.clone());
             sources.push(Arc::new(Source {
                 endpoint,

@@ -83,6 +83,11 @@ impl ReadAhead {
         self.location = location;
     }
 
+    /// Returns whether no pull can start a part at the moment.
+    pub fn is_window_full() -> bool {
+        WINDOW.available_permits() == 0
+    }
+
     /// Returns the offset of the first part, if there is one.
     pub fn start(&self) -> Option<u64> {
         self.parts.front().map(|part| part.range.start)

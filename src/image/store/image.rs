@@ -1,7 +1,7 @@
 //! One image: its configuration, its layers and its size.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
@@ -53,6 +53,11 @@ impl Image {
         )
     }
 
+    /// Returns the directories of the layers, lowest first.
+    pub fn layer_dirs(&self) -> Vec<PathBuf> {
+        self.layers.iter().map(|layer| layer.files()).collect()
+    }
+
     /// Returns whether `path` leads to anything in the image. It reads the disk.
     pub fn contains(&self, path: &Path) -> Result<bool> {
         Ok(Layer::view(&self.layers)?.resolve(path)?.is_some())
@@ -72,6 +77,17 @@ impl Image {
 pub struct Shares(pub(super) HashMap<Digest, u64>);
 
 impl Shares {
+    /// Returns the size of the image's layers that no other image has, and that are not `held`.
+    pub fn own_size_of(&self, image: &Image, held: &HashSet<Digest>) -> u64 {
+        let mut size = 0;
+        for layer in &image.layers {
+            if self.0.get(&layer.chain_id) == Some(&1) && !held.contains(&layer.chain_id) {
+                size += layer.usage().bytes;
+            }
+        }
+        size
+    }
+
     /// Returns the image's size, with each layer divided among the images that have it. So all
     /// sizes add up to the space on disk, which matters because kubelet deletes images until their
     /// sizes reach what it wants to free.

@@ -8,6 +8,7 @@ mod entry;
 mod image;
 mod loading;
 mod record;
+mod tags;
 mod trusted;
 
 use std::collections::{BTreeMap, HashMap};
@@ -170,6 +171,11 @@ impl Images {
     /// have been removed is really free.
     pub async fn usage(&self) -> Usage {
         self.layers.wait_until_deleted().await;
+        self.listed_usage()
+    }
+
+    /// Returns the same without waiting.
+    pub fn listed_usage(&self) -> Usage {
         self.layers.usage()
     }
 

@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -62,7 +63,7 @@ impl Images {
         let scratch = self.layers.create_staging_dir()?;
         let layer_file = scratch.files();
 
-        let mut dirs: Vec<_> = image.layers.iter().map(|layer| layer.files()).collect();
+        let mut dirs = image.layer_dirs();
         let mut first_ids = (0, 0);
         if let Some(changes) = changes {
             dirs.push(changes.dir);
@@ -79,9 +80,22 @@ impl Images {
 }
 
 impl Export<'_> {
-    /// Writes the archive to the new file `path`. It blocks for as long as that filesystem likes.
+    /// Writes the archive to the new file `path`, or to the pipe that is there. It blocks for as long
+    /// as that filesystem or reader likes.
     pub fn write_to(self, path: &Path) -> Result<()> {
         let action = || format!("export to {}", path.display());
+        if path
+            .symlink_metadata()
+            .is_ok_and(|found| found.file_type().is_fifo())
+        {
+            let pipe = File::options()
+                .write(true)
+                .open(path)
+                .with_context(action)?;
+            return write_layout(&pipe, self.image, &self.scratch.files(), self.name)
+                .with_context(action);
+        }
+
         let file = File::create_new(path).with_context(action)?;
         let written = write_layout(&file, self.image, &self.scratch.files(), self.name)
             .and_then(|()| Ok(file.sync_all()?));

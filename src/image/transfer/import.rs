@@ -222,7 +222,7 @@ fn read_layout_entry(source: &Source, entry: &IndexEntry) -> Result<SavedImage> 
 fn find_manifest(source: &Source, mut descriptor: Descriptor) -> Result<Manifest> {
     for _ in 0..=document::MAX_INDEX_DEPTH {
         match Document::parse(&read_blob(source, &descriptor)?, &descriptor.media_type)? {
-            Document::Index(entries) => descriptor = document::choose(entries)?,
+            Document::Index(entries) => descriptor = document::choose(entries, None)?,
             Document::Manifest(manifest) => return Ok(manifest),
         }
     }

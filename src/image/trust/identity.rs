@@ -7,10 +7,14 @@ use crate::image::Reference;
 use crate::image::reference::Version;
 
 /// How the name in a signature must relate to the name that is being pulled.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(tag = "type", deny_unknown_fields)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum SignedIdentity {
+    /// This is `matchRepoDigestOrExact`, except that it accepts a signature that names no image.
+    #[default]
+    #[serde(skip)]
+    Unstated,
     MatchExact {},
     MatchRepoDigestOrExact {},
     MatchRepository {},
@@ -24,12 +28,6 @@ pub enum SignedIdentity {
         prefix: String,
         signed_prefix: String,
     },
-}
-
-impl Default for SignedIdentity {
-    fn default() -> Self {
-        Self::MatchRepoDigestOrExact {}
-    }
 }
 
 impl SignedIdentity {
@@ -68,7 +66,7 @@ impl SignedIdentity {
         let kind = self.kind();
         let Some(signed) = signed else {
             return match self {
-                Self::MatchRepoDigestOrExact {} | Self::MatchRepository {} => Ok(()),
+                Self::Unstated | Self::MatchRepository {} => Ok(()),
                 _ => Err(format!(
                     "its signature is a bundle, which names no image, so {kind} cannot be checked"
                 )),
@@ -98,7 +96,7 @@ impl SignedIdentity {
 
         Some(match self {
             Self::MatchExact {} => is_exactly(name),
-            Self::MatchRepoDigestOrExact {} => is_usual_match(name),
+            Self::Unstated | Self::MatchRepoDigestOrExact {} => is_usual_match(name),
             Self::MatchRepository {} => is_in_repository(name),
             Self::ExactReference { docker_reference } => {
                 is_exactly(&docker_reference.parse().ok()?)
@@ -116,7 +114,7 @@ impl SignedIdentity {
     fn kind(&self) -> &'static str {
         match self {
             Self::MatchExact {} => "matchExact",
-            Self::MatchRepoDigestOrExact {} => "matchRepoDigestOrExact",
+            Self::Unstated | Self::MatchRepoDigestOrExact {} => "matchRepoDigestOrExact",
             Self::MatchRepository {} => "matchRepository",
             Self::ExactReference { .. } => "exactReference",
             Self::ExactRepository { .. } => "exactRepository",

@@ -63,18 +63,26 @@ impl Evidence {
         if newer.signatures.is_empty() {
             return false;
         }
-        newer.add(std::mem::take(&mut self.signatures));
+        newer.signatures.append(&mut self.signatures);
+        newer.signatures.truncate(MAX_SIGNATURES);
         *self = newer;
         true
     }
 
-    /// Keeps those of `found` that claim to sign the image.
-    pub fn add(&mut self, found: Vec<Signature>) {
-        for signature in found {
-            if self.signatures.len() < MAX_SIGNATURES && signature.claim(&self.digests).is_some() {
-                self.signatures.push(signature);
+    /// Adds those of `found` that claim to sign the image. Those that meet a demand come first, so
+    /// that no number of others can push them out.
+    pub fn add(&mut self, mut found: Vec<Signature>, name: &Reference, demands: &Demands) {
+        found.retain(|signature| signature.claim(&self.digests).is_some());
+        self.signatures.append(&mut found);
+        for signer in &demands.0 {
+            let meets = |signature: &Signature| {
+                signer.judge(name, signature, &self.digests) == Some(Ok(()))
+            };
+            if let Some(index) = self.signatures.iter().position(meets) {
+                self.signatures[..=index].rotate_right(1);
             }
         }
+        self.signatures.truncate(MAX_SIGNATURES);
     }
 }
 
@@ -161,16 +169,27 @@ impl Signer {
             String::from("it has no signature by a key that the signature policy names")
         };
         for signature in &evidence.signatures {
-            if self.keys.iter().any(|key| signature.is_made_by(key))
-                && let Some(claim) = signature.claim(&evidence.digests)
-            {
-                match self.identity.check(name, claim.name.as_deref()) {
-                    Ok(()) => return Ok(()),
-                    Err(mismatch) => problem = mismatch,
-                }
+            match self.judge(name, signature, &evidence.digests) {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(mismatch)) => problem = mismatch,
+                None => {}
             }
         }
         Err(problem)
+    }
+
+    /// Checks the name in a signature. Returns `None` unless this signer has signed the image.
+    fn judge(
+        &self,
+        name: &Reference,
+        signature: &Signature,
+        digests: &[Digest],
+    ) -> Option<Result<(), String>> {
+        if !self.keys.iter().any(|key| signature.is_made_by(key)) {
+            return None;
+        }
+        let claim = signature.claim(digests)?;
+        Some(self.identity.check(name, claim.name.as_deref()))
     }
 }
 

@@ -102,7 +102,8 @@ fn fill_buffers(blob: impl Read, empty: &Receiver<Vec<u8>>, filled: Sender<io::R
         Ok(())
     });
     if let Err(error) = outcome {
-        let _ = filled.send(Err(error));
+        // zstd gives damaged data no kind of its own.
+        let _ = filled.send(Err(io::Error::new(io::ErrorKind::InvalidData, error)));
     }
 }
 

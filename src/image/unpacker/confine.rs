@@ -11,13 +11,16 @@ use anyhow::{Context, Result};
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
 use linux::mounts;
 use linux::sys::mount::Change;
-use nix::libc::{CLONE_THREAD, ENOSYS};
+use nix::libc::{self, CLONE_THREAD, ENOSYS};
 use rustix::mount::MountAttrFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 /// This has room for the longest zstd window, and for all that a layer may have remembered.
 const MEMORY_LIMIT: u64 = 1 << 30;
+
+/// This also has room for the program, and for what the allocator reserves for each thread.
+const ADDRESS_SPACE_LIMIT: u64 = 3 << 29;
 
 /// What it takes to create any file with any owner and attributes. `SYS_ADMIN` is for overlayfs's
 /// mark on an opaque directory. The filter allows no other call in which it counts.
@@ -31,14 +34,14 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 
 /// The system calls that the unpacker may make. Some exist only on some architectures.
 const SYSTEM_CALLS: &str = "\
-    read readv write writev pwrite64 lseek _llseek close fcntl fcntl64 copy_file_range \
+    read readv write writev pwrite64 lseek _llseek close copy_file_range \
     sendfile sendfile64 ftruncate ftruncate64 sync_file_range sync_file_range2 arm_sync_file_range \
     openat openat2 getdents64 fstat fstat64 newfstatat fstatat64 statx readlinkat \
     mkdirat mknodat linkat symlinkat unlinkat \
     fchown fchown32 fchownat fchmod fchmodat utimensat utimensat_time64 \
     fgetxattr flistxattr fsetxattr \
     send sendto recvmsg \
-    brk mmap mmap2 mremap munmap mprotect madvise getrandom \
+    brk mmap mmap2 mremap munmap mprotect getrandom \
     futex futex_time64 sched_yield sched_getaffinity set_robust_list rseq getpid gettid \
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group";
 
@@ -68,6 +71,8 @@ pub fn confine_to(dir: &Path) -> Result<()> {
     rustix::process::chroot(".").context("change the root")?;
 
     lower_limit(Resource::Data, MEMORY_LIMIT).context("limit the memory")?;
+    // The first limit leaves out shared memory and stacks.
+    lower_limit(Resource::As, ADDRESS_SPACE_LIMIT).context("limit the address space")?;
     lower_limit(Resource::Core, 0).context("turn core dumps off")?;
     drop_capabilities().context("drop capabilities")?;
     load_filter().context("load the seccomp filter")
@@ -101,16 +106,50 @@ fn load_filter() -> Result<()> {
         }
     }
 
-    // The unpacker may start threads, but no process.
+    // fcntl could also send signals and take leases, and madvise could poison shared pages.
+    for command in [libc::F_GETFD, libc::F_GETFL, libc::F_DUPFD_CLOEXEC] {
+        allow_if(&mut filter, "fcntl", 1, ScmpCompareOp::Equal, command)?;
+        allow_if(&mut filter, "fcntl64", 1, ScmpCompareOp::Equal, command)?;
+    }
+    allow_if(
+        &mut filter,
+        "madvise",
+        2,
+        ScmpCompareOp::Equal,
+        libc::MADV_DONTNEED,
+    )?;
+
+    // The unpacker may start threads, but no process, and no namespace.
     let flags_argument = u32::from(cfg!(target_arch = "s390x"));
-    let thread = u64::from(CLONE_THREAD.unsigned_abs());
-    let is_thread = ScmpArgCompare::new(flags_argument, ScmpCompareOp::MaskedEqual(thread), thread);
-    let clone = ScmpSyscall::from_name("clone")?;
-    filter.add_rule_conditional(ScmpAction::Allow, clone, &[is_thread])?;
+    let namespaces = libc::CLONE_NEWNS
+        | libc::CLONE_NEWCGROUP
+        | libc::CLONE_NEWUTS
+        | libc::CLONE_NEWIPC
+        | libc::CLONE_NEWUSER
+        | libc::CLONE_NEWPID
+        | libc::CLONE_NEWNET;
+    let mask = ScmpCompareOp::MaskedEqual((CLONE_THREAD | namespaces).unsigned_abs().into());
+    allow_if(&mut filter, "clone", flags_argument, mask, CLONE_THREAD)?;
 
     // It may signal itself, which is how it aborts.
-    let is_itself = ScmpArgCompare::new(0, ScmpCompareOp::Equal, std::process::id().into());
-    let tgkill = ScmpSyscall::from_name("tgkill")?;
-    filter.add_rule_conditional(ScmpAction::Allow, tgkill, &[is_itself])?;
+    let pid = std::process::id().cast_signed();
+    allow_if(&mut filter, "tgkill", 0, ScmpCompareOp::Equal, pid)?;
     Ok(filter.load()?)
+}
+
+/// Allows a call if one of its arguments compares with `value` in this way.
+fn allow_if(
+    filter: &mut ScmpFilterContext,
+    call: &str,
+    argument: u32,
+    comparison: ScmpCompareOp,
+    value: i32,
+) -> Result<()> {
+    let condition = ScmpArgCompare::new(argument, comparison, value.unsigned_abs().into());
+    filter.add_rule_conditional(
+        ScmpAction::Allow,
+        ScmpSyscall::from_name(call)?,
+        &[condition],
+    )?;
+    Ok(())
 }

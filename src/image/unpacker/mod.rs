@@ -64,18 +64,21 @@ impl Unpacking<'_> {
         let pid = unpacker.id().context("the unpacker has no PID")?;
 
         let mut long_window = None;
+        let until_exit = async {
+            self.serve(&socket).await?;
+            unpacker.wait().await.context("wait for the unpacker")
+        };
         let outcome = tokio::select! {
-            served = self.serve(&socket) => served,
+            exited = until_exit => exited,
             Err(error) = self.feed(blob, input, &mut long_window) => Err(error),
             Err(error) = self.yield_to_pods(pid) => Err(error),
             () = self.cancel.cancelled() => Err(anyhow!("the pull was cancelled")),
         };
         if outcome.is_err() {
-            unpacker.start_kill().context("kill the unpacker")?;
+            unpacker.kill().await.context("kill the unpacker")?;
         }
-        let status = unpacker.wait().await.context("wait for the unpacker")?;
 
-        outcome?;
+        let status = outcome?;
         if !status.success() {
             return Err(describe_crash(unpacker, status).await);
         }

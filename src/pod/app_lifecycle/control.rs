@@ -214,7 +214,8 @@ impl App {
         Ok(())
     }
 
-    async fn signal(&self, signal: i32) -> Result<()> {
+    /// Sends a signal to the app's first process.
+    pub async fn signal(&self, signal: i32) -> Result<()> {
         let request = request::Kind::Signal(Signal {
             app: self.id.clone(),
             signal,

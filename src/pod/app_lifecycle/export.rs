@@ -44,7 +44,7 @@ impl AppLifecycle {
 
     /// Returns the app's image. If that has been removed, the app still holds its layers, and its
     /// record has its configuration.
-    fn image_of(&self, app: &App) -> Result<Arc<Image>> {
+    pub(in crate::pod) fn image_of(&self, app: &App) -> Result<Arc<Image>> {
         if let Some(entry) = self.images.find(app.image_id.hex())? {
             return Ok(entry.image);
         }

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::app_options::AppOptions;
 use crate::admin::api::{self, NewPod, Opening};
 use crate::cli::support::session::{self, DetachKeys, Ending};
 use crate::cli::support::{self, Cli, Client, note};
+use crate::cli::verbs::app_options::AppOptions;
 use crate::support::id;
 
 const GRACE_SECONDS: u32 = 10;
