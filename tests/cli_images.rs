@@ -282,3 +282,83 @@ fn verify_drops_only_the_image_with_a_damaged_layer_and_a_pull_repairs_it() {
         );
     });
 }
+
+#[test]
+fn names_are_added_and_removed_and_archives_pass_through_pipes() {
+    in_node(Init::None, |node| {
+        let id = node.publish("lab/app:1", &marked("app"));
+        let tags = || {
+            stdout_of(&format!(
+                "nacelle image inspect {id} | jq -r '.tags[]' | xargs"
+            ))
+        };
+        stdout_of("nacelle image tag lab/app:1 lab/app:2; nacelle image tag lab/app:2 lab/app:3");
+        stdout_of("nacelle image untag lab/app:3");
+        node.restart_daemon(&[]);
+        assert_eq!(tags(), "docker.io/lab/app:1 docker.io/lab/app:2");
+
+        stdout_of(
+            "cd /var; nacelle image export lab/app:1 - | gzip | nacelle image import --name a -
+             nacelle image import --name b <(nacelle image export lab/app:1 /dev/stdout)
+             nacelle image export lab/app:1 - >app.tar; nacelle image import --name c /dev/stdin <app.tar
+             test ! -e ./-",
+        );
+        for name in ["a", "b", "c"] {
+            let read_mark = format!("nacelle run --rm --network host {name} -- cat /mark");
+            assert_eq!(stdout_of(&read_mark), "app");
+        }
+        assert!(error_of("nacelle image export lab/absent -").contains("not found"));
+        assert!(error_of("head -c 9999 /var/app.tar | nacelle image import -").contains("import"));
+        assert_eq!(sh("ls /run/nacelle | grep -c transfer || true"), "0");
+
+        assert_eq!(
+            stdout_of("nacelle image rm lab/app:2"),
+            "removed docker.io/lab/app:1\nremoved docker.io/lab/app:2"
+        );
+    });
+}
+
+#[test]
+fn pull_takes_a_login_from_a_flag_or_podmans_file_and_says_what_it_sent() {
+    in_node(Init::None, |node| {
+        let login = sh("printf ada:secret | base64");
+        let basic = format!("Basic {login}");
+        let host = node.registry.host.clone();
+        node.registry.push("team/app:1", &marked("private"));
+        node.registry.filter_responses(move |request, response| {
+            match request.headers.get("authorization") {
+                Some(given) if *given == basic => response,
+                _ => Response::new(401, "").header("WWW-Authenticate", "Basic realm=x"),
+            }
+        });
+
+        let pull = format!("nacelle pull {host}/team/app:1");
+        let without = error_of(&pull);
+        let wrong = error_of(&format!("{pull} --creds ada:wrong"));
+        assert!(
+            without.contains("no login") && !wrong.contains("no login"),
+            "{without}{wrong}"
+        );
+        stdout_of(&format!(
+            "{pull} --creds ada:secret; printf 'secret\\r\\n' | {pull} --creds ada"
+        ));
+
+        let logins = json!({"auths": {
+            format!("{host}/other"): {"auth": sh("printf ada:wrong | base64")},
+            format!("{host}/team"): {"auth": login},
+        }});
+        write("/var/auth.json", logins.to_string());
+        stdout_of(&format!("REGISTRY_AUTH_FILE=/var/auth.json {pull}"));
+
+        // The login is for the name that the user types, wherever hosts.toml sends that.
+        write(
+            "/etc/nacelle/certs.d/reg.test/hosts.toml",
+            format!("server = 'http://{host}'"),
+        );
+        write(
+            "/var/docker/config.json",
+            json!({"auths": {"reg.test": {"auth": login}}}).to_string(),
+        );
+        stdout_of("DOCKER_CONFIG=/var/docker nacelle pull reg.test/team/app:1");
+    });
+}

@@ -23,6 +23,7 @@ mod hook_files;
 mod image_read_errors;
 mod images;
 mod implied_directories;
+mod inspecting;
 mod kernels;
 mod kubectl;
 mod kubelet;

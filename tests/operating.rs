@@ -142,12 +142,7 @@ fn no_other_user_reaches_the_sockets_or_the_store() {
 #[test]
 fn completion_and_the_manual_cover_the_verbs() {
     in_node(Init::None, |_| {
-        let complete = "source <(nacelle completion bash); \
-                        COMP_WORDS=(nacelle image pu) COMP_CWORD=2; _nacelle nacelle pu image";
-        assert_eq!(
-            stdout_of(&format!("{complete}; echo ${{COMPREPLY[*]}}")),
-            "pull pulls"
-        );
+        assert_eq!(lab::cli::complete("image pu"), "pull pulls");
         assert!(
             stdout_of("nacelle man /var/man; cat /var/man/nacelle-net-shape.1")
                 .contains("\\-\\-rate")

@@ -12,6 +12,7 @@ use super::api::{self, input, output};
 use crate::grpc::{Stream, to_status};
 use crate::pod::{App, Chunk, Command, Input, Output, Session, TerminalSize};
 use crate::services::Services;
+use crate::support::blocking;
 
 /// What the stream of outputs owns while its session lasts.
 struct OpenSession {
@@ -57,7 +58,15 @@ pub async fn open(
     } else if asked.command.is_empty() {
         app.attach(asked.stdin).await?
     } else {
+        let user = match asked.user.as_str() {
+            "" => None,
+            _ => {
+                let app = app.clone();
+                Some(blocking(move || services.apps.look_up_user(&app, asked.user)).await?)
+            }
+        };
         let command = Command {
+            user,
             args: asked.command,
             stdin: asked.stdin,
             terminal,

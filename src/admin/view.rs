@@ -164,7 +164,11 @@ fn app(app: &App, with_usage: bool) -> api::App {
         memory_limit: limits.memory.try_into().unwrap_or(0),
         millicpus: limits.millicpus(),
         stop_request: app.stop_request().map(stop_request),
-        oom_kills: if usage.is_some() { app.oom_kills() } else { 0 },
+        oom_kills: if usage.is_some() {
+            app.oom_kills()
+        } else {
+            status.oom_kills
+        },
         usage,
     }
 }

@@ -35,7 +35,7 @@ use anyhow::Result;
 pub use base::apparmor::try_parser as try_apparmor;
 pub use base::capabilities;
 pub use base::ulimits::Ulimit;
-pub use base::user::Identity;
+pub use base::user::{Identity, resolve as resolve_user};
 pub use draft::Draft;
 use oci_spec::runtime::{LinuxResources, Spec};
 pub use policy::{LogLimits, Policy, Quirk};

@@ -64,6 +64,7 @@ pub fn main() -> ExitCode {
         return unpacker::main(target.as_ref(), &expected.to_string_lossy());
     }
 
+    verbs::completion::answer_if_asked();
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => return report_usage(&error),
@@ -88,11 +89,16 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         verbs::daemon::run(*settings, state, config.as_deref())?;
         return Ok(ExitCode::SUCCESS);
     }
+    let cli = Cli::new(state, config, output);
+    if let Verb::Purge(arguments) = &verb {
+        verbs::purge::run(&cli, arguments)?;
+        return Ok(ExitCode::SUCCESS);
+    }
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(verb.run(&Cli::new(state, config, output)));
+    let outcome = runtime.block_on(verb.run(&cli));
 
     // Do not wait for the runtime's threads, since one may be blocked on standard input.
     runtime.shutdown_background();
@@ -121,6 +127,10 @@ fn report_failure(error: &anyhow::Error) -> ExitCode {
     }
 
     match error.downcast_ref::<tonic::Status>() {
+        // A status that the daemon has sent has no source, and one from the connection does.
+        Some(status) if std::error::Error::source(status).is_some() => {
+            support::note("the daemon has stopped or restarted; pods keep running");
+        }
         Some(status) => support::note(status.message()),
         None => support::note(&format!("{error:#}")),
     }

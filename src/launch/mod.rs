@@ -8,7 +8,8 @@ use std::os::unix::net::UnixListener;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use protocol::error::OrAbsent;
 use protocol::{Hierarchy, bail_with_code};
 use serde::{Deserialize, Serialize};
 
@@ -170,6 +171,34 @@ impl Launcher {
             Some(systemd) if self.rootless.is_none() => systemd.move_to_pulls_slice(pid).await,
             _ => Ok(()),
         }
+    }
+
+    /// Removes the parent of the pods that name none, and the slice for pulls. Both stay if another
+    /// daemon's pods are in that parent.
+    pub async fn remove_default_parents(&self) -> Result<()> {
+        let cgroup = self.named_cgroup("any", "")?;
+        let (parent, _) = cgroup.rsplit_once('/').unwrap_or_default();
+        if parent == self.base_cgroup() {
+            return Ok(());
+        }
+
+        let mut dirs = Vec::new();
+        for hierarchy in self.hierarchies()? {
+            let dir = Path::new(&hierarchy.mount_point).join(parent.trim_start_matches('/'));
+            if disk::list(&dir)?.iter().any(|entry| entry.is_dir()) {
+                return Ok(());
+            }
+            dirs.push(dir);
+        }
+        if let Some(systemd) = &self.systemd {
+            systemd.stop_own_slices().await?;
+        }
+        for dir in dirs {
+            std::fs::remove_dir(&dir)
+                .or_absent()
+                .with_context(|| format!("remove {}", dir.display()))?;
+        }
+        Ok(())
     }
 
     /// Has systemd forget the unit of the pod that has this cgroup, once its processes are gone.

@@ -165,6 +165,12 @@ impl Systemd {
         Ok(())
     }
 
+    /// Stops the default slice and the one for pulls, with all that is in them.
+    pub async fn stop_own_slices(&self) -> Result<()> {
+        self.stop(DEFAULT_SLICE).await?;
+        self.stop(PULLS_SLICE).await
+    }
+
     /// Creates a transient unit and queues its start. Returns false if it exists already.
     async fn start_unit(&self, unit: &str, properties: &[(&str, Value<'_>)]) -> Result<bool> {
         let auxiliary: &[(&str, &[(&str, Value<'_>)])] = &[];

@@ -3,6 +3,7 @@
 mod cni;
 pub mod devices;
 pub mod namespace;
+pub mod own_bridge;
 mod shape;
 mod slirp;
 

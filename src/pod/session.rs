@@ -42,6 +42,8 @@ pub struct Command {
     pub terminal: Option<TerminalSize>,
     /// A command with a handle outlives its session, and therefore the daemon.
     pub handle: Option<CommandHandle>,
+    /// `None` stands for the app's own user.
+    pub user: Option<protocol::User>,
 }
 
 /// Names a command for [`App::kill_command`].
@@ -65,7 +67,12 @@ impl App {
             stdin,
             terminal,
             handle,
+            user,
         } = command;
+        if user.is_some() {
+            self.pod
+                .expect_capabilities(&[protocol::capability::EXEC_USER])?;
+        }
         let exec = Exec {
             app: self.id.clone(),
             args,
@@ -76,6 +83,7 @@ impl App {
             // With a terminal, the session ends as soon as the command exits.
             await_output: handle.is_some() && terminal.is_none(),
             handle: handle.map_or(0, |handle| handle.0),
+            user,
         };
         self.open_session(request::Kind::Exec(exec))
             .await

@@ -97,6 +97,15 @@ impl Rootless {
         })
     }
 
+    /// Kills the processes that keep the namespaces and their network alive, and removes their files.
+    pub fn end(&self, state: &Path) -> Result<()> {
+        for name in ["slirp4netns", "namespaces"] {
+            BackgroundProcess::new(state, name, self.delegation.by_systemd).kill()?;
+            disk::remove_file(&state.join(format!("{name}.log")))?;
+        }
+        disk::remove_file(&self.slirp_socket)
+    }
+
     /// Returns the `nsenter` command that goes in front of a supervisor's command line.
     pub fn command_prefix(&self) -> Vec<String> {
         let mut prefix = vec![

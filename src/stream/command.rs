@@ -190,6 +190,7 @@ async fn relay(
                 None
             };
             let command = Command {
+                user: None,
                 args,
                 stdin: has_stdin,
                 terminal,

@@ -57,6 +57,15 @@ pub fn json(arguments: &str) -> serde_json::Value {
         .unwrap()
 }
 
+/// Returns what bash offers for the last of these arguments of `nacelle`.
+pub fn complete(arguments: &str) -> String {
+    stdout_of(&format!(
+        "source <(nacelle completion bash)
+         COMP_WORDS=(nacelle {arguments}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+         _clap_complete_nacelle nacelle \"${{COMP_WORDS[-1]}}\" || true; echo ${{COMPREPLY[*]}}"
+    ))
+}
+
 /// A shell in a tmux window of 120 columns and 30 rows. It runs until the node ends.
 pub struct Terminal(());
 

@@ -1,11 +1,16 @@
-//! Reads an app's log file, even while it grows and is rotated.
+//! Reads an app's log, beginning with its rotated files, even while it grows and is rotated.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use flate2::read::GzDecoder;
 use protocol::error::OrAbsent;
+
+use crate::support::disk;
 
 /// A line that never ends is passed on in pieces of this size.
 const MAX_LINE: usize = 1 << 20;
@@ -22,6 +27,8 @@ pub struct Line {
 /// Reads the lines of one log in order.
 pub struct Reader {
     path: String,
+    /// The rotated files that are still to be read, oldest first. It is `None` before the first read.
+    rotated: Option<VecDeque<Box<dyn BufRead>>>,
     file: Option<BufReader<File>>,
     /// The part of the next record that has been read so far.
     record: Vec<u8>,
@@ -34,6 +41,7 @@ impl Reader {
     pub fn new(path: &str) -> Self {
         Self {
             path: path.into(),
+            rotated: None,
             file: None,
             record: Vec::new(),
             unfinished: [None, None],
@@ -92,7 +100,52 @@ impl Reader {
     }
 
     /// Reads more of `self.record`, and returns whether it is complete.
-    fn read_record(&mut self) -> std::io::Result<bool> {
+    fn read_record(&mut self) -> Result<bool> {
+        if self.rotated.is_none() {
+            self.rotated = Some(self.open_all()?);
+        }
+        while let Some(rotated) = &mut self.rotated
+            && let Some(file) = rotated.front_mut()
+        {
+            file.read_until(b'\n', &mut self.record)?;
+            if self.record.ends_with(b"\n") {
+                return Ok(true);
+            }
+            self.record.clear();
+            rotated.pop_front();
+        }
+        Ok(self.read_current_record()?)
+    }
+
+    /// Opens the current file, and returns the rotated ones. They are all opened now, because
+    /// kubelet may compress or delete them at any time.
+    fn open_all(&mut self) -> Result<VecDeque<Box<dyn BufRead>>> {
+        self.file = File::open(&self.path).or_absent()?.map(BufReader::new);
+        let mut names = rotated_names(Path::new(&self.path))?;
+
+        // During a rotation, the supervisor still writes to the file that has just been renamed.
+        if self.file.is_none()
+            && let Some(last) = names.last()
+            && let Some(file) = File::open(last).or_absent()?
+        {
+            self.file = Some(BufReader::new(file));
+            names.pop_last();
+        }
+
+        let mut files: VecDeque<Box<dyn BufRead>> = VecDeque::new();
+        for name in names {
+            if let Some(file) = File::open(&name).or_absent()? {
+                if !self.is_reading(&file) {
+                    files.push_back(Box::new(BufReader::new(file)));
+                }
+            } else if let Some(file) = File::open(name + ".gz").or_absent()? {
+                files.push_back(Box::new(BufReader::new(GzDecoder::new(file))));
+            }
+        }
+        Ok(files)
+    }
+
+    fn read_current_record(&mut self) -> std::io::Result<bool> {
         loop {
             let is_at_end = match &mut self.file {
                 Some(file) => file.fill_buf()?.is_empty(),
@@ -124,6 +177,28 @@ impl Reader {
     fn is_reading(&self, file: &File) -> bool {
         inode(file) == self.file.as_ref().and_then(|own| inode(own.get_ref()))
     }
+}
+
+/// Returns the paths of a log's rotated files, without any `.gz`. kubelet adds the time to the name,
+/// as in `0.log.20260131-120000`.
+fn rotated_names(log: &Path) -> Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    let Some(dir) = log.parent() else {
+        return Ok(names);
+    };
+    let prefix = format!("{}.", disk::to_text(log));
+    for path in disk::list(dir)? {
+        let path = disk::to_text(&path);
+        let name = path.strip_suffix(".gz").unwrap_or(&path);
+        if let Some(time) = name.strip_prefix(&prefix)
+            && time
+                .bytes()
+                .all(|byte| byte.is_ascii_digit() || byte == b'-')
+        {
+            names.insert(name.to_owned());
+        }
+    }
+    Ok(names)
 }
 
 fn inode(file: &File) -> Option<u64> {

@@ -2,14 +2,16 @@
 
 pub mod log;
 pub mod names;
+pub mod reasons;
 pub mod session;
 pub mod table;
 pub mod units;
 
+use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use tokio::net::UnixStream;
@@ -62,15 +64,33 @@ impl Cli {
         }
     }
 
+    /// Returns the directory of the daemon's sockets.
+    pub fn state_dir(&self) -> Result<PathBuf> {
+        Config::state_dir(self.state.clone(), self.config_file.as_deref())
+    }
+
+    /// Returns the arguments that lead another `nacelle` process to the same daemon.
+    pub fn as_arguments(&self) -> Vec<OsString> {
+        let mut arguments = Vec::new();
+        for (flag, value) in [("--state", &self.state), ("--config", &self.config_file)] {
+            if let Some(path) = value {
+                arguments.extend([flag.into(), path.into()]);
+            }
+        }
+        arguments
+    }
+
+    /// Connects to the daemon's admin socket.
+    pub async fn open_socket(&self) -> Result<UnixStream> {
+        let path = self.state_dir()?.join(admin::SOCKET);
+        UnixStream::connect(&path)
+            .await
+            .with_context(|| format!("reach the daemon at {}", path.display()))
+    }
+
     /// Connects to the daemon. The client does not reconnect if the connection is lost.
     pub async fn connect(&self) -> Result<Client> {
-        let state_dir = Config::state_dir(self.state.clone(), self.config_file.as_deref())?;
-        let path = state_dir.join(admin::SOCKET);
-        let socket = UnixStream::connect(&path)
-            .await
-            .with_context(|| format!("reach the daemon at {}", path.display()))?;
-
-        let mut unused_socket = Some(TokioIo::new(socket));
+        let mut unused_socket = Some(TokioIo::new(self.open_socket().await?));
         let connector = tower::service_fn(move |_| {
             std::future::ready(unused_socket.take().context("the daemon has gone"))
         });
@@ -116,6 +136,25 @@ impl Cli {
         Ok(pods)
     }
 
+    /// Returns the pods as `pods` does, with the setbacks that the daemon knows of. Pods that are
+    /// pending are among them.
+    pub async fn pods_and_setbacks(&self, with_usage: bool) -> Result<api::PodList> {
+        let Ok(mut client) = self.connect().await else {
+            return Ok(api::PodList {
+                pods: self.pods(with_usage).await?,
+                setbacks: Vec::new(),
+            });
+        };
+        let mut list = client
+            .list(api::ListRequest { with_usage })
+            .await?
+            .into_inner();
+        let pending = reasons::pending_pods(&list);
+        list.pods.extend(pending);
+        list.pods = sorted(list.pods);
+        Ok(list)
+    }
+
     /// Prints `data` if the user asked for JSON, and otherwise the text from `render`.
     pub fn show(&self, data: &impl Serialize, render: impl FnOnce() -> String) -> Result<()> {
         match self.format {
@@ -145,6 +184,15 @@ fn sorted(mut pods: Vec<api::Pod>) -> Vec<api::Pod> {
         (&a.namespace, &a.name, a.created_at).cmp(&(&b.namespace, &b.name, b.created_at))
     });
     pods
+}
+
+/// Returns a path as the admin API needs it, which is absolute and in UTF-8.
+pub fn path_for_daemon(path: &Path) -> Result<String> {
+    let absolute = std::path::absolute(path)?;
+    let Some(text) = absolute.to_str() else {
+        bail!("the path {} is not UTF-8", absolute.display());
+    };
+    Ok(text.into())
 }
 
 /// Writes to standard output. Unlike `print!`, it returns an error if the output is closed.

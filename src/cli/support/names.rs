@@ -1,5 +1,7 @@
 //! Names pods and apps, and finds the one that a user means.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, anyhow, bail};
 
 use crate::admin::api::{App, Pod};
@@ -78,6 +80,68 @@ pub fn find_app<'a>(pods: &'a [Pod], name: &str) -> Result<(&'a Pod, &'a App)> {
     Err(ambiguity_error(name, &candidates))
 }
 
+/// Returns the app that `name` refers to, for a verb that only looks into it. A pod's name stands
+/// for its default app, and the user is told if there was a choice.
+pub fn find_default_app<'a>(pods: &'a [Pod], name: &str) -> Result<&'a App> {
+    let (pod, named_app) = find_pod_or_app(pods, name)?;
+    if let Some(app) = named_app {
+        return Ok(app);
+    }
+
+    let apps = current_apps(pod);
+    let Some(chosen) = default_app(pod, &apps) else {
+        bail!("the pod {} has no app", of_pod(pod));
+    };
+    let mut others = Vec::new();
+    for app in apps {
+        if app.id != chosen.id && app.state == "running" {
+            others.push(app.name.as_str());
+        }
+    }
+    if !others.is_empty() {
+        super::note(&format!(
+            "using the app {}; the pod also runs {}",
+            chosen.name,
+            others.join(", ")
+        ));
+    }
+    Ok(chosen)
+}
+
+/// Returns the app that kubectl's annotation names. kubectl's next choice is the first in the pod's
+/// spec, which CRI does not pass on. So this takes the app that is named as the pod is, or else the
+/// oldest that runs, or else the last that ran.
+fn default_app<'a>(pod: &Pod, apps: &[&'a App]) -> Option<&'a App> {
+    let is_named_as_pod = |app: &App| {
+        let rest = pod.name.strip_prefix(&app.name);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    };
+    let mut running = apps.iter().filter(|app| app.state == "running");
+    let annotated = apps.iter().find(|app| app.name == pod.default_app);
+    let namesake = running.clone().find(|app| is_named_as_pod(app));
+    annotated
+        .or(namesake)
+        .or(running.next())
+        .or(apps.last())
+        .copied()
+}
+
+/// Returns the attempt before `app`, which may be in an earlier pod of the same name. kubelet keeps
+/// only one attempt that has ended, so while it waits to restart `app`, that is `app` itself.
+pub fn previous_attempt<'a>(pods: &'a [Pod], pod: &Pod, app: &'a App) -> Option<&'a App> {
+    let namesakes = pods
+        .iter()
+        .filter(|other| other.namespace == pod.namespace && other.name == pod.name);
+    let earlier = namesakes
+        .flat_map(|pod| &pod.apps)
+        .filter(|other| other.name == app.name && other.created_at < app.created_at)
+        .max_by_key(|other| other.created_at);
+    if earlier.is_none() && app.state == "exited" {
+        return Some(app);
+    }
+    earlier
+}
+
 /// Tries the names of pods, then the names of apps, and then IDs. Names come before IDs because a
 /// name may be hexadecimal. Earlier attempts are found only by their IDs.
 fn find<'a>(pods: &'a [Pod], name: &str, search: Search) -> Result<Option<Target<'a>>> {
@@ -131,20 +195,20 @@ fn with_id_prefix<'a>(pods: &'a [Pod], prefix: &str, search: Search) -> Vec<Targ
 }
 
 /// Returns whether `name` is the last of the parts of `full_name`, or its last several.
-fn ends_with_name(full_name: &str, name: &str) -> bool {
+pub fn ends_with_name(full_name: &str, name: &str) -> bool {
     format!("/{full_name}").ends_with(&format!("/{name}"))
 }
 
 /// Returns the pods that are ready, or that are the latest with their name.
-fn current_pods(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
-    pods.iter()
-        .filter(|pod| pod.state == "ready" || is_latest_pod(pods, pod))
-}
-
-fn is_latest_pod(pods: &[Pod], pod: &Pod) -> bool {
-    !pods
-        .iter()
-        .any(|other| of_pod(other) == of_pod(pod) && other.created_at > pod.created_at)
+pub fn current_pods(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
+    let mut latest = HashMap::new();
+    for pod in pods {
+        let newest = latest.entry((&pod.namespace, &pod.name)).or_insert(0);
+        *newest = pod.created_at.max(*newest);
+    }
+    pods.iter().filter(move |pod| {
+        pod.state == "ready" || latest[&(&pod.namespace, &pod.name)] == pod.created_at
+    })
 }
 
 fn is_current_app(pod: &Pod, app: &App) -> bool {

@@ -1,6 +1,6 @@
 //! Formats and parses quantities as people write them.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
@@ -47,6 +47,17 @@ pub fn age(then: i64) -> String {
 pub fn time(nanos: i64) -> String {
     let time = UNIX_EPOCH + Duration::from_nanos(nanos.unsigned_abs());
     humantime::format_rfc3339_millis(time).to_string()
+}
+
+/// Parses a time, or a duration that stands for the time so long ago.
+pub fn parse_time(text: &str) -> Result<SystemTime> {
+    if let Ok(duration) = humantime::parse_duration(text) {
+        let time = SystemTime::now().checked_sub(duration);
+        return Ok(time.unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH));
+    }
+    humantime::parse_rfc3339_weak(text)
+        .ok()
+        .context("write it like 10m or 2026-01-31T12:00:00Z")
 }
 
 /// Parses bits per second such as `10mbit` or `500k`, in powers of 1000.

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io::{IsTerminal, Write};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::admin::api::App;
 use crate::cli::support::log::{Line, Reader};
-use crate::cli::support::{Cli, Format, names, print_bytes};
+use crate::cli::support::{Cli, Format, names, print_bytes, units};
 use crate::support::text;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -22,6 +22,9 @@ pub struct Arguments {
     /// Go on until the apps have exited
     #[arg(short, long)]
     follow: bool,
+    /// Print the attempt before the last restart
+    #[arg(short, long)]
+    previous: bool,
     /// Begin with only this many of the last lines
     #[arg(long, value_name = "LINES")]
     tail: Option<usize>,
@@ -59,13 +62,20 @@ impl Source {
 pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
     let pods = cli.pods(false).await?;
     let (pod, named_app) = names::find_pod_or_app(&pods, &arguments.name)?;
-    let mut sources = match named_app {
-        Some(app) => vec![Source::new(app)],
-        None => names::current_apps(pod)
-            .into_iter()
-            .map(Source::new)
-            .collect(),
+    let mut apps = match named_app {
+        Some(app) => vec![app],
+        None => names::current_apps(pod),
     };
+    if arguments.previous {
+        let previous = |app| names::previous_attempt(&pods, pod, app);
+        apps = apps.into_iter().filter_map(previous).collect();
+        ensure!(
+            !apps.is_empty(),
+            "{} has no earlier attempt",
+            arguments.name
+        );
+    }
+    let mut sources: Vec<_> = apps.into_iter().map(Source::new).collect();
 
     // `--tail` applies only to the lines that are there at the start.
     let mut tail = arguments.tail;
@@ -218,15 +228,5 @@ fn for_terminal(line: &[u8]) -> Vec<u8> {
 
 /// Parses a duration or a time, and returns the time as the log writes it.
 fn parse_since(text: &str) -> Result<String> {
-    let time = parse_time_ago(text)
-        .or_else(|| humantime::parse_rfc3339_weak(text).ok())
-        .context("write it like 10m or 2026-01-31T12:00:00Z")?;
-    Ok(humantime::format_rfc3339_nanos(time).to_string())
-}
-
-fn parse_time_ago(text: &str) -> Option<SystemTime> {
-    let now = SystemTime::now();
-    let duration = humantime::parse_duration(text).ok()?;
-    let time = now.checked_sub(duration)?;
-    Some(time.max(SystemTime::UNIX_EPOCH))
+    Ok(humantime::format_rfc3339_nanos(units::parse_time(text)?).to_string())
 }

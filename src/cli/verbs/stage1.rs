@@ -1,14 +1,14 @@
-//! `nacelle stage1` builds and lists flavours. It works on files alone, and a running daemon sees
+//! `nacelle stage1` builds, lists and removes flavours. It works on files alone, and a running daemon sees
 //! them at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use stage1::{Accelerator, MachineOptions};
 
 use crate::cli::support::table::Table;
-use crate::cli::support::{Cli, note};
+use crate::cli::support::{Cli, names, note};
 use crate::daemon::Config;
 use crate::flavour::kvm::{self, BuildOptions, Built};
 use crate::support::disk;
@@ -20,6 +20,8 @@ pub enum Verb {
     Build(Build),
     /// Show the flavours, and whether each can run here
     List,
+    /// Remove a flavour that `build` has made, and that no pod has
+    Rm { flavour: String },
 }
 
 /// The arguments of `nacelle stage1 build`.
@@ -52,12 +54,24 @@ pub struct Build {
 }
 
 /// Runs one of the `stage1` verbs.
-pub fn run(cli: &Cli, verb: Verb) -> Result<()> {
+pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
     let config = cli.config()?;
     match verb {
         Verb::Build(arguments) => build(&config, arguments),
         Verb::List => list(cli, &config),
+        Verb::Rm { flavour } => remove(cli, &config, &flavour).await,
     }
+}
+
+async fn remove(cli: &Cli, config: &Config, name: &str) -> Result<()> {
+    let (pods, _) = cli.pods_quietly(false).await?;
+    if let Some(pod) = pods.iter().find(|pod| pod.flavour == name) {
+        bail!(
+            "the pod {} has the flavour {name}; remove the pod first",
+            names::of_pod(pod)
+        );
+    }
+    kvm::remove(&config.flavours()?, &config.root, name)
 }
 
 fn build(config: &Config, arguments: Build) -> Result<()> {

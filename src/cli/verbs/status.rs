@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::admin::api::{App, Pod, Usage};
 use crate::cli::support::table::Table;
-use crate::cli::support::{Cli, log, names, units};
+use crate::cli::support::{Cli, log, names, reasons, units};
 use crate::support::text;
 
 /// How many lines of a failed app's log are shown.
@@ -15,19 +15,22 @@ const LAST_LINES: usize = 10;
 
 /// Describes the named pod, or the pod of the named app.
 pub async fn run(cli: &Cli, name: &str) -> Result<()> {
-    let pods = cli.pods(true).await?;
-    let (pod, _) = names::find_pod_or_app(&pods, name)?;
+    let list = cli.pods_and_setbacks(true).await?;
+    let (pod, _) = names::find_pod_or_app(&list.pods, name)?;
+    let why = reasons::of_pod(pod, &list.setbacks);
     let last_lines: Vec<_> = pod.apps.iter().map(last_lines).collect();
 
     let mut data = json!(pod);
-    for (index, lines) in last_lines.iter().enumerate() {
-        data["apps"][index]["last_lines"] = json!(lines);
+    data["why"] = json!(why);
+    for (index, app) in pod.apps.iter().enumerate() {
+        data["apps"][index]["why"] = json!(reasons::of_app(app));
+        data["apps"][index]["last_lines"] = json!(last_lines[index]);
     }
-    cli.show(&data, || render(pod, &last_lines))
+    cli.show(&data, || render(pod, &why, &last_lines))
 }
 
-fn render(pod: &Pod, last_lines: &[Vec<String>]) -> String {
-    let mut sections = vec![describe_pod(pod)];
+fn render(pod: &Pod, why: &[String], last_lines: &[Vec<String>]) -> String {
+    let mut sections = vec![describe_pod(pod, why)];
     for (app, lines) in pod.apps.iter().zip(last_lines) {
         sections.push(describe_app(app, lines));
     }
@@ -47,12 +50,15 @@ pub fn state_of(app: &App) -> String {
     }
 }
 
-fn describe_pod(pod: &Pod) -> String {
+fn describe_pod(pod: &Pod, why: &[String]) -> String {
     let mut facts = Table::default();
     facts.fact("pod", names::of_pod(pod));
     facts.fact("state", &pod.state);
-    for line in pod.failure.lines() {
+    for line in why.iter().flat_map(|reason| reason.lines()) {
         facts.fact("why", line);
+    }
+    if pod.state == reasons::PENDING {
+        return facts.render();
     }
 
     facts.fact("id", &pod.id);
@@ -74,7 +80,7 @@ fn describe_pod(pod: &Pod) -> String {
     } else {
         facts.fact("network", pod.addresses.join(", "));
     }
-    facts.fact("ports", pod.ports.join(", "));
+    facts.fact("ports", describe_ports(pod));
     if let Some(usage) = &pod.usage {
         facts.fact("use", describe_usage(usage));
     }
@@ -89,8 +95,7 @@ fn describe_app(app: &App, last_lines: &[String]) -> String {
         facts.fact("app", format!("{}, attempt {}", app.name, app.attempt));
     }
     facts.fact("state", state_of(app));
-    facts.fact("why", describe_out_of_memory(app));
-    for line in app.failure.lines() {
+    for line in reasons::of_app(app) {
         facts.fact("why", line);
     }
 
@@ -112,17 +117,16 @@ fn describe_app(app: &App, last_lines: &[String]) -> String {
     description
 }
 
-/// Says whose memory ran out. The text is empty if none did.
-fn describe_out_of_memory(app: &App) -> String {
-    match app.out_of_memory.as_str() {
-        "app" => format!(
-            "out of memory, at the app's own limit of {}",
-            units::bytes(app.memory_limit)
-        ),
-        "pod" => "out of memory, at the pod's limit".into(),
-        "node" => "out of memory on the node, within the app's and the pod's limits".into(),
-        _ => String::new(),
+fn describe_ports(pod: &Pod) -> String {
+    let mut ports = Vec::new();
+    for (index, port) in pod.ports.iter().enumerate() {
+        ports.push(match pod.port_addresses.get(index).map(String::as_str) {
+            None | Some("") => port.clone(),
+            Some(address) if address.contains(':') => format!("[{address}]:{port}"),
+            Some(address) => format!("{address}:{port}"),
+        });
     }
+    ports.join(", ")
 }
 
 fn describe_limits(app: &App) -> String {

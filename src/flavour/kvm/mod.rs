@@ -4,6 +4,7 @@ mod bootable;
 mod bzimage;
 mod compression;
 mod kernel;
+mod removal;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -18,6 +19,7 @@ use stage1::{GUEST_MODULES, MachineOptions};
 
 use self::bootable::Bootable;
 use self::kernel::Kernel;
+pub use self::removal::{built_names, remove};
 use super::{DEFAULT, Feature, Flavours, Manifest, is_name};
 use crate::support::{disk, text};
 

@@ -126,18 +126,22 @@ pub struct CollectionPause {
 }
 
 /// A directory in `drafts/`. Dropping this deletes it, unless it has been moved away.
-pub struct StagingDir(PathBuf);
+pub struct StagingDir {
+    path: PathBuf,
+    /// This was opened before any write, so its sync reports even an error that another has seen.
+    opened: fs::File,
+}
 
 impl StagingDir {
     /// Returns the path to write to.
     pub fn files(&self) -> PathBuf {
-        self.0.join(FILES)
+        self.path.join(FILES)
     }
 }
 
 impl Drop for StagingDir {
     fn drop(&mut self) {
-        if let Err(error) = tree::remove(&self.0) {
+        if let Err(error) = tree::remove(&self.path) {
             tracing::warn!("{error:#}");
         }
     }
@@ -200,7 +204,8 @@ impl Layers {
     pub fn create_staging_dir(&self) -> Result<StagingDir> {
         let dir = self.drafts_dir.join(id::random()?);
         fs::create_dir(&dir).with_context(|| format!("create {}", dir.display()))?;
-        Ok(StagingDir(dir))
+        let opened = fs::File::open(&dir).with_context(|| format!("open {}", dir.display()))?;
+        Ok(StagingDir { path: dir, opened })
     }
 
     /// Turns the staged files into a layer. If the store has that chain ID already, its layer gets
@@ -235,7 +240,7 @@ impl Layers {
         match self.by_chain_id.lock().entry(layer.chain_id.clone()) {
             Entry::Occupied(existing) => Ok(existing.get().clone()),
             Entry::Vacant(slot) => {
-                fs::rename(&staging.0, &layer.dir)?;
+                fs::rename(&staging.path, &layer.dir)?;
                 Ok(slot.insert(Arc::new(layer)).clone())
             }
         }
@@ -320,14 +325,24 @@ impl Layers {
 
 /// Writes the summary of the staged files, and makes all of them durable.
 fn complete(staging: &StagingDir, origin: Origin) -> Result<Summary> {
-    let (usage, fingerprint) = tree::measure_and_fingerprint(&staging.files())?;
+    // The files are read while the disk writes them.
+    let (measured, synced) = std::thread::scope(|scope| {
+        let sync = || tree::make_durable(&staging.path, &staging.opened);
+        let syncing = std::thread::Builder::new().spawn_scoped(scope, sync)?;
+        anyhow::Ok((
+            tree::measure_and_fingerprint(&staging.files()),
+            syncing.join(),
+        ))
+    })?;
+    synced.ok().context("the sync has panicked")??;
+
+    let (usage, fingerprint) = measured?;
     let summary = Summary {
         usage,
         fingerprint,
         origin,
     };
-    fs::write(staging.0.join(SUMMARY), serde_json::to_vec(&summary)?)?;
-    tree::make_durable(&staging.0, usage.inodes)?;
+    disk::save(&staging.path.join(SUMMARY), &summary)?;
     Ok(summary)
 }
 

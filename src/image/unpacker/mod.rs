@@ -13,6 +13,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::pin::pin;
 use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -29,19 +30,23 @@ use self::wire::{Answer, DaemonEnd, Message, Question};
 use super::stack::Place;
 use super::unpack::{Expected, Lower, LowerLayers, MAX_FRAME_HEADER, has_long_window};
 use crate::launch::Launcher;
-use crate::support::text;
+use crate::support::{blocking, text, tree};
 
 /// The first argument that makes `nacelle` an unpacker.
 pub const VERB: &str = "unpack-layer";
 
 /// The unpacker of a smaller blob ends before systemd would have moved it.
 const LARGE_BLOB: u64 = 8 << 20;
+const EARLY_SYNC_PAUSE: Duration = Duration::from_millis(150);
 const PIPE_SIZE: usize = 256 << 10;
 const MAX_LAST_WORDS: u64 = 1 << 10;
 
 /// Lets only one unpacker have a long zstd window at a time, since even a tiny layer can fill its
 /// whole window.
 static LONG_WINDOW: Mutex<()> = Mutex::const_new(());
+
+/// One early sync serves all the layers that are being unpacked.
+static EARLY_SYNC: Mutex<()> = Mutex::const_new(());
 
 /// The unpacking of one layer.
 pub struct Unpacking<'a> {
@@ -72,6 +77,7 @@ impl Unpacking<'_> {
             exited = until_exit => exited,
             Err(error) = self.feed(blob, input, &mut long_window) => Err(error),
             Err(error) = self.yield_to_pods(pid) => Err(error),
+            Err(error) = self.sync_meanwhile() => Err(error),
             () = self.cancel.cancelled() => Err(anyhow!("the pull was cancelled")),
         };
         if outcome.is_err() {
@@ -153,6 +159,24 @@ impl Unpacking<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Keeps the disk busy with the small files and the directories that have been written so far.
+    /// The unpacker itself starts the writing of large files.
+    async fn sync_meanwhile(&self) -> Result<()> {
+        loop {
+            tokio::time::sleep(EARLY_SYNC_PAUSE).await;
+            let Ok(turn) = EARLY_SYNC.try_lock() else {
+                continue;
+            };
+            let dir = self.target.to_owned();
+            blocking(move || {
+                tree::sync_early(&dir);
+                drop(turn);
+                Ok(())
+            })
+            .await?;
+        }
     }
 
     /// Has the unpacker of a large layer give way to pods. The pull goes on if that fails.

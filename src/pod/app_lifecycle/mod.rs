@@ -8,6 +8,7 @@ mod create;
 mod export;
 mod remove;
 mod resize;
+mod user;
 
 use std::sync::Arc;
 

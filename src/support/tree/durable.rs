@@ -23,20 +23,46 @@ const DISK_SPEED: f64 = 200e6;
 /// The time that a fast disk takes to sync one file.
 const TIME_FOR_A_FILE: Duration = Duration::from_micros(250);
 
-/// Writes `dir` and everything below it to disk. `inodes` is how many files and directories that is.
-pub fn make_durable(dir: &Path, inodes: u64) -> Result<()> {
-    sync_the_quicker_way(dir, inodes).with_context(|| format!("sync {}", dir.display()))
+/// An early sync is left out while more than this waits for the disks, since it is not all ours.
+const MAX_EARLY_BYTES: u64 = 256 << 20;
+
+/// Writes `dir` and everything below it to disk. `opened` is `dir`, as it was opened before the
+/// first write.
+pub fn make_durable(dir: &Path, opened: &File) -> Result<()> {
+    sync_the_quicker_way(dir, opened).with_context(|| format!("sync {}", dir.display()))
 }
 
-fn sync_the_quicker_way(dir: &Path, inodes: u64) -> io::Result<()> {
-    let time_for_all = Duration::from_secs_f64(unwritten_bytes()? as f64 / DISK_SPEED);
-    if TIME_FOR_A_FILE.mul_f64(inodes as f64) < time_for_all {
-        match sync_each_file(dir, Instant::now() + time_for_all) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            outcome => return outcome,
-        }
+/// Writes out what there is so far on the filesystem of `dir`, so that [`make_durable`] has less to
+/// do. It does nothing beside a busy writer, and leaves errors to that function.
+pub fn sync_early(dir: &Path) {
+    if unwritten_bytes().is_ok_and(|bytes| bytes < MAX_EARLY_BYTES)
+        && let Ok(dir) = File::open(dir)
+    {
+        let _ = syncfs(dir);
     }
-    Ok(syncfs(File::open(dir)?)?)
+}
+
+fn sync_the_quicker_way(dir: &Path, opened: &File) -> io::Result<()> {
+    let time_for_all = Duration::from_secs_f64(unwritten_bytes()? as f64 / DISK_SPEED);
+    let deadline = Instant::now() + time_for_all;
+    let synced = check_file_count(dir, time_for_all).and_then(|()| sync_each_file(dir, deadline));
+    match synced {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(syncfs(opened)?),
+        outcome => outcome,
+    }
+}
+
+/// Fails with `WouldBlock` if there are too many files to sync one by one in that time.
+fn check_file_count(top: &Path, mut time: Duration) -> io::Result<()> {
+    let mut hard_links = HardLinks::default();
+    walk_path(top, |_, _, stat| {
+        if hard_links.is_first_visit(stat) {
+            time = time
+                .checked_sub(TIME_FOR_A_FILE)
+                .ok_or(io::ErrorKind::WouldBlock)?;
+        }
+        Ok(())
+    })
 }
 
 /// Returns how much of the page cache is waiting for any disk.

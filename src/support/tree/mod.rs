@@ -3,28 +3,27 @@
 //! [`set_attribute`] enters other mounts.
 
 mod durable;
+mod fingerprint;
 mod in_use;
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use linux::{inode, paths};
 use protocol::error::OrAbsent;
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat, XattrFlags, fstat, lsetxattr,
-    openat2, readlinkat, seek, statat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags, fstat, lsetxattr, openat2,
+    statat, unlinkat,
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-pub use self::durable::make_durable;
+pub use self::durable::{make_durable, sync_early};
+pub use self::fingerprint::{fingerprint, measure_and_fingerprint};
 pub use self::in_use::measure;
 
 /// The disk space and the number of inodes that a tree takes.
@@ -79,81 +78,6 @@ impl HardLinks {
     /// Records a visit to a file. Returns false if it was visited before under another name.
     fn is_first_visit(&mut self, stat: &Stat) -> bool {
         stat.st_nlink < 2 || self.0.insert(stat.st_ino)
-    }
-}
-
-/// Returns a checksum of the names, modes, owners and contents at and below `path`. It does not
-/// depend on the order in which they are listed.
-pub fn fingerprint(path: &Path) -> Result<u64> {
-    let (_, sum) = measure_and_fingerprint(path)?;
-    Ok(sum)
-}
-
-/// Returns the space that a tree takes, in which hard links count once, and its [`fingerprint`]. It
-/// is for a tree that nobody is changing. For any other, see [`measure`].
-pub fn measure_and_fingerprint(path: &Path) -> Result<(Usage, u64)> {
-    let mut usage = Usage::default();
-    let mut sum = 0_u64;
-    let mut buffer = vec![0; 128 << 10];
-    let mut hard_links = HardLinks::default();
-    walk_path(path, |dir, name, stat| {
-        let is_first_visit = is_dir(stat) || hard_links.is_first_visit(stat);
-        if is_first_visit {
-            usage.add_file(stat);
-        }
-        let entry = fingerprint_entry(dir, name, stat, &mut buffer, is_first_visit)?;
-        sum = sum.wrapping_add(entry);
-        Ok(())
-    })
-    .with_context(|| format!("read {}", path.display()))?;
-    Ok((usage, sum))
-}
-
-/// Returns the CRC of an entry's metadata in the upper half, and that of its content in the lower.
-fn fingerprint_entry(
-    dir: &OwnedFd,
-    name: &OsStr,
-    stat: &Stat,
-    buffer: &mut [u8],
-    is_first_visit: bool,
-) -> io::Result<u64> {
-    let mut metadata = flate2::Crc::new();
-    metadata.update(name.as_bytes());
-    let mode_and_owner = [stat.st_mode, stat.st_uid, stat.st_gid].map(u32::to_le_bytes);
-    metadata.update(mode_and_owner.as_flattened());
-
-    let mut content = flate2::Crc::new();
-    match FileType::from_raw_mode(stat.st_mode) {
-        FileType::Symlink => metadata.update(readlinkat(dir, name, Vec::new())?.as_bytes()),
-        FileType::RegularFile if is_first_visit => {
-            content.update(&stat.st_size.to_le_bytes());
-            checksum(&inode::open_file(dir, name)?, buffer, &mut content)?;
-        }
-        _ => {}
-    }
-    Ok(u64::from(metadata.sum()) << 32 | u64::from(content.sum()))
-}
-
-/// Adds a file's content to `sum`. Holes are not read, and count the same as written zeros.
-fn checksum(file: &File, buffer: &mut [u8], sum: &mut flate2::Crc) -> io::Result<()> {
-    let window = buffer.len() as u64;
-    let mut offset = 0;
-    loop {
-        let length = file.read_at(buffer, offset)?;
-        if buffer[..length].iter().any(|byte| *byte != 0) {
-            sum.update(&offset.to_le_bytes());
-            sum.update(&buffer[..length]);
-        }
-        if length != buffer.len() {
-            return Ok(());
-        }
-
-        // Skip to the next window that holds data. `NXIO` means that there is none.
-        match seek(file, SeekFrom::Data(offset + window)) {
-            Ok(next_data) => offset = next_data / window * window,
-            Err(Errno::NXIO) => return Ok(()),
-            Err(error) => return Err(error.into()),
-        }
     }
 }
 

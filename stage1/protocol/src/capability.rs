@@ -12,6 +12,8 @@ use crate::bail_with_code;
 
 /// The stage1 honours `Exec.await_output`.
 pub const AWAIT_OUTPUT: &str = "await-output";
+/// The stage1 honours `Exec.user`.
+pub const EXEC_USER: &str = "exec-user";
 /// The stage1 honours `linux.intelRdt` in an app's spec.
 pub const INTEL_RDT: &str = "intel-rdt";
 /// The stage1 honours `App.remounts_volumes`.
@@ -31,6 +33,7 @@ pub const APP_SYSCTLS: &str = "app-sysctls";
 /// Every capability that this release knows.
 pub const ALL: &[&str] = &[
     AWAIT_OUTPUT,
+    EXEC_USER,
     INTEL_RDT,
     REMOUNT_VOLUMES,
     CGROUP_NAMES,

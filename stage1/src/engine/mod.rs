@@ -71,6 +71,8 @@ pub enum Event {
         code: i32,
         /// The memory limit that was exceeded, if that killed the process.
         exceeded: Option<Limit>,
+        /// How many of an app's processes the OOM killer has killed.
+        oom_kills: u64,
         /// The time of the exit, in Unix nanoseconds.
         at: i64,
     },

@@ -37,10 +37,12 @@ impl Supervisor {
                 task,
                 code,
                 exceeded,
+                oom_kills,
                 at,
             } => {
-                self.handle_end(task, &Reply::Exit(code), |status| {
-                    exited_status(status, code, exceeded, at)
+                self.handle_end(task, &Reply::Exit(code), |status| AppStatus {
+                    oom_kills,
+                    ..exited_status(status, code, exceeded, at)
                 });
             }
             Event::PodBroken => {

@@ -1,8 +1,8 @@
-//! Finds the user's login for a registry, where `docker login` leaves it.
+//! Finds the user's login for a registry, where `docker login` or `podman login` leaves it.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -26,25 +26,52 @@ struct HelperAnswer {
 
 /// Returns a request for the image, with the user's login for its registry if there is one.
 pub fn request_for(reference: &Reference) -> Result<PullRequest> {
-    let file = read_file()?;
+    let anonymous = PullRequest {
+        name: reference.to_string(),
+        ..PullRequest::default()
+    };
+    for path in login_files() {
+        let mut request = anonymous.clone();
+        add_login(&mut request, &read_file(&path)?, reference)?;
+        if request != anonymous {
+            return Ok(request);
+        }
+    }
+    Ok(anonymous)
+}
+
+/// Returns a request for the image, with the value of `--creds` as its login.
+pub fn request_with(reference: &Reference, mut login: String) -> Result<PullRequest> {
+    if !login.contains(':') {
+        ensure!(
+            !std::io::stdin().is_terminal(),
+            "give the password after a colon, or through a pipe"
+        );
+        let password = std::io::read_to_string(std::io::stdin()).context("read the password")?;
+        login = format!("{login}:{}", password.trim_end_matches(['\r', '\n']));
+    }
+    Ok(PullRequest {
+        name: reference.to_string(),
+        login,
+        ..PullRequest::default()
+    })
+}
+
+fn add_login(request: &mut PullRequest, file: &File, reference: &Reference) -> Result<()> {
     let server = if reference.registry == "docker.io" {
         DOCKER_HUB
     } else {
         &reference.registry
     };
-    let mut request = PullRequest {
-        name: reference.to_string(),
-        ..PullRequest::default()
-    };
 
     // An empty helper for one registry turns the general store off for it.
     let helper = look_up(&file.cred_helpers, server, reference).unwrap_or(&file.creds_store);
     if !helper.is_empty() {
-        add_helper_login(&mut request, helper, server)?;
+        add_helper_login(request, helper, server)?;
     } else if let Some(entry) = look_up(&file.auths, server, reference) {
-        add_file_login(&mut request, entry, server)?;
+        add_file_login(request, entry, server)?;
     }
-    Ok(request)
+    Ok(())
 }
 
 fn add_helper_login(request: &mut PullRequest, helper: &str, server: &str) -> Result<()> {
@@ -77,12 +104,15 @@ fn docker_config_dir() -> Option<PathBuf> {
     }
 }
 
-fn read_file() -> Result<File> {
-    let Some(dir) = docker_config_dir() else {
-        return Ok(File::default());
-    };
-    let path = dir.join("config.json");
-    let content = std::fs::read(&path)
+/// Returns Podman's file, if the environment names one, and then Docker's.
+fn login_files() -> Vec<PathBuf> {
+    let podmans = std::env::var_os("REGISTRY_AUTH_FILE").map(PathBuf::from);
+    let dockers = docker_config_dir().map(|dir| dir.join("config.json"));
+    podmans.into_iter().chain(dockers).collect()
+}
+
+fn read_file(path: &Path) -> Result<File> {
+    let content = std::fs::read(path)
         .or_absent()
         .with_context(|| format!("read {}", path.display()))?
         .unwrap_or_default();
@@ -100,12 +130,20 @@ fn read_file() -> Result<File> {
     })
 }
 
-/// Returns the entry whose key is `server`, or else one whose key is a URL of the same registry.
+/// Returns the entry for the image's repository or the nearest path above it, as Podman writes them.
+/// Failing that, it is the one whose key is `server`, or else a URL of the same registry.
 fn look_up<'a, T>(
     entries: &'a BTreeMap<String, T>,
     server: &str,
     reference: &Reference,
 ) -> Option<&'a T> {
+    let mut scope = format!("{}/{}", reference.registry, reference.repository);
+    while let Some(last_slash) = scope.rfind('/') {
+        if let Some(entry) = entries.get(&scope) {
+            return Some(entry);
+        }
+        scope.truncate(last_slash);
+    }
     if let Some(entry) = entries.get(server) {
         return Some(entry);
     }

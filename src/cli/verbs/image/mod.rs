@@ -2,22 +2,24 @@
 
 mod credentials;
 pub mod pull;
+mod transfer;
 
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::gc;
-use crate::admin::api::{Empty, Image, ImageName, Pinning, Transfer};
+use crate::admin::api::{Empty, Image, ImageName, Pinning, Tagging};
 use crate::cli::support::table::Table;
-use crate::cli::support::{self, Cli, Client, Format, names, note, units};
+use crate::cli::support::{self, Cli, Client, Format, names, units};
+use crate::support::text;
 
 /// The verbs of `nacelle image`.
 #[derive(clap::Subcommand)]
 pub enum Verb {
-    /// Pull an image, with the logins in Docker's config.json
-    Pull { image: String },
+    /// Pull an image, with the logins in $REGISTRY_AUTH_FILE or Docker's config.json
+    Pull(pull::Arguments),
     /// Show the pulls that are under way, kubelet's too
     Pulls,
     /// Show the images
@@ -30,13 +32,17 @@ pub enum Verb {
         #[arg(required = true)]
         images: Vec<String>,
     },
+    /// Give an image another name
+    Tag { image: String, new_name: String },
+    /// Remove one of an image's names, and keep the image
+    Untag { image: String },
     /// Remove the images that are not pinned, and that no app has
     Gc(gc::Arguments),
     /// Read every layer, and set aside those that have changed, so that the next pull repairs them
     Verify,
     /// Read an OCI layout or a `docker save` archive, keeping its digests
     Import {
-        /// A directory, or a tar archive, which may be compressed
+        /// A directory, or a tar archive, which may be compressed; - is standard input
         path: PathBuf,
         /// In place of the name that the file gives
         #[arg(long)]
@@ -46,7 +52,7 @@ pub enum Verb {
     Export {
         /// An image, or with --app the name to give the new one
         image: String,
-        /// It must not exist
+        /// It must not exist; - is standard output
         path: PathBuf,
         /// Export this app's files
         #[arg(long)]
@@ -65,10 +71,7 @@ pub enum Verb {
 pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
     let client = &mut cli.connect().await?;
     match verb {
-        Verb::Pull { image } => {
-            let pulled = pull::with_progress(client, &image).await?;
-            show(cli, &[pulled])
-        }
+        Verb::Pull(arguments) => show(cli, &[pull::run(client, arguments).await?]),
         Verb::Pulls => {
             if std::io::stdout().is_terminal() && cli.format == Format::Table {
                 pull::watch_all(client).await
@@ -76,18 +79,36 @@ pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
                 pull::print_all(cli, client).await
             }
         }
-        Verb::List => show(cli, &list(client, String::new()).await?),
+        Verb::List => show_all(cli, client).await,
         Verb::Inspect { image } => inspect(client, image).await,
         Verb::Rm { images } => {
             for name in images {
-                client.remove_image(ImageName { name }).await?;
+                for name in remove(client, name).await? {
+                    let line = || format!("removed {}\n", text::printable(&name));
+                    cli.show_next(&serde_json::json!({"removed": name}), line)?;
+                }
             }
+            Ok(())
+        }
+        Verb::Tag { image, new_name } => {
+            client
+                .tag_image(Tagging {
+                    image,
+                    tag: new_name,
+                })
+                .await?;
+            Ok(())
+        }
+        Verb::Untag { image } => {
+            client.untag_image(ImageName { name: image }).await?;
             Ok(())
         }
         Verb::Gc(arguments) => remove_unused(cli, client, &arguments).await,
         Verb::Verify => verify(cli, client).await,
-        Verb::Import { path, name } => import(cli, client, &path, name).await,
-        Verb::Export { image, path, app } => export(client, image, &path, app).await,
+        Verb::Import { path, name } => {
+            show(cli, &transfer::import(cli, client, &path, name).await?)
+        }
+        Verb::Export { image, path, app } => transfer::export(cli, client, image, &path, app).await,
         Verb::Pin { image, undo } => {
             let pinning = Pinning {
                 name: image,
@@ -128,7 +149,7 @@ async fn verify(cli: &Cli, client: &mut Client) -> Result<()> {
     cli.show(&damaged, || {
         damaged
             .iter()
-            .map(|name| crate::support::text::printable(name) + "\n")
+            .map(|name| text::printable(name) + "\n")
             .collect()
     })?;
     ensure!(
@@ -138,40 +159,30 @@ async fn verify(cli: &Cli, client: &mut Client) -> Result<()> {
     Ok(())
 }
 
-async fn import(cli: &Cli, client: &mut Client, path: &Path, name: Option<String>) -> Result<()> {
-    let transfer = Transfer {
-        path: absolute(path)?,
-        name: name.unwrap_or_default(),
-        app_id: String::new(),
-    };
-    let imported = client.import(transfer).await?.into_inner();
-    show(cli, &imported.images)
-}
-
-async fn export(
-    client: &mut Client,
-    name: String,
-    path: &Path,
-    app_name: Option<String>,
-) -> Result<()> {
-    let pods = support::list_pods(client, false).await?;
-    let mut app_id = String::new();
-    if let Some(app_name) = app_name {
-        let (_, app) = names::find_app(&pods, &app_name)?;
-        app_id = app.id.clone();
+/// Removes an image, and returns the names that it had.
+async fn remove(client: &mut Client, name: String) -> Result<Vec<String>> {
+    let mut removed = Vec::new();
+    for image in list(client, name.clone()).await? {
+        if image.tags.is_empty() {
+            removed.push(name_of(&image).to_owned());
+        }
+        removed.extend(image.tags);
     }
-
-    let path = absolute(path)?;
-    client.export(Transfer { path, name, app_id }).await?;
-    note("the archive has all files in one new layer, so its digests differ from the original's");
-    Ok(())
+    client.remove_image(ImageName { name }).await?;
+    Ok(removed)
 }
 
-/// Returns a path as the admin API needs it, which is absolute and in UTF-8.
-fn absolute(path: &Path) -> Result<String> {
-    let path = std::path::absolute(path)?;
-    let text = path.to_str().context("the path is not UTF-8")?;
-    Ok(text.into())
+async fn show_all(cli: &Cli, client: &mut Client) -> Result<()> {
+    let mut all = client.list_images(ImageName::default()).await?.into_inner();
+    all.images.sort_by(|a, b| name_of(a).cmp(name_of(b)));
+    show(cli, &all.images)?;
+    if cli.format == Format::Table && std::io::stdout().is_terminal() {
+        let total = units::bytes(all.total_size);
+        support::print(&format!(
+            "\n{total} on disk, with shared layers counted once\n"
+        ))?;
+    }
+    Ok(())
 }
 
 /// Returns the named image, or all images in order if `name` is empty.
@@ -183,7 +194,7 @@ async fn list(client: &mut Client, name: String) -> Result<Vec<Image>> {
 }
 
 /// Returns an image's first tag, or else its first digest, or else its ID.
-fn name_of(image: &Image) -> &str {
+pub fn name_of(image: &Image) -> &str {
     image
         .tags
         .first()

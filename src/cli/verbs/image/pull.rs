@@ -20,13 +20,39 @@ const TITLE_TEMPLATE: &str = "{wide_msg}";
 const LAYER_TEMPLATE: &str =
     "  {prefix} {msg:9} [{wide_bar}] {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
 
-/// Pulls an image, and draws progress bars on standard error if that is a terminal.
+/// The arguments of `nacelle image pull`.
+#[derive(clap::Args)]
+pub struct Arguments {
+    image: String,
+    /// Log in with these. Without a password, it is read from standard input
+    #[arg(long, value_name = "USER[:PASSWORD]")]
+    creds: Option<String>,
+    /// Pull the image for another kind of machine, such as linux/arm64
+    #[arg(long)]
+    platform: Option<String>,
+}
+
+/// Pulls an image with the user's stored login, and shows the progress.
 pub async fn with_progress(client: &mut Client, name: &str) -> Result<Image> {
-    let reference: Reference = name.parse()?;
+    let arguments = Arguments {
+        image: name.into(),
+        creds: None,
+        platform: None,
+    };
+    run(client, arguments).await
+}
+
+/// Pulls an image, and draws progress bars on standard error if that is a terminal.
+pub async fn run(client: &mut Client, arguments: Arguments) -> Result<Image> {
+    let reference: Reference = arguments.image.parse()?;
+    let mut request = match arguments.creds {
+        Some(given) => credentials::request_with(&reference, given)?,
+        None => credentials::request_for(&reference)?,
+    };
+    request.platform = arguments.platform.unwrap_or_default();
+
     let mut watcher = client.clone();
     let mut bars = Bars::new(ProgressDrawTarget::stderr());
-    let request = credentials::request_for(&reference)?;
-
     tokio::select! {
         pulled = client.pull(request) => Ok(pulled?.into_inner()),
         never = watch_one(&mut watcher, &reference, &mut bars) => match never {},

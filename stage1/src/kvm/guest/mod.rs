@@ -335,10 +335,18 @@ fn translate_event(event: Event, buffer: &[u8]) -> Result<(Task, EventKind)> {
             task,
             code,
             exceeded,
+            oom_kills,
             ..
         } => {
             let exceeded = exceeded.unwrap_or_default().into();
-            (task, EventKind::Exited(Exit { code, exceeded }))
+            (
+                task,
+                EventKind::Exited(Exit {
+                    code,
+                    exceeded,
+                    oom_kills,
+                }),
+            )
         }
         Event::PodBroken => bail!("the pod's init was killed"),
     })

@@ -113,6 +113,7 @@ impl GuestTasks {
                 task,
                 code: exit.code & 0xff,
                 exceeded: limit_on_host(exit.exceeded()),
+                oom_kills: exit.oom_kills,
                 at: protocol::now(),
             },
             EventKind::Counters(counters) => return Ok(entry.accept_counters(counters)),

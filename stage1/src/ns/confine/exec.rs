@@ -11,7 +11,7 @@ use linux::{paths, resctrl};
 use nix::sched::{CloneFlags, setns};
 use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxNamespaceType, Spec};
-use protocol::{Exec, oci};
+use protocol::{App, Exec, oci};
 
 use super::program::Program;
 use super::{Job, fork_helper, inheritance, namespaces, reaper, spawn_reporting};
@@ -19,9 +19,24 @@ use super::{Job, fork_helper, inheritance, namespaces, reaper, spawn_reporting};
 /// Forks the helper that runs `command` in an app, and returns the helper's PID. `app_pid` and
 /// `app_pidfd` both name the app's first process.
 pub fn exec(job: &Job<'_>, command: &Exec, app_pid: Pid, app_pidfd: &OwnedFd) -> Result<Pid> {
-    fork_helper(job, vec![app_pidfd.as_fd()], oci::load_for_exec, |spec| {
+    let load = |app: &App| load_spec(app, command);
+    fork_helper(job, vec![app_pidfd.as_fd()], &load, |spec| {
         run_helper(job, spec, command, app_pid, app_pidfd)
     })
+}
+
+/// Returns the app's spec, with the command's own user if it has one.
+fn load_spec(app: &App, command: &Exec) -> Result<Spec> {
+    let mut spec = oci::load_for_exec(app)?;
+    if let Some(asked) = &command.user
+        && let Some(process) = spec.process_mut()
+    {
+        let user = process.user_mut();
+        user.set_uid(asked.uid);
+        user.set_gid(asked.gid);
+        user.set_additional_gids(Some(asked.groups.clone()));
+    }
+    Ok(spec)
 }
 
 /// Runs in the helper. Enters the app's cgroups and namespaces, and clones a process there.

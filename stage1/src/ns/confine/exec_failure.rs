@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use object::elf::{ELFMAG, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache};
-use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::fs::{Access, AtFlags, CWD, accessat, getxattr};
 
 /// The exit code that runc gives.
 const CANNOT_LOAD: i32 = 255;
@@ -58,6 +58,11 @@ fn print_error(line: &str) {
 
 /// Returns the likely reason why the kernel could not load `program`, if one can be found.
 fn explain(program: &Path, cause: Errno) -> Option<String> {
+    if cause == Errno::EPERM {
+        let no_value: &mut [u8] = &mut [];
+        getxattr(program, c"security.capability", no_value).ok()?;
+        return Some("its file needs a capability that the app lacks; getcap names it".into());
+    }
     if !matches!(cause, Errno::ENOEXEC | Errno::ENOENT | Errno::EACCES) {
         return None;
     }

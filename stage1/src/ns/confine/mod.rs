@@ -58,7 +58,7 @@ pub struct Job<'a> {
 }
 
 /// Reads as much of an app's spec as a helper needs.
-type SpecLoader = fn(&App) -> Result<Spec>;
+type SpecLoader<'a> = &'a dyn Fn(&App) -> Result<Spec>;
 
 /// Forks a helper that runs `body` with the app's spec, and reports the error if it fails.
 ///
@@ -67,7 +67,7 @@ type SpecLoader = fn(&App) -> Result<Spec>;
 fn fork_helper<'a>(
     job: &'a Job<'_>,
     mut keep: Vec<BorrowedFd<'a>>,
-    load_spec: SpecLoader,
+    load_spec: SpecLoader<'_>,
     body: impl FnOnce(&Spec) -> Result<()>,
 ) -> Result<Pid> {
     if let Some(users) = &job.pod.users {
@@ -91,7 +91,7 @@ fn prepare_helper(
     forked: &Forked,
     job: &Job<'_>,
     keep: &[BorrowedFd<'_>],
-    load_spec: SpecLoader,
+    load_spec: SpecLoader<'_>,
 ) -> Result<Spec> {
     job.stdio.install()?;
     forked.close_descriptors_except(keep)?;

@@ -35,7 +35,7 @@ pub fn start(job: &Job<'_>, pid_target: Option<BorrowedFd<'_>>) -> Result<Pid> {
     if job.app.has_hooks {
         keep.push(job.pod.host_network.as_fd());
     }
-    fork_helper(job, keep, oci::load, |spec| {
+    fork_helper(job, keep, &oci::load, |spec| {
         run_helper(job, spec, pid_source)
     })
 }

@@ -48,10 +48,15 @@ impl TaskState {
             return;
         }
         let exceeded = self.exceeded_limit(code, context);
+        let oom_kills = match &self.role {
+            Role::App { cgroup, .. } => cgroup.oom_kills().unwrap_or(0),
+            _ => 0,
+        };
         self.end(Event::Exited {
             task: self.task,
             code,
             exceeded,
+            oom_kills,
             at: protocol::now(),
         });
     }

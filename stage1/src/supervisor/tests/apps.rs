@@ -27,6 +27,7 @@ fn whoever_hears_of_an_exit_finds_the_whole_log_and_the_status_file() {
         task: APP,
         code: 137,
         exceeded: Some(Limit::Pod),
+        oom_kills: 1,
         at: protocol::now(),
     });
 

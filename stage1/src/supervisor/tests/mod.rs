@@ -129,6 +129,7 @@ impl TestPod {
             task,
             code,
             exceeded: None,
+            oom_kills: 0,
             at: protocol::now(),
         });
     }

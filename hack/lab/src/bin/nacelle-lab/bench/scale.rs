@@ -60,6 +60,8 @@ fn costs_per_pod(cri: &Cri, count: usize, network: Network) -> Rows {
         let millis = time_of(|| assert_eq!(cri.pods().len() + cri.apps().len(), 2 * count));
         per_pod(1000.0 * millis)
     });
+    let list = format!("'{}' list >/dev/null", lab::node::nacelle().display());
+    let by_cli = repeat(|_| per_pod(1000.0 * time_of(|| drop(sh(&list)))));
     in_parallel(count, |index| cri.remove_pod(&pods[index].id));
 
     let network = network.name();
@@ -67,5 +69,6 @@ fn costs_per_pod(cri: &Cri, count: usize, network: Network) -> Rows {
         row(&format!("{network}: start, per pod (ms)"), [per_pod(start)]),
         row(&format!("{network}: PSS per pod (KiB)"), [memory]),
         row(&format!("{network}: relist, per pod (µs)"), relist),
+        row(&format!("{network}: nacelle list, per pod (µs)"), by_cli),
     ]
 }
