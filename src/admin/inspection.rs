@@ -3,9 +3,11 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use protocol::bail_with_code;
+use tokio_util::sync::CancellationToken;
 
 use super::{api, requests};
 use crate::flavour::Feature;
@@ -19,6 +21,8 @@ use crate::support::{blocking, id};
 /// What an app for debugging gets besides the usual: to read the target's files through `/proc`, to
 /// trace it, and to capture its packets.
 const DEBUG_CAPABILITIES: [&str; 3] = ["SYS_PTRACE", "SYS_CHROOT", "NET_RAW"];
+
+const TIME_TO_START: Duration = Duration::from_secs(60);
 
 /// Measures one pod. A volume's filesystem may hang.
 pub async fn measure_pod(services: Arc<Services>, asked: api::Id) -> Result<api::PodDisk> {
@@ -46,7 +50,11 @@ pub async fn measure_pod(services: Arc<Services>, asked: api::Id) -> Result<api:
 }
 
 /// Copies files out of an app or into it.
-pub async fn copy(services: Arc<Services>, asked: api::CopyRequest) -> Result<api::Copied> {
+pub async fn copy(
+    services: Arc<Services>,
+    asked: api::CopyRequest,
+    cancel: CancellationToken,
+) -> Result<api::Copied> {
     let app = services.index.app(&asked.app_id)?;
     length_limits::check_path("the app's path", &asked.app_path)?;
     length_limits::check_path("the host's path", &asked.host_path)?;
@@ -61,9 +69,13 @@ pub async fn copy(services: Arc<Services>, asked: api::CopyRequest) -> Result<ap
     let copied = outside_pool(move || {
         let (app_path, host_path) = (Path::new(&asked.app_path), Path::new(&asked.host_path));
         if asked.to_app {
-            services.apps.copy_to_app(&app, host_path, app_path)
+            services
+                .apps
+                .copy_to_app(&app, host_path, app_path, &cancel)
         } else {
-            services.apps.copy_from_app(&app, app_path, host_path)
+            services
+                .apps
+                .copy_from_app(&app, app_path, host_path, &cancel)
         }
     })
     .await?;
@@ -113,10 +125,35 @@ pub async fn add_debugger(
         shared => shared.clone(),
     };
     let debugger = services.apps.create(pod, config).await?;
-    Ok(api::Debugger {
-        id: debugger.id.clone(),
-        target_root,
-    })
+    let id = debugger.id.clone();
+    tokio::spawn(remove_unless_started(services, id.clone()));
+    Ok(api::Debugger { id, target_root })
+}
+
+/// A session removes the debugger that it has started, but the caller may never open one.
+async fn remove_unless_started(services: Arc<Services>, id: String) {
+    tokio::time::sleep(TIME_TO_START).await;
+    if let Ok(debugger) = services.index.app(&id)
+        && debugger.status().started_at == 0
+    {
+        remove_debugger(services, debugger).await;
+    }
+}
+
+/// Removes the debuggers whose sessions ended with the last daemon. They are the command line's only
+/// apps without a log.
+pub fn remove_old_debuggers(services: &Arc<Services>) {
+    for app in services.index.apps() {
+        if app.config.by_cli && app.config.log_path.is_empty() {
+            tokio::spawn(remove_debugger(services.clone(), app));
+        }
+    }
+}
+
+async fn remove_debugger(services: Arc<Services>, debugger: Arc<App>) {
+    if let Err(error) = services.apps.remove(&debugger).await {
+        tracing::warn!("{error:#}");
+    }
 }
 
 /// Returns the number that an app's first process has in its own PID namespace.

@@ -26,6 +26,7 @@ pub const SOCKET: &str = "admin.sock";
 
 /// Returns the admin service, ready for a gRPC server.
 pub fn routes(services: Arc<Services>) -> Routes {
+    inspection::remove_old_debuggers(&services);
     let service = service::Service {
         history: history::History::start(&services),
         services,

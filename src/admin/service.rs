@@ -80,7 +80,12 @@ impl Admin for Service {
     }
 
     async fn copy(&self, request: Request<CopyRequest>) -> Answer<Copied> {
-        self.change(request, inspection::copy).await
+        let cancel = tokio_util::sync::CancellationToken::new();
+        let _when_the_caller_goes = cancel.clone().drop_guard();
+        self.change(request, |services, asked| {
+            inspection::copy(services, asked, cancel)
+        })
+        .await
     }
 
     async fn add_debugger(&self, request: Request<NewDebugger>) -> Answer<Debugger> {

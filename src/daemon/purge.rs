@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::listeners::Listeners;
 use super::socket::SocketFile;
@@ -15,7 +15,7 @@ use crate::{network, pod};
 
 /// What nacelle makes in its root. An operator may have put other things there. `format` is last, so
 /// that a purge that was interrupted can be repeated.
-const IN_ROOT: [&str; 11] = [
+const IN_ROOT: [&str; 10] = [
     "pods",
     "images",
     "layers",
@@ -23,7 +23,6 @@ const IN_ROOT: [&str; 11] = [
     "damaged",
     "volumes",
     "flavours",
-    "cni",
     "pod-cidr.json",
     "last-state",
     "format",
@@ -31,9 +30,18 @@ const IN_ROOT: [&str; 11] = [
 /// What nacelle makes in its state directory, apart from the sockets that it listens on.
 const IN_STATE: [&str; 3] = ["supervisors", "stage1", "config.json"];
 
-/// Returns whether a daemon has used the root.
-pub fn has_store(config: &Config) -> bool {
-    config.root.join("format").exists()
+/// Returns whether a daemon has used the root. Fails if that daemon had another state directory,
+/// since the root is then only the default, and not the one that the user means.
+pub fn has_store(config: &Config) -> Result<bool> {
+    if let Ok(state) = config.root.join("last-state").read_link() {
+        ensure!(
+            state == config.state,
+            "the store in {} belongs to the daemon with --state {}",
+            config.root.display(),
+            state.display()
+        );
+    }
+    Ok(config.root.join("format").exists())
 }
 
 /// Removes everything, and returns a sentence about each thing that it has left. The process must
@@ -56,9 +64,10 @@ pub fn purge(config: &Config) -> Result<Vec<String>> {
     }
     if let Some(rootless) = rootless {
         rootless.end(&config.state)?;
+        tree::remove(&config.root.join("cni"))?;
     }
-    remove_entries(&config.state, &IN_STATE)?;
     remove_entries(&config.root, &IN_ROOT)?;
+    remove_entries(&config.state, &IN_STATE)?;
     for dir in [&config.state, &config.root] {
         if let Err(error) = std::fs::remove_dir(dir)
             && dir.exists()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use linux::cgroup::Cgroup;
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, statfs};
 use protocol::bundle;
 
 use super::Pod;
@@ -106,7 +106,9 @@ fn empty_dirs_beside(source: &Path) -> Option<PathBuf> {
 }
 
 fn is_in_memory(path: &Path) -> bool {
-    statfs(path).is_ok_and(|filesystem| filesystem.filesystem_type() == TMPFS_MAGIC)
+    statfs(path).is_ok_and(|filesystem| {
+        [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&filesystem.filesystem_type())
+    })
 }
 
 /// Returns the space of the deleted files on disks that a cgroup's processes have open. Processes

@@ -76,10 +76,24 @@ impl Setbacks {
 
         let outcome = work.await;
         match &outcome {
-            Ok(_) => drop(self.0.lock().remove(&key)),
+            Ok(_) => self.clear(&key),
             Err(error) => self.note(&key, Some(shortened(format!("{error:#}")))),
         }
         outcome
+    }
+
+    /// Forgets a step that has succeeded. Once an app is created, its pod's failed pulls go too, since
+    /// the pod may have got another image. kubelet repeats those that still matter.
+    fn clear(&self, key: &Key) {
+        let mut all = self.0.lock();
+        all.remove(key);
+        if let (pod, Step::CreateApp(_)) = key {
+            all.retain(|_, setback| {
+                let has_failed_to_pull =
+                    matches!(setback.step, Step::Pull(_)) && setback.error.is_some();
+                setback.pod != *pod || !has_failed_to_pull
+            });
+        }
     }
 
     fn note(&self, key: &Key, error: Option<String>) {

@@ -45,6 +45,11 @@ fn debug_sees_an_app_without_a_shell_and_leaves_nothing() {
         eventually("it has gone", || app_count() == 1);
         assert_eq!(sh("pgrep -fcx 'sleep 777' || true"), "0");
 
+        stdout_of("nacelle debug web -- sleep 777 >/dev/null 2>&1 &");
+        eventually("it runs", || sh("pgrep -fcx 'sleep 777' || true") == "1");
+        node.restart_daemon(&[]);
+        eventually("the next daemon has removed it", || app_count() == 1);
+
         node.stop(&id, 0);
         assert!(error_of("nacelle debug web").contains("is not running"));
     });

@@ -40,6 +40,17 @@ fn cp_copies_both_ways_whether_the_app_runs_or_not() {
             assert_eq!(json(&format!("cp web:/{state} /var/out/tree"))["bytes"], 13);
             sh("diff -r --no-dereference /var/tree /var/out/tree");
             assert_eq!(sh("stat -c %a /var/out/tree/below"), "751");
+            assert!(error_of("nacelle cp web:/note /dev/stdout").contains("a link, a device"));
+            assert!(
+                error_of("nacelle cp /var/out/copy web:/etc/hostname")
+                    .contains("a volume is mounted")
+            );
+            sh("truncate -s 1T /var/volume/holes; echo end >>/var/volume/holes");
+            stdout_of("nacelle cp web:/data/holes /var/out");
+            assert_eq!(
+                sh("tail -c 4 /var/out/holes; du -m /var/out/holes | cut -f 1"),
+                "end\n1"
+            );
             assert!(error_of("nacelle cp web:/absent /var/out").contains("no such file"));
             node.stop(&id, 0);
         }
@@ -82,5 +93,30 @@ fn no_link_in_an_app_leads_cp_to_the_hosts_files() {
             assert_eq!(sh("readlink /var/out/absolute"), "/var/host");
             node.stop(&id, 0);
         }
+    });
+}
+
+#[test]
+fn a_link_in_the_place_of_a_volume_leads_neither_to_the_host_nor_to_the_image() {
+    in_node(Init::Systemd, |node| {
+        write("/var/host/dir/secret", "the host's");
+        sh("mkdir -p /var/outer/last /var/outer/middle/dir /var/other");
+        let script = "cd /outer; mv last gone; ln -s /var/host/dir last; mv middle away; ln -s /var/host middle
+                      mv /a /b; mkdir /a; ln -s / /a/other";
+        let swapper = app("swapper", script)
+            .mounting(volume("/var/outer", "/outer"))
+            .mounting(volume("/var/outer/last", "/last"))
+            .mounting(volume("/var/outer/middle/dir", "/middle"))
+            .mounting(volume("/var/other", "/a/other"));
+        let id = node.add(&node.run_pod(pod("web")), swapper);
+        assert_eq!(node.wait_for_exit(&id).exit_code, 0);
+
+        write("/var/new", "new");
+        for dir in ["last", "middle"] {
+            error_of(&format!("nacelle cp web:/{dir}/secret /var/stolen"));
+            error_of(&format!("nacelle cp /var/new web:/{dir}/new"));
+        }
+        assert_eq!(sh("ls /var/host/dir"), "secret");
+        stdout_of("nacelle cp /var/new web:/bin; nacelle image verify");
     });
 }

@@ -24,6 +24,10 @@ fn purge_removes_everything_whether_the_daemon_runs_or_not() {
         start_pods(node);
         assert!(error_of("nacelle purge").contains("all pods (2)"));
         assert!(error_of("nacelle purge --yes").contains("belongs to kubelet"));
+        assert!(
+            error_of("nacelle --state /run/other purge --yes --force")
+                .contains("belongs to the daemon")
+        );
         assert_eq!(json("list").as_array().unwrap().len(), 2);
         stdout_of("nacelle purge --yes --force");
         node.kill_daemon();

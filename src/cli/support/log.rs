@@ -107,8 +107,12 @@ impl Reader {
         while let Some(rotated) = &mut self.rotated
             && let Some(file) = rotated.front_mut()
         {
-            file.read_until(b'\n', &mut self.record)?;
-            if self.record.ends_with(b"\n") {
+            if let Err(error) = file.read_until(b'\n', &mut self.record) {
+                super::note(&format!(
+                    "skipped the rest of a rotated file of {}: {error}",
+                    self.path
+                ));
+            } else if self.record.ends_with(b"\n") {
                 return Ok(true);
             }
             self.record.clear();

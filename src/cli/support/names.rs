@@ -126,20 +126,19 @@ fn default_app<'a>(pod: &Pod, apps: &[&'a App]) -> Option<&'a App> {
         .copied()
 }
 
-/// Returns the attempt before `app`, which may be in an earlier pod of the same name. kubelet keeps
-/// only one attempt that has ended, so while it waits to restart `app`, that is `app` itself.
+/// Returns the attempt before `app`, which may be in an earlier pod of the same name. While an app
+/// that has failed waits for its restart, that is the app itself, as for kubectl.
 pub fn previous_attempt<'a>(pods: &'a [Pod], pod: &Pod, app: &'a App) -> Option<&'a App> {
+    if app.owner == "kubelet" && app.state == "exited" && (app.exit_code != 0 || app.attempt != 0) {
+        return Some(app);
+    }
     let namesakes = pods
         .iter()
         .filter(|other| other.namespace == pod.namespace && other.name == pod.name);
-    let earlier = namesakes
+    namesakes
         .flat_map(|pod| &pod.apps)
         .filter(|other| other.name == app.name && other.created_at < app.created_at)
-        .max_by_key(|other| other.created_at);
-    if earlier.is_none() && app.state == "exited" {
-        return Some(app);
-    }
-    earlier
+        .max_by_key(|other| other.created_at)
 }
 
 /// Tries the names of pods, then the names of apps, and then IDs. Names come before IDs because a

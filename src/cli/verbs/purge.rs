@@ -21,7 +21,7 @@ pub struct Arguments {
 /// Stops the daemon if it runs, and then does the work in its place.
 pub fn run(cli: &Cli, arguments: &Arguments) -> Result<()> {
     let config = cli.config()?;
-    if !daemon::has_store(&config) {
+    if !daemon::has_store(&config)? {
         note(&format!("there is no store in {}", config.root.display()));
         return Ok(());
     }

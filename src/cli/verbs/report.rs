@@ -40,7 +40,7 @@ const VERBS: [(&str, &str); 9] = [
 const PROGRAMS: [(&str, &str); 4] = [
     (
         "daemon.log",
-        "journalctl --no-pager --output short-iso-precise --lines 5000 --unit nacelle",
+        "journalctl --no-pager --output short-iso-precise --lines 5000 --unit nacelle --user-unit nacelle",
     ),
     ("kernel.txt", "uname -srvm"),
     ("system.txt", "cat /etc/os-release"),

@@ -71,6 +71,11 @@ pub fn load(config_dir: &Path, registry: &str) -> Result<Config> {
     })
 }
 
+/// Returns whether `registry` has a directory of its own, and not only `_default`.
+pub fn has_own_directory(config_dir: &Path, registry: &str) -> Result<bool> {
+    Ok(find_directory(config_dir, registry)?.is_some_and(|dir| !dir.ends_with("_default")))
+}
+
 fn find_and_load(config_dir: &Path, registry: &str) -> Result<Config> {
     match find_directory(config_dir, registry)? {
         Some(dir) => load_directory(&dir, registry),

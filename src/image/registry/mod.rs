@@ -112,11 +112,14 @@ impl Registry {
             None => Vec::new(),
         };
 
+        // A server for all registries must not get the login for each of them.
+        let follows_server = credentials.follows_server
+            && hosts::has_own_directory(&settings.config_dir, &reference.registry)?;
         let mut sources = Vec::new();
         let count = config.hosts.len();
         for (index, host) in config.hosts.into_iter().enumerate() {
             let mut credentials = credentials.clone();
-            if credentials.follows_server && index + 1 == count && !host.forwards_credentials {
+            if follows_server && index + 1 == count && !host.forwards_credentials {
                 credentials.server = host.url.to_string();
             }
             let endpoint = Endpoint::new(host, reference, &credentials, settings.stall_timeout)

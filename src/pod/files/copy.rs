@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -13,8 +13,9 @@ use linux::inode::{self, Attributes};
 use linux::paths::{open_subdir, through_proc};
 use nix::sys::statfs::{self, fstatfs};
 use protocol::error::OrAbsent;
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, StatxAttributes, StatxFlags, Uid};
 use rustix::io::Errno;
+use tokio_util::sync::CancellationToken;
 
 use super::view::{AppView, Found};
 use crate::image::{Merged, Node};
@@ -25,6 +26,8 @@ const MAX_DEPTH: usize = 128;
 const MAX_SKIPPED: usize = 20;
 /// A file in `/proc` says that it is empty, so at least this much of any file is read.
 const MIN_LENGTH: u64 = 1 << 20;
+/// A copy notices that its caller has gone after this many bytes.
+const CHUNK_SIZE: u64 = 16 << 20;
 
 /// The user and the group that copies are given to.
 #[derive(Clone, Copy)]
@@ -51,16 +54,22 @@ pub struct Copier<'a> {
     /// The device and the inode of each directory that the copy has written to.
     written_dirs: HashSet<(u64, u64)>,
     copied: Copied,
+    cancel: &'a CancellationToken,
 }
 
 impl<'a> Copier<'a> {
     /// Starts with nothing copied.
-    pub fn new(owner: Option<Owner>, view: Option<&'a AppView>) -> Self {
+    pub fn new(
+        owner: Option<Owner>,
+        view: Option<&'a AppView>,
+        cancel: &'a CancellationToken,
+    ) -> Self {
         Self {
             owner,
             view,
             written_dirs: HashSet::new(),
             copied: Copied::default(),
+            cancel,
         }
     }
 
@@ -169,11 +178,9 @@ impl<'a> Copier<'a> {
         let Some(original) = open_regular_file(from, source_name)? else {
             return Ok(());
         };
-        // An app that keeps appending must not keep the copy from ending.
-        let length = original.metadata()?.len().max(MIN_LENGTH);
         replace(to, name, |temporary| {
             let mut copy = inode::create_file(to, temporary)?;
-            self.copied.bytes += io::copy(&mut (&original).take(length), &mut copy)?;
+            self.copied.bytes += copy_content(&original, &mut copy, self.cancel)?;
             self.give_attributes(&original, &copy)
         })?;
         self.copied.files += 1;
@@ -223,12 +230,60 @@ impl<'a> Copier<'a> {
     }
 }
 
+/// Copies a file's bytes, and returns how many there were. A large file keeps its holes.
+fn copy_content(
+    mut original: &File,
+    copy: &mut File,
+    cancel: &CancellationToken,
+) -> io::Result<u64> {
+    let check_cancel = || {
+        if cancel.is_cancelled() {
+            return Err(io::Error::other("the caller has gone"));
+        }
+        Ok(())
+    };
+    check_cancel()?;
+    // The length is fixed now, so that an app that keeps appending cannot keep the copy from ending.
+    let length = original.metadata()?.len();
+    if length <= MIN_LENGTH {
+        return io::copy(&mut original.take(MIN_LENGTH), copy);
+    }
+
+    let mut offset = 0;
+    while offset < length {
+        check_cancel()?;
+        let start = match fs::seek(original, fs::SeekFrom::Data(offset)) {
+            Ok(start) if start < length => start,
+            Ok(_) | Err(Errno::NXIO) => break,
+            Err(error) => return Err(error.into()),
+        };
+        let hole = fs::seek(original, fs::SeekFrom::Hole(start))?;
+        offset = hole.clamp(start + 1, start + CHUNK_SIZE).min(length);
+        original.seek(SeekFrom::Start(start))?;
+        copy.seek(SeekFrom::Start(start))?;
+        io::copy(&mut original.take(offset - start), copy)?;
+    }
+    copy.set_len(length)?;
+    Ok(length)
+}
+
 /// Has `create` make a file under a new name in `dir`, and renames that to `name`.
 fn replace(
     dir: &OwnedFd,
     name: &OsStr,
     create: impl FnOnce(&OsStr) -> io::Result<()>,
 ) -> Result<()> {
+    // From outside the app's mount namespace, a rename would detach what is mounted there.
+    let existing = fs::statx(dir, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::TYPE).or_absent()?;
+    if let Some(existing) = existing {
+        ensure!(
+            !existing
+                .stx_attributes
+                .contains(StatxAttributes::MOUNT_ROOT),
+            "a volume is mounted there, which cannot be replaced"
+        );
+    }
+
     let temporary = format!(".nacelle-{}", id::short(&id::random()?));
     let outcome =
         create(temporary.as_ref()).and_then(|()| Ok(fs::renameat(dir, &temporary, dir, name)?));

@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use linux::paths::open_subdir;
 use protocol::bail_with_code;
 use rustix::fs::CWD;
+use tokio_util::sync::CancellationToken;
 
 pub use self::copy::Copied;
 use self::copy::{Copier, Owner};
@@ -24,34 +25,71 @@ use crate::image::{Merged, Node};
 impl AppLifecycle {
     /// Copies the app's file or directory `path` to `host_path`, or into it if that is a directory.
     /// It blocks.
-    pub fn copy_from_app(&self, app: &App, path: &Path, host_path: &Path) -> Result<Copied> {
+    pub fn copy_from_app(
+        &self,
+        app: &App,
+        path: &Path,
+        host_path: &Path,
+        cancel: &CancellationToken,
+    ) -> Result<Copied> {
         let action = || format!("copy {} from {app}", path.display());
-        self.copy_out(app, path, host_path).with_context(action)
+        self.copy_out(app, path, host_path, cancel)
+            .with_context(action)
     }
 
     /// Copies the host's file or directory to the app's `path`, or into it if that is a directory.
     /// The copies belong to the app's user. It blocks.
-    pub fn copy_to_app(&self, app: &App, host_path: &Path, path: &Path) -> Result<Copied> {
+    pub fn copy_to_app(
+        &self,
+        app: &App,
+        host_path: &Path,
+        path: &Path,
+        cancel: &CancellationToken,
+    ) -> Result<Copied> {
         let action = || format!("copy to {} in {app}", path.display());
-        self.copy_in(app, host_path, path).with_context(action)
+        self.copy_in(app, host_path, path, cancel)
+            .with_context(action)
     }
 
-    fn copy_out(&self, app: &App, path: &Path, host_path: &Path) -> Result<Copied> {
+    fn copy_out(
+        &self,
+        app: &App,
+        path: &Path,
+        host_path: &Path,
+        cancel: &CancellationToken,
+    ) -> Result<Copied> {
         let view = AppView::open(app, &*self.image_of(app)?)?;
         let Some(source) = view.resolve(path)? else {
             bail_with_code!(NotFound, "there is no such file");
         };
 
+        // The copy takes the destination's place, which must not happen to `/dev/stdout`.
+        let is_special = host_path
+            .symlink_metadata()
+            .is_ok_and(|found| !found.is_file());
+        if is_special && !host_path.is_dir() {
+            bail_with_code!(
+                InvalidArgument,
+                "{} is a link, a device or a pipe",
+                host_path.display()
+            );
+        }
         let (parent, name) = match (host_path.is_dir(), path.file_name()) {
             (true, Some(name)) => (host_path, name),
             (true, None) => (host_path, OsStr::new(".")),
             (false, _) => split(host_path)?,
         };
         let parent = open_host_dir(parent)?;
-        Copier::new(None, Some(&view)).run(source, &parent, name)
+        Copier::new(None, Some(&view), cancel).run(source, &parent, name)
     }
 
-    fn copy_in(&self, app: &App, host_path: &Path, path: &Path) -> Result<Copied> {
+    fn copy_in(
+        &self,
+        app: &App,
+        host_path: &Path,
+        path: &Path,
+        cancel: &CancellationToken,
+    ) -> Result<Copied> {
         let (_, source_name) = split(host_path)?;
         let real_path = host_path
             .canonicalize()
@@ -96,7 +134,12 @@ impl AppLifecycle {
             node,
             path: real_path.clone(),
         };
-        Copier::new(Some(if is_shifted { owner } else { unshifted }), None).run(source, &dir, &name)
+        Copier::new(
+            Some(if is_shifted { owner } else { unshifted }),
+            None,
+            cancel,
+        )
+        .run(source, &dir, &name)
     }
 }
 

@@ -12,7 +12,8 @@ use linux::paths::{open_subdir, through_proc};
 use oci_spec::runtime::Spec;
 use protocol::error::OrAbsent;
 use protocol::{bail_with_code, bundle};
-use rustix::fs::{CWD, FileType, Mode, mkdirat};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, mkdirat, openat2};
+use rustix::io::Errno;
 use rustix::process::Pid;
 
 use crate::flavour::Feature;
@@ -36,7 +37,10 @@ enum Root {
 
 /// A directory or a file of the host that is mounted in the app.
 struct Volume {
-    source: PathBuf,
+    /// The directory that holds the source. It is `None` if the way to it now has a link.
+    parent: Option<Merged>,
+    /// The source's name in that directory.
+    name: OsString,
     is_read_only: bool,
 }
 
@@ -79,7 +83,7 @@ impl AppView {
             first_ids,
         };
         if !matches!(view.root, Root::Live) {
-            view.add_volumes(&app.bundle())?;
+            view.add_volumes(app)?;
         }
         Ok(view)
     }
@@ -90,8 +94,8 @@ impl AppView {
     }
 
     /// Adds the bind mounts of the app's spec whose sources are still there.
-    fn add_volumes(&mut self, bundle_dir: &Path) -> Result<()> {
-        let spec: Spec = text::read_json(&bundle_dir.join(bundle::CONFIG))?;
+    fn add_volumes(&mut self, app: &App) -> Result<()> {
+        let spec: Spec = text::read_json(&app.bundle().join(bundle::CONFIG))?;
         for mount in spec.mounts().iter().flatten() {
             let options = mount.options().as_deref().unwrap_or_default();
             let has = |wanted: &str| options.iter().any(|option| option == wanted);
@@ -99,17 +103,18 @@ impl AppView {
                 && let Some(source) = mount.source()
                 // What a pod shares is named through its supervisor's PID, which may be another's now.
                 && !source.starts_with("/proc")
-                && let Some(source) = source.canonicalize().or_absent()?
+                && source.symlink_metadata().is_ok()
             {
                 let (path, _) = self.walk(mount.destination())?;
-                let is_read_only = has("ro") || has("rro");
-                self.volumes.insert(
-                    path,
-                    Volume {
-                        source,
-                        is_read_only,
-                    },
-                );
+                let volume = Volume {
+                    parent: open_parent(app, source)?,
+                    name: source.file_name().unwrap_or(".".as_ref()).into(),
+                    is_read_only: has("ro") || has("rro"),
+                };
+                // The app may have left a link to its root in the mount point's place.
+                if path.parent().is_some() {
+                    self.volumes.insert(path, volume);
+                }
             }
         }
         Ok(())
@@ -164,19 +169,31 @@ impl AppView {
             }
             return Ok(child);
         };
-        match volume.source.parent().zip(volume.source.file_name()) {
-            Some((parent, name)) => Merged::root([parent.into()].into_iter())?.child(name),
-            None => Ok(Some(Node::Directory(Merged::root(
-                [volume.source.clone()].into_iter(),
-            )?))),
+        let found = match &volume.parent {
+            Some(parent) => parent.child(&volume.name)?,
+            None => None,
+        };
+        match found {
+            // A source that cannot be reached safely counts as a file that cannot be copied.
+            None
+            | Some(Node::Leaf {
+                kind: FileType::Symlink,
+                ..
+            }) => Ok(Some(Node::Leaf {
+                parent: open_subdir(CWD, "/")?.into(),
+                kind: FileType::Unknown,
+            })),
+            found => Ok(found),
         }
     }
 
     /// Returns the name that a file has in the real directory that holds it. It differs from the
     /// last of `path` if the file itself is a volume.
     pub fn real_name<'a>(&'a self, path: &'a Path) -> &'a OsStr {
-        let real_path = self.volumes.get(path).map_or(path, |volume| &volume.source);
-        real_path.file_name().unwrap_or_default()
+        match self.volumes.get(path) {
+            Some(volume) => &volume.name,
+            None => path.file_name().unwrap_or_default(),
+        }
     }
 
     /// Returns the names of the volumes that are mounted directly in the directory `path`.
@@ -255,6 +272,26 @@ impl AppView {
             dir = child;
         }
         Ok(real_dir)
+    }
+}
+
+/// Opens the directory that holds a volume's source, or returns `None` if the way there has a link.
+/// An app may have put that there since the mount. Only the ways to the store and to kubelet's
+/// directory for the pod are trusted.
+fn open_parent(app: &App, source: &Path) -> Result<Option<Merged>> {
+    let parent = source.parent().unwrap_or(source);
+    let store = app.pod.dir.ancestors().nth(2);
+    let kubelets = Path::new("pods").join(&app.pod.config.name.uid);
+    let is_trusted = |dir: &&Path| Some(*dir) == store || dir.ends_with(&kubelets);
+    let trusted = parent.ancestors().find(is_trusted).unwrap_or("/".as_ref());
+
+    let rest = Path::new(".").join(parent.strip_prefix(trusted)?);
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let start = linux::paths::open_dir(trusted)?;
+    match openat2(start, rest, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        Ok(dir) => Ok(Some(Merged::of_open_layers(&[dir])?)),
+        Err(Errno::LOOP) => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("open {}", parent.display())),
     }
 }
 

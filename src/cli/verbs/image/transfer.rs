@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -90,7 +91,7 @@ pub async fn export(
     Ok(())
 }
 
-/// Opens standard output, a pipe or a device. Returns `None` for an ordinary path.
+/// Opens standard output, a pipe or a device such as `/dev/null`. Returns `None` for an ordinary path.
 fn open_own_output(path: &Path) -> Result<Option<Box<dyn Write + Send>>> {
     if path == "-" || path == "/dev/stdout" {
         ensure!(
@@ -99,7 +100,8 @@ fn open_own_output(path: &Path) -> Result<Option<Box<dyn Write + Send>>> {
         );
         return Ok(Some(Box::new(io::stdout())));
     }
-    if !path.exists() || path.is_file() {
+    let kind = path.metadata().map(|metadata| metadata.file_type());
+    if !kind.is_ok_and(|kind| kind.is_fifo() || kind.is_char_device()) {
         return Ok(None);
     }
     let opened = File::options().write(true).open(path);
