@@ -59,6 +59,7 @@ pub fn pod_config(request: api::RunPodSandboxRequest) -> Result<PodConfig> {
         labels: config.labels,
         annotations: config.annotations,
         hostname: config.hostname,
+        extra_hosts: Vec::new(),
         log_directory: config.log_directory,
         dns: config.dns_config.map(|dns| Dns {
             servers: dns.servers,
@@ -110,6 +111,8 @@ pub fn app_config(request: api::CreateContainerRequest) -> Result<AppConfig> {
             .into_iter()
             .map(volume)
             .collect::<Result<_>>()?,
+        tmpfs: Vec::new(),
+        pids_limit: None,
         devices: config.devices.into_iter().map(device).collect(),
         cdi_devices: config
             .cdi_devices
@@ -290,6 +293,7 @@ fn volume(mount: api::Mount) -> Result<Volume> {
         recursive_read_only: mount.recursive_read_only,
         options: mount.mount_options,
         relabel: mount.selinux_relabel,
+        shares_label: false,
         id_map,
     })
 }

@@ -17,6 +17,9 @@ pub struct AppConfig {
     pub working_directory: String,
     pub env: Vec<(String, EnvValue)>,
     pub volumes: Vec<Volume>,
+    pub tmpfs: Vec<Tmpfs>,
+    /// The most processes and threads that the app may have.
+    pub pids_limit: Option<i64>,
     pub devices: Vec<Device>,
     /// The names of CDI devices, such as `vendor.com/gpu=0`.
     pub cdi_devices: Vec<String>,
@@ -89,8 +92,17 @@ pub struct Volume {
     pub options: Vec<String>,
     /// Whether the volume's files get the app's SELinux label.
     pub relabel: bool,
+    /// Whether that label is one that all pods may use.
+    pub shares_label: bool,
     /// The mapping for the owners of the volume's files. It must be the same as the pod's.
     pub id_map: Option<IdMap>,
+}
+
+/// A filesystem in memory that one app has to itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tmpfs {
+    pub destination: String,
+    pub options: Vec<String>,
 }
 
 /// The directions in which later mounts below a volume pass between the host and the app.

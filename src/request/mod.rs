@@ -3,6 +3,7 @@
 //! These types may change freely. Records have their own copies of them, in `pod::record`.
 
 mod app;
+mod host_path;
 mod id_map;
 mod pod;
 mod resources;
@@ -11,8 +12,10 @@ mod selinux;
 use std::collections::BTreeMap;
 
 pub use app::{
-    AppConfig, AppName, Device, EnvValue, ImageName, Profile, Propagation, Security, Ulimit, Volume,
+    AppConfig, AppName, Device, EnvValue, ImageName, Profile, Propagation, Security, Tmpfs, Ulimit,
+    Volume,
 };
+pub use host_path::real_path;
 pub use id_map::{IdMap, IdRange};
 pub use pod::{Dns, Namespaces, PodConfig, PodName, Port, Scope};
 pub use resources::Resources;

@@ -16,6 +16,8 @@ pub struct PodConfig {
     pub labels: Labels,
     pub annotations: Labels,
     pub hostname: String,
+    /// More lines for the `/etc/hosts` of a pod that the command line made.
+    pub extra_hosts: Vec<String>,
     pub log_directory: String,
     /// The DNS settings. Without them, the pod gets the host's `resolv.conf`.
     pub dns: Option<Dns>,

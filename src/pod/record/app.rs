@@ -4,6 +4,7 @@
 //! that only a later release knows can safely be read as the default.
 
 use std::collections::BTreeMap;
+use std::ops::Not;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -77,6 +78,10 @@ stored_struct! {
         working_directory: String,
         env: Vec<Variable>,
         volumes: Vec<Volume>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        tmpfs: Vec<Tmpfs>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pids_limit: Option<i64>,
         devices: Vec<Device>,
         cdi_devices: Vec<String>,
         log_path: String,
@@ -119,7 +124,17 @@ stored_struct! {
         propagation: Propagation,
         options: Vec<String>,
         relabel: bool,
+        #[serde(skip_serializing_if = "Not::not")]
+        shares_label: bool,
         id_map: Option<IdMap>,
+    }
+}
+
+stored_struct! {
+    /// A filesystem in memory that an app has to itself.
+    struct Tmpfs for request::Tmpfs {
+        destination: String,
+        options: Vec<String>,
     }
 }
 

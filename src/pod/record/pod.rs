@@ -105,6 +105,8 @@ stored_struct! {
         labels: Texts,
         annotations: Texts,
         hostname: String,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        extra_hosts: Vec<String>,
         log_directory: String,
         dns: Option<Dns>,
         ports: Vec<Port>,
