@@ -72,6 +72,12 @@ fn check_app_settings(app: &AppConfig) -> Result<()> {
             check_length("the mount option", option, PAGE)?;
         }
     }
+    for tmpfs in &app.tmpfs {
+        check_path("the tmpfs's destination", &tmpfs.destination)?;
+        for option in &tmpfs.options {
+            check_length("the mount option", option, NAME)?;
+        }
+    }
     for device in &app.devices {
         check_path("the device's destination", &device.destination)?;
         check_path("the device's host path", &device.host_path)?;

@@ -1,13 +1,18 @@
 //! The admin API, which the command line uses. It checks each request, translates it, and maps
 //! errors to codes.
 
+mod app_request;
+mod attempts;
 mod history;
 mod images;
 mod inspection;
+mod named_volumes;
 mod requests;
+mod rotation;
 mod service;
 mod session;
 pub mod view;
+mod volumes;
 
 /// The messages, client and server that are generated from `proto/admin.proto`.
 #[allow(clippy::all, clippy::pedantic, reason = "generated")]
@@ -26,6 +31,7 @@ pub const SOCKET: &str = "admin.sock";
 
 /// Returns the admin service, ready for a gRPC server.
 pub fn routes(services: Arc<Services>) -> Routes {
+    rotation::start(services.clone());
     let service = service::Service {
         history: history::History::start(&services),
         services,

@@ -10,10 +10,10 @@ use tonic::{Request, Streaming};
 use super::api::admin_server::Admin;
 use super::api::*;
 use super::history::History;
-use super::{images, inspection, requests, session, view};
+use super::{attempts, images, inspection, named_volumes, requests, session, view, volumes};
 use crate::grpc::{self, Answer, Stream, answer, change};
 use crate::services::Services;
-use crate::support::blocking;
+use crate::support::{blocking, disk};
 
 /// Answers the admin API's calls on behalf of the daemon's pods and images.
 pub struct Service {
@@ -141,7 +141,7 @@ impl Admin for Service {
     async fn add_app(&self, request: Request<NewApp>) -> Answer<Id> {
         self.change(request, |services, asked| async move {
             let pod = services.index.pod(&asked.pod_id)?;
-            let config = requests::app(asked, &pod.config)?;
+            let config = volumes::app_config(&services, &pod, asked).await?;
             let app = services.apps.create(pod, config).await?;
             Ok(Id { id: app.id.clone() })
         })
@@ -151,6 +151,7 @@ impl Admin for Service {
     async fn start_app(&self, request: Request<Id>) -> Answer<Empty> {
         self.change(request, |services, Id { id }| async move {
             let app = services.index.app(&id)?;
+            volumes::bind_sub_paths(&app).await?;
             services.apps.start(&app).await?;
             Ok(Empty {})
         })
@@ -192,6 +193,53 @@ impl Admin for Service {
             app.log_stop_request(&caller, Duration::ZERO);
             services.apps.remove(&app).await?;
             Ok(Empty {})
+        })
+        .await
+    }
+
+    async fn get_pod(&self, request: Request<Id>) -> Answer<Pod> {
+        self.change(request, |services, Id { id }| {
+            blocking(move || Ok(view::live_pod(&services, &*services.index.pod(&id)?, false)))
+        })
+        .await
+    }
+
+    async fn locate_pod(&self, request: Request<Id>) -> Answer<Directory> {
+        let pod = self.services.index.pod(&request.get_ref().id);
+        answer(pod.map(|pod| Directory {
+            path: disk::to_text(pod.directory()),
+        }))
+    }
+
+    async fn resume_pod(&self, request: Request<Id>) -> Answer<Empty> {
+        self.change(request, |services, Id { id }| async move {
+            services.pods.resume(&services.index.pod(&id)?).await?;
+            Ok(Empty {})
+        })
+        .await
+    }
+
+    async fn renew_app(&self, request: Request<Renewal>) -> Answer<Id> {
+        self.change(request, attempts::renew).await
+    }
+
+    async fn make_pod_volume(&self, request: Request<PodVolume>) -> Answer<Empty> {
+        self.change(request, |services, asked| {
+            blocking(move || volumes::make(&services, &asked).map(|()| Empty {}))
+        })
+        .await
+    }
+
+    async fn list_volumes(&self, request: Request<Empty>) -> Answer<VolumeList> {
+        self.change(request, |services, _| {
+            blocking(move || named_volumes::list(&services))
+        })
+        .await
+    }
+
+    async fn remove_volume(&self, request: Request<VolumeName>) -> Answer<Empty> {
+        self.change(request, |services, VolumeName { name }| {
+            blocking(move || named_volumes::remove(&services, &name).map(|()| Empty {}))
         })
         .await
     }

@@ -53,6 +53,7 @@ pub async fn open(
         .then(|| Removal(services.clone(), app.clone()));
 
     let Session { mut input, output } = if asked.start {
+        super::volumes::bind_sub_paths(&app).await?;
         app.start_attached(terminal.unwrap_or_default()).await?
     } else if asked.command.is_empty() {
         app.attach(asked.stdin).await?

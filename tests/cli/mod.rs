@@ -1,6 +1,10 @@
 //! Tests the command line's verbs for pods and apps.
 
+mod faults;
+mod flags;
+mod manifests;
 mod net_shape;
+mod starting;
 
 use lab::cli::{self, error_of, json, stdout_of};
 use lab::image::{Image, Layer};

@@ -35,6 +35,9 @@ pub fn command(app: &AppConfig, image: &RunConfig) -> Result<Vec<String>> {
     let command = match (app.command.as_slice(), app.args.as_slice()) {
         ([], []) => [entrypoint, &image.cmd].concat(),
         ([], args) => [entrypoint, args].concat(),
+        // This is `--entrypoint ''`, which leaves the entry point out.
+        ([only], []) if app.by_cli && only.is_empty() => image.cmd.clone(),
+        ([only], args) if app.by_cli && only.is_empty() => args.to_vec(),
         (command, args) => [command, args].concat(),
     };
     if command.is_empty() {

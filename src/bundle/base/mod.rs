@@ -10,6 +10,7 @@ pub mod namespaces;
 mod real_time;
 pub mod resources;
 mod shared_paths;
+mod tmpfs;
 pub mod ulimits;
 pub mod user;
 
@@ -19,8 +20,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use oci_spec::runtime::{
-    Linux, LinuxBuilder, Mount, Process, ProcessBuilder, RootBuilder, Spec, SpecBuilder,
-    UserBuilder,
+    Linux, LinuxBuilder, LinuxPidsBuilder, Mount, Process, ProcessBuilder, RootBuilder, Spec,
+    SpecBuilder, UserBuilder,
 };
 use protocol::bundle::ROOTFS;
 use protocol::{Source, bail_with_code};
@@ -173,6 +174,9 @@ fn linux_section(builder: &Builder, request: &Request<'_>) -> Result<Linux> {
     let (devices, device_rules) = devices::build(app, request.uses_host_kernel(), &builder.policy)?;
     let mut resources = builder.limits(&app.resources)?;
     resources.set_devices(Some(device_rules));
+    if let Some(limit) = app.pids_limit {
+        resources.set_pids(Some(LinuxPidsBuilder::default().limit(limit).build()?));
+    }
 
     let mut masked_paths = Vec::new();
     let mut readonly_paths = Vec::new();

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use oci_spec::runtime::Mount;
 use protocol::{Empty, ImageVolume, Source, bail_with_code, source};
 
-use super::shared_paths;
+use super::{shared_paths, tmpfs};
 use crate::bundle::{Request, layer_names, pod_file};
 use crate::request::{AppConfig, ImageName, Propagation, Volume};
 use crate::support::disk;
@@ -40,6 +40,9 @@ pub fn build(request: &Request<'_>, is_rootless: bool) -> Result<Mounts> {
         let mount = volume_mount(volume, request, lifted, &mut sources)
             .with_context(|| format!("mount {}", volume.destination))?;
         binds.push(mount);
+    }
+    for asked in &request.app.tmpfs {
+        binds.push(tmpfs::to_mount(asked).with_context(|| format!("mount {}", asked.destination))?);
     }
 
     let mut implied = pod_mounts(request, lifted, &mut sources);
@@ -95,6 +98,13 @@ pub fn root_propagation(app: &AppConfig) -> Option<String> {
 /// destination. It is also so inside a bidirectional volume, from where the mount would spread to
 /// the host and cover the host's own files.
 fn conflicts_with_a_volume(destination: &Path, app: &AppConfig) -> bool {
+    if app
+        .tmpfs
+        .iter()
+        .any(|tmpfs| clean(&tmpfs.destination) == destination)
+    {
+        return true;
+    }
     app.volumes.iter().any(|volume| {
         let volume_path = clean(&volume.destination);
         let is_bidirectional = volume.propagation == Propagation::Bidirectional;

@@ -2,17 +2,22 @@
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
-use super::{Client, print_bytes};
-use crate::admin::api::{Empty, Input, Opening, Output, Size, input, output};
+use super::{Cli, Client, note, print_bytes};
+use crate::admin::api::{Empty, Id, Input, Opening, Output, Size, input, output};
+
+/// How long a session waits for a daemon that has gone.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(60);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The flag for the keys that end an attached session.
 #[derive(Clone, clap::Args)]
@@ -92,6 +97,84 @@ pub async fn relay(client: &mut Client, opening: Opening, detach_keys: &[u8]) ->
         ending = send_resizes(&sender, &mut resizes), if has_terminal => ending,
         ending = send_stdin(&sender, detach_keys), if has_stdin => ending,
     }
+}
+
+/// Relays a session with an app's own streams, as `relay` does. If the daemon restarts, it joins
+/// the app again through a new `client`.
+pub async fn relay_app(
+    cli: &Cli,
+    client: &mut Client,
+    pod_id: &str,
+    mut opening: Opening,
+    detach_keys: &[u8],
+) -> Result<Ending> {
+    let mut has_rejoined = false;
+    loop {
+        let error = match relay(client, opening.clone(), detach_keys).await {
+            Err(error) if error.is::<tonic::Status>() => error,
+            ending => return ending,
+        };
+        let is_lost = is_lost(client).await;
+        if is_lost {
+            note(
+                "the daemon has gone; waiting for it, while the app's output goes only to its log",
+            );
+            *client = reconnect(cli).await?;
+        } else if !has_rejoined {
+            return Err(error);
+        }
+
+        // The app may have exited meanwhile, or just before it was joined again.
+        let pod = client.get_pod(Id { id: pod_id.into() }).await?.into_inner();
+        let app = pod.apps.iter().find(|app| app.id == opening.app_id);
+        match app {
+            Some(app) if app.state == "exited" => return Ok(Ending::Exited(app.exit_code)),
+            Some(app) if is_lost => opening.start &= app.state == "created",
+            _ => return Err(error),
+        }
+        has_rejoined = true;
+    }
+}
+
+/// Returns whether the connection to the daemon has broken.
+pub async fn is_lost(client: &mut Client) -> bool {
+    client.list_pulls(Empty {}).await.is_err()
+}
+
+/// Connects to a daemon that is restarting.
+pub async fn reconnect(cli: &Cli) -> Result<Client> {
+    let keep_trying = async {
+        loop {
+            if let Ok(mut client) = cli.connect().await
+                && !is_lost(&mut client).await
+            {
+                return client;
+            }
+            tokio::time::sleep(RECONNECT_INTERVAL).await;
+        }
+    };
+    let client = tokio::time::timeout(DAEMON_PATIENCE, keep_trying)
+        .await
+        .ok();
+    client.context("the daemon has not come back, and the pod may still be running")
+}
+
+/// Starts an app, and returns the work of printing all of its output.
+pub async fn start_printing(
+    client: &mut Client,
+    app_id: String,
+) -> Result<impl Future<Output = Result<Ending>> + use<>> {
+    let opening = Opening {
+        app_id,
+        start: true,
+        ..Opening::default()
+    };
+    let first = Input {
+        kind: Some(input::Kind::Open(opening)),
+    };
+    let inputs = stream::iter([first]).chain(stream::pending());
+    let mut outputs = client.connect(inputs).await?.into_inner();
+    Ok(async move { print_output(&mut outputs).await })
 }
 
 async fn print_output(outputs: &mut Streaming<Output>) -> Result<Ending> {

@@ -83,8 +83,20 @@ pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
             let grace_seconds = grace.seconds;
             client.stop_app(Stop { id, grace_seconds }).await?;
         }
-        Verb::Rm { app, force } => {
-            let id = id_to_change(&pods, &app, &force)?;
+        Verb::Rm { app: name, force } => {
+            let id = id_to_change(&pods, &name, &force)?;
+            let (pod, app) = names::find_app(&pods, &name)?;
+            // An earlier attempt would take over the app's name.
+            for other in &pod.apps {
+                let is_earlier = other.name == app.name && other.attempt < app.attempt;
+                if is_earlier && other.owner == "cli" {
+                    client
+                        .remove_app(Id {
+                            id: other.id.clone(),
+                        })
+                        .await?;
+                }
+            }
             client.remove_app(Id { id }).await?;
         }
         Verb::List { .. } => {}

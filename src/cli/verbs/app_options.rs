@@ -1,11 +1,16 @@
 //! The flags that describe an app, which `nacelle run` and `nacelle app add` share.
 
-use anyhow::{Context, Result, anyhow, bail};
+mod values;
 
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+pub use self::values::{host_path, parse_label};
 use super::image;
 use crate::admin::api::{self, NewApp};
 use crate::cli::support::{Client, units};
-use crate::support::disk;
+use crate::support::number::parse_bytes;
 
 /// The flags that describe one app.
 #[derive(clap::Args)]
@@ -17,13 +22,28 @@ pub struct AppOptions {
     /// Give it a terminal
     #[arg(short, long)]
     tty: bool,
-    /// Mount a path of the host; may be repeated
-    #[arg(short, long, value_name = "PATH:WHERE[:ro]", value_parser = parse_volume)]
+    /// Mount a path of the host or a named volume, with ro, z, Z or nocopy; may be repeated
+    #[arg(short, long, value_name = "SOURCE:WHERE[:OPTIONS]", value_parser = values::parse_volume)]
     volume: Vec<api::Volume>,
+    /// Mount a filesystem in memory, such as /tmp:size=64m,exec; may be repeated
+    #[arg(long, value_name = "WHERE[:OPTIONS]", value_parser = values::parse_tmpfs)]
+    tmpfs: Vec<api::Tmpfs>,
+    /// Give it a /dev/shm of its own, of this size
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    shm_size: Option<u64>,
+    /// Give it a device of the host; may be repeated
+    #[arg(long, value_name = "PATH[:WHERE][:rwm]", value_parser = values::parse_device)]
+    device: Vec<api::Device>,
     /// Set a variable, or pass one on; may be repeated
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// In place of the image's
+    /// Read variables from a file with one on each line; may be repeated
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// When to pull its image
+    #[arg(long, value_name = "WHEN", default_value = "missing")]
+    pull: Pull,
+    /// In place of the image's; '' leaves that out
     #[arg(long, value_name = "PROGRAM")]
     entrypoint: Option<String>,
     /// In place of the image's
@@ -36,8 +56,17 @@ pub struct AppOptions {
     #[arg(long, value_parser = units::parse_millicpus)]
     pub cpus: Option<u64>,
     /// Limit its memory, such as to 512m
-    #[arg(short, long, value_name = "SIZE", value_parser = crate::support::number::parse_bytes)]
+    #[arg(short, long, value_name = "SIZE", value_parser = parse_bytes)]
     pub memory: Option<u64>,
+    /// Limit its processes and threads; 0 or -1 is no limit
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    pids_limit: Option<i64>,
+    /// Limit each of its processes, such as nofile=1024:4096; may be repeated
+    #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = values::parse_ulimit)]
+    ulimit: Vec<api::Ulimit>,
+    /// Take a capability away, or ALL; may be repeated
+    #[arg(long, value_name = "NAME", conflicts_with = "privileged")]
+    cap_drop: Vec<String>,
     /// Make its root filesystem read-only
     #[arg(long)]
     read_only: bool,
@@ -65,17 +94,18 @@ impl AppOptions {
         image: String,
         args: Vec<String>,
     ) -> Result<NewApp> {
-        let image_name = api::ImageName {
-            name: image.clone(),
-        };
-        if client.list_images(image_name).await.is_err() {
-            image::pull::with_progress(client, &image).await?;
-        }
+        let env = self.environment()?;
+        self.pull.apply(client, &image).await?;
 
         Ok(NewApp {
             name: name.unwrap_or_else(|| default_name(&image)),
             command: self.entrypoint.iter().cloned().collect(),
-            env: self.environment(),
+            env,
+            tmpfs: self.all_tmpfs(),
+            devices: self.device.clone(),
+            pids_limit: self.pids_limit.unwrap_or(0).try_into().unwrap_or(0),
+            ulimits: self.ulimit.clone(),
+            drop_capabilities: self.cap_drop.clone(),
             volumes: self.volume.clone(),
             user: self.user.clone().unwrap_or_default(),
             working_directory: self.workdir.clone().unwrap_or_default(),
@@ -94,18 +124,59 @@ impl AppOptions {
         })
     }
 
-    /// Returns the variables as `NAME=VALUE`. A bare name gets this process's value, and is left
-    /// out if there is none.
-    fn environment(&self) -> Vec<String> {
+    /// Returns the variables as `NAME=VALUE`, those of the files first. A bare name gets this
+    /// process's value, and is left out if there is none.
+    fn environment(&self) -> Result<Vec<String>> {
+        let mut entries = Vec::new();
+        for file in &self.env_file {
+            entries.extend(values::read_env_file(file)?);
+        }
+        entries.extend(self.env.clone());
+
         let mut variables = Vec::new();
-        for entry in &self.env {
+        for entry in entries {
             if entry.contains('=') {
-                variables.push(entry.clone());
-            } else if let Ok(value) = std::env::var(entry) {
+                variables.push(entry);
+            } else if let Ok(value) = std::env::var(&entry) {
                 variables.push(format!("{entry}={value}"));
             }
         }
-        variables
+        Ok(variables)
+    }
+
+    fn all_tmpfs(&self) -> Vec<api::Tmpfs> {
+        let mut all = self.tmpfs.clone();
+        if let Some(size) = self.shm_size {
+            all.push(api::Tmpfs {
+                destination: "/dev/shm".into(),
+                options: vec![format!("size={size}"), "mode=1777".into()],
+            });
+        }
+        all
+    }
+}
+
+/// When an image is pulled.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Pull {
+    Missing,
+    Always,
+    Never,
+}
+
+impl Pull {
+    /// Makes sure that the node has the image.
+    pub async fn apply(self, client: &mut Client, image: &str) -> Result<()> {
+        let name = api::ImageName { name: image.into() };
+        if self != Self::Always && client.list_images(name).await.is_ok() {
+            return Ok(());
+        }
+        ensure!(
+            self != Self::Never,
+            "the image {image} is not here, and is never to be pulled"
+        );
+        image::pull::with_progress(client, image).await?;
+        Ok(())
     }
 }
 
@@ -115,27 +186,4 @@ fn default_name(image: &str) -> String {
     let last_part = without_digest.rsplit('/').next().unwrap_or_default();
     let without_tag = last_part.split(':').next().unwrap_or_default();
     without_tag.chars().take(50).collect()
-}
-
-/// Parses `PATH:WHERE[:ro]`. A path that does not exist is an error, and not a directory to make.
-fn parse_volume(text: &str) -> Result<api::Volume> {
-    const HINT: &str = "write it like ./data:/data or /etc/ssl:/etc/ssl:ro";
-
-    let parts: Vec<_> = text.split(':').collect();
-    let (path, destination, read_only) = match parts[..] {
-        [path, destination] | [path, destination, "rw"] => (path, destination, false),
-        [path, destination, "ro"] => (path, destination, true),
-        _ => bail!(HINT),
-    };
-    if !destination.starts_with('/') {
-        bail!(HINT);
-    }
-
-    let path = std::fs::canonicalize(path).map_err(|cause| anyhow!("{path}: {cause}"))?;
-    path.to_str().context("the path is not UTF-8")?;
-    Ok(api::Volume {
-        host_path: disk::to_text(&path),
-        destination: destination.into(),
-        read_only,
-    })
 }

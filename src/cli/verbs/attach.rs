@@ -24,7 +24,7 @@ pub struct Arguments {
 pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
     let mut client = cli.connect().await?;
     let pods = support::list_pods(&mut client, false).await?;
-    let (_, app) = names::find_app(&pods, &arguments.name)?;
+    let (pod, app) = names::find_app(&pods, &arguments.name)?;
 
     let opening = Opening {
         app_id: app.id.clone(),
@@ -32,6 +32,7 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
         terminal: session::terminal_if(app.terminal),
         ..Opening::default()
     };
-    let ending = session::relay(&mut client, opening, &arguments.detach.keys).await?;
+    let ending =
+        session::relay_app(cli, &mut client, &pod.id, opening, &arguments.detach.keys).await?;
     Ok(ending.into())
 }

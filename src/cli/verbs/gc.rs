@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::running;
 use crate::admin::api::{Pod, Removal};
 use crate::cli::support::{self, Cli, names};
 
@@ -30,8 +31,16 @@ impl Arguments {
 /// Removes the finished pods, and prints their names.
 pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
     let mut client = cli.connect().await?;
-    let mut pods = support::list_pods(&mut client, false).await?;
-    pods.retain(|pod| pod.owner == "cli" && has_finished(pod));
+    let mut pods = Vec::new();
+    for pod in support::list_pods(&mut client, false).await? {
+        if pod.owner != "cli" || !has_finished(&pod) {
+            continue;
+        }
+        // A pod that has a keeper is only between two attempts.
+        if pod.state != "ready" || !running::has_keeper(&mut client, &pod.id).await {
+            pods.push(pod);
+        }
+    }
 
     if !arguments.dry_run {
         for pod in &pods {
@@ -39,7 +48,7 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
                 id: pod.id.clone(),
                 abandon_network: false,
             };
-            client.remove_pod(removal).await?;
+            running::unless_gone(client.remove_pod(removal).await)?;
         }
     }
     cli.show(&pods, || arguments.report(pods.iter().map(names::of_pod)))

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use futures_util::future::try_join_all;
 
-use crate::admin::api::{Pod, Stop};
+use super::running;
+use crate::admin::api::Pod;
 use crate::cli::support::{self, Cli, Force, names};
 
 /// The arguments of `nacelle stop`.
@@ -12,7 +13,15 @@ pub struct Arguments {
     #[command(flatten)]
     targets: Targets,
     #[command(flatten)]
-    grace: Grace,
+    timeout: Timeout,
+}
+
+/// The flag for the time that a pod's apps get to stop.
+#[derive(clap::Args)]
+pub struct Timeout {
+    /// How long an app has after its stop signal, before it is killed [default: 10, or the manifest's]
+    #[arg(short = 't', long = "timeout")]
+    pub seconds: Option<u32>,
 }
 
 /// The flag for the time that an app gets to stop.
@@ -52,10 +61,10 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
     let pods = support::list_pods(&mut client, false).await?;
     let ids = arguments.targets.ids(&pods)?;
 
-    let grace_seconds = arguments.grace.seconds;
+    let seconds = arguments.timeout.seconds;
     let stops = ids
         .into_iter()
-        .map(async |id| client.clone().stop_pod(Stop { id, grace_seconds }).await);
+        .map(async |id| running::stop_in_order(&mut client.clone(), &id, seconds).await);
     try_join_all(stops).await?;
     Ok(())
 }

@@ -22,7 +22,7 @@ use crate::nri::api::Event;
 use crate::pod::plugins::NewApp;
 use crate::pod::record::{AppRecord, Stored};
 use crate::pod::{App, Change, Pod, journal};
-use crate::request::{AppConfig, ImageName, Scope};
+use crate::request::{AppConfig, ImageName, Scope, Volume, real_path};
 use crate::support::{blocking, disk, id, step, tree};
 use crate::{bundle, network};
 
@@ -54,6 +54,9 @@ impl AppLifecycle {
             *target = pid_target(pod, target)?.id.clone();
         }
 
+        if config.by_cli && config.name.attempt == 0 {
+            check_name_is_free(pod, &config.name.name)?;
+        }
         let existing = pod
             .apps()
             .into_iter()
@@ -236,6 +239,20 @@ impl AppLifecycle {
     }
 }
 
+/// Fails if the command line has added an app of this name already, whatever its attempt.
+fn check_name_is_free(pod: &Pod, name: &str) -> Result<()> {
+    let is_namesake = |app: &Arc<App>| app.config.by_cli && app.config.name.name == name;
+    if pod.apps().iter().any(is_namesake) {
+        bail_with_code!(
+            AlreadyExists,
+            "the pod has an app of that name; choose another with --name, or remove it with \
+             `nacelle app rm {}/{name}`",
+            pod.config.name.name
+        );
+    }
+    Ok(())
+}
+
 /// Returns the app whose PID namespace a new app asks to join, by its ID or a prefix of that.
 fn pid_target(pod: &Pod, prefix: &str) -> Result<Arc<App>> {
     let mut running = BTreeMap::new();
@@ -255,13 +272,26 @@ fn pid_target(pod: &Pod, prefix: &str) -> Result<Arc<App>> {
 fn relabel_files(pod: &Pod, config: &AppConfig, label: &str) -> Result<()> {
     for volume in &config.volumes {
         if volume.relabel && volume.image.is_none() {
-            selinux::relabel(Path::new(&volume.host_path), label)?;
+            relabel_volume(volume, label)?;
         }
     }
     for name in pod_file::ALL {
         selinux::relabel(&pod.dir.join(name), label)?;
     }
     Ok(())
+}
+
+fn relabel_volume(volume: &Volume, label: &str) -> Result<()> {
+    let path = Path::new(&volume.host_path);
+    // Otherwise a path into another app would relabel the host's files of the same name.
+    if path.exists() {
+        real_path(path)?;
+    }
+    if !volume.shares_label {
+        return selinux::relabel(path, label);
+    }
+    let without_level: Vec<_> = label.split(':').take(3).collect();
+    selinux::relabel(path, &format!("{}:s0", without_level.join(":")))
 }
 
 fn write_unsynced_files(dir: &Path, prepared: &PreparedBundle) -> std::io::Result<()> {

@@ -1,6 +1,7 @@
 //! The files that a pod's apps find in `/etc`.
 
 use std::fs::{self, Permissions};
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -8,6 +9,7 @@ use anyhow::{Context, Result};
 use protocol::bail_with_code;
 use protocol::error::OrAbsent;
 
+use super::resolver;
 use crate::bundle::pod_file;
 use crate::request::{Dns, PodConfig};
 
@@ -19,6 +21,9 @@ impl Files {
     /// else the host's file.
     pub fn for_pod(config: &PodConfig, default_resolv_conf: Option<&str>) -> Result<Self> {
         let resolv_conf = match (&config.dns, default_resolv_conf) {
+            _ if config.by_cli => {
+                resolv_conf(&resolver::for_pod(config, default_resolv_conf)?)?.into()
+            }
             (Some(dns), _) => resolv_conf(dns)?.into(),
             (None, Some(default)) => default.into(),
             (None, None) => read_host_file(pod_file::RESOLV_CONF)?,
@@ -28,7 +33,7 @@ impl Files {
             single_line("hostname", &config.effective_hostname())?
         );
         // kubelet mounts its own hosts file over this one.
-        let hosts = read_host_file(pod_file::HOSTS)?;
+        let hosts = hosts(config, &[])?;
 
         Ok(Self([
             (pod_file::HOSTNAME, hostname.into()),
@@ -47,6 +52,44 @@ impl Files {
         }
         Ok(())
     }
+}
+
+/// Puts a pod's addresses in its hosts file, once it has them.
+pub fn write_hosts(config: &PodConfig, addresses: &[IpAddr], dir: &Path) -> Result<()> {
+    let path = dir.join(pod_file::HOSTS);
+    fs::write(&path, hosts(config, addresses)?).with_context(|| format!("write {}", path.display()))
+}
+
+/// Returns a pod's hosts file. One of the command line's can find its own name in it.
+fn hosts(config: &PodConfig, addresses: &[IpAddr]) -> Result<Vec<u8>> {
+    if !config.by_cli {
+        return read_host_file(pod_file::HOSTS);
+    }
+
+    let mut content = Vec::new();
+    let mut lines = Vec::new();
+    if config.has_own_network() {
+        let hostname = config.effective_hostname();
+        lines.push("127.0.0.1\tlocalhost".to_owned());
+        lines.push("::1\tlocalhost ip6-localhost ip6-loopback".to_owned());
+        if addresses.is_empty() {
+            lines.push(format!("127.0.1.1\t{hostname}"));
+        }
+        for address in addresses {
+            lines.push(format!("{address}\t{hostname}"));
+        }
+    } else {
+        content = read_host_file(pod_file::HOSTS)?;
+        if !content.is_empty() && !content.ends_with(b"\n") {
+            content.push(b'\n');
+        }
+    }
+
+    for line in lines.iter().chain(&config.extra_hosts) {
+        content.extend(single_line("host", line)?.as_bytes());
+        content.push(b'\n');
+    }
+    Ok(content)
 }
 
 /// Reads a file in the host's `/etc`. A missing file counts as empty.

@@ -1,13 +1,19 @@
 //! Takes pods through their lives.
 //!
-//! `start` brings a pod up, `watch` follows its supervisor, and `stop` takes it down again.
-//! `network` has the steps of both that concern CNI.
+//! `plan` checks a request, `start` brings the pod up, `watch` follows its supervisor, and `stop`
+//! takes it down again. `network` has the steps that concern CNI, and `resume` brings a stopped pod
+//! up again.
 
 mod files;
 mod network;
+mod plan;
+mod ports;
+mod resolver;
+mod resume;
 mod start;
 mod stop;
 mod users;
+mod volumes;
 mod watch;
 
 use std::sync::Arc;
@@ -36,6 +42,8 @@ pub struct PodLifecycle {
     /// A name is locked while a pod is created under it. A retry therefore waits for the first
     /// attempt, and sees its result.
     pub(super) names: KeyedLock<PodName>,
+    /// This is held while a pod of the command line's takes host ports, until it is listed.
+    taking_ports: tokio::sync::Mutex<()>,
 }
 
 /// The other parts of the daemon that a [`PodLifecycle`] uses.
@@ -76,6 +84,7 @@ impl PodLifecycle {
             deps,
             boot_id: boot_id.trim().into(),
             names: KeyedLock::default(),
+            taking_ports: tokio::sync::Mutex::default(),
         })
     }
 

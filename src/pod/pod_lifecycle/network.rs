@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use protocol::bail_with_code;
 use tracing::Instrument;
 
-use super::{PodLifecycle, users};
+use super::{PodLifecycle, files, users};
 use crate::network::{Attachment, PodFacts, Shape, namespace};
 use crate::pod::Pod;
 use crate::request::PodConfig;
@@ -52,6 +52,10 @@ impl PodLifecycle {
 
         let attached = cni.attach(planned).await.context("set up the network")?;
         pod.set_network(Some(attached));
+        if pod.config.by_cli {
+            let (config, addresses, dir) = (pod.config.clone(), pod.addresses(), pod.dir.clone());
+            blocking(move || files::write_hosts(&config, &addresses, &dir)).await?;
+        }
 
         if pod.config.ports.is_empty() {
             return Ok(());

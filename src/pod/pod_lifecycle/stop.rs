@@ -27,6 +27,9 @@ impl PodLifecycle {
     /// Kills the pod's processes and takes it off its network. Its files stay, and it stays listed.
     pub async fn stop(&self, pod: &Arc<Pod>) -> Result<()> {
         let _lock = pod.change_lock.write().await;
+        if let Some(resumed) = self.successor(pod) {
+            return Box::pin(self.stop(&resumed)).await;
+        }
         self.tear_down(pod)
             .await
             .with_context(|| format!("stop {pod}"))
@@ -35,6 +38,9 @@ impl PodLifecycle {
     /// Stops the pod, and removes it with its apps and files.
     pub async fn remove(&self, pod: &Arc<Pod>) -> Result<()> {
         let _lock = pod.change_lock.write().await;
+        if let Some(resumed) = self.successor(pod) {
+            return Box::pin(self.remove(&resumed)).await;
+        }
         self.tear_down_and_delete(pod)
             .await
             .with_context(|| format!("remove {pod}"))?;
@@ -53,17 +59,18 @@ impl PodLifecycle {
             self.deps.apps.remove(&app).await?;
         }
 
-        let dir = pod.dir.clone();
+        let pod = pod.clone();
         blocking(move || {
+            pod.release_volumes()?;
             // The record goes first. The next daemon deletes any directory that has no record.
-            disk::remove_file(&PodRecord::path(&dir))?;
-            tree::remove(&dir)
+            disk::remove_file(&PodRecord::path(&pod.dir))?;
+            tree::remove(&pod.dir)
         })
         .await
     }
 
     /// Removes all of a pod but its files. The caller holds the pod's lock.
-    async fn tear_down(&self, pod: &Arc<Pod>) -> Result<()> {
+    pub(super) async fn tear_down(&self, pod: &Arc<Pod>) -> Result<()> {
         if pod.state().lifecycle == Lifecycle::Stopped {
             return Ok(());
         }
@@ -138,6 +145,7 @@ async fn request_kill(pod: &Pod) {
 fn finish_stop(pod: &Arc<Pod>) -> Result<()> {
     pod.socket.remove_socket()?;
     tree::remove(&pod.counters_dir)?;
+    pod.unbind_sub_paths()?;
 
     // The record of a pod that never started stays as it is, so that the next daemon removes it.
     let had_started = pod.state().lifecycle == Lifecycle::Stopping;

@@ -1,42 +1,40 @@
-//! `nacelle run` runs an image in a new pod. While it is attached, standard output carries only the
-//! app's output.
+//! `nacelle run` runs an image or a manifest in a new pod. While it is attached, standard output
+//! carries only the apps' output.
 
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use anyhow::{Result, bail, ensure};
 
-use crate::admin::api::{self, NewPod, Opening};
+use super::attached::Attached;
+use super::keeper::{self, Home, Keeper, Plan, PlannedApp, Restart, Role};
+use super::manifest::{self, Facts};
+use super::pod_options::PodOptions;
+use super::signals::StopSignals;
+use super::{deploy, pods};
+use crate::admin::api::{Id, NewApp, NewPod, Opening};
 use crate::cli::support::session::{self, DetachKeys, Ending};
-use crate::cli::support::{self, Cli, Client, note};
+use crate::cli::support::{Cli, Client, note};
 use crate::cli::verbs::app_options::AppOptions;
 use crate::support::id;
 
-const GRACE_SECONDS: u32 = 10;
-/// The exit code of an app that SIGKILL has ended, which is how the OOM killer ends one.
-const KILLED_CODE: i32 = 137;
-
 /// The arguments of `nacelle run`.
 #[derive(clap::Args)]
+#[command(mut_arg("files", |arg| arg.conflicts_with_all(["image", "empty", "restart", "AppOptions"])))]
 pub struct Arguments {
-    /// The pod's name [default: the image's, with a random ending]
-    #[arg(long)]
-    name: Option<String>,
-    /// The flavour
-    #[arg(long, value_name = "NAME", default_value = "ns")]
-    stage1: String,
-    /// The CLI's own bridge, the node's CNI configuration, or the host's
-    #[arg(long, default_value = "own", value_parser = ["own", "cluster", "host"])]
-    network: String,
-    /// Forward a port of the host to the pod; may be repeated
-    #[arg(short, long, value_name = "[ADDRESS:]HOST:POD[/udp]", value_parser = parse_port)]
-    publish: Vec<api::Port>,
-    /// Remove the pod when the app has exited
-    #[arg(long, conflicts_with_all = ["detach", "empty"])]
+    #[command(flatten)]
+    manifest: manifest::Options,
+    #[command(flatten)]
+    pod: PodOptions,
+    /// Remove the pod when it has finished
+    #[arg(long, conflicts_with = "empty")]
     rm: bool,
     /// Print the pod's ID, and leave it running
     #[arg(short, long)]
     detach: bool,
+    /// Start the app again when it exits: no, always, or on-failure[:TIMES]
+    #[arg(long, value_name = "WHEN", conflicts_with = "empty")]
+    restart: Option<Restart>,
     /// Start a pod with no apps, for `nacelle app add`
     #[arg(long, conflicts_with = "image")]
     empty: bool,
@@ -45,258 +43,183 @@ pub struct Arguments {
     #[command(flatten)]
     options: AppOptions,
     /// It is pulled if it is not here
-    #[arg(required_unless_present = "empty")]
+    #[arg(required_unless_present_any = ["empty", "files"])]
     image: Option<String>,
     /// In place of the image's arguments
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     args: Vec<String>,
 }
 
-/// The signals that ask for the app to be stopped.
-struct StopSignals {
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl StopSignals {
-    fn listen() -> Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-        })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.interrupt.recv() => {}
-            _ = self.terminate.recv() => {}
-        }
-    }
-}
-
-/// Starts the pod and its app. Returns the app's exit code, or success if it is left running.
+/// Starts the pod and its apps. Returns their exit code, or success if they are left running.
 pub async fn run(cli: &Cli, arguments: Arguments) -> Result<ExitCode> {
+    let ending = if arguments.manifest.is_given() {
+        run_manifest(cli, arguments).await?
+    } else {
+        run_image(cli, arguments).await?
+    };
+    Ok(ending.into())
+}
+
+async fn run_manifest(cli: &Cli, arguments: Arguments) -> Result<Ending> {
+    let manifest = arguments.manifest.read()?;
+    // The pod has no address yet, so this is only to check the manifest and to start the pod.
+    let draft = manifest.translate(&Facts::default())?;
+    let mut client = cli.connect().await?;
+    deploy::pull_images(&mut client, &draft).await?;
+
+    let mut signals = StopSignals::listen(!arguments.detach)?;
+    let new_pod = arguments.pod.apply(draft.pod);
+    let pod = client.run_pod(new_pod).await?.into_inner();
+    let deployed = deploy::from_manifest(&mut client, &pod.id, &manifest).await;
+    let mut plan = remove_on_error(&mut client, &pod, deployed).await?;
+    plan.remove = arguments.rm;
+    follow_plan(cli, client, &pod, plan, arguments.detach, &mut signals).await
+}
+
+async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
     let Arguments {
-        name,
-        stage1,
-        network,
-        publish,
+        pod,
         rm,
         detach,
+        restart,
         keys,
         options,
         image,
         args,
         ..
     } = arguments;
+    let restart = restart.unwrap_or(Restart::Never);
 
     let mut client = cli.connect().await?;
-    let app = match image {
-        Some(image) => Some(options.prepare(&mut client, None, image, args).await?),
-        None => None,
-    };
-    let mut signals = StopSignals::listen()?;
+    let mut app = None;
+    if let Some(image) = image {
+        check_is_no_manifest(&image)?;
+        let request = options.prepare(&mut client, None, image, args).await?;
+        ensure!(
+            detach || restart == Restart::Never || !(request.stdin || request.terminal),
+            "with --restart, -i and -t need -d; then use `nacelle attach`"
+        );
+        app = Some(request);
+    }
+    let needs_keeper = restart != Restart::Never || (rm && detach);
+    let mut signals = StopSignals::listen(rm || needs_keeper)?;
 
-    let random = id::random()?;
     let prefix = app.as_ref().map_or("pod", |app| &app.name);
-    let new_pod = NewPod {
-        name: name.unwrap_or_else(|| format!("{prefix}-{}", &random[..5])),
-        flavour: stage1,
-        network,
-        ports: publish,
+    let new_pod = pod.apply(NewPod {
+        name: format!("{prefix}-{}", &id::random()?[..5]),
         privileged: options.privileged,
         memory_limit: options.memory.unwrap_or(0),
         millicpus: options.cpus.unwrap_or(0),
-    };
+        ..NewPod::default()
+    });
     let pod = client.run_pod(new_pod).await?.into_inner();
     let Some(app) = app else {
-        show_id(cli, &pod)?;
-        return Ok(ExitCode::SUCCESS);
+        return leave_running(cli, &pod);
     };
 
-    let app = api::NewApp {
+    let plan = Plan {
+        apps: vec![PlannedApp {
+            name: app.name.clone(),
+            role: Role::Main,
+            restart,
+        }],
+        remove: rm,
+        grace_seconds: pods::GRACE_SECONDS,
+        ..Plan::default()
+    };
+    let (stdin, terminal) = (app.stdin, session::terminal_if(app.terminal));
+    let app = NewApp {
         pod_id: pod.id.clone(),
         stdin_once: !detach,
         ..app
     };
-    let outcome = match add_app(&mut client, app).await {
-        Ok(opening) if detach => start_detached(cli, &mut client, &pod, opening.app_id).await,
-        Ok(opening) => {
-            let ending = run_attached(&mut client, opening, &keys.keys, &mut signals).await;
-            explain(&mut client, &pod.id, ending).await
-        }
-        Err(error) => Err(error),
-    };
+    let added = client.add_app(app).await;
+    let added = remove_on_error(&mut client, &pod, added)
+        .await?
+        .into_inner();
 
-    if let Err(status) = clean_up(&mut client, &pod.id, &outcome, rm).await {
-        note(status.message());
+    if needs_keeper {
+        return follow_plan(cli, client, &pod, plan, detach, &mut signals).await;
     }
-    outcome.map(ExitCode::from)
+    if detach {
+        let started = client.start_app(added).await;
+        remove_on_error(&mut client, &pod, started).await?;
+        return leave_running(cli, &pod);
+    }
+    let attached = Attached {
+        pod_id: &pod.id,
+        opening: Opening {
+            app_id: added.id,
+            start: true,
+            stdin,
+            terminal,
+            ..Opening::default()
+        },
+        detach_keys: &keys.keys,
+        plan: &plan,
+    };
+    attached.run(cli, &mut client, &mut signals).await
 }
 
-fn show_id(cli: &Cli, pod: &api::Id) -> Result<()> {
-    cli.show(pod, || format!("{}\n", pod.id))
-}
-
-/// Adds the app to its pod, and returns the opening of a session that starts it.
-async fn add_app(client: &mut Client, app: api::NewApp) -> Result<Opening> {
-    let stdin = app.stdin;
-    let terminal = session::terminal_if(app.terminal);
-    let added = client.add_app(app).await?.into_inner();
-    Ok(Opening {
-        app_id: added.id,
-        start: true,
-        stdin,
-        terminal,
-        ..Opening::default()
-    })
-}
-
-async fn start_detached(
+/// Starts the first of a pod's apps. The rest is up to a keeper, which is this process unless the
+/// pod is detached.
+async fn follow_plan(
     cli: &Cli,
-    client: &mut Client,
-    pod: &api::Id,
-    app_id: String,
+    mut client: Client,
+    pod: &Id,
+    plan: Plan,
+    detach: bool,
+    signals: &mut StopSignals,
 ) -> Result<Ending> {
-    client.start_app(api::Id { id: app_id }).await?;
-    show_id(cli, pod)?;
+    let begun = async {
+        let home = Home::find(&mut client, &pod.id).await?;
+        home.save(&plan)?;
+        let mut keeper = Keeper::new(&pod.id, home, plan, !detach);
+        keeper.start_what_is_due(&mut client).await?;
+        if detach {
+            keeper::launch(cli, &mut client, &pod.id).await?;
+        }
+        anyhow::Ok(keeper)
+    };
+    let begun = begun.await;
+    let keeper = remove_on_error(&mut client, pod, begun).await?;
+    if detach {
+        return leave_running(cli, pod);
+    }
+
+    tokio::select! {
+        code = keeper.run(cli) => Ok(Ending::Exited(code?)),
+        never = signals.stop_pod(cli, &pod.id) => match never {},
+    }
+}
+
+fn leave_running(cli: &Cli, pod: &Id) -> Result<Ending> {
+    cli.show(pod, || format!("{}\n", pod.id))?;
     Ok(Ending::Detached)
 }
 
-/// Starts the app, and relays its input and output until the session ends.
-async fn run_attached(
+/// Removes a new pod if it could not be set up, so that its name is free for the next try.
+async fn remove_on_error<T, E>(
     client: &mut Client,
-    opening: Opening,
-    detach_keys: &[u8],
-    signals: &mut StopSignals,
-) -> Result<Ending> {
-    let stopper = stop_on_signal(client.clone(), opening.app_id.clone(), signals);
-    tokio::select! {
-        ending = session::relay(client, opening, detach_keys) => ending,
-        ending = stopper => ending,
+    pod: &Id,
+    outcome: Result<T, E>,
+) -> Result<T, E> {
+    if outcome.is_err()
+        && let Err(status) = pods::remove(client, &pod.id).await
+    {
+        note(status.message());
     }
+    outcome
 }
 
-/// Stops the app with a grace period at the first signal, and with none at the second. It never
-/// returns.
-async fn stop_on_signal(
-    client: Client,
-    app_id: String,
-    signals: &mut StopSignals,
-) -> Result<Ending> {
-    for grace_seconds in [GRACE_SECONDS, 0] {
-        signals.next().await;
-        let mut client = client.clone();
-        let stop = api::Stop {
-            id: app_id.clone(),
-            grace_seconds,
-        };
-        tokio::spawn(async move { client.stop_app(stop).await });
+fn check_is_no_manifest(image: &str) -> Result<()> {
+    let ends_with = |ending| image.ends_with(ending);
+    let is_file =
+        image.starts_with(['.', '/']) || !image.contains('/') || Path::new(image).is_file();
+    if is_file && !image.contains(':') && [".yaml", ".yml", ".json"].into_iter().any(ends_with) {
+        bail!(
+            "{image} is taken for an image's name; to run a manifest, use `nacelle run -f {image}`"
+        );
     }
-    std::future::pending().await
-}
-
-/// Stops or removes the pod after its session. A pod whose app never started is always removed.
-async fn clean_up(
-    client: &mut Client,
-    pod_id: &str,
-    outcome: &Result<Ending>,
-    rm: bool,
-) -> tonic::Result<()> {
-    match outcome {
-        Ok(Ending::Detached) => Ok(()),
-        Ok(Ending::Exited(_)) if rm => remove_pod(client, pod_id).await,
-        Ok(Ending::Exited(_)) => stop_pod(client, pod_id).await,
-        Err(_) => {
-            if rm || !has_started(client, pod_id).await {
-                remove_pod(client, pod_id).await?;
-            }
-            Ok(())
-        }
-    }
-}
-
-async fn stop_pod(client: &mut Client, pod_id: &str) -> tonic::Result<()> {
-    let stop = api::Stop {
-        id: pod_id.into(),
-        grace_seconds: 0,
-    };
-    client.stop_pod(stop).await?;
     Ok(())
-}
-
-async fn remove_pod(client: &mut Client, pod_id: &str) -> tonic::Result<()> {
-    let removal = api::Removal {
-        id: pod_id.into(),
-        abandon_network: false,
-    };
-    client.remove_pod(removal).await?;
-    Ok(())
-}
-
-async fn has_started(client: &mut Client, pod_id: &str) -> bool {
-    let pods = support::list_pods(client, false).await.unwrap_or_default();
-    pods.iter()
-        .filter(|pod| pod.id == pod_id)
-        .flat_map(|pod| &pod.apps)
-        .any(|app| app.started_at != 0)
-}
-
-/// Tells the user what the exit code cannot: that memory ran out, or that a guest panicked. Returns
-/// the ending to report.
-async fn explain(client: &mut Client, pod_id: &str, ending: Result<Ending>) -> Result<Ending> {
-    let supervisor_is_gone = ending.as_ref().is_err_and(says_supervisor_is_gone);
-    let was_killed = matches!(ending, Ok(Ending::Exited(KILLED_CODE)));
-    if !supervisor_is_gone && !was_killed {
-        return ending;
-    }
-
-    if supervisor_is_gone {
-        // Stopping the pod waits until the daemon has cleaned up after the supervisor.
-        stop_pod(client, pod_id).await?;
-    }
-    let pods = support::list_pods(client, false).await?;
-    let Some(pod) = pods.iter().find(|pod| pod.id == pod_id) else {
-        return ending;
-    };
-
-    for app in &pod.apps {
-        if !app.out_of_memory.is_empty() {
-            note(&format!(
-                "the app ran out of the {}'s memory",
-                app.out_of_memory
-            ));
-        }
-    }
-    if supervisor_is_gone && !pod.failure.is_empty() {
-        note(&pod.failure);
-        return Ok(Ending::Exited(255));
-    }
-    ending
-}
-
-fn says_supervisor_is_gone(error: &anyhow::Error) -> bool {
-    error
-        .downcast_ref::<tonic::Status>()
-        .is_some_and(|status| status.message().contains("supervisor is gone"))
-}
-
-fn parse_port(text: &str) -> Result<api::Port> {
-    try_parse_port(text).context("write it like 8080:80 or 127.0.0.1:53:53/udp")
-}
-
-fn try_parse_port(text: &str) -> Option<api::Port> {
-    let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
-    if !matches!(protocol, "tcp" | "udp" | "sctp") {
-        return None;
-    }
-
-    let (host, pod_port) = ports.rsplit_once(':')?;
-    let (address, host_port) = host.rsplit_once(':').unwrap_or(("", host));
-    Some(api::Port {
-        host_address: address.trim_matches(['[', ']']).into(),
-        host_port: host_port.parse().ok()?,
-        pod_port: pod_port.parse().ok()?,
-        protocol: protocol.into(),
-    })
 }
