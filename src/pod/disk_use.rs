@@ -42,7 +42,11 @@ impl Pod {
 
         used.records = own_size(&self.dir) + own_size(&self.apps_dir());
         for path in disk::list(&self.dir)? {
-            if path != self.apps_dir() && path != log_dir {
+            if path == self.kept_volumes_dir() {
+                used.image_volumes += size(&path)?;
+            } else if path == self.volumes_dir() {
+                empty_dirs.insert(path);
+            } else if path != self.apps_dir() && path != log_dir {
                 used.records += size(&path)?;
             }
         }
