@@ -20,6 +20,6 @@ mod ns;
 mod supervisor;
 
 pub use assemble::MAX_LAYERS;
-pub use kvm::guest::{MODULES as GUEST_MODULES, modprobe, run as run_guest};
+pub use kvm::guest::{modprobe, modules as guest_modules, run as run_guest};
 pub use kvm::host::{Accelerator, Options as MachineOptions};
 pub use supervisor::run;

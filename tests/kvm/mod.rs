@@ -6,11 +6,13 @@ mod apps;
 mod isolation;
 mod networking;
 mod requests;
+mod resizing;
 
 use lab::api::*;
 use lab::client::Pod;
+use lab::cluster::Cluster;
 use lab::node::nacelle;
-use lab::shell::{try_sh, until};
+use lab::shell::{repository, try_sh, until};
 use lab::{Node, flavour};
 
 /// A script that serves the pod's hostname over HTTP.
@@ -25,6 +27,13 @@ fn boot(node: &Node, config: PodSandboxConfig, flags: &str) -> Pod {
 fn boot_as(node: &Node, name: &str, config: PodSandboxConfig, flags: &str) -> Pod {
     flavour::build_bootable(&nacelle(), name, flags);
     node.try_run_pod_as(name, config).unwrap()
+}
+
+/// Creates the RuntimeClass `kvm` as nacelle ships it. Without its overhead, a pod's memory limit
+/// would leave no room for the guest's kernel.
+fn add_runtime_class_with_overhead(cluster: &Cluster) {
+    let classes = repository().join("dist/runtime-classes.yaml");
+    cluster.kubectl(&format!("apply -f '{}'", classes.display()));
 }
 
 /// Waits until `address` answers over HTTP, and returns its page.

@@ -42,3 +42,10 @@ pub fn set_boot_timeout(name: &str, seconds: u32) {
          /etc/nacelle/stage1.d/{name}.toml"
     ));
 }
+
+/// Adds a number to the options of the flavour `name`, which must not have that key yet.
+pub fn set_option(name: &str, key: &str, value: u64) {
+    sh(&format!(
+        "sed -i '/^engine/a {key} = {value}' /etc/nacelle/stage1.d/{name}.toml"
+    ));
+}

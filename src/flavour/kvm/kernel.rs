@@ -76,9 +76,22 @@ impl Kernel {
     pub fn modules_to_load(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let lists = ModuleLists::read(&self.modules);
         self.check(&lists)?;
+        self.read_modules(&lists.boot_order())
+    }
 
+    /// Returns the same for `drivers`, which a guest loads only once it needs them. A kernel may
+    /// lack those.
+    pub fn later_modules(&self, drivers: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
+        let lists = ModuleLists::read(&self.modules);
+        let loaded = lists.boot_order();
+        let mut paths = lists.load_order(drivers.iter().copied());
+        paths.retain(|path| !loaded.contains(path));
+        self.read_modules(&paths)
+    }
+
+    fn read_modules(&self, paths: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
         let mut modules = Vec::new();
-        for path in lists.load_order() {
+        for path in paths {
             let content = read_module(&self.modules.join(path))
                 .with_context(|| format!("read the module {path}"))?;
             modules.push((file_name(path).to_owned(), content));
@@ -173,11 +186,16 @@ impl ModuleLists {
         Some(paths.lines().any(|path| is_file_of(path, module)))
     }
 
-    /// Returns the paths of the modules that a guest loads, each after those that it needs.
-    fn load_order(&self) -> Vec<&str> {
+    /// Returns the paths of the modules that a guest loads as it boots.
+    fn boot_order(&self) -> Vec<&str> {
         let drivers = DRIVERS.iter().map(|(module, _)| *module);
+        self.load_order(drivers.chain([BALLOON]))
+    }
+
+    /// Returns the paths of `modules`, each after those that it needs.
+    fn load_order<'a>(&self, modules: impl Iterator<Item = &'a str>) -> Vec<&str> {
         let mut paths = Vec::new();
-        for module in drivers.chain([BALLOON]) {
+        for module in modules {
             let Some(line) = self.dependency_line(module) else {
                 continue;
             };

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use linux::cpio;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use stage1::{GUEST_MODULES, MachineOptions};
+use stage1::{MachineOptions, guest_modules};
 
 use self::bootable::Bootable;
 use self::kernel::Kernel;
@@ -93,11 +93,20 @@ pub fn build(flavours: &Flavours, root: &Path, build_options: BuildOptions) -> R
     })
 }
 
-/// Returns an archive of the modules that a guest must load, numbered in the order to load them.
+/// Returns an archive of the modules that a guest loads. Those of each directory are numbered in
+/// the order to load them.
 fn archive_modules(kernel: &Kernel) -> Result<cpio::Archive> {
     let mut archive = cpio::Archive::default();
-    for (index, (name, content)) in kernel.modules_to_load()?.iter().enumerate() {
-        archive.add(&format!("{GUEST_MODULES}/{index:03}-{name}"), content);
+    for (dir, modules) in [
+        (guest_modules::AT_BOOT, kernel.modules_to_load()?),
+        (
+            guest_modules::MEMORY,
+            kernel.later_modules(&["virtio_mem"])?,
+        ),
+    ] {
+        for (index, (name, content)) in modules.iter().enumerate() {
+            archive.add(&format!("{dir}/{index:03}-{name}"), content);
+        }
     }
     Ok(archive)
 }
@@ -143,6 +152,8 @@ fn keep_manual_edits(options: MachineOptions, manifest: &Path) -> MachineOptions
     MachineOptions {
         memory_mib: old.memory_mib,
         cpus: old.cpus,
+        max_added_memory_mib: old.max_added_memory_mib,
+        max_cpus: old.max_cpus,
         boot_timeout_seconds: old.boot_timeout_seconds,
         qemu: old.qemu,
         virtiofsd: old.virtiofsd,

@@ -35,6 +35,8 @@ impl AppLifecycle {
             resources: serde_json::to_string(&self.bundles.limits(new)?)?,
         };
 
+        app.make_room(old, new).await?;
+
         let mut outcome = self.save_limits(app, new).await;
         if outcome.is_ok() && app.is_running() {
             outcome = app.pod.socket.ask(request::Kind::Update(update)).await;

@@ -24,6 +24,9 @@ impl AppLifecycle {
         if let Err(refusal) = self.propose_start(app).await {
             return app.refuse_start(refusal).await;
         }
+        if let Err(refusal) = app.make_room_for_restart().await {
+            return app.refuse_start(refusal).await;
+        }
         app.start().await?;
         self.report(Event::PostStartContainer, app).await;
         Ok(())

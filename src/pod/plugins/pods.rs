@@ -44,8 +44,8 @@ impl PodLifecycle {
         }
     }
 
-    /// Takes note of a pod's new limits, unless a plugin refuses them. kubelet changes the pod's
-    /// cgroup itself.
+    /// Takes note of a pod's new limits and resizes its guest, unless a plugin refuses them.
+    /// kubelet changes the pod's cgroup itself.
     pub async fn resize(&self, pod: &Arc<Pod>, limits: PodLimits) -> Result<()> {
         self.change_limits(pod, limits)
             .await
@@ -55,7 +55,7 @@ impl PodLifecycle {
     async fn change_limits(&self, pod: &Arc<Pod>, limits: PodLimits) -> Result<()> {
         let _lock = pod.change_lock.write().await;
         if pod.announcements.stage() != Stage::Live {
-            return Ok(());
+            return pod.resize_guest(&limits.resources).await;
         }
 
         if let Some(turn) = self.deps.plugins.turn_for(Event::UpdatePodSandbox).await {
@@ -71,7 +71,9 @@ impl PodLifecycle {
             }
         }
 
-        // Only plugins read the record's copy, so a full disk need not fail the resize.
+        pod.resize_guest(&limits.resources).await?;
+
+        // The resize is done by now, so a full disk must not fail it.
         *pod.resized.lock() = Some(limits.clone());
         let dir = pod.dir.clone();
         if let Err(error) = blocking(move || PodRecord::set_limits(&dir, &limits)).await {

@@ -1,9 +1,10 @@
 //! Takes pods through their lives.
 //!
 //! `start` brings a pod up, `watch` follows its supervisor, and `stop` takes it down again.
-//! `network` has the steps of both that concern CNI.
+//! `network` has the steps of both that concern CNI. `guest_size` resizes a pod's virtual machine.
 
 mod files;
+mod guest_size;
 mod network;
 mod start;
 mod stop;

@@ -27,6 +27,8 @@ pub const PIDS_LIMIT: &str = "pids-limit";
 pub const SCHEDULING: &str = "scheduling";
 /// The stage1 honours `App.sysctls`.
 pub const APP_SYSCTLS: &str = "app-sysctls";
+/// The stage1 answers `Request.resize_pod`.
+pub const RESIZE_POD: &str = "resize-pod";
 
 /// Every capability that this release knows.
 pub const ALL: &[&str] = &[
@@ -38,6 +40,7 @@ pub const ALL: &[&str] = &[
     PIDS_LIMIT,
     SCHEDULING,
     APP_SYSCTLS,
+    RESIZE_POD,
 ];
 
 /// Fails, naming the capability, if one of `needed` is not among those that a pod's supervisor has

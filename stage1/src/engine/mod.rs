@@ -14,7 +14,9 @@ use std::time::Duration;
 use anyhow::Result;
 use linux::cgroup::{Cgroup, SUPERVISOR};
 use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
-use protocol::{App, Exec, Failure, Limit, Pod, SharedPaths, TerminalSize};
+use protocol::{
+    App, Exec, Failure, Limit, Pod, PodSize, SharedPaths, TerminalSize, bail_with_code,
+};
 
 /// The supervisor must outlive its apps when the pod runs out of memory.
 const OWN_OOM_SCORE: i32 = -998;
@@ -61,7 +63,7 @@ pub enum Event {
     },
     /// All input so far has been written, or dropped because nobody reads it.
     InputTaken(Task),
-    /// The outcome of [`Engine::update`].
+    /// The outcome of [`Engine::update`] or [`Engine::resize_pod`].
     Updated(Task, Result<(), Failure>),
     /// The task has ended. By now an app's processes, cgroup and mounts are gone.
     Exited {
@@ -105,6 +107,16 @@ pub trait Engine: AsFd {
     /// Changes an app's limits to `resources`, which is OCI's `linux.resources` as JSON. The answer
     /// is [`Event::Updated`].
     fn update(&mut self, app: Task, resources: &str);
+
+    /// Begins to fit the pod's guest to new limits. The answer is [`Event::Updated`], for the task
+    /// that this returns.
+    fn resize_pod(&mut self, _size: PodSize) -> Result<Task> {
+        // kubelet would take `Unimplemented` as leave to go on with the resize.
+        bail_with_code!(
+            FailedPrecondition,
+            "the pod's flavour cannot resize a guest"
+        )
+    }
 
     /// Sends input to a task. The answer is [`Event::InputTaken`].
     fn write(&mut self, task: Task, input: &[u8]);

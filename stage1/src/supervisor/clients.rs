@@ -27,7 +27,7 @@ pub enum ClientState {
     Watch,
     /// It waits for an app to start, and may then be attached to it.
     Start { task: Task, then_attach: bool },
-    /// It waits for an app's limits to be updated.
+    /// It waits for an app's limits to be updated, or for the pod to be resized.
     Update(Task),
     /// It is connected to an exec or a dial.
     Command {

@@ -100,6 +100,10 @@ impl Supervisor {
                 self.engine()?.update(task, &update.resources);
                 return Ok((None, ClientState::Update(task)));
             }
+            Request::ResizePod(size) => {
+                let task = self.engine()?.resize_pod(size)?;
+                return Ok((None, ClientState::Update(task)));
+            }
             Request::ReopenLog(id) => {
                 let (_, app) = self.apps.running(&id)?;
                 app.mux.reopen_log(&self.own_cgroup)?;

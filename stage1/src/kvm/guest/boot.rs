@@ -10,7 +10,7 @@ use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 
-use super::{MODULES, SHARE, SHARE_TAG};
+use super::{SHARE, SHARE_TAG, modules};
 
 /// How long to wait for a device, since the kernel probes them in the background.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -22,7 +22,7 @@ pub fn bring_up() -> Result<OwnedFd> {
     link_standard_streams()?;
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
     nix::sys::prctl::set_dumpable(false)?;
-    load_modules()?;
+    modules::load(modules::AT_BOOT)?;
 
     // Have the balloon give free memory back in runs of 64 KiB, and not only of 2 MiB. Errors are
     // ignored, since a kernel may lack this setting.
@@ -86,23 +86,6 @@ fn leave_rootfs() -> Result<()> {
     Ok(rustix::process::chroot(".")?)
 }
 
-/// Loads the initramfs's modules in the order of their names, and deletes their files.
-fn load_modules() -> Result<()> {
-    let mut modules: Vec<_> = fs::read_dir(MODULES)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
-    modules.sort();
-    for path in modules {
-        rustix::system::finit_module(File::open(&path)?, c"", 0)
-            .with_context(|| format!("load {}", path.display()))?;
-        fs::remove_file(path)?;
-    }
-    Ok(())
-}
-
 /// Opens the machine's only virtio port. It can be open only once, so no app can have it too.
 fn open_port() -> Result<OwnedFd> {
     let port = fs::read_dir("/sys/class/virtio-ports")?
@@ -114,7 +97,7 @@ fn open_port() -> Result<OwnedFd> {
 }
 
 /// Repeats `attempt` until it succeeds or [`DEVICE_TIMEOUT`] has passed.
-fn wait_for_device<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
+pub fn wait_for_device<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {

@@ -3,7 +3,9 @@
 
 mod boot;
 pub mod modprobe;
+pub mod modules;
 mod network;
+mod size;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -17,6 +19,7 @@ use protocol::error::warn;
 use protocol::{App, Empty, Exec, Failure, Pod, error_with_code};
 use rustix::mount::{UnmountFlags, unmount};
 
+use self::size::Resizer;
 use super::serial::{COUNTER_FILES, Serial};
 use crate::engine::{Engine, Event, Stream, Task};
 use crate::kvm::messages::guest_event::Kind as EventKind;
@@ -28,9 +31,6 @@ use crate::ns::NsEngine;
 pub const SHARE: &str = "/share";
 /// The virtiofs tag of the host's share.
 pub const SHARE_TAG: &str = "pod";
-/// The directory of the initramfs that has the modules to load at boot. Their names sort in the
-/// order of loading.
-pub const MODULES: &str = "modules";
 const POD_CGROUP: &str = "/pod";
 
 // The poller's tokens.
@@ -45,6 +45,7 @@ struct Guest {
     engine: NsEngine,
     cgroup: Cgroup,
     serial: Serial,
+    resizer: Resizer,
     /// The tasks that have not ended, by the supervisor's numbers for them.
     tasks: BTreeMap<u64, EngineTask>,
 }
@@ -82,6 +83,7 @@ pub fn run() -> Result<Infallible> {
         engine,
         cgroup,
         serial,
+        resizer: Resizer::default(),
         tasks: BTreeMap::new(),
     }
     .serve(&poller, &mut buffer)
@@ -122,7 +124,7 @@ fn set_up(request: Boot) -> Result<(NsEngine, Cgroup)> {
     Ok((NsEngine::new(pod, Path::new(SHARE))?, cgroup))
 }
 
-/// Returns the answer to a boot or an update, which succeeded if there is no `error`.
+/// Returns the answer to a boot, an update or a step of a resize, which succeeded if there is no `error`.
 fn outcome(error: Option<&anyhow::Error>) -> EventKind {
     EventKind::Outcome(error.map(Failure::from_error).unwrap_or_default())
 }
@@ -186,6 +188,14 @@ impl Guest {
             RequestKind::LimitCommandOutput(max_length) => {
                 self.engine.limit_command_output(max_length.try_into()?);
                 return Ok(());
+            }
+            RequestKind::PrepareResize(change) => {
+                let prepared = self.resizer.prepare(change);
+                return self.send(number, outcome(prepared.as_ref().err()));
+            }
+            RequestKind::FinishResize(size) => {
+                let finished = self.resizer.finish(size);
+                return self.send(number, outcome(finished.as_ref().err()));
             }
             command => return self.control_task(number, command),
         };
@@ -255,6 +265,8 @@ impl Guest {
             | RequestKind::Start(_)
             | RequestKind::Exec(_)
             | RequestKind::Dial(_)
+            | RequestKind::PrepareResize(_)
+            | RequestKind::FinishResize(_)
             | RequestKind::LimitCommandOutput(_) => {}
         }
         Ok(())

@@ -13,10 +13,13 @@ use protocol::{Pod, bail_with_code};
 use super::console::Console;
 use super::guest_tasks::{self, GuestTasks};
 use super::jail::Jail;
+use super::monitor::Monitor;
+use super::resize::Resizes;
 use super::share::Share;
+use super::size::Sizes;
 use super::{
-    ALARM, Accelerator, CHILDREN, CONSOLE, FILE_SERVER, KvmEngine, Options, SERIAL, network,
-    programs,
+    ALARM, Accelerator, CHILDREN, CONSOLE, FILE_SERVER, KvmEngine, MONITOR, Options, SERIAL,
+    network, programs,
 };
 use crate::engine::Task;
 use crate::engine::alarm::Alarm;
@@ -39,6 +42,7 @@ impl KvmEngine {
         }
 
         let cgroup = crate::engine::join_pod_cgroup(&pod)?.child("machine");
+        let sizes = Sizes::of(&pod, &cgroup.parent(), options);
         join_network(&pod.network_namespace)?;
         let network = network::connect_to_guest()?;
 
@@ -48,11 +52,14 @@ impl KvmEngine {
         });
         let (console, console_end) = Console::open(transcript.as_deref())?;
         let (serial, serial_end) = UnixStream::pair()?;
+        let (monitor, monitor_end) = Monitor::open()?;
         let (share, view) = Share::create(pod_dir, options.modules.clone())?;
         let mut machine = Self {
             programs: Vec::new(),
             serial: Serial::new(serial.into(), SERIAL)?,
             console,
+            monitor,
+            resizes: Resizes::new(sizes),
             share,
             counters_dir: pod.counters_dir.clone().into(),
             assembling: BTreeMap::new(),
@@ -68,6 +75,7 @@ impl KvmEngine {
         for (fd, token) in [
             (machine.console.as_fd(), CONSOLE),
             (machine.children.as_fd(), CHILDREN),
+            (machine.monitor.as_fd(), MONITOR),
             (machine.alarm.as_fd(), ALARM),
         ] {
             machine.poller.watch(fd, token, Interest::EPOLLIN)?;
@@ -85,12 +93,12 @@ impl KvmEngine {
             &environment,
             options,
             &jail,
-            &pod,
+            sizes,
             &network,
-            [&files, &serial_end],
+            [&files, &serial_end, &monitor_end],
         )?;
         machine.programs.push((qemu, "QEMU"));
-        drop((files, serial_end, network.taps));
+        drop((files, serial_end, monitor_end, network.taps));
 
         let boot = Boot {
             pod: Some(pod),

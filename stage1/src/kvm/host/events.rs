@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{ALARM, CHILDREN, CONSOLE, FILE_SERVER, KvmEngine, SERIAL, ValidatedEvent};
+use super::{ALARM, CHILDREN, CONSOLE, FILE_SERVER, KvmEngine, MONITOR, SERIAL, ValidatedEvent};
 use crate::engine::{Event, Task};
 use crate::kvm::messages::Counters;
 
@@ -27,7 +27,15 @@ impl KvmEngine {
                 self.console.read(scratch);
             }
             CHILDREN => self.reap()?,
-            ALARM => self.cancel_overdue_assemblies(),
+            MONITOR => {
+                if !self.monitor.skip_events() {
+                    self.poller.forget(&self.monitor);
+                }
+            }
+            ALARM => {
+                self.cancel_overdue_assemblies();
+                self.advance_resize();
+            }
             task => self.handle_helper_report(Task(task)),
         }
         Ok(())
@@ -86,6 +94,11 @@ impl KvmEngine {
                 .next_validated(buffer)
                 .context("the guest has broken the protocol")?;
             match validated {
+                Some(ValidatedEvent::Event(Event::Updated(task, outcome), _)) => {
+                    if let Some(event) = self.handle_outcome(task, outcome) {
+                        return Ok(Some(event));
+                    }
+                }
                 Some(ValidatedEvent::Event(event, ended_app)) => {
                     if let Some(id) = ended_app {
                         self.share.remove(&id);

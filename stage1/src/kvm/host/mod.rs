@@ -9,13 +9,17 @@ mod console;
 mod events;
 mod file_server;
 mod guest_tasks;
+mod hardware;
 mod initramfs;
 mod jail;
+mod monitor;
 mod network;
 mod options;
 mod programs;
 mod qemu;
+mod resize;
 mod share;
+mod size;
 mod trial;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -27,11 +31,13 @@ use linux::poller::Poller;
 use nix::unistd::Pid;
 pub use options::{Accelerator, Options};
 use protocol::error::{Code, warn};
-use protocol::{App, Empty, Exec, TerminalSize, bail_with_code};
+use protocol::{App, Empty, Exec, PodSize, TerminalSize, bail_with_code};
 
 use self::assembly::Assembly;
 use self::console::Console;
 pub use self::guest_tasks::{GuestTasks, ValidatedEvent};
+use self::monitor::Monitor;
+use self::resize::Resizes;
 use self::share::Share;
 pub use self::trial::try_programs;
 use super::serial::Serial;
@@ -46,6 +52,7 @@ const SERIAL: u64 = u64::MAX;
 const CONSOLE: u64 = u64::MAX - 1;
 const CHILDREN: u64 = u64::MAX - 2;
 const ALARM: u64 = u64::MAX - 3;
+const MONITOR: u64 = u64::MAX - 4;
 
 const FILE_SERVER: &str = "the file server";
 /// The most bytes that may wait for the guest. Input is sent a piece at a time, so only a guest
@@ -63,6 +70,8 @@ pub struct KvmEngine {
     programs: Vec<(Pid, &'static str)>,
     serial: Serial,
     console: Console,
+    monitor: Monitor,
+    resizes: Resizes,
     share: Share,
     counters_dir: PathBuf,
     assembling: BTreeMap<Task, Assembly>,
@@ -162,6 +171,10 @@ impl Engine for KvmEngine {
         );
     }
 
+    fn resize_pod(&mut self, size: PodSize) -> Result<Task> {
+        Ok(self.queue_resize(size))
+    }
+
     fn write(&mut self, task: Task, input: &[u8]) {
         self.send(task, RequestKind::Input(input.into()));
     }
@@ -210,7 +223,7 @@ impl Engine for KvmEngine {
         );
 
         let deadlines = self.assembling.values().map(|assembly| assembly.deadline);
-        self.alarm.set(deadlines.min())?;
+        self.alarm.set(deadlines.chain(self.resizes.due()).min())?;
         Ok(event)
     }
 }

@@ -36,6 +36,13 @@ pub struct Options {
     pub memory_mib: u64,
     /// The fewest processors that a guest gets.
     pub cpus: u64,
+    // The next two are written only if they are set, since earlier releases reject them.
+    /// The most memory that a resize may add to what a guest has booted with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_added_memory_mib: Option<u64>,
+    /// The most processors that a resize may give a guest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_cpus: Option<u64>,
     /// How long the guest may take to become ready.
     pub boot_timeout_seconds: u64,
     /// The directory in which to save each pod's whole console.
@@ -68,6 +75,8 @@ impl Default for Options {
             accel: Accelerator::Kvm,
             memory_mib: 512,
             cpus: 1,
+            max_added_memory_mib: None,
+            max_cpus: None,
             boot_timeout_seconds: 60,
             console_dir: None,
             qemu: first_installed([&usual_qemu, QEMU_ON_RHEL]),

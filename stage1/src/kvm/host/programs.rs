@@ -13,7 +13,6 @@ use linux::sys::process::{self, Forked, SETUP_FAILED, Spawn};
 use linux::{mounts, paths};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Pid, Uid, setgroups, setresgid, setresuid};
-use protocol::Pod;
 use protocol::error::warn;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::mount::{MountPropagationFlags, mount_change};
@@ -21,15 +20,14 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use super::jail::{INITRAMFS, Jail, KERNEL};
 use super::network::Network;
 use super::options::Options;
+use super::size::Sizes;
 use super::{file_server, qemu};
 
 const NOBODY: u32 = 65534;
 /// QEMU's user ID is this plus the supervisor's PID, so no other process has it. Neither systemd
 /// nor kubelet uses this range.
 const FIRST_QEMU_ID: u32 = 0x7f00_0000;
-/// The memory that the guest's kernel and init need, beyond what the apps may use. Another 64th of
-/// the apps' memory is added for page tables.
-const KERNEL_MIB: u64 = 128;
+
 /// What QEMU and the file server both run with.
 pub struct VmmEnvironment<'a> {
     pub cgroup: &'a Cgroup,
@@ -60,23 +58,24 @@ pub fn start_file_server(
     Ok((pid, connection))
 }
 
-/// Starts QEMU in `jail`. `files` is connected to the file server, and `serial` to the supervisor.
+/// Starts QEMU in `jail`. `files` is connected to the file server, and `serial` and `monitor` to
+/// the supervisor.
 pub fn start_qemu(
     environment: &VmmEnvironment<'_>,
     options: &Options,
     jail: &Jail,
-    pod: &Pod,
+    sizes: Sizes,
     network: &Network,
-    [files, serial]: [&UnixStream; 2],
+    [files, serial, monitor]: [&UnixStream; 3],
 ) -> Result<Pid> {
     let machine = qemu::Machine {
-        memory_mib: guest_memory_mib(environment.cgroup, options, pod),
-        cpus: pod.millicpus.div_ceil(1000).max(options.cpus),
+        sizes,
         kernel: format!("/{KERNEL}"),
         initramfs: format!("/{INITRAMFS}"),
         init: jail.init,
         console: environment.console,
         serial,
+        monitor,
         files,
         interfaces: &network.interfaces,
         taps: &network.taps,
@@ -87,6 +86,7 @@ pub fn start_qemu(
     inherited.extend([
         environment.console.as_fd(),
         serial.as_fd(),
+        monitor.as_fd(),
         files.as_fd(),
         jail.as_fd(),
     ]);
@@ -105,26 +105,6 @@ pub fn qemu_user() -> u32 {
         NOBODY
     } else {
         FIRST_QEMU_ID + std::process::id()
-    }
-}
-
-fn guest_memory_mib(cgroup: &Cgroup, options: &Options, pod: &Pod) -> u64 {
-    // The pod's limit is the sum over those apps that have one. kubelet limits the pod's cgroup
-    // only if all of them do.
-    let kubelet_cgroup = cgroup.parent().parent();
-    let all_apps_are_limited = kubelet_cgroup
-        .memory_usage()
-        .is_ok_and(|memory| memory.limit.is_some());
-
-    let limit = pod.memory_limit >> 20;
-    if limit == 0 {
-        return options.memory_mib;
-    }
-    let needed = limit + KERNEL_MIB + limit / 64;
-    if all_apps_are_limited {
-        needed
-    } else {
-        needed.max(options.memory_mib)
     }
 }
 

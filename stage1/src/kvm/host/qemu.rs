@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use super::options::{Accelerator, Options};
+use super::size::Sizes;
 use crate::kvm::guest::SHARE_TAG;
 use crate::kvm::messages::Interface;
 
@@ -13,12 +14,16 @@ use crate::kvm::messages::Interface;
 /// - `cryptomgr.notests` skips the ciphers' self-tests, which take a seventh of a boot.
 /// - `percpu_alloc=page` keeps per-CPU memory out of huge pages, since accounting for one of those
 ///   takes 4 MiB.
-const CMDLINE: &str = "quiet panic=-1 cryptomgr.notests percpu_alloc=page";
+/// - `swiotlb=noforce` saves the 64 MiB of bounce buffers that a kernel sets aside if it may get
+///   memory above 4 GiB. No virtio device needs them.
+const CMDLINE: &str = "quiet panic=-1 cryptomgr.notests percpu_alloc=page swiotlb=noforce";
+
+/// The ID of the device that memory is plugged into.
+pub const ADDED_MEMORY: &str = "added-memory";
 
 /// What differs from one of a flavour's machines to the next. QEMU must inherit the descriptors.
 pub struct Machine<'a> {
-    pub memory_mib: u64,
-    pub cpus: u64,
+    pub sizes: Sizes,
     /// The path at which QEMU finds the kernel.
     pub kernel: String,
     /// The path at which QEMU finds the initramfs.
@@ -29,6 +34,8 @@ pub struct Machine<'a> {
     pub console: &'a UnixStream,
     /// The connection to the supervisor.
     pub serial: &'a UnixStream,
+    /// The connection on which the supervisor sends commands to QEMU itself.
+    pub monitor: &'a UnixStream,
     /// The connection to the file server.
     pub files: &'a UnixStream,
     pub interfaces: &'a [Interface],
@@ -38,9 +45,8 @@ pub struct Machine<'a> {
 
 /// Returns the arguments with which QEMU runs `machine`.
 pub fn arguments(options: &Options, machine: &Machine<'_>) -> Vec<String> {
-    let Machine {
-        memory_mib, cpus, ..
-    } = machine;
+    let Sizes { boot, max, .. } = machine.sizes;
+    let memory_mib = boot.memory_mib;
     let (board, console, emulated_cpu) = if cfg!(target_arch = "x86_64") {
         // Hide the fast string instructions. A guest would copy with them, and they are emulated
         // byte by byte.
@@ -60,19 +66,32 @@ pub fn arguments(options: &Options, machine: &Machine<'_>) -> Vec<String> {
     };
 
     let mut words = format!(
-        "-machine {board},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} \
-         -m {memory_mib}M -object memory-backend-memfd,id=memory,size={memory_mib}M,share=on \
+        "-machine {board},memory-backend=memory -accel {accel} -cpu {cpu} \
+         -smp {},maxcpus={} -m {memory_mib}M,maxmem={}M \
+         -object memory-backend-memfd,id=memory,size={memory_mib}M,share=on \
          -nodefaults -no-user-config -no-reboot -display none \
          -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
          -chardev socket,id=console,fd={} -serial chardev:console \
+         -chardev socket,id=monitor,fd={} -mon chardev=monitor,mode=control \
          -chardev socket,id=serial,fd={} -device virtio-serial-pci,max_ports=2 \
          -device virtserialport,chardev=serial \
          -chardev socket,id=files,fd={} -device vhost-user-fs-pci,chardev=files,tag={SHARE_TAG} \
          -device virtio-balloon-pci,free-page-reporting=on",
+        boot.cpus,
+        max.cpus,
+        max.memory_mib,
         machine.console.as_raw_fd(),
+        machine.monitor.as_raw_fd(),
         machine.serial.as_raw_fd(),
         machine.files.as_raw_fd(),
     );
+    if max.memory_mib > memory_mib {
+        words += &format!(
+            " -object memory-backend-memfd,id=spare,size={}M,share=on \
+             -device virtio-mem-pci,id={ADDED_MEMORY},memdev=spare",
+            max.memory_mib - memory_mib
+        );
+    }
     for (index, (interface, tap)) in machine.interfaces.iter().zip(machine.taps).enumerate() {
         let mac = interface
             .mac

@@ -17,6 +17,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::jail::{INITRAMFS, Jail, KERNEL};
 use super::options::Options;
+use super::size::Sizes;
 use super::{file_server, programs, qemu};
 use crate::kvm::messages::Interface;
 
@@ -54,14 +55,15 @@ fn try_qemu(options: &Options, jail: &Jail, files: UnixStream) -> Result<()> {
 
     let (console, _console_end) = UnixStream::pair()?;
     let (serial, _serial_end) = UnixStream::pair()?;
+    let (monitor, _monitor_end) = UnixStream::pair()?;
     let machine = qemu::Machine {
-        memory_mib: options.memory_mib,
-        cpus: options.cpus,
+        sizes: Sizes::without_limits(options),
         kernel: format!("/{KERNEL}"),
         initramfs: format!("/{INITRAMFS}"),
         init: jail.init,
         console: &console,
         serial: &serial,
+        monitor: &monitor,
         files: &files,
         interfaces: &[interface],
         taps: &taps,
@@ -71,6 +73,7 @@ fn try_qemu(options: &Options, jail: &Jail, files: UnixStream) -> Result<()> {
     let inherited = [
         console.as_fd(),
         serial.as_fd(),
+        monitor.as_fd(),
         files.as_fd(),
         taps[0].as_fd(),
     ];
