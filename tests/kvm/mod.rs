@@ -5,8 +5,10 @@ mod acceleration;
 mod apps;
 mod isolation;
 mod networking;
+mod postgresql;
 mod requests;
 mod resizing;
+mod volumes;
 
 use lab::api::*;
 use lab::client::Pod;

@@ -11,6 +11,10 @@ use anyhow::{Context, Result};
 pub struct Entry {
     /// The kernel's ID for the mount.
     pub id: u64,
+    /// The filesystem's device number, such as `8:1`.
+    pub device: String,
+    /// The path in the filesystem of what is mounted.
+    pub root: PathBuf,
     /// Where it is mounted, as seen from this process's root.
     pub point: PathBuf,
     /// The filesystem's type, such as `ext4`.
@@ -37,7 +41,9 @@ fn parse(line: &[u8]) -> Option<Entry> {
     let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
     let mut fields = line.split(|byte| *byte == b' ');
     let id = text(fields.next()?).parse().ok()?;
-    let point = unescape(fields.nth(3)?);
+    let device = text(fields.nth(1)?);
+    let root = unescape(fields.next()?);
+    let point = unescape(fields.next()?);
     let propagation = fields
         .by_ref()
         .skip(1)
@@ -46,6 +52,8 @@ fn parse(line: &[u8]) -> Option<Entry> {
         .collect();
     Some(Entry {
         id,
+        device,
+        root,
         point,
         propagation,
         filesystem: text(fields.next()?),
@@ -78,6 +86,8 @@ mod tests {
             entry,
             Entry {
                 id: 36,
+                device: "98:0".into(),
+                root: "/".into(),
                 point: r"/my disk/a\b".into(),
                 filesystem: "ext4".into(),
                 propagation

@@ -2,6 +2,8 @@
 //! the supervisor.
 
 mod boot;
+mod bundles;
+mod memory_volumes;
 pub mod modprobe;
 pub mod modules;
 mod network;
@@ -16,15 +18,14 @@ use anyhow::{Context, Result, bail};
 use linux::cgroup::{Cgroup, mounted_hierarchies};
 use linux::poller::{Interest, Poller};
 use protocol::error::warn;
-use protocol::{App, Empty, Exec, Failure, Pod, error_with_code};
-use rustix::mount::{UnmountFlags, unmount};
+use protocol::{Empty, Exec, Failure, Pod, error_with_code};
 
 use self::size::Resizer;
 use super::serial::{COUNTER_FILES, Serial};
 use crate::engine::{Engine, Event, Stream, Task};
 use crate::kvm::messages::guest_event::Kind as EventKind;
 use crate::kvm::messages::guest_request::Kind as RequestKind;
-use crate::kvm::messages::{Boot, Counters, Exit, GuestEvent, GuestRequest};
+use crate::kvm::messages::{Boot, Counters, Exit, GuestEvent, GuestRequest, Start};
 use crate::ns::NsEngine;
 
 /// Where the host's share is mounted. It has a bundle for each app, named by its ID.
@@ -182,7 +183,7 @@ impl Guest {
             return Ok(());
         };
         let started = match kind {
-            RequestKind::Start(app) => self.start_app(app, request.other_task),
+            RequestKind::Start(start) => self.start_app(start, request.other_task),
             RequestKind::Exec(exec) => self.start_exec(&exec, request.other_task),
             RequestKind::Dial(port) => self.start_dial(port.try_into()?),
             RequestKind::LimitCommandOutput(max_length) => {
@@ -215,17 +216,30 @@ impl Guest {
     }
 
     /// Starts an app in the PID namespace of the task `target_number`, unless that is 0.
-    fn start_app(&mut self, app: App, target_number: u64) -> Result<EngineTask> {
+    fn start_app(&mut self, start: Start, target_number: u64) -> Result<EngineTask> {
+        let id = start
+            .app
+            .as_ref()
+            .map(|app| app.id.clone())
+            .unwrap_or_default();
+        let started = self.launch(start, target_number);
+        if started.is_err() {
+            bundles::release(&id);
+        }
+        Ok(EngineTask {
+            task: started?,
+            app_id: Some(id),
+        })
+    }
+
+    fn launch(&mut self, start: Start, target_number: u64) -> Result<Task> {
+        let app = bundles::complete(start)?;
         let pid_target = self.engine_task(target_number);
         if target_number != 0 && pid_target.is_none() {
             return Err(not_running())
                 .with_context(|| format!("join the PID namespace of app {}", app.pid_target));
         }
-        let task = self.engine.start(app.clone(), pid_target)?;
-        Ok(EngineTask {
-            task,
-            app_id: Some(app.id),
-        })
+        self.engine.start(app, pid_target)
     }
 
     fn start_exec(&mut self, exec: &Exec, app_number: u64) -> Result<EngineTask> {
@@ -289,7 +303,7 @@ impl Guest {
                 if let Some(local) = self.tasks.remove(&number)
                     && let Some(app_id) = local.app_id
                 {
-                    release_bundle(&app_id);
+                    bundles::release(&app_id);
                 }
             }
             _ => {}
@@ -354,17 +368,4 @@ fn translate_event(event: Event, buffer: &[u8]) -> Result<(Task, EventKind)> {
         }
         Event::PodBroken => bail!("the pod's init was killed"),
     })
-}
-
-/// Unmounts an app's bundle and drops the cached names. The host's file server keeps a volume busy
-/// for as long as the guest has any of its names cached.
-fn release_bundle(app_id: &str) {
-    let _ = unmount(Path::new(SHARE).join(app_id), UnmountFlags::DETACH);
-    // Writing 2 drops names and inodes. Writing 4 first keeps the kernel from logging that.
-    for command in ["4", "2"] {
-        let written = std::fs::write("/proc/sys/vm/drop_caches", command);
-        if let Err(error) = written.context("drop the caches") {
-            warn(&error);
-        }
-    }
 }

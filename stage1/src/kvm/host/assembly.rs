@@ -5,11 +5,13 @@ use std::time::Instant;
 use anyhow::Result;
 use linux::poller::Interest;
 use nix::unistd::Pid;
+use prost::Message;
 use protocol::{App, Code, Failure};
 
 use super::{KvmEngine, share};
 use crate::engine::{Event, START_TIMEOUT, Task};
 use crate::kvm::messages::guest_request::Kind as RequestKind;
+use crate::kvm::messages::{MemoryVolume, Start};
 use crate::ns::confine::report::{self, Report, Reports};
 
 /// An app whose root a helper is still assembling. The guest does not know of it yet.
@@ -20,6 +22,7 @@ pub struct Assembly {
     reports: Reports,
     /// What the helper last said that it was doing.
     step: String,
+    memory_volumes: Vec<MemoryVolume>,
     pub deadline: Instant,
 }
 
@@ -38,6 +41,7 @@ impl KvmEngine {
             helper,
             reports,
             step: "assemble the root filesystem".into(),
+            memory_volumes: Vec::new(),
             deadline: Instant::now() + START_TIMEOUT,
         };
         self.assembling.insert(task, assembly);
@@ -64,6 +68,10 @@ impl KvmEngine {
         match assembly.reports.next() {
             Ok(None) => {}
             Ok(Some(Report::Step(step))) => assembly.step = step,
+            Ok(Some(Report::MemoryVolume(bytes))) => match MemoryVolume::decode(&bytes[..]) {
+                Ok(volume) => assembly.memory_volumes.push(volume),
+                Err(error) => self.cancel_assembly(task, Code::Unknown, &error.to_string()),
+            },
             Ok(Some(Report::Pid(_))) => self.start_in_guest(task),
             Ok(Some(Report::Failure(failure))) => self.fail_assembly(task, failure),
             _ => self.cancel_assembly(
@@ -80,6 +88,7 @@ impl KvmEngine {
             app,
             pid_target,
             reports,
+            memory_volumes,
             ..
         }) = self.assembling.remove(&task)
         else {
@@ -87,7 +96,11 @@ impl KvmEngine {
         };
         self.poller.forget(&reports);
         self.guest_tasks.add(task, Some(app.id.clone()));
-        self.send_with_target(task, pid_target, RequestKind::Start(share::for_guest(app)));
+        let start = Start {
+            app: Some(share::for_guest(app)),
+            memory_volumes,
+        };
+        self.send_with_target(task, pid_target, RequestKind::Start(start));
     }
 
     /// Fails `task` if it is still being assembled, with an error that names the current step.

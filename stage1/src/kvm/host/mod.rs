@@ -12,6 +12,7 @@ mod guest_tasks;
 mod hardware;
 mod initramfs;
 mod jail;
+mod memory_volumes;
 mod monitor;
 mod network;
 mod options;

@@ -18,10 +18,12 @@ use linux::sys::process::{self, Forked, Spawn};
 use linux::{inode, mount_table};
 use nix::unistd::Pid;
 use oci_spec::runtime::{LinuxResources, Mount, Root, Spec};
+use prost::Message;
 use protocol::error::{OrAbsent, warn};
 use protocol::{App, bundle, oci, source};
 use rustix::fs::{AtFlags, symlinkat, unlinkat};
 
+use super::memory_volumes;
 use crate::assemble::{self, PodMountNamespace, RootDevices, Tree, assemble, may_use_any_device};
 use crate::kvm::guest::{SHARE, modprobe};
 use crate::ns::confine::report::Reporter;
@@ -65,7 +67,15 @@ impl Share {
         forked.close_descriptors_except(&[self.pod_mounts.as_fd(), reporter.as_fd()])?;
         let spec = oci::load(app)?;
         let host_mounts = mount_table::read()?;
-        let tree = assemble(
+        let mut in_memory = Vec::new();
+        for (index, mount) in oci::mounts(&spec).iter().enumerate() {
+            reporter.step(&format!(
+                "find the volume for {}",
+                mount.destination().display()
+            ));
+            in_memory.extend(memory_volumes::describe(index, mount, &host_mounts)?);
+        }
+        let mut tree = assemble(
             app,
             &spec,
             &self.pod_mounts,
@@ -73,6 +83,10 @@ impl Share {
             RootDevices::Denied,
             |step| reporter.step(step),
         )?;
+        for volume in in_memory {
+            tree.volumes[usize::try_from(volume.mount_index)?] = None;
+            reporter.memory_volume(&volume.encode_to_vec())?;
+        }
         publish(app, spec, tree, self.modules.as_deref(), &host_mounts)
             .context("share the app's files with the guest")
     }

@@ -23,6 +23,7 @@ const TERMINAL: u8 = 3;
 const FAILURE: u8 = 4;
 const NAMESPACE: u8 = 5;
 const LISTENER: u8 = 6;
+const MEMORY_VOLUME: u8 = 7;
 
 /// The longest text in a report. It fits two paths of the greatest length, and words around them.
 const MAX_TEXT: usize = 9000;
@@ -39,6 +40,8 @@ pub enum Report {
     Namespace(OwnedFd),
     /// The listener for the process's seccomp notifications.
     Listener(OwnedFd),
+    /// The encoded description of a volume that the app's guest must provide.
+    MemoryVolume(Vec<u8>),
     Failure(Failure),
     /// Every sender has closed the socket.
     End,
@@ -93,6 +96,11 @@ impl Reporter {
     /// Sends [`Report::Listener`].
     pub fn listener(&self, listener: BorrowedFd<'_>) -> io::Result<()> {
         self.send(LISTENER, &[], &[listener])
+    }
+
+    /// Sends [`Report::MemoryVolume`].
+    pub fn memory_volume(&self, description: &[u8]) -> io::Result<()> {
+        self.send(MEMORY_VOLUME, description, &[])
     }
 
     fn send(&self, tag: u8, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -156,6 +164,7 @@ impl Reports {
             ([TERMINAL], Some(master)) => Report::Terminal(master),
             ([NAMESPACE], Some(namespace)) => Report::Namespace(namespace),
             ([LISTENER], Some(listener)) => Report::Listener(listener),
+            ([MEMORY_VOLUME, body @ ..], _) => Report::MemoryVolume(body.into()),
             ([FAILURE, body @ ..], _) => Report::Failure(Failure::decode(body)?),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         };
