@@ -1,6 +1,8 @@
 //! Checks a request against the pod's flavour, and adapts the request to it. An error names what
 //! the flavour cannot do.
 
+use std::os::unix::fs::FileTypeExt;
+
 use anyhow::Result;
 use protocol::bail_with_code;
 
@@ -95,8 +97,16 @@ fn check_host_access(app: &AppConfig, flavour: &FlavourInfo) -> Result<()> {
         "the host's cgroup namespace",
     )?;
 
-    let host_paths = app.devices.iter().map(|device| device.host_path.clone());
-    for name in host_paths.chain(cdi::device_names(app)) {
+    // A guest can get a block device as a disk, if its supervisor has the capability.
+    let mut host_paths: Vec<_> = app
+        .devices
+        .iter()
+        .map(|device| device.host_path.clone())
+        .collect();
+    if !flavour.has(Feature::HostKernel) {
+        host_paths.retain(|path| !is_block_device(path));
+    }
+    for name in host_paths.into_iter().chain(cdi::device_names(app)) {
         flavour.require(
             Feature::HostKernel,
             true,
@@ -109,6 +119,10 @@ fn check_host_access(app: &AppConfig, flavour: &FlavourInfo) -> Result<()> {
 
     let wants_selinux = security.selinux != SeLinuxOptions::default();
     flavour.require(Feature::HostKernel, wants_selinux, "an SELinux label")
+}
+
+fn is_block_device(path: &str) -> bool {
+    std::fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_block_device())
 }
 
 fn check_volume(volume: &Volume, flavour: &FlavourInfo) -> Result<()> {

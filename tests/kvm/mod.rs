@@ -3,6 +3,7 @@
 
 mod acceleration;
 mod apps;
+mod disks;
 mod isolation;
 mod networking;
 mod postgresql;

@@ -1,6 +1,7 @@
 //! The last stage of building a bundle, which derives the start message and the reported identity
 //! from the final spec.
 
+mod disks;
 mod needs;
 mod settings;
 
@@ -52,9 +53,11 @@ pub fn start_message(
         sysctls: sysctl::for_app(spec, pod)?,
         ..App::default()
     };
-    // A guest has cgroups of its own.
+    // A guest has cgroups and device numbers of its own.
     if request.uses_host_kernel() {
         start.cgroup = request.cgroup.into();
+    } else {
+        start.disks = disks::list(app, spec)?;
     }
     if let Some(filter) = seccomp_filter(builder, spec, extras.seccomp.as_deref())? {
         start.seccomp = filter.program;

@@ -23,6 +23,7 @@ pub fn list(spec: &Spec, start: &App) -> Vec<String> {
         (capability::PIDS_LIMIT, limits_pids),
         (capability::SCHEDULING, sets_scheduling(spec)),
         (capability::APP_SYSCTLS, !start.sysctls.is_empty()),
+        (capability::DISKS, !start.disks.is_empty()),
     ] {
         if is_needed {
             needs.push(name.into());

@@ -103,6 +103,10 @@ fn archive_modules(kernel: &Kernel) -> Result<cpio::Archive> {
             guest_modules::MEMORY,
             kernel.later_modules(&["virtio_mem"])?,
         ),
+        (
+            guest_modules::DISKS,
+            kernel.later_modules(&["virtio_scsi", "sd_mod"])?,
+        ),
     ] {
         for (index, (name, content)) in modules.iter().enumerate() {
             archive.add(&format!("{dir}/{index:03}-{name}"), content);

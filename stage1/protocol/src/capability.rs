@@ -29,6 +29,8 @@ pub const SCHEDULING: &str = "scheduling";
 pub const APP_SYSCTLS: &str = "app-sysctls";
 /// The stage1 answers `Request.resize_pod`.
 pub const RESIZE_POD: &str = "resize-pod";
+/// The stage1 honours `App.disks`.
+pub const DISKS: &str = "disks";
 
 /// Every capability that this release knows.
 pub const ALL: &[&str] = &[
@@ -41,6 +43,7 @@ pub const ALL: &[&str] = &[
     SCHEDULING,
     APP_SYSCTLS,
     RESIZE_POD,
+    DISKS,
 ];
 
 /// Fails, naming the capability, if one of `needed` is not among those that a pod's supervisor has

@@ -74,7 +74,7 @@ impl Launch {
                 Report::Step(step) => self.step = step,
                 Report::Terminal(master) => self.terminal = Some(master),
                 Report::Listener(listener) => context.notifiers.add(listener, &context.poller),
-                Report::Namespace(_) | Report::MemoryVolume(_) => {}
+                Report::Namespace(_) | Report::MemoryVolume(_) | Report::Disk(_) => {}
                 Report::Pid(pid) => self.claim(pid, context),
                 Report::Failure(failure) => break failure,
                 Report::End => {

@@ -13,15 +13,16 @@ use protocol::error::warn;
 use protocol::{App, bundle, oci};
 use rustix::mount::{UnmountFlags, unmount};
 
+use super::disks::Disks;
 use super::{SHARE, memory_volumes};
 use crate::kvm::messages::{MemoryVolume, Start};
 
 const OWN_BUNDLES: &str = "/bundles";
 
 /// Returns the app to give the engine. Call [`release`] even if this fails.
-pub fn complete(start: Start) -> Result<App> {
+pub fn complete(start: Start, disks: &mut Disks) -> Result<App> {
     let mut app = start.app.unwrap_or_default();
-    if start.memory_volumes.is_empty() {
+    if start.memory_volumes.is_empty() && start.disks.is_empty() {
         return Ok(app);
     }
 
@@ -30,6 +31,7 @@ pub fn complete(start: Start) -> Result<App> {
     for volume in &start.memory_volumes {
         add_memory_volume(&mut spec, volume, &dir)?;
     }
+    disks.add(&app.id, &start.disks, &mut spec, &dir)?;
     fs::write(dir.join(bundle::CONFIG), serde_json::to_vec(&spec)?)
         .context("write the app's spec in the guest")?;
     app.bundle = dir.to_string_lossy().into_owned();
@@ -69,9 +71,11 @@ fn add_memory_volume(spec: &mut Spec, volume: &MemoryVolume, dir: &Path) -> Resu
     Ok(())
 }
 
-/// Unmounts an app's bundles and drops the cached names. The host's file server keeps a volume busy
-/// for as long as the guest has any of its names cached.
-pub fn release(app_id: &str) {
+/// Lets go of an app's disks and bundles, and drops the cached names. The host's file server keeps a
+/// volume busy for as long as the guest has any of its names cached.
+pub fn release(app_id: &str, disks: &mut Disks) {
+    disks.release(app_id);
+
     // Most apps have no bundle of the guest's own.
     let own = Path::new(OWN_BUNDLES).join(app_id);
     let _ = unmount(&own, UnmountFlags::DETACH);

@@ -3,6 +3,7 @@
 
 mod boot;
 mod bundles;
+mod disks;
 mod memory_volumes;
 pub mod modprobe;
 pub mod modules;
@@ -20,6 +21,7 @@ use linux::poller::{Interest, Poller};
 use protocol::error::warn;
 use protocol::{Empty, Exec, Failure, Pod, error_with_code};
 
+use self::disks::Disks;
 use self::size::Resizer;
 use super::serial::{COUNTER_FILES, Serial};
 use crate::engine::{Engine, Event, Stream, Task};
@@ -47,6 +49,7 @@ struct Guest {
     cgroup: Cgroup,
     serial: Serial,
     resizer: Resizer,
+    disks: Disks,
     /// The tasks that have not ended, by the supervisor's numbers for them.
     tasks: BTreeMap<u64, EngineTask>,
 }
@@ -85,6 +88,7 @@ pub fn run() -> Result<Infallible> {
         cgroup,
         serial,
         resizer: Resizer::default(),
+        disks: Disks::default(),
         tasks: BTreeMap::new(),
     }
     .serve(&poller, &mut buffer)
@@ -224,7 +228,7 @@ impl Guest {
             .unwrap_or_default();
         let started = self.launch(start, target_number);
         if started.is_err() {
-            bundles::release(&id);
+            bundles::release(&id, &mut self.disks);
         }
         Ok(EngineTask {
             task: started?,
@@ -233,7 +237,7 @@ impl Guest {
     }
 
     fn launch(&mut self, start: Start, target_number: u64) -> Result<Task> {
-        let app = bundles::complete(start)?;
+        let app = bundles::complete(start, &mut self.disks)?;
         let pid_target = self.engine_task(target_number);
         if target_number != 0 && pid_target.is_none() {
             return Err(not_running())
@@ -303,7 +307,7 @@ impl Guest {
                 if let Some(local) = self.tasks.remove(&number)
                     && let Some(app_id) = local.app_id
                 {
-                    bundles::release(&app_id);
+                    bundles::release(&app_id, &mut self.disks);
                 }
             }
             _ => {}

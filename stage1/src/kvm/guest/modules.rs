@@ -12,6 +12,8 @@ use rustix::io::Errno;
 pub const AT_BOOT: &str = "modules";
 /// The modules that a guest loads when it is first given more memory.
 pub const MEMORY: &str = "memory-modules";
+/// The modules that a guest loads when it is first given a disk.
+pub const DISKS: &str = "disk-modules";
 
 /// Loads a set of modules, and deletes their files.
 pub(super) fn load(set: &str) -> Result<()> {

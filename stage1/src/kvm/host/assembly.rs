@@ -1,8 +1,9 @@
 //! Follows the helper that assembles an app's root on the host, and then hands the app to the guest.
 
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use linux::poller::Interest;
 use nix::unistd::Pid;
 use prost::Message;
@@ -11,7 +12,7 @@ use protocol::{App, Code, Failure};
 use super::{KvmEngine, share};
 use crate::engine::{Event, START_TIMEOUT, Task};
 use crate::kvm::messages::guest_request::Kind as RequestKind;
-use crate::kvm::messages::{MemoryVolume, Start};
+use crate::kvm::messages::{AttachedDisk, MemoryVolume, Start};
 use crate::ns::confine::report::{self, Report, Reports};
 
 /// An app whose root a helper is still assembling. The guest does not know of it yet.
@@ -23,6 +24,7 @@ pub struct Assembly {
     /// What the helper last said that it was doing.
     step: String,
     memory_volumes: Vec<MemoryVolume>,
+    disks: Vec<AttachedDisk>,
     pub deadline: Instant,
 }
 
@@ -42,6 +44,7 @@ impl KvmEngine {
             reports,
             step: "assemble the root filesystem".into(),
             memory_volumes: Vec::new(),
+            disks: Vec::new(),
             deadline: Instant::now() + START_TIMEOUT,
         };
         self.assembling.insert(task, assembly);
@@ -72,6 +75,11 @@ impl KvmEngine {
                 Ok(volume) => assembly.memory_volumes.push(volume),
                 Err(error) => self.cancel_assembly(task, Code::Unknown, &error.to_string()),
             },
+            Ok(Some(Report::Disk(device))) => {
+                if let Err(error) = self.attach_next_disk(task, &device) {
+                    self.fail_assembly(task, Failure::from_error(&error));
+                }
+            }
             Ok(Some(Report::Pid(_))) => self.start_in_guest(task),
             Ok(Some(Report::Failure(failure))) => self.fail_assembly(task, failure),
             _ => self.cancel_assembly(
@@ -82,6 +90,22 @@ impl KvmEngine {
         }
     }
 
+    /// Plugs in a device that the helper has opened. It sends them in the order of `App.disks`.
+    fn attach_next_disk(&mut self, task: Task, device: &OwnedFd) -> Result<()> {
+        let Some(Assembly { app, disks, .. }) = self.assembling.get_mut(&task) else {
+            return Ok(());
+        };
+        let disk = app
+            .disks
+            .get(disks.len())
+            .context("the helper has opened too many devices")?;
+        let attached = self.disks.attach(&mut self.monitor, &app.id, disk, device);
+        disks.push(
+            attached.with_context(|| format!("give the guest the device {}", disk.host_path))?,
+        );
+        Ok(())
+    }
+
     /// Asks the guest to start an app whose root has been assembled.
     fn start_in_guest(&mut self, task: Task) {
         let Some(Assembly {
@@ -89,6 +113,7 @@ impl KvmEngine {
             pid_target,
             reports,
             memory_volumes,
+            disks,
             ..
         }) = self.assembling.remove(&task)
         else {
@@ -99,6 +124,7 @@ impl KvmEngine {
         let start = Start {
             app: Some(share::for_guest(app)),
             memory_volumes,
+            disks,
         };
         self.send_with_target(task, pid_target, RequestKind::Start(start));
     }
@@ -125,6 +151,7 @@ impl KvmEngine {
         self.poller.forget(&reports);
         self.children.kill(helper);
         self.share.remove(&app.id);
+        self.disks.release(&mut self.monitor, &app.id);
         self.events.push_back(Event::Failed(task, failure));
     }
 }

@@ -11,6 +11,7 @@ use linux::poller::{Interest, Poller};
 use protocol::{Pod, bail_with_code};
 
 use super::console::Console;
+use super::disks::Disks;
 use super::guest_tasks::{self, GuestTasks};
 use super::jail::Jail;
 use super::monitor::Monitor;
@@ -60,6 +61,7 @@ impl KvmEngine {
             console,
             monitor,
             resizes: Resizes::new(sizes),
+            disks: Disks::default(),
             share,
             counters_dir: pod.counters_dir.clone().into(),
             assembling: BTreeMap::new(),

@@ -35,6 +35,7 @@ impl KvmEngine {
             ALARM => {
                 self.cancel_overdue_assemblies();
                 self.advance_resize();
+                self.disks.close_unplugged(&mut self.monitor);
             }
             task => self.handle_helper_report(Task(task)),
         }
@@ -102,6 +103,7 @@ impl KvmEngine {
                 Some(ValidatedEvent::Event(event, ended_app)) => {
                     if let Some(id) = ended_app {
                         self.share.remove(&id);
+                        self.disks.release(&mut self.monitor, &id);
                         let _ = fs::remove_dir_all(self.counters_dir.join(id));
                     }
                     return Ok(Some(event));

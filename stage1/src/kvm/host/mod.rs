@@ -6,6 +6,7 @@
 mod assembly;
 mod boot;
 mod console;
+mod disks;
 mod events;
 mod file_server;
 mod guest_tasks;
@@ -36,6 +37,7 @@ use protocol::{App, Empty, Exec, PodSize, TerminalSize, bail_with_code};
 
 use self::assembly::Assembly;
 use self::console::Console;
+use self::disks::Disks;
 pub use self::guest_tasks::{GuestTasks, ValidatedEvent};
 use self::monitor::Monitor;
 use self::resize::Resizes;
@@ -73,6 +75,7 @@ pub struct KvmEngine {
     console: Console,
     monitor: Monitor,
     resizes: Resizes,
+    disks: Disks,
     share: Share,
     counters_dir: PathBuf,
     assembling: BTreeMap<Task, Assembly>,
@@ -224,7 +227,12 @@ impl Engine for KvmEngine {
         );
 
         let deadlines = self.assembling.values().map(|assembly| assembly.deadline);
-        self.alarm.set(deadlines.chain(self.resizes.due()).min())?;
+        self.alarm.set(
+            deadlines
+                .chain(self.resizes.due())
+                .chain(self.disks.due())
+                .min(),
+        )?;
         Ok(event)
     }
 }

@@ -1,12 +1,14 @@
 //! Sends commands to QEMU, in its protocol QMP. A guest may have taken QEMU over, so each answer is
 //! limited in size and in time.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 
 /// QEMU answers without the guest's help, but it shares the pod's CPU limit.
@@ -36,13 +38,25 @@ impl Monitor {
 
     /// Runs a command, and blocks until QEMU has answered.
     pub fn run(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        self.run_with(command, arguments, &[])
+    }
+
+    /// Does the same for a command that takes a descriptor.
+    pub fn run_with(
+        &mut self,
+        command: &str,
+        arguments: Value,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<Value> {
         let action = || format!("have QEMU run {command}");
         // Most pods never need the monitor, so their start does not wait for this greeting.
         if self.last_id == 0 {
-            self.send("qmp_capabilities", json!({}))
+            self.send("qmp_capabilities", json!({}), &[])
                 .with_context(action)?;
+            self.await_answer().with_context(action)?;
         }
-        self.send(command, arguments).with_context(action)?;
+        self.send(command, arguments, descriptors)
+            .with_context(action)?;
         self.await_answer().with_context(action)
     }
 
@@ -54,10 +68,28 @@ impl Monitor {
         is_open
     }
 
-    fn send(&mut self, command: &str, arguments: Value) -> Result<()> {
+    fn send(
+        &mut self,
+        command: &str,
+        arguments: Value,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<()> {
         self.last_id += 1;
         let message = json!({"execute": command, "arguments": arguments, "id": self.last_id});
-        Ok(self.socket.write_all(message.to_string().as_bytes())?)
+        let bytes = message.to_string().into_bytes();
+
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(descriptors));
+        }
+        let sent = sendmsg(
+            &self.socket,
+            &[IoSlice::new(&bytes)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
+        Ok(self.socket.write_all(&bytes[sent..])?)
     }
 
     fn await_answer(&mut self) -> Result<Value> {

@@ -20,6 +20,8 @@ const CMDLINE: &str = "quiet panic=-1 cryptomgr.notests percpu_alloc=page swiotl
 
 /// The ID of the device that memory is plugged into.
 pub const ADDED_MEMORY: &str = "added-memory";
+/// The ID of the SCSI controller that disks are plugged into.
+pub const DISK_CONTROLLER: &str = "disks";
 
 /// What differs from one of a flavour's machines to the next. QEMU must inherit the descriptors.
 pub struct Machine<'a> {
@@ -65,6 +67,7 @@ pub fn arguments(options: &Options, machine: &Machine<'_>) -> Vec<String> {
         ("tcg,tb-size=16", emulated_cpu)
     };
 
+    // `-boot strict=on` keeps the firmware from searching the controller for a disk to boot from.
     let mut words = format!(
         "-machine {board},memory-backend=memory -accel {accel} -cpu {cpu} \
          -smp {},maxcpus={} -m {memory_mib}M,maxmem={}M \
@@ -76,6 +79,7 @@ pub fn arguments(options: &Options, machine: &Machine<'_>) -> Vec<String> {
          -chardev socket,id=serial,fd={} -device virtio-serial-pci,max_ports=2 \
          -device virtserialport,chardev=serial \
          -chardev socket,id=files,fd={} -device vhost-user-fs-pci,chardev=files,tag={SHARE_TAG} \
+         -device virtio-scsi-pci,id={DISK_CONTROLLER},num_queues=1,hotplug=off -boot strict=on \
          -device virtio-balloon-pci,free-page-reporting=on",
         boot.cpus,
         max.cpus,

@@ -23,7 +23,7 @@ use protocol::error::{OrAbsent, warn};
 use protocol::{App, bundle, oci, source};
 use rustix::fs::{AtFlags, symlinkat, unlinkat};
 
-use super::memory_volumes;
+use super::{disks, memory_volumes};
 use crate::assemble::{self, PodMountNamespace, RootDevices, Tree, assemble, may_use_any_device};
 use crate::kvm::guest::{SHARE, modprobe};
 use crate::ns::confine::report::Reporter;
@@ -67,6 +67,10 @@ impl Share {
         forked.close_descriptors_except(&[self.pod_mounts.as_fd(), reporter.as_fd()])?;
         let spec = oci::load(app)?;
         let host_mounts = mount_table::read()?;
+        for disk in &app.disks {
+            reporter.step(&format!("open the device {}", disk.host_path));
+            reporter.disk(disks::open(disk)?.as_fd())?;
+        }
         let mut in_memory = Vec::new();
         for (index, mount) in oci::mounts(&spec).iter().enumerate() {
             reporter.step(&format!(
@@ -163,6 +167,10 @@ fn publish(
         }
     }
     if is_read_only {
+        // The guest mounts each disk's node.
+        for node in oci::devices(&spec) {
+            let _ = paths::ensure(&root, node.path(), Kind::File);
+        }
         let _ = paths::ensure(&root, oci::process(&spec)?.cwd(), Kind::Directory);
         Change::read_only().apply(&root)?;
     }

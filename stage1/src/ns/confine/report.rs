@@ -24,6 +24,7 @@ const FAILURE: u8 = 4;
 const NAMESPACE: u8 = 5;
 const LISTENER: u8 = 6;
 const MEMORY_VOLUME: u8 = 7;
+const DISK: u8 = 8;
 
 /// The longest text in a report. It fits two paths of the greatest length, and words around them.
 const MAX_TEXT: usize = 9000;
@@ -42,6 +43,8 @@ pub enum Report {
     Listener(OwnedFd),
     /// The encoded description of a volume that the app's guest must provide.
     MemoryVolume(Vec<u8>),
+    /// The next of the app's disks.
+    Disk(OwnedFd),
     Failure(Failure),
     /// Every sender has closed the socket.
     End,
@@ -101,6 +104,11 @@ impl Reporter {
     /// Sends [`Report::MemoryVolume`].
     pub fn memory_volume(&self, description: &[u8]) -> io::Result<()> {
         self.send(MEMORY_VOLUME, description, &[])
+    }
+
+    /// Sends [`Report::Disk`].
+    pub fn disk(&self, device: BorrowedFd<'_>) -> io::Result<()> {
+        self.send(DISK, &[], &[device])
     }
 
     fn send(&self, tag: u8, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -165,6 +173,7 @@ impl Reports {
             ([NAMESPACE], Some(namespace)) => Report::Namespace(namespace),
             ([LISTENER], Some(listener)) => Report::Listener(listener),
             ([MEMORY_VOLUME, body @ ..], _) => Report::MemoryVolume(body.into()),
+            ([DISK], Some(device)) => Report::Disk(device),
             ([FAILURE, body @ ..], _) => Report::Failure(Failure::decode(body)?),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         };
