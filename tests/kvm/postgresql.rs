@@ -9,7 +9,10 @@ use serde_json::json;
 #[test]
 fn postgresql_initialises_and_serves_pgbench() {
     in_node(Init::Systemd, |node| {
-        let accounts = Layer::default()
+        // The packages' install scripts would have made these. Without the link, initdb looks for it
+        // some 84,000 times, and the file server is asked each time.
+        let configured = Layer::default()
+            .symlink("etc/localtime", "/usr/share/zoneinfo/Etc/UTC")
             .file(
                 "etc/passwd",
                 "postgres:x:999:999::/var/lib/postgresql:/bin/sh\n",
@@ -20,7 +23,7 @@ fn postgresql_initialises_and_serves_pgbench() {
             debian::directory_of("postgresql", "initdb")
         );
         let image = debian::image("postgresql")
-            .layer(accounts)
+            .layer(configured)
             .with("Env", json!([path, "PGDATA=/var/lib/postgresql/data"]))
             .with("User", "999")
             .with("StopSignal", "SIGINT");
