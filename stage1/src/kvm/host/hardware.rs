@@ -13,7 +13,15 @@ use super::size::Sizes;
 /// Moves the guest's memory towards `wanted_mib`, and returns what it has now. Call this until the
 /// two agree. The balloon and the device never hold memory at the same time, or the balloon could
 /// take pages that are about to be unplugged.
-pub fn steer_memory(monitor: &mut Monitor, sizes: &Sizes, wanted_mib: u64) -> Result<u64> {
+///
+/// Each request makes the guest's driver begin again, so the same one is repeated only if `insist`
+/// is set.
+pub fn steer_memory(
+    monitor: &mut Monitor,
+    sizes: &Sizes,
+    wanted_mib: u64,
+    insist: bool,
+) -> Result<u64> {
     let boot = sizes.boot.memory_mib << 20;
     let wanted = wanted_mib << 20;
     let can_plug = sizes.max.memory_mib > sizes.boot.memory_mib;
@@ -38,8 +46,11 @@ pub fn steer_memory(monitor: &mut Monitor, sizes: &Sizes, wanted_mib: u64) -> Re
         } else {
             0
         };
-        let request = json!({"path": ADDED_MEMORY, "property": "requested-size", "value": to_plug});
-        monitor.run("qom-set", request)?;
+        let mut request = json!({"path": ADDED_MEMORY, "property": "requested-size"});
+        if insist || monitor.run("qom-get", request.clone())? != to_plug {
+            request["value"] = to_plug.into();
+            monitor.run("qom-set", request)?;
+        }
     }
     Ok(kept.saturating_add(plugged) >> 20)
 }

@@ -63,6 +63,9 @@ pub fn arguments(options: &Options, machine: &Machine<'_>) -> Vec<String> {
     // `tb-size` caps the translated code, which alone could otherwise take a gigabyte.
     let (accel, cpu) = if options.accel == Accelerator::Kvm {
         ("kvm", "host")
+    } else if max.cpus > boot.cpus {
+        // With a thread for each processor, QEMU aborts if a new one finds that space taken.
+        ("tcg,tb-size=16,thread=single", emulated_cpu)
     } else {
         ("tcg,tb-size=16", emulated_cpu)
     };

@@ -19,6 +19,9 @@ use crate::kvm::messages::{self, MemoryChange};
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the guest's memory may stay the same before the guest counts as unwilling.
 const STALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// After this long without a change, the guest is asked once more. A page may have been busy, and
+/// the guest's driver would wait most of a minute before it tried again by itself.
+const INSIST_AFTER: Duration = Duration::from_secs(5);
 // Together, these two are less than the daemon waits for an answer.
 const TIMEOUT: Duration = Duration::from_secs(70);
 const UNDO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,6 +53,7 @@ enum Step {
     Moving {
         memory_mib: u64,
         since: Instant,
+        has_insisted: bool,
         next_look: Instant,
     },
     /// The guest has been asked to confirm, under this number.
@@ -61,6 +65,7 @@ impl Step {
         Self::Moving {
             memory_mib: 0,
             since: Instant::now(),
+            has_insisted: false,
             next_look: Instant::now(),
         }
     }
@@ -191,6 +196,7 @@ impl KvmEngine {
         let Step::Moving {
             memory_mib: before,
             mut since,
+            mut has_insisted,
             ..
         } = step
         else {
@@ -198,7 +204,10 @@ impl KvmEngine {
         };
         let sizes = self.resizes.sizes;
         self.resizes.is_settled = false;
-        let memory_mib = hardware::steer_memory(&mut self.monitor, &sizes, goal.memory_mib)?;
+        let insist = !has_insisted && since.elapsed() >= INSIST_AFTER;
+        has_insisted |= insist;
+        let memory_mib =
+            hardware::steer_memory(&mut self.monitor, &sizes, goal.memory_mib, insist)?;
         if memory_mib == goal.memory_mib {
             if goal.cpus > sizes.boot.cpus {
                 hardware::add_processors(&mut self.monitor, goal.cpus)?;
@@ -213,6 +222,7 @@ impl KvmEngine {
         let now = Instant::now();
         if memory_mib != before {
             since = now;
+            has_insisted = false;
         }
         if now >= deadline.min(since + STALL_TIMEOUT) {
             let verb = if memory_mib > goal.memory_mib {
@@ -229,6 +239,7 @@ impl KvmEngine {
         Ok(Step::Moving {
             memory_mib,
             since,
+            has_insisted,
             next_look: now + POLL_INTERVAL,
         })
     }
