@@ -22,14 +22,7 @@ pub fn bring_up() -> Result<OwnedFd> {
     link_standard_streams()?;
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
     nix::sys::prctl::set_dumpable(false)?;
-    modules::load(modules::AT_BOOT)?;
-
-    // Have the balloon give free memory back in runs of 64 KiB, and not only of 2 MiB. Errors are
-    // ignored, since a kernel may lack this setting.
-    let _ = fs::write(
-        "/sys/module/page_reporting/parameters/page_reporting_order",
-        "4",
-    );
+    modules::load_for_boot()?;
 
     fs::create_dir(SHARE)?;
     wait_for_device(mount_share).context("mount the host's share")?;

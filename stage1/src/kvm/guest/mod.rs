@@ -141,6 +141,7 @@ fn not_running() -> anyhow::Error {
 impl Guest {
     fn serve(&mut self, poller: &Poller, buffer: &mut [u8]) -> Result<Infallible> {
         let mut counters_sent_at = Instant::now();
+        let mut has_balloon = false;
         loop {
             while let Some(request) = self.serial.next()? {
                 self.handle_request(request)?;
@@ -152,6 +153,11 @@ impl Guest {
             }
             if counters_sent_at.elapsed() >= COUNTERS_INTERVAL {
                 counters_sent_at = Instant::now();
+                // The balloon waits until now, so that the pod's start need not wait for it.
+                if !has_balloon && let Err(error) = modules::load_balloon() {
+                    warn(&error);
+                }
+                has_balloon = true;
                 let numbers: Vec<_> = self.tasks.keys().copied().collect();
                 for number in numbers {
                     self.send_counters(number)?;

@@ -27,6 +27,7 @@ impl Resizer {
     /// Gets ready for a change of the guest's memory, or fails if the guest cannot take it.
     pub fn prepare(&mut self, change: MemoryChange) -> Result<()> {
         if self.boot_mib.is_none() {
+            modules::load_balloon()?;
             self.boot_mib = Some(meminfo_mib("MemTotal:")?);
         }
         if change.plugs {

@@ -26,7 +26,7 @@ pub const SHIPPED: BareBoot = BareBoot {
 /// The same kernel, with the shortcuts that a kvm pod takes.
 pub const TUNED: BareBoot = BareBoot {
     kernel: "unpacked",
-    cmdline: "cryptomgr.notests percpu_alloc=page",
+    cmdline: "cryptomgr.notests percpu_alloc=page swiotlb=noforce",
 };
 
 /// Writes the kernels and the initramfs, and checks that both ways boot. The flavour `kvm` must
