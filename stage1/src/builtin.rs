@@ -16,7 +16,7 @@ use crate::ns::NsEngine;
 #[serde(tag = "engine", rename_all = "lowercase", deny_unknown_fields)]
 enum EngineKind {
     Ns {},
-    Kvm(Options),
+    Kvm(Box<Options>),
 }
 
 fn parse_options(options: &str) -> Result<EngineKind> {
