@@ -2,9 +2,10 @@
 //!
 //! `plan` checks a request, `start` brings the pod up, `watch` follows its supervisor, and `stop`
 //! takes it down again. `network` has the steps that concern CNI, and `resume` brings a stopped pod
-//! up again.
+//! up again. `guest_size` resizes a pod's virtual machine.
 
 mod files;
+mod guest_size;
 mod network;
 mod plan;
 mod ports;

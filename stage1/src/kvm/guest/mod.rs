@@ -2,8 +2,13 @@
 //! the supervisor.
 
 mod boot;
+mod bundles;
+mod disks;
+mod memory_volumes;
 pub mod modprobe;
+pub mod modules;
 mod network;
+mod size;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -14,23 +19,21 @@ use anyhow::{Context, Result, bail};
 use linux::cgroup::{Cgroup, mounted_hierarchies};
 use linux::poller::{Interest, Poller};
 use protocol::error::warn;
-use protocol::{App, Empty, Exec, Failure, Pod, error_with_code};
-use rustix::mount::{UnmountFlags, unmount};
+use protocol::{Empty, Exec, Failure, Pod, error_with_code};
 
+use self::disks::Disks;
+use self::size::Resizer;
 use super::serial::{COUNTER_FILES, Serial};
 use crate::engine::{Engine, Event, Stream, Task};
 use crate::kvm::messages::guest_event::Kind as EventKind;
 use crate::kvm::messages::guest_request::Kind as RequestKind;
-use crate::kvm::messages::{Boot, Counters, Exit, GuestEvent, GuestRequest};
+use crate::kvm::messages::{Boot, Counters, Exit, GuestEvent, GuestRequest, Start};
 use crate::ns::NsEngine;
 
 /// Where the host's share is mounted. It has a bundle for each app, named by its ID.
 pub const SHARE: &str = "/share";
 /// The virtiofs tag of the host's share.
 pub const SHARE_TAG: &str = "pod";
-/// The directory of the initramfs that has the modules to load at boot. Their names sort in the
-/// order of loading.
-pub const MODULES: &str = "modules";
 const POD_CGROUP: &str = "/pod";
 
 // The poller's tokens.
@@ -45,6 +48,8 @@ struct Guest {
     engine: NsEngine,
     cgroup: Cgroup,
     serial: Serial,
+    resizer: Resizer,
+    disks: Disks,
     /// The tasks that have not ended, by the supervisor's numbers for them.
     tasks: BTreeMap<u64, EngineTask>,
 }
@@ -82,6 +87,8 @@ pub fn run() -> Result<Infallible> {
         engine,
         cgroup,
         serial,
+        resizer: Resizer::default(),
+        disks: Disks::default(),
         tasks: BTreeMap::new(),
     }
     .serve(&poller, &mut buffer)
@@ -122,7 +129,7 @@ fn set_up(request: Boot) -> Result<(NsEngine, Cgroup)> {
     Ok((NsEngine::new(pod, Path::new(SHARE))?, cgroup))
 }
 
-/// Returns the answer to a boot or an update, which succeeded if there is no `error`.
+/// Returns the answer to a boot, an update or a step of a resize, which succeeded if there is no `error`.
 fn outcome(error: Option<&anyhow::Error>) -> EventKind {
     EventKind::Outcome(error.map(Failure::from_error).unwrap_or_default())
 }
@@ -134,6 +141,7 @@ fn not_running() -> anyhow::Error {
 impl Guest {
     fn serve(&mut self, poller: &Poller, buffer: &mut [u8]) -> Result<Infallible> {
         let mut counters_sent_at = Instant::now();
+        let mut has_balloon = false;
         loop {
             while let Some(request) = self.serial.next()? {
                 self.handle_request(request)?;
@@ -145,6 +153,11 @@ impl Guest {
             }
             if counters_sent_at.elapsed() >= COUNTERS_INTERVAL {
                 counters_sent_at = Instant::now();
+                // The balloon waits until now, so that the pod's start need not wait for it.
+                if !has_balloon && let Err(error) = modules::load_balloon() {
+                    warn(&error);
+                }
+                has_balloon = true;
                 let numbers: Vec<_> = self.tasks.keys().copied().collect();
                 for number in numbers {
                     self.send_counters(number)?;
@@ -180,12 +193,20 @@ impl Guest {
             return Ok(());
         };
         let started = match kind {
-            RequestKind::Start(app) => self.start_app(app, request.other_task),
+            RequestKind::Start(start) => self.start_app(start, request.other_task),
             RequestKind::Exec(exec) => self.start_exec(&exec, request.other_task),
             RequestKind::Dial(port) => self.start_dial(port.try_into()?),
             RequestKind::LimitCommandOutput(max_length) => {
                 self.engine.limit_command_output(max_length.try_into()?);
                 return Ok(());
+            }
+            RequestKind::PrepareResize(change) => {
+                let prepared = self.resizer.prepare(change);
+                return self.send(number, outcome(prepared.as_ref().err()));
+            }
+            RequestKind::FinishResize(size) => {
+                let finished = self.resizer.finish(size);
+                return self.send(number, outcome(finished.as_ref().err()));
             }
             command => return self.control_task(number, command),
         };
@@ -205,17 +226,30 @@ impl Guest {
     }
 
     /// Starts an app in the PID namespace of the task `target_number`, unless that is 0.
-    fn start_app(&mut self, app: App, target_number: u64) -> Result<EngineTask> {
+    fn start_app(&mut self, start: Start, target_number: u64) -> Result<EngineTask> {
+        let id = start
+            .app
+            .as_ref()
+            .map(|app| app.id.clone())
+            .unwrap_or_default();
+        let started = self.launch(start, target_number);
+        if started.is_err() {
+            bundles::release(&id, &mut self.disks);
+        }
+        Ok(EngineTask {
+            task: started?,
+            app_id: Some(id),
+        })
+    }
+
+    fn launch(&mut self, start: Start, target_number: u64) -> Result<Task> {
+        let app = bundles::complete(start, &mut self.disks)?;
         let pid_target = self.engine_task(target_number);
         if target_number != 0 && pid_target.is_none() {
             return Err(not_running())
                 .with_context(|| format!("join the PID namespace of app {}", app.pid_target));
         }
-        let task = self.engine.start(app.clone(), pid_target)?;
-        Ok(EngineTask {
-            task,
-            app_id: Some(app.id),
-        })
+        self.engine.start(app, pid_target)
     }
 
     fn start_exec(&mut self, exec: &Exec, app_number: u64) -> Result<EngineTask> {
@@ -255,6 +289,8 @@ impl Guest {
             | RequestKind::Start(_)
             | RequestKind::Exec(_)
             | RequestKind::Dial(_)
+            | RequestKind::PrepareResize(_)
+            | RequestKind::FinishResize(_)
             | RequestKind::LimitCommandOutput(_) => {}
         }
         Ok(())
@@ -277,7 +313,7 @@ impl Guest {
                 if let Some(local) = self.tasks.remove(&number)
                     && let Some(app_id) = local.app_id
                 {
-                    release_bundle(&app_id);
+                    bundles::release(&app_id, &mut self.disks);
                 }
             }
             _ => {}
@@ -350,17 +386,4 @@ fn translate_event(event: Event, buffer: &[u8]) -> Result<(Task, EventKind)> {
         }
         Event::PodBroken => bail!("the pod's init was killed"),
     })
-}
-
-/// Unmounts an app's bundle and drops the cached names. The host's file server keeps a volume busy
-/// for as long as the guest has any of its names cached.
-fn release_bundle(app_id: &str) {
-    let _ = unmount(Path::new(SHARE).join(app_id), UnmountFlags::DETACH);
-    // Writing 2 drops names and inodes. Writing 4 first keeps the kernel from logging that.
-    for command in ["4", "2"] {
-        let written = std::fs::write("/proc/sys/vm/drop_caches", command);
-        if let Err(error) = written.context("drop the caches") {
-            warn(&error);
-        }
-    }
 }
