@@ -15,13 +15,14 @@ use crate::{network, pod};
 
 /// What nacelle makes in its root. An operator may have put other things there. `format` is last, so
 /// that a purge that was interrupted can be repeated.
-const IN_ROOT: [&str; 10] = [
+const IN_ROOT: [&str; 11] = [
     "pods",
     "images",
     "layers",
     "drafts",
     "damaged",
     "volumes",
+    "sub-paths",
     "flavours",
     "pod-cidr.json",
     "last-state",

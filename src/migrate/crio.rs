@@ -242,9 +242,9 @@ fn translate_logins(source: &mut Source, plan: &mut Plan) -> Result<()> {
 fn translate_signature_policy(source: &mut Source, plan: &mut Plan) -> Result<()> {
     let name = "crio.image.signature_policy";
     let file = match source.take_value::<String>(name)? {
-        Some(file) => file,
-        None if Path::new(DEFAULT_POLICY).exists() => DEFAULT_POLICY.into(),
-        None => return Ok(()),
+        Some(file) if !file.is_empty() => file,
+        _ if Path::new(DEFAULT_POLICY).exists() => DEFAULT_POLICY.into(),
+        _ => return Ok(()),
     };
     match SignaturePolicy::check_file(Path::new(&file)) {
         Ok(uncheckable) if uncheckable.is_empty() => {}

@@ -296,13 +296,17 @@ fn crio_needs_only_its_drop_in_files() {
         ),
     ]);
     let plan = machine.plan("crio.conf").unwrap();
-    let expected = toml! {
+    let mut expected = toml! {
         cni-bin-dir = ["/cni"]
         log-level = "warn"
         default-ulimit = ["nofile=1:2"]
         metrics-address = "127.0.0.1:9090"
         handler-alias = ["crun=ns", "runc=ns"]
     };
+    let default_policy = "/etc/containers/policy.json";
+    if std::path::Path::new(default_policy).exists() {
+        expected.insert("signature-policy".into(), default_policy.into());
+    }
     assert_eq!(settings_of(&plan), expected);
     assert!(remarks(&plan, Effect::LessStrict).contains(&"pids_limit"));
     assert!(remarks(&plan, Effect::Lost).contains(&"kata"));

@@ -3,17 +3,20 @@
 use lab::registry::Registry;
 use lab::runtime::SOCKET;
 use lab::{sh, standins};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Rows;
+use super::large_image::small_image;
 
 /// Runs critest against the node's runtime, and returns a row for each operation that it times.
 pub fn measure(registry: &Registry) -> Rows {
-    let base = standins::push_basic(registry);
+    standins::push_basic(registry);
+    // Each image has a layer of its own. Otherwise a pull would have nothing to unpack whenever
+    // critest, which shuffles its tests, has run a container first.
     for tag in ["1.35.0-glibc", "1-uclibc", "1", "1-glibc", "1-musl"] {
         registry.push(
             &format!("docker/library/busybox:{tag}"),
-            &base.clone().with("Labels", json!({"version": tag})),
+            &small_image(tag),
         );
     }
     lab::shell::write(
