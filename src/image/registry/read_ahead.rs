@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -32,6 +34,28 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// The parts that all pulls together may have in memory. Nobody waits for a place here.
 static WINDOW: Semaphore = Semaphore::const_new(10);
 
+/// How many blobs are being downloaded.
+static DOWNLOADS: AtomicUsize = AtomicUsize::new(0);
+/// With more downloads than this, the window is closed. They have enough connections between them,
+/// and their unpackers need the memory.
+const MAX_DOWNLOADS_WITH_PARTS: usize = 10;
+
+/// Counts towards [`DOWNLOADS`] until it is dropped.
+struct Download(());
+
+impl Default for Download {
+    fn default() -> Self {
+        DOWNLOADS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        DOWNLOADS.fetch_sub(1, Relaxed);
+    }
+}
+
 /// Where a blob's parts are to be had.
 #[derive(Clone)]
 pub struct Location {
@@ -54,6 +78,7 @@ pub struct ReadAhead {
     /// The parts, in order.
     parts: VecDeque<Part>,
     failures: usize,
+    _download: Download,
 }
 
 struct Part {
@@ -85,7 +110,7 @@ impl ReadAhead {
 
     /// Returns whether no pull can start a part at the moment.
     pub fn is_window_full() -> bool {
-        WINDOW.available_permits() == 0
+        WINDOW.available_permits() == 0 || DOWNLOADS.load(Relaxed) > MAX_DOWNLOADS_WITH_PARTS
     }
 
     /// Returns the offset of the first part, if there is one.
@@ -112,6 +137,7 @@ impl ReadAhead {
         let mut start = self.parts.back().map_or(offset, |part| part.range.end);
         while start < location.size
             && self.parts.len() + self.failures < PARTS_OF_A_BLOB
+            && !Self::is_window_full()
             && let Ok(place) = WINDOW.try_acquire()
         {
             let range = start..location.size.min(start + PART_SIZE);

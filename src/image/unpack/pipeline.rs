@@ -14,7 +14,7 @@ use crate::image::Digest;
 use crate::image::digest::{Check, Verifying};
 
 const BUFFERS: usize = 4;
-const BUFFER_SIZE: usize = 256 << 10;
+const BUFFER_SIZE: usize = 128 << 10;
 
 /// A buffer, of which the first `length` bytes are filled.
 #[derive(Default)]

@@ -14,10 +14,7 @@ pub fn measure(registry: &Registry) -> Rows {
     // Each image has a layer of its own. Otherwise a pull would have nothing to unpack whenever
     // critest, which shuffles its tests, has run a container first.
     for tag in ["1.35.0-glibc", "1-uclibc", "1", "1-glibc", "1-musl"] {
-        registry.push(
-            &format!("docker/library/busybox:{tag}"),
-            &small_image(tag),
-        );
+        registry.push(&format!("docker/library/busybox:{tag}"), &small_image(tag));
     }
     lab::shell::write(
         "/var/critest/settings.yaml",

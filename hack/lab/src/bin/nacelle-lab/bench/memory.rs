@@ -50,7 +50,11 @@ pub fn pss_with_children_kib(daemon: &str) -> f64 {
     {
         let children = std::fs::read_to_string(task.path().join("children")).unwrap_or_default();
         for child in children.split_whitespace() {
-            total += proc_value(child, "smaps_rollup", "Pss:").unwrap_or(0.0);
+            // Until its exec, a child has the daemon's name and reports the daemon's memory.
+            let name = std::fs::read_to_string(format!("/proc/{child}/comm")).unwrap_or_default();
+            if !name.starts_with("tokio") {
+                total += proc_value(child, "smaps_rollup", "Pss:").unwrap_or(0.0);
+            }
         }
     }
     total
