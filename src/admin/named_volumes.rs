@@ -50,12 +50,13 @@ fn make(services: &Services, asked: &api::Volume, image: &str, path: &Path) -> R
         let draft = path.with_file_name(DRAFT);
         tree::remove(&draft)?;
         fs::create_dir(&draft)?;
+        let opened = fs::File::open(&draft)?;
         let mode = if asked.seed { 0o755 } else { 0o777 };
         fs::set_permissions(&draft, Permissions::from_mode(mode))?;
 
         let has_files = asked.seed && seed(services, image, &asked.destination, &draft)?;
         if has_files || !path.exists() {
-            tree::make_durable(&draft, tree::measure(&draft)?.inodes)?;
+            tree::make_durable(&draft, &opened)?;
             fs::rename(&draft, path)?;
             disk::sync_parent(path)?;
         }

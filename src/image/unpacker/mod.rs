@@ -13,6 +13,8 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::pin::pin;
 use std::process::{ExitStatus, Stdio};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -38,6 +40,8 @@ pub const VERB: &str = "unpack-layer";
 /// The unpacker of a smaller blob ends before systemd would have moved it.
 const LARGE_BLOB: u64 = 8 << 20;
 const EARLY_SYNC_PAUSE: Duration = Duration::from_millis(150);
+/// An early sync needs this much more of the blob, so that a small or slow pull makes none or few.
+const EARLY_SYNC_BYTES: usize = 8 << 20;
 const PIPE_SIZE: usize = 256 << 10;
 const MAX_LAST_WORDS: u64 = 1 << 10;
 
@@ -69,6 +73,10 @@ impl Unpacking<'_> {
         let pid = unpacker.id().context("the unpacker has no PID")?;
 
         let mut long_window = None;
+        let unsynced = AtomicUsize::new(0);
+        let blob = blob.inspect_ok(|chunk| {
+            unsynced.fetch_add(chunk.len(), Relaxed);
+        });
         let until_exit = async {
             self.serve(&socket).await?;
             unpacker.wait().await.context("wait for the unpacker")
@@ -77,7 +85,7 @@ impl Unpacking<'_> {
             exited = until_exit => exited,
             Err(error) = self.feed(blob, input, &mut long_window) => Err(error),
             Err(error) = self.yield_to_pods(pid) => Err(error),
-            Err(error) = self.sync_meanwhile() => Err(error),
+            Err(error) = self.sync_meanwhile(&unsynced) => Err(error),
             () = self.cancel.cancelled() => Err(anyhow!("the pull was cancelled")),
         };
         if outcome.is_err() {
@@ -163,12 +171,16 @@ impl Unpacking<'_> {
 
     /// Keeps the disk busy with the small files and the directories that have been written so far.
     /// The unpacker itself starts the writing of large files.
-    async fn sync_meanwhile(&self) -> Result<()> {
+    async fn sync_meanwhile(&self, unsynced: &AtomicUsize) -> Result<()> {
         loop {
             tokio::time::sleep(EARLY_SYNC_PAUSE).await;
+            if unsynced.load(Relaxed) < EARLY_SYNC_BYTES {
+                continue;
+            }
             let Ok(turn) = EARLY_SYNC.try_lock() else {
                 continue;
             };
+            unsynced.store(0, Relaxed);
             let dir = self.target.to_owned();
             blocking(move || {
                 tree::sync_early(&dir);
