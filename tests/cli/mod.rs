@@ -136,7 +136,7 @@ fn apps_are_added_to_and_removed_from_a_running_pod_and_events_report_it() {
         assert_eq!(states(), "created running");
 
         stdout_of("nacelle app start box/one");
-        assert!(error_of("nacelle enter box true").contains("cli/box/two"));
+        assert!(error_of("nacelle attach box").contains("cli/box/two"));
 
         stdout_of("nacelle app stop --timeout 0 one");
         assert_eq!(states(), "exited running");
