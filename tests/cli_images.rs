@@ -363,6 +363,9 @@ fn pull_takes_a_login_from_a_flag_or_podmans_file_and_says_what_it_sent() {
         sh("cd /etc/nacelle/certs.d; mv reg.test _default");
         let through_default =
             error_of("DOCKER_CONFIG=/var/docker nacelle pull reg.test/team/app:1");
-        assert!(through_default.contains("401"), "{through_default}");
+        assert!(
+            through_default.contains("401 Unauthorized"),
+            "{through_default}"
+        );
     });
 }

@@ -131,7 +131,7 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
         assert_refused(
             node.try_pull("lab/absent", None),
             Code::NotFound,
-            &["pull docker.io/lab/absent:latest", "404"],
+            &["pull docker.io/lab/absent:latest", "404 Not Found"],
         );
         assert_refused(
             node.try_pull("Lab/../x", None),

@@ -68,7 +68,7 @@ fn assert_strangers_are_refused(node: &Node, private: &Registry) {
     // The stranger has a repository on the same registry.
     private.push("eve/app:1", &on_base("stolen"));
     let stolen = node.try_pull("private.example/eve/app:1", None);
-    assert_refused(stolen, Code::NotFound, &["404"]);
+    assert_refused(stolen, Code::NotFound, &["404 Not Found"]);
 
     // A blob that the registry does grant is labelled with the base's diff ID.
     let diff_id = blob_digest(&base(), 0);
@@ -96,7 +96,7 @@ fn assert_strangers_are_refused(node: &Node, private: &Registry) {
     assert_refused(
         node.try_pull("eve.example/ada/app:1", None),
         Code::NotFound,
-        &["404"],
+        &["404 Not Found"],
     );
 }
 

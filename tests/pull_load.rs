@@ -80,6 +80,10 @@ fn a_missing_layer_fails_the_pull_while_a_lower_one_stalls() {
                 response
             }
         });
-        assert_refused(node.try_pull("lab/app", None), Code::NotFound, &["404"]);
+        assert_refused(
+            node.try_pull("lab/app", None),
+            Code::NotFound,
+            &["404 Not Found"],
+        );
     });
 }

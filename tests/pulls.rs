@@ -44,7 +44,11 @@ fn a_busy_registry_is_retried_after_the_time_it_names_and_only_a_few_times() {
         node.registry
             .filter_responses(|_, _| Response::new(502, ""));
         node.registry.take_requests();
-        assert_refused(node.try_pull("lab/app", None), Code::Unavailable, &["502"]);
+        assert_refused(
+            node.try_pull("lab/app", None),
+            Code::Unavailable,
+            &["502 Bad Gateway"],
+        );
         assert_eq!(node.registry.take_requests().len(), 4);
     });
 }

@@ -94,7 +94,7 @@ fn tls_and_basic_auth() {
         assert_refused(
             node.try_pull(IMAGE, login("wrong")),
             Code::Unauthenticated,
-            &["401"],
+            &["401 Unauthorized"],
         );
 
         node.try_pull(IMAGE, login("secret")).unwrap();
@@ -113,7 +113,11 @@ fn tls_and_basic_auth() {
         node.try_pull(IMAGE, Some(encoded)).unwrap();
 
         // A pull without a login is refused even though the node has the image.
-        assert_refused(node.try_pull(IMAGE, None), Code::Unauthenticated, &["401"]);
+        assert_refused(
+            node.try_pull(IMAGE, None),
+            Code::Unauthenticated,
+            &["401 Unauthorized"],
+        );
     });
 }
 
@@ -351,7 +355,7 @@ fn a_mirror_gets_the_nodes_own_login_and_no_other_host_does() {
         assert_refused(
             node.try_pull(IMAGE, login("wrong")),
             Code::Unauthenticated,
-            &["401"],
+            &["401 Unauthorized"],
         );
 
         for (content, cause) in [

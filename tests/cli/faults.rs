@@ -109,7 +109,8 @@ fn run_removes_its_pod_after_a_hangup_and_outlasts_the_daemon() {
         sh("mkdir /var/cues");
         let run = format!("nacelle run --rm -v /var/cues:/cues busybox -- sh -c '{script}'");
         let hang_up = format!(
-            "{run} & until [ -e /var/cues/up ]; do sleep 0.01; done; kill -HUP $!; wait $!"
+            "env --default-signal=HUP {run} &
+             until [ -e /var/cues/up ]; do sleep 0.01; done; kill -HUP $!; wait $!"
         );
         assert_eq!(cli::run(&hang_up).0, 5);
         assert_eq!(json("list"), json!([]));
