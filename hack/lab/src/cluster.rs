@@ -1,14 +1,18 @@
 //! Runs a one-node Kubernetes cluster, made of etcd, an API server and a kubelet. The node's
 //! runtime must be running already.
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::runtime::SOCKET;
-use crate::shell::{sh, tool, try_sh, until, write};
+use crate::shell::{output_of, sh, tool, try_sh, until, write};
 
 const DIR: &str = "/run/cluster";
 const SERVER: &str = "https://127.0.0.1:6443";
 const TOKEN: &str = "lab";
+/// Where the API server has the pods of the default namespace.
+pub const PODS_URL: &str = "https://127.0.0.1:6443/api/v1/namespaces/default/pods";
 
 /// A running cluster. Dropping it stops kubelet, which would otherwise bring back the pods that the
 /// end of the test removes.
@@ -154,11 +158,8 @@ impl Cluster {
     /// curl, because starting kubectl again and again would take a processor from the pod.
     #[track_caller]
     fn wait_for_status(&self, pod: &str, what: &str, is_reached: impl Fn(&Value) -> bool) -> Value {
-        let url = format!("{SERVER}/api/v1/namespaces/default/pods/{pod}");
         until(&format!("the pod {pod} {what}"), || {
-            let answer = try_sh(&format!(
-                "curl --silent --show-error --fail --insecure --oauth2-bearer {TOKEN} {url}"
-            ))?;
+            let answer = output_of(curl().arg(format!("{PODS_URL}/{pod}")))?;
             let status = serde_json::from_str::<Value>(&answer).unwrap()["status"].take();
             if is_reached(&status) {
                 Ok(status)
@@ -241,6 +242,14 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         stop_kubelet();
     }
+}
+
+/// Returns a curl command that the API server admits. The caller adds the request.
+pub fn curl() -> Command {
+    let mut command = Command::new("curl");
+    command.args(["--silent", "--show-error", "--fail", "--insecure"]);
+    command.args(["--oauth2-bearer", TOKEN]);
+    command
 }
 
 /// Writes the API server's keys, and the kubeconfig with which kubelet and kubectl reach it.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use lab::client::Pod;
 use lab::image::Image;
+use lab::node::is_emulated;
 use lab::registry::Registry;
 use lab::request::{self, volume};
 use lab::shell::write;
@@ -27,9 +28,11 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Rows {
     ];
     rows.extend(in_one_pod(cri));
 
-    registry.push("lab/large:latest", &with_six_layers(Image::busybox()));
-    let pulls = [time_pull(cri), time_pull(cri)];
-    rows.push(row("pull of 333 MiB, until durable (ms)", pulls));
+    if !is_emulated() {
+        registry.push("lab/large:latest", &with_six_layers(Image::busybox()));
+        let pulls = [time_pull(cri), time_pull(cri)];
+        rows.push(row("pull of 333 MiB, until durable (ms)", pulls));
+    }
     rows.extend(many.times);
     rows.extend(many.footprint);
     rows
@@ -39,7 +42,7 @@ pub fn measure(cri: &Cri, registry: &Registry) -> Rows {
 fn in_one_pod(cri: &Cri) -> Rows {
     let pod = start_pod(cri, request::pod("running"));
     let first_app = cri.apps().remove(0).id;
-    write("/var/lines", format!("{:099}\n", 0).repeat(1_000_000));
+    write("/var/lines", format!("{:099}\n", 0).repeat(log_lines()));
 
     let additions = repeat(|index| time_adding_app(cri, &pod, index));
     let execs = repeat(|_| time_exec(cri, &first_app));
@@ -48,19 +51,25 @@ fn in_one_pod(cri: &Cri) -> Rows {
     vec![
         row("app added and started in a running pod (ms)", additions),
         row("ExecSync of true (ms)", execs),
-        row("a million log lines, to EXITED (ms)", logs),
+        row(&format!("{} log lines, to EXITED (ms)", log_lines()), logs),
     ]
 }
 
-fn time_adding_app(cri: &Cri, pod: &Pod, index: usize) -> f64 {
+/// Times the creation and start of an app, and then removes it.
+pub fn time_adding_app(cri: &Cri, pod: &Pod, index: usize) -> f64 {
     let (time, id) = timed(|| cri.add(pod, idle(&format!("app-{index}"))));
     cri.stop(&id, 0);
     cri.remove(&id);
     time
 }
 
-fn time_exec(cri: &Cri, id: &str) -> f64 {
+/// Times a probe that does nothing.
+pub fn time_exec(cri: &Cri, id: &str) -> f64 {
     time_of(|| assert_eq!(cri.try_exec(id, &["true"], 10).unwrap().exit_code, 0))
+}
+
+fn log_lines() -> usize {
+    if is_emulated() { 100_000 } else { 1_000_000 }
 }
 
 /// Times an app that prints `/var/lines`, from its start until the runtime reports its exit.
@@ -78,7 +87,7 @@ fn time_logging(cri: &Cri, pod: &Pod, index: usize) -> f64 {
 
     let path = cri.status(&id).log_path;
     eventually("every line is there", || {
-        sh(&format!("wc -l <{path}")) == "1000000"
+        sh(&format!("wc -l <{path}")) == log_lines().to_string()
     });
     cri.remove(&id);
     std::fs::remove_file(path).unwrap();

@@ -7,10 +7,18 @@ use lab::api::{ContainerState, ListContainerStatsRequest};
 use lab::{Cri, call, request, sh};
 
 use super::memory::{daemon_pid, proc_value, settled_pss_kib};
-use super::work::{in_parallel, row, start_pod, time_of, timed};
-use super::{Rows, plugins};
+use super::work::{self, in_parallel, start_pod, time_of, timed};
+use super::{Row, Rows, plugins};
 
-const PODS: usize = 110;
+/// Returns how many pods there are. The test VM is too slow for kubelet's limit.
+fn pod_count() -> usize {
+    if lab::node::is_emulated() { 16 } else { 110 }
+}
+
+/// Returns a row whose name has the number of pods in place of `#`.
+fn row(name: &str, samples: impl Into<Vec<f64>>) -> Row {
+    work::row(&name.replace('#', &pod_count().to_string()), samples)
+}
 
 /// The rows that [`measure`] gives, in two groups.
 pub struct Results {
@@ -24,7 +32,7 @@ pub struct Results {
 pub fn measure(cri: &Cri) -> Results {
     let empty_node = Usage::read();
     let (start, pods) = timed(|| {
-        in_parallel(PODS, |index| {
+        in_parallel(pod_count(), |index| {
             start_pod(cri, request::pod(&format!("many-{index}")))
         })
     });
@@ -32,15 +40,15 @@ pub fn measure(cri: &Cri) -> Results {
 
     let stats = [(); 10].map(|()| time_listing_stats(cri));
     let restarts = [(); 3].map(|()| time_restart(cri));
-    let removal = time_of(|| in_parallel(PODS, |index| cri.remove_pod(&pods[index].id)));
-    let plugin_times = plugins::in_bulk(PODS);
+    let removal = time_of(|| in_parallel(pod_count(), |index| cri.remove_pod(&pods[index].id)));
+    let plugin_times = plugins::in_bulk(pod_count());
     let times = vec![
-        row("110 pods started, 16 at a time (ms)", [start]),
-        row("- the plugins' 110 ADDs alone (ms)", [plugin_times.adds]),
-        row("110 pods removed (ms)", [removal]),
-        row("- the plugins' 110 DELs alone (ms)", [plugin_times.dels]),
-        row("ListContainerStats with 110 pods (ms)", stats),
-        row("daemon restart with 110 pods (ms)", restarts),
+        row("# pods started, 16 at a time (ms)", [start]),
+        row("- the plugins' # ADDs alone (ms)", [plugin_times.adds]),
+        row("# pods removed (ms)", [removal]),
+        row("- the plugins' # DELs alone (ms)", [plugin_times.dels]),
+        row("ListContainerStats with # pods (ms)", stats),
+        row("daemon restart with # pods (ms)", restarts),
     ];
     Results { times, footprint }
 }
@@ -71,23 +79,20 @@ fn footprint_since(before: &Usage) -> Rows {
     std::thread::sleep(Duration::from_secs(3));
     let wake_ups = context_switches() - switches_before;
 
-    let pss_per_pod = (now.pss_kib - before.pss_kib) / PODS as f64;
+    let pss_per_pod = (now.pss_kib - before.pss_kib) / pod_count() as f64;
     vec![
         row("PSS per idle pod (KiB)", [pss_per_pod]),
         row(
-            "- new entries in the host's mount table, for 110 pods",
+            "- new entries in the host's mount table, for # pods",
             [now.mounts - before.mounts],
         ),
         row(
             "- the daemon with no pods, RSS (MiB)",
             [before.daemon_rss_mib],
         ),
+        row("- the daemon with # pods, RSS (MiB)", [now.daemon_rss_mib]),
         row(
-            "- the daemon with 110 pods, RSS (MiB)",
-            [now.daemon_rss_mib],
-        ),
-        row(
-            "- wake-ups of 110 idle supervisors or shims in 3 s",
+            "- wake-ups of # idle supervisors or shims in 3 s",
             [wake_ups],
         ),
     ]
@@ -109,7 +114,7 @@ fn time_listing_stats(cri: &Cri) -> f64 {
             .stats
             .iter()
             .filter(|stats| stats.cpu.is_some() && stats.memory.is_some());
-        assert_eq!(complete.count(), PODS);
+        assert_eq!(complete.count(), pod_count());
     })
 }
 
@@ -128,6 +133,6 @@ fn time_restart(cri: &Cri) -> f64 {
         let running = apps
             .iter()
             .filter(|app| app.state() == ContainerState::ContainerRunning);
-        assert_eq!(running.count(), PODS);
+        assert_eq!(running.count(), pod_count());
     })
 }

@@ -6,6 +6,7 @@ mod cold_starts;
 mod comparison;
 mod critest;
 mod flavours;
+mod kubelet;
 mod large_image;
 mod many_pods;
 mod memory;
@@ -13,6 +14,7 @@ mod memory_growth;
 mod plugins;
 pub mod report;
 mod scale;
+mod under_load;
 mod work;
 
 use lab::image::Image;
@@ -24,6 +26,11 @@ use lab::runtime::{Runtime, prepare_node};
 pub enum Part {
     /// Measure the work that is compared with containerd.
     Comparison,
+    /// Measure pods that kubelet runs for an API server.
+    Kubelet,
+    /// Measure calls beside a flooded log and beside pulls.
+    #[value(name = "load")]
+    UnderLoad,
     /// Measure the time from no image to a running app.
     ColdStarts,
     /// Compare user namespaces and virtual machines with ordinary pods.
@@ -50,12 +57,15 @@ pub fn measure(part: Part, runtime: Runtime) {
     lab::standins::push_pause(&registry);
     let cri = runtime.start(&lab::node::nacelle());
     cri.pull(BUSYBOX);
+    work::start_slice();
     // Run one pod first, so that no sample includes the pull of the pause image, the creation of
     // the bridge, or a cold cache.
     cri.remove_pod(&work::start_pod(&cri, request::pod("warm-up")).id);
 
     let columns = match part {
         Part::Comparison => vec![(runtime.name(), comparison::measure(&cri, &registry))],
+        Part::Kubelet => vec![(runtime.name(), kubelet::measure(&cri))],
+        Part::UnderLoad => under_load::measure(&cri, &registry),
         Part::ColdStarts => vec![(
             runtime.name(),
             cold_starts::measure(&cri, &registry, runtime),

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use lab::api::{ContainerConfig, PodSandboxConfig};
 use lab::client::Pod;
-use lab::shell::try_sh;
+use lab::node::is_emulated;
+use lab::shell::{sh, try_sh, write};
 use lab::{Cri, eventually, request};
 
 use super::Row;
@@ -35,7 +36,18 @@ pub fn idle(name: &str) -> ContainerConfig {
     app(name, &["sleep", "1000000"])
 }
 
-/// Starts a pod with one idle app. The pod has a cgroup parent, as all of kubelet's pods do.
+/// Starts the slice that is the pods' cgroup parent. Like kubelet's slices, it has a CPU weight.
+/// Without one, systemd on cgroup v1 would move every process of the node whenever the slice gets
+/// its first pod or loses its last.
+pub fn start_slice() {
+    write(
+        "/run/systemd/system/bench.slice",
+        "[Slice]\nCPUWeight=100\n",
+    );
+    sh("systemctl start bench.slice");
+}
+
+/// Starts a pod with one idle app, in that slice.
 pub fn start_pod(cri: &Cri, config: PodSandboxConfig) -> Pod {
     let pod = cri.run_pod(config.with(|pod| pod.linux().cgroup_parent = "/bench.slice".into()));
     cri.add(&pod, idle("app"));
@@ -65,9 +77,10 @@ pub fn time_of<T>(work: impl FnOnce() -> T) -> f64 {
     millis
 }
 
-/// Takes [`REPEATS`] samples. `sample` gets the index of each.
+/// Takes [`REPEATS`] samples, or fewer in the slow test VM. `sample` gets the index of each.
 pub fn repeat(sample: impl FnMut(usize) -> f64) -> Vec<f64> {
-    (0..REPEATS).map(sample).collect()
+    let count = if is_emulated() { REPEATS / 3 } else { REPEATS };
+    (0..count).map(sample).collect()
 }
 
 /// Times the starts of [`REPEATS`] pods. Each pod is removed before the next is started.
