@@ -457,3 +457,47 @@ fn apparmor_confines_an_app_by_the_default_profile_or_a_named_one() {
         assert_eq!(node.output_of(&web, unfiltered), "1 1 0");
     });
 }
+
+#[test]
+fn a_shared_device_filter_serves_only_apps_with_the_same_devices() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_host_network_pod();
+        let script = "mknod /dev/copy c 10 229; : </dev/copy && echo opened";
+        let create = |name: &str, has_device: bool| {
+            let config = app(name, &format!("({script}) 2>&1")).with(|app| {
+                app.security()
+                    .capabilities
+                    .get_or_insert_default()
+                    .add_capabilities = vec!["MKNOD".into()];
+                app.devices.extend(has_device.then(|| lab::api::Device {
+                    container_path: "/dev/given".into(),
+                    host_path: "/dev/fuse".into(),
+                    permissions: "rwm".into(),
+                }));
+            });
+            (node.try_create(&web, config).unwrap(), has_device)
+        };
+        let early = [create("a", false), create("b", true), create("c", false)];
+        let late = [create("d", true), create("e", false)];
+
+        let check = |node: &lab::Node, (id, has_device): (String, bool)| {
+            node.try_start(&id).unwrap();
+            node.wait_for_exit(&id);
+            let expected = if has_device {
+                "opened"
+            } else {
+                "not permitted"
+            };
+            let output = node.log(&id).stdout;
+            assert!(output.contains(expected), "{output}");
+        };
+        for created in early {
+            check(node, created);
+        }
+        // The filters go with the daemon that has loaded them.
+        node.restart_daemon(&[]);
+        for created in late {
+            check(node, created);
+        }
+    });
+}

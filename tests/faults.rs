@@ -95,10 +95,9 @@ fn a_dead_volume_holds_up_its_own_app_alone() {
             .unwrap();
         std::thread::scope(|scope| {
             let start = scope.spawn(|| node.try_start(&stuck));
-            // The four processes are the two supervisors, the helper that starts the app, and the
-            // helper's child that has loaded the device filter.
+            // The three processes are the two supervisors and the helper that starts the app.
             eventually("the helper hangs", || {
-                sh("pgrep --count nacelle-stage1") == "4"
+                sh("pgrep --count nacelle-stage1") == "3"
             });
             let threads = || {
                 sh(&format!("ls /proc/{}/task | wc -l", node.daemon_pid()))
@@ -111,7 +110,7 @@ fn a_dead_volume_holds_up_its_own_app_alone() {
                 impatient.try_start(&stuck).unwrap_err();
             }
             assert!(
-                threads() < before + 10 && sh("pgrep --count nacelle-stage1") == "4",
+                threads() < before + 10 && sh("pgrep --count nacelle-stage1") == "3",
                 "retries pile up"
             );
 

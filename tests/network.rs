@@ -260,3 +260,18 @@ fn from_cni_1_1_a_plugin_says_whether_the_network_is_ready() {
         assert!(network().status);
     });
 }
+
+#[test]
+fn a_pods_sysctls_are_set_after_the_plugins_have_run() {
+    in_node(Init::Systemd, |node| {
+        let port_start = "net.ipv4.ip_unprivileged_port_start";
+        let tuning = json!({"type": "tuning", "sysctl": {port_start: "500"}});
+        set_network(&[bridge(), tuning]);
+        let of_interface = "net.ipv4.conf.eth0.arp_ignore";
+        let web = node.run_pod(pod("web").with(|pod| {
+            pod.linux().sysctls = [(of_interface.into(), "2".into())].into();
+        }));
+        let script = format!("sysctl -n {of_interface} {port_start}");
+        assert_eq!(node.output_of(&web, app("app", &script)).trim(), "2\n0");
+    });
+}

@@ -30,6 +30,18 @@ fn a_pod_is_a_service_in_its_slice_and_shows_its_apps() {
             "loaded"
         );
 
+        // The unit stops at shutdown, before what its apps may need. It pulls no other unit in.
+        let property = |name| {
+            sh(&format!(
+                "systemctl show --value --property {name} {}",
+                web.unit()
+            ))
+        };
+        assert_eq!(property("Requires"), "a-b.slice");
+        assert_eq!(property("Conflicts"), "shutdown.target");
+        assert_eq!(property("Before"), "shutdown.target");
+        assert!(property("After").contains("basic.target"));
+
         // The pin of the network namespace is the pod's only mount on the host.
         assert_eq!(sh(&format!("grep -c {} /proc/1/mountinfo", web.id)), "1");
     });

@@ -68,7 +68,19 @@ fn write_read_only_copy(copy_dir: &Path, content: &[u8], label: Option<&str>) ->
     let flags = MountFlags::NODEV;
     let program = copy_dir.join(NAME);
     fs::create_dir_all(copy_dir)?;
-    mount("nacelle", copy_dir, "tmpfs", flags, c"mode=700")?;
+    // Each forked helper maps the program's pages again, which is far cheaper if they are huge. A
+    // kernel without huge pages refuses the option.
+    if mount(
+        "nacelle",
+        copy_dir,
+        "tmpfs",
+        flags,
+        c"mode=700,huge=within_size",
+    )
+    .is_err()
+    {
+        mount("nacelle", copy_dir, "tmpfs", flags, c"mode=700")?;
+    }
     fs::File::options()
         .write(true)
         .create_new(true)

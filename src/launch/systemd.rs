@@ -113,7 +113,7 @@ impl Systemd {
         // 252 writes it to a file that it cannot read after a reload.
         let escaped: Vec<_> = argv.iter().map(|word| word.replace('$', "$$")).collect();
 
-        let properties: [(&str, Value<'_>); 17] = [
+        let properties: [(&str, Value<'_>); 20] = [
             ("Description", text::printable(&job.description).into()),
             ("Slice", slice.into()),
             ("ExecStart", vec![(argv[0].clone(), escaped, false)].into()),
@@ -136,9 +136,17 @@ impl Systemd {
             // ignore it by default.
             ("IgnoreOnIsolate", true.into()),
             ("CollectMode", "inactive-or-failed".into()),
+            // By default a service requires sysinit.target, and systemd would go through all the
+            // units of that for each pod. The other default dependencies follow.
+            ("DefaultDependencies", false.into()),
+            ("Conflicts", vec!["shutdown.target"].into()),
+            ("Before", vec!["shutdown.target"].into()),
             // Units stop in reverse order, so apps keep the network and remote filesystems while
             // they shut down.
-            ("After", vec!["network.target", "remote-fs.target"].into()),
+            (
+                "After",
+                vec!["basic.target", "network.target", "remote-fs.target"].into(),
+            ),
         ];
         let is_new = self.start_unit(unit, &properties).await?;
         ensure!(is_new, "the unit {unit} exists already");

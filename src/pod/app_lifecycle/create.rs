@@ -12,17 +12,19 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oci_spec::runtime::Spec;
 use prost::Message;
-use protocol::bail_with_code;
 use protocol::bundle::{CONFIG, STATUS};
+use protocol::{bail_with_code, oci};
 
+use super::labels::relabel_files;
 use super::{AppLifecycle, START_MESSAGE};
-use crate::bundle::{PreparedBundle, pod_file, selinux};
+use crate::bundle::PreparedBundle;
+use crate::flavour::Feature;
 use crate::image::{Image, ImageEntry};
 use crate::nri::api::Event;
 use crate::pod::plugins::NewApp;
 use crate::pod::record::{AppRecord, Stored};
 use crate::pod::{App, Change, Pod, journal};
-use crate::request::{AppConfig, ImageName, Scope, Volume, real_path};
+use crate::request::{AppConfig, ImageName, Scope};
 use crate::support::{blocking, disk, id, step, tree};
 use crate::{bundle, network};
 
@@ -180,7 +182,13 @@ impl AppLifecycle {
             return Err(error);
         }
         let app = App::new(new.id.into(), pod.clone(), record, layers);
-        *app.start_message.lock() = Some(Box::new(prepared.start));
+        let mut start = prepared.start;
+        // The ID holds only while this daemon runs, so the bundle's copy of the message lacks it.
+        if pod.flavour.has(Feature::HostKernel) {
+            let rules = oci::device_rules(&prepared.spec);
+            start.device_filter = self.device_filters.lock().id_for(rules);
+        }
+        *app.start_message.lock() = Some(Box::new(start));
         Ok(app)
     }
 
@@ -266,32 +274,6 @@ fn pid_target(pod: &Pod, prefix: &str) -> Result<Arc<App>> {
             "its target {prefix:?} is no running app of the pod"
         ),
     }
-}
-
-/// Sets an SELinux label on the volumes that ask for it, and on the pod's files for `/etc`.
-fn relabel_files(pod: &Pod, config: &AppConfig, label: &str) -> Result<()> {
-    for volume in &config.volumes {
-        if volume.relabel && volume.image.is_none() {
-            relabel_volume(volume, label)?;
-        }
-    }
-    for name in pod_file::ALL {
-        selinux::relabel(&pod.dir.join(name), label)?;
-    }
-    Ok(())
-}
-
-fn relabel_volume(volume: &Volume, label: &str) -> Result<()> {
-    let path = Path::new(&volume.host_path);
-    // Otherwise a path into another app would relabel the host's files of the same name.
-    if path.exists() {
-        real_path(path)?;
-    }
-    if !volume.shares_label {
-        return selinux::relabel(path, label);
-    }
-    let without_level: Vec<_> = label.split(':').take(3).collect();
-    selinux::relabel(path, &format!("{}:s0", without_level.join(":")))
 }
 
 fn write_unsynced_files(dir: &Path, prepared: &PreparedBundle) -> std::io::Result<()> {

@@ -6,11 +6,15 @@
 mod control;
 mod create;
 mod export;
+mod labels;
 mod remove;
 mod resize;
 mod user;
 
 use std::sync::Arc;
+
+use linux::cgroup::devices::SharedFilters;
+use parking_lot::Mutex;
 
 use super::{Index, Quotas};
 use crate::bundle;
@@ -31,6 +35,7 @@ pub struct AppLifecycle {
     images: Arc<Images>,
     cni: Arc<Cni>,
     bundles: Arc<bundle::Builder>,
+    device_filters: Mutex<SharedFilters>,
     /// A name in a pod is locked while an app is created under it. A retry therefore waits for the
     /// first attempt, and sees its result.
     names: KeyedLock<(String, AppName)>,
@@ -56,6 +61,7 @@ impl AppLifecycle {
             images,
             cni,
             bundles,
+            device_filters: Mutex::default(),
             names: KeyedLock::default(),
             ids: KeyedLock::default(),
         }

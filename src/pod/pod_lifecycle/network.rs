@@ -36,20 +36,26 @@ impl PodLifecycle {
         self.deps.cni.plan(config.on_cli_network, &facts)
     }
 
-    /// Creates the pod's network namespace, runs CNI ADD, and opens the pod's host ports.
+    /// Creates the pod's network namespace, if it has its own.
+    pub(super) async fn create_network_namespace(&self, pod: &Pod) -> Result<()> {
+        let Some(planned) = pod.network() else {
+            return Ok(());
+        };
+        let pin = planned.namespace();
+        let id_maps = pod.config.namespaces.users.map(users::id_maps);
+        blocking(move || namespace::create(&pin, id_maps)).await
+    }
+
+    /// Runs CNI ADD for that namespace, and opens the pod's host ports.
     pub(super) async fn connect_network(&self, pod: &Pod) -> Result<()> {
         let Some(planned) = pod.network() else {
             return Ok(());
         };
-        let cni = &self.deps.cni;
-
-        let pin = planned.namespace();
-        let id_maps = pod.config.namespaces.users.map(users::id_maps);
-        blocking(move || namespace::create(&pin, id_maps)).await?;
         if pod.config.is_isolated {
             return Ok(());
         }
 
+        let cni = &self.deps.cni;
         let attached = cni.attach(planned).await.context("set up the network")?;
         pod.set_network(Some(attached));
         if pod.config.by_cli {

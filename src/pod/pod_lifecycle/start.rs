@@ -1,22 +1,24 @@
 //! Starts a pod.
 //!
 //! The request is checked first. Then the supervisor is launched, while the pod's record is written
-//! and its network is set up. Last, the supervisor is told to initialise the pod. If any of these
-//! steps fails, the pod is removed in the ordinary way.
+//! and its network is set up. The supervisor is told to initialise the pod once it has the network
+//! that it needs: nacelle's own ns engine needs only the namespace, and so works beside the CNI
+//! plugins. If any of these steps fails, the pod is removed in the ordinary way.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use protocol::{Empty, Hello, SharedPaths, Sysctl, bail_with_code, reply, request};
+use protocol::{Empty, Hello, SharedPaths, Sysctl, Sysctls, bail_with_code, reply, request};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::PodLifecycle;
 use super::files::Files;
 use super::plan::{Plan, Setup};
-use crate::flavour::Flavour;
+use crate::flavour::{Feature, Flavour};
 use crate::launch::Job;
 use crate::pod::client::SLOW_REQUEST_TIMEOUT;
 use crate::pod::pod::SupervisorInfo;
@@ -25,6 +27,14 @@ use crate::pod::state::Transition;
 use crate::pod::{Change, Pod, journal};
 use crate::request::{PodConfig, Scope};
 use crate::support::{blocking, disk, step};
+
+/// How far the set-up of a pod's network has got. The pod's record is on disk before it begins.
+#[derive(PartialEq, PartialOrd)]
+enum Network {
+    Missing,
+    HasNamespace,
+    Connected,
+}
 
 impl PodLifecycle {
     /// Starts a pod. Repeating the request for a pod that is running returns that pod.
@@ -56,34 +66,65 @@ impl PodLifecycle {
     /// Creates the pod, records that it has started, and lists it. After an error, the caller must
     /// roll back.
     pub(super) async fn bring_up(self: &Arc<Self>, pod: &Arc<Pod>, setup: Setup) -> Result<()> {
+        let Setup {
+            flavour,
+            files,
+            sysctls,
+        } = setup;
+        let may_overlap = flavour.executable.is_none()
+            && flavour.info.has(Feature::HostKernel)
+            && pod.network().is_some();
+        // The sysctls follow CNI ADD, since they may name its interfaces or override its settings.
+        let (sysctls, late_sysctls) = if may_overlap {
+            (Vec::new(), sysctls)
+        } else {
+            (sysctls, Vec::new())
+        };
+
+        let (progress, mut reached) = watch::channel(Network::Missing);
+        let network = async move {
+            write_directory(pod, files)
+                .instrument(step("write the record"))
+                .await?;
+            let set_up = self.set_up_network(pod, &progress);
+            set_up.instrument(step("set up the network")).await
+        };
         // The launch need not wait for the record, because a supervisor that has not been sent
         // `Init` exits as soon as the daemon has gone.
-        let connect = async {
-            let write = write_directory(pod, setup.files);
-            write.instrument(step("write the record")).await?;
-            let connect = self.connect_network(pod);
-            connect.instrument(step("set up the network")).await
+        let supervisor = async {
+            let launch = self.launch_supervisor(pod, flavour.executable.as_deref());
+            let launched = launch.instrument(step("launch the supervisor")).await;
+            let hello = launched.inspect_err(|_| {
+                pod.apply(Transition::SupervisorEnded);
+            })?;
+
+            let needed = if may_overlap {
+                Network::HasNamespace
+            } else {
+                Network::Connected
+            };
+            if reached
+                .wait_for(|network| *network >= needed)
+                .await
+                .is_err()
+            {
+                // The other half has failed, and has the error.
+                return Ok(());
+            }
+            let set_up = self.initialise(pod, hello, flavour, sysctls);
+            set_up.instrument(step("set up the pod")).await
         };
-        let launch = self.launch_supervisor(pod, setup.flavour.executable.as_deref());
-        let launch = launch.instrument(step("launch the supervisor"));
 
         // Both run to their end even if one fails, so that the rollback cannot overtake the other.
-        let (connected, launched) = tokio::join!(connect, launch);
-        if launched.is_err() {
-            pod.apply(Transition::SupervisorEnded);
+        let (network, supervisor) = tokio::join!(network, supervisor);
+        supervisor?;
+        network?;
+        if !late_sysctls.is_empty() {
+            let request = request::Kind::SetSysctls(Sysctls {
+                sysctls: late_sysctls,
+            });
+            pod.socket.ask(request).await?;
         }
-        let hello = launched?;
-        connected?;
-
-        let boot_timeout = setup.flavour.boot_timeout();
-        let init = self.init_message(pod, setup.flavour, setup.sysctls);
-        let shared_paths = initialise(pod, init, boot_timeout)
-            .instrument(step("set up the pod"))
-            .await?;
-        pod.supervisor_info.get_or_init(|| SupervisorInfo {
-            capabilities: hello.capabilities,
-            shared_paths,
-        });
 
         let _no_new_plugins = self.deps.plugins.hold_new_plugins_back().await;
         self.announce_start(pod).await?;
@@ -92,6 +133,33 @@ impl PodLifecycle {
         let dir = pod.dir.clone();
         blocking(move || record.write(&dir)).await?;
         self.deps.index.insert_pod(pod);
+        Ok(())
+    }
+
+    /// Sets up the pod's network, and announces each step.
+    async fn set_up_network(&self, pod: &Pod, progress: &watch::Sender<Network>) -> Result<()> {
+        self.create_network_namespace(pod).await?;
+        progress.send_replace(Network::HasNamespace);
+        self.connect_network(pod).await?;
+        progress.send_replace(Network::Connected);
+        Ok(())
+    }
+
+    /// Has the supervisor set the pod up, and notes what it says of itself.
+    async fn initialise(
+        &self,
+        pod: &Pod,
+        hello: Hello,
+        flavour: Flavour,
+        sysctls: Vec<Sysctl>,
+    ) -> Result<()> {
+        let boot_timeout = flavour.boot_timeout();
+        let message = self.init_message(pod, flavour, sysctls);
+        let shared_paths = send_init(pod, message, boot_timeout).await?;
+        pod.supervisor_info.get_or_init(|| SupervisorInfo {
+            capabilities: hello.capabilities,
+            shared_paths,
+        });
         Ok(())
     }
 
@@ -183,8 +251,8 @@ impl PodLifecycle {
     }
 }
 
-/// Has the supervisor set the pod up, and returns the paths that it reports.
-async fn initialise(
+/// Sends `Init`, and returns the paths that the supervisor reports.
+async fn send_init(
     pod: &Pod,
     message: protocol::Pod,
     boot_timeout: Duration,

@@ -15,7 +15,7 @@ use anyhow::Result;
 use linux::cgroup::{Cgroup, SUPERVISOR};
 use oci_spec::runtime::{LinuxCpuBuilder, LinuxResourcesBuilder};
 use protocol::{
-    App, Exec, Failure, Limit, Pod, PodSize, SharedPaths, TerminalSize, bail_with_code,
+    App, Exec, Failure, Limit, Pod, PodSize, SharedPaths, Sysctl, TerminalSize, bail_with_code,
 };
 
 /// The supervisor must outlive its apps when the pod runs out of memory.
@@ -89,6 +89,14 @@ pub trait Engine: AsFd {
     /// the host's kernel has none.
     fn shared_paths(&self) -> Option<SharedPaths> {
         None
+    }
+
+    /// Sets sysctls in the pod's namespaces. Only nacelle's own stage1 is asked to.
+    fn set_sysctls(&mut self, _sysctls: &[Sysctl]) -> Result<()> {
+        bail_with_code!(
+            Unimplemented,
+            "the pod's flavour takes its sysctls with the pod"
+        )
     }
 
     /// Begins to start an app. If `pid_target` is given, the app joins that app's PID namespace.

@@ -20,7 +20,7 @@ use linux::poller::{Interest, Poller};
 use linux::sys::process;
 use nix::unistd::Pid;
 use protocol::{
-    App, Exec, Failure, Pod, SharedPaths, TerminalSize, bail_with_code, error_with_code,
+    App, Exec, Failure, Pod, SharedPaths, Sysctl, TerminalSize, bail_with_code, error_with_code,
 };
 
 use self::buffers::{BufferSize, MAX_LARGE_BUFFERS};
@@ -245,6 +245,10 @@ impl NsEngine {
 impl Engine for NsEngine {
     fn shared_paths(&self) -> Option<SharedPaths> {
         Some(self.context.namespaces.shared_paths())
+    }
+
+    fn set_sysctls(&mut self, sysctls: &[Sysctl]) -> Result<()> {
+        self.context.namespaces.set_sysctls(sysctls)
     }
 
     fn start(&mut self, app: App, pid_target: Option<Task>) -> Result<Task> {

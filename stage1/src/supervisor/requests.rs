@@ -89,6 +89,7 @@ impl Supervisor {
         match request {
             Request::Watch(_) => return Ok((Some(self.hello()), ClientState::Watch)),
             Request::Init(pod) => self.init(token, pod)?,
+            Request::SetSysctls(list) => self.engine()?.set_sysctls(&list.sysctls)?,
             Request::Start(app) => return self.start(app),
             Request::Signal(signal) => {
                 if let Some((task, _)) = self.apps.find(&signal.app) {

@@ -8,7 +8,10 @@ use protocol::bail_with_code;
 
 use super::{Cgroup, write};
 use crate::paths;
-use crate::sys::bpf::{self, Instruction};
+use crate::sys::bpf::{DeviceFilter, Instruction};
+
+/// How many filters are shared at most. Nearly all apps have the same one, which comes early.
+const MAX_SHARED: usize = 16;
 
 /// Devices that may be used. A number that is `None` matches any.
 struct Allowed {
@@ -18,10 +21,47 @@ struct Allowed {
     access: String,
 }
 
+/// Filters that stay loaded, so that the kernel need not verify one again for each app.
+#[derive(Default)]
+pub struct SharedFilters(Vec<SharedFilter>);
+
+struct SharedFilter {
+    program: Vec<Instruction>,
+    id: u32,
+    _keeps_it_loaded: DeviceFilter,
+}
+
+impl SharedFilters {
+    /// Returns the ID of a loaded filter for `rules`. There is none if they allow everything, if
+    /// too many are loaded, or after an error, which [`Cgroup::restrict_devices`] will meet again.
+    pub fn id_for(&mut self, rules: &[LinuxDeviceCgroup]) -> Option<u32> {
+        let program = compile(&allowed_by(rules).ok()??).ok()?;
+        if let Some(shared) = self.0.iter().find(|shared| shared.program == program) {
+            return Some(shared.id);
+        }
+        if self.0.len() == MAX_SHARED {
+            return None;
+        }
+
+        let filter = DeviceFilter::load(&program).ok()?;
+        let id = filter.id().ok()?;
+        self.0.push(SharedFilter {
+            program,
+            id,
+            _keeps_it_loaded: filter,
+        });
+        Some(id)
+    }
+}
+
 impl Cgroup {
     /// Applies `rules`, which either deny everything and then allow some devices, or allow
-    /// everything.
-    pub fn restrict_devices(&self, rules: &[LinuxDeviceCgroup]) -> Result<()> {
+    /// everything. `shared_id` is what [`SharedFilters::id_for`] has returned for them.
+    pub fn restrict_devices(
+        &self,
+        rules: &[LinuxDeviceCgroup],
+        shared_id: Option<u32>,
+    ) -> Result<()> {
         let Some(allowed) = allowed_by(rules)? else {
             return Ok(());
         };
@@ -29,7 +69,13 @@ impl Cgroup {
         // hierarchy.
         if let Some(v2) = self.v2() {
             let dir = paths::open_dir(self.dir_in(v2)).context("open the cgroup")?;
-            return bpf::attach_device_filter(dir.as_fd(), &compile(&allowed)?)
+            // A shared filter may have gone with the process that loaded it.
+            let filter = match shared_id.map(DeviceFilter::open) {
+                Some(Ok(shared)) => shared,
+                _ => DeviceFilter::load(&compile(&allowed)?).context("load the device filter")?,
+            };
+            return filter
+                .attach(dir.as_fd())
                 .context("attach the device filter");
         }
 

@@ -14,7 +14,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Pid, sethostname};
 use oci_spec::runtime::{LinuxNamespaceType, Spec};
 use protocol::error::{Code, ContextWithCode};
-use protocol::{Pod, SharedPaths, oci};
+use protocol::{Pod, SharedPaths, Sysctl, oci};
 use rustix::fs::{Mode, OFlags, openat};
 
 use super::report::Reporter;
@@ -83,6 +83,11 @@ impl PodNamespaces {
             users,
             init,
         })
+    }
+
+    /// Sets sysctls in the pod's namespaces.
+    pub fn set_sysctls(&self, sysctls: &[Sysctl]) -> Result<()> {
+        sysctl::set_all(sysctls, self.users.as_ref())
     }
 
     /// Returns the paths through which other processes on the host can reach what the apps share.

@@ -18,9 +18,7 @@ use protocol::{bail_with_code, oci};
 use super::cgroup_view::CgroupView;
 use super::hooks::{self, HookSyncSocket, HostNamespaces};
 use super::program::{self, Program};
-use super::{
-    Job, devices, filesystems, fork_helper, inheritance, masks, spawn_reporting, subprocess, sysctl,
-};
+use super::{Job, devices, filesystems, fork_helper, inheritance, masks, spawn_reporting, sysctl};
 use crate::assemble::{RootDevices, Tree, assemble, handover};
 
 /// Forks the helper that starts an app, and returns the helper's PID. `pid_target` is a pidfd of
@@ -56,10 +54,8 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
         target_cgroup = visible_cgroup.create_v2()?;
     }
     sysctl::set_all(&job.app.sysctls, users)?;
-    // A subprocess loads the device filter, because the kernel takes as long to verify it as the
-    // helper takes to assemble the root.
-    let device_filter =
-        subprocess::begin(|_| job.cgroup.restrict_devices(oci::device_rules(spec)))?;
+    job.cgroup
+        .restrict_devices(oci::device_rules(spec), job.app.device_filter)?;
 
     inheritance::set(oci::process(spec)?)?;
     let host = if job.app.has_hooks {
@@ -79,7 +75,6 @@ fn run_helper(job: &Job<'_>, spec: &Spec, pid_source: Option<BorrowedFd<'_>>) ->
         RootDevices::Allowed,
         |step| job.reporter.step(step),
     )?;
-    device_filter.finish()?;
 
     let (helper_socket, app_socket) = match &host {
         Some(host) => {

@@ -1,6 +1,5 @@
 //! Runs one step in a child process. This suits a step that cannot be undone, such as entering a
-//! user namespace, or one that can run beside the caller's own work. The caller waits for the
-//! child, so nothing in the step may hang.
+//! user namespace. The caller waits for the child, so nothing in the step may hang.
 
 use std::os::fd::OwnedFd;
 
@@ -9,7 +8,7 @@ use linux::sys::process::{self, Spawn};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use super::report::{self, Report, Reporter, Reports};
+use super::report::{self, Report, Reporter};
 
 /// What the child has reported.
 #[derive(Default)]
@@ -19,19 +18,9 @@ pub struct SubprocessOutput {
     pub namespaces: Vec<OwnedFd>,
 }
 
-/// A child that has not been waited for yet.
-pub struct Subprocess {
-    child: Pid,
-    reports: Reports,
-}
-
-/// Runs `step` in a child, and waits for it.
+/// Runs `step` in a child. Waits until the child has exited, and any child of its own has closed
+/// the reporter.
 pub fn run(step: impl FnOnce(&Reporter) -> Result<()>) -> Result<SubprocessOutput> {
-    begin(step)?.finish()
-}
-
-/// Starts `step` in a child, and returns at once.
-pub fn begin(step: impl FnOnce(&Reporter) -> Result<()>) -> Result<Subprocess> {
     let (reporter, reports) = report::channel()?;
     let child = process::spawn(Spawn::default(), |_| {
         if let Err(error) = step(&reporter) {
@@ -39,29 +28,23 @@ pub fn begin(step: impl FnOnce(&Reporter) -> Result<()>) -> Result<Subprocess> {
         }
         0
     });
-    Ok(Subprocess {
-        child: child.context("fork a helper")?,
-        reports,
-    })
-}
+    drop(reporter);
+    ensure!(
+        matches!(
+            waitpid(child.context("fork a helper")?, None)?,
+            WaitStatus::Exited(_, 0)
+        ),
+        "a helper was killed, perhaps for lack of memory"
+    );
 
-impl Subprocess {
-    /// Waits until the child has exited, and any child of its own has closed the reporter.
-    pub fn finish(self) -> Result<SubprocessOutput> {
-        ensure!(
-            matches!(waitpid(self.child, None)?, WaitStatus::Exited(_, 0)),
-            "a helper was killed, perhaps for lack of memory"
-        );
-
-        let mut output = SubprocessOutput::default();
-        loop {
-            match self.reports.wait()? {
-                Some(Report::Pid(pid)) => output.pid = Some(pid),
-                Some(Report::Namespace(namespace)) => output.namespaces.push(namespace),
-                Some(Report::Failure(failure)) => return Err(failure.into()),
-                Some(Report::End) | None => return Ok(output),
-                Some(_) => {}
-            }
+    let mut output = SubprocessOutput::default();
+    loop {
+        match reports.wait()? {
+            Some(Report::Pid(pid)) => output.pid = Some(pid),
+            Some(Report::Namespace(namespace)) => output.namespaces.push(namespace),
+            Some(Report::Failure(failure)) => return Err(failure.into()),
+            Some(Report::End) | None => return Ok(output),
+            Some(_) => {}
         }
     }
 }
