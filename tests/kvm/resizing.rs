@@ -148,6 +148,20 @@ fn a_guest_grows_for_an_app_whose_pod_has_no_limit() {
             config.with(|app| app.metadata.as_mut().unwrap().attempt = 1),
         );
         assert_sized_for(memory_mib(node, &again), 1000);
+
+        // A size that is refused stays refused when kubelet tries it again.
+        node.stop(&again, 0);
+        for attempt in [2, 3] {
+            let config = idle("app").limited_to_mib(1 << 20);
+            let config = config.with(|app| app.metadata.as_mut().unwrap().attempt = attempt);
+            let refusal = node.try_add(&web, config).unwrap_err();
+            assert!(
+                refusal.message().contains("max-added-memory-mib"),
+                "{refusal}"
+            );
+        }
+        let first = node.add(&web, idle("other").limited_to_mib(1300));
+        assert_sized_for(memory_mib(node, &first), 1300);
     });
 }
 

@@ -49,10 +49,9 @@ impl App {
         if self.is_running() {
             bail_with_code!(FailedPrecondition, "start {self}: it is running");
         }
-        let call = self
-            .start_once(Some(size))
-            .await
-            .with_context(|| format!("start {self}"))?;
+        let action = || format!("start {self}");
+        self.make_room_for_start().await.with_context(action)?;
+        let call = self.start_once(Some(size)).await.with_context(action)?;
         call.map(Session::from)
             .with_context(|| format!("attach to {self}"))
     }

@@ -24,7 +24,7 @@ impl AppLifecycle {
         if let Err(refusal) = self.propose_start(app).await {
             return app.refuse_start(refusal).await;
         }
-        if let Err(refusal) = app.make_room_for_restart().await {
+        if let Err(refusal) = app.make_room_for_start().await {
             return app.refuse_start(refusal).await;
         }
         app.start().await?;

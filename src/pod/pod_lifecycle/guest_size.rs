@@ -1,6 +1,8 @@
 //! Keeps the size of a pod's guest in step with the limits of the pod and of its apps. A pod on the
 //! host's kernel needs none of this, since kubelet changes its cgroup.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use protocol::{PodSize, bail_with_code, capability, request};
 
@@ -92,21 +94,38 @@ impl App {
         pod.send_size(needed).await
     }
 
-    /// Does the same for an app that is about to start in the place of an earlier one, since kubelet
-    /// can also resize an app by restarting it.
-    pub(in crate::pod) async fn make_room_for_restart(&self) -> Result<()> {
+    /// Does the same for an app that is about to start. If the guest cannot grow, that is an error
+    /// only where kubelet resizes the app by restarting it. Any other app runs in what there is.
+    pub(in crate::pod) async fn make_room_for_start(&self) -> Result<()> {
+        let Err(error) = self
+            .make_room(&Resources::default(), &self.resources())
+            .await
+        else {
+            return Ok(());
+        };
+        if self.asks_for_more_than_before() {
+            return Err(error);
+        }
+        tracing::warn!("start {self}: {error:#}");
+        Ok(())
+    }
+
+    /// Returns whether the app has earlier attempts, of which none has run with limits as high.
+    fn asks_for_more_than_before(&self) -> bool {
         let name = &self.config.name;
-        let apps = self.pod.apps();
-        let earlier = apps.iter().filter(|app| {
+        let mut earlier = self.pod.apps();
+        earlier.retain(|app| {
             app.config.name.name == name.name && app.config.name.attempt < name.attempt
         });
-        match earlier.max_by_key(|app| app.config.name.attempt) {
-            Some(earlier) => {
-                self.make_room(&earlier.resources(), &self.resources())
-                    .await
-            }
-            None => Ok(()),
-        }
+
+        let new = pod_size(&self.resources());
+        let has_had_as_much = |app: &Arc<Self>| {
+            let old = pod_size(&app.resources());
+            app.status().start_error.is_empty()
+                && old.memory_limit >= new.memory_limit
+                && processors(old) >= processors(new)
+        };
+        !earlier.is_empty() && !earlier.iter().any(has_had_as_much)
     }
 
     fn memory_of_others(&self) -> u64 {
