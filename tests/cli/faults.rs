@@ -34,6 +34,15 @@ fn a_path_into_another_app_is_refused_and_not_taken_for_the_hosts() {
             assert!(refusal.message().contains("open the volume"), "{refusal}");
         }
 
+        let missing = format!("/proc/{pid}/root/missing");
+        let config = app("missing", "true").mounting(volume(&missing, "/target"));
+        let refusal = node.try_add(&host_pod, config).unwrap_err();
+        assert!(
+            refusal.message().contains("in another mount namespace"),
+            "{refusal}"
+        );
+        assert!(!std::fs::exists(missing).unwrap());
+
         // A link that does lead to the host's files is followed.
         write("/var/data/file", "content");
         let read =

@@ -45,6 +45,10 @@ fn open_or_create(path: &Path) -> std::io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     match rustix::fs::open(path, flags, Mode::empty()) {
         Err(Errno::NOENT) => {
+            // Nothing may be created where the mount would then be refused.
+            if let Some(existing) = path.ancestors().find(|above| above.exists()) {
+                copy_tree(&linux::paths::open_dir(existing)?)?;
+            }
             std::fs::create_dir_all(path)?;
             Ok(rustix::fs::open(path, flags, Mode::empty())?)
         }
@@ -52,12 +56,21 @@ fn open_or_create(path: &Path) -> std::io::Result<OwnedFd> {
     }
 }
 
+fn copy_tree(source: &OwnedFd) -> std::io::Result<OwnedFd> {
+    mounts::copy_tree(source).map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::INVAL) => {
+            std::io::Error::other("it is in another mount namespace, or is unbindable")
+        }
+        _ => error,
+    })
+}
+
 fn copy(source: &OwnedFd, options: &Options<'_>) -> Result<OwnedFd> {
     if let Some(word) = options.data.first() {
         bail_with_code!(InvalidArgument, "{word:?} is not an option of a bind mount");
     }
     check_propagation(source, options.propagation)?;
-    let tree = mounts::copy_tree(source)?;
+    let tree = copy_tree(source)?;
     options.apply(&tree)?;
     Ok(tree)
 }
