@@ -122,6 +122,14 @@ fn an_index_yields_this_machines_image_by_tag_or_digest() {
             "native"
         );
 
+        let (code, _, notes) = lab::cli::run("nacelle pull --platform linux/mips lab/multi");
+        assert_eq!(code, 0, "{notes}");
+        assert!(
+            notes.contains("lab/multi:latest now names an image for linux/"),
+            "{notes}"
+        );
+        assert_eq!(node.image("lab/multi").unwrap().id, marked("foreign").id());
+
         node.registry.push_index("lab/multi:others", &entries[..2]);
         assert_refused(
             node.try_pull("lab/multi:others", None),

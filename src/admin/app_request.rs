@@ -186,11 +186,10 @@ fn volume(asked: api::Volume, pod: &PodConfig) -> Result<Volume> {
 fn capability_names(asked: &[String]) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for given in asked {
-        let name = capabilities::without_prefix(given);
-        if capabilities::parse(name).is_none() && !given.eq_ignore_ascii_case("ALL") {
+        if !capabilities::is_name(given) {
             bail_with_code!(InvalidArgument, "there is no capability {given:?}");
         }
-        names.push(name.into());
+        names.push(capabilities::without_prefix(given).into());
     }
     Ok(names)
 }

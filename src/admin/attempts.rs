@@ -15,7 +15,7 @@ use crate::services::Services;
 use crate::support::{blocking, disk, text};
 
 /// Creates the attempt that follows an app, and keeps only that app of the earlier ones. An app
-/// that never ran is no attempt, so it is replaced.
+/// that never ran has nothing to keep, so the one before it stays instead.
 pub async fn renew(services: Arc<Services>, asked: api::Renewal) -> Result<api::Id> {
     let last = services.index.app(&asked.id)?;
     let pod = last.pod.clone();
@@ -32,14 +32,9 @@ pub async fn renew(services: Arc<Services>, asked: api::Renewal) -> Result<api::
     };
     let name = &last.config.name;
     config.name = name.clone();
-    if last.has_exited() {
-        config.name.attempt = name.attempt.saturating_add(1);
-    }
-    config.log_path = match config.name.attempt {
-        0 => format!("{}.log", name.name),
-        // No app has an `@` in its name.
-        attempt => format!("{}@{attempt}.log", name.name),
-    };
+    config.name.attempt = name.attempt.saturating_add(1);
+    // No app has an `@` in its name.
+    config.log_path = format!("{}@{}.log", name.name, config.name.attempt);
     // Nobody is attached to a new attempt, so its input must outlast the first who comes.
     config.stdin_once = false;
 
@@ -47,13 +42,15 @@ pub async fn renew(services: Arc<Services>, asked: api::Renewal) -> Result<api::
     let config = blocking(move || with_image_volumes(&earlier, config))
         .await
         .with_context(|| format!("keep the volumes of {last}"))?;
+
+    // Nothing is removed before this has succeeded, or a failure would lose the app.
+    let next = services.apps.create(pod.clone(), config).await?;
     if !last.has_exited() {
         services.apps.remove(&last).await?;
-        let app = services.apps.create(pod, config).await?;
-        return Ok(api::Id { id: app.id.clone() });
+        return Ok(api::Id {
+            id: next.id.clone(),
+        });
     }
-
-    let next = services.apps.create(pod.clone(), config).await?;
     for app in pod.apps() {
         let other = &app.config.name;
         if app.config.by_cli && other.name == name.name && other.attempt < name.attempt {

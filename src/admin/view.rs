@@ -10,7 +10,7 @@ use crate::request::Port;
 use crate::services::Services;
 use crate::support::disk;
 
-const DEFAULT_APP: &str = "kubectl.kubernetes.io/default-container";
+pub const DEFAULT_APP: &str = "kubectl.kubernetes.io/default-container";
 
 /// Describes a pod as `pod` does, and also says whether its supervisor is of an older build. It
 /// reads files, so it blocks.

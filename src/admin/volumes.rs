@@ -11,24 +11,15 @@ use linux::paths::{self, Kind};
 use protocol::bail_with_code;
 use rustix::fs::{Mode, OFlags, ResolveFlags, mkdirat, openat2};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
 use super::{api, named_volumes, requests};
-use crate::image::Digest;
-use crate::pod::{App, Pod};
+use crate::pod::{App, Pod, SubPath};
 use crate::request::AppConfig;
 use crate::services::Services;
 use crate::support::thread::outside_pool;
-use crate::support::{blocking, disk, text, tree};
+use crate::support::{blocking, disk, tree};
 
 const SET_GROUP_ID: u32 = 0o2000;
-
-/// A part of a volume. It is noted in the pod's directory, and mounted before each start.
-#[derive(Serialize, Deserialize)]
-struct SubPath {
-    volume: String,
-    path: String,
-}
 
 /// Returns the configuration of a new app, and makes the named volumes that it needs.
 pub async fn app_config(
@@ -69,20 +60,12 @@ fn locate(services: &Services, pod: &Pod, image: &str, volume: &mut api::Volume)
         volume: volume.host_path.clone(),
         path: volume.sub_path.clone(),
     };
-    let key = Digest::of(&serde_json::to_vec(&part)?);
-    disk::save(&note_path(pod, key.hex()), &part)?;
-    volume.host_path = disk::to_text(&pod.sub_paths_dir().join(key.hex()));
-    // There is nothing to label until the app starts.
-    volume.relabel.clear();
+    volume.host_path = disk::to_text(&pod.note_sub_path(&part)?);
     Ok(())
 }
 
 fn path_of(pod: &Pod, name: &str) -> Result<PathBuf> {
     Ok(pod.volumes_dir().join(requests::checked_name(name.into())?))
-}
-
-fn note_path(pod: &Pod, key: &str) -> PathBuf {
-    pod.directory().join(format!("sub-path-{key}.json"))
 }
 
 fn check_relative(path: &str) -> Result<()> {
@@ -96,20 +79,12 @@ fn check_relative(path: &str) -> Result<()> {
     Ok(())
 }
 
-/// Returns the part of a volume that an app's mount stands for, if it is one.
-fn sub_path_at(pod: &Pod, host_path: &Path) -> Result<Option<SubPath>> {
-    if !host_path.starts_with(pod.sub_paths_dir()) {
-        return Ok(None);
-    }
-    text::read_json(&note_path(pod, disk::name(host_path))).map(Some)
-}
-
 /// Returns the paths on the host of the volumes that an app has, wholly or in part.
 pub fn sources_of(app: &App) -> Result<Vec<PathBuf>> {
     let mut sources = Vec::new();
     for volume in &app.config.volumes {
         let path = Path::new(&volume.host_path);
-        match sub_path_at(&app.pod, path)? {
+        match app.pod.sub_path_at(path)? {
             Some(part) => sources.push(part.volume.into()),
             None => sources.push(path.into()),
         }
@@ -126,8 +101,12 @@ pub async fn bind_sub_paths(app: &Arc<App>) -> Result<()> {
         if !target.starts_with(&dir) || !app.pod.is_ready() {
             continue;
         }
-        let pod = app.pod.clone();
-        outside_pool(move || bind(&pod, &target))
+        let (owner, part) = (app.clone(), volume.clone());
+        let mounted = outside_pool(move || {
+            bind(&owner.pod, &target)?;
+            owner.relabel_sub_path(&part)
+        });
+        mounted
             .await
             .with_context(|| format!("start {app}: mount {}", volume.destination))?;
     }
@@ -135,7 +114,9 @@ pub async fn bind_sub_paths(app: &Arc<App>) -> Result<()> {
 }
 
 fn bind(pod: &Pod, target: &Path) -> Result<()> {
-    let part = sub_path_at(pod, target)?.context("it is no part of a volume")?;
+    let part = pod
+        .sub_path_at(target)?
+        .context("it is no part of a volume")?;
     let source = open_part(&part).with_context(|| format!("open {} in its volume", part.path))?;
 
     Pod::unbind_sub_path(target)?;

@@ -61,7 +61,7 @@ pub use index::Index;
 pub use paths::Directories;
 pub use plugins::serve_plugin;
 pub use pod::{Pod, PodLimits};
-pub use pod_lifecycle::{PodDependencies, PodLifecycle, probe_user_namespaces};
+pub use pod_lifecycle::{PodDependencies, PodLifecycle, SubPath, probe_user_namespaces};
 pub use quota::Quotas;
 pub use recovery::recover;
 pub use session::{Chunk, Command, CommandHandle, Input, Output, Session, TerminalSize};

@@ -148,6 +148,96 @@ fn a_detached_pod_is_kept_running_and_its_secrets_stay_off_the_disk() {
 }
 
 #[test]
+fn a_manifest_that_is_refused_takes_nothing_from_the_pod() {
+    in_node(Init::Systemd, |_| {
+        write_pod(
+            "
+  terminationGracePeriodSeconds: 0
+  volumes: [{name: work, emptyDir: {}}]
+  initContainers: [{name: init, image: busybox, command: [sleep, '1000']}]
+  containers: [{name: main, image: busybox, securityContext: {}}]",
+        );
+        stdout_of("nacelle run -d -f /var/pod.yaml");
+        let restart_with = |key: &str, value: &str| {
+            error_of(&format!(
+                "sed 's/{key}: {{}}/{key}: {{{value}}}/' /var/pod.yaml | nacelle restart web -f -"
+            ))
+        };
+        let apps = || json("list")[0]["apps"].as_array().unwrap().clone();
+        let first = apps()[0]["id"].clone();
+        for (key, value, cause) in [
+            ("securityContext", "runAsNonRoot: true", "would run as root"),
+            (
+                "securityContext",
+                "capabilities: {add: [NET_RWA]}",
+                "no capability",
+            ),
+            ("emptyDir", "medium: Memory", "of the volume work"),
+        ] {
+            let error = restart_with(key, value);
+            assert!(error.contains(cause), "{error}");
+            assert_eq!(
+                (&apps()[0]["id"], &apps()[0]["state"]),
+                (&first, &json!("running"))
+            );
+        }
+
+        // Only the daemon can refuse this one. The app that has never run must outlast that.
+        let profile = "seccompProfile: {type: Localhost, localhostProfile: absent}";
+        assert!(restart_with("securityContext", profile).contains("absent"));
+        assert!(apps().iter().any(|app| app["name"] == "main"));
+        stdout_of("nacelle rm web");
+        wait_for_nothing();
+    });
+}
+
+#[test]
+fn a_stop_ends_the_sidecars_in_reverse_and_cp_still_finds_a_sub_path() {
+    in_node(Init::Systemd, |_| {
+        let container = |name: &str, pause: &str, more: &str| {
+            format!(
+                "
+  - name: {name}
+    image: busybox
+    command: [sh, -c, \"trap 'sleep {pause}; echo {name} >>/var/www/order; exit' TERM; \
+      touch /var/www/{name}; while :; do usleep 5000; done\"]
+    volumeMounts: [{{name: work, mountPath: /var/www, subPath: part}}]
+    {more}"
+            )
+        };
+        let sidecar = "restartPolicy: Always";
+        write_pod(&format!(
+            "\n  volumes: [{{name: work, emptyDir: {{}}}}]\n  initContainers:{}{}\n  containers:{}",
+            container("proxy", "0", sidecar),
+            container("shipper", "0.3", sidecar),
+            container("main", "0", ""),
+        ));
+        stdout_of("nacelle run -d -f /var/pod.yaml");
+        until("all have set their traps", || {
+            try_sh("cd /var/lib/nacelle/pods/*/volumes/work/part; ls proxy shipper main")
+        });
+        stdout_of("nacelle stop web; nacelle cp web:/var/www/order /var/order");
+        assert_eq!(sh("cat /var/order"), "main\nshipper\nproxy");
+        stdout_of("nacelle cp /var/order web:/var/www/copy");
+        sh("test -f /var/lib/nacelle/pods/*/volumes/work/part/copy");
+
+        for paths in [
+            "web:/var/www/order /var/absent/",
+            "/var/order web:/var/absent/",
+        ] {
+            assert!(error_of(&format!("nacelle cp {paths}")).contains("directory"));
+        }
+        // The image's own directory must not stand in for a volume that has gone.
+        sh("rm -r /var/lib/nacelle/pods/*/volumes/work/part");
+        let (_, _, stderr) = cli::run("nacelle cp web:/var/www /var/copy");
+        assert!(stderr.contains("/var/www"), "{stderr}");
+        sh("test ! -e /var/copy");
+        stdout_of("nacelle rm web");
+        wait_for_nothing();
+    });
+}
+
+#[test]
 fn what_cannot_be_honoured_runs_nothing() {
     in_node(Init::Systemd, |_| {
         assert!(error_of("nacelle run pod.yaml").contains("`nacelle run -f pod.yaml`"));

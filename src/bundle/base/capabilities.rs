@@ -198,6 +198,11 @@ pub fn without_prefix(name: &str) -> &str {
     }
 }
 
+/// Returns whether an admin's `word` names a capability, or all of them.
+pub fn is_name(word: &str) -> bool {
+    parse(without_prefix(word)).is_some() || word.eq_ignore_ascii_case("ALL")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,10 +8,10 @@ pub mod table;
 pub mod units;
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use tokio::net::UnixStream;
@@ -83,9 +83,20 @@ impl Cli {
     /// Connects to the daemon's admin socket.
     pub async fn open_socket(&self) -> Result<UnixStream> {
         let path = self.state_dir()?.join(admin::SOCKET);
-        UnixStream::connect(&path)
-            .await
-            .with_context(|| format!("reach the daemon at {}", path.display()))
+        let connected = match UnixStream::connect(&path).await {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused
+                ) =>
+            {
+                Err(anyhow!(
+                    "it is not running; start it, as with `systemctl start nacelle`"
+                ))
+            }
+            connected => connected.map_err(Into::into),
+        };
+        connected.with_context(|| format!("reach the daemon at {}", path.display()))
     }
 
     /// Connects to the daemon. The client does not reconnect if the connection is lost.
@@ -228,7 +239,7 @@ pub fn is_colourful() -> bool {
 /// For the verbs that stop or remove things.
 #[derive(clap::Args)]
 pub struct Force {
-    /// Do it although kubelet owns it, and may bring it back
+    /// Also act on kubelet's pods and apps, which it may bring back
     #[arg(short, long)]
     force: bool,
 }

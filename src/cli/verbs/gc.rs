@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::running;
 use crate::admin::api::{Pod, Removal};
-use crate::cli::support::{self, Cli, names};
+use crate::cli::support::{self, Cli, names, note};
 
 /// The arguments of `nacelle gc`.
 #[derive(clap::Args)]
@@ -50,6 +50,9 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
             };
             running::unless_gone(client.remove_pod(removal).await)?;
         }
+    }
+    if arguments.dry_run && !pods.is_empty() {
+        note("a pod's emptyDirs and its images' VOLUMEs go with it; `nacelle df` has their sizes");
     }
     cli.show(&pods, || arguments.report(pods.iter().map(names::of_pod)))
 }

@@ -34,15 +34,24 @@ pub fn run(cli: &Cli, arguments: &Arguments) -> Result<()> {
     for left in daemon::purge(&config)? {
         note(&left);
     }
+    note(&format!(
+        "removed all pods, images and volumes in {}",
+        config.root.display()
+    ));
     Ok(())
 }
 
 async fn check_and_stop_daemon(cli: &Cli, config: &Config, arguments: &Arguments) -> Result<()> {
     let (pods, _) = cli.pods_quietly(false).await?;
     if !arguments.yes {
+        let flags = if pods.iter().all(|pod| pod.owner == "cli") {
+            "--yes"
+        } else {
+            "--yes --force"
+        };
         bail!(
             "this would stop the daemon, kill and remove all pods ({}), and delete all images, \
-             named volumes and built flavours in {}; add --yes to do that",
+             named volumes and built flavours in {}; add {flags} to do that",
             pods.len(),
             config.root.display()
         );

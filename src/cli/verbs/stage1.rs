@@ -65,7 +65,10 @@ pub async fn run(cli: &Cli, verb: Verb) -> Result<()> {
 
 async fn remove(cli: &Cli, config: &Config, name: &str) -> Result<()> {
     let (pods, _) = cli.pods_quietly(false).await?;
-    if let Some(pod) = pods.iter().find(|pod| pod.flavour == name) {
+    let is_built = kvm::built_names(&config.root)?
+        .iter()
+        .any(|built| built == name);
+    if is_built && let Some(pod) = pods.iter().find(|pod| pod.flavour == name) {
         bail!(
             "the pod {} has the flavour {name}; remove the pod first",
             names::of_pod(pod)

@@ -109,6 +109,9 @@ impl AppLifecycle {
                 let (parent, name) = split(&found.path)?;
                 (parent.to_owned(), name.to_owned())
             }
+            None if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                bail_with_code!(NotFound, "there is no such directory")
+            }
             None => {
                 let (parent, name) = split(path)?;
                 match view.resolve(parent)? {

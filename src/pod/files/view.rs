@@ -11,7 +11,7 @@ use linux::inode::Attributes;
 use linux::paths::{open_subdir, through_proc};
 use oci_spec::runtime::Spec;
 use protocol::error::OrAbsent;
-use protocol::{bail_with_code, bundle};
+use protocol::{bail_with_code, bundle, oci};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, mkdirat, openat2};
 use rustix::io::Errno;
 use rustix::process::Pid;
@@ -37,7 +37,7 @@ enum Root {
 
 /// A directory or a file of the host that is mounted in the app.
 struct Volume {
-    /// The directory that holds the source. It is `None` if the way to it now has a link.
+    /// The directory that holds the source. It is `None` if the source is gone, or behind a link.
     parent: Option<Merged>,
     /// The source's name in that directory.
     name: OsString,
@@ -93,28 +93,38 @@ impl AppView {
         self.first_ids
     }
 
-    /// Adds the bind mounts of the app's spec whose sources are still there.
+    /// Adds the bind mounts of the app's spec.
     fn add_volumes(&mut self, app: &App) -> Result<()> {
         let spec: Spec = text::read_json(&app.bundle().join(bundle::CONFIG))?;
-        for mount in spec.mounts().iter().flatten() {
-            let options = mount.options().as_deref().unwrap_or_default();
-            let has = |wanted: &str| options.iter().any(|option| option == wanted);
-            if (has("bind") || has("rbind"))
-                && let Some(source) = mount.source()
-                // What a pod shares is named through its supervisor's PID, which may be another's now.
-                && !source.starts_with("/proc")
-                && source.symlink_metadata().is_ok()
-            {
-                let (path, _) = self.walk(mount.destination())?;
-                let volume = Volume {
-                    parent: open_parent(app, source)?,
-                    name: source.file_name().unwrap_or(".".as_ref()).into(),
-                    is_read_only: has("ro") || has("rro"),
-                };
-                // The app may have left a link to its root in the mount point's place.
-                if path.parent().is_some() {
-                    self.volumes.insert(path, volume);
-                }
+        for mount in oci::mounts(&spec) {
+            let Some(source) = mount.source().as_ref().filter(|_| oci::is_bind(mount)) else {
+                continue;
+            };
+            // What a pod shares is named through its supervisor's PID, which may be another's now.
+            if source.starts_with("/proc") {
+                continue;
+            }
+            let source = present_place(app, source)?;
+            let parent = if source.symlink_metadata().is_ok() {
+                open_parent(app, &source)?
+            } else if app.status().started_at == 0 {
+                // The source is yet to be made, such as from the image's own files.
+                continue;
+            } else {
+                // The image's files below the mount point are not what the app saw.
+                None
+            };
+
+            let mut options = mount.options().iter().flatten();
+            let volume = Volume {
+                parent,
+                name: source.file_name().unwrap_or(".".as_ref()).into(),
+                is_read_only: options.any(|option| option == "ro" || option == "rro"),
+            };
+            let (path, _) = self.walk(mount.destination())?;
+            // The app may have left a link to its root in the mount point's place.
+            if path.parent().is_some() {
+                self.volumes.insert(path, volume);
             }
         }
         Ok(())
@@ -272,6 +282,14 @@ impl AppView {
             dir = child;
         }
         Ok(real_dir)
+    }
+}
+
+/// Returns where a mount's source is now. A part of a volume is unmounted when its pod stops.
+fn present_place(app: &App, source: &Path) -> Result<PathBuf> {
+    match app.pod.sub_path_at(source)? {
+        Some(part) if !source.exists() => Ok(Path::new(&part.volume).join(part.path)),
+        _ => Ok(source.into()),
     }
 }
 

@@ -21,6 +21,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 pub use users::probe as probe_user_namespaces;
+pub use volumes::SubPath;
 
 use super::client::Sockets;
 use super::paths::PodPaths;

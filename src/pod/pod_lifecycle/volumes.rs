@@ -6,10 +6,20 @@ use anyhow::{Context, Result};
 use protocol::error::OrAbsent;
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
+use serde::{Deserialize, Serialize};
 
 use super::PodLifecycle;
+use crate::image::Digest;
 use crate::pod::Pod;
-use crate::support::disk;
+use crate::support::{disk, text};
+
+/// A part of a volume. It is noted in the pod's directory, and mounted before each start.
+#[derive(Serialize, Deserialize)]
+pub struct SubPath {
+    /// The volume's path on the host.
+    pub volume: String,
+    pub path: String,
+}
 
 impl PodLifecycle {
     /// Returns the directory of the volumes that outlive pods.
@@ -39,6 +49,25 @@ impl Pod {
     pub fn sub_paths_dir(&self) -> PathBuf {
         let pods_dir = self.dir.parent().unwrap_or(&self.dir);
         pods_dir.with_file_name("sub-paths").join(&self.id)
+    }
+
+    /// Notes a part of a volume, and returns the path at which it will be mounted.
+    pub fn note_sub_path(&self, part: &SubPath) -> Result<PathBuf> {
+        let key = Digest::of(&serde_json::to_vec(part)?);
+        disk::save(&self.sub_path_note(key.hex()), part)?;
+        Ok(self.sub_paths_dir().join(key.hex()))
+    }
+
+    /// Returns the part of a volume that the source of an app's mount stands for, if it is one.
+    pub fn sub_path_at(&self, source: &Path) -> Result<Option<SubPath>> {
+        if !source.starts_with(self.sub_paths_dir()) {
+            return Ok(None);
+        }
+        text::read_json(&self.sub_path_note(disk::name(source))).map(Some)
+    }
+
+    fn sub_path_note(&self, key: &str) -> PathBuf {
+        self.dir.join(format!("sub-path-{key}.json"))
     }
 
     /// Unmounts one part of a volume, and removes its mount point.

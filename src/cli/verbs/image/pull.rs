@@ -8,17 +8,24 @@ use anyhow::Result;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::credentials;
-use crate::admin::api::{Empty, Image, LayerProgress, Pull};
+use crate::admin::api::{Empty, Image, ImageName, LayerProgress, Pull};
 use crate::cli::support::table::Table;
 use crate::cli::support::{Cli, Client, names, note, units};
 use crate::image::Reference;
-use crate::support::text;
+use crate::support::{go, text};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 const TITLE_TEMPLATE: &str = "{wide_msg}";
 const LAYER_TEMPLATE: &str =
     "  {prefix} {msg:9} [{wide_bar}] {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
+
+/// The part of an image's configuration that says what it runs on.
+#[derive(serde::Deserialize)]
+struct Platform {
+    os: String,
+    architecture: String,
+}
 
 /// The arguments of `nacelle image pull`.
 #[derive(clap::Args)]
@@ -27,7 +34,7 @@ pub struct Arguments {
     /// Log in with these. Without a password, it is read from standard input
     #[arg(long, value_name = "USER[:PASSWORD]")]
     creds: Option<String>,
-    /// Pull the image for another kind of machine, such as linux/arm64
+    /// Pull the image for another kind of machine, such as linux/arm64, and move the name to it
     #[arg(long)]
     platform: Option<String>,
 }
@@ -49,14 +56,33 @@ pub async fn run(client: &mut Client, arguments: Arguments) -> Result<Image> {
         Some(given) => credentials::request_with(&reference, given)?,
         None => credentials::request_for(&reference)?,
     };
-    request.platform = arguments.platform.unwrap_or_default();
+    request.platform = arguments.platform.clone().unwrap_or_default();
 
     let mut watcher = client.clone();
     let mut bars = Bars::new(ProgressDrawTarget::stderr());
-    tokio::select! {
-        pulled = client.pull(request) => Ok(pulled?.into_inner()),
+    let image = tokio::select! {
+        pulled = client.pull(request) => pulled?.into_inner(),
         never = watch_one(&mut watcher, &reference, &mut bars) => match never {},
+    };
+    drop(bars);
+    if arguments.platform.is_some() {
+        note_platform(client, &image, &reference).await?;
     }
+    Ok(image)
+}
+
+/// Says what a name now stands for. An image that has only one platform is pulled whatever that is.
+async fn note_platform(client: &mut Client, image: &Image, name: &Reference) -> Result<()> {
+    let request = ImageName {
+        name: image.id.clone(),
+    };
+    for found in client.list_images(request).await?.into_inner().images {
+        let Platform { os, architecture } = go::json(&found.id, found.config.as_bytes())?;
+        note(&format!(
+            "{name} now names an image for {os}/{architecture}, also for kubelet's pods"
+        ));
+    }
+    Ok(())
 }
 
 /// Keeps the bars up to date with the first pull of `reference`.

@@ -16,7 +16,7 @@ struct ImageConfig {
     config: RunConfig,
 }
 
-/// Pulls the images of a manifest's containers, by their policies.
+/// Pulls the images of a manifest's containers by their policies, and checks their users.
 pub async fn pull_images(client: &mut Client, translation: &Translation) -> Result<()> {
     let mut done = Vec::new();
     for container in &translation.containers {
@@ -25,6 +25,7 @@ pub async fn pull_images(client: &mut Client, translation: &Translation) -> Resu
             container.pull.apply(client, wish.0).await?;
             done.push(wish);
         }
+        user_of(client, container).await?;
     }
     Ok(())
 }

@@ -1,15 +1,19 @@
 //! The requests about a whole pod that these verbs share.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use futures_util::future::join_all;
 use tonic::Streaming;
 
-use super::keeper::{Home, Role};
+use super::keeper::{Home, Plan, Role};
 use crate::admin::api::{App, Event, Id, Pod, Removal, Stop};
 use crate::cli::support::{Client, names, note, units};
 
 /// How long an app has after its stop signal, unless a flag or a manifest says otherwise.
 pub const GRACE_SECONDS: u32 = 10;
+/// How long a sidecar has even if the other apps have used up the grace period, as with kubelet.
+const LEAST_SIDECAR_SECONDS: u32 = 2;
 
 /// Returns the answer, or `None` if what was asked about has been removed.
 pub fn unless_gone<T>(answer: tonic::Result<tonic::Response<T>>) -> tonic::Result<Option<T>> {
@@ -62,22 +66,49 @@ pub async fn stop_in_order(client: &mut Client, id: &str, seconds: Option<u32>) 
 
     let _pause = home.try_pause_keeper();
     let grace_seconds = seconds.unwrap_or(plan.grace_seconds);
-    if let Some(pod) = get(client, id).await? {
-        let mut stops = Vec::new();
-        for app in names::current_apps(&pod) {
-            if plan.role_of(&app.name) != Role::Sidecar {
-                let mut client = client.clone();
-                let stop = Stop {
-                    id: app.id.clone(),
-                    grace_seconds,
-                };
-                stops.push(async move { client.stop_app(stop).await });
-            }
+    let Some(pod) = get(client, id).await? else {
+        return Ok(());
+    };
+    let start = Instant::now();
+    let mut stops = Vec::new();
+    for app in names::current_apps(&pod) {
+        if plan.role_of(&app.name) != Role::Sidecar {
+            let mut client = client.clone();
+            let stop = Stop {
+                id: app.id.clone(),
+                grace_seconds,
+            };
+            stops.push(async move { client.stop_app(stop).await });
         }
-        // A failure is ignored, since stopping the pod also ends an app that would not stop.
-        join_all(stops).await;
     }
-    Ok(stop(client, id, grace_seconds).await?)
+    // Failures are ignored, since stopping the pod also ends an app that would not stop.
+    join_all(stops).await;
+    let _ = stop_sidecars(client, &pod, &plan, grace_seconds, start).await;
+    Ok(stop(client, id, 0).await?)
+}
+
+/// Stops a pod's sidecars one by one, of which the last is first. They share what is left of a grace
+/// period that began at `start`.
+pub async fn stop_sidecars(
+    client: &mut Client,
+    pod: &Pod,
+    plan: &Plan,
+    grace_seconds: u32,
+    start: Instant,
+) -> Result<()> {
+    for planned in plan.apps.iter().rev() {
+        if planned.role == Role::Sidecar
+            && let Some(app) = latest(pod, &planned.name)
+        {
+            let seconds_left = grace_seconds.saturating_sub(start.elapsed().as_secs().try_into()?);
+            let stop = Stop {
+                id: app.id.clone(),
+                grace_seconds: seconds_left.max(LEAST_SIDECAR_SECONDS).min(grace_seconds),
+            };
+            unless_gone(client.stop_app(stop).await)?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes a pod, unless somebody else has.

@@ -114,6 +114,14 @@ async fn check(
         plan.is_some_and(|plan| plan.pod_digest == translation.plan.pod_digest),
         "the manifest changes {name} itself, such as its ports or labels; remove it, and run it anew"
     );
+    for (volume, shape) in plan.iter().flat_map(|plan| &plan.volume_shapes) {
+        let new_shape = translation.plan.volume_shapes.get(volume);
+        ensure!(
+            new_shape.is_none_or(|new| new == shape),
+            "the manifest changes the kind, medium, sizeLimit or fsGroup of the volume {volume}; \
+             give the volume a new name, or remove {name} and run it anew"
+        );
+    }
     deploy::pull_images(client, &translation).await
 }
 
@@ -135,10 +143,11 @@ impl Start<'_> {
         let mut plan = earlier_plan.unwrap_or_default();
         match self.manifest {
             Some(manifest) => {
-                plan = Plan {
-                    remove: plan.remove,
-                    ..deploy::from_manifest(client, id, manifest).await?
-                };
+                let earlier = plan;
+                plan = deploy::from_manifest(client, id, manifest).await?;
+                plan.remove = earlier.remove;
+                // A volume that the manifest no longer has stays in the pod.
+                plan.volume_shapes.extend(earlier.volume_shapes);
                 self.home.save(&plan)?;
             }
             None => self.restore_memory_volumes(client, &plan).await?,

@@ -1,5 +1,6 @@
 //! What a keeper must know about a pod, beyond what the daemon does.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
@@ -17,6 +18,8 @@ pub struct Plan {
     pub remove: bool,
     pub grace_seconds: u32,
     pub memory_volumes: Vec<MemoryVolume>,
+    /// What cannot change about each of the pod's own volumes, as a text to compare.
+    pub volume_shapes: BTreeMap<String, String>,
     /// Whether the apps have been told the pod's address.
     pub uses_address: bool,
     /// The digest of what the manifest says about the pod itself, which cannot change.

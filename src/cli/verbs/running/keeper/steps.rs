@@ -1,12 +1,12 @@
 //! Works out and does what a pod's plan asks for next.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::libc::SIGKILL;
 
 use super::{Keeper, PlannedApp, Role};
-use crate::admin::api::{App, Id, Pod, Renewal, Stop};
+use crate::admin::api::{App, Id, Pod, Renewal};
 use crate::cli::support::{Client, session};
 use crate::cli::verbs::running::pods;
 
@@ -64,7 +64,8 @@ impl Keeper {
             if let Next::Wait(pause) = self.advance_apps(client, &pod).await? {
                 return Ok(Next::Wait(pause));
             }
-            self.stop_sidecars(client, &pod).await?;
+            let grace_seconds = self.plan.grace_seconds;
+            pods::stop_sidecars(client, &pod, &self.plan, grace_seconds, Instant::now()).await?;
         }
         pods::stop(client, &pod.id, 0).await?;
 
@@ -178,22 +179,6 @@ impl Keeper {
             client.start_app(Id { id }).await?;
         }
         Ok(Progress::Running)
-    }
-
-    /// Stops the sidecars, of which the last is first.
-    async fn stop_sidecars(&self, client: &mut Client, pod: &Pod) -> Result<()> {
-        for planned in self.plan.apps.iter().rev() {
-            if planned.role == Role::Sidecar
-                && let Some(app) = pods::latest(pod, &planned.name)
-            {
-                let stop = Stop {
-                    id: app.id.clone(),
-                    grace_seconds: self.plan.grace_seconds,
-                };
-                pods::unless_gone(client.stop_app(stop).await)?;
-            }
-        }
-        Ok(())
     }
 }
 

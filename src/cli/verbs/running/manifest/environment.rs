@@ -76,6 +76,12 @@ impl Environment {
 
     /// Replaces each `$(NAME)` that is known, and each `$$` with one `$`.
     pub fn expand(&self, text: &str) -> String {
+        self.expand_and_list_missing(text).0
+    }
+
+    /// Works like [`Self::expand`], and also returns the names that are unknown or have no value.
+    pub fn expand_and_list_missing<'a>(&self, text: &'a str) -> (String, Vec<&'a str>) {
+        let mut missing = Vec::new();
         let mut expanded = String::new();
         let mut rest = text;
         while let Some((before, after)) = rest.split_once('$') {
@@ -83,7 +89,11 @@ impl Environment {
             if let Some(inside) = after.strip_prefix('(')
                 && let Some((name, later)) = inside.split_once(')')
             {
-                match self.0.iter().find(|(known, _)| known == name) {
+                let variable = self.0.iter().find(|(known, _)| known == name);
+                if variable.is_none_or(|(_, value)| value.is_empty()) {
+                    missing.push(name);
+                }
+                match variable {
                     Some((_, value)) => expanded += value,
                     None => expanded += &format!("$({name})"),
                 }
@@ -93,7 +103,7 @@ impl Environment {
                 rest = after.strip_prefix('$').unwrap_or(after);
             }
         }
-        expanded + rest
+        (expanded + rest, missing)
     }
 }
 

@@ -10,6 +10,7 @@ use super::objects::Objects;
 use super::volumes::Volumes;
 use super::{Facts, Translation, container, resources, security};
 use crate::admin::api::{Host, NewPod};
+use crate::admin::view::DEFAULT_APP;
 use crate::cli::verbs::running::keeper::{Plan, PlannedApp, Restart, Role};
 use crate::image::Digest;
 
@@ -71,6 +72,7 @@ pub fn translate<'a>(
         remove: false,
         grace_seconds: grace.unwrap_or(DEFAULT_GRACE_SECONDS),
         memory_volumes: volumes.in_memory,
+        volume_shapes: volumes.shapes,
         uses_address: context.uses_address.get(),
         pod_digest: Digest::of(
             &NewPod {
@@ -82,6 +84,11 @@ pub fn translate<'a>(
         )
         .to_string(),
     };
+    // As for kubectl, the default is the first container that is no init container or sidecar.
+    if let Some(first) = plan.apps.iter().find(|app| app.role == Role::Main) {
+        let annotation = pod.annotations.entry(DEFAULT_APP.into());
+        annotation.or_insert_with(|| first.name.clone());
+    }
     Ok(Translation {
         pod,
         volumes: volumes.to_make,

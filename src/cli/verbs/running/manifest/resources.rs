@@ -70,9 +70,7 @@ pub fn apply(container: &Field<'_>, app: &mut NewApp) -> Result<()> {
     if limit != 0 {
         app.millicpus = limit.max(LEAST_MILLICPUS);
     }
-    if request != 0 {
-        app.cpu_shares = (request.saturating_mul(1024) / MILLI).clamp(LEAST_SHARES, MOST_SHARES);
-    }
+    app.cpu_shares = (request.saturating_mul(1024) / MILLI).clamp(LEAST_SHARES, MOST_SHARES);
     app.memory_limit = request_and_limit(container, "memory")?.1.div_ceil(MILLI);
     Ok(())
 }
@@ -90,17 +88,10 @@ pub fn size_pod(spec: &Field<'_>, containers: &[Container], pod: &mut NewPod) ->
         }
     }
 
-    // One container without a limit leaves the pod without one.
-    let sum = |limit_of: fn(&NewApp) -> u64| {
-        let limits: Vec<_> = containers.iter().map(|it| limit_of(&it.request)).collect();
-        if limits.contains(&0) {
-            0
-        } else {
-            limits.into_iter().fold(0, u64::saturating_add)
-        }
-    };
-    pod.memory_limit = sum(|app| app.memory_limit);
-    pod.millicpus = sum(|app| app.millicpus);
+    for Container { request, .. } in containers {
+        pod.memory_limit = pod.memory_limit.saturating_add(request.memory_limit);
+        pod.millicpus = pod.millicpus.saturating_add(request.millicpus);
+    }
     Ok(())
 }
 

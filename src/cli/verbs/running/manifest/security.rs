@@ -6,6 +6,7 @@ use anyhow::Result;
 use super::Container;
 use super::field::Field;
 use crate::admin::api::{NewApp, NewPod, SeLinux};
+use crate::bundle::capabilities;
 
 /// What a runtime's default set has beyond the command line's.
 const MORE_CAPABILITIES: [&str; 7] = [
@@ -83,8 +84,8 @@ pub fn apply(of_pod: &Field<'_>, own: &Field<'_>, container: &mut Container) -> 
 }
 
 fn set_capabilities(field: &Field<'_>, app: &mut NewApp) -> Result<()> {
-    app.add_capabilities = field.get("add")?.texts()?;
-    app.drop_capabilities = field.get("drop")?.texts()?;
+    app.add_capabilities = capability_names(&field.get("add")?)?;
+    app.drop_capabilities = capability_names(&field.get("drop")?)?;
     if !app
         .drop_capabilities
         .iter()
@@ -94,6 +95,14 @@ fn set_capabilities(field: &Field<'_>, app: &mut NewApp) -> Result<()> {
             .extend(MORE_CAPABILITIES.map(String::from));
     }
     Ok(())
+}
+
+fn capability_names(field: &Field<'_>) -> Result<Vec<String>> {
+    let names = field.texts()?;
+    match names.iter().find(|name| !capabilities::is_name(name)) {
+        Some(name) => Err(field.error(format!("has {name:?}, which is no capability"))),
+        None => Ok(names),
+    }
 }
 
 /// Returns a profile's type, and the name of a local one.

@@ -153,3 +153,56 @@ fn a_mistake_is_named_by_its_path_and_shows_no_secret() {
     }
     assert_eq!(error_of("# nothing\n"), "the manifest has no Pod");
 }
+
+#[test]
+fn limits_weights_and_the_default_app_are_as_in_a_cluster() {
+    let translation = translate(
+        "    resources: {limits: {cpu: 500m, memory: 2Mi}}
+  initContainers: [{name: side, image: busybox, restartPolicy: Always}]",
+    );
+    let shares = translation
+        .containers
+        .iter()
+        .map(|it| it.request.cpu_shares);
+    assert_eq!(Vec::from_iter(shares), [2, 512]);
+    let pod = translation.pod;
+    assert_eq!((pod.memory_limit, pod.millicpus), (2 << 20, 500));
+    assert_eq!(
+        pod.annotations["kubectl.kubernetes.io/default-container"],
+        "app"
+    );
+}
+
+#[test]
+fn a_mount_never_gets_more_than_it_asks_for() {
+    let with_mount = |mount: &str| {
+        format!(
+            "{POD}    env: [{{name: EMPTY, value: ''}}]
+    volumeMounts: [{{name: data, mountPath: /data, {mount}}}]
+  securityContext: {{fsGroup: 2000}}
+  volumes: [{{name: data, persistentVolumeClaim: {{claimName: store, readOnly: true}}}}]"
+        )
+    };
+    let translation = translate_bytes(with_mount("").as_bytes(), &[]).unwrap();
+    assert_eq!(translation.containers[0].request.volumes[0].group, None);
+
+    let propagating = with_mount("recursiveReadOnly: Enabled, mountPropagation: HostToContainer");
+    assert!(error_of(&propagating).contains("recursiveReadOnly needs readOnly"));
+
+    for name in ["EMPTY", "UNKNOWN"] {
+        let text = with_mount(&format!("subPathExpr: $({name})"));
+        let manifest = Manifest {
+            documents: documents::parse("pod.yaml", text.as_bytes()).unwrap(),
+            ignored: Vec::new(),
+        };
+        let running = Facts {
+            id: "1".into(),
+            ..Facts::default()
+        };
+        let error = manifest.translate(&running).err().unwrap().to_string();
+        assert!(
+            error.contains(&format!("uses {name}, which has no value")),
+            "{error}"
+        );
+    }
+}

@@ -1,6 +1,6 @@
 //! Translates a pod's volumes and its containers' mounts.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
@@ -43,6 +43,8 @@ pub struct Volumes {
     knows_variables: bool,
     pub to_make: Vec<PodVolume>,
     pub in_memory: Vec<MemoryVolume>,
+    /// What cannot change about each of the pod's own volumes.
+    pub shapes: BTreeMap<String, String>,
 }
 
 impl Volumes {
@@ -91,11 +93,13 @@ impl Volumes {
                 });
             }
             "persistentVolumeClaim" => {
+                let read_only = source.get("readOnly")?.is_true()?;
                 return Ok(Volume {
                     name: source.get("claimName")?.required_text()?,
-                    read_only: source.get("readOnly")?.is_true()?,
+                    read_only,
                     relabel: "shared".into(),
-                    group,
+                    // As in a cluster, `fsGroup` leaves a read-only claim's files as they are.
+                    group: if read_only { None } else { group },
                     ..Volume::default()
                 });
             }
@@ -122,6 +126,9 @@ impl Volumes {
                 has_secrets,
             });
         }
+        let (in_memory, size) = (own.in_memory, own.size);
+        let shape = format!("{kind} in_memory={in_memory} size={size} group={group:?}");
+        self.shapes.insert(name.clone(), shape);
         let read_only = own.content.is_some();
         self.to_make.push(own);
         Ok(Volume {
@@ -145,16 +152,12 @@ impl Volumes {
         };
         volume.destination = field.get("mountPath")?.required_text()?;
         volume.read_only |= field.get("readOnly")?.is_true()?;
-        // Every read-only mount of the command line's is recursive.
-        field
-            .get("recursiveReadOnly")?
-            .choice(&["Enabled", "IfPossible"])?;
 
         let (plain, expression) = (field.get("subPath")?, field.get("subPathExpr")?);
         volume.sub_path = match (plain.is_set(), expression.is_set()) {
             (true, true) => return Err(expression.error("conflicts with subPath")),
             (false, true) if !self.knows_variables => expression.text()?,
-            (false, true) => files::relative(&expression, environment.expand(&expression.text()?))?,
+            (false, true) => expand_sub_path(&expression, environment)?,
             _ => files::relative(&plain, plain.text()?)?,
         };
 
@@ -168,8 +171,26 @@ impl Volumes {
                 "HostToContainer" => "from-host".into(),
                 _ => String::new(),
             };
+
+        // Every read-only mount of the command line's is recursive, unless it propagates.
+        let recursion = field.get("recursiveReadOnly")?;
+        let is_recursive = volume.read_only && volume.propagation.is_empty();
+        if !recursion.choice(&["Enabled", "IfPossible"])?.is_empty() && !is_recursive {
+            return Err(recursion.error("needs readOnly, and no mountPropagation"));
+        }
         Ok(volume)
     }
+}
+
+/// Expands a `subPathExpr`. A variable without a value is an error, since the app would otherwise
+/// get more of the volume than was meant.
+fn expand_sub_path(expression: &Field<'_>, environment: &Environment) -> Result<String> {
+    let text = expression.text()?;
+    let (path, missing) = environment.expand_and_list_missing(&text);
+    if let Some(name) = missing.first() {
+        return Err(expression.error(format!("uses {name}, which has no value")));
+    }
+    files::relative(expression, path)
 }
 
 /// Returns the path of a hostPath volume, after the check of its type. What is missing is created
