@@ -227,6 +227,8 @@ fn a_stop_ends_the_sidecars_in_reverse_and_cp_still_finds_a_sub_path() {
         ] {
             assert!(error_of(&format!("nacelle cp {paths}")).contains("directory"));
         }
+        stdout_of("nacelle cp web:/var/www /var/backup/; test -f /var/backup/order");
+
         // The image's own directory must not stand in for a volume that has gone.
         sh("rm -r /var/lib/nacelle/pods/*/volumes/work/part");
         let (_, _, stderr) = cli::run("nacelle cp web:/var/www /var/copy");

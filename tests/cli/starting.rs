@@ -223,3 +223,26 @@ fn a_pod_that_is_left_by_the_detach_keys_is_still_removed() {
         wait_for_nothing();
     });
 }
+
+#[test]
+fn a_pod_whose_second_start_is_cut_short_is_not_ready() {
+    in_node(Init::Systemd, |node| {
+        stdout_of("nacelle run -d --name web busybox -- sleep 1000; nacelle stop -t 0 web");
+        lab::shell::write_script("/run/stuck", "echo $$ >/run/adding; exec sleep 1000");
+        sh("mount --bind /run/stuck /usr/lib/cni/portmap; nacelle start web &>/dev/null &");
+        eventually("the plugin hangs", || {
+            std::fs::exists("/run/adding").unwrap()
+        });
+        node.kill_daemon();
+        sh("kill $(cat /run/adding); umount --lazy /usr/lib/cni/portmap");
+        eventually("the supervisor has gone", || {
+            sh("pgrep nacelle-stage1 || true").is_empty()
+        });
+
+        node.start_daemon(&[]);
+        assert_ne!(json("list")[0]["state"], "ready");
+        stdout_of("nacelle start web");
+        assert!(json("list")[0]["addresses"][0].is_string());
+        stdout_of("nacelle rm web");
+    });
+}

@@ -32,11 +32,6 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
         "cp does not use standard input or output; for a file named -, write ./-"
     );
 
-    ensure!(
-        to_app || !host_path.ends_with('/') || Path::new(host_path).is_dir(),
-        "there is no directory {host_path}"
-    );
-
     let mut client = cli.connect().await?;
     let pods = support::list_pods(&mut client, false).await?;
     let request = CopyRequest {

@@ -77,7 +77,10 @@ impl AppLifecycle {
         let (parent, name) = match (host_path.is_dir(), path.file_name()) {
             (true, Some(name)) => (host_path, name),
             (true, None) => (host_path, OsStr::new(".")),
-            (false, _) => split(host_path)?,
+            (false, _) => {
+                check_new_name(host_path, &source.node)?;
+                split(host_path)?
+            }
         };
         let parent = open_host_dir(parent)?;
         Copier::new(None, Some(&view), cancel).run(source, &parent, name)
@@ -109,10 +112,8 @@ impl AppLifecycle {
                 let (parent, name) = split(&found.path)?;
                 (parent.to_owned(), name.to_owned())
             }
-            None if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
-                bail_with_code!(NotFound, "there is no such directory")
-            }
             None => {
+                check_new_name(path, &node)?;
                 let (parent, name) = split(path)?;
                 match view.resolve(parent)? {
                     Some(found) if matches!(found.node, Node::Directory(_)) => {
@@ -144,6 +145,15 @@ impl AppLifecycle {
         )
         .run(source, &dir, &name)
     }
+}
+
+/// Refuses to create a file where a final slash asks for a directory.
+fn check_new_name(destination: &Path, source: &Node) -> Result<()> {
+    let has_slash = destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+    if has_slash && !matches!(source, Node::Directory(_)) {
+        bail_with_code!(NotFound, "there is no directory {}", destination.display());
+    }
+    Ok(())
 }
 
 fn split(path: &Path) -> Result<(&Path, &OsStr)> {

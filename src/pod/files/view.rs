@@ -285,10 +285,12 @@ impl AppView {
     }
 }
 
-/// Returns where a mount's source is now. A part of a volume is unmounted when its pod stops.
+/// Returns where a mount's source is now. A part of a volume is mounted only while its pod runs.
 fn present_place(app: &App, source: &Path) -> Result<PathBuf> {
     match app.pod.sub_path_at(source)? {
-        Some(part) if !source.exists() => Ok(Path::new(&part.volume).join(part.path)),
+        Some(part) if !app.pod.is_ready() || !source.exists() => {
+            Ok(Path::new(&part.volume).join(part.path))
+        }
         _ => Ok(source.into()),
     }
 }

@@ -14,6 +14,8 @@ use crate::request::Resources;
 /// For a pod without a memory limit, kubelet sends what the cgroup's file has, less the overhead.
 /// That is negative, or else above this.
 const NO_LIMIT: i64 = 1 << 62;
+/// The words by which an attempt that was refused for its size is known again.
+const MAKE_ROOM: &str = "make room for its new limits";
 
 impl Pod {
     /// Gives the guest the size for the pod's new limits, or fails.
@@ -104,13 +106,13 @@ impl App {
             return Ok(());
         };
         if self.asks_for_more_than_before() {
-            return Err(error);
+            return Err(error.context(MAKE_ROOM));
         }
         tracing::warn!("start {self}: {error:#}");
         Ok(())
     }
 
-    /// Returns whether the app has earlier attempts, of which none has run with limits as high.
+    /// Returns whether the app has earlier attempts, of which none was granted limits as high.
     fn asks_for_more_than_before(&self) -> bool {
         let name = &self.config.name;
         let mut earlier = self.pod.apps();
@@ -121,7 +123,7 @@ impl App {
         let new = pod_size(&self.resources());
         let has_had_as_much = |app: &Arc<Self>| {
             let old = pod_size(&app.resources());
-            app.status().start_error.is_empty()
+            !app.status().start_error.contains(MAKE_ROOM)
                 && old.memory_limit >= new.memory_limit
                 && processors(old) >= processors(new)
         };

@@ -23,7 +23,7 @@ use crate::launch::Job;
 use crate::pod::client::SLOW_REQUEST_TIMEOUT;
 use crate::pod::pod::SupervisorInfo;
 use crate::pod::record::Phase;
-use crate::pod::state::Transition;
+use crate::pod::state::{Lifecycle, Transition};
 use crate::pod::{Change, Pod, journal};
 use crate::request::{PodConfig, Scope};
 use crate::support::{blocking, disk, step};
@@ -71,7 +71,10 @@ impl PodLifecycle {
             files,
             sysctls,
         } = setup;
-        let may_overlap = flavour.executable.is_none()
+        // A pod that is started again is on record as created. The next daemon would take it for
+        // whole if its supervisor had been set up, so that must come last.
+        let may_overlap = pod.state().lifecycle == Lifecycle::Creating
+            && flavour.executable.is_none()
             && flavour.info.has(Feature::HostKernel)
             && pod.network().is_some();
         // The sysctls follow CNI ADD, since they may name its interfaces or override its settings.

@@ -66,6 +66,11 @@ impl Environment {
         self.0.push((name, value));
     }
 
+    /// Returns whether there is a variable of this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(known, _)| known == name)
+    }
+
     /// Returns the variables as `NAME=VALUE`.
     pub fn entries(&self) -> Vec<String> {
         self.0

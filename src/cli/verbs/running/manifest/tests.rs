@@ -189,6 +189,7 @@ fn a_mount_never_gets_more_than_it_asks_for() {
     let propagating = with_mount("recursiveReadOnly: Enabled, mountPropagation: HostToContainer");
     assert!(error_of(&propagating).contains("recursiveReadOnly needs readOnly"));
 
+    assert!(error_of(&with_mount("subPathExpr: $(TYPO)")).contains("uses TYPO"));
     for name in ["EMPTY", "UNKNOWN"] {
         let text = with_mount(&format!("subPathExpr: $({name})"));
         let manifest = Manifest {

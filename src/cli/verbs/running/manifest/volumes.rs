@@ -156,8 +156,7 @@ impl Volumes {
         let (plain, expression) = (field.get("subPath")?, field.get("subPathExpr")?);
         volume.sub_path = match (plain.is_set(), expression.is_set()) {
             (true, true) => return Err(expression.error("conflicts with subPath")),
-            (false, true) if !self.knows_variables => expression.text()?,
-            (false, true) => expand_sub_path(&expression, environment)?,
+            (false, true) => self.expand_sub_path(&expression, environment)?,
             _ => files::relative(&plain, plain.text()?)?,
         };
 
@@ -180,17 +179,22 @@ impl Volumes {
         }
         Ok(volume)
     }
-}
 
-/// Expands a `subPathExpr`. A variable without a value is an error, since the app would otherwise
-/// get more of the volume than was meant.
-fn expand_sub_path(expression: &Field<'_>, environment: &Environment) -> Result<String> {
-    let text = expression.text()?;
-    let (path, missing) = environment.expand_and_list_missing(&text);
-    if let Some(name) = missing.first() {
-        return Err(expression.error(format!("uses {name}, which has no value")));
+    /// Expands a `subPathExpr`. A variable without a value is an error, since the app would otherwise
+    /// get more of the volume than was meant. Before the pod runs, only the names can be checked.
+    fn expand_sub_path(&self, expression: &Field<'_>, environment: &Environment) -> Result<String> {
+        let text = expression.text()?;
+        let (path, missing) = environment.expand_and_list_missing(&text);
+        for name in missing {
+            if self.knows_variables || !environment.has(name) {
+                return Err(expression.error(format!("uses {name}, which has no value")));
+            }
+        }
+        if !self.knows_variables {
+            return Ok(text);
+        }
+        files::relative(expression, path)
     }
-    files::relative(expression, path)
 }
 
 /// Returns the path of a hostPath volume, after the check of its type. What is missing is created
