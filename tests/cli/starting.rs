@@ -229,7 +229,7 @@ fn a_pod_whose_second_start_is_cut_short_is_not_ready() {
     in_node(Init::Systemd, |node| {
         stdout_of("nacelle run -d --name web busybox -- sleep 1000; nacelle stop -t 0 web");
         lab::shell::write_script("/run/stuck", "echo $$ >/run/adding; exec sleep 1000");
-        sh("mount --bind /run/stuck /usr/lib/cni/portmap; nacelle start web &>/dev/null &");
+        stdout_of("mount --bind /run/stuck /usr/lib/cni/portmap; nacelle start web &>/dev/null &");
         eventually("the plugin hangs", || {
             std::fs::exists("/run/adding").unwrap()
         });
