@@ -80,6 +80,37 @@ fn an_unpacker_has_only_its_layer_and_its_crash_fails_only_its_pull() {
 }
 
 #[test]
+fn an_unpacker_that_dies_before_systemd_has_moved_it_leaves_no_scope() {
+    in_node(Init::Systemd, |node| {
+        node.restart_daemon(&NO_STALL_TIMEOUT);
+        sh("systemctl kill --signal STOP dbus.service");
+        let (pull, pid) = stall_in_unpacker(node, 9);
+        // A tracer that never waits keeps the unpacker from being reaped.
+        let source = format!(
+            "#include <sys/ptrace.h>\n#include <unistd.h>\n\
+             int main(void) {{ return ptrace(PTRACE_SEIZE, {pid}, 0, 0) || pause(); }}"
+        );
+        write("/var/tracer", lab::image::compile(&source));
+        let tracer = sh("chmod +x /var/tracer; /var/tracer &>/dev/null & echo $!");
+        until("it is traced", || {
+            try_sh(&format!("grep -P 'TracerPid:\\t[1-9]' /proc/{pid}/status"))
+        });
+        sh(&format!("kill -KILL {pid}"));
+        until("it is dead", || {
+            try_sh(&format!("grep zombie /proc/{pid}/status"))
+        });
+
+        sh("systemctl kill --signal CONT dbus.service");
+        until("systemd has handled its scope", || {
+            try_sh(&format!("journalctl --grep nacelle-unpack-{pid}.scope"))
+        });
+        sh(&format!("kill -KILL {tracer}"));
+        pull.join().unwrap().unwrap_err();
+        lab::leftovers::wait_for_none();
+    });
+}
+
+#[test]
 fn an_unpacker_gives_way_to_pods_and_ends_with_the_daemon() {
     in_node(Init::Systemd, |node| {
         node.restart_daemon(&NO_STALL_TIMEOUT);

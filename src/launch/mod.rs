@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use protocol::error::OrAbsent;
 use protocol::{Hierarchy, bail_with_code};
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::systemd::Systemd;
 use crate::rootless::Rootless;
@@ -36,7 +37,7 @@ pub struct Launcher {
     program: PathBuf,
     rootless: Option<Arc<Rootless>>,
     /// This is `None` if the daemon starts each stage1 itself.
-    systemd: Option<Systemd>,
+    systemd: Option<Arc<Systemd>>,
 }
 
 /// What is needed to start one pod's stage1.
@@ -73,7 +74,7 @@ impl Launcher {
         }
 
         let systemd = if kind != LauncherKind::Direct && has_systemd {
-            Some(Systemd::new(rootless.clone()))
+            Some(Arc::new(Systemd::new(rootless.clone())))
         } else {
             None
         };
@@ -164,13 +165,23 @@ impl Launcher {
         }
     }
 
-    /// Moves a child of the daemon into the slice for pulls, which gives way to pods. It does
-    /// nothing unless the system's own systemd launches the pods.
-    pub async fn move_to_pulls_slice(&self, pid: u32) -> Result<()> {
-        match &self.systemd {
-            Some(systemd) if self.rootless.is_none() => systemd.move_to_pulls_slice(pid).await,
-            _ => Ok(()),
+    /// Has a child of the daemon moved into the slice for pulls, which gives way to pods. The caller
+    /// keeps the guard until the child has ended. This does nothing unless the system's own systemd
+    /// launches the pods, and only logs a failure.
+    pub fn move_to_pulls_slice(&self, pid: u32) -> DropGuard {
+        let ended = CancellationToken::new();
+        let guard = ended.clone().drop_guard();
+        if self.rootless.is_none()
+            && let Some(systemd) = self.systemd.clone()
+        {
+            // The task outlives a pull that fails, so that the scope is always removed.
+            tokio::spawn(async move {
+                if let Err(error) = systemd.keep_in_pulls_slice(pid, ended).await {
+                    tracing::warn!("{error:#}");
+                }
+            });
         }
+        guard
     }
 
     /// Removes the parent of the pods that name none, and the slice for pulls. Both stay if another

@@ -12,6 +12,7 @@ use serde::Serialize;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use zbus::Connection;
 use zbus::connection::Builder;
 use zbus::zvariant::{DynamicType, Fd, Value};
@@ -153,8 +154,8 @@ impl Systemd {
         Ok(())
     }
 
-    /// Puts a process in a scope of its own in the slice for pulls, which is created if need be.
-    pub async fn move_to_pulls_slice(&self, pid: u32) -> Result<()> {
+    /// Keeps a process in a scope of its own in the slice for pulls, until `ended` is cancelled.
+    pub async fn keep_in_pulls_slice(&self, pid: u32, ended: CancellationToken) -> Result<()> {
         let slice = [
             ("Description", "nacelle's image pulls".into()),
             ("CPUWeight", PULLS_WEIGHT.into()),
@@ -170,7 +171,10 @@ impl Systemd {
         ];
         let unit = format!("nacelle-unpack-{pid}.scope");
         self.start_unit(&unit, &scope).await?;
-        Ok(())
+
+        // systemd never ends a scope whose process had died before it could be moved there.
+        ended.cancelled().await;
+        self.stop(&unit).await
     }
 
     /// Stops the default slice and the one for pulls, with all that is in them.
@@ -188,7 +192,7 @@ impl Systemd {
             .with_context(|| format!("start the unit {unit}"))
     }
 
-    /// Stops a pod's unit, and returns once systemd has forgotten it.
+    /// Stops a unit, and returns once systemd has forgotten it.
     pub async fn stop(&self, unit: &str) -> Result<()> {
         timeout(CALL_TIMEOUT, self.stop_until_gone(unit))
             .await

@@ -71,6 +71,7 @@ impl Unpacking<'_> {
         let mut unpacker = self.spawn(unpackers_end).context("start the unpacker")?;
         let input = unpacker.stdin.take().context("the unpacker has no input")?;
         let pid = unpacker.id().context("the unpacker has no PID")?;
+        let _scope = (self.size >= LARGE_BLOB).then(|| self.launcher.move_to_pulls_slice(pid));
 
         let mut long_window = None;
         let unsynced = AtomicUsize::new(0);
@@ -84,7 +85,6 @@ impl Unpacking<'_> {
         let outcome = tokio::select! {
             exited = until_exit => exited,
             Err(error) = self.feed(blob, input, &mut long_window) => Err(error),
-            Err(error) = self.yield_to_pods(pid) => Err(error),
             Err(error) = self.sync_meanwhile(&unsynced) => Err(error),
             () = self.cancel.cancelled() => Err(anyhow!("the pull was cancelled")),
         };
@@ -189,16 +189,6 @@ impl Unpacking<'_> {
             })
             .await?;
         }
-    }
-
-    /// Has the unpacker of a large layer give way to pods. The pull goes on if that fails.
-    async fn yield_to_pods(&self, pid: u32) -> Result<()> {
-        if self.size >= LARGE_BLOB
-            && let Err(error) = self.launcher.move_to_pulls_slice(pid).await
-        {
-            tracing::warn!("{error:#}");
-        }
-        Ok(())
     }
 }
 
