@@ -61,6 +61,7 @@ impl History {
                     .filter(|event| known.insert(identity(event))),
             );
         }
+        let read_at = protocol::now();
         past.retain(|event| event.at >= asked.since);
         past.sort_by_key(|event| event.at);
 
@@ -68,18 +69,17 @@ impl History {
         if !asked.follow {
             return past.boxed();
         }
+        // A pod can start and stop many times, so a later event is new whatever its change.
         let is_new = move |event: &tonic::Result<api::Event>| {
-            std::future::ready(
-                !event
-                    .as_ref()
-                    .is_ok_and(|event| known.contains(&identity(event))),
-            )
+            let is_repeat =
+                |event: &api::Event| event.at <= read_at && known.contains(&identity(event));
+            std::future::ready(!event.as_ref().is_ok_and(is_repeat))
         };
         past.chain(new.filter(is_new)).boxed()
     }
 }
 
-/// Each change happens once to a pod or an app.
+/// Identifies an event among those that the records give, which have each change once.
 fn identity(event: &api::Event) -> (String, String) {
     let id = event.app.as_ref().map_or(&event.pod_id, |app| &app.id);
     (id.clone(), event.change.clone())

@@ -63,3 +63,20 @@ fn events_go_back_to_removed_pods_and_beyond_a_restart() {
         assert_eq!(past("1h"), format!("kept created\n{of_job}"));
     });
 }
+
+#[test]
+fn events_that_follow_the_past_have_each_stop_of_a_pod() {
+    in_node(Init::Systemd, |_| {
+        stdout_of("nacelle run -d --name web busybox -- sleep 1000; nacelle stop -t 0 web");
+        stdout_of("nacelle events --since 1h -o json >/run/events 2>&1 &");
+        let stops = || {
+            sh(
+                "jq -s 'map(select(.app == null and .change == \"stopped\")) | length' /run/events || true",
+            )
+        };
+        lab::eventually("it has the past", || stops() == "1");
+        stdout_of("nacelle start web; nacelle stop -t 0 web");
+        lab::eventually("it has the second stop", || stops() == "2");
+        stdout_of("nacelle rm web");
+    });
+}
