@@ -21,6 +21,8 @@ use crate::image::{Merged, Node};
 use crate::services::Services;
 use crate::support::{disk, tree};
 
+const MAX_DEPTH: usize = 128;
+
 /// A volume is filled under this name, which no volume can have, and then renamed.
 const DRAFT: &str = ".draft";
 
@@ -66,7 +68,7 @@ fn make(services: &Services, asked: &api::Volume, image: &str, path: &Path) -> R
     if let Some(group) = asked.group
         && path.metadata()?.gid() != group
     {
-        give_to_group(&paths::open_dir(path)?, group)?;
+        give_to_group(&paths::open_dir(path)?, group, 0)?;
     }
     Ok(())
 }
@@ -79,16 +81,27 @@ fn seed(services: &Services, image: &str, destination: &str, draft: &Path) -> Re
     let Some((Node::Directory(dir), _)) = root.resolve(Path::new(destination))? else {
         return Ok(false);
     };
-    copy(&dir, &open_subdir(CWD, draft)?).context("copy the image's files")?;
+    copy(&dir, &open_subdir(CWD, draft)?, 0).context("copy the image's files")?;
     Ok(true)
 }
 
-fn copy(from: &Merged, to: &OwnedFd) -> io::Result<()> {
+/// Bounds a recursion over a tree that an app or an image has made, which could overflow the stack.
+fn check_depth(depth: usize) -> io::Result<()> {
+    if depth > MAX_DEPTH {
+        return Err(io::Error::other(format!(
+            "it has directories more than {MAX_DEPTH} deep"
+        )));
+    }
+    Ok(())
+}
+
+fn copy(from: &Merged, to: &OwnedFd, depth: usize) -> io::Result<()> {
+    check_depth(depth)?;
     for name in from.names()? {
         match from.child(&name)? {
             Some(Node::Directory(dir)) => {
                 mkdirat(to, &name, Mode::RWXU)?;
-                copy(&dir, &open_subdir(to, &name)?)?;
+                copy(&dir, &open_subdir(to, &name)?, depth + 1)?;
             }
             Some(Node::Leaf { parent, .. }) => inode::copy(&*parent, to, &name)?,
             None => {}
@@ -102,14 +115,19 @@ fn copy(from: &Merged, to: &OwnedFd) -> io::Result<()> {
 
 /// Lets a group read and write `file` and all below it, as kubelet does for `fsGroup`. The top
 /// comes last, so that it shows whether the work was finished.
-fn give_to_group(file: &OwnedFd, group: u32) -> io::Result<()> {
+fn give_to_group(file: &OwnedFd, group: u32, depth: usize) -> io::Result<()> {
     let mode = fstat(file)?.st_mode;
     let access = match FileType::from_raw_mode(mode) {
         FileType::Directory => {
+            check_depth(depth)?;
             let dir = open_subdir(file, ".")?;
             for name in inode::list(&dir)? {
                 let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                give_to_group(&openat(&dir, &name, flags, Mode::empty())?, group)?;
+                give_to_group(
+                    &openat(&dir, &name, flags, Mode::empty())?,
+                    group,
+                    depth + 1,
+                )?;
             }
             0o2770
         }

@@ -277,6 +277,14 @@ fn what_cannot_be_honoured_runs_nothing() {
         assert!(
             error_of("nacelle run -f /var/pod.yaml").contains("a link leads out of the volume")
         );
+
+        write_pod(&format!(
+            "{main}, volumeMounts: [{{name: deep, mountPath: /deep}}]}}
+  securityContext: {{fsGroup: 2000}}
+  volumes: [{{name: deep, persistentVolumeClaim: {{claimName: deep}}}}]"
+        ));
+        sh("mkdir -p /var/lib/nacelle/volumes/deep/$(printf 'd/%.0s' {1..200})");
+        assert!(error_of("nacelle run -f /var/pod.yaml").contains("more than 128 deep"));
         assert_eq!(json("list"), json!([]));
     });
 }
