@@ -96,7 +96,6 @@ pub fn printable_json(json: &str) -> String {
 
 /// A writer for the daemon's log. It takes each write as one entry, and makes that one printable
 /// line.
-#[allow(dead_code)]
 pub struct PrintableLines<W>(pub W);
 
 impl<W: Write> Write for PrintableLines<W> {

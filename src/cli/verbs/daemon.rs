@@ -9,6 +9,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::daemon::{self, Collector, Config, LogLevel, Recorder, Settings};
 use crate::support::TRACES;
+use crate::support::text::PrintableLines;
 
 /// Runs the daemon until it is told to stop.
 pub fn run(mut settings: Settings, state: Option<PathBuf>, file: Option<&Path>) -> Result<()> {
@@ -31,7 +32,7 @@ fn start_logging(level: LogLevel, recorder: Option<Recorder>) {
     };
     let ours_only = Targets::new().with_target("nacelle", level);
     let log = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
+        .with_writer(|| PrintableLines(std::io::stderr()))
         .with_target(false)
         .log_internal_errors(false);
 
