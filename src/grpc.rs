@@ -1,4 +1,4 @@
-//! What the two gRPC services, CRI and the admin API, share.
+//! What the daemon's gRPC services share.
 
 use anyhow::Result;
 use futures_util::stream::{self, BoxStream, StreamExt};

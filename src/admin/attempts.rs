@@ -15,7 +15,7 @@ use crate::services::Services;
 use crate::support::{blocking, disk, text};
 
 /// Creates the attempt that follows an app, and keeps only that app of the earlier ones. An app
-/// that never ran has nothing to keep, so the one before it stays instead.
+/// that nobody has tried to start has nothing to keep, so the one before it stays instead.
 pub async fn renew(services: Arc<Services>, asked: api::Renewal) -> Result<api::Id> {
     let last = services.index.app(&asked.id)?;
     let pod = last.pod.clone();

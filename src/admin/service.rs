@@ -105,7 +105,7 @@ impl Admin for Service {
         self.change(request, |services, Stop { id, grace_seconds }| async move {
             let pod = services.index.pod(&id)?;
             let grace = Duration::from_secs(grace_seconds.into());
-            pod.log_stop_request(&caller, grace);
+            pod.note_stop_request(&caller, grace);
 
             // A failure is ignored, since stopping the pod also ends an app that would not stop.
             let _ = try_join_all(pod.apps().iter().map(|app| app.stop(grace))).await;
@@ -119,7 +119,7 @@ impl Admin for Service {
         let caller = grpc::caller(&request);
         self.change(request, |services, asked| async move {
             let pod = services.index.pod(&asked.id)?;
-            pod.log_stop_request(&caller, Duration::ZERO);
+            pod.note_stop_request(&caller, Duration::ZERO);
 
             let lines = if asked.abandon_network {
                 services.pods.stop_abandoning_network(&pod).await?
@@ -168,7 +168,7 @@ impl Admin for Service {
         self.change(request, |services, Stop { id, grace_seconds }| async move {
             let app = services.index.app(&id)?;
             let grace = Duration::from_secs(grace_seconds.into());
-            app.log_stop_request(&caller, grace);
+            app.note_stop_request(&caller, grace);
             services.apps.stop(&app, grace).await?;
             Ok(Empty {})
         })
@@ -184,7 +184,7 @@ impl Admin for Service {
             };
             let action = || format!("signal {app}");
             app.expect_running().with_context(action)?;
-            app.log_signal(&caller, number);
+            app.note_signal(&caller, number);
             app.signal(number).await.with_context(action)?;
             Ok(Empty {})
         })
@@ -195,7 +195,7 @@ impl Admin for Service {
         let caller = grpc::caller(&request);
         self.change(request, |services, Id { id }| async move {
             let app = services.index.app(&id)?;
-            app.log_stop_request(&caller, Duration::ZERO);
+            app.note_stop_request(&caller, Duration::ZERO);
             services.apps.remove(&app).await?;
             Ok(Empty {})
         })

@@ -93,7 +93,7 @@ impl RuntimeService for Service {
         let caller = caller(&request);
         change(async move {
             if let Some(pod) = services.index.find_pod(&request.get_ref().pod_sandbox_id)? {
-                pod.log_stop_request(&caller, Duration::ZERO);
+                pod.note_stop_request(&caller, Duration::ZERO);
                 services.pods.stop(&pod).await?;
             }
             Ok(StopPodSandboxResponse {})
@@ -109,7 +109,7 @@ impl RuntimeService for Service {
         let caller = caller(&request);
         change(async move {
             if let Some(pod) = services.index.find_pod(&request.get_ref().pod_sandbox_id)? {
-                pod.log_stop_request(&caller, Duration::ZERO);
+                pod.note_stop_request(&caller, Duration::ZERO);
                 services.pods.remove(&pod).await?;
                 services.setbacks.forget(&pod.config.name);
             }
@@ -221,7 +221,7 @@ impl RuntimeService for Service {
         change(async move {
             if let Some(app) = services.index.find_app(&request.container_id)? {
                 let grace = seconds(request.timeout).unwrap_or_default();
-                app.log_stop_request(&caller, grace);
+                app.note_stop_request(&caller, grace);
                 services.apps.stop(&app, grace).await?;
             }
             Ok(StopContainerResponse {})
@@ -237,7 +237,7 @@ impl RuntimeService for Service {
         let caller = caller(&request);
         change(async move {
             if let Some(app) = services.index.find_app(&request.get_ref().container_id)? {
-                app.log_stop_request(&caller, Duration::ZERO);
+                app.note_stop_request(&caller, Duration::ZERO);
                 services.apps.remove(&app).await?;
             }
             Ok(RemoveContainerResponse {})

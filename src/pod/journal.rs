@@ -85,7 +85,7 @@ pub(super) fn grace_is_over(app: &App, grace: Duration) {
 
 impl App {
     /// Logs and remembers who wants the app to end, if it is running.
-    pub fn log_stop_request(&self, caller: &str, grace: Duration) {
+    pub fn note_stop_request(&self, caller: &str, grace: Duration) {
         if let Some(signal) = self.remember_stop_request(caller, grace) {
             log!(
                 &self.pod,
@@ -99,7 +99,7 @@ impl App {
     }
 
     /// Logs and remembers who sends the app a signal.
-    pub fn log_signal(&self, caller: &str, signal: i32) {
+    pub fn note_signal(&self, caller: &str, signal: i32) {
         self.remember(caller, signal, Duration::ZERO);
         log!(&self.pod, Some(self), by = %caller, signal, "Signal requested");
     }
@@ -134,8 +134,8 @@ impl App {
 }
 
 impl Pod {
-    /// Logs who wants the pod to end, unless that has been asked for before.
-    pub fn log_stop_request(&self, caller: &str, grace: Duration) {
+    /// Logs who wants the pod to end, unless its stop has begun. Each running app remembers it.
+    pub fn note_stop_request(&self, caller: &str, grace: Duration) {
         if !self.stop_has_begun() {
             log!(self, None, by = %caller, grace_seconds = grace.as_secs(), "Stop requested");
             for app in self.apps() {

@@ -59,8 +59,8 @@ pub struct Pod {
     /// The pod's apps. The references are weak because each app holds its pod.
     pub(super) own_apps: Mutex<Vec<Weak<App>>>,
     pub(super) cpu_rate: Mutex<CpuRate>,
-    /// This is held shared while an app is added, and exclusively while the pod is stopped or
-    /// removed.
+    /// This is held shared while an app is added, and exclusively while the pod is resized,
+    /// stopped, started again or removed.
     pub(super) change_lock: RwLock<()>,
 }
 

@@ -144,8 +144,7 @@ impl From<Call> for Session {
 impl Input {
     /// Sends input, and waits for as long as the other end does not read it.
     pub async fn write(&mut self, bytes: &[u8]) {
-        // Send small pieces, because the supervisor holds each whole message in memory, within the
-        // pod's limit.
+        // The pieces are small, because a stage1 may hold each whole message in its pod's memory.
         for piece in bytes.chunks(64 << 10) {
             self.send(request::Kind::Input(piece.into())).await;
         }

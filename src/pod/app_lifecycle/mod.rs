@@ -2,6 +2,7 @@
 //!
 //! `create` writes an app's bundle, and `remove` deletes it. In between, `control` starts and stops
 //! the app, and `resize` changes its limits. `export` turns an app that has exited into an image.
+//! The entry points `start`, `stop` and `resize` are in `plugins::apps`, which adds their NRI events.
 
 mod control;
 mod create;

@@ -1,7 +1,8 @@
 //! The format of `app.json`.
 //!
-//! Once an app's bundle is built, the request in its record is only shown to callers. So a value
-//! that only a later release knows can safely be read as the default.
+//! A value that only a later release knows is read as the default. For kubelet's apps that is safe,
+//! since their bundles are never built again. The next attempt of one of the command line's apps is
+//! built from the request in its record, and so gets the default.
 
 use std::collections::BTreeMap;
 use std::ops::Not;

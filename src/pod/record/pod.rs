@@ -76,7 +76,7 @@ impl PodRecord {
         text::read_json(&Self::path(pod_dir))
     }
 
-    /// Writes the whole record, which only the daemon that creates the pod may do.
+    /// Writes the whole record, which only the daemon that starts the pod's supervisor may do.
     pub fn write(&self, pod_dir: &Path) -> Result<()> {
         disk::save(&Self::path(pod_dir), self)
     }

@@ -1,7 +1,7 @@
 //! Records an app's start and exit on disk, where they outlive both the supervisor and the daemon.
 //!
-//! The file is appended to rather than replaced. The exit then lands in the block that the start
-//! allocated, so it can be recorded on a full disk. A torn line is ignored.
+//! The file is appended to rather than replaced. The start and the exit then land in the block that
+//! the daemon has allocated, so they can be recorded on a full disk. A torn line is ignored.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

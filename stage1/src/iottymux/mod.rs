@@ -1,5 +1,5 @@
-//! Sends an app's output to its log, and to the clients that are attached. The app waits for the
-//! log alone.
+//! Writes an app's output to its log, and has the backlog for attached clients. The supervisor
+//! sends the output to those clients.
 
 mod backlog;
 mod cap;

@@ -24,7 +24,7 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    /// Returns a value that has read no process yet.
+    /// Returns a sweeper whose first sweep may begin at once.
     pub fn new() -> Self {
         Self {
             next_sweep: Instant::now(),
