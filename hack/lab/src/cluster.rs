@@ -303,6 +303,11 @@ pub(crate) fn serve_kubelet(mut settings: Value, flags: &str) {
         json!({"anonymous": {"enabled": true}, "webhook": {"enabled": false}});
     settings["authorization"] = json!({"mode": "AlwaysAllow"});
     write(format!("{DIR}/kubelet.json"), kubelet_config(settings));
+    // systemd keeps a stopped kubelet's unit for as long as nacelle's own unit names it.
+    if sh("systemctl show --value --property Transient kubelet") == "yes" {
+        sh("systemctl restart kubelet");
+        return;
+    }
     serve(
         "kubelet",
         &format!(
