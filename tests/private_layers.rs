@@ -148,3 +148,48 @@ fn an_imported_layer_goes_only_to_the_repository_of_its_image() {
         assert_eq!(base_requests(&private), [""; 0]);
     });
 }
+
+#[test]
+fn a_login_in_a_mirrors_url_makes_its_layers_private() {
+    in_node(Init::Systemd, |node| {
+        let private = Registry::start();
+        guard(&private);
+        private.push("ada/app:1", &on_base("1"));
+        let hosts = format!("{CERTS_DIR}/private.example/hosts.toml");
+        write(
+            &hosts,
+            format!("server = 'http://ada:secret@{}'", private.host),
+        );
+        node.pull("private.example/ada/app:1");
+
+        write(&hosts, format!("server = 'http://{}'", private.host));
+        assert_strangers_are_refused(node, &private);
+    });
+}
+
+#[test]
+fn a_chain_id_is_not_taken_for_the_digest_of_a_lowest_layer() {
+    in_node(Init::Systemd, |node| {
+        let lower = on_base("1");
+        let chain = format!("{} {}", blob_digest(&lower, 0), blob_digest(&lower, 1));
+        let top = || Layer::default().file(".wh.secret", "");
+        let forged = Image::empty()
+            .archive(chain.into_bytes(), Compression::None)
+            .layer(top());
+        node.registry.push("eve/forged:latest", &forged);
+
+        // Without the lower layers, the forged one would take their name. With them, the top layer
+        // would be unpacked over only one of the two.
+        node.try_pull("eve/forged", None).unwrap_err();
+        node.publish("lab/lower:latest", &lower);
+        node.try_pull("eve/forged", None).unwrap_err();
+        node.restart_daemon(&[]);
+        node.try_pull("eve/forged", None).unwrap_err();
+
+        node.publish("lab/whole:latest", &lower.layer(top()));
+        assert_eq!(
+            sh("find /var/lib/nacelle -name secret -type c | wc -l"),
+            "1"
+        );
+    });
+}

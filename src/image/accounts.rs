@@ -54,27 +54,28 @@ fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
-/// The users and groups that an image defines.
-#[derive(Debug, Default)]
+/// The users and groups that an image defines. The files stay text, since millions of short lines
+/// would take many times their size once parsed.
+#[derive(Clone, Debug, Default)]
 pub struct Accounts {
-    users: Vec<User>,
-    groups: Vec<Group>,
+    passwd: String,
+    group: String,
 }
 
 /// One line of `/etc/passwd`.
-#[derive(Debug)]
-pub struct User {
-    pub name: String,
+#[derive(Clone, Copy, Debug)]
+pub struct User<'a> {
+    pub name: &'a str,
     pub uid: u32,
     pub gid: u32,
-    pub home: String,
+    pub home: &'a str,
 }
 
 #[derive(Debug)]
-struct Group {
-    name: String,
+struct Group<'a> {
+    name: &'a str,
     gid: u32,
-    members: String,
+    members: &'a str,
 }
 
 impl Accounts {
@@ -82,45 +83,53 @@ impl Accounts {
     pub(super) fn read(root: &Merged) -> Result<Self> {
         let passwd = read_file(root, "/etc/passwd").context("read the image's /etc/passwd")?;
         let group = read_file(root, "/etc/group").context("read the image's /etc/group")?;
-        Ok(Self::parse(&passwd, &group))
+        Ok(Self::new(passwd, group))
     }
 
-    /// Reads the text of both files. Malformed lines are skipped, as the C library skips them.
-    pub fn parse(passwd: &str, group: &str) -> Self {
+    /// Takes the text of both files. Malformed lines are skipped, as the C library skips them.
+    pub fn new(passwd: impl Into<String>, group: impl Into<String>) -> Self {
         Self {
-            users: rows(passwd).filter_map(|row| User::parse(&row)).collect(),
-            groups: rows(group).filter_map(|row| Group::parse(&row)).collect(),
+            passwd: passwd.into(),
+            group: group.into(),
         }
     }
 
+    /// Returns the size of both files, in bytes.
+    pub(super) fn size(&self) -> usize {
+        self.passwd.len() + self.group.len()
+    }
+
+    fn groups(&self) -> impl Iterator<Item = Group<'_>> {
+        rows(&self.group).filter_map(|row| Group::parse(&row))
+    }
+
     /// Returns the first user with that ID or name.
-    pub fn user(&self, principal: &Principal) -> Option<&User> {
-        self.users.iter().find(|user| match principal {
+    pub fn user(&self, principal: &Principal) -> Option<User<'_>> {
+        let mut users = rows(&self.passwd).filter_map(|row| User::parse(&row));
+        users.find(|user| match principal {
             Principal::Id(uid) => user.uid == *uid,
-            Principal::Name(name) => user.name == *name,
+            Principal::Name(name) => user.name == name,
         })
     }
 
     /// Returns the ID of the first group with that name.
     pub fn gid_of(&self, name: &str) -> Option<u32> {
-        self.groups
-            .iter()
+        self.groups()
             .find(|group| group.name == name)
             .map(|group| group.gid)
     }
 
     /// Returns the IDs of the groups that list the user. A group with the user's own name is left
     /// out, since it is meant as the primary group.
-    pub fn memberships(&self, user: &User) -> impl Iterator<Item = u32> {
-        self.groups
-            .iter()
-            .filter(move |group| group.name != user.name && group.has_member(&user.name))
+    pub fn memberships(&self, user: User<'_>) -> impl Iterator<Item = u32> {
+        self.groups()
+            .filter(move |group| group.name != user.name && group.has_member(user.name))
             .map(|group| group.gid)
     }
 }
 
-impl User {
-    fn parse(row: &[&str]) -> Option<Self> {
+impl<'a> User<'a> {
+    fn parse(row: &[&'a str]) -> Option<Self> {
         // A line without a user ID is skipped, so that it cannot be taken for root.
         let uid = parse_id(row.get(2)?)?;
         let gid = match row.get(3) {
@@ -128,21 +137,21 @@ impl User {
             Some(text) => parse_id(text)?,
         };
         Some(Self {
-            name: row[0].into(),
+            name: row[0],
             uid,
             gid,
-            home: row.get(5).copied().unwrap_or_default().into(),
+            home: row.get(5).copied().unwrap_or_default(),
         })
     }
 }
 
-impl Group {
-    fn parse(row: &[&str]) -> Option<Self> {
+impl<'a> Group<'a> {
+    fn parse(row: &[&'a str]) -> Option<Self> {
         let gid = parse_id(row.get(2)?)?;
         Some(Self {
-            name: row[0].into(),
+            name: row[0],
             gid,
-            members: row.get(3).copied().unwrap_or_default().into(),
+            members: row.get(3).copied().unwrap_or_default(),
         })
     }
 

@@ -33,7 +33,7 @@ pub fn accounts(input: &[u8]) {
     let [asked, passwd, group] = text.splitn(3, '\0').collect::<Vec<_>>()[..] else {
         return;
     };
-    let accounts = Accounts::parse(passwd, group);
+    let accounts = Accounts::new(passwd, group);
     let Ok((Some(principal), _)) = Principal::parse_pair(asked) else {
         return;
     };
@@ -50,9 +50,7 @@ pub fn accounts(input: &[u8]) {
         user.uid != 0 || passwd.contains('0'),
         "it has fallen back to root"
     );
-    assert!(
-        principal == Principal::Id(user.uid) || principal == Principal::Name(user.name.clone())
-    );
+    assert!(principal == Principal::Id(user.uid) || principal == Principal::Name(user.name.into()));
 }
 
 /// Unpacks two archives, the second on top of the first, and checks that nothing else changes. An

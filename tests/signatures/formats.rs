@@ -85,6 +85,21 @@ fn bundles() {
 }
 
 #[test]
+fn a_bundle_is_found_although_the_hosts_file_is_invalid() {
+    in_node(Init::Systemd, |node| {
+        set_up(node);
+        require(&[signed_by("ours")]);
+        let good = push(node, "good");
+        sign(&good, "ours", BUNDLE);
+        write(
+            format!("{}/{HOST}/hosts.toml", lab::runtime::CERTS_DIR),
+            "server =",
+        );
+        node.pull(&good);
+    });
+}
+
+#[test]
 fn either_the_index_or_this_platforms_manifest_may_be_signed() {
     in_node(Init::Systemd, |node| {
         set_up(node);

@@ -59,7 +59,7 @@ pub fn build(builder: &Builder, request: &Request<'_>) -> Result<(Spec, Extras)>
 
     cgroup::check(request)?;
 
-    let identity = user::resolve(security, &image.run.user, image.accounts()?)?;
+    let identity = user::resolve(security, &image.run.user, &*image.accounts()?)?;
     let capabilities = grant_capabilities(builder, request)?;
     let environment =
         environment::build(app, &image.run, &pod.effective_hostname(), &identity.home)?;

@@ -48,7 +48,7 @@ pub fn shm(request: &Request<'_>) -> PathBuf {
     reported_or_placeholder(request, &request.shared_paths.shm, "shm")
 }
 
-/// Returns the path of a UTS or IPC namespace. A supervisor of the first release reports no paths,
+/// Returns the path of a UTS or IPC namespace. A supervisor of release 0.1.0 reports no paths,
 /// but it lives in those two namespaces.
 fn supervisors_namespace(request: &Request<'_>, reported: &str, kind: &str) -> PathBuf {
     if reported.is_empty()

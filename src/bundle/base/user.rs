@@ -69,7 +69,7 @@ pub fn resolve(security: &Security, image_user: &str, accounts: &Accounts) -> Re
         uid,
         gid,
         groups: groups.into_iter().collect(),
-        home: home_directory(account.map(|account| account.home.as_str())),
+        home: home_directory(account.map(|account| account.home)),
     })
 }
 
@@ -78,7 +78,7 @@ pub fn home_of(uid: u32, accounts: &Accounts) -> String {
     home_directory(
         accounts
             .user(&Principal::Id(uid))
-            .map(|account| account.home.as_str()),
+            .map(|account| account.home),
     )
 }
 
@@ -96,8 +96,7 @@ mod tests {
     fn ids(security: Security, image_user: &str) -> Result<(u32, Vec<u32>)> {
         let passwd = "root:x:0:0::/root:\n#web:x:0:0\nweb:x:33:34::/srv:/bin/sh\r\n\
                       1000:x:0:0::/:\nbad:x:4294967296:0::/:\n";
-        let accounts =
-            Accounts::parse(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
+        let accounts = Accounts::new(passwd, "web:x:34:\nlogs:x:50:root,web\nstaff:x:60:webber\n");
         resolve(&security, image_user, &accounts).map(|identity| (identity.uid, identity.groups))
     }
 

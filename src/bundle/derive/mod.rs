@@ -75,7 +75,7 @@ pub fn identity(request: &Request<'_>, spec: &Spec) -> Result<Identity> {
         uid: user.uid(),
         gid: user.gid(),
         groups: groups.into_iter().collect(),
-        home: user::home_of(user.uid(), request.image.accounts()?),
+        home: user::home_of(user.uid(), &*request.image.accounts()?),
     })
 }
 

@@ -45,9 +45,16 @@ pub struct Layer {
     /// This is empty while the file cannot be read. The layer can be used all the same.
     summary: Mutex<Option<Summary>>,
     dir: PathBuf,
+    /// Whether it is known to have no layer below it.
+    is_lowest: AtomicBool,
 }
 
 impl Layer {
+    /// Notes that the layer has none below it. Its own bytes, or a stored image, must show that.
+    pub(super) fn mark_as_lowest(&self) {
+        self.is_lowest.store(true, Relaxed);
+    }
+
     /// Returns the disk space and inodes that its files take, or zero while that is not known.
     pub fn usage(&self) -> Usage {
         match &*self.summary.lock() {
@@ -128,7 +135,8 @@ pub struct CollectionPause {
 /// A directory in `drafts/`. Dropping this deletes it, unless it has been moved away.
 pub struct StagingDir {
     path: PathBuf,
-    /// This was opened before any write, so its sync reports even an error that another has seen.
+    /// This was opened before any write. So a sync through it reports every write error since then,
+    /// even one that has been reported to another caller.
     opened: fs::File,
 }
 
@@ -181,6 +189,15 @@ impl Layers {
         self.by_chain_id.lock().get(chain_id).cloned()
     }
 
+    /// Returns the layer for the place `index` of a new image, if it has been unpacked.
+    ///
+    /// The lowest layer's chain ID is simply what the image says. It could name a layer that has
+    /// others below it, and the image's next layer would then be unpacked without those.
+    pub fn get_for_place(&self, index: usize, chain_id: &Digest) -> Option<Arc<Layer>> {
+        self.get(chain_id)
+            .filter(|layer| index > 0 || layer.is_lowest.load(Relaxed))
+    }
+
     /// Returns every layer.
     pub fn all(&self) -> Vec<Arc<Layer>> {
         self.by_chain_id.lock().values().cloned().collect()
@@ -226,6 +243,7 @@ impl Layers {
                     summary: Mutex::new(Some(summary)),
                     dir: dir.clone(),
                     chain_id,
+                    is_lowest: AtomicBool::new(false),
                 };
                 self.move_into_place(staging, new).with_context(action)?
             }
@@ -353,6 +371,7 @@ fn load(dir: &Path) -> Result<Layer> {
         chain_id: format!("sha{}:{hex}", hex.len() * 4).parse()?,
         summary: Mutex::default(),
         dir: dir.into(),
+        is_lowest: AtomicBool::new(false),
     };
     match layer.check_summary() {
         Err(error) if disk::is_damage(&error) => Err(error),

@@ -10,8 +10,8 @@ use crate::image::Digest;
 /// Any image can add a blob, so there is a limit.
 const MAX_BLOBS: usize = 64;
 
-/// All sources of one layer. It is empty for a layer that was imported, or that a release stored
-/// which kept no such record.
+/// All sources of one layer. It is empty for a layer that was imported, or stored by a release
+/// that did not record sources.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
     /// Whether any pull has got the layer without showing a secret.

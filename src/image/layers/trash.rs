@@ -52,7 +52,13 @@ impl Deletion {
         File::open(&self.layers_dir)
             .and_then(|dir| dir.sync_all())
             .with_context(|| format!("sync {}", self.layers_dir.display()))?;
-        self.paths.iter().try_for_each(|path| tree::remove(path))
+
+        // One layer that cannot be deleted must not keep the others on the disk.
+        let mut first_error = Ok(());
+        for path in &self.paths {
+            first_error = first_error.and(tree::remove(path));
+        }
+        first_error
     }
 }
 

@@ -86,8 +86,8 @@ impl Pull {
         jobs
     }
 
-    /// Waits until this pull may run its jobs. If the store has all of their layers in public, it
-    /// needs no place in the queue.
+    /// Waits until this pull may run its jobs. If the store has all of their layers, and each
+    /// is public, it needs no place in the queue.
     async fn wait_for_turn(&self, jobs: &[Job]) -> Result<Turn> {
         let registry = &self.reference.registry;
         let blobs = jobs.iter().map(|job| job.blob.digest.clone()).collect();
@@ -163,7 +163,7 @@ impl Pull {
     /// Returns the store's layer, if this pull may have it without supplying its bytes. Knowing a
     /// private layer's digests must not be enough to get it.
     async fn reusable_layer(&self, job: &Job) -> Result<Option<Arc<Layer>>> {
-        let Some(layer) = self.images.layer(&job.chain_id) else {
+        let Some(layer) = self.images.layers.get_for_place(job.index, &job.chain_id) else {
             return Ok(None);
         };
         let origin = layer.origin().unwrap_or_default();
@@ -210,7 +210,11 @@ impl Pull {
             Origin::public()
         };
         let (images, chain_id) = (self.images.clone(), job.chain_id.clone());
-        outside_pool(move || images.layers.publish(&staging, chain_id, origin)).await
+        let layer = outside_pool(move || images.layers.publish(&staging, chain_id, origin)).await?;
+        if job.index == 0 {
+            layer.mark_as_lowest();
+        }
+        Ok(layer)
     }
 
     /// Waits until the layer is the lowest unfinished one, or has got a spare unpacker.

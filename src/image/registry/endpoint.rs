@@ -133,7 +133,8 @@ impl Endpoint {
     /// Returns whether the host's answers may depend on a login, a header or a client certificate.
     pub fn has_shown_secrets(&self) -> bool {
         let host = self.host();
-        let is_configured = !host.headers.is_empty() || !host.client_pairs.is_empty();
+        let has_login = !host.url.username().is_empty() || host.url.password().is_some();
+        let is_configured = has_login || !host.headers.is_empty() || !host.client_pairs.is_empty();
         is_configured || self.has_used_credentials.load(Relaxed)
     }
 

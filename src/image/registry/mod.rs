@@ -76,7 +76,7 @@ struct Source {
     endpoint: Endpoint,
     has_sent_blob: AtomicBool,
     is_corrupt: AtomicBool,
-    /// This is cleared when the host answers the request for a part of a blob in any other way.
+    /// This is cleared when the host answers a range request with anything but that range.
     serves_parts: AtomicBool,
 }
 
@@ -271,7 +271,10 @@ impl Registry {
         }
 
         if let Some(error) = &self.config_error {
-            code = Code::FailedPrecondition;
+            // A search for signatures expects some tags to be missing, and goes on after that.
+            if code != Code::NotFound {
+                code = Code::FailedPrecondition;
+            }
             messages.push(error.clone());
         }
         Err(Failure::new(code, messages.join("; ")).into())

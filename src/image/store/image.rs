@@ -1,5 +1,6 @@
 //! One image: its configuration, its layers and its size.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -10,6 +11,9 @@ use crate::image::document::{Config, RunConfig};
 use crate::image::layers::{Layer, Layers};
 use crate::image::{Accounts, Digest};
 use crate::support::go;
+
+/// The largest account files that stay in the daemon's memory with their image, in bytes.
+const MAX_KEPT_ACCOUNTS: usize = 64 << 10;
 
 /// An image's configuration and layers. Holding it keeps the layers on disk.
 pub struct Image {
@@ -30,6 +34,9 @@ impl Image {
         config: Config,
         layers: Vec<Arc<Layer>>,
     ) -> Self {
+        if let Some(lowest) = layers.first() {
+            lowest.mark_as_lowest();
+        }
         Self {
             id: Digest::of(&config_json),
             run: config.run,
@@ -63,13 +70,17 @@ impl Image {
         Ok(Layer::view(&self.layers)?.resolve(path)?.is_some())
     }
 
-    /// Returns the image's users and groups. The first call reads the disk.
-    pub fn accounts(&self) -> Result<&Accounts> {
+    /// Returns the image's users and groups. This reads the disk, unless an earlier call has found
+    /// them small enough to keep.
+    pub fn accounts(&self) -> Result<Cow<'_, Accounts>> {
         if let Some(accounts) = self.accounts.get() {
-            return Ok(accounts);
+            return Ok(Cow::Borrowed(accounts));
         }
         let accounts = Accounts::read(&Layer::view(&self.layers)?)?;
-        Ok(self.accounts.get_or_init(|| accounts))
+        if accounts.size() > MAX_KEPT_ACCOUNTS {
+            return Ok(Cow::Owned(accounts));
+        }
+        Ok(Cow::Borrowed(self.accounts.get_or_init(|| accounts)))
     }
 }
 

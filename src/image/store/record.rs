@@ -57,7 +57,7 @@ pub fn load(path: &Path, layers: &Layers) -> Result<ImageEntry> {
         .with_context(|| format!("load {}", path.display()))
 }
 
-/// Checks a record that has been read. It does not touch the disk, so no error of it can pass.
+/// Checks a record that has been read. It does not touch the disk, so every error is permanent.
 fn to_entry(path: &Path, record: Record, layers: &Layers) -> Result<ImageEntry> {
     let config_json = match record.config_base64 {
         Some(encoded) => BASE64_STANDARD.decode(encoded)?,

@@ -70,11 +70,7 @@ impl Images {
             first_ids = changes.first_ids;
         }
         let root = Merged::root(dirs.into_iter())?;
-        flatten(
-            root,
-            first_ids,
-            BufWriter::new(File::create_new(&layer_file)?),
-        )?;
+        flatten(root, first_ids, File::create_new(&layer_file)?)?;
         Ok(scratch)
     }
 }

@@ -2,23 +2,26 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use linux::inode::{self, Attributes};
-use rustix::fs::{AtFlags, FileType, Stat, fstat, major, minor, readlinkat, statat};
+use rustix::fs::{AtFlags, FileType, Stat, fstat, fstatvfs, major, minor, readlinkat, statat};
 use tar::{Builder, EntryType, Header};
 
 use crate::image::view::{Merged, Node};
 
 /// Writes everything that shows below `root` to `output`. `first_ids` are the user and the group
 /// that stand for root in an app's writable layer.
-pub fn flatten(root: Merged, first_ids: (u32, u32), output: impl Write) -> Result<()> {
+pub fn flatten(root: Merged, first_ids: (u32, u32), output: File) -> Result<()> {
+    let disk = fstatvfs(&output).context("measure the free space")?;
     let mut flattener = Flattener {
-        tar: Builder::new(output),
+        tar: Builder::new(BufWriter::new(output)),
+        room: disk.f_bavail.saturating_mul(disk.f_frsize),
         first_paths: HashMap::new(),
         first_ids,
     };
@@ -27,14 +30,16 @@ pub fn flatten(root: Merged, first_ids: (u32, u32), output: impl Write) -> Resul
     Ok(())
 }
 
-struct Flattener<W: Write> {
-    tar: Builder<W>,
+struct Flattener {
+    tar: Builder<BufWriter<File>>,
+    /// The bytes that are left on the output's disk.
+    room: u64,
     /// The first path of each file that has several, by its inode number.
     first_paths: HashMap<u64, PathBuf>,
     first_ids: (u32, u32),
 }
 
-impl<W: Write> Flattener<W> {
+impl Flattener {
     fn add_all(&mut self, root: Merged) -> Result<()> {
         // The directories being walked, innermost last, each with its remaining names.
         let mut pending = vec![(PathBuf::from("."), root.names()?.into_iter(), root)];
@@ -75,6 +80,7 @@ impl<W: Write> Flattener<W> {
             (FileType::Socket | FileType::Unknown | FileType::Directory, _) => return Ok(()),
             (_, Some(first)) => (EntryType::Link, Some(first)),
             (FileType::RegularFile, _) => {
+                self.reserve(stat.st_size.unsigned_abs())?;
                 let file = inode::open_file(parent, name)?;
                 return self.add_open(&file.try_clone()?.into(), path, EntryType::Regular, file);
             }
@@ -95,6 +101,16 @@ impl<W: Write> Flattener<W> {
             Some(target) => self.tar.append_link(&mut header, path, target),
             None => self.tar.append_data(&mut header, path, io::empty()),
         }
+    }
+
+    /// Fails if a file would fill the disk. A sparse one is written in full, and can be huge.
+    fn reserve(&mut self, size: u64) -> io::Result<()> {
+        if size > self.room {
+            let problem = format!("its {size} bytes do not fit on the disk of nacelle's store");
+            return Err(io::Error::new(io::ErrorKind::StorageFull, problem));
+        }
+        self.room -= size;
+        Ok(())
     }
 
     /// Returns the path at which the same file was added before. Otherwise it remembers `path`.

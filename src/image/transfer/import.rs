@@ -90,7 +90,7 @@ impl Images {
         let mut staging_dirs = Vec::new();
         for (index, chain_id) in config.chain_ids().into_iter().enumerate() {
             let place = stack.place(index);
-            if let Some(layer) = self.layer(&chain_id) {
+            if let Some(layer) = self.layers.get_for_place(index, &chain_id) {
                 Handle::current().block_on(place.fill(layer.files()))?;
                 layers.push(layer);
                 continue;

@@ -62,7 +62,7 @@ fn mount_detached(dir: &Path, more_flags: MountAttrFlags) -> io::Result<OwnedFd>
 
 /// Makes `dir` the root, and restricts the calling thread and those that it starts for good.
 pub fn confine_to(dir: &Path) -> Result<()> {
-    // The first call needs `/proc`.
+    // `is_rootless` reads `/proc` at its first call, which must therefore come before the chroot.
     linux::users::is_rootless();
 
     let root = mount_detached(dir, MountAttrFlags::empty())

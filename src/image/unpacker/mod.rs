@@ -37,7 +37,8 @@ use crate::support::{blocking, text, tree};
 /// The first argument that makes `nacelle` an unpacker.
 pub const VERB: &str = "unpack-layer";
 
-/// The unpacker of a smaller blob ends before systemd would have moved it.
+/// The unpacker of a blob this large is moved to the slice for pulls. That of a smaller one would
+/// end before systemd had moved it.
 const LARGE_BLOB: u64 = 8 << 20;
 const EARLY_SYNC_PAUSE: Duration = Duration::from_millis(150);
 /// An early sync needs this much more of the blob, so that a small or slow pull makes none or few.

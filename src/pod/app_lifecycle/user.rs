@@ -14,7 +14,7 @@ impl AppLifecycle {
             user: Some(name),
             ..Security::default()
         };
-        let identity = bundle::resolve_user(&security, "", self.image_of(app)?.accounts()?)?;
+        let identity = bundle::resolve_user(&security, "", &*self.image_of(app)?.accounts()?)?;
         Ok(protocol::User {
             uid: identity.uid,
             gid: identity.gid,
