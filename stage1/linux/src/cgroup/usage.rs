@@ -1,11 +1,15 @@
 //! Reads what a cgroup has used, in the same units on v1 and v2: bytes and nanoseconds.
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::{fs, io};
 
 use protocol::Limit;
+use rustix::fs::{CWD, Mode, OFlags, openat};
 
 use super::{Cgroup, Controller};
+use crate::paths;
 
 /// A cgroup's use of the processors.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -68,8 +72,8 @@ impl Cgroup {
     /// Reads the processor counters. Fails if the cgroup is gone.
     pub fn cpu_usage(&self) -> io::Result<Cpu> {
         let total = match self.controller("cpuacct")? {
-            Controller::V1(dir) => number(&dir, "cpuacct.usage")?,
-            Controller::V2(dir) => Table::read(&dir, "cpu.stat")?
+            Controller::V1(dir) => number(CWD, dir.join("cpuacct.usage"))?,
+            Controller::V2(dir) => Table::read(CWD, dir.join("cpu.stat"))?
                 .get("usage_usec")
                 .saturating_mul(1000),
         };
@@ -85,6 +89,8 @@ impl Cgroup {
             Controller::V1(dir) => (dir, V1_MEMORY),
             Controller::V2(dir) => (dir, V2_MEMORY),
         };
+        // Most of the time goes on finding the files, so their long path is looked up only once.
+        let dir = paths::open_dir(dir)?;
         let usage = number(&dir, names.usage_file)?;
         let stat = Table::read(&dir, "memory.stat")?;
         let memory_limit = limit(&dir, names.limit_file);
@@ -106,8 +112,8 @@ impl Cgroup {
     /// it sends the signal.
     pub fn oom_kills(&self) -> io::Result<u64> {
         let events = match self.controller("memory")? {
-            Controller::V1(dir) => Table::read(&dir, "memory.oom_control")?,
-            Controller::V2(dir) => Table::read(&dir, "memory.events")?,
+            Controller::V1(dir) => Table::read(CWD, dir.join("memory.oom_control"))?,
+            Controller::V2(dir) => Table::read(CWD, dir.join("memory.events"))?,
         };
         Ok(events.get("oom_kill"))
     }
@@ -127,12 +133,14 @@ impl Cgroup {
 
     fn has_run_out(&self) -> io::Result<bool> {
         Ok(match self.controller("memory")? {
-            Controller::V2(dir) => Table::read(&dir, "memory.events.local")?.get("oom") > 0,
+            Controller::V2(dir) => {
+                Table::read(CWD, dir.join("memory.events.local"))?.get("oom") > 0
+            }
             // v1 has no such counter, so a peak within one huge page of the limit counts as hitting
             // it.
             Controller::V1(dir) => {
-                number(&dir, "memory.max_usage_in_bytes")?.saturating_add(2 << 20)
-                    >= number(&dir, "memory.limit_in_bytes")?
+                number(CWD, dir.join("memory.max_usage_in_bytes"))?.saturating_add(2 << 20)
+                    >= number(CWD, dir.join("memory.limit_in_bytes"))?
             }
         })
     }
@@ -144,7 +152,7 @@ impl Cgroup {
             return None;
         }
         let file = self.dir_in(self.v2()?).join(format!("{resource}.pressure"));
-        parse_pressure(&fs::read_to_string(file).ok()?)
+        parse_pressure(&read(CWD, file).ok()?)
     }
 }
 
@@ -179,7 +187,7 @@ const V2_MEMORY: MemoryNames = MemoryNames {
     major_faults: "pgmajfault",
 };
 
-fn swap_usage(dir: &Path, stat: &Table, memory_limit: Option<u64>) -> Option<Swap> {
+fn swap_usage(dir: &OwnedFd, stat: &Table, memory_limit: Option<u64>) -> Option<Swap> {
     // v1 has swap in `memory.stat`, with a limit that counts memory and swap together.
     if let Some(usage) = stat.find("total_swap") {
         let limit = match (stat.find("hierarchical_memsw_limit"), memory_limit) {
@@ -195,14 +203,21 @@ fn swap_usage(dir: &Path, stat: &Table, memory_limit: Option<u64>) -> Option<Swa
     })
 }
 
-fn number(dir: &Path, file: &str) -> io::Result<u64> {
-    fs::read_to_string(dir.join(file))?
-        .trim()
-        .parse()
-        .map_err(io::Error::other)
+/// Reads a file of a cgroup. Such a file has no size, so without room made ahead it would be read
+/// in many small pieces.
+fn read(dir: impl AsFd, file: impl AsRef<Path>) -> io::Result<String> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let file = File::from(openat(dir, file.as_ref(), flags, Mode::empty())?);
+    let mut text = String::with_capacity(4096);
+    file.take(u64::MAX).read_to_string(&mut text)?;
+    Ok(text)
 }
 
-fn limit(dir: &Path, file: &str) -> Option<u64> {
+fn number(dir: impl AsFd, file: impl AsRef<Path>) -> io::Result<u64> {
+    read(dir, file)?.trim().parse().map_err(io::Error::other)
+}
+
+fn limit(dir: &OwnedFd, file: &str) -> Option<u64> {
     number(dir, file).ok().filter(|limit| *limit < UNLIMITED)
 }
 
@@ -210,8 +225,8 @@ fn limit(dir: &Path, file: &str) -> Option<u64> {
 struct Table(String);
 
 impl Table {
-    fn read(dir: &Path, file: &str) -> io::Result<Self> {
-        fs::read_to_string(dir.join(file)).map(Self)
+    fn read(dir: impl AsFd, file: impl AsRef<Path>) -> io::Result<Self> {
+        read(dir, file).map(Self)
     }
 
     fn find(&self, name: &str) -> Option<u64> {
