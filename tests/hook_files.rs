@@ -110,3 +110,23 @@ fn a_bad_hook_file_is_named_with_its_key_and_no_app_starts_without_its_hook() {
         assert_refused(outcome, Code::Unimplemented, &["cannot have hooks"]);
     });
 }
+
+#[test]
+fn a_hook_gets_neither_blocked_signals_nor_the_apps_limits() {
+    in_node(Init::Systemd, |node| {
+        // A shell would reset the mask, so grep is the hook, and fails the start if it finds nothing.
+        for (name, pattern, file) in [
+            ("mask", "^SigBlk:.0*$", "status"),
+            ("limit", "^Max open files *[0-9]{4}", "limits"),
+        ] {
+            let args = ["grep", "-E", pattern, &format!("/proc/self/{file}")];
+            let hook = json!({"path": "/bin/grep", "args": args});
+            let stages = ["createRuntime"];
+            let content = json!({"version": "1.0.0", "hook": hook, "stages": stages, "when": {"always": true}});
+            write(format!("{OWN}/{name}.json"), content.to_string());
+        }
+        node.restart_daemon(&["--hooks-dir", OWN]);
+        let run = "nacelle run --rm --ulimit nofile=32 busybox -- sh -c 'ulimit -n'";
+        assert_eq!(lab::cli::stdout_of(run), "32");
+    });
+}

@@ -32,7 +32,9 @@ fn a_privileged_app_has_all_of_the_guest_and_none_of_the_host() {
         let load_bpf = compile(LOAD_BPF);
         node.publish(
             "library/busybox:latest",
-            &Image::busybox().layer(Layer::default().program("bin/load-bpf", load_bpf)),
+            &Image::busybox()
+                .layer(Layer::default().program("bin/load-bpf", load_bpf))
+                .with("Volumes", serde_json::json!({"/seeded": {}})),
         );
         write("/var/headers/version.h", "headers\n");
         let web = boot(
@@ -44,6 +46,7 @@ fn a_privileged_app_has_all_of_the_guest_and_none_of_the_host() {
 
         check_access_to_the_guests_kernel(node, &web);
         check_volumes_stay_restricted(node, &web);
+        check_an_images_volume_has_no_devices(node, &web);
         check_host_processes_are_confined(node, &web);
         check_a_panic_ends_the_pod(node, &web);
     });
@@ -101,6 +104,21 @@ fn check_volumes_stay_restricted(node: &Node, web: &Pod) {
     eventually("the volume is released", || {
         sh("losetup --associated /var/disk.img").is_empty()
     });
+}
+
+/// Checks that the file server could not open a device node that an image has in a `VOLUME`.
+fn check_an_images_volume_has_no_devices(node: &Node, web: &Pod) {
+    let id = node.add(web, lab::request::idle("holder"));
+    let options = sh(
+        "for pid in $(pgrep virtiofsd); do cat /proc/$pid/mountinfo; done | \
+                      awk '$4 ~ /volume/ { print $6 }'",
+    );
+    assert!(!options.is_empty());
+    assert!(
+        options.lines().all(|line| line.contains("nodev")),
+        "{options}"
+    );
+    node.stop(&id, 0);
 }
 
 /// Checks that QEMU and the file server are filtered by seccomp, and have small, read-only roots.

@@ -1,7 +1,7 @@
 //! The kernel interfaces that nacelle's daemon and supervisor use.
 //!
 //! All of the project's `unsafe` code is in [`sys`]. Elsewhere, use `rustix` for system calls, and
-//! `nix` only for what `rustix` lacks.
+//! `nix` only for epoll, timers and rlimits, and for what `rustix` lacks.
 
 #![warn(missing_docs)]
 

@@ -74,6 +74,11 @@ pub fn clean(path: &Path) -> PathBuf {
 
 /// Returns an `O_PATH` handle on what `path` names inside `root`.
 pub fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    open_inside(root, path, OFlags::PATH)
+}
+
+/// Opens what `path` names inside `root`. No link leads out of that.
+pub fn open_inside(root: impl AsFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let path = if path.as_os_str().is_empty() {
         Path::new(".")
     } else {
@@ -86,7 +91,7 @@ pub fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
         match fs::openat2(
             &root,
             path,
-            OFlags::PATH | OFlags::CLOEXEC,
+            flags | OFlags::CLOEXEC,
             Mode::empty(),
             confined,
         ) {

@@ -16,12 +16,14 @@ use anyhow::{Context, Result};
 use linux::cgroup::devices::allows_everything;
 use linux::mounts::{self, Options};
 use linux::paths;
+use linux::sys::mount::Change;
 use linux::users::UserNamespace;
 use oci_spec::runtime::{LinuxNamespaceType, Mount, Spec};
 pub use overlay::MAX_LAYERS;
 pub use pod_mounts::{HANDOVER, PodMountNamespace, SHARE};
 use protocol::error::{Code, ContextWithCode};
 use protocol::{App, bundle, oci, source};
+use rustix::mount::MountAttrFlags;
 
 use self::overlay::Overlays;
 
@@ -44,7 +46,7 @@ impl Tree {
     }
 }
 
-/// Whether device nodes in an app's root can be opened.
+/// Whether an image's device nodes can be opened, in the app's root and in its `VOLUME`s.
 #[derive(Clone, Copy, PartialEq)]
 pub enum RootDevices {
     /// The app's cgroup decides which ones.
@@ -103,7 +105,12 @@ pub fn assemble(
         let source::Kind::SeededDirectory(name) = source else {
             return Ok(None);
         };
-        seed::directory(&app_mounts.bundle, name, &root, mount.destination(), users).map(Some)
+        let seeded = seed::directory(&app_mounts.bundle, name, &root, mount.destination(), users)?;
+        if devices == RootDevices::Denied {
+            Change::flags(MountAttrFlags::MOUNT_ATTR_NODEV, MountAttrFlags::empty())
+                .apply(&seeded)?;
+        }
+        Ok(Some(seeded))
     })?;
 
     // Others can see the app's process as soon as it exists, unless it has its own PID namespace.

@@ -83,7 +83,7 @@ pub enum Event {
 }
 
 /// Runs the tasks of one pod. The descriptor is readable when there may be an event. A command to a
-/// task that has ended is ignored.
+/// task that has ended is ignored, except that an update is still answered.
 pub trait Engine: AsFd {
     /// Returns the paths on the host of what the pod's apps share. An engine whose apps are not on
     /// the host's kernel has none.
@@ -91,7 +91,7 @@ pub trait Engine: AsFd {
         None
     }
 
-    /// Sets sysctls in the pod's namespaces. Only nacelle's own stage1 is asked to.
+    /// Sets sysctls in the pod's namespaces. Only the ns engine is asked to.
     fn set_sysctls(&mut self, _sysctls: &[Sysctl]) -> Result<()> {
         bail_with_code!(
             Unimplemented,

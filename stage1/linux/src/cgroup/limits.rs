@@ -20,7 +20,8 @@ const V2_CONTROLLERS: [&str; 8] = [
 ];
 
 impl Cgroup {
-    /// Applies all of the limits or none. After an error, the previous values are written back.
+    /// Applies the limits. After an error, the previous values are written back. That does not undo
+    /// a new line in a file with one for each device, such as `io.max`.
     pub fn limit(&self, resources: &LinuxResources) -> Result<()> {
         let mut undo: Vec<Setting> = Vec::new();
         for (file, value) in self.settings(resources)? {

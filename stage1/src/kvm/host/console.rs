@@ -32,7 +32,8 @@ impl Console {
         if let Some(path) = save_as {
             let file =
                 create_transcript(path).with_context(|| format!("create {}", path.display()))?;
-            transcript = Some((file, MAX_SAVED));
+            let saved = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+            transcript = Some((file, MAX_SAVED.saturating_sub(saved)));
         }
 
         let console = Self {
@@ -95,13 +96,15 @@ impl Console {
     }
 }
 
+/// A pod that is started again keeps its ID, and so adds to its earlier transcript.
 fn create_transcript(path: &Path) -> io::Result<File> {
     if let Some(dir) = path.parent() {
         std::fs::create_dir_all(dir)?;
     }
     File::options()
-        .write(true)
-        .create_new(true)
+        .append(true)
+        .create(true)
+        .custom_flags(libc::O_NOFOLLOW)
         .mode(0o600)
         .open(path)
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use linux::mounts;
 use linux::paths::{self, Kind};
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, makedev};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid, makedev};
 use rustix::io::Errno;
 
 /// The character devices that every app gets, each with its major and minor number.
@@ -129,8 +129,7 @@ fn open_and_check(
     major: u32,
     minor: u32,
 ) -> Result<OwnedFd> {
-    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    let opened = fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)?;
+    let opened = paths::open_inside(root, Path::new(path), flags)?;
 
     let stat = fs::fstat(&opened)?;
     let is_genuine = FileType::from_raw_mode(stat.st_mode).is_char_device()

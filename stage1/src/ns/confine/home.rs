@@ -4,8 +4,10 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use linux::paths;
+use rustix::fs::OFlags;
 
 /// The app controls the file's size, so only this much of it, and of each line, is read.
 const MAX_FILE: u64 = 8 << 20;
@@ -19,9 +21,8 @@ pub fn variable(root: &OwnedFd, uid: u32) -> Vec<u8> {
 
 fn open_passwd(root: &OwnedFd) -> Option<File> {
     // NONBLOCK keeps a FIFO at that path from blocking the process.
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    let file = File::from(openat2(root, "/etc/passwd", flags, Mode::empty(), confined).ok()?);
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let file = File::from(paths::open_inside(root, Path::new("/etc/passwd"), flags).ok()?);
     if file.metadata().ok()?.is_file() {
         Some(file)
     } else {

@@ -7,7 +7,8 @@
 //! The helper and the app's first process take turns, and signal each other over a socket:
 //!
 //! 1. The process makes its mounts.
-//! 2. The helper runs `prestart` and `createRuntime`, in the runtime's namespaces.
+//! 2. The helper runs `prestart` and `createRuntime`, in the host's mount, PID and network
+//!    namespaces.
 //! 3. The process runs `createContainer` and `startContainer`, and executes the app's program.
 //! 4. The helper runs `poststart`.
 
@@ -23,6 +24,7 @@ use anyhow::{Context, Result, bail, ensure};
 use linux::sys::process::{self, Forked, SETUP_FAILED, Spawn, open_pidfd};
 use linux::{mounts, paths};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use oci_spec::runtime::{Hook, Hooks, Spec};
 use protocol::error::warn;
@@ -244,6 +246,9 @@ fn run_poststop_helper(forked: &Forked, app: &App, pod: &PodNamespaces) -> Resul
 
 /// Runs one hook with `state` as its input, and waits for it.
 fn execute(hook: &Hook, state: &str) -> Result<()> {
+    // The hook would inherit the signals that the supervisor has blocked.
+    SigSet::empty().thread_set_mask()?;
+
     let mut input = memory_file()?;
     let mut output = memory_file()?;
     input.write_all(state.as_bytes())?;

@@ -14,11 +14,20 @@ use rustix::fs::Mode;
 /// The umask that every app and command starts with, which is 022.
 pub const UMASK: Mode = Mode::WGRP.union(Mode::WOTH);
 
-/// Sets the caller's umask, session keyring, OOM score and resource limits.
+/// Sets the caller's umask, session keyring and OOM score, and makes room for [`set_rlimits`].
 pub fn set(process: &Process) -> Result<()> {
     rustix::process::umask(UMASK);
     process::join_new_keyring().context("create a session keyring")?;
     linux::oom::set_score(process.oom_score_adj().unwrap_or(0))?;
+    for limit in process.rlimits().iter().flatten() {
+        raise_hard_limit(limit).with_context(|| format!("raise {}", limit.typ()))?;
+    }
+    Ok(())
+}
+
+/// Sets the caller's resource limits. This comes late, so that low limits bind neither the set-up
+/// nor the host's hooks.
+pub fn set_rlimits(process: &Process) -> Result<()> {
     for limit in process.rlimits().iter().flatten() {
         set_rlimit(limit).with_context(|| format!("set {}", limit.typ()))?;
     }
@@ -44,6 +53,19 @@ pub fn set_labels(process: &Process) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Raises a hard limit if the caller may, which it cannot once it is in a user namespace.
+fn raise_hard_limit(limit: &PosixRlimit) -> nix::Result<()> {
+    let resource = resource(limit.typ());
+    let (soft, hard) = getrlimit(resource)?;
+    if limit.hard() <= hard {
+        return Ok(());
+    }
+    match setrlimit(resource, soft, limit.hard()) {
+        Err(Errno::EPERM) => Ok(()),
+        result => result,
+    }
 }
 
 /// Sets one limit. Without CAP_SYS_RESOURCE a hard limit cannot be raised, so it is kept.

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::report::Reporter;
-use super::{credentials, exec_failure, home, mknod, scheduling};
+use super::{credentials, exec_failure, home, inheritance, mknod, scheduling};
 
 /// A program to execute with an app's environment and credentials.
 pub struct Program<'a> {
@@ -84,6 +84,7 @@ impl<'a> Program<'a> {
         // The program would otherwise keep to the processors that systemd's units get. A cpuset
         // narrows this again.
         process::allow_every_processor();
+        inheritance::set_rlimits(self.process)?;
         scheduling::apply(self.spec)?;
         self.become_user_in_working_directory(&root)?;
         drop(root);
@@ -165,7 +166,7 @@ impl<'a> Program<'a> {
             }
             set_variable(&mut entries, b"TERM=xterm");
         }
-        // A daemon of the first release leaves it to the stage1 to set TERM.
+        // A daemon of release 0.1.0 leaves it to the stage1 to set TERM.
         if self.app.terminal && !entries.iter().any(|entry| entry.starts_with(b"TERM=")) {
             entries.push(b"TERM=xterm");
         }
