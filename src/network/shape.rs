@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use linux::netlink::Netlink;
+use linux::netlink::{Link, Netlink};
 use nix::sched::{CloneFlags, setns};
 use protocol::bail_with_code;
 
@@ -35,12 +35,12 @@ impl Shape {
     /// Shapes the traffic of the pod whose namespace is at `pin`, in place of any earlier shape.
     /// The calling thread must be in the host's network namespace.
     pub fn apply(&self, pin: &Path) -> Result<()> {
-        let peer_index = on_own_thread(|| {
+        let pods_end = on_own_thread(|| {
             setns(File::open(pin)?, CloneFlags::CLONE_NEWNET).context("enter the pod's network")?;
             if self.outward {
                 self.apply_to(INTERFACE)?;
             }
-            veth_peer_index()
+            pods_veth()
         })?;
         if !self.inward {
             return Ok(());
@@ -49,7 +49,7 @@ impl Shape {
         let links = Netlink::open()?.links()?;
         let peer = links
             .into_iter()
-            .find(|link| Some(link.index) == peer_index)
+            .find(|link| pods_end.as_ref().is_some_and(|end| are_paired(end, link)))
             .context("only a veth pair can be shaped inward")?;
         self.apply_to(&peer.name)
     }
@@ -104,14 +104,19 @@ impl Shape {
     }
 }
 
-/// Returns the index of the far end of the pod's interface, if that is a veth pair. The calling
-/// thread must be in the pod's network namespace.
-fn veth_peer_index() -> Result<Option<u32>> {
+/// Returns the pod's interface, if it is one end of a veth pair. The calling thread must be in the
+/// pod's network namespace.
+fn pods_veth() -> Result<Option<Link>> {
     let links = Netlink::open()?.links()?;
-    let veth = links
-        .into_iter()
-        .find(|link| link.name == INTERFACE && link.kind == "veth");
-    Ok(veth.and_then(|link| link.peer))
+    let is_it = |link: &Link| link.name == INTERFACE && link.kind == "veth";
+    Ok(links.into_iter().find(is_it))
+}
+
+/// Checks from both ends, since the pod's may lead to another namespace than the host's.
+fn are_paired(pods_end: &Link, hosts_link: &Link) -> bool {
+    hosts_link.kind == "veth"
+        && pods_end.peer == Some(hosts_link.index)
+        && hosts_link.peer == Some(pods_end.index)
 }
 
 /// Runs `tc` with arguments that are separated by spaces, and returns its output.

@@ -3,9 +3,10 @@
 use std::net::{TcpListener, UdpSocket};
 
 use lab::cli::{self, error_of, json, stdout_of};
-use lab::image::Image;
+use lab::image::{Image, Layer};
 use lab::request::{app, volume};
-use lab::shell::write;
+use lab::runtime::set_network;
+use lab::shell::{write, write_script};
 use lab::{Init, eventually, in_node, leftovers, sh};
 use serde_json::json;
 
@@ -163,5 +164,52 @@ fn an_empty_entry_point_is_left_out_and_a_memory_limit_is_named() {
             stderr,
             "nacelle: the app ran out of memory at its limit of 16 MiB\n"
         );
+    });
+}
+
+#[test]
+fn low_ulimits_bind_only_the_app() {
+    in_node(Init::Systemd, |node| {
+        let mut image = Image::busybox().with("Volumes", json!({"/data": {}}));
+        for index in 0..40 {
+            image = image.layer(Layer::default().file(&format!("data/{index}"), [0; 2048]));
+        }
+        node.publish("lab/deep:latest", &image);
+        let flags = "--ulimit nofile=32 --ulimit fsize=1024";
+        assert_eq!(
+            stdout_of(&format!(
+                "nacelle run --rm {flags} lab/deep -- ls /data | wc -l"
+            )),
+            "40"
+        );
+    });
+}
+
+#[test]
+fn a_detached_run_ends_at_a_signal_while_its_pod_is_starting() {
+    in_node(Init::Systemd, |node| {
+        let wait = "[ $CNI_COMMAND != ADD ] || { touch /var/begun; \
+                    until [ -e /var/go ]; do sleep 0.05; done; exit 1; }";
+        write_script("/var/cni/slow", wait);
+        node.restart_daemon(&["--cni-bin-dir", "/var/cni"]);
+        set_network(&[json!({"type": "slow"})]);
+        let script = "nacelle run -d --network cluster busybox & until [ -e /var/begun ]; do sleep 0.05; done; \
+                      kill $!; wait $!";
+        assert_eq!(cli::run(script).0, 143);
+        write("/var/go", "");
+        leftovers::wait_for_none();
+    });
+}
+
+#[test]
+fn an_export_that_would_fill_the_disk_is_refused() {
+    in_node(Init::Systemd, |_| {
+        stdout_of("nacelle run --name holes busybox -- truncate -s 8000G /sparse");
+        let error = error_of("nacelle image export --app holes lab/holes:1 /var/holes.tar");
+        assert!(
+            error.contains("/sparse") && error.contains("do not fit"),
+            "{error}"
+        );
+        stdout_of("nacelle rm holes");
     });
 }

@@ -290,6 +290,52 @@ fn what_cannot_be_honoured_runs_nothing() {
 }
 
 #[test]
+fn run_as_non_root_leaves_the_images_group_alone() {
+    in_node(Init::Systemd, |node| {
+        let image = lab::image::Image::busybox().with("User", "1234:2345");
+        node.publish("lab/user:latest", &image);
+        write_pod(
+            "
+  restartPolicy: Never
+  containers:
+  - {name: main, image: lab/user, command: [id, -g], securityContext: {runAsNonRoot: true}}",
+        );
+        assert_eq!(stdout_of("nacelle run --rm -f /var/pod.yaml"), "2345");
+    });
+}
+
+#[test]
+fn following_the_logs_shows_short_attempts_and_ends_with_the_pod() {
+    in_node(Init::Systemd, |_| {
+        write_pod(
+            "
+  restartPolicy: Never
+  initContainers: [{name: init, image: busybox, command: [sh, -c, 'echo broken; exit 3']}]
+  containers: [{name: main, image: busybox}]",
+        );
+        stdout_of("nacelle run -d -f /var/pod.yaml");
+        assert_eq!(stdout_of("timeout 60 nacelle logs -f web"), "init | broken");
+        stdout_of("nacelle rm web");
+
+        write_pod(
+            "
+  containers:
+  - {name: main, image: busybox, command: [sleep, '1000']}
+  - {name: short, image: busybox, command: [echo, attempt]}",
+        );
+        stdout_of("nacelle run -d -f /var/pod.yaml");
+        stdout_of("nacelle logs -f web >/var/followed 2>&1 &");
+        eventually("three attempts have been shown", || {
+            sh("grep -c attempt /var/followed || true")
+                .parse()
+                .unwrap_or(0)
+                >= 3
+        });
+        stdout_of("nacelle rm web");
+    });
+}
+
+#[test]
 fn a_user_without_root_runs_a_manifest_and_starts_it_again() {
     in_node(Init::Systemd, |_| {
         rootless::add_user(&lab::node::nacelle(), &[]);

@@ -51,6 +51,23 @@ fn is_shaped(pod: &Pod) -> bool {
 }
 
 #[test]
+fn net_shape_leaves_a_host_link_alone_that_only_has_the_peers_index() {
+    in_node(Init::Systemd, |node| {
+        let web = node.run_pod(pod("web"));
+        let in_pod = format!("ip -n nacelle-{}", web.id);
+        sh(&format!(
+            "ip link add name uplink index 900 type veth peer name other index 902; \
+             {in_pod} link delete eth0; \
+             {in_pod} link add name eth0 index 901 type veth peer name inner index 900"
+        ));
+        let error = cli::error_of("nacelle net shape web --rate 2mbit --direction in");
+        assert!(error.contains("only a veth pair"), "{error}");
+        assert!(!is_shaped(&web));
+        sh("ip link delete uplink");
+    });
+}
+
+#[test]
 fn net_shape_limits_the_rate_in_either_direction() {
     in_node(Init::Systemd, |node| {
         let server = TransferServer::start(node);

@@ -157,6 +157,38 @@ fn in_the_foreground_every_attempt_is_shown() {
 }
 
 #[test]
+fn a_foreground_pod_whose_output_cannot_be_written_is_stopped() {
+    in_node(Init::Systemd, |_| {
+        let run = "nacelle run --rm --restart always busybox -- \
+                   sh -c 'trap exit TERM; while :; do echo line; usleep 5000; done'";
+        assert_eq!(
+            stdout_of(&format!("{run} | head -n 1 || echo ${{PIPESTATUS[0]}}")),
+            "line\n141"
+        );
+        assert!(error_of(&format!("{run} >/dev/full")).contains("No space left"));
+        wait_for_nothing();
+    });
+}
+
+#[test]
+fn a_restart_by_hand_gives_an_app_its_retries_again() {
+    in_node(Init::Systemd, |_| {
+        sh("mkdir /var/cues");
+        let script = "until rm /cues/exit; do usleep 5000; done 2>/dev/null; exit 1";
+        stdout_of(&format!(
+            "nacelle run -d --name job --restart on-failure:1 -v /var/cues:/cues busybox -- sh -c '{script}'"
+        ));
+        write("/var/cues/exit", "");
+        eventually("it is restarted", || attempts() == "0 1");
+        stdout_of("nacelle restart -t 0 job");
+        write("/var/cues/exit", "");
+        eventually("it is restarted again", || attempts() == "2 3");
+        stdout_of("nacelle rm job");
+        wait_for_nothing();
+    });
+}
+
+#[test]
 fn a_full_log_is_rotated_and_the_oldest_files_go() {
     in_node(Init::Systemd, |_| {
         sh("mkdir /var/cues");
@@ -195,7 +227,7 @@ fn a_full_log_is_rotated_and_the_oldest_files_go() {
 #[test]
 fn a_pod_in_a_virtual_machine_is_started_again_with_its_volumes() {
     in_node(Init::Systemd, |node| {
-        flavour::build_bootable(&lab::node::nacelle(), "kvm", "");
+        flavour::build_bootable(&lab::node::nacelle(), "kvm", "--console-dir /var/consoles");
         node.publish(
             "lab/db:latest",
             &Image::busybox().with("Volumes", json!({"/data": {}})),

@@ -26,7 +26,6 @@ use crate::support::text;
 /// A connection to the daemon's admin API.
 pub type Client = AdminClient<Channel>;
 
-// The values of `--output`.
 /// The ways in which a verb can print its result.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -147,7 +146,7 @@ impl Cli {
         Ok(pods)
     }
 
-    /// Returns the pods as `pods` does, with the setbacks that the daemon knows of. Pods that are
+    /// Returns the pods as `pods` does, with the pulls and starts that are under way or have failed. Pods that are
     /// pending are among them.
     pub async fn pods_and_setbacks(&self, with_usage: bool) -> Result<api::PodList> {
         let Ok(mut client) = self.connect().await else {

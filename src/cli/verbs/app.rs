@@ -17,7 +17,7 @@ pub enum Verb {
         /// [default: the image's]
         #[arg(long)]
         name: Option<String>,
-        /// Leave that to `nacelle app start`
+        /// Only create the app; `nacelle app start` starts it
         #[arg(long)]
         no_start: bool,
         #[command(flatten)]

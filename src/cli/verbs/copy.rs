@@ -12,7 +12,7 @@ use crate::cli::support::{self, Cli, names, note};
 pub struct Arguments {
     /// APP:PATH, or a path on this machine. Begin that with ./ if it has a colon
     source: String,
-    /// Likewise. If it is a directory, the copy goes into it
+    /// APP:PATH, or a path on this machine. If it is a directory, the copy goes into it
     destination: String,
 }
 

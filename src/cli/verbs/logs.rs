@@ -1,13 +1,13 @@
 //! `nacelle logs` prints the output of apps. It reads their files, so it needs no daemon.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::admin::api::App;
+use crate::admin::api::{App, Pod};
 use crate::cli::support::log::{Line, Reader};
 use crate::cli::support::{Cli, Format, names, print_bytes, units};
 use crate::support::text;
@@ -76,6 +76,8 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
         );
     }
     let mut sources: Vec<_> = apps.into_iter().map(Source::new).collect();
+    end_unstarted(&mut sources, pod);
+    let mut known_ids: HashSet<_> = pod.apps.iter().map(|app| app.id.clone()).collect();
 
     // `--tail` applies only to the lines that are there at the start.
     let mut tail = arguments.tail;
@@ -86,11 +88,14 @@ pub async fn run(cli: &Cli, arguments: Arguments) -> Result<()> {
         }
 
         tokio::time::sleep(POLL_INTERVAL).await;
-        let apps = apps_of_pod(cli, &pod.id).await?;
-        update_states(&mut sources, &apps);
-        if named_app.is_none() {
-            add_new_apps(&mut sources, &apps);
+        let pod = current_pod(cli, &pod.id).await?;
+        update_states(&mut sources, &pod.apps);
+        for app in &pod.apps {
+            if named_app.is_none() && known_ids.insert(app.id.clone()) {
+                sources.push(Source::new(app));
+            }
         }
+        end_unstarted(&mut sources, &pod);
     }
 }
 
@@ -126,13 +131,11 @@ fn print_new_lines(
     Ok(())
 }
 
-/// Returns the apps that a pod has now, which are none if it has been removed.
-async fn apps_of_pod(cli: &Cli, pod_id: &str) -> Result<Vec<App>> {
+/// Returns the pod as it is now, or an empty one if it has been removed.
+async fn current_pod(cli: &Cli, pod_id: &str) -> Result<Pod> {
     let (pods, _) = cli.pods_quietly(false).await?;
-    match pods.into_iter().find(|pod| pod.id == pod_id) {
-        Some(pod) => Ok(pod.apps),
-        None => Ok(Vec::new()),
-    }
+    let found = pods.into_iter().find(|pod| pod.id == pod_id);
+    Ok(found.unwrap_or_default())
 }
 
 /// Copies the apps' states to their sources. An app that has been removed counts as exited.
@@ -145,11 +148,11 @@ fn update_states(sources: &mut [Source], apps: &[App]) {
     }
 }
 
-fn add_new_apps(sources: &mut Vec<Source>, apps: &[App]) {
-    for app in apps {
-        let is_known = sources.iter().any(|source| source.app.id == app.id);
-        if !is_known && app.state != "exited" {
-            sources.push(Source::new(app));
+/// Counts the apps that have not started as exited, if their pod has ended.
+fn end_unstarted(sources: &mut [Source], pod: &Pod) {
+    for source in sources {
+        if source.app.state == "created" && pod.state != "ready" {
+            source.app.state = "exited".into();
         }
     }
 }

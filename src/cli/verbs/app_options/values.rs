@@ -36,7 +36,7 @@ pub fn parse_volume(text: &str) -> Result<api::Volume> {
     if source.contains('/') || source.starts_with('.') {
         volume.host_path = host_path(source)?;
     } else if Path::new(source).exists() {
-        // Scripts rely on this from before there were named volumes.
+        // For compatibility, a bare name that exists in this directory is a path.
         note(&format!(
             "{source} is in this directory, so it is mounted as ./{source} and not as a named volume"
         ));

@@ -103,8 +103,9 @@ async fn user_of(client: &mut Client, container: &Container) -> Result<String> {
             "the container {name} has runAsNonRoot, and would run as root"
         );
     }
-    if let Some(group) = container.group {
-        user = format!("{user}:{group}");
+    match container.group {
+        Some(group) => Ok(format!("{user}:{group}")),
+        // The image's user was only needed for the check. Naming it would drop the image's group.
+        None => Ok(container.request.user.clone()),
     }
-    Ok(user)
 }

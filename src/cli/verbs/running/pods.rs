@@ -55,8 +55,8 @@ pub async fn stop(client: &mut Client, id: &str, grace_seconds: u32) -> tonic::R
     Ok(())
 }
 
-/// Stops a pod. Its sidecars run until its other apps have ended, and its keeper restarts nothing
-/// meanwhile.
+/// Stops a pod. Its sidecars run until its other apps have ended, and its keeper is paused
+/// meanwhile, unless it is in the middle of a step.
 pub async fn stop_in_order(client: &mut Client, id: &str, seconds: Option<u32>) -> Result<()> {
     let home = Home::find(client, id).await.ok();
     let plan = home.as_ref().and_then(|home| home.plan().ok().flatten());

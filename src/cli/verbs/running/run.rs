@@ -67,7 +67,11 @@ async fn run_manifest(cli: &Cli, arguments: Arguments) -> Result<Ending> {
     let mut client = cli.connect().await?;
     deploy::pull_images(&mut client, &draft).await?;
 
-    let mut signals = StopSignals::listen(!arguments.detach)?;
+    let mut signals = if arguments.detach {
+        StopSignals::none()
+    } else {
+        StopSignals::listen(true)?
+    };
     let new_pod = arguments.pod.apply(draft.pod);
     let pod = client.run_pod(new_pod).await?.into_inner();
     let deployed = deploy::from_manifest(&mut client, &pod.id, &manifest).await;
@@ -102,7 +106,11 @@ async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
         app = Some(request);
     }
     let needs_keeper = restart != Restart::Never || (rm && detach);
-    let mut signals = StopSignals::listen(rm || needs_keeper)?;
+    let mut signals = if detach || app.is_none() {
+        StopSignals::none()
+    } else {
+        StopSignals::listen(rm || needs_keeper)?
+    };
 
     let prefix = app.as_ref().map_or("pod", |app| &app.name);
     let new_pod = pod.apply(NewPod {

@@ -26,7 +26,16 @@ impl StopSignals {
         ))
     }
 
+    /// Listens for nothing, so that any of those signals ends this process. It is for a pod that is
+    /// left running.
+    pub fn none() -> Self {
+        Self(Vec::new())
+    }
+
     async fn next(&mut self) {
+        if self.0.is_empty() {
+            return future::pending().await;
+        }
         select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 

@@ -2,11 +2,13 @@
 //! they have finished. It is a client of the admin API: `nacelle run` itself, or a process of its
 //! own for a detached pod.
 //!
-//! Each step starts from what the daemon lists, so either of the two may be restarted at any time.
+//! Each step starts from what the daemon lists, so the keeper or the daemon may be restarted at any
+//! time. A new keeper counts restarts from zero.
 
 mod home;
 mod launch;
 mod plan;
+mod printers;
 mod steps;
 
 use std::collections::{HashMap, HashSet};
@@ -14,16 +16,15 @@ use std::fs::File;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::task::JoinSet;
 
 pub use self::home::Home;
 pub use self::launch::launch;
 pub use self::plan::{MemoryVolume, Plan, PlannedApp, Restart, Role};
+use self::printers::Printers;
 use self::steps::{Next, Restarts};
 use super::pods;
 use crate::admin::api::Empty;
-use crate::cli::support::session::{self, Ending};
-use crate::cli::support::{Cli, Client, note};
+use crate::cli::support::{Cli, Client, note, session};
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a step that has failed waits for its next try.
@@ -38,11 +39,11 @@ pub struct Keeper {
     plan: Plan,
     /// By the apps' names.
     restarts: HashMap<String, Restarts>,
-    /// The IDs of the attempts that somebody has asked to end. Only the daemon that was asked
-    /// knows that.
+    /// The IDs of the attempts that somebody has asked to end. They are kept here, since a daemon
+    /// forgets them when it restarts.
     stopped: HashSet<String>,
-    /// The tasks that print the apps' output, if the pod is in the foreground.
-    printers: Option<JoinSet<Result<Ending>>>,
+    /// This is set if the pod is in the foreground.
+    printers: Option<Printers>,
     exit_code: Option<i32>,
 }
 
@@ -76,7 +77,7 @@ impl Keeper {
             plan,
             restarts: HashMap::new(),
             stopped: HashSet::new(),
-            printers: prints.then(JoinSet::new),
+            printers: prints.then(Printers::default),
             exit_code: None,
         }
     }
@@ -99,7 +100,7 @@ impl Keeper {
         }
 
         if let Some(printers) = self.printers {
-            printers.join_all().await;
+            printers.finish().await?;
         }
         Ok(self.exit_code.unwrap_or(NO_EXIT_CODE))
     }

@@ -7,7 +7,7 @@ use nix::libc::SIGKILL;
 
 use super::{Keeper, PlannedApp, Role};
 use crate::admin::api::{App, Id, Pod, Renewal};
-use crate::cli::support::{Client, session};
+use crate::cli::support::Client;
 use crate::cli::verbs::running::pods;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -28,6 +28,8 @@ pub struct Restarts {
     total: u32,
     /// Since it last ran steadily.
     in_a_row: u32,
+    /// The attempt that the last of them made.
+    attempt: u32,
 }
 
 /// Where one app stands after a step.
@@ -143,6 +145,10 @@ impl Keeper {
         }
 
         let mut restarts = self.restarts.get(&app.name).copied().unwrap_or_default();
+        if restarts.attempt != app.attempt {
+            // Somebody has started the app by hand since, so the count begins again.
+            restarts = Restarts::default();
+        }
         if self.stopped.contains(&app.id) || !planned.restart.follows(app.exit_code, restarts.total)
         {
             return Ok(if app.exit_code == 0 {
@@ -167,14 +173,14 @@ impl Keeper {
         let next = client.renew_app(renewal).await?.into_inner();
         restarts.total = restarts.total.saturating_add(1);
         restarts.in_a_row = restarts.in_a_row.saturating_add(1);
+        restarts.attempt = app.attempt.saturating_add(1);
         self.restarts.insert(app.name.clone(), restarts);
         self.start(client, next.id).await
     }
 
     async fn start(&mut self, client: &mut Client, id: String) -> Result<Progress> {
         if let Some(printers) = &mut self.printers {
-            while printers.try_join_next().is_some() {}
-            printers.spawn(session::start_printing(client, id).await?);
+            printers.start(client, &self.pod_id, id).await?;
         } else {
             client.start_app(Id { id }).await?;
         }
