@@ -178,6 +178,28 @@ fn with_the_users_systemd() {
 }
 
 #[test]
+fn a_holder_whose_ids_were_never_mapped_is_replaced() {
+    in_node(Init::Systemd, |_| {
+        rootless::add_user(&nacelle(), &[]);
+        rootless::start_user_manager();
+        let file = format!("{STATE}/namespaces.pid");
+        write(
+            "/run/holder",
+            format!(
+                "mkdir -p {STATE}; echo $$ >{file}; exec <{file}; flock 0; \
+                 exec unshare --user --mount --net sleep infinity"
+            ),
+        );
+        sh("systemd-run --quiet --uid tester sh /run/holder");
+        lab::eventually("it holds", || try_sh("pgrep -u tester -x sleep").is_ok());
+
+        let cri = rootless::start_daemon("");
+        cri.pull("busybox");
+        cri.remove_pod(&cri.run_pod(users_pod("web")).id);
+    });
+}
+
+#[test]
 fn with_only_a_delegated_cgroup() {
     in_node(Init::Systemd, |node| {
         rootless::add_user(&nacelle(), &["crictl"]);

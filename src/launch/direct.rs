@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
-use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{ChildStderr, Command};
 
 use super::Job;
@@ -35,10 +35,8 @@ pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
     let pod_id = job.pod_id.to_owned();
     let stderr = child.stderr.take();
     tokio::spawn(async move {
-        // The reader outlives the loop, so the pipe stays open until the stage1 has exited.
-        let mut lines = stderr.map(|stderr| BufReader::with_capacity(256, stderr).lines());
-        if let Some(lines) = &mut lines {
-            log_lines(&pod_id, lines).await;
+        if let Some(stderr) = stderr {
+            log_lines(&pod_id, stderr).await;
         }
         child.wait().await
     });
@@ -47,8 +45,9 @@ pub fn start(argv: &[String], job: Job<'_>) -> Result<()> {
 
 /// Copies a stage1's rare messages to the daemon's log, since there is no journal. The stage1
 /// carries on if the daemon exits and nobody reads them.
-async fn log_lines(pod: &str, lines: &mut Lines<BufReader<ChildStderr>>) {
-    while let Ok(Some(line)) = lines.next_line().await {
-        tracing::warn!(pod, "{}", text::printable(&line));
+async fn log_lines(pod: &str, stderr: ChildStderr) {
+    let mut lines = BufReader::with_capacity(256, stderr).split(b'\n');
+    while let Ok(Some(line)) = lines.next_segment().await {
+        tracing::warn!(pod, "{}", text::printable(&String::from_utf8_lossy(&line)));
     }
 }

@@ -112,7 +112,7 @@ impl Launcher {
     }
 
     /// Returns the paths that the cgroup of a pod with no readable record may have. The first is
-    /// this release's. The second is the first release's, which has the whole ID.
+    /// this release's. The second is release 0.1.0's, which has the whole ID.
     pub fn possible_cgroups(&self, pod_id: &str, parent: &str) -> Result<[String; 2]> {
         Ok([
             self.cgroup_for(pod_id, parent)?,

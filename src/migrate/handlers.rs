@@ -77,7 +77,7 @@ pub fn translate(handlers: &[Handler], default: &str, plan: &mut Plan) {
             if handler.name == default {
                 remark(
                     Effect::LessStrict,
-                    "Pods that name no handler have this one now, and will be plain containers.",
+                    "This is the default handler. Under nacelle, pods that name no handler will be plain containers.",
                 );
             }
         } else if Flavours::new(Path::new("").into(), std::slice::from_ref(&alias)).is_ok() {

@@ -2,7 +2,7 @@
 //!
 //! A runtime's files are read into a [`Source`]. Its translation takes the settings that carry over
 //! out of that, and puts their equivalents into a [`Plan`]. Each setting that is left gets a remark,
-//! so none is dropped in silence.
+//! unless its value is harmless. By default that means false, zero or empty.
 
 mod apply;
 mod containerd;

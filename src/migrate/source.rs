@@ -27,6 +27,8 @@ pub struct Source {
     /// The version of the first file's format, if that has versions.
     pub version: Option<i64>,
     pub settings: Vec<Setting>,
+    /// The tables that have no settings. A name alone can define a handler.
+    empty_tables: Vec<Setting>,
 }
 
 impl Setting {
@@ -104,13 +106,18 @@ impl Source {
         flatten(&[], table, &mut values);
         for (written_key, value) in values {
             let key = rename(&written_key);
-            self.settings.retain(|earlier| earlier.key != key);
-            self.settings.push(Setting {
+            let setting = Setting {
                 key,
                 written_key,
                 file: file.into(),
                 value,
-            });
+            };
+            if setting.value.is_table() {
+                self.empty_tables.push(setting);
+            } else {
+                self.settings.retain(|earlier| earlier.key != setting.key);
+                self.settings.push(setting);
+            }
         }
     }
 
@@ -141,10 +148,11 @@ impl Source {
         self.take(key).map(|setting| setting.parse()).transpose()
     }
 
-    /// Returns the names of the tables directly below `parent`, in the order of the files.
+    /// Returns the names of the tables directly below `parent`, in the order of the files. Empty ones
+    /// come last.
     pub fn names_under(&self, parent: &[&str]) -> Vec<String> {
         let mut names = Vec::new();
-        for setting in &self.settings {
+        for setting in self.settings.iter().chain(&self.empty_tables) {
             if let Some(name) = setting.key.get(parent.len())
                 && setting.is_under(parent)
                 && !names.contains(name)
@@ -166,7 +174,7 @@ fn flatten(parent: &[String], table: Table, values: &mut Vec<(Vec<String>, Value
     for (name, value) in table {
         let key = [parent, &[name]].concat();
         match value {
-            Value::Table(table) => flatten(&key, table, values),
+            Value::Table(table) if !table.is_empty() => flatten(&key, table, values),
             value => values.push((key, value)),
         }
     }

@@ -313,6 +313,15 @@ fn crio_needs_only_its_drop_in_files() {
 }
 
 #[test]
+fn an_empty_table_defines_a_handler() {
+    let content = "[crio.runtime]\ndefault_runtime = 'runc'\n[crio.runtime.runtimes.runc]";
+    let machine = Machine::with(&[("crio.conf", content)]);
+    let settings = settings_of(&machine.plan("crio.conf").unwrap());
+    let aliases = settings["handler-alias"].as_array().unwrap();
+    assert!(aliases.contains(&"runc=ns".into()));
+}
+
+#[test]
 fn nri_carries_over_but_for_its_validator_and_the_plugins_that_a_runtime_starts() {
     let containerd = "[plugins.'io.containerd.nri.v1.nri']\nsocket_path = '/run/own.sock'
         plugin_request_timeout = '2500ms'\nplugin_path = 'HERE/plugins'

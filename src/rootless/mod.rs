@@ -74,8 +74,9 @@ impl Rootless {
         let slirp = BackgroundProcess::new(state, "slirp4netns", delegation.by_systemd);
         let slirp_socket = state.join("slirp4netns.sock");
         let pid = match holder.pid()? {
-            Some(pid) => pid,
-            None => {
+            Some(pid) if has_id_maps(pid)? => pid,
+            _ => {
+                holder.kill()?;
                 slirp.kill()?;
                 start_holder(&holder, &ranges).context("create the user namespace")?
             }
@@ -133,6 +134,18 @@ impl Rootless {
             work()
         })
     }
+}
+
+/// Returns false for a holder whose daemon was killed before it had mapped the IDs.
+fn has_id_maps(holder: u32) -> Result<bool> {
+    for name in ["uid_map", "gid_map"] {
+        let path = format!("/proc/{holder}/{name}");
+        let map = std::fs::read(&path).with_context(|| format!("read {path}"))?;
+        if map.is_empty() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Joins the user and mount namespaces of process `pid`, and returns its network namespace.

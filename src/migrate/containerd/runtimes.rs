@@ -13,20 +13,17 @@ const RUNTIMES: [&str; 3] = ["cri", "containerd", "runtimes"];
 const BUILT_IN: &str = "runc";
 
 /// The part of an OCI spec that carries over.
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 struct BaseSpec {
     process: Process,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 struct Process {
     rlimits: Vec<Rlimit>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 struct Rlimit {
     #[serde(rename = "type")]
     kind: String,

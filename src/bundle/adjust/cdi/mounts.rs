@@ -53,7 +53,7 @@ pub fn sort(mounts: &mut Vec<Mount>) {
     let mut ranked = Vec::new();
     for (index, mount) in mounts.iter().enumerate() {
         let mut rank = depth(mount);
-        if !is_bind(mount) {
+        if is_kernel_filesystem(mount) {
             for later in &mounts[index..] {
                 if is_bind(later) && mount.destination().starts_with(later.destination()) {
                     rank = rank.min(depth(later));
@@ -65,6 +65,12 @@ pub fn sort(mounts: &mut Vec<Mount>) {
 
     ranked.sort_by_key(|(rank, _)| *rank);
     *mounts = ranked.into_iter().map(|(_, mount)| mount).collect();
+}
+
+/// Returns whether this is one of the filesystems that every app has, rather than a tmpfs for data.
+fn is_kernel_filesystem(mount: &Mount) -> bool {
+    let is_below = |top| mount.destination().starts_with(top);
+    !is_bind(mount) && ["/proc", "/dev", "/sys"].into_iter().any(is_below)
 }
 
 /// Returns the number of slashes in the destination, so `/` is as deep as `/dev`.
@@ -88,6 +94,16 @@ mod tests {
             .map(|mount| mount.destination().display().to_string())
             .collect::<Vec<_>>()
             .join(" ")
+    }
+
+    #[test]
+    fn a_tmpfs_for_data_goes_inside_a_later_volume() {
+        let mut mounts = vec![
+            mount("/data/tmp", "tmpfs", "", &[]),
+            mount("/data", "bind", "", &[]),
+        ];
+        sort(&mut mounts);
+        assert_eq!(mounts[0].destination(), Path::new("/data"));
     }
 
     #[test]
