@@ -39,7 +39,7 @@ as_root() {
 # need_packages NAME...: installs the Debian packages that are missing, without starting their services. It fails
 # if that would remove another package.
 need_packages() {
-  local name missing=() policy=/usr/sbin/policy-rc.d ours=false status=0
+  local name missing=() policy=/usr/sbin/policy-rc.d
   command -v dpkg-query >/dev/null || die "this needs Debian or Ubuntu, to install: $*"
   for name; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null) == installed ]] || missing+=("$name")
@@ -47,16 +47,15 @@ need_packages() {
   ((${#missing[@]})) || return 0
 
   say "installing with apt-get: ${missing[*]}"
-  if [[ ! -e $policy ]]; then
-    printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
-    ours=true
-  fi
-  as_root apt-get update -qq &&
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-remove --no-install-recommends \
-      "${missing[@]}" >/dev/null ||
-    status=$?
-  if $ours; then as_root rm "$policy"; fi
-  ((status == 0)) || die "cannot install ${missing[*]}"
+  (
+    if [[ ! -e $policy ]]; then
+      trap 'as_root rm -f "$policy"' EXIT
+      printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy" || exit
+    fi
+    as_root apt-get update -qq &&
+      as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-remove --no-install-recommends \
+        "${missing[@]}" >/dev/null
+  ) || die "cannot install ${missing[*]}"
 }
 
 # What a node is made of, and what the smallest pod in it needs.

@@ -16,7 +16,7 @@ describe_host() {
   debian13-arm64) suite=trixie architecture=arm64 packages=(apparmor dbus-broker qemu-system-arm virtiofsd) ;;
   *) die "there is no host $1; there are debian12, debian13, debian13-selinux and debian13-arm64" ;;
   esac
-  # The second line has what the stand-in images are made from.
+  # The stand-in images are made from busybox-static and the packages after it.
   packages+=("linux-image-cloud-$architecture" systemd-sysv udev kmod apt sudo jq "${node_packages[@]}"
     busybox-static nginx-light curl gcc libc6-dev)
 }
