@@ -77,7 +77,7 @@ pub struct Request<'a> {
     pub pod_dir: &'a Path,
     /// The app's cgroup, relative to each hierarchy.
     pub cgroup: &'a str,
-    /// What the pod's supervisor has reported. A supervisor of the first release reports nothing.
+    /// What the pod's supervisor has reported. A supervisor of release 0.1.0 reports nothing.
     pub shared_paths: &'a protocol::SharedPaths,
     /// The PID of the pod's supervisor, or `None` if it has not answered since the daemon started.
     pub supervisor_pid: Option<i32>,

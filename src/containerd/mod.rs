@@ -1,4 +1,4 @@
-//! Answers the three calls with which kubelet's cAdvisor asks containerd whose a cgroup is. They
+//! Answers the three calls with which kubelet's cAdvisor asks containerd which container has a cgroup. They
 //! change nothing. The rest of containerd's API is not served.
 
 mod answers;

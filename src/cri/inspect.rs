@@ -58,7 +58,7 @@ pub fn app(services: &Services, app: &App) -> Labels {
     }))
 }
 
-/// Gives real paths to the namespaces of an app that the first release created. Its spec has a word
+/// Gives real paths to the namespaces of an app that release 0.1.0 created. Its spec has a word
 /// in place of each path.
 fn fill_in_namespace_paths(spec: &mut Value, pid: i32) {
     let Some(Value::Array(namespaces)) = spec.pointer_mut("/linux/namespaces") else {

@@ -1,6 +1,7 @@
 //! Hands one of the host's network interfaces to a pod, as a CDI device's `netDevices` asks.
 //!
-//! Nothing needs undoing. When the pod's namespace goes, the kernel gives hardware back to the host.
+//! Nothing is undone. When the pod's namespace goes, the kernel gives hardware back to the host,
+//! down, without addresses, and under the name that it had in the pod.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

@@ -113,7 +113,11 @@ impl Connection {
                     method,
                     payload,
                 };
-                requests.send(request).await.ok().context("it is unheard")?;
+                requests
+                    .send(request)
+                    .await
+                    .ok()
+                    .context("the daemon no longer takes its calls")?;
                 continue;
             }
 

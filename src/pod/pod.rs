@@ -73,7 +73,7 @@ pub struct PodLimits {
     pub overhead: Resources,
 }
 
-/// What a pod's supervisor said of itself when it started. A supervisor of the first release
+/// What a pod's supervisor said of itself when it started. A supervisor of release 0.1.0
 /// says nothing.
 #[derive(Clone, Default)]
 pub struct SupervisorInfo {

@@ -8,7 +8,7 @@ use oci_spec::runtime::{Linux, Spec};
 use protocol::{bail_with_code, oci};
 
 /// Fails, and names the field, if a path is relative. A hook's path is left as its CDI device has
-/// it, since the first release ran such hooks.
+/// it, since release 0.1.0 ran such hooks.
 pub fn check(spec: &Spec) -> Result<()> {
     expect_absolute("process.cwd", oci::process(spec)?.cwd())?;
 

@@ -111,7 +111,7 @@ impl Removal<'_> {
             && self.input(current, current_plugin) != self.input(recorded, plugin)
         {
             warn(&error.context(format!(
-                "pod {}: try again with today's configuration",
+                "pod {}: try again with the current configuration",
                 self.pod_id()
             )));
             return self.delete(current, current_plugin).await;

@@ -29,7 +29,7 @@ pub struct AppRecord {
     pub resized: Option<Resources>,
     pub image_id: Digest,
     /// The image's configuration, with which the app can be exported after the image is removed.
-    /// The first release does not store it, and drops it when it resizes the app.
+    /// Release 0.1.0 does not store it, and drops it when it resizes the app.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_config_base64: Option<String>,
     pub image_tag: Option<String>,

@@ -4,7 +4,7 @@
 //! own, and change only by these rules:
 //!
 //! - A field may be added, with a default. It is never renamed or removed.
-//! - An enum never gains a variant, because the first release would take the record for damaged,
+//! - An enum never gains a variant, because release 0.1.0 would take the record for damaged,
 //!   and kill the pod. The new value goes in a new field.
 //! - A record is written whole only when its app is created or its pod gets a new supervisor. Any
 //!   other change replaces single values, and so keeps all that this release does not know.

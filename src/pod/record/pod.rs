@@ -218,7 +218,7 @@ stored_struct! {
 #[derive(Serialize, Deserialize)]
 pub struct Flavour {
     name: String,
-    /// The first release reads this list as an enum, so it may have only the names below.
+    /// Release 0.1.0 reads this list as an enum, so it may have only the names below.
     features: Vec<String>,
     mounts: Texts,
 }
