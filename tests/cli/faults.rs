@@ -202,6 +202,27 @@ fn a_detached_run_ends_at_a_signal_while_its_pod_is_starting() {
 }
 
 #[test]
+fn a_signal_removes_a_detached_pod_whose_app_is_starting() {
+    in_node(Init::Systemd, |node| {
+        let wait = "touch /var/begun; until [ -e /var/go ]; do sleep 0.05; done";
+        let hook = json!({"path": "/bin/sh", "args": ["sh", "-c", wait], "env": ["PATH=/usr/bin"]});
+        let file = json!({
+            "version": "1.0.0", "hook": hook, "stages": ["createRuntime"], "when": {"always": true},
+        });
+        write("/var/hooks/slow.json", file.to_string());
+        node.restart_daemon(&["--hooks-dir", "/var/hooks"]);
+
+        let script = "nacelle run -d --restart always --network none busybox sleep 1000 & \
+                      until [ -e /var/begun ]; do sleep 0.05; done; \
+                      kill $!; sleep 1; touch /var/go; wait $!";
+        let (code, _, stderr) = cli::run(script);
+        assert_eq!(code, 1, "{stderr}");
+        assert!(stderr.contains("the pod has been removed"), "{stderr}");
+        leftovers::wait_for_none();
+    });
+}
+
+#[test]
 fn an_export_that_would_fill_the_disk_is_refused() {
     in_node(Init::Systemd, |_| {
         stdout_of("nacelle run --name holes busybox -- truncate -s 8000G /sparse");

@@ -74,10 +74,17 @@ async fn run_manifest(cli: &Cli, arguments: Arguments) -> Result<Ending> {
     };
     let new_pod = arguments.pod.apply(draft.pod);
     let pod = client.run_pod(new_pod).await?.into_inner();
-    let deployed = deploy::from_manifest(&mut client, &pod.id, &manifest).await;
-    let mut plan = remove_on_error(&mut client, &pod, deployed).await?;
-    plan.remove = arguments.rm;
-    follow_plan(cli, client, &pod, plan, arguments.detach, &mut signals).await
+
+    let mut run_apps = async |mut client: Client| {
+        let deployed = deploy::from_manifest(&mut client, &pod.id, &manifest).await;
+        let mut plan = remove_on_error(&mut client, &pod, deployed).await?;
+        plan.remove = arguments.rm;
+        follow_plan(cli, client, &pod, plan, arguments.detach, &mut signals).await
+    };
+    if arguments.detach {
+        return remove_at_signal(client, &pod, run_apps).await;
+    }
+    run_apps(client).await
 }
 
 async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
@@ -141,32 +148,39 @@ async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
         stdin_once: !detach,
         ..app
     };
-    let added = client.add_app(app).await;
-    let added = remove_on_error(&mut client, &pod, added)
-        .await?
-        .into_inner();
 
-    if needs_keeper {
-        return follow_plan(cli, client, &pod, plan, detach, &mut signals).await;
-    }
-    if detach {
-        let started = client.start_app(added).await;
-        remove_on_error(&mut client, &pod, started).await?;
-        return leave_running(cli, &pod);
-    }
-    let attached = Attached {
-        pod_id: &pod.id,
-        opening: Opening {
-            app_id: added.id,
-            start: true,
-            stdin,
-            terminal,
-            ..Opening::default()
-        },
-        detach_keys: &keys.keys,
-        plan: &plan,
+    let run_app = async |mut client: Client| {
+        let added = client.add_app(app).await;
+        let added = remove_on_error(&mut client, &pod, added)
+            .await?
+            .into_inner();
+
+        if needs_keeper {
+            return follow_plan(cli, client, &pod, plan, detach, &mut signals).await;
+        }
+        if detach {
+            let started = client.start_app(added).await;
+            remove_on_error(&mut client, &pod, started).await?;
+            return leave_running(cli, &pod);
+        }
+        let attached = Attached {
+            pod_id: &pod.id,
+            opening: Opening {
+                app_id: added.id,
+                start: true,
+                stdin,
+                terminal,
+                ..Opening::default()
+            },
+            detach_keys: &keys.keys,
+            plan: &plan,
+        };
+        attached.run(cli, &mut client, &mut signals).await
     };
-    attached.run(cli, &mut client, &mut signals).await
+    if detach {
+        return remove_at_signal(client, &pod, run_app).await;
+    }
+    run_app(client).await
 }
 
 /// Starts the first of a pod's apps. The rest is up to a keeper, which is this process unless the
@@ -204,6 +218,22 @@ async fn follow_plan(
 fn leave_running(cli: &Cli, pod: &Id) -> Result<Ending> {
     cli.show(pod, || format!("{}\n", pod.id))?;
     Ok(Ending::Detached)
+}
+
+/// Runs the rest of a detached pod's set-up. A signal removes the pod, since nothing would finish
+/// it. Until the pod exists, a signal simply ends this process, and the daemon undoes the call.
+async fn remove_at_signal(
+    mut client: Client,
+    pod: &Id,
+    set_up: impl AsyncFnOnce(Client) -> Result<Ending>,
+) -> Result<Ending> {
+    let mut signals = StopSignals::listen(true)?;
+    tokio::select! {
+        ending = set_up(client.clone()) => return ending,
+        () = signals.next() => {}
+    }
+    pods::remove(&mut client, &pod.id).await?;
+    bail!("a signal has interrupted the pod's start, so the pod has been removed")
 }
 
 /// Removes a new pod if it could not be set up, so that its name is free for the next try.

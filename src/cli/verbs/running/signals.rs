@@ -26,13 +26,13 @@ impl StopSignals {
         ))
     }
 
-    /// Listens for nothing, so that any of those signals ends this process. It is for a pod that is
-    /// left running.
+    /// Listens for nothing. It is for a pod that is left running.
     pub fn none() -> Self {
         Self(Vec::new())
     }
 
-    async fn next(&mut self) {
+    /// Waits for one of the signals.
+    pub async fn next(&mut self) {
         if self.0.is_empty() {
             return future::pending().await;
         }
