@@ -28,7 +28,7 @@ pub struct Restarts {
     total: u32,
     /// Since it last ran steadily.
     in_a_row: u32,
-    /// The attempt that the last of them made.
+    /// The last attempt that this keeper has asked for.
     attempt: u32,
 }
 
@@ -145,7 +145,7 @@ impl Keeper {
         }
 
         let mut restarts = self.restarts.get(&app.name).copied().unwrap_or_default();
-        if restarts.attempt != app.attempt {
+        if app.attempt > restarts.attempt {
             // Somebody has started the app by hand since, so the count begins again.
             restarts = Restarts::default();
         }
@@ -170,10 +170,12 @@ impl Keeper {
             id: app.id.clone(),
             replacement: None,
         };
+        // The attempt is noted first, since a call that fails may still have made it.
+        restarts.attempt = app.attempt.saturating_add(1);
+        self.restarts.insert(app.name.clone(), restarts);
         let next = client.renew_app(renewal).await?.into_inner();
         restarts.total = restarts.total.saturating_add(1);
         restarts.in_a_row = restarts.in_a_row.saturating_add(1);
-        restarts.attempt = app.attempt.saturating_add(1);
         self.restarts.insert(app.name.clone(), restarts);
         self.start(client, next.id).await
     }
