@@ -79,7 +79,7 @@ pub struct AppOptions {
     /// Let set-ID programs and file capabilities work
     #[arg(long)]
     allow_new_privileges: bool,
-    /// Give it all capabilities and devices, and no seccomp filter: the host's, or in a virtual machine the guest's
+    /// Give it all capabilities, no seccomp filter, and all devices: the host's, or in a virtual machine the guest's
     #[arg(long)]
     pub privileged: bool,
 }

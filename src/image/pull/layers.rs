@@ -95,7 +95,7 @@ impl Pull {
 
         let mut present = Vec::new();
         for job in jobs {
-            present.extend(self.images.layer(&job.chain_id));
+            present.extend(self.images.layers.get_for_place(job.index, &job.chain_id));
         }
         let is_public = |layer: &Arc<Layer>| layer.origin().is_some_and(|origin| origin.is_public);
         let mut permit = None;

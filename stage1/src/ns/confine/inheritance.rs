@@ -1,5 +1,5 @@
-//! Sets the attributes that a process would otherwise inherit from the supervisor. The helper does
-//! this while it still has the host's `/proc`, which no app can tamper with.
+//! Sets the attributes that a process would otherwise inherit from the supervisor. Those that need
+//! `/proc` are set while the helper still has the host's, which no app can tamper with.
 
 use std::fs;
 
@@ -25,8 +25,8 @@ pub fn set(process: &Process) -> Result<()> {
     Ok(())
 }
 
-/// Sets the caller's resource limits. This comes late, so that low limits bind neither the set-up
-/// nor the host's hooks.
+/// Sets the caller's resource limits. This comes after the mounts and the host's hooks, so that
+/// low limits do not bind those.
 pub fn set_rlimits(process: &Process) -> Result<()> {
     for limit in process.rlimits().iter().flatten() {
         set_rlimit(limit).with_context(|| format!("set {}", limit.typ()))?;
