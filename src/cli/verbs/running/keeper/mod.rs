@@ -9,6 +9,7 @@ mod home;
 mod launch;
 mod plan;
 mod printers;
+mod restarts;
 mod steps;
 
 use std::collections::{HashMap, HashSet};
@@ -21,7 +22,8 @@ pub use self::home::Home;
 pub use self::launch::launch;
 pub use self::plan::{MemoryVolume, Plan, PlannedApp, Restart, Role};
 use self::printers::Printers;
-use self::steps::{Next, Restarts};
+use self::restarts::Restarts;
+use self::steps::Next;
 use super::pods;
 use crate::admin::api::Empty;
 use crate::cli::support::{Cli, Client, note, session};

@@ -10,8 +10,6 @@ use crate::admin::api::{App, Id, Pod, Renewal};
 use crate::cli::support::Client;
 use crate::cli::verbs::running::pods;
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// An app that has run for this long begins again with the first pause.
 const STEADY: Duration = Duration::from_secs(600);
 
@@ -20,16 +18,6 @@ pub enum Next {
     /// Another, after the pod's next event or after this long.
     Wait(Duration),
     Done,
-}
-
-/// How often one app has been restarted by this keeper.
-#[derive(Clone, Copy, Default)]
-pub struct Restarts {
-    total: u32,
-    /// Since it last ran steadily.
-    in_a_row: u32,
-    /// The last attempt that this keeper has asked for.
-    attempt: u32,
 }
 
 /// Where one app stands after a step.
@@ -144,12 +132,10 @@ impl Keeper {
             _ => {}
         }
 
-        let mut restarts = self.restarts.get(&app.name).copied().unwrap_or_default();
-        if app.attempt > restarts.attempt {
-            // Somebody has started the app by hand since, so the count begins again.
-            restarts = Restarts::default();
-        }
-        if self.stopped.contains(&app.id) || !planned.restart.follows(app.exit_code, restarts.total)
+        let restarts = self.restarts.entry(app.name.clone()).or_default();
+        restarts.note_ended(app.attempt);
+        if self.stopped.contains(&app.id)
+            || !planned.restart.follows(app.exit_code, restarts.total())
         {
             return Ok(if app.exit_code == 0 {
                 Progress::Succeeded
@@ -158,9 +144,10 @@ impl Keeper {
             });
         }
         if app.started_at != 0 && between(app.started_at, app.finished_at) >= STEADY {
-            restarts.in_a_row = 0;
+            restarts.note_steady();
         }
-        let time_left = pause_after(restarts.in_a_row)
+        let time_left = restarts
+            .pause()
             .saturating_sub(between(app.finished_at, protocol::now()));
         if !time_left.is_zero() {
             return Ok(Progress::Pausing(time_left));
@@ -170,13 +157,8 @@ impl Keeper {
             id: app.id.clone(),
             replacement: None,
         };
-        // The attempt is noted first, since a call that fails may still have made it.
-        restarts.attempt = app.attempt.saturating_add(1);
-        self.restarts.insert(app.name.clone(), restarts);
+        restarts.expect_next();
         let next = client.renew_app(renewal).await?.into_inner();
-        restarts.total = restarts.total.saturating_add(1);
-        restarts.in_a_row = restarts.in_a_row.saturating_add(1);
-        self.restarts.insert(app.name.clone(), restarts);
         self.start(client, next.id).await
     }
 
@@ -190,22 +172,6 @@ impl Keeper {
     }
 }
 
-fn pause_after(restarts: u32) -> Duration {
-    let doubled = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(restarts));
-    doubled.min(LONGEST_PAUSE)
-}
-
 fn between(start: i64, end: i64) -> Duration {
     Duration::from_nanos(end.saturating_sub(start).try_into().unwrap_or(0))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_pause_doubles_up_to_five_minutes() {
-        let pauses = [0, 1, 8, 9, u32::MAX].map(|restarts| pause_after(restarts).as_secs());
-        assert_eq!(pauses, [1, 2, 256, 300, 300]);
-    }
 }
