@@ -186,18 +186,36 @@ fn low_ulimits_bind_only_the_app() {
 }
 
 #[test]
-fn a_detached_run_ends_at_a_signal_while_its_pod_is_starting() {
+fn a_signal_removes_a_detached_pod_whose_network_is_being_made() {
     in_node(Init::Systemd, |node| {
-        let wait = "[ $CNI_COMMAND != ADD ] || { touch /var/begun; \
-                    until [ -e /var/go ]; do sleep 0.05; done; exit 1; }";
-        write_script("/var/cni/slow", wait);
-        node.restart_daemon(&["--cni-bin-dir", "/var/cni"]);
-        set_network(&[json!({"type": "slow"})]);
-        let script = "nacelle run -d --network cluster busybox & until [ -e /var/begun ]; do sleep 0.05; done; \
-                      kill $!; wait $!";
-        assert_eq!(cli::run(script).0, 143);
-        write("/var/go", "");
+        let slow = "if [ $CNI_COMMAND = ADD ]; then touch /var/begun; \
+                    until [ -e /var/go ]; do sleep 0.05; done; fi; exec /usr/lib/cni/ptp";
+        write_script("/var/cni/slow", slow);
+        node.restart_daemon(&["--cni-bin-dir", "/var/cni", "--cni-bin-dir", "/usr/lib/cni"]);
+        let ipam = json!({"type": "host-local", "subnet": "10.99.0.0/24"});
+        set_network(&[json!({"type": "slow", "ipam": ipam})]);
+        let interrupt = "rm -f /var/begun /var/go /var/errors; \
+                         nacelle run -d --name slow --network cluster busybox 2>/var/errors & \
+                         until [ -e /var/begun ]; do sleep 0.05; done; kill $!; \
+                         until grep -q interrupted /var/errors; do sleep 0.05; done";
+
+        assert_eq!(
+            cli::run(&format!("{interrupt}; touch /var/go; wait $!")).0,
+            1
+        );
+        let errors = sh("cat /var/errors");
+        assert!(errors.contains("the pod has been removed"), "{errors}");
         leftovers::wait_for_none();
+
+        // A second signal does not wait for the plugin.
+        assert_eq!(cli::run(&format!("{interrupt}; kill $!; wait $!")).0, 1);
+        let errors = sh("cat /var/errors");
+        assert!(errors.contains("nacelle rm slow"), "{errors}");
+        write("/var/go", "");
+        eventually("the pod is ready", || {
+            cli::run("nacelle list").1.contains(" ready ")
+        });
+        stdout_of("nacelle rm slow");
     });
 }
 

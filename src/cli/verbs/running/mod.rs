@@ -2,6 +2,7 @@
 
 mod attached;
 mod deploy;
+mod detached;
 mod keeper;
 mod kill;
 mod manifest;

@@ -11,7 +11,7 @@ use super::keeper::{self, Home, Keeper, Plan, PlannedApp, Restart, Role};
 use super::manifest::{self, Facts};
 use super::pod_options::PodOptions;
 use super::signals::StopSignals;
-use super::{deploy, pods};
+use super::{deploy, detached, pods};
 use crate::admin::api::{Id, NewApp, NewPod, Opening};
 use crate::cli::support::session::{self, DetachKeys, Ending};
 use crate::cli::support::{Cli, Client, note};
@@ -73,18 +73,17 @@ async fn run_manifest(cli: &Cli, arguments: Arguments) -> Result<Ending> {
         StopSignals::listen(true)?
     };
     let new_pod = arguments.pod.apply(draft.pod);
-    let pod = client.run_pod(new_pod).await?.into_inner();
-
-    let mut run_apps = async |mut client: Client| {
+    let mut run_apps = async |mut client: Client, pod: Id| {
         let deployed = deploy::from_manifest(&mut client, &pod.id, &manifest).await;
         let mut plan = remove_on_error(&mut client, &pod, deployed).await?;
         plan.remove = arguments.rm;
         follow_plan(cli, client, &pod, plan, arguments.detach, &mut signals).await
     };
     if arguments.detach {
-        return remove_at_signal(client, &pod, run_apps).await;
+        return detached::start(client, new_pod, run_apps).await;
     }
-    run_apps(client).await
+    let pod = client.run_pod(new_pod).await?.into_inner();
+    run_apps(client, pod).await
 }
 
 async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
@@ -127,9 +126,8 @@ async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
         millicpus: options.cpus.unwrap_or(0),
         ..NewPod::default()
     });
-    let pod = client.run_pod(new_pod).await?.into_inner();
     let Some(app) = app else {
-        return leave_running(cli, &pod);
+        return detached::start(client, new_pod, async |_, pod| leave_running(cli, &pod)).await;
     };
 
     let plan = Plan {
@@ -143,13 +141,13 @@ async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
         ..Plan::default()
     };
     let (stdin, terminal) = (app.stdin, session::terminal_if(app.terminal));
-    let app = NewApp {
-        pod_id: pod.id.clone(),
-        stdin_once: !detach,
-        ..app
-    };
 
-    let run_app = async |mut client: Client| {
+    let run_app = async |mut client: Client, pod: Id| {
+        let app = NewApp {
+            pod_id: pod.id.clone(),
+            stdin_once: !detach,
+            ..app
+        };
         let added = client.add_app(app).await;
         let added = remove_on_error(&mut client, &pod, added)
             .await?
@@ -178,9 +176,10 @@ async fn run_image(cli: &Cli, arguments: Arguments) -> Result<Ending> {
         attached.run(cli, &mut client, &mut signals).await
     };
     if detach {
-        return remove_at_signal(client, &pod, run_app).await;
+        return detached::start(client, new_pod, run_app).await;
     }
-    run_app(client).await
+    let pod = client.run_pod(new_pod).await?.into_inner();
+    run_app(client, pod).await
 }
 
 /// Starts the first of a pod's apps. The rest is up to a keeper, which is this process unless the
@@ -218,22 +217,6 @@ async fn follow_plan(
 fn leave_running(cli: &Cli, pod: &Id) -> Result<Ending> {
     cli.show(pod, || format!("{}\n", pod.id))?;
     Ok(Ending::Detached)
-}
-
-/// Runs the rest of a detached pod's set-up. A signal removes the pod, since nothing would finish
-/// it. Until the pod exists, a signal simply ends this process, and the daemon undoes the call.
-async fn remove_at_signal(
-    mut client: Client,
-    pod: &Id,
-    set_up: impl AsyncFnOnce(Client) -> Result<Ending>,
-) -> Result<Ending> {
-    let mut signals = StopSignals::listen(true)?;
-    tokio::select! {
-        ending = set_up(client.clone()) => return ending,
-        () = signals.next() => {}
-    }
-    pods::remove(&mut client, &pod.id).await?;
-    bail!("a signal has interrupted the pod's start, so the pod has been removed")
 }
 
 /// Removes a new pod if it could not be set up, so that its name is free for the next try.
