@@ -1,5 +1,6 @@
-//! Tests `nacelle stage1 build` with Debian's kernel, and with altered copies of it.
+//! Tests `nacelle stage1 build` and `rm` with Debian's kernel, and with altered copies of it.
 
+use lab::cli::{error_of, stdout_of};
 use lab::node::nacelle;
 use lab::shell::{tool, try_sh, until, write};
 use lab::{Init, flavour, in_node, sh};
@@ -206,5 +207,20 @@ fn the_default_is_the_kernel_that_the_node_runs() {
             nacelle().display()
         ));
         assert_contains(output, &format!("own.toml, for Linux {release}"));
+    });
+}
+
+#[test]
+fn a_built_flavour_is_removed_once_no_pod_has_it() {
+    in_node(Init::Systemd, |_| {
+        flavour::build_bootable(&nacelle(), "own", "");
+        stdout_of("nacelle run --empty --name guest --network none --stage1 own");
+        assert_contains(error_of("nacelle stage1 rm own"), "remove the pod first");
+        assert_contains(error_of("nacelle stage1 rm ns"), "has made no flavour");
+
+        stdout_of("nacelle rm guest && nacelle stage1 rm own");
+        sh(&format!("test ! -e {STORED} && test ! -e {MANIFEST}"));
+        let names = stdout_of("nacelle stage1 list -o json | jq -r '.[].name'");
+        assert!(names.lines().all(|name| name != "own"), "{names}");
     });
 }
