@@ -63,6 +63,7 @@ mod signatures;
 mod stream_limits;
 mod streams;
 mod systemd;
+mod test_nodes;
 mod traces;
 mod twin;
 mod unpacker;
