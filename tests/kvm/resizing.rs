@@ -5,7 +5,7 @@ use lab::client::Pod;
 use lab::cluster::{Cluster, container};
 use lab::node::{assert_refused, nacelle};
 use lab::request::{BUSYBOX, idle, pod};
-use lab::shell::{tool, write};
+use lab::shell::{tool, until, write};
 use lab::{Code, Init, Node, Status, call, flavour, in_node, sh};
 use serde_json::json;
 
@@ -101,7 +101,8 @@ fn a_guest_grows_and_shrinks_with_its_pod_or_the_resize_is_refused() {
         // A daemon that has restarted can still resize, even to less than the guest has booted with.
         node.restart_daemon(&[]);
         node.try_resize_to_mib(&app, 64).unwrap();
-        resize(node, &web, 64, 500).unwrap();
+        // The guest's kernel counts the filler's memory as available only a little later.
+        until("the guest shrinks", || resize(node, &web, 64, 500));
         assert_sized_for(memory_mib(node, &app), 64);
         assert!(resident_mib() <= 64 + 150, "{}", resident_mib());
         assert_eq!(node.exec(&app, "nproc"), "1");

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::node::is_emulated;
-use crate::shell::{sh, tool};
+use crate::shell::{allow_for_emulated_pods, sh, tool};
 
 /// Returns the release of the flavours' kernel, as `uname -r` prints it in a guest.
 pub fn release() -> String {
@@ -33,6 +33,7 @@ pub fn build_bootable(nacelle: &Path, name: &str, flags: &str) {
     };
     build(nacelle, name, &format!("--accel {accelerator} {flags}"));
     set_boot_timeout(name, seconds);
+    allow_for_emulated_pods();
 }
 
 /// Changes how long the guests of the flavour `name` may take to boot.

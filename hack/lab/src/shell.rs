@@ -3,11 +3,21 @@
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+
+/// Whether this test has emulated pods. In its node, a test has the process to itself.
+static HAS_EMULATED_PODS: AtomicBool = AtomicBool::new(false);
 
 /// Returns how long to wait for something before the test counts as hung.
 pub fn hang_timeout() -> Duration {
-    Duration::from_secs(if crate::node::is_emulated() { 900 } else { 150 })
+    let is_slow = crate::node::is_emulated() || HAS_EMULATED_PODS.load(Ordering::Relaxed);
+    Duration::from_secs(if is_slow { 900 } else { 150 })
+}
+
+/// Lengthens [`hang_timeout`] for a test whose pods run in emulated machines.
+pub(crate) fn allow_for_emulated_pods() {
+    HAS_EMULATED_PODS.store(true, Ordering::Relaxed);
 }
 
 /// Runs a bash script, and returns its trimmed standard output. If the script fails, the error has
