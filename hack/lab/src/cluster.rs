@@ -44,7 +44,7 @@ impl Cluster {
         serve("etcd", &format!("--data-dir {DIR}/etcd"));
         serve_api_server();
         until("the API server is ready", || {
-            try_sh(&format!("{} get namespace default", Self::KUBECTL))
+            output_of(curl().arg(format!("{SERVER}/api/v1/namespaces/default")))
         });
         let cluster = Self(());
         cluster.restart_kubelet(settings);
@@ -220,11 +220,16 @@ impl Cluster {
     /// Waits until [`Self::get`] returns `wanted`.
     #[track_caller]
     pub fn wait_for(&self, object: &str, path: &str, wanted: &str) {
+        // kubectl is slow to start, so one call also fetches the status that explains a failure.
+        let command = format!(
+            "{} get {object} -o 'jsonpath={{{path}}} STATUS: {{..status}}'",
+            Self::KUBECTL
+        );
         until(&format!("{path} of {object} is {wanted}"), || {
-            if self.get(object, path) == wanted {
-                Ok(())
-            } else {
-                Err(self.get(object, "..status"))
+            let answer = try_sh(&command)?;
+            match answer.split_once("STATUS:") {
+                Some((value, _)) if value.trim() == wanted => Ok(()),
+                _ => Err(answer),
             }
         });
     }
