@@ -60,8 +60,9 @@ fn this_build_has_a_higher_version_than_the_last_release() {
 /// Makes the node one on which only `build` has ever run, and pulls busybox with it.
 fn begin_with(node: &mut Node, build: Build) {
     node.kill_daemon();
+    // On a test host, the mount table also has the host's own, which the node's /run covers.
     sh(
-        "findmnt --raw --noheadings --output TARGET | sed -n '\\|^/run/nacelle/|p' | xargs -r umount
+        "find /run/nacelle -type d -exec mountpoint --quiet {} ';' -prune -exec umount {} +
          rm -r /var/lib/nacelle /run/nacelle",
     );
     start_daemon(node, build, &[]);

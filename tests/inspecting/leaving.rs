@@ -8,7 +8,9 @@ use serde_json::json;
 
 /// Returns a line for each trace of nacelle on the node.
 fn traces() -> String {
-    sh("{ ip -brief link; cat /proc/self/mounts; find /sys/fs/cgroup /run /var/lib -name '*nacelle*'
+    // The mount table also has a test host's own /run/nacelle, which the node's /run covers. A mount
+    // in the node's shows in the search for files.
+    sh("{ ip -brief link; grep -v ' /run/nacelle/' /proc/self/mounts; find /sys/fs/cgroup /run /var/lib -name '*nacelle*'
           systemctl list-units --type=slice,service,scope --plain --no-legend; pgrep -l nacelle-stage1; iptables-save
         } 2>/dev/null | grep 'nacelle\\|10\\.213' | grep -v '^/dev/\\|cache' || true")
 }
