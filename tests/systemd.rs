@@ -1,5 +1,6 @@
 //! Tests a pod as systemd sees it.
 
+use lab::cli::stdout_of;
 use lab::image::Image;
 use lab::request::{app, idle, pod};
 use lab::runtime::Runtime;
@@ -113,9 +114,14 @@ fn needrestart_is_told_to_skip_a_pods_unit_but_not_the_daemons() {
 }
 
 #[test]
-fn isolating_a_target_leaves_pods_running() {
+fn isolating_a_target_leaves_pods_and_their_keepers_running() {
     in_node(Init::Systemd, |node| {
         let id = node.add(&node.run_host_network_pod(), idle("app"));
+        let script = "until rm /cues/exit; do usleep 50000; done 2>/dev/null";
+        stdout_of(&format!(
+            "mkdir /var/cues
+             nacelle run -d --name job --restart always -v /var/cues:/cues busybox -- sh -c '{script}'"
+        ));
         write(
             "/run/systemd/system/other.target",
             "[Unit]\nAllowIsolate=yes\nWants=default.target\n",
@@ -126,6 +132,15 @@ fn isolating_a_target_leaves_pods_running() {
             sh("systemctl show --value --property ActiveState bystander") == "inactive"
         });
         assert_eq!(node.exec(&id, "echo alive"), "alive");
+
+        write("/var/cues/exit", "");
+        eventually("the keeper has restarted its app", || {
+            stdout_of("nacelle list -o json | jq '[.[].apps[].attempt] | max'") == "1"
+        });
+        stdout_of("nacelle rm job");
+        eventually("the keeper has ended", || {
+            sh("systemctl list-units --plain --quiet 'nacelle-keep-*'").is_empty()
+        });
     });
 }
 

@@ -63,6 +63,8 @@ fn systemd_run(pod_id: &str, name: &str) -> Result<Command> {
     }
     command.args(["--quiet", "--collect", "--unit", &unit]);
     command.args(["--description", &format!("Keeper of the pod cli/{name}")]);
-    command.args(["-p", "Restart=on-failure", "-p", "RestartSec=1", "--"]);
+    command.args(["-p", "Restart=on-failure", "-p", "RestartSec=1"]);
+    // `systemctl isolate` leaves the pod running, which must not lose its restart policy.
+    command.args(["-p", "IgnoreOnIsolate=yes", "--"]);
     Ok(command)
 }
