@@ -2,14 +2,20 @@
 
 use lab::cli::{self, stdout_of};
 use lab::node::nacelle;
+use lab::rootless::{self, AS_USER};
 use lab::runtime::{CNI_CONFIG, bridge, set_network};
 use lab::shell::{write, write_script};
-use lab::{Init, flavour, in_node, sh};
+use lab::{Init, eventually, flavour, in_node, sh};
 use serde_json::{Value, json};
 
 /// Runs the doctor, and returns one check's finding. Only a check that is not "ok" has a remedy.
 fn finding(check: &str) -> Value {
-    let (_, stdout, _) = cli::run("nacelle doctor -o json");
+    finding_of("nacelle", check)
+}
+
+/// Does the same with another command line for nacelle.
+fn finding_of(nacelle: &str, check: &str) -> Value {
+    let (_, stdout, _) = cli::run(&format!("{nacelle} doctor -o json"));
     let all: Vec<Value> = serde_json::from_str(&stdout).unwrap();
     let found = all.into_iter().find(|it| it["check"] == check).unwrap();
     assert_eq!(found["state"] == "ok", found["remedy"] == "", "{found}");
@@ -67,6 +73,58 @@ fn a_network_program_that_does_not_run_is_named_with_its_package() {
             assert_warns(check, package);
             sh(&format!("umount $(realpath {program})"));
         }
+    });
+}
+
+#[test]
+fn an_ordinary_user_has_each_program_of_a_rootless_daemon_tried() {
+    in_node(Init::Systemd, |_| {
+        rootless::add_user(&nacelle(), &[]);
+        let try_as_user = || {
+            let found = finding_of(&format!("{AS_USER} nacelle"), "rootless");
+            eventually("none of the user's processes is left", || {
+                sh("pgrep --count --uid tester || true") == "0"
+            });
+            found
+        };
+        assert_eq!(try_as_user()["state"], "ok");
+
+        write_script(
+            "/run/broken",
+            r#"[ "$1" = --version ] || { echo "refused $*" >&2; exit 3; }"#,
+        );
+        for (program, complaint) in [
+            ("unshare", "refused --user"),
+            ("newuidmap", " 0 4242 1 1 700000 200000"),
+            ("newgidmap", " 0 4242 1 1 700000 200000"),
+            ("slirp4netns", "refused --configure"),
+        ] {
+            sh(&format!("mount --bind /run/broken /usr/bin/{program}"));
+            let found = try_as_user().to_string();
+            assert!(found.contains(complaint), "{found}");
+            assert!(found.contains("packages uidmap and slirp4netns"), "{found}");
+            sh(&format!("umount /usr/bin/{program}"));
+        }
+
+        write("/etc/subuid", "");
+        assert!(try_as_user().to_string().contains("usermod --add-subuids"));
+    });
+}
+
+#[test]
+#[ignore = "needs a kernel with AppArmor, which the test VM has"]
+fn a_broken_apparmor_parser_is_named_with_its_package() {
+    in_node(Init::Systemd, |_| {
+        let detail = finding("AppArmor")["detail"].take();
+        assert_eq!(detail, "its parser accepts the default profile");
+
+        write_script(
+            "/run/broken",
+            "cat >/dev/null; echo syntax error >&2; exit 3",
+        );
+        sh("mount --bind /run/broken $(command -v apparmor_parser)");
+        assert_warns("AppArmor", "syntax error");
+        assert_warns("AppArmor", "package apparmor");
     });
 }
 

@@ -160,12 +160,21 @@ fn join_namespaces(pid: u32) -> Result<File> {
     Ok(network)
 }
 
-/// Checks that the programs which a daemon without root needs are installed.
-pub fn check_programs() -> Result<()> {
+/// Sets up namespaces and their network as a daemon without root does, and ends them again.
+pub fn try_programs() -> Result<()> {
     for (program, package) in PROGRAMS {
         find_program(program, package)?;
     }
-    Ok(())
+    let ranges = ids::Ranges::of_this_user()?;
+    let state = tempfile::tempdir().context("create a temporary directory")?;
+    let holder = BackgroundProcess::new(state.path(), "namespaces", false);
+    let slirp = BackgroundProcess::new(state.path(), "slirp4netns", false);
+
+    let pid = start_holder(&holder, &ranges).context("create the user namespace")?;
+    let started = start_slirp(&slirp, pid, &state.path().join("slirp4netns.sock"));
+    holder.kill()?;
+    started.context("start slirp4netns")?;
+    slirp.kill()
 }
 
 fn find_program(program: &str, package: &str) -> Result<PathBuf> {

@@ -227,7 +227,8 @@ async fn program_findings(config: &Config) -> Vec<Finding> {
             "rootless",
             programs::check_rootless(),
             State::Warning,
-            "to run a daemon without root, install the packages uidmap and slirp4netns",
+            "a daemon without root needs the packages uidmap and slirp4netns, subordinate IDs, \
+             and a kernel that lets this user create user namespaces",
         ));
     }
     findings

@@ -47,10 +47,10 @@ pub fn check_apparmor() -> Result<String> {
     }
 }
 
-/// Finds the programs that a daemon without root needs, and starts slirp4netns.
+/// Starts the programs that a daemon without root needs.
 pub fn check_rootless() -> Result<String> {
-    crate::rootless::check_programs()?;
-    run("slirp4netns --version")
+    crate::rootless::try_programs()?;
+    Ok("this user can have namespaces, and a network for them".into())
 }
 
 /// Checks a flavour's files, and starts its programs.
