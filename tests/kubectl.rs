@@ -1,6 +1,7 @@
 //! Tests what people do with kubectl, through a real API server and kubelet.
 
 use lab::cluster::{Cluster, container};
+use lab::node::is_emulated;
 use lab::shell::{try_sh, until};
 use lab::{Init, eventually, in_node, sh};
 use serde_json::json;
@@ -21,10 +22,14 @@ fn check_exec_on_a_terminal(kubectl: &str) {
     assert!(output.ends_with("status 9"), "{output:?}");
 }
 
-/// Checks that a file of 20 MB is unchanged after a copy into the pod and back.
+/// Checks that a large file is unchanged after a copy into the pod and back.
 fn check_copy(kubectl: &str) {
+    // With any runtime, Kubernetes loses the end of the output if kubectl is still reading it when
+    // its next ping is due (Kubernetes issue 60140). An emulated host needs seconds for what the
+    // sockets can hold.
+    let bytes = if is_emulated() { 100_000 } else { 20_000_000 };
     sh(&format!(
-        "head -c 20000000 /dev/urandom >/run/sent; rm -f /run/back
+        "head -c {bytes} /dev/urandom >/run/sent; rm -f /run/back
         {kubectl} cp -c server /run/sent web:/tmp/copy
         {kubectl} cp -c server web:/tmp/copy /run/back
         cmp /run/sent /run/back"

@@ -27,8 +27,11 @@ fn web_pod() -> Value {
         "server",
         "echo server started >&2; exec httpd -f -h /shared",
     );
-    server["readinessProbe"] =
-        json!({"exec": {"command": ["test", "-e", "/shared/ready"]}, "periodSeconds": 1});
+    server["readinessProbe"] = json!({
+        "exec": {"command": ["test", "-e", "/shared/ready"]},
+        "periodSeconds": 1,
+        "timeoutSeconds": 30,
+    });
     server["resources"] = json!({"limits": {"memory": "48Mi"}});
 
     let volumes = json!([{"name": "shared", "emptyDir": {}}]);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lab::cluster::{Cluster, container};
 use lab::runtime::Runtime;
-use lab::shell::{repository, try_sh, until};
+use lab::shell::{hang_timeout, repository, try_sh, until};
 use lab::{Cri, Init, in_node, sh};
 use serde_json::{Value, json};
 
@@ -156,6 +156,8 @@ fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool) -> Pages {
     app["startupProbe"] = json!({
         "exec": {"command": ["test", "-e", "/ready"]},
         "periodSeconds": 1,
+        // On an emulated host, a fifth of a processor does not run a command within the usual second.
+        "timeoutSeconds": 60,
         "failureThreshold": 100,
     });
     cluster.run("watched", json!({"containers": [app]}));
@@ -299,7 +301,8 @@ fn agree(key: &Key, ours: f64, theirs: f64) -> bool {
             within(0.3)
         }
         "last_seen" | "start_time_seconds" | "creation_time_seconds" => {
-            (0.0..600.0).contains(&(theirs - ours))
+            // containerd's pod runs second, and a few waits lie between the two.
+            (0.0..4.0 * hang_timeout().as_secs_f64()).contains(&(theirs - ours))
         }
         "processes" | "threads" | "sockets" | "oom_events_total" | "memory_failcnt"
         | "fs_limit_bytes"
