@@ -30,6 +30,10 @@ pub fn config(socket: &str, mut cluster: Value) -> String {
     cluster["apiVersion"] = "kubeadm.k8s.io/v1beta4".into();
     cluster["kind"] = "ClusterConfiguration".into();
     cluster["kubernetesVersion"] = version().into();
+    join_documents(socket, &cluster)
+}
+
+fn join_documents(socket: &str, cluster: &Value) -> String {
     // With these zeros, kube-proxy leaves connection tracking alone. Some of its settings apply to
     // the whole kernel.
     let proxy = json!({
@@ -133,4 +137,19 @@ fn image_name(program: &str) -> String {
 
 fn layer_of(program: &str) -> Layer {
     Layer::default().program(&format!("usr/local/bin/{program}"), read_tool(program))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kubelets_settings_are_a_document_apart_from_the_shipped_ones() {
+        let config = join_documents("/other.sock", &json!({}));
+        let documents = Vec::from_iter(config.split("\n---\n"));
+        assert!(documents[0].contains("criSocket: unix:///other.sock"));
+        assert!(!documents[0].contains("failSwapOn"));
+        assert!(documents[1].contains("kind: KubeletConfiguration"));
+        assert!(documents[1].contains("failSwapOn: false"));
+    }
 }

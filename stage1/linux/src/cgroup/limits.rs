@@ -318,6 +318,18 @@ mod tests {
     }
 
     #[test]
+    fn a_setting_without_a_file_says_what_the_node_lacks() {
+        let dir = tempfile::tempdir().unwrap();
+        let error = set(&dir.path().join("pids.max"), "5").unwrap_err();
+        assert_eq!(protocol::error::code_of(&error), Code::FailedPrecondition);
+        assert!(
+            error
+                .to_string()
+                .contains("pids.max to 5, which needs a kernel that has it")
+        );
+    }
+
+    #[test]
     fn weight_meets_the_three_fixed_points() {
         let weights = [0, 2, 102, 1024, 262_144, u64::MAX].map(|shares| weight(shares).to_string());
         assert_eq!(weights, ["1", "1", "17", "100", "10000", "10000"]);
