@@ -381,6 +381,11 @@ fn an_unprivileged_pod_with_an_unmasked_proc_builds_an_image() {
                 app.security().masked_paths.clear();
                 app.security().readonly_paths.clear();
                 app.security().seccomp = None;
+                // Where the host has AppArmor, the default profile forbids every mount.
+                app.security().apparmor = Some(SecurityProfile {
+                    profile_type: security_profile::ProfileType::Unconfined.into(),
+                    ..Default::default()
+                });
             })
         };
 
