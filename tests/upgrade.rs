@@ -262,6 +262,7 @@ fn an_ns_pod_of_this_build_loses_nothing_in_a_rollback_or_an_upgrade() {
 #[test]
 fn a_kvm_pod_of_the_release_loses_nothing_in_an_upgrade_or_a_rollback() {
     in_node(Init::Systemd, |node| {
+        flavour::adapt_file_server_to_release();
         check_changes(node, "kvm", Released, Current);
     });
 }
@@ -276,6 +277,7 @@ fn a_kvm_pod_of_this_build_loses_nothing_in_a_rollback_or_an_upgrade() {
 #[test]
 fn a_kvm_flavour_that_either_build_has_made_boots_under_the_other() {
     in_node(Init::Systemd, |node| {
+        flavour::adapt_file_server_to_release();
         for (builder, runner) in [(Released, Current), (Current, Released)] {
             builder.build_kvm_flavour();
             change_to(node, runner, &[]);
@@ -292,6 +294,9 @@ fn a_kvm_flavour_that_either_build_has_made_boots_under_the_other() {
 #[test]
 fn the_example_flavour_of_the_release_runs_under_this_daemon() {
     in_node(Init::Systemd, |node| {
+        // That example looks for programs on systemd's PATH, which lacks /bin on Debian 13.
+        let merged = Image::busybox().layer(Layer::default().symlink("usr/bin", "../bin"));
+        node.publish("library/busybox:latest", &merged);
         let example = tool("released").join("chroot_flavour");
         write(
             "/etc/nacelle/stage1.d/chroot.toml",

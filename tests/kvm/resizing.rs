@@ -177,6 +177,7 @@ fn a_pod_or_a_flavour_of_the_last_release_refuses_to_grow() {
         refused(resize(node, &web, 800, 1000), "lacks the driver virtio_mem");
         node.remove_pod(&web.id);
 
+        flavour::adapt_file_server_to_release();
         node.program = released;
         node.restart_daemon(&[]);
         node.pull(BUSYBOX);

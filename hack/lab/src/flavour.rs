@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::node::is_emulated;
-use crate::shell::{allow_for_emulated_pods, sh, tool};
+use crate::shell::{allow_for_emulated_pods, sh, tool, write};
 
 /// Returns the release of the flavours' kernel, as `uname -r` prints it in a guest.
 pub fn release() -> String {
@@ -34,6 +34,22 @@ pub fn build_bootable(nacelle: &Path, name: &str, flags: &str) {
     build(nacelle, name, &format!("--accel {accelerator} {flags}"));
     set_boot_timeout(name, seconds);
     allow_for_emulated_pods();
+}
+
+/// Lets the last release start its virtual machines on this node. It spells one option in a way
+/// that the virtiofsd in Rust refuses, so a script in the place of that program leaves it out.
+pub fn adapt_file_server_to_release() {
+    let server = "/usr/libexec/virtiofsd";
+    if !Path::new(server).exists() {
+        return;
+    }
+    write(
+        "/run/file-server/script",
+        "#!/bin/bash\nexec /run/file-server/virtiofsd \"${@/%,log_level=err/}\"\n",
+    );
+    sh(&format!(
+        "cd /run/file-server; cp {server} .; install script adapter; mount --bind adapter {server}"
+    ));
 }
 
 /// Changes how long the guests of the flavour `name` may take to boot.

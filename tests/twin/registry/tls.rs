@@ -19,7 +19,8 @@ use super::{
 const ADDRESS: &str = "192.0.2.2";
 
 /// Makes `NAME.crt` and `NAME.key` in `/run/tls`. `openssl req -x509` marks a certificate as an
-/// authority by default.
+/// authority by default. The expired one is valid for only the second in which it is made, because
+/// newer versions of OpenSSL refuse an end that lies before the start.
 fn make_certificates() {
     sh(&format!(
         r#"mkdir /run/tls; cd /run/tls; exec 2>/dev/null
@@ -39,7 +40,8 @@ fn make_certificates() {
         openssl req $key -subj /CN=v1 -keyout v1.key |
             openssl x509 -req -CA ca.crt -CAkey ca.key -out v1.crt
         cp own.key expired.key
-        openssl x509 -in own.crt -signkey own.key -days -1 -out expired.crt"#
+        openssl x509 -in own.crt -signkey own.key -days 0 -out expired.crt
+        sleep 1"#
     ));
 }
 
