@@ -75,7 +75,7 @@ need_cluster() {
   need_node
   need_packages build-essential curl
   "$repo/hack/tools" kubernetes kubeadm add-ons crictl
-  if [[ $* == *containerd* ]]; then "$repo/hack/tools" containerd runc; fi
+  if [[ $* == *containerd* ]]; then "$repo/hack/tools" containerd ctr runc; fi
   if [[ $* == *released* ]]; then "$repo/hack/tools" released; fi
   "$repo/hack/build"
 }

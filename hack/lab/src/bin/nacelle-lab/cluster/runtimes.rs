@@ -66,8 +66,11 @@ impl Runtime {
         let service = self.service();
         node.sh(&format!(
             "systemctl stop {service}; rm {UNIT_DIR}/{service}.service; systemctl daemon-reload
-             rm -f /etc/{service}/config.toml /usr/local/bin/nacelle{{,-stage1}}"
+             rm -f /etc/{service}/config.toml"
         ));
+        if self != Self::Containerd {
+            node.sh("rm /usr/local/bin/nacelle{,-stage1}");
+        }
     }
 }
 

@@ -9,16 +9,16 @@ use serde_json::json;
 
 use super::{Cluster, Images, Machine, Runtime};
 
-/// What a runtime that has been removed can leave on a node, besides the leftovers of a pod.
-const RUNTIME_PROBES: [(&str, &str); 5] = [
+/// What containerd can leave on a node once it has been removed, besides the leftovers of a pod.
+const CONTAINERD_PROBES: [(&str, &str); 5] = [
     (
         "unit",
         "systemctl list-units --all --plain --no-legend 'cri-containerd-*'",
     ),
-    ("process", "pgrep -a '^(containerd|runc|pause|nacelle$)'"),
+    ("process", "pgrep -a '^(containerd|runc|pause)'"),
     (
         "mount",
-        "grep -E ' /(run|var/lib)/(containerd|nacelle)' /proc/1/mountinfo",
+        "grep -E ' /(run|var/lib)/containerd' /proc/1/mountinfo",
     ),
     (
         "cgroup",
@@ -29,6 +29,16 @@ const RUNTIME_PROBES: [(&str, &str); 5] = [
         "directory",
         "find /{run,var/lib}/containerd/*.{task,cri,shim} -type d 2>/dev/null | grep -E '/[0-9a-f]{64}$'",
     ),
+];
+
+/// The same for nacelle, after `nacelle purge`.
+const NACELLE_PROBES: [(&str, &str); 3] = [
+    ("process", "pgrep -ax nacelle"),
+    (
+        "mount",
+        "grep -E ' /(run|var/lib)/nacelle' /proc/1/mountinfo",
+    ),
+    ("directory", "ls -d /{run,var/lib}/nacelle 2>/dev/null"),
 ];
 
 /// The settings of the whole kernel that kubelet and kube-proxy would change if they could.
@@ -53,11 +63,13 @@ pub fn run(cluster: &Cluster) {
     println!("==> upgrading nacelle on {}", upgraded.name);
     upgrade_in_place(cluster, upgraded);
     println!("==> moving {} to nacelle", moved.name);
-    change_runtime(cluster, moved, Runtime::Containerd, Runtime::Nacelle);
+    move_to_nacelle(moved);
+    return_to_service(cluster, moved, Runtime::Containerd, Runtime::Nacelle);
 
     println!("==> moving {} back to containerd", moved.name);
     drain(cluster, moved);
-    change_runtime(cluster, moved, Runtime::Nacelle, Runtime::Containerd);
+    move_to_containerd(moved);
+    return_to_service(cluster, moved, Runtime::Nacelle, Runtime::Containerd);
     assert_serves(cluster, upgraded, Runtime::Nacelle);
     assert_no_request_failed(cluster);
 
@@ -76,7 +88,7 @@ pub fn run(cluster: &Cluster) {
     if !kernel_settings.contains("nf_conntrack_max") {
         println!("==> skipped the settings of nf_conntrack, which was not loaded at the start");
     }
-    println!("==> nothing of either runtime is left, and the kernel's settings are unchanged");
+    println!("==> only containerd's images are left, and the kernel's settings are unchanged");
 }
 
 fn read_kernel_settings() -> String {
@@ -193,20 +205,42 @@ fn upgrade_in_place(cluster: &Cluster, node: &Machine) {
     }
 }
 
-/// Changes the runtime of a node that is drained, and has the web servers spread over it again.
-fn change_runtime(cluster: &Cluster, node: &Machine, from: Runtime, to: Runtime) {
-    node.sh("systemctl stop kubelet");
-    if from == Runtime::Containerd {
-        node.sh("crictl rmp --all --force");
-    } else {
-        node.sh(
-            "nacelle list -o json | jq -r '.[].id' | xargs --no-run-if-empty nacelle rm --force",
-        );
-    }
-    from.remove(node);
-    assert_nothing_is_left(node);
+/// Replaces containerd with nacelle on a node that is drained.
+fn move_to_nacelle(node: &Machine) {
+    let crictl_for_containerd = format!(
+        "crictl --runtime-endpoint unix://{}",
+        Runtime::Containerd.socket()
+    );
+    Runtime::Nacelle.install(node);
+    // All of the settings are to come from containerd's.
+    node.sh("rm /etc/nacelle/config.toml; nacelle migrate --apply --images");
+    let images = node.sh(&format!("{crictl_for_containerd} images --quiet | sort"));
+    assert!(!images.is_empty());
+    assert_eq!(node.sh("crictl images --quiet | sort"), images);
 
-    to.install(node);
+    node.sh(&format!(
+        "systemctl stop kubelet; {crictl_for_containerd} rmp --all --force"
+    ));
+    Runtime::Containerd.remove(node);
+    node.sh("systemctl restart nacelle");
+    assert_nothing_is_left(node, &CONTAINERD_PROBES);
+}
+
+/// Replaces nacelle with containerd on a node that is drained.
+fn move_to_containerd(node: &Machine) {
+    node.sh("systemctl stop kubelet");
+    remove_nacelle(node);
+    Runtime::Containerd.install(node);
+}
+
+fn remove_nacelle(node: &Machine) {
+    node.sh("nacelle purge --yes --force");
+    Runtime::Nacelle.remove(node);
+    assert_nothing_is_left(node, &[&CONTAINERD_PROBES[..], &NACELLE_PROBES].concat());
+}
+
+/// Starts kubelet on the node's new runtime, and has the web servers spread over the node again.
+fn return_to_service(cluster: &Cluster, node: &Machine, from: Runtime, to: Runtime) {
     node.sh(&format!(
         "sed -i 's|{}|{}|' /var/lib/kubelet/{{config,instance-config}}.yaml
          systemctl start kubelet",
@@ -248,13 +282,19 @@ fn reset(node: &Machine, runtime: Runtime) {
         "kubeadm reset --force --cri-socket unix://{}",
         runtime.socket()
     ));
-    runtime.remove(node);
-    assert_nothing_is_left(node);
+    if runtime == Runtime::Containerd {
+        runtime.remove(node);
+    }
+    // kubeadm must have removed every pod, before `nacelle purge` could hide that it has not.
+    assert_nothing_is_left(node, &CONTAINERD_PROBES);
+    if runtime == Runtime::Nacelle {
+        remove_nacelle(node);
+    }
 }
 
-/// Asserts that a node whose runtime has been removed has nothing of a pod or of a runtime.
-fn assert_nothing_is_left(node: &Machine) {
-    let script = leftovers::script(&[&leftovers::PROBES[..], &RUNTIME_PROBES].concat());
+/// Asserts that a node has nothing of a pod, and that `runtime_probes` find nothing either.
+fn assert_nothing_is_left(node: &Machine, runtime_probes: &[(&str, &str)]) {
+    let script = leftovers::script(&[&leftovers::PROBES[..], runtime_probes].concat());
     until(&format!("nothing is left on {}", node.name), || {
         let found = node.sh(&script);
         // A DaemonSet's pod outlives the runtime, and so do the volumes that kubelet has mounted.
