@@ -131,7 +131,10 @@ impl Cluster {
     /// Waits until a pod that is never restarted has ended, and returns its first app's exit code.
     #[track_caller]
     pub fn wait_for_exit(&self, pod: &str) -> i64 {
-        let status = self.wait_for_status(pod, "has ended", has_ended);
+        // A pod that is past its deadline can have its last phase while its app is still running.
+        let status = self.wait_for_status(pod, "has ended", |status| {
+            has_ended(status) && status["containerStatuses"][0]["state"]["running"].is_null()
+        });
         match status["containerStatuses"][0]["state"]["terminated"]["exitCode"].as_i64() {
             Some(code) => code,
             None => panic!(
@@ -351,7 +354,7 @@ pub fn container(name: &str, script: &str) -> Value {
     json!({"name": name, "image": "busybox", "command": ["sh", "-c", script]})
 }
 
-/// Returns whether a pod's phase is one that kubelet sets only once all of its apps have stopped.
+/// Returns whether a pod's phase is one that it never leaves.
 fn has_ended(status: &Value) -> bool {
     status["phase"] == "Succeeded" || status["phase"] == "Failed"
 }
