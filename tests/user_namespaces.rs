@@ -357,7 +357,8 @@ fn an_unprivileged_pod_with_an_unmasked_proc_builds_an_image() {
     in_node(Init::Systemd, |node| {
         let policy = json!({"default": [{"type": "insecureAcceptAnything"}]});
         let tools = Layer::default()
-            .with_libraries(&["/usr/bin/buildah"])
+            // A newer buildah refuses to start without netavark, even where it makes no network.
+            .with_libraries(&["/usr/bin/buildah", "/usr/lib/podman/netavark"])
             .file("etc/containers/policy.json", policy.to_string())
             .dir("var/tmp", 0o1777);
         node.publish("lab/builder:latest", &Image::busybox().layer(tools));
