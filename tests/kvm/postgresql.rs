@@ -2,7 +2,8 @@
 
 use lab::cluster::Cluster;
 use lab::image::Layer;
-use lab::node::nacelle;
+use lab::node::{is_emulated, nacelle};
+use lab::shell::hang_timeout;
 use lab::{Init, debian, flavour, in_node};
 use serde_json::json;
 
@@ -47,11 +48,15 @@ fn postgresql_initialises_and_serves_pgbench() {
             })
         };
         let mut server = app("server", &["postgres"]);
-        server["readinessProbe"] =
-            json!({"exec": {"command": ["pg_isready"]}, "periodSeconds": 5, "timeoutSeconds": 30});
+        server["readinessProbe"] = json!({
+            "exec": {"command": ["pg_isready", "--timeout", "0"]},
+            "periodSeconds": if is_emulated() { 120 } else { 5 },
+            "timeoutSeconds": hang_timeout().as_secs(),
+        });
         let pod = json!({
             "runtimeClassName": "kvm",
             "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": hang_timeout().as_secs(),
             "securityContext": {"fsGroup": 2000, "seccompProfile": {"type": "RuntimeDefault"}},
             "initContainers": [app("initdb", &["initdb", "--auth", "trust"])],
             "containers": [server],

@@ -2,7 +2,8 @@
 
 use lab::cluster::{Cluster, container};
 use lab::image::{Image, Layer};
-use lab::shell::until;
+use lab::node::is_emulated;
+use lab::shell::{hang_timeout, until};
 use lab::standalone::Kubelet;
 use lab::twin::{Side, twin};
 use lab::{debian, eventually, sh};
@@ -64,8 +65,11 @@ fn start_postgresql(side: &Side, cluster: &Cluster) {
     };
 
     let mut server = app("server", &["postgres"]);
-    server["readinessProbe"] =
-        json!({"exec": {"command": ["pg_isready"]}, "periodSeconds": 1, "timeoutSeconds": 30});
+    server["readinessProbe"] = json!({
+        "exec": {"command": ["pg_isready", "--timeout", "0"]},
+        "periodSeconds": if is_emulated() { 30 } else { 1 },
+        "timeoutSeconds": hang_timeout().as_secs(),
+    });
     let pod = json!({
         "restartPolicy": "Never",
         "securityContext": {
