@@ -141,12 +141,28 @@ fn is_complete(pages: &Pages) -> bool {
         && figure("/cpu/usageNanoCores") >= 1
 }
 
+/// kubelet's cAdvisor gives itself two seconds to connect to the runtime, and never tries again. A
+/// kubelet that starts on a busy, emulated host can miss that, with either runtime.
+fn restart_kubelet_until_cadvisor_connects(cluster: &Cluster, settings: &Value) {
+    until("cAdvisor has connected", || {
+        cluster.restart_kubelet(settings.clone());
+        let outcome = sh("journalctl --unit kubelet --output cat |
+             grep 'Registration of the containerd container factory' | tail -n 1");
+        if outcome.ends_with("successfully") {
+            Ok(())
+        } else {
+            Err(outcome)
+        }
+    });
+}
+
 /// Runs the pod `watched` under a new kubelet, returns the pages once they are complete, and
 /// removes the pod.
 ///
 /// `from_cri` says whether kubelet takes its statistics from CRI instead of cAdvisor.
 fn watch(cluster: &Cluster, cri: &Cri, from_cri: bool) -> Pages {
-    cluster.restart_kubelet(json!({"featureGates": {"PodAndContainerStatsFromCRI": from_cri}}));
+    let settings = json!({"featureGates": {"PodAndContainerStatsFromCRI": from_cri}});
+    restart_kubelet_until_cadvisor_connects(cluster, &settings);
     let script = "dd if=/dev/zero of=/dev/shm/held bs=1M count=16; \
                   dd if=/dev/zero of=/file bs=1M count=4; ping -c 5 -i 0.1 -s 20000 10.88.0.1; \
                   httpd; touch /ready; while :; do :; done";

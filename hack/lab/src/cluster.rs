@@ -54,21 +54,6 @@ impl Cluster {
     /// Restarts kubelet with new settings, and waits until it has registered the node again and the
     /// node is ready.
     pub fn restart_kubelet(&self, settings: Value) {
-        // kubelet's cAdvisor gives itself two seconds to connect to the runtime, and never tries
-        // again. A kubelet that starts on a busy, emulated host can miss that, with any runtime.
-        until("cAdvisor has had the time to connect", || {
-            self.restart_kubelet_once(settings.clone());
-            let outcome = sh("journalctl --unit kubelet --output cat |
-                 sed -n '/Registration of the containerd container factory/h; ${x; p}'");
-            if outcome.contains("context deadline exceeded") {
-                Err(outcome)
-            } else {
-                Ok(())
-            }
-        });
-    }
-
-    fn restart_kubelet_once(&self, settings: Value) {
         let _ = try_sh(&format!(
             "systemctl stop kubelet || true; {} delete nodes --all",
             Self::KUBECTL
