@@ -219,3 +219,17 @@ fn a_program_without_its_label_is_found_and_mended_while_a_pod_runs() {
         assert!(label_of(&format!("/proc/{supervisor}")).contains(":nacelle_t:"));
     });
 }
+
+#[test]
+#[ignore = "needs a kernel that enforces SELinux, which the host debian13-selinux has"]
+fn loading_the_policy_fails_for_programs_that_it_does_not_label() {
+    on_enforcing_host(false, |_| {
+        let (code, _, error) = cli::run(
+            "mkdir /var/elsewhere; cp /usr/bin/nacelle{,-stage1} /var/elsewhere
+             /usr/share/nacelle/load-selinux-policy /var/elsewhere",
+        );
+        assert_eq!(code, 1);
+        let complaint = "/var/elsewhere/nacelle did not get a runtime's label";
+        assert!(error.contains(complaint), "{error}");
+    });
+}
