@@ -53,13 +53,8 @@ pub fn sh(script: &str) -> String {
 pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -> T {
     let start = Instant::now();
     let mut pause = Duration::from_millis(2);
-    // In the test VM, frequent polling takes the processor from the work that is being waited for.
-    let longest_pause = Duration::from_millis(if crate::node::is_emulated() {
-        2000
-    } else {
-        200
-    });
     loop {
+        let attempt = Instant::now();
         match check() {
             Ok(value) => return value,
             Err(last) => assert!(
@@ -67,8 +62,16 @@ pub fn until<T, E: Debug>(what: &str, mut check: impl FnMut() -> Result<T, E>) -
                 "gave up waiting until {what}: {last:?}"
             ),
         }
+        let attempt_took = attempt.elapsed();
         std::thread::sleep(pause);
-        pause = (pause * 2).min(longest_pause);
+        pause = if crate::node::is_emulated() {
+            // Here a check can take seconds, and it takes the one processor from the work that is
+            // being waited for.
+            let doubled = (pause * 2).min(Duration::from_secs(2));
+            doubled.max(attempt_took * 3).min(Duration::from_secs(20))
+        } else {
+            (pause * 2).min(Duration::from_millis(200))
+        };
     }
 }
 
