@@ -31,7 +31,13 @@ pub fn build_bootable(nacelle: &Path, name: &str, flags: &str) {
     } else {
         ("tcg", 105)
     };
-    build(nacelle, name, &format!("--accel {accelerator} {flags}"));
+    let mut flags = format!("--accel {accelerator} {flags}");
+    // Debian's kernel zeroes each block of 128 MiB that it gives back. Inside an emulated machine
+    // that can take longer than a resize waits for progress.
+    if is_emulated() && !flags.contains("--cmdline") {
+        flags.push_str(" --cmdline init_on_alloc=0");
+    }
+    build(nacelle, name, &flags);
     set_boot_timeout(name, seconds);
     allow_for_emulated_pods();
 }
