@@ -2,34 +2,33 @@
 
 use lab::cluster::{Cluster, container};
 use lab::image::{Image, Layer};
-use lab::node::is_emulated;
-use lab::shell::{hang_timeout, until};
-use lab::standalone::Kubelet;
+use lab::shell::until;
+use lab::standalone::{App, Kubelet};
 use lab::twin::{Side, twin};
 use lab::{debian, eventually, sh};
 use serde_json::json;
 
-/// The four programs share a cluster. debootstrap is the slowest, so it runs while the others are
+/// The four programs share a kubelet. debootstrap is the slowest, so it runs while the others are
 /// checked.
 #[test]
 fn postgresql_nginx_java_and_debootstrap() {
     twin(|side| {
-        let cluster = Cluster::start(json!({}));
-        start_debootstrap(side, &cluster);
-        start_postgresql(side, &cluster);
-        start_nginx(side, &cluster);
-        start_java(side, &cluster);
+        let kubelet = Kubelet::start(side);
+        let debootstrap = start_debootstrap(side, &kubelet);
+        let postgresql = start_postgresql(side, &kubelet);
+        let nginx = start_nginx(side, &kubelet);
+        let java = start_java(side, &kubelet);
 
-        check_postgresql(side, &cluster);
-        check_nginx(side, &cluster);
-        check_java(side, &cluster);
-        check_debootstrap(side, &cluster);
+        check_postgresql(side, &kubelet, &postgresql);
+        check_nginx(side, &kubelet, &nginx);
+        check_java(side, &java);
+        check_debootstrap(side, &debootstrap);
     });
 }
 
 /// Starts PostgreSQL as a chart for the restricted Pod Security Standard would, and with a
 /// read-only root.
-fn start_postgresql(side: &Side, cluster: &Cluster) {
+fn start_postgresql(side: &Side, kubelet: &Kubelet) -> App {
     let accounts = Layer::default()
         .file(
             "etc/passwd",
@@ -64,33 +63,27 @@ fn start_postgresql(side: &Side, cluster: &Cluster) {
         })
     };
 
-    let mut server = app("server", &["postgres"]);
-    server["readinessProbe"] = json!({
-        "exec": {"command": ["pg_isready", "--timeout", "0"]},
-        "periodSeconds": if is_emulated() { 30 } else { 1 },
-        "timeoutSeconds": hang_timeout().as_secs(),
-    });
-    let pod = json!({
-        "restartPolicy": "Never",
+    let spec = json!({
         "securityContext": {
             "runAsNonRoot": true,
             "fsGroup": 2000,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "initContainers": [app("initdb", &["initdb", "--no-sync", "--auth", "trust"])],
-        "containers": [server],
         "volumes": [
             {"name": "data", "emptyDir": {}},
             {"name": "socket", "emptyDir": {"medium": "Memory"}},
         ],
     });
-    cluster.create("postgresql", pod);
+    kubelet.run_with_spec(app("postgresql", &["postgres"]), spec)
 }
 
 /// Checks that PostgreSQL answers queries, runs as its own user, and shuts down cleanly.
-fn check_postgresql(side: &Side, cluster: &Cluster) {
-    cluster.wait_until_ready("postgresql");
-    let run = |script: &str| cluster.exec("postgresql", script);
+fn check_postgresql(side: &Side, kubelet: &Kubelet, app: &App) {
+    let run = |script: &str| side.exec(&app.id, script);
+    eventually("PostgreSQL is ready", || {
+        run("pg_isready --timeout 0 || true").ends_with("accepting connections")
+    });
     let query = |sql: &str| {
         run(&format!(
             "psql --quiet --no-align --tuples-only --command \"{sql}\""
@@ -132,9 +125,9 @@ fn check_postgresql(side: &Side, cluster: &Cluster) {
         refusal,
     );
 
-    side.expect("postgresql: exit code", cluster.stop("postgresql"), 0);
+    side.expect("postgresql: exit code", kubelet.stop(app), 0);
 
-    let log = cluster.log("postgresql");
+    let log = side.log(&app.id).stderr;
     // SIGTERM would ask for a "smart" shutdown.
     side.expect(
         "postgresql: got its stop signal",
@@ -150,7 +143,7 @@ fn check_postgresql(side: &Side, cluster: &Cluster) {
 
 /// Starts nginx as its official image does. The master is root, the workers are not, and the logs
 /// are links into `/dev`.
-fn start_nginx(side: &Side, cluster: &Cluster) {
+fn start_nginx(side: &Side, kubelet: &Kubelet) -> App {
     let config = "daemon off; user www-data; worker_processes 2; pid /run/nginx.pid;
                   error_log /var/log/nginx/error.log notice;
                   events {}
@@ -170,27 +163,20 @@ fn start_nginx(side: &Side, cluster: &Cluster) {
         .with("StopSignal", "SIGQUIT");
     side.publish("library/nginx:latest", &image);
 
-    let probe = json!({"tcpSocket": {"port": 80}, "periodSeconds": 1});
-    let app = json!({"name": "server", "image": "nginx", "readinessProbe": probe});
-    cluster.create(
-        "nginx",
-        json!({"restartPolicy": "Never", "containers": [app]}),
-    );
+    kubelet.run(json!({"name": "nginx", "image": "nginx"}), &[])
 }
 
 /// Checks that nginx serves a page, can reopen its logs, and gets its stop signal.
-fn check_nginx(side: &Side, cluster: &Cluster) {
-    cluster.wait_until_ready("nginx");
-    let address = cluster.get("pod nginx", ".status.podIP");
+fn check_nginx(side: &Side, kubelet: &Kubelet, app: &App) {
+    let run = |script: &str| side.exec(&app.id, script);
+    let log = || side.log(&app.id);
+    eventually("nginx has started both workers", || {
+        log().stderr.matches("start worker process ").count() == 2
+    });
+    let address = run("hostname --ip-address");
     let fetch = |path: &str| {
         sh(&format!(
             "curl --silent --show-error http://{address}{path}"
-        ))
-    };
-
-    let logged = |stream: &str| {
-        sh(&format!(
-            "sed -n 's/^[^ ]* {stream} F //p' /var/log/pods/*_nginx_*/server/0.log"
         ))
     };
 
@@ -200,25 +186,25 @@ fn check_nginx(side: &Side, cluster: &Cluster) {
                  do awk '/^Uid/ { print $2 }' /proc/$pid/status; done";
     side.expect(
         "nginx: the users of the master and the workers",
-        cluster.exec("nginx", users),
+        run(users),
         "0\n33\n33",
     );
 
     // The master gives the logs to the workers' user, and then each worker opens them for itself.
-    cluster.exec("nginx", "nginx -s reopen");
+    run("nginx -s reopen");
     eventually("all three have reopened the logs", || {
-        logged("stderr").matches(": reopening logs").count() >= 3
+        log().stderr.matches(": reopening logs").count() >= 3
     });
     fetch("/missing");
 
-    side.expect("nginx: exit code", cluster.stop("nginx"), 0);
+    side.expect("nginx: exit code", kubelet.stop(app), 0);
     side.expect(
         "nginx: stdout",
-        logged("stdout"),
+        log().stdout.trim(),
         "GET /page 200\nGET /missing 404",
     );
 
-    let errors = logged("stderr");
+    let errors = log().stderr;
     side.expect(
         "nginx: a worker's error is on stderr",
         errors.contains("open() \"/srv/missing\" failed"),
@@ -238,7 +224,7 @@ fn check_nginx(side: &Side, cluster: &Cluster) {
 
 /// Starts a JVM that prints its limits. A JVM finds its cgroup through `/proc/self/cgroup` and
 /// `/proc/self/mountinfo`, and sizes itself by the limits there.
-fn start_java(side: &Side, cluster: &Cluster) {
+fn start_java(side: &Side, kubelet: &Kubelet) -> App {
     let source = r#"
         import com.sun.management.HotSpotDiagnosticMXBean;
         import com.sun.management.OperatingSystemMXBean;
@@ -260,21 +246,16 @@ fn start_java(side: &Side, cluster: &Cluster) {
 
     let java = format!("{}/java", debian::directory_of("java", "java"));
     let app = json!({
-        "name": "limits", "image": "java",
+        "name": "java", "image": "java",
         "command": [java, "-XshowSettings:system", "-XX:MaxRAMPercentage=50", "/Limits.java"],
         "resources": {"limits": {"memory": "384Mi", "cpu": "900m"}},
     });
-    cluster.create(
-        "java",
-        json!({"restartPolicy": "Never", "containers": [app]}),
-    );
+    kubelet.run(app, &[])
 }
 
 /// Checks that the JVM has found the app's limits.
-fn check_java(side: &Side, cluster: &Cluster) {
-    let code = cluster.wait_for_exit("java");
-    let log = cluster.log("java");
-    assert_eq!(code, 0, "{log}");
+fn check_java(side: &Side, app: &App) {
+    let log = output_after_success(side, app);
 
     let reported = |name: &str| {
         log.lines()
@@ -294,7 +275,7 @@ fn check_java(side: &Side, cluster: &Cluster) {
 
 /// Starts debootstrap as root in a default pod. It makes device nodes and uses them, enters a
 /// chroot, and runs dpkg there.
-fn start_debootstrap(side: &Side, cluster: &Cluster) {
+fn start_debootstrap(side: &Side, kubelet: &Kubelet) -> App {
     side.publish("library/debootstrap:latest", &debian::image("debootstrap"));
     let script = r#"
         debootstrap --variant=minbase --no-check-gpg "$(ls /srv/mirror/dists)" \
@@ -306,15 +287,13 @@ fn start_debootstrap(side: &Side, cluster: &Cluster) {
             echo "result: packages:" $(dpkg-query --show | wc -l)
             echo "result: zeroes:" $(head -c 4 /dev/zero | wc -c)
             echo "result: chage:" $(stat --format "%a %U:%G" /usr/bin/chage)'"#;
-    let app = json!({"name": "install", "image": "debootstrap", "command": ["sh", "-c", script]});
-    cluster.create(
-        "debootstrap",
-        json!({"restartPolicy": "Never", "containers": [app]}),
-    );
+    let app =
+        json!({"name": "debootstrap", "image": "debootstrap", "command": ["sh", "-c", script]});
+    kubelet.run(app, &[])
 }
 
 /// Checks that debootstrap has installed a working system.
-fn check_debootstrap(side: &Side, cluster: &Cluster) {
+fn check_debootstrap(side: &Side, app: &App) {
     // On a busy machine the whole run takes longer than one wait may, so each stage has its own
     // wait.
     for stage in [
@@ -322,7 +301,7 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
         "Configuring required packages",
     ] {
         until(&format!("debootstrap is {stage}"), || {
-            let log = sh("cat /var/log/pods/*_debootstrap_*/install/0.log");
+            let log = side.log(&app.id).stdout;
             if log.contains(stage) || log.contains("has failed") {
                 Ok(())
             } else {
@@ -331,9 +310,7 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
         });
     }
 
-    let code = cluster.wait_for_exit("debootstrap");
-    let log = cluster.log("debootstrap");
-    assert_eq!(code, 0, "{log}");
+    let log = output_after_success(side, app);
 
     let result = |name: &str| {
         let prefix = format!("result: {name}: ");
@@ -361,6 +338,15 @@ fn check_debootstrap(side: &Side, cluster: &Cluster) {
 
     let warnings: Vec<_> = log.lines().filter(|line| line.starts_with("W: ")).collect();
     side.note("debootstrap: warnings", warnings.join("\n"));
+}
+
+/// Waits until an app has exited with code 0, and returns both of its streams.
+#[track_caller]
+fn output_after_success(side: &Side, app: &App) -> String {
+    let code = side.wait_for_exit(&app.id).exit_code;
+    let log = side.log(&app.id);
+    assert_eq!(code, 0, "{log:?}");
+    log.stdout + &log.stderr
 }
 
 /// kubectl's `sysadmin` profile adds a privileged container to a pod that was made without any.

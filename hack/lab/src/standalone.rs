@@ -39,21 +39,21 @@ impl<'a> Kubelet<'a> {
     /// Runs a pod with one app, which is never restarted, and waits until the app has started. The
     /// pod takes the app's name.
     #[track_caller]
-    pub fn run(&self, mut app: Value, volumes: &[Value]) -> App {
+    pub fn run(&self, app: Value, volumes: &[Value]) -> App {
+        self.run_with_spec(app, json!({"volumes": volumes}))
+    }
+
+    /// Does what [`Self::run`] does, for a pod that has further settings in `spec`.
+    #[track_caller]
+    pub fn run_with_spec(&self, mut app: Value, mut spec: Value) -> App {
         let name = app["name"].as_str().unwrap().to_owned();
         let health = Registry::start();
         app["livenessProbe"] = liveness_probe(&health);
-        let pod = json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": name},
-            "spec": {
-                "restartPolicy": "Never",
-                "terminationGracePeriodSeconds": 600,
-                "containers": [app],
-                "volumes": volumes,
-            },
-        });
+        spec["containers"] = json!([app]);
+        spec["restartPolicy"] = "Never".into();
+        spec["terminationGracePeriodSeconds"] = 600.into();
+        let pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
         write_manifest(&name, &pod);
         let id = self.wait_for_start(&name);
         App { id, health }
