@@ -287,6 +287,9 @@ fn reset(node: &Machine, runtime: Runtime) {
     }
     // kubeadm must have removed every pod, before `nacelle purge` could hide that it has not.
     assert_nothing_is_left(node, &CONTAINERD_PROBES);
+    // kubeadm has unmounted kubelet's volumes, so a mount of one that remains is the runtime's.
+    let volume_mounts = node.sh("sed -n '/volumes.kubernetes.io~/p' /proc/1/mountinfo");
+    assert_eq!(volume_mounts, "", "on {}", node.name);
     if runtime == Runtime::Nacelle {
         remove_nacelle(node);
     }
