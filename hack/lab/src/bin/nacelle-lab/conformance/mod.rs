@@ -1,5 +1,6 @@
 //! Runs Kubernetes' own test suites, unmodified.
 
+mod image_list;
 pub mod kubernetes;
 pub mod node;
 mod report;

@@ -9,7 +9,7 @@ use lab::shell::{tool, write};
 use lab::{rootless, sh, standins};
 use serde_json::json;
 
-use super::{report, serial};
+use super::{image_list, report, serial};
 
 /// The one spec of critest that is skipped. It pulls a public image by its digest, which no
 /// stand-in can have.
@@ -65,6 +65,9 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
         Suite::Critest => critest(arguments),
         Suite::NodeE2e => {
             standins::push_for_e2e(&registry, &base);
+            if arguments.serial {
+                image_list::complete(&registry, arguments.runtime, nacelle);
+            }
             prepare_node_e2e();
             node_e2e(arguments)
         }
