@@ -229,11 +229,10 @@ fn cri_is_served_at_containerds_socket_and_containerds_own_api_is_refused_by_nam
         assert!(refusal.contains("this socket is nacelle's"), "{refusal}");
 
         sh(&format!("kill {}", node.daemon_pid()));
-        eventually("the socket is removed", || {
-            !fs::exists(CONTAINERDS_SOCKET).unwrap()
-        });
+        let sockets = || sh("find /run/containerd /run/nri -type s");
+        eventually("the sockets are removed", || sockets().is_empty());
         node.restart_daemon(&["--no-containerd-socket", "--no-nri"]);
-        assert_eq!(sh("find /run/containerd /run/nri -type s"), "");
+        assert_eq!(sockets(), "");
     });
 }
 

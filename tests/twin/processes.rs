@@ -245,10 +245,13 @@ fn account_files_are_read_leniently_but_never_make_root() {
 fn home_comes_from_the_passwd_file_that_the_app_has_now() {
     twin(|side| {
         write("/var/passwd", "app:x:1000:0::/mounted:\n");
+        // A process shows no environment while it executes another program, so this shell stays.
+        let shell = app("app", "echo ready; sleep 1000 & wait");
         let id = side.add(
             &side.run_host_network_pod(),
-            as_user(1000, idle("app")).mounting(volume("/var/passwd", "/etc/passwd")),
+            as_user(1000, shell).mounting(volume("/var/passwd", "/etc/passwd")),
         );
+        side.wait_for_output(&id, "ready");
         side.expect(
             "app",
             side.exec(&id, "tr '\\0' '\\n' </proc/1/environ | grep ^HOME="),
