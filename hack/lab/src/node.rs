@@ -202,8 +202,6 @@ pub fn has_cgroup_v2() -> bool {
 
 /// Mounts a fresh ext4 filesystem of `mib` MiB on `dir`.
 pub fn mount_small_disk(dir: &str, mib: u32) {
-    // The kernel adds loop devices when all are taken, but they appear only in the machine's /dev.
-    crate::sh("for n in $(seq 0 63); do [ -e /dev/loop$n ] || mknod /dev/loop$n b 7 $n; done");
     crate::sh(&format!(
         "disk=$(mktemp /var/disk.XXXX)
          truncate --size {mib}M $disk
