@@ -231,6 +231,31 @@ fn a_tag_moves_and_layers_stay_while_an_app_needs_them() {
 }
 
 #[test]
+fn the_space_of_an_image_is_free_when_its_removal_returns() {
+    in_node(Init::Systemd, |node| {
+        node.kill_daemon();
+        sh("mkdir /var/disk");
+        lab::node::mount_small_disk("/var/disk", 1000);
+        node.start_daemon(&["--root", "/var/disk/root"]);
+        // kubelet asks the filesystem and not the runtime, and evicts a pod if too little is free.
+        let free_inodes = || rustix::fs::statvfs("/var/disk").unwrap().f_ffree;
+        let (free_before, used_before) = (free_inodes(), used_bytes(node));
+
+        let mut layer = Layer::default();
+        for number in 0..3000 {
+            layer = layer.file(&number.to_string(), "content");
+        }
+        node.publish("lab/app:latest", &Image::empty().layer(layer));
+        assert!(free_inodes() < free_before - 3000);
+        assert!(used_bytes(node) > used_before + 3000 * 512);
+
+        node.remove_image("lab/app");
+        assert_eq!(free_inodes(), free_before);
+        assert_eq!(used_bytes(node), used_before);
+    });
+}
+
+#[test]
 fn simultaneous_pulls_fetch_each_layer_once() {
     in_node(Init::Systemd, |node| {
         let mut image = Image::empty();

@@ -6,13 +6,12 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::Command;
 
-use lab::api::ImageFsInfoRequest;
 use lab::image::{Image, Layer};
 use lab::load::pulls::{NO_STALL_TIMEOUT, Pull, blob_digest, stalled, start_pull};
 use lab::node::{assert_refused, has_cgroup_v2};
 use lab::request::app;
 use lab::shell::{try_sh, until, write};
-use lab::{Code, Init, Node, call, eventually, in_node, sh};
+use lab::{Code, Init, Node, eventually, in_node, sh};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, linkat, makedev, mknodat, openat};
@@ -260,26 +259,5 @@ fn a_pull_does_not_write_another_programs_dirty_pages() {
         node.publish("lab/app:latest", &Image::busybox());
         // ext4 gives a file its blocks only when it writes it.
         assert!(sh("filefrag -v /var/disk/dirty").contains("delalloc"));
-    });
-}
-
-#[test]
-fn the_space_of_a_removed_image_is_free_by_the_next_image_fs_info() {
-    in_node(Init::Systemd, |node| {
-        let used = || {
-            let info = call!(node.images.image_fs_info(ImageFsInfoRequest::default())).unwrap();
-            info.image_filesystems[0].used_bytes.unwrap().value
-        };
-        let before = used();
-        let mut layer = Layer::default();
-        for number in 0..3000 {
-            layer = layer.file(&number.to_string(), "content");
-        }
-        node.publish("lab/app:latest", &Image::empty().layer(layer));
-        assert!(used() > before + 3000 * 512);
-
-        node.remove_image("lab/app");
-        assert_eq!(used(), before);
-        assert_eq!(fs::read_dir("/var/lib/nacelle/drafts").unwrap().count(), 0);
     });
 }

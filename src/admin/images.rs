@@ -27,7 +27,7 @@ pub fn list(services: &Services, name: &str) -> Result<api::ImageList> {
         };
         return Ok(api::ImageList {
             images: entries.iter().map(with_own_size).collect(),
-            total_size: services.images.listed_usage().bytes,
+            total_size: services.images.usage().bytes,
         });
     }
 

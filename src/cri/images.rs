@@ -114,7 +114,7 @@ impl ImageService for Service {
         &self,
         _: Request<api::ImageFsInfoRequest>,
     ) -> Answer<api::ImageFsInfoResponse> {
-        let usage = self.0.images.usage().await;
+        let usage = self.0.images.usage();
         let usage = stats::filesystem(self.0.images.layer_dir(), usage, protocol::now());
         answer(Ok(api::ImageFsInfoResponse {
             image_filesystems: vec![usage],

@@ -5,7 +5,6 @@
 //! only in `drafts/`.
 
 mod origin;
-mod trash;
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::fs;
@@ -20,7 +19,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use self::origin::Origin;
-use self::trash::{Deletion, Trash};
 use super::Digest;
 use super::view::Merged;
 use crate::support::tree::{self, Usage};
@@ -123,7 +121,6 @@ pub struct Layers {
     is_collection_due: AtomicBool,
     /// Held while a summary is rewritten.
     summary_writer: Mutex<()>,
-    trash: Trash,
 }
 
 /// While one of these exists, no layer is collected. Dropping it does not start a collection.
@@ -175,7 +172,6 @@ impl Layers {
             pauses: Arc::default(),
             is_collection_due: AtomicBool::new(false),
             summary_writer: Mutex::default(),
-            trash: Trash::default(),
         })
     }
 
@@ -302,15 +298,23 @@ impl Layers {
         }
     }
 
-    /// Takes the layers that nobody holds out of the store, unless collection is paused.
-    pub fn remove_unused(&self) -> Result<Deletion> {
+    /// Deletes the layers that nobody holds, unless collection is paused.
+    pub fn remove_unused(&self) -> Result<()> {
         let paths = self.move_unused_to_trash()?;
-        Ok(self.trash.add(self.dir.clone(), paths))
-    }
+        if paths.is_empty() {
+            return Ok(());
+        }
+        // Otherwise a power cut could bring a layer back with some of its files gone.
+        fs::File::open(&self.dir)
+            .and_then(|dir| dir.sync_all())
+            .with_context(|| format!("sync {}", self.dir.display()))?;
 
-    /// Waits until the files of the layers that have been removed so far are gone.
-    pub async fn wait_until_deleted(&self) {
-        self.trash.wait_until_deleted().await;
+        // One layer that cannot be deleted must not keep the others on the disk.
+        let mut first_error = Ok(());
+        for path in &paths {
+            first_error = first_error.and(tree::remove(path));
+        }
+        first_error
     }
 
     /// Moves the layers that nobody holds to `drafts/`, and returns their new paths.

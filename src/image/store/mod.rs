@@ -167,15 +167,8 @@ impl Images {
         entries.iter().any(|entry| entry.is_from(name))
     }
 
-    /// Returns what all layers together take on disk. It first waits until the space of those that
-    /// have been removed is really free.
-    pub async fn usage(&self) -> Usage {
-        self.layers.wait_until_deleted().await;
-        self.listed_usage()
-    }
-
-    /// Returns the same without waiting.
-    pub fn listed_usage(&self) -> Usage {
+    /// Returns what all layers together take on disk.
+    pub fn usage(&self) -> Usage {
         self.layers.usage()
     }
 
@@ -249,26 +242,26 @@ impl Images {
         Some(owner)
     }
 
-    /// Removes the image with all of its names. Its layers stay while apps use them. The files of
-    /// the others are deleted in the background, which takes seconds for a large image.
+    /// Removes the image with all of its names. Its layers stay while apps use them.
+    ///
+    /// This waits until the other layers' files are deleted, which takes seconds for a large image.
+    /// kubelet reads the disk's free space next, and evicts a pod if that is still too little.
     pub async fn remove(self: Arc<Self>, name: String) -> Result<()> {
-        let deletion = blocking(move || {
-            let mut unread = self.writer.lock();
-            self.read_records(&mut unread);
-            match self.find(&name)? {
-                Some(entry) => self.remove_record(&entry)?,
-                None => unread.check_name(&name)?,
+        let store = self.clone();
+        blocking(move || {
+            let mut unread = store.writer.lock();
+            store.read_records(&mut unread);
+            match store.find(&name)? {
+                Some(entry) => store.remove_record(&entry),
+                None => unread.check_name(&name),
             }
-            drop(unread);
-            self.layers.remove_unused()
         })
         .await?;
 
-        tokio::spawn(async {
-            if let Err(error) = outside_pool(|| deletion.run()).await {
-                tracing::warn!("{error:#}");
-            }
-        });
+        // The image is gone even if some of its files remain. The next start deletes those.
+        if let Err(error) = outside_pool(move || self.collect_garbage()).await {
+            tracing::warn!("{error:#}");
+        }
         Ok(())
     }
 
@@ -297,7 +290,7 @@ impl Images {
 
     /// Deletes the layers that no image, app or pull holds.
     pub fn collect_garbage(&self) -> Result<()> {
-        self.layers.remove_unused()?.run()
+        self.layers.remove_unused()
     }
 
     fn save(&self, entry: &ImageEntry) -> Result<()> {
