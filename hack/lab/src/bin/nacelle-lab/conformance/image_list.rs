@@ -10,18 +10,21 @@ use lab::sh;
 use lab::shell::write;
 use serde_json::{Value, json};
 
+/// What the names of those specs begin with.
+pub const SPECS: &str = "ImageG";
+
 /// The images of the list that no spec runs. They are there for kubelet to remove.
 const UNUSED: [&str; 10] = [
-    "cadvisor/cadvisor:v0.47.2",
-    "e2e-test-images/node-perf/npb-ep:1.6.0",
-    "e2e-test-images/node-perf/npb-is:1.7.0",
-    "e2e-test-images/node-perf/pytorch-wide-deep:1.0.0",
-    "e2e-test-images/perl:5.26",
-    "e2e-test-images/sample-device-plugin:1.8.0",
-    "e2e-test-images/volume/nfs:1.6.0",
-    "etcd:3.7.0-0",
-    "nfvpe/sriov-device-plugin:v3.1",
-    "node-problem-detector/node-problem-detector:v1.35.2",
+    "gcr.io/cadvisor/cadvisor:v0.47.2",
+    "registry.k8s.io/e2e-test-images/node-perf/npb-ep:1.6.0",
+    "registry.k8s.io/e2e-test-images/node-perf/npb-is:1.7.0",
+    "registry.k8s.io/e2e-test-images/node-perf/pytorch-wide-deep:1.0.0",
+    "registry.k8s.io/e2e-test-images/perl:5.26",
+    "registry.k8s.io/e2e-test-images/sample-device-plugin:1.8.0",
+    "registry.k8s.io/e2e-test-images/volume/nfs:1.6.0",
+    "registry.k8s.io/etcd:3.7.0-0",
+    "docker.io/nfvpe/sriov-device-plugin:v3.1",
+    "registry.k8s.io/node-problem-detector/node-problem-detector:v1.35.2",
 ];
 /// One spec goes 10,000 inodes past kubelet's threshold, and expects removing images to free those.
 const FILES_PER_IMAGE: usize = 3000;
@@ -32,8 +35,13 @@ const BY_DIGEST: &str = "registry.k8s.io/e2e-test-images/busybox\
 
 /// Provides the images of the list that the other specs do not need. The runtime must be running.
 pub fn complete(registry: &Registry, runtime: Runtime, nacelle: &Path) {
+    let cri = lab::Cri::new(SOCKET);
     for name in UNUSED {
-        registry.push(name, &image_with_files(name, FILES_PER_IMAGE));
+        let (_host, path) = name.split_once('/').unwrap();
+        registry.push(path, &image_with_files(path, FILES_PER_IMAGE));
+        // The specs count the free inodes right after their own pulls, but kubelet's count can be
+        // 10 seconds old. So the images must be there before kubelet starts.
+        cri.pull(name);
     }
 
     // No stand-in has that digest, so no runtime would pull it. But the suite pulls only what the
@@ -41,7 +49,7 @@ pub fn complete(registry: &Registry, runtime: Runtime, nacelle: &Path) {
     let stand_in = image_with_files("pinned", 1);
     let name = "registry.k8s.io/pinned:latest";
     registry.push("pinned:latest", &stand_in);
-    lab::Cri::new(SOCKET).pull(name);
+    cri.pull(name);
     if runtime == Runtime::Nacelle {
         sh("systemctl stop runtime");
         name_and_pin_in_record(&stand_in);

@@ -65,7 +65,7 @@ pub fn run(arguments: &Arguments, nacelle: &Path) -> ExitCode {
         Suite::Critest => critest(arguments),
         Suite::NodeE2e => {
             standins::push_for_e2e(&registry, &base);
-            if arguments.serial {
+            if arguments.serial && arguments.focus.contains(image_list::SPECS) {
                 image_list::complete(&registry, arguments.runtime, nacelle);
             }
             prepare_node_e2e();
