@@ -249,8 +249,15 @@ fn the_space_of_an_image_is_free_when_its_removal_returns() {
         assert!(free_inodes() < free_before - 3000);
         assert!(used_bytes(node) > used_before + 3000 * 512);
 
-        node.remove_image("lab/app");
-        assert_eq!(free_inodes(), free_before);
+        // kubelet's image collector and its eviction manager can remove an image at the same time.
+        std::thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| {
+                    node.remove_image("lab/app");
+                    assert_eq!(free_inodes(), free_before);
+                });
+            }
+        });
         assert_eq!(used_bytes(node), used_before);
     });
 }

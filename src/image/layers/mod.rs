@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 pub use self::origin::Origin;
@@ -121,6 +121,8 @@ pub struct Layers {
     is_collection_due: AtomicBool,
     /// Held while a summary is rewritten.
     summary_writer: Mutex<()>,
+    /// Each collection holds this for reading, until its files are deleted.
+    collections: RwLock<()>,
 }
 
 /// While one of these exists, no layer is collected. Dropping it does not start a collection.
@@ -172,6 +174,7 @@ impl Layers {
             pauses: Arc::default(),
             is_collection_due: AtomicBool::new(false),
             summary_writer: Mutex::default(),
+            collections: RwLock::default(),
         })
     }
 
@@ -300,6 +303,8 @@ impl Layers {
 
     /// Deletes the layers that nobody holds, unless collection is paused.
     pub fn remove_unused(&self) -> Result<()> {
+        // Unlike `read`, this does not queue behind a caller of `wait_for_collections`.
+        let _collection = self.collections.read_recursive();
         let paths = self.move_unused_to_trash()?;
         if paths.is_empty() {
             return Ok(());
@@ -315,6 +320,11 @@ impl Layers {
             first_error = first_error.and(tree::remove(path));
         }
         first_error
+    }
+
+    /// Blocks until no thread is deleting layers.
+    pub fn wait_for_collections(&self) {
+        drop(self.collections.write());
     }
 
     /// Moves the layers that nobody holds to `drafts/`, and returns their new paths.

@@ -258,8 +258,14 @@ impl Images {
         })
         .await?;
 
+        let delete_files = move || {
+            let result = self.collect_garbage();
+            // Another call may have taken this image's layers first.
+            self.layers.wait_for_collections();
+            result
+        };
         // The image is gone even if some of its files remain. The next start deletes those.
-        if let Err(error) = outside_pool(move || self.collect_garbage()).await {
+        if let Err(error) = outside_pool(delete_files).await {
             tracing::warn!("{error:#}");
         }
         Ok(())

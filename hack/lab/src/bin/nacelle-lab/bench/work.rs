@@ -54,8 +54,8 @@ pub fn start_pod(cri: &Cri, config: PodSandboxConfig) -> Pod {
     pod
 }
 
-/// Removes the only large image, and returns how many milliseconds the call took. It then waits for
-/// the runtime to delete the layers, which would slow down the next sample.
+/// Removes the only large image, and returns how many milliseconds the call took. It then makes sure
+/// that the layers are gone, since a late deletion would slow down the next sample.
 pub fn remove_image(cri: &Cri, id: &str) -> f64 {
     let time = time_of(|| cri.remove_image(id));
     eventually("it is gone", || {
